@@ -1,0 +1,26 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test test-torch lint
+
+demo: .venv/installed
+	@$(BIN)/kernellang demo
+
+test: .venv/installed
+	$(BIN)/pytest -q -m "not torch"
+
+test-torch: .venv/installed
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pytest -q -m torch
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

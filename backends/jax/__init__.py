@@ -1,0 +1,1 @@
+"""The jax target's description."""

@@ -1,0 +1,1 @@
+"""The NeuronCore: its descriptions and its arithmetic."""

@@ -1,0 +1,28 @@
+"""The flags that several commands share."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+TargetFlag = Annotated[str | None, typer.Option("--target", help="A target's name, or a machine file.")]
+SetFlag = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one key of the machine file.")
+]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def overrides(settings: list[str] | None) -> dict[str, Any]:
+    """`--set` flags as keywords. A value is a number, true or false where it reads as one, and text otherwise."""
+    result: dict[str, Any] = {}
+    for setting in settings or ():
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise typer.BadParameter(f"{setting!r} is not KEY=VALUE", param_hint="--set")
+        try:
+            result[key] = json.loads(text.lower())
+        except ValueError:
+            result[key] = text
+    return result

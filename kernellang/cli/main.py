@@ -1,0 +1,23 @@
+"""The `kernellang` command. Each subcommand is a function in a file of its own."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from kernellang.errors import KernelError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _commands() -> None:
+    """Run and check tile kernels with no hardware."""
+
+
+def main() -> None:
+    try:
+        app()
+    except KernelError as error:
+        sys.exit(str(error))

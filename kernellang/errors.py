@@ -1,0 +1,76 @@
+"""What a user's mistake looks like: a finding, and the error or warning that carries it."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Severity = Literal["error", "warning"]
+
+
+class Note(NamedTuple):
+    """Another line that takes part in a finding, such as the other side of a race."""
+
+    label: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One fault. `str()` gives the whole diagnosis, with the source lines."""
+
+    code: str
+    message: str
+    severity: Severity = "error"
+    file: str | None = None
+    line: int | None = None
+    column: int | None = None
+    help: str | None = None
+    notes: tuple[Note, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}[{self.code}]: {self.message}"]
+        if self.file is not None:
+            lines += _excerpt(self.file, self.line, self.column)
+        for note in self.notes:
+            lines += [f"note: {note.label}", *_excerpt(note.file, note.line, None)]
+        if self.help:
+            lines.append(f"help: {self.help}")
+        return "\n".join(lines)
+
+
+def short_path(file: str) -> str:
+    """The path as the user would type it: relative where it lies below the working directory."""
+    return file.removeprefix(os.getcwd() + os.sep)
+
+
+def _excerpt(file: str, line: int | None, column: int | None) -> list[str]:
+    position = ":".join(str(part) for part in (short_path(file), line, column) if part is not None)
+    text = linecache.getline(file, line).rstrip() if line else ""
+    return [f"  --> {position}", *([f"{line:5} | {text}"] if text else [])]
+
+
+class _Diagnosis(Exception):
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(str(finding))
+        self.finding = finding
+        self.code = finding.code
+        self.file = finding.file
+        self.line = finding.line
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.finding,)
+
+
+class KernelError(_Diagnosis):
+    """A user's mistake. Has `code`, `file` and `line`; its text is the whole diagnosis."""
+
+
+class KernelWarning(_Diagnosis, UserWarning):
+    """Something that runs but is probably not meant. Has the same attributes as `KernelError`."""
+
+
+KernelError.__module__ = KernelWarning.__module__ = "kernellang"

@@ -1,0 +1,1 @@
+"""The IR: buffers, views and the core operations that every target implements."""

@@ -1,0 +1,63 @@
+"""Machine files: TOML that describes a machine, or changes some numbers of the machine named by its `base`."""
+
+from __future__ import annotations
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import pydantic
+
+from kernellang.errors import Finding, KernelError
+
+
+class Description(pydantic.BaseModel):
+    """The keys of every machine file. A machine adds its own, all at the top level, so that each is an override."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    format: Literal[1] = 1
+    base: str
+
+
+D = TypeVar("D", bound=Description)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """The keys of one file."""
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as problem:
+        message = f"cannot read the machine file: {problem}"
+        raise KernelError(
+            Finding(code="bad-machine", message=message, file=str(path), help="a machine file is TOML in UTF-8")
+        ) from None
+
+
+def describe(model: type[D], shipped: Path, overrides: Mapping[str, Any], origin: Path | None = None) -> D:
+    """The machine of the file `shipped` with `overrides` applied. `origin` is the user's file that gave them."""
+    try:
+        return model.model_validate({**read_table(shipped), **overrides})
+    except pydantic.ValidationError as problem:
+        message = "; ".join(_complaint(model, detail) for detail in problem.errors())
+        keys = ", ".join(key for key in model.model_fields if key not in Description.model_fields)
+        raise KernelError(
+            Finding(
+                code="bad-machine",
+                message=message,
+                file=str(origin) if origin else None,
+                help=f"the keys of {shipped.stem} are {keys}",
+            )
+        ) from None
+
+
+def _complaint(model: type[Description], detail: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in detail["loc"])
+    if detail["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(key.lower(), model.model_fields, n=1)
+        return f"unknown key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
+    if key == "format":
+        return f"the file has format {detail['input']!r}, and this version of kernellang reads format 1"
+    return f"{key} = {detail['input']!r}: {detail['msg']}" if key else str(detail["msg"])

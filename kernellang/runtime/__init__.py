@@ -1,0 +1,1 @@
+"""Targets, options, and the way of arrays into and out of a launch."""

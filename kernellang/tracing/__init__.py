@@ -1,0 +1,1 @@
+"""From a Python function to a program: one trace per core."""

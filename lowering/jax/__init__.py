@@ -1,0 +1,1 @@
+"""The jax target: a program becomes a JAX function."""

@@ -1,0 +1,1 @@
+"""The trn targets: a program becomes a list of NumPy calls."""
