@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from kernellang.cli.emulate import emulate
 from kernellang.errors import KernelError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -14,6 +15,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def _commands() -> None:
     """Run and check tile kernels with no hardware."""
+
+
+app.command()(emulate)
 
 
 def main() -> None:

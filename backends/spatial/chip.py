@@ -1,0 +1,123 @@
+"""The chip's description: the keys of spatial.toml, which gives each one's unit and source."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from kernellang.errors import Finding, KernelError
+from kernellang.machine_file import Description, describe, read_table
+
+# These shape the instruction set itself, so no machine file can change them.
+CYCLES = 4
+"""Cycles in a step."""
+PES = 4
+"""PEs in a MAB."""
+PIECE = 16
+"""Long words that a transfer deals out, or looks up in the address table, at a time."""
+BLOCK = 64
+"""Long words of which a transfer's size is a multiple."""
+
+_FOLDER = Path(__file__).parent
+
+
+def _power_of_two(value: int) -> int:
+    if value & (value - 1):
+        raise ValueError("must be a power of two")
+    return value
+
+
+Count = Annotated[int, Field(ge=1), AfterValidator(_power_of_two)]
+Positive = Annotated[float, Field(ge=1e-6, le=1e9)]
+Amps = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class Chip(Description):
+    """An MN-Core 2, or a smaller one. Sizes are in long words."""
+
+    base: Literal["spatial"]
+    clock_mhz: Positive
+
+    groups: Annotated[Count, Field(le=4)]
+    l2bs_per_group: Annotated[Count, Field(le=2)]
+    l1bs_per_l2b: Annotated[Count, Field(ge=2, le=8)]
+    mabs_per_l1b: Annotated[Count, Field(ge=4, le=16)]
+
+    dram_size: Annotated[Count, Field(ge=256, le=2**36)]
+    pdm_size: Annotated[Count, Field(ge=256, le=2**22)]
+    l2bm_size: Annotated[Count, Field(ge=256, le=2**20)]
+    l1bm_size: Annotated[Count, Field(ge=256, le=2**16)]
+    lm_size: Annotated[Count, Field(ge=8, le=2**13)]
+    grf_size: Annotated[Count, Field(ge=8, le=2**11)]
+    dar_entries: Annotated[Count, Field(le=2**16)]
+
+    dram_gb_per_s: Positive
+    group_link_rate: Positive
+    cross_link_rate: Positive
+    transfer_latency: Annotated[int, Field(ge=0, le=10**9)]
+    transfer_interval: Annotated[int, Field(ge=0, le=10**9)]
+
+    supply_volts: Positive
+    minimum_volts: Annotated[float, Field(ge=0)]
+    resistance_milliohms: Positive
+    inductance_picohenries: Positive
+    capacitance_microfarads: Positive
+    rated_mhz: Positive
+    rated_mabs: Annotated[int, Field(ge=1)]
+    leakage_amps: Amps
+    clock_amps: Amps
+    alu_amps: Amps
+    vector_amps: Amps
+    matrix_amps: Amps
+    matrix_register_amps: Amps
+    l1bm_amps: Amps
+    l2bm_amps: Amps
+    transfer_amps: Amps
+
+    @model_validator(mode="after")
+    def _has_a_margin(self) -> Self:
+        if self.minimum_volts >= self.supply_volts:
+            raise ValueError("minimum_volts must lie below supply_volts")
+        return self
+
+    @property
+    def l2bs(self) -> int:
+        """L2Bs on the chip. Number `n` is L2B `n % l2bs_per_group` of group `n // l2bs_per_group`."""
+        return self.groups * self.l2bs_per_group
+
+    @property
+    def mabs(self) -> int:
+        return self.l2bs * self.l1bs_per_l2b * self.mabs_per_l1b
+
+    def size(self, memory: str) -> int:
+        """How many addresses a memory has: words in a PE (`m`, `n`, `r`, `s`), long words elsewhere."""
+        if memory in ("m", "n", "r", "s"):
+            return 2 * (self.lm_size if memory in "mn" else self.grf_size)
+        size: int = getattr(self, f"{memory}_size")
+        return size
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def load_chip(target: str | Path = "spatial", /, **overrides: Any) -> Chip:
+    """The chip of a shipped name or a machine file, with some keys changed."""
+    path = _FOLDER / f"{target}.toml" if target in shipped_names() else Path(target)
+    if not path.is_file():
+        message = f"{str(target)!r} is neither a spatial machine nor a machine file"
+        raise KernelError(Finding(code="bad-machine", message=message, help=f"use {' or '.join(shipped_names())}"))
+    table = read_table(path)
+    if table.get("base") != "spatial":
+        message = 'a machine file for the spatial chip needs the line base = "spatial"'
+        raise KernelError(Finding(code="bad-machine", message=message, file=str(path)))
+    origin = None if path.parent == _FOLDER else path
+    return describe(Chip, _FOLDER / "spatial.toml", {**table, **overrides}, origin)
+
+
+@functools.cache
+def real_chip() -> Chip:
+    return load_chip()

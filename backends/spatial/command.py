@@ -1,0 +1,40 @@
+"""What `kernellang emulate` does with a `.vsm` file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from backends.spatial.assembly.parser import parse_file
+from backends.spatial.chip import load_chip
+from backends.spatial.emulator import Emulator, Executable, load
+from backends.spatial.faults import Site, finding_at
+from kernellang.errors import Finding
+
+
+def _undervoltage(executable: Executable) -> list[Finding]:
+    timing = executable.timing
+    if not timing.undervolted:
+        return []
+    site = Site(timing.undervolted[0], executable.program[timing.undervolted[0]])
+    message = (
+        f"the modelled supply lies below its minimum of {executable.chip.minimum_volts} V during "
+        f"{len(timing.undervolted)} instructions, from {site} on, and reaches {timing.lowest_volts:.3f} V"
+    )
+    advice = "ramp the load up with idle or lighter steps, or lower clock_mhz; the power constants are assumed"
+    return [replace(finding_at(site, "undervoltage", message, help=advice), severity="warning")]
+
+
+def emulate(
+    path: Path, target: str | None, overrides: Mapping[str, Any], lenient: bool
+) -> tuple[list[str], dict[str, Any], list[Finding]]:
+    """The dump lines, the report for `--json`, and the warnings."""
+    chip = load_chip(target or "spatial", **overrides)
+    executable = load(parse_file(path, chip), chip, lenient)
+    dumps = Emulator(chip).run(executable)
+    report = executable.timing.summary()
+    origins = (executable.program[position].origin for position in report.pop("undervolted"))
+    report["undervolted_lines"] = [origin.line for origin in origins if origin]
+    return dumps, {**report, "dumps": dumps}, executable.warnings + _undervoltage(executable)

@@ -1,0 +1,134 @@
+"""`d set`, and `d get` in the format of PFN's emulator."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from backends.spatial import instructions as isa
+from backends.spatial.assembly.printer import POSITION_LETTERS, format_instruction
+from backends.spatial.chip import CYCLES, PES, Chip
+from backends.spatial.execution.bus import Array, join, split
+from backends.spatial.execution.tree import Tree, run
+from backends.spatial.formats import DOUBLE, FORMATS
+
+_NAMES = {"m": "LM0", "n": "LM1", "r": "GREG0", "s": "GREG1", "t": "TREG", "pdm": "PIU"}
+_DEPTHS = {"dram": 1, "pdm": 1, "l2bm": 2, "l1bm": 3}
+"""How many levels of a position lead to a memory. The levels below are ignored."""
+
+Position = tuple[int, ...]
+
+
+def _levels(probe: isa.Probe, chip: Chip) -> list[Sequence[int]]:
+    counts = (chip.groups, chip.l2bs_per_group, chip.l1bs_per_l2b, chip.mabs_per_l1b, PES)
+    levels = [range(count) if index is None else [index] for index, count in zip(probe.position, counts, strict=True)]
+    return list(levels[: _DEPTHS.get(probe.memory, len(levels))])
+
+
+def probed_l2bs(probe: isa.Probe, chip: Chip) -> list[int]:
+    if probe.memory in ("dram", "pdm"):
+        return []
+    groups, l2bs = _levels(probe, chip)[:2]
+    return [group * chip.l2bs_per_group + l2b for group in groups for l2b in l2bs]
+
+
+def line_count(get: isa.DebugGet, chip: Chip) -> int:
+    return math.prod(map(len, _levels(get.probe, chip))) * get.count * (CYCLES if get.probe.memory == "omr" else 1)
+
+
+def _by_level(array: Array, tree: Tree) -> Array:
+    """`[..., PE, MAB]` as `[..., PE, MAB of its L1B, live L2B, L1B]`."""
+    return array.reshape(*array.shape[:-1], *tree.mab_shape)
+
+
+def set_memory(tree: Tree, statement: isa.DebugSet) -> None:
+    probe, chip = statement.probe, tree.chip
+    values = np.array(statement.long_words, np.uint64)
+    words = split(values[None])[0]
+    l2bs = probed_l2bs(probe, chip)
+    if probe.memory == "l2bm":
+        for l2b in l2bs:
+            tree.l2bm[l2b, run(probe.address, len(values), chip.l2bm_size)] = values
+        return
+    levels, live = _levels(probe, chip), [tree.live.index(l2b) for l2b in l2bs if l2b in tree.live]
+    if probe.memory == "l1bm":
+        rows = (2 * probe.address + np.arange(len(words))) % len(tree.l1bm)
+        tree.l1bm.reshape(len(tree.l1bm), len(tree.live), -1)[np.ix_(rows.tolist(), live, levels[2])] = words[
+            :, None, None
+        ]
+        return
+    if probe.memory == "t":
+        tree.t = tree.t.copy()
+        memory = tree.t.reshape(-1, PES, tree.mabs)
+        rows = (4 * np.arange(statement.count)[:, None] + np.arange(probe.width)).reshape(-1)
+    else:
+        # A one-word access takes the first word of each long word of the payload.
+        memory, words = tree.local[probe.memory], words[::2] if probe.width == 1 else words
+        rows = (probe.address + np.arange(len(words))) % len(memory)
+    _by_level(memory, tree)[np.ix_(rows.tolist(), levels[4], levels[3], live, levels[2])] = words.reshape(
+        -1, 1, 1, 1, 1
+    )
+
+
+def _words(tree: Tree, probe: isa.Probe, count: int, position: Position) -> Array:
+    """`[count, width]` words at one position."""
+    length = count * probe.width // 2
+    if probe.memory in tree.outer:
+        return split(tree.outer[probe.memory].read(position[0], probe.address, length)[:, None])
+    l2b = position[0] * tree.chip.l2bs_per_group + position[1]
+    if probe.memory == "l2bm":
+        return split(tree.l2bm[l2b, run(probe.address, length, tree.chip.l2bm_size)][:, None])
+    if probe.memory == "l1bm":
+        l1b = tree.live.index(l2b) * tree.chip.l1bs_per_l2b + position[2]
+        return tree.l1bm[run(2 * probe.address, 2 * length, len(tree.l1bm)), l1b].reshape(count, -1)
+    pe = (..., position[4], position[3], tree.live.index(l2b), position[2])
+    if probe.memory == "t":
+        return _by_level(tree.t, tree)[pe][:count, : probe.width]
+    if probe.memory == "omr":
+        entries = tree.masks[probe.address : probe.address + count]
+        shape = (CYCLES, 2, PES, tree.mabs)
+        return np.concatenate([_by_level(np.broadcast_to(flags, shape), tree)[pe] for flags in entries])
+    memory = _by_level(tree.local[probe.memory], tree)[pe]
+    return memory[run(probe.address, count * probe.width, len(memory))].reshape(count, -1)
+
+
+def _elements(value: int, width: int, bits: int) -> list[int]:
+    return [(value >> shift) % (1 << bits) for shift in range(width - bits, -1, -bits)]
+
+
+def _describe(value: int, width: int, precision: str) -> str:
+    if not precision:
+        halves = [f"0x{half:X}" for half in _elements(value, width, 16)]
+        pairs = "{{" + ",".join(halves[:2]) + "},{" + ",".join(halves[2:]) + "}}"
+        return f"(f:{DOUBLE.value(value):g}, i:{pairs}, v:0x{value:X})"
+    bits = isa.BITS[precision]
+    elements = _elements(value, width, bits)
+    numbers = ", ".join(f"{FORMATS[precision].value(element):g}" for element in elements)
+    return f"({numbers}) ({', '.join(f'0x{element:0{bits // 4}x}' for element in elements)})"
+
+
+def _entries(get: isa.DebugGet, words: Array) -> Iterator[tuple[int, str]]:
+    """The address and the text of each line."""
+    probe = get.probe
+    rows = words.tolist() if probe.width == 1 else join(words).tolist()
+    for index, values in enumerate(rows):
+        if probe.memory == "omr":
+            flags = "".join(str(half & 1) for half in _elements(values[0], 64, 16))
+            yield probe.address + index // CYCLES, f"Mask{{{int(flags, 2)}}}"
+            continue
+        parts = [_describe(value, 32 * min(probe.width, 2), get.precision) for value in values]
+        text = parts[0] if len(parts) == 1 else "{" + ", ".join(parts) + "}"
+        stride = 1 if probe.memory == "t" else probe.width // 2 if probe.memory in _DEPTHS else probe.width
+        yield probe.address + index * stride, text
+
+
+def dump(tree: Tree, get: isa.DebugGet) -> Iterator[str]:
+    probe, statement = get.probe, format_instruction(get)
+    name = _NAMES.get(probe.memory, probe.memory.upper())
+    for position in itertools.product(*_levels(probe, tree.chip)):
+        where = "".join(f"{letter}{index}" for letter, index in zip(POSITION_LETTERS, position, strict=False))
+        for address, text in _entries(get, _words(tree, probe, get.count, position)):
+            yield f"DEBUG-{name}({where},{address}):{text} #{statement}"

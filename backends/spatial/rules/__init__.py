@@ -1,0 +1,1 @@
+"""What the assembler refuses: bad operands, crowded steps, hazards and races with transfers."""

@@ -1,0 +1,101 @@
+"""Transfers run beside the stream: nothing may touch their data until a wait shows that they have ended."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from backends.spatial.assembly.printer import format_tag
+from backends.spatial.chip import Chip
+from backends.spatial.faults import Site, finding_at
+from backends.spatial.instructions import MEMORY_NAMES
+from backends.spatial.routes import Span
+from backends.spatial.rules.hazards import spans_overlap
+from kernellang.errors import Finding
+
+_BUCKET = 4096
+"""Spans are filed by address in buckets of this many long words, so that thousands in flight stay cheap."""
+
+
+@dataclass(eq=False, slots=True)
+class _Flight:
+    site: Site
+    tag: int | None
+    ports: frozenset[str]
+    follows: list[_Flight]
+    """The transfers that must end before this one starts, because they share a memory with it."""
+    ended: bool = False
+
+
+class InFlight:
+    """The transfers that the program cannot yet know to have ended."""
+
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+        self._latest: dict[str, _Flight] = {}
+        self._tagged: dict[int, list[_Flight]] = defaultdict(list)
+        self._waits: dict[int, int] = defaultdict(int)
+        self._spans: dict[tuple[str, bool, int], dict[Span, _Flight]] = defaultdict(dict)
+
+    def _buckets(self, span: Span) -> set[int]:
+        count = max(self._chip.size(span.memory) // _BUCKET, 1)
+        first, last = span.address // _BUCKET, (span.address + span.length - 1) // _BUCKET
+        return {bucket % count for bucket in range(first, last + 1)}
+
+    def _meeting(self, span: Span, written: bool) -> Iterator[_Flight]:
+        for bucket in self._buckets(span):
+            filed = self._spans.get((span.memory, written, bucket), {})
+            for other, flight in list(filed.items()):
+                if flight.ended:
+                    del filed[other]
+                elif spans_overlap(span, other, self._chip) and not set(span.units).isdisjoint(other.units):
+                    yield flight
+
+    def race(self, site: Site, reads: Sequence[Span], writes: Sequence[Span]) -> Finding | None:
+        """The finding, if these accesses meet a transfer in flight."""
+        for spans, verb, written in ((reads, "reads", True), (writes, "writes", True), (writes, "writes", False)):
+            for span in spans:
+                for flight in self._meeting(span, written):
+                    doing = "writing" if written else "reading"
+                    message = f"{site} {verb} {MEMORY_NAMES[span.memory]} that {flight.site} may still be {doing}"
+                    wait = f"put `nop; wait {format_tag(flight.tag or 1)}` between them"
+                    advice = wait if flight.tag else f"give the transfer the tag i01 and {wait}"
+                    return finding_at(site, "unwaited-transfer", message, flight.site, advice)
+        return None
+
+    def start(
+        self, site: Site, tag: int | None, ports: list[str], reads: Sequence[Span], writes: Sequence[Span]
+    ) -> None:
+        follows = [self._latest[port] for port in ports if port in self._latest and not self._latest[port].ended]
+        flight = _Flight(site, tag, frozenset(ports), follows)
+        self._latest.update(dict.fromkeys(ports, flight))
+        if tag:
+            self._tagged[tag].append(flight)
+        for spans, written in ((reads, False), (writes, True)):
+            for span in spans:
+                for bucket in self._buckets(span):
+                    self._spans[span.memory, written, bucket][span] = flight
+
+    def wait(self, tag: int) -> bool:
+        """Consume one transfer with this tag. False if there is none, so that the wait would never end."""
+        flights = self._tagged[tag]
+        if not flights:
+            return False
+        self._waits[tag] += 1
+        # A wait is met by whichever transfer of its tag ends first. That tells which only if they run in order.
+        while self._waits[tag] and (
+            self._waits[tag] == len(flights) or all(flights[0].ports & other.ports for other in flights)
+        ):
+            self._waits[tag] -= 1
+            _end(flights.pop(0))
+        return True
+
+
+def _end(flight: _Flight) -> None:
+    pending = [flight]
+    while pending:
+        flight = pending.pop()
+        flight.ended = True
+        pending += flight.follows
+        flight.follows = []
