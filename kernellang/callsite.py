@@ -1,0 +1,68 @@
+"""Finding the user's line on the Python stack."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType, TracebackType
+from typing import NoReturn
+
+from kernellang.errors import KernelError, Note
+from kernellang.ir.source import Site
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+# The kernels of the commands (the demo, the examples of `explain`) count as a user's.
+_COMMANDS = _PACKAGE + "cli" + os.sep
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE) and not file.startswith(_COMMANDS)
+
+
+class Sites:
+    """One `Site` object for each distinct call stack below the frame `root`."""
+
+    def __init__(self) -> None:
+        self.root: FrameType | None = None
+        self._known: dict[tuple[int, int, Site | None], Site] = {}
+
+    def at(self, frame: FrameType | None) -> Site | None:
+        if frame is self.root or frame is None:
+            return None
+        parent = frame.f_back
+        caller = None if parent is self.root else self.at(parent)
+        code = frame.f_code
+        key = (id(code), frame.f_lasti, caller)
+        site = self._known.get(key)
+        if site is None:
+            if is_ours(code.co_filename):
+                return caller
+            site = self._known[key] = Site(code, frame.f_lasti, caller)
+        return site
+
+
+def user_site() -> Site:
+    """The innermost call on the stack that is not in our own code."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Site(frame.f_code, frame.f_lasti)
+
+
+def refuse(code: str, message: str, help: str | None = None, *notes: Note) -> NoReturn:
+    """Raises an error at the user's line. Inside a kernel, use the builder's `fail`, which also names the callers."""
+    raise KernelError(user_site().finding(code, message, help, *notes))
+
+
+def without_our_frames(error: KernelError) -> KernelError:
+    """The error with only the user's frames in its traceback."""
+    kept = []
+    entry = error.__traceback__
+    while entry is not None:
+        if not is_ours(entry.tb_frame.f_code.co_filename):
+            kept.append(entry)
+        entry = entry.tb_next
+    trimmed = None
+    for entry in reversed(kept):
+        trimmed = TracebackType(trimmed, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return error.with_traceback(trimmed)

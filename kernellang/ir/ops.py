@@ -1,0 +1,246 @@
+"""The core operations. Every instruction of the language becomes a few of these, and a target implements these alone.
+
+Rules for all of them:
+
+- An operation reads all of its inputs before it writes, so its destination may overlap them.
+- No two elements of a destination share an address, except through a run-time index.
+- Only `Copy` takes a view with a run-time index, or with another type than its storage's.
+- To *widen* is to convert to float32. To *narrow* is to convert from float32: floats round to nearest even and
+  overflow to infinity (NaN for float8_e4m3fn), integers round half to even and saturate with NaN as 0, and bool is
+  "not zero". Packed types are never converted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import Shape, View
+from kernellang.ir.scalars import Expr
+from kernellang.ir.source import Site
+
+
+@dataclass(slots=True, eq=False)
+class Instruction:
+    """One executed call of the language, such as `nisa.activation`. The operations that it became all point to it."""
+
+    name: str
+    engine: str
+    site: Site
+    core: int
+
+
+@dataclass(slots=True, eq=False)
+class Iota:
+    """An operand whose element `i` is the int32 `offset + dot(strides, i)`."""
+
+    strides: Shape
+    offset: int
+
+
+Operand = View | Iota | float | int
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    instruction: Instruction
+
+    def reads(self) -> Sequence[View]:
+        """Every view whose contents it uses, run-time indices included."""
+        return ()
+
+    def writes(self) -> Sequence[View]:
+        return ()
+
+
+@dataclass(slots=True, eq=False)
+class Copy(Op):
+    """`dst = src`, of equal shapes: bit for bit between equal types, else widened and narrowed.
+
+    One of the two may have a run-time index, which makes it a gather or a scatter. Where a scatter repeats an
+    address, the last element in row-major order wins.
+    """
+
+    dst: View
+    src: View
+
+    def reads(self) -> Sequence[View]:
+        index = self.src.index or self.dst.index
+        return (self.src,) if index is None else (self.src, index.values)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
+class Map(Op):
+    """`dst = expr(operands)`, element by element. Every view has the shape of `dst`.
+
+    With `compute` float32, operands are widened and the result is narrowed. With int32 or uint32, all views are of
+    integers, bool or packed types: an operand's bits are extended with zeros to 32, arithmetic wraps, and `dst`
+    takes the low bits of the result. A Python number is a value of the type `compute`.
+    """
+
+    dst: View
+    expr: Expr
+    operands: tuple[Operand, ...]
+    compute: DType
+
+    def reads(self) -> Sequence[View]:
+        return [operand for operand in self.operands if isinstance(operand, View)]
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
+class Reduce(Op):
+    """Folds `src` along every axis on which `dst`, of the same rank, has size 1. The order is the target's choice.
+
+    `function` is add, multiply, maximum or minimum in float32, or bitwise_and, _or or _xor in uint32, as in `Map`.
+    """
+
+    dst: View
+    function: str
+    src: View
+    compute: DType
+
+    def reads(self) -> Sequence[View]:
+        return (self.src,)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
+class Scan(Op):
+    """Along each row, `state = outer(inner(first[i], state), second[i])` in float32, and `dst[i]` is the state.
+
+    `dst`, `first` and `second` are [rows, length]; `initial` is [rows, 1]. `inner` and `outer` are binary scalar
+    functions, and a `reverse` flag swaps that function's arguments.
+    """
+
+    dst: View
+    first: View
+    second: View
+    initial: View
+    inner: str
+    outer: str
+    reverse_inner: bool
+    reverse_outer: bool
+
+    def reads(self) -> Sequence[View]:
+        return (self.first, self.second, self.initial)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
+class Matmul(Op):
+    """`dst[M, N] = stationary[K, M].T @ moving[K, N]`, plus `dst` with `accumulate`; in float32, narrowed once."""
+
+    dst: View
+    stationary: View
+    moving: View
+    accumulate: bool
+
+    def reads(self) -> Sequence[View]:
+        return (self.stationary, self.moving, self.dst) if self.accumulate else (self.stationary, self.moving)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
+class Sort(Op):
+    """`dst[rows, k]`, of uint32, gets the positions of the k largest widened values in each row of `src`.
+
+    The largest comes first, and of equal values the earlier (-0 equals 0). NaN counts as minus infinity.
+    """
+
+    dst: View
+    src: View
+
+    def reads(self) -> Sequence[View]:
+        return (self.src,)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
+class Barrier(Op):
+    """None of `cores` goes on until all have arrived. What each did before is then ordered before what any does."""
+
+    cores: tuple[int, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Exchange(Op):
+    """Sends `src` to one core and receives `dst` from one. Messages on one pipe between two cores keep their order."""
+
+    dst: View
+    src: View
+    send_to: int
+    receive_from: int
+    pipe: int
+
+    def reads(self) -> Sequence[View]:
+        return (self.src,)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
+class Loop(Op):
+    """Runs `body` while its condition, a one-element int32 view that the body updates, is not zero.
+
+    `trips` is the number of passes where that is known while tracing. In a schedule, a loop stands for the same loop
+    of every core and has one condition each; conditions that disagree are a `divergent-control-flow` error.
+    """
+
+    conditions: tuple[View, ...]
+    body: list[Op]
+    trips: int | None
+
+    def reads(self) -> Sequence[View]:
+        return self.conditions
+
+
+@dataclass(slots=True, eq=False)
+class Print(Op):
+    """Hands `values` to `sink` on the host, in program order.
+
+    Each is a NumPy array of the view's shape that the sink may keep: float32 for floats, else of `dtype.numpy`.
+    A sink does not raise.
+    """
+
+    values: tuple[View, ...]
+    sink: Callable[[Sequence[np.ndarray[Any, Any]]], None]
+
+    def reads(self) -> Sequence[View]:
+        return self.values
+
+
+@dataclass(frozen=True)
+class Printer:
+    """The sink of `nl.device_print`."""
+
+    label: str
+
+    def __call__(self, values: Sequence[np.ndarray[Any, Any]]) -> None:
+        print(self.label, *values, sep="\n", flush=True)
+
+
+def walk(ops: Iterable[Op]) -> Iterator[Op]:
+    """Every operation in order, each loop followed by its body."""
+    for op in ops:
+        yield op
+        if type(op) is Loop:
+            yield from walk(op.body)

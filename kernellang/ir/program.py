@@ -1,0 +1,41 @@
+"""A finished trace."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kernellang.errors import Finding
+from kernellang.ir.memory import Buffer, View
+from kernellang.ir.ops import Op
+from kernellang.ir.source import Site
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Program:
+    """What one launch does. `str()` prints it with its source lines.
+
+    `cores` holds each core's operations. `schedule` holds the same operations in one order that is legal for all
+    cores, so a target without cores can run it from top to bottom. In it a barrier stands once, at the point where
+    its cores have met; an exchange is a copy into a scratch buffer with `core=None` and the receiver's copy out of
+    it; and copies of the returned views that are not whole buffers come last, after a barrier of all cores.
+
+    A run takes an array for each of `arguments` and gives one for each of `outputs`: the returned buffers, and the
+    arguments that are written. `returned` are the views as the kernel returned them.
+    """
+
+    name: str
+    site: Site
+    cores: list[list[Op]]
+    schedule: list[Op]
+    arguments: list[Buffer]
+    outputs: list[Buffer]
+    returned: list[View]
+    findings: list[Finding] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        from kernellang.ir.printing import format_program
+
+        return format_program(self)
+
+    def __repr__(self) -> str:
+        return f"<trace of {self.name}: {sum(map(len, self.cores))} operations on {len(self.cores)} core(s)>"

@@ -1,0 +1,143 @@
+"""Moving elements within and between partitions by index."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from kernellang.ir import dtypes
+from kernellang.ir.memory import Index, View, broadcast, restrided, sliced
+from kernellang.isa.handle import ISSUED, NkiInstruction
+from kernellang.isa.operands import (
+    SBUF_ONLY,
+    as_rows,
+    first_partition,
+    has_dtype,
+    has_size,
+    illegal,
+    read,
+    row_length,
+    run_time_integers,
+    same_dtype,
+    same_size,
+    shared_indices,
+    write,
+)
+from kernellang.tensor.arguments import as_int, as_ints
+from kernellang.tensor.tensor import NkiTensor
+from kernellang.tracing.builder import Builder, begin
+
+_QUADRANT, _KEEP = 32, 255
+
+
+def picked(rows: View, indices: View, run: int = 1) -> View:
+    """From each row of a two-dimensional view, `run` elements at each of that row's `indices`."""
+    shape = (*indices.shape, run)
+    view = restrided(rows, shape, (rows.strides[0], 0, rows.strides[1]))
+    view.index = Index(broadcast(indices, shape), rows.strides[1], rows.shape[1] - run + 1)
+    return view
+
+
+def nc_n_gather(dst: NkiTensor, data: NkiTensor, indices: NkiTensor, name: str | None = None) -> NkiInstruction:
+    """`dst[p, i] = data[p, indices[p, i]]`, with the free dimensions flattened."""
+    builder = begin("nisa.nc_n_gather", "gpsimd")
+    target, source = write(builder, "dst", dst, SBUF_ONLY, True), read(builder, "data", data, SBUF_ONLY, True)
+    same_dtype(builder, "dst", target, "data", source)
+    gather_rows(builder, target, source, indices)
+    return ISSUED
+
+
+def gather_rows(builder: Builder, dst: View, src: View, indices: Any) -> None:
+    has_dtype(builder, "indices", read(builder, "indices", indices, SBUF_ONLY), (dtypes.uint32,))
+    values = as_rows(builder, run_time_integers(builder, "indices", indices))
+    same_size(builder, "dst", dst, "indices", values)
+    has_size(builder, "data", src, dst.shape[0], row_length(src), "each partition gathers from its own row")
+    builder.copy(dst, picked(as_rows(builder, src), values))
+
+
+def local_gather(
+    dst: NkiTensor,
+    src_buffer: NkiTensor,
+    index: NkiTensor,
+    num_elem_per_idx: int = 1,
+    num_valid_indices: int | None = None,
+    name: str | None = None,
+) -> NkiInstruction:
+    """Gathers runs along the rows. Each 16 partitions share one list of offsets: their rows of `index`, by column."""
+    builder = begin("nisa.local_gather", "gpsimd")
+    target, source = (
+        write(builder, "dst", dst, SBUF_ONLY, True),
+        read(builder, "src_buffer", src_buffer, SBUF_ONLY, True),
+    )
+    has_dtype(builder, "index", read(builder, "index", index, SBUF_ONLY), (dtypes.uint16,))
+    same_dtype(builder, "dst", target, "src_buffer", source)
+    values, partitions = run_time_integers(builder, "index", index), source.shape[0]
+    if partitions % 16 or values.shape[0] != partitions:
+        message = f"src_buffer has {partitions} partitions and index has {values.shape[0]}"
+        builder.fail("illegal-operand", message, "both need the same multiple of 16")
+    run = as_int(num_elem_per_idx, "num_elem_per_idx")
+    count = 16 * row_length(values) if num_valid_indices is None else as_int(num_valid_indices, "num_valid_indices")
+    if not 0 < run <= row_length(source) or count < 1:
+        builder.fail("illegal-operand", f"cannot gather {count} runs of {run}", "a run must fit in a row of src_buffer")
+    if run not in (1, 2, 4, 8, 16, 32) or count > 4096:
+        illegal(builder, f"cannot gather {count} runs of {run}", "use at most 4096 runs of 1, 2, 4, 8, 16 or 32")
+    has_size(builder, "dst", target, partitions, count * run, "it takes a run for each index")
+    builder.copy(
+        target, picked(as_rows(builder, source), shared_indices(builder, "dst", values, 16, (partitions, count)), run)
+    )
+    return ISSUED
+
+
+def nc_stream_shuffle(
+    dst: NkiTensor, src: NkiTensor, shuffle_mask: Sequence[int], name: str | None = None
+) -> NkiInstruction:
+    """Within each 32 partitions, partition i of `dst` takes partition `shuffle_mask[i]` of `src`; 255 leaves it."""
+    builder = begin("nisa.nc_stream_shuffle", "vector")
+    target, source = write(builder, "dst", dst, packed=True), read(builder, "src", src, packed=True)
+    same_dtype(builder, "dst", target, "src", source)
+    has_size(builder, "dst", target, target.shape[0], row_length(source), "rows move whole")
+    mask = as_ints(shuffle_mask, "an entry of shuffle_mask")
+    if len(mask) != _QUADRANT or any(not 0 <= entry < _QUADRANT and entry != _KEEP for entry in mask):
+        builder.fail("illegal-operand", f"shuffle_mask is {list(mask)}", "give 32 entries, each 0 to 31, or 255")
+    if target.index is not None or source.index is not None:
+        builder.fail("illegal-operand", "an operand has a run-time index", "copy it into a tile of its own first")
+    moves = [
+        (row, row - row % _QUADRANT + mask[row % _QUADRANT])
+        for row in range(target.shape[0])
+        if mask[row % _QUADRANT] != _KEEP
+    ]
+    if not moves:
+        return ISSUED
+    source = _with_rows(builder, source, max(origin for _, origin in moves) + 1, _may_overlap(source, target))
+    for row, origin, count, step in _runs(moves):
+        builder.copy(sliced(target, 0, row, count), sliced(source, 0, origin, count, step))
+    return ISSUED
+
+
+def _may_overlap(left: View, right: View) -> bool:
+    return left.storage is right.storage or None not in (left.storage.address, right.storage.address)
+
+
+def _with_rows(builder: Builder, src: View, needed: int, as_copy: bool) -> View:
+    """The engine reads whole quadrants: rows past the view come from its storage, and past that hold nothing."""
+    storage = src.storage
+    present = min(needed, storage.shape[0] - first_partition(src) + (storage.address or (0,))[0])
+    rows = restrided(src, (present, *src.shape[1:]), (storage.partition_bytes // src.dtype.itemsize, *src.strides[1:]))
+    if present == needed and not as_copy:
+        return rows
+    held = builder.scratch((needed, *src.shape[1:]), src.dtype, f"the partitions past {storage.label}")
+    builder.copy(sliced(held, 0, 0, present), rows)
+    return held
+
+
+def _runs(moves: list[tuple[int, int]]) -> list[tuple[int, int, int, int]]:
+    """Moves as (first row, first origin, count, step between origins)."""
+    runs = [(*moves[0], 1, 0)]
+    for (last_row, last_origin), (row, origin) in itertools.pairwise(moves):
+        start, first, count, step = runs[-1]
+        if row == last_row + 1 and (count == 1 or origin - last_origin == step):
+            runs[-1] = (start, first, count + 1, origin - last_origin)
+        else:
+            runs.append((row, origin, 1, 0))
+    return runs

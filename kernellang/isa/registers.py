@@ -1,0 +1,147 @@
+"""Registers: 32-bit integers that bound device loops and offset addresses. In the IR, one-element scratch buffers."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import numbers
+import sys
+from types import CodeType
+from typing import Any
+
+from kernellang.ir import dtypes
+from kernellang.ir.memory import HBM, ON_CHIP, View
+from kernellang.isa.handle import ISSUED, NkiInstruction
+from kernellang.isa.operands import illegal, read, resolved, write
+from kernellang.tensor.arguments import as_int
+from kernellang.tensor.run_time import RunTimeValue, value_now
+from kernellang.tensor.tensor import NkiTensor, tensor_of
+from kernellang.tracing.builder import Builder, begin, current
+from kernellang.tracing.loops import close_loop, open_loop, take_eager_trip
+
+_ANYWHERE = (*ON_CHIP, *HBM)
+
+
+class VirtualRegister(RunTimeValue):
+    """Made by `nisa.register_alloc`. `while register:` is a device loop that runs while it is not zero."""
+
+    __slots__ = ("cell",)
+
+    def __init__(self, builder: Builder) -> None:
+        self.cell = tensor_of(builder.scratch((1, 1), dtypes.int32, "register").storage, builder.scope)
+
+    def describe(self) -> str:
+        return "a register"
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, numbers.Number):
+            self.refuse_python("compare")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        value = value_now(self.cell)
+        return "<register>" if value is None else f"register = {value.item()}"
+
+    def __bool__(self) -> bool:
+        frame = sys._getframe(1)
+        opened = current("while register:").open_loops
+        closes = bool(opened) and opened[-1].frame is frame and opened[-1].line == frame.f_lineno
+        if not closes and frame.f_lineno not in _while_lines(frame.f_code):
+            self.refuse_python("test", "the device has no `if`: only a plain `while register:` can test one")
+        builder = begin("while register:", "sync")
+        if builder.launch.eager is not None:
+            return take_eager_trip(builder, self.contents(builder), (frame, frame.f_lineno))
+        condition = opened[-1].condition if closes else builder.scratch((1, 1), dtypes.int32, "condition")
+        builder.copy(condition, self.contents(builder))
+        if closes:
+            close_loop(builder, opened[-1])
+        else:
+            loop = open_loop(builder, condition)
+            loop.frame, loop.line = frame, frame.f_lineno
+        return not closes
+
+    def contents(self, builder: Builder) -> View:
+        return resolved(builder, "the register", self.cell)
+
+
+@functools.lru_cache(maxsize=256)
+def _while_lines(code: CodeType) -> frozenset[int | None]:
+    """The lines that hold a `while` statement whose condition is one bare test."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "NOT_TAKEN")]
+    returns_to = {step.argval for step in steps if "JUMP_BACKWARD" in step.opname}
+    tests: dict[int | None, list[dis.Instruction]] = {}
+    looping = set()
+    for step, following in itertools.pairwise(steps):
+        line = step.positions.lineno if step.positions else None
+        if step.opname.startswith("POP_JUMP"):
+            tests.setdefault(line, []).append(step)
+            # Up to Python 3.13 the loop's end repeats the test, and jumps back to just after the first one.
+            if "FALSE" in step.opname and any(step.offset < target <= following.offset for target in returns_to):
+                looping.add(line)
+        elif step.offset in returns_to and step.opname != "FOR_ITER" and sys.version_info >= (3, 14):
+            looping.add(line)
+    return frozenset(line for line in looping if len(tests.get(line, ())) in (1, 2))
+
+
+def register_of(builder: Builder, role: str, value: Any) -> View:
+    if not isinstance(value, VirtualRegister):
+        message = f"{role} must be a register, not {type(value).__name__}"
+        builder.fail("illegal-operand", message, "make one with nisa.register_alloc(), and fill it with register_load")
+    return value.contents(builder)
+
+
+def integer_operand(builder: Builder, role: str, value: Any) -> View | int:
+    """A register, or a number that fits one."""
+    if isinstance(value, RunTimeValue):
+        return register_of(builder, role, value)
+    whole = as_int(value, role)
+    if not -(1 << 31) <= whole < 1 << 32:
+        builder.fail("illegal-operand", f"{role} is {whole}", "a register holds 32 bits")
+    return (whole + (1 << 31)) % (1 << 32) - (1 << 31)
+
+
+def register_alloc(x: int | VirtualRegister | None = None) -> VirtualRegister:
+    """A new register, set to `x` if that is given."""
+    builder = begin("nisa.register_alloc", "sync")
+    register = VirtualRegister(builder)
+    if x is not None:
+        builder.map(register.cell, 0, integer_operand(builder, "x", x), compute=dtypes.int32)
+    return register
+
+
+def register_move(dst: VirtualRegister, src: Any = None, *, imm: int | None = None) -> NkiInstruction:
+    """Sets a register from an int or another register. `imm` is NKI 0.2's name for `src`."""
+    builder = begin("nisa.register_move", "sync")
+    value = integer_operand(builder, "src", imm if src is None else src)
+    builder.map(register_of(builder, "dst", dst), 0, value, compute=dtypes.int32)
+    return ISSUED
+
+
+def _move(builder: Builder, role: str, element: View, dst: View, src: View) -> None:
+    if element.size != 1:
+        builder.fail("illegal-operand", f"{role} has shape {element.shape}", "slice one element out of it")
+    if element.dtype.kind == "float":
+        illegal(builder, f"{role} is {element.dtype}", "a register holds an integer: tensor_copy it to nl.int32")
+    if element.dtype is dtypes.uint32:
+        builder.map(dst, 0, src, compute=dtypes.uint32)
+    else:
+        builder.copy(dst, src)
+
+
+def register_load(dst: VirtualRegister, src: NkiTensor) -> NkiInstruction:
+    """Sets a register from a tensor of one element."""
+    builder = begin("nisa.register_load", "sync")
+    source = read(builder, "src", src, _ANYWHERE)
+    _move(builder, "src", source, register_of(builder, "dst", dst), source)
+    return ISSUED
+
+
+def register_store(dst: NkiTensor, src: VirtualRegister) -> NkiInstruction:
+    """Writes a register to a tensor of one element."""
+    builder = begin("nisa.register_store", "sync")
+    target = write(builder, "dst", dst, _ANYWHERE)
+    _move(builder, "dst", target, target, register_of(builder, "src", src))
+    return ISSUED

@@ -1,0 +1,193 @@
+"""Finding the largest values, given values, nonzero values and segments along a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from kernellang.ir import dtypes, ops
+from kernellang.ir.memory import View, broadcast, permuted, sliced
+from kernellang.ir.scalars import const
+from kernellang.isa.gather import picked
+from kernellang.isa.handle import ISSUED, NkiInstruction
+from kernellang.isa.operands import (
+    SBUF_ONLY,
+    as_rows,
+    has_dtype,
+    has_size,
+    illegal,
+    need_generation,
+    number,
+    read,
+    row_length,
+    same_size,
+    write,
+)
+from kernellang.isa.reductions import running
+from kernellang.tensor.arguments import as_int
+from kernellang.tensor.tensor import NkiTensor
+from kernellang.tracing.builder import Builder, begin
+
+_POSITION_TYPES = (dtypes.uint16, dtypes.uint32)
+_ABSENT = float(1 << 32)  # larger than any position, and saturates to all ones in either position type
+_GPSIMD_GROUP = 16
+
+
+def _searched_rows(builder: Builder, role: str, data: Any) -> View:
+    rows = as_rows(builder, read(builder, role, data))
+    if not 8 <= rows.shape[1] <= 16384:
+        builder.fail("illegal-operand", f"{role} has {rows.shape[1]} elements a partition", "it takes 8 to 16384")
+    return rows
+
+
+def _largest(builder: Builder, rows: View, count: int) -> View:
+    positions = builder.scratch((rows.shape[0], count), dtypes.uint32)
+    builder.emit(ops.Sort(builder.instruction, positions, rows), positions)
+    return positions
+
+
+def max8(dst: NkiTensor, src: NkiTensor, name: str | None = None) -> NkiInstruction:
+    """The eight largest values of each row, in descending order."""
+    builder = begin("nisa.max8", "vector")
+    target, rows = write(builder, "dst", dst), _searched_rows(builder, "src", src)
+    has_size(builder, "dst", target, rows.shape[0], 8, "it takes eight values from each partition")
+    builder.map(target, 0, picked(rows, _largest(builder, rows, 8)))
+    return ISSUED
+
+
+def _match(builder: Builder, rows: View, vals: Any, order: Iterable[int]) -> tuple[View, View]:
+    """Gives each value, in that order, the first position that holds it and is not taken.
+
+    Returns those positions, and every position of `rows` with the taken ones set to `_ABSENT`.
+    """
+    values = as_rows(builder, read(builder, "vals", vals))
+    has_size(builder, "vals", values, rows.shape[0], 8, "it holds eight values for each partition")
+    shape, found = rows.shape, builder.scratch(values.shape)
+    free = builder.computed(shape, 0, ops.Iota((0, 1), 0))
+    absent_unless_equal = ("where", ("equal", 0, 1), 2, const(_ABSENT))
+    for slot in order:
+        matches = builder.computed(shape, absent_unless_equal, rows, broadcast(sliced(values, 1, slot, 1), shape), free)
+        first = builder.reduce(sliced(found, 1, slot, 1), "minimum", matches, (1,))
+        builder.map(free, ("where", ("equal", 0, 1), const(_ABSENT), 0), free, broadcast(first, shape))
+    return found, free
+
+
+def _store_positions(builder: Builder, role: str, tile: Any, found: View) -> None:
+    target = write(builder, role, tile)
+    has_size(builder, role, target, found.shape[0], 8, "it takes eight positions from each partition")
+    has_dtype(builder, role, target, _POSITION_TYPES)
+    builder.copy(target, found)
+
+
+def nc_find_index8(dst: NkiTensor, data: NkiTensor, vals: NkiTensor, name: str | None = None) -> NkiInstruction:
+    """The first positions of eight values in each row. A repeated value takes the next; a miss gives all ones."""
+    builder = begin("nisa.nc_find_index8", "vector")
+    found, _ = _match(builder, _searched_rows(builder, "data", data), vals, range(8))
+    _store_positions(builder, "dst", dst, found)
+    return ISSUED
+
+
+def nc_match_replace8(
+    dst: NkiTensor,
+    data: NkiTensor,
+    vals: NkiTensor,
+    imm: float,
+    dst_idx: NkiTensor | None = None,
+    name: str | None = None,
+) -> NkiInstruction:
+    """Copies `data` with one match of each of eight values replaced by `imm`. Values are taken last to first."""
+    builder = begin("nisa.nc_match_replace8", "vector")
+    target, rows = write(builder, "dst", dst), _searched_rows(builder, "data", data)
+    same_size(builder, "dst", target, "data", rows)
+    found, free = _match(builder, rows, vals, reversed(range(8)))
+    builder.map(target, ("where", ("equal", 0, const(_ABSENT)), 1, 2), free, number(builder, "imm", imm), rows)
+    if dst_idx is not None:
+        _store_positions(builder, "dst_idx", dst_idx, found)
+    return ISSUED
+
+
+def topk(val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, name: str | None = None) -> NkiInstruction:
+    """The K largest of `n` values, ascending, with their positions. K is the width of `val_dst`.
+
+    Each 16 partitions hold one list, down their columns, and each of the 16 gets its result.
+    """
+    builder = begin("nisa.topk", "gpsimd")
+    values, positions = write(builder, "val_dst", val_dst, SBUF_ONLY), write(builder, "idx_dst", idx_dst, SBUF_ONLY)
+    source = read(builder, "src", src, SBUF_ONLY)
+    has_dtype(builder, "src", source, (dtypes.bfloat16,))
+    has_dtype(builder, "val_dst", values, (dtypes.bfloat16,))
+    has_dtype(builder, "idx_dst", positions, (dtypes.uint32,))
+    same_size(builder, "val_dst", values, "idx_dst", positions)
+    groups, width, count = source.shape[0] // _GPSIMD_GROUP, row_length(source), row_length(values)
+    has_size(builder, "val_dst", values, source.shape[0], count, "it has the partitions of src")
+    if source.shape[0] % _GPSIMD_GROUP or not count <= as_int(n, "n") <= _GPSIMD_GROUP * width:
+        message = f"cannot take {count} of {n} values from src of shape {source.shape}"
+        builder.fail("illegal-operand", message, "src has a multiple of 16 partitions, each 16 holding n values")
+    if not 8 <= n < 65536 or count >= 32768:
+        illegal(builder, f"cannot take {count} of {n} values", "n is 8 to 65535, and K is below 32768")
+    snake = permuted(builder.source(source, (groups, _GPSIMD_GROUP, width)), (0, 2, 1))
+    lists = sliced(builder.source(snake, (groups, _GPSIMD_GROUP * width)), 1, 0, int(n))
+    ascending = sliced(_largest(builder, lists, count), 1, count - 1, count, -1)
+    for target, result in ((values, picked(lists, ascending)), (positions, ascending)):
+        builder.copy(target, broadcast(builder.source(result, (groups, 1, count)), (groups, _GPSIMD_GROUP, count)))
+    return ISSUED
+
+
+def nonzero_with_count(
+    dst: NkiTensor, src: NkiTensor, index_offset: int = 0, padding_val: int = -1, name: str | None = None
+) -> NkiInstruction:
+    """In partitions 0, 16, ..., 112: the positions of the nonzero elements, then padding, then their count (trn2 on)."""
+    builder = begin("nisa.nonzero_with_count", "gpsimd")
+    need_generation(builder, 3)
+    target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "src", src, SBUF_ONLY)
+    has_dtype(builder, "src", source, (dtypes.float32, dtypes.int32))
+    has_dtype(builder, "dst", target, (dtypes.int32,))
+    length, used = row_length(source), math.ceil(source.shape[0] / _GPSIMD_GROUP)
+    has_size(builder, "dst", target, source.shape[0], length + 1, "it has one more element than src, for the count")
+    shape = (used, length)
+    flags = builder.computed(shape, ("not_equal", 0, const(0)), sliced(as_rows(builder, source), 0, 0, used, 16))
+    result = builder.scratch((used, length + 1), dtypes.int32)
+    count = builder.reduce(sliced(result, 1, length, 1), "add", flags, (1,))
+    builder.map(
+        sliced(result, 1, 0, length),
+        ("where", ("less", 0, 1), ("add", 2, 3), 4),
+        ops.Iota((0, 1), 0),
+        broadcast(count, shape),
+        _largest(builder, flags, length),
+        as_int(index_offset, "index_offset"),
+        as_int(padding_val, "padding_val"),
+        compute=dtypes.int32,
+    )
+    builder.copy(sliced(target, 0, 0, used, _GPSIMD_GROUP), result)
+    return ISSUED
+
+
+def sequence_bounds(dst: NkiTensor, segment_ids: NkiTensor, name: str | None = None) -> NkiInstruction:
+    """For each of n ids, where its run of equal ids starts and ends, as (1, 2, n). Id 0 is padding, and gives (n, -1)."""
+    builder = begin("nisa.sequence_bounds", "gpsimd")
+    target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "segment_ids", segment_ids, SBUF_ONLY)
+    length = row_length(source)
+    has_size(builder, "segment_ids", source, 1, length, "it is one partition")
+    has_size(builder, "dst", target, 1, 2 * length, "it takes the starts, then the ends")
+    for role, view in (("dst", target), ("segment_ids", source)):
+        has_dtype(builder, role, view, (dtypes.float32, dtypes.int32))
+    ids, bounds = as_rows(builder, source), builder.scratch((2, length))
+    compute = dtypes.int32 if ids.dtype is dtypes.int32 else dtypes.float32
+    # An end is a start seen from the other side: n less the start in the reversed row.
+    for row, (ordered, bound, padding) in enumerate(
+        ((ids, 1, length), (sliced(ids, 1, length - 1, length, -1), ("subtract", const(length), 1), -1))
+    ):
+        starts = builder.computed((1, length), 0, 0, compute=compute)
+        if length > 1:
+            later, earlier = sliced(ordered, 1, 1, length - 1), sliced(ordered, 1, 0, length - 1)
+            where_new = ("where", ("equal", 0, 1), const(0), 2)
+            builder.map(
+                sliced(starts, 1, 1, length - 1), where_new, later, earlier, ops.Iota((0, 1), 1), compute=compute
+            )
+        latest = running(builder, "maximum", starts, sliced(starts, 1, 0, 1))
+        out = sliced(bounds, 0, row, 1)
+        out = sliced(out, 1, length - 1, length, -1) if row else out
+        builder.map(out, ("where", 0, bound, const(padding)), ordered, latest)
+    builder.copy(target, bounds)
+    return ISSUED

@@ -1,0 +1,87 @@
+"""NumPy, JAX and torch arrays on their way into and out of a launch. Neither JAX nor torch is imported here first."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, Literal
+
+import numpy as np
+
+from kernellang.callsite import refuse
+from kernellang.ir.dtypes import UNSIGNED, DType, find_dtype
+
+Kind = Literal["numpy", "jax", "tracer", "torch", "shape"]
+Array = np.ndarray[Any, Any]
+
+
+def kind_of(value: Any) -> Kind | None:
+    """Which library's array it is; "shape" for anything else that has a shape and a dtype; else None."""
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        return "tracer" if isinstance(value, jax.core.Tracer) else "jax"
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return "torch"
+    if isinstance(value, np.generic | type) or not isinstance(getattr(value, "shape", None), tuple | list):
+        return None
+    if not hasattr(value, "dtype") or getattr(value, "__dict__", {}).keys() - {"shape", "dtype", "name"}:
+        return None  # a record of settings that happens to have a shape among them
+    return "shape"
+
+
+def is_mutable_array(value: Any) -> bool:
+    return kind_of(value) in ("numpy", "torch")
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_of(spec: Any) -> DType | None:
+    return find_dtype(spec)
+
+
+def to_numpy(array: Any) -> Array:
+    """The same values in host memory; for a NumPy array or a torch tensor on the CPU, the same memory."""
+    if kind_of(array) != "torch":
+        return np.asarray(array)
+    tensor = array.detach().cpu().resolve_neg()
+    dtype = dtype_of(tensor.dtype)
+    if dtype is None:
+        return np.asarray(tensor.numpy())
+    # torch has no NumPy form for bfloat16 or the 8-bit floats, so every type crosses as its bits.
+    bits = getattr(sys.modules["torch"], UNSIGNED[dtype.itemsize])
+    return np.asarray(tensor.view(bits).numpy().view(dtype.host))
+
+
+def to_carrier(array: Any, dtype: DType) -> Array:
+    """The array as an executable takes it: contiguous, aligned, in native byte order, and of `dtype.numpy`."""
+    host = array if type(array) is np.ndarray else to_numpy(array)
+    if dtype.kind == "packed":
+        host = host.view(dtype.numpy)
+    flags = host.flags
+    if flags.c_contiguous and flags.aligned and host.dtype == dtype.numpy:
+        return host
+    return np.array(host, dtype.numpy, order="C")
+
+
+def from_carrier(array: Any, dtype: DType, kind: Kind) -> Any:
+    """An executable's output as an array of the caller's kind."""
+    if kind in ("jax", "tracer"):
+        as_floats = dtype.kind == "packed" and dtype.host.names is None
+        return sys.modules["jax"].numpy.asarray(array.view(dtype.host) if as_floats else array)
+    host = array if type(array) is np.ndarray else np.array(array)
+    if kind == "numpy":
+        return host.view(dtype.host) if dtype.kind == "packed" else host
+    torch = sys.modules["torch"]
+    bits = torch.from_numpy(host.view(UNSIGNED[dtype.itemsize].numpy))
+    name = dtype.numpy.name if dtype.host.names else dtype.host.name
+    if not hasattr(torch, name):
+        refuse("bad-result", f"the kernel returns {name}, which torch does not have", "return .view(nl.uint8) of it")
+    return bits.view(getattr(torch, name))
+
+
+def write_back(array: Any, contents: Any, dtype: DType) -> None:
+    """Changes the caller's NumPy array or torch tensor in place."""
+    if isinstance(array, np.ndarray):
+        np.copyto(array.view(dtype.numpy) if dtype.kind == "packed" else array, contents)
+    else:
+        array.detach().copy_(from_carrier(contents, dtype, "torch"))

@@ -1,0 +1,66 @@
+"""What a target has to provide. It registers its `Machine` class in the entry-point group `kernellang.targets`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from kernellang.ir.program import Program
+from kernellang.runtime.options import Options
+
+if TYPE_CHECKING:
+    from kernellang.machine_file import Description
+
+Executable = Callable[[Sequence[Any]], Sequence[Any]]
+"""Takes a C-contiguous array for each of a program's `arguments`, of the buffer's shape and `dtype.numpy`, and leaves
+them unchanged. Gives a new array of the same form for each of its `outputs`. Several threads may call it at once.
+
+What nothing wrote reads as NaN in a float buffer and as `UNWRITTEN_INTEGER` in any other, as in AWS's simulator.
+"""
+
+UNWRITTEN_INTEGER = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """The NeuronCore whose operand rules a kernel must follow. Sizes are in bytes, and on chip per partition."""
+
+    name: str
+    generation: int
+    partitions: int
+    sbuf_bytes: int
+    sbuf_reserved_bytes: int
+    psum_banks: int
+    psum_bank_bytes: int
+
+    @property
+    def sbuf_usable_bytes(self) -> int:
+        return self.sbuf_bytes - self.sbuf_reserved_bytes
+
+    @property
+    def psum_bytes(self) -> int:
+        return self.psum_banks * self.psum_bank_bytes
+
+
+class Machine(Protocol):
+    """A target's machine.
+
+    Without `precise`, narrow floats stay in float32, except in arguments, outputs, constants and buffers that are
+    viewed as another type. With `takes_jax`, an executable also takes JAX arrays and tracers, and may give JAX arrays.
+    """
+
+    rules: Rules
+    max_cores: int
+    precise: bool
+    takes_jax: bool
+
+    def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
+        """The machine shipped as `name`, changed by `overrides`, which came from the file `origin` if there is one."""
+
+    @property
+    def description(self) -> Description: ...
+
+    def compile(self, program: Program, options: Options) -> Executable:
+        """An index out of range goes to `options.report`, and is skipped if that returns. The loop faults raise."""

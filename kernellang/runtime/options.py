@@ -1,0 +1,101 @@
+"""`kl.options`: how kernels are traced and checked, set from outside the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import difflib
+import warnings
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from kernellang.callsite import refuse
+from kernellang.codes import CODES, ON_REQUEST
+from kernellang.errors import Finding, KernelError, KernelWarning
+
+_LEVELS = ("error", "warn", "off")
+
+
+class Options(NamedTuple):
+    eager: bool = False
+    checks: tuple[tuple[str, str], ...] = ()
+    max_instructions: int = 3_000_000
+    max_trips: int = 100_000
+
+    def level(self, code: str) -> str | None:
+        """What the user chose for a code; None leaves each finding its own severity."""
+        return dict(self.checks).get(code, "off" if code in ON_REQUEST else None)
+
+    def judge(self, finding: Finding) -> Finding | None:
+        """The finding with the severity that the user chose, or None if they silenced it."""
+        level = self.level(finding.code)
+        if level is None:
+            return finding
+        if level == "off":
+            return None
+        return dataclasses.replace(finding, severity="error" if level == "error" else "warning")
+
+    def report(self, finding: Finding) -> None:
+        """Raises, warns or stays silent, as the user chose."""
+        if judged := self.judge(finding):
+            announce(judged)
+
+
+def announce(finding: Finding) -> None:
+    if finding.severity == "error":
+        raise KernelError(finding)
+    warnings.warn_explicit(KernelWarning(finding), KernelWarning, finding.file or "<kernel>", finding.line or 0)
+
+
+_DEFAULTS = Options()
+_current: ContextVar[Options] = ContextVar("kernellang options", default=_DEFAULTS)
+current_options = _current.get
+
+
+def options(
+    *,
+    eager: bool | None = None,
+    nan: bool | None = None,
+    checks: Mapping[str, str] | None = None,
+    max_instructions: int | None = None,
+    max_trips: int | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """Changes the options inside a `with` block, for this thread and task. What is left out stays as it was.
+
+    eager: trace on every launch, with real values in `print(tile)`, `np.asarray(tile)` and a debugger.
+    nan: stop at the first instruction that makes a NaN or an infinity, and warn of integers that lose bits.
+    checks: "error", "warn" or "off" by code. A fault after which the kernel cannot go on stays an error.
+    max_instructions: the size of the largest trace, over all cores.
+    max_trips: the most passes of a device loop whose length is known only at run time.
+    """
+    levels = {} if nan is None else {"nan": "error" if nan else "off", "precision-loss": "warn" if nan else "off"}
+    for code, level in (checks or {}).items():
+        if code not in CODES:
+            close = difflib.get_close_matches(str(code), CODES, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "`kernellang explain` lists the codes"
+            refuse("bad-option", f"there is no check {code!r}", hint)
+        if level not in _LEVELS:
+            refuse("bad-option", f"checks[{code!r}] is {level!r}", 'choose "error", "warn" or "off"')
+        levels[code] = level
+    for name, limit in (("max_instructions", max_instructions), ("max_trips", max_trips)):
+        if limit is not None and (type(limit) is not int or limit < 1):
+            refuse("bad-option", f"{name} is {limit!r}", "give a positive integer")
+
+    @contextlib.contextmanager
+    def scope() -> Iterator[None]:
+        outer = _current.get()
+        token = _current.set(
+            Options(
+                eager=outer.eager if eager is None else bool(eager),
+                checks=tuple(sorted({**dict(outer.checks), **levels}.items())),
+                max_instructions=max_instructions or outer.max_instructions,
+                max_trips=max_trips or outer.max_trips,
+            )
+        )
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    return scope()

@@ -1,0 +1,105 @@
+"""`kl.target`: choosing the machine that kernels run on."""
+
+from __future__ import annotations
+
+import functools
+import os
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from kernellang.callsite import refuse
+from kernellang.errors import KernelError
+from kernellang.runtime.machine import Machine
+from kernellang.runtime.plugins import load_plugin, plugin_names
+
+_GROUP = "kernellang.targets"
+_NKI_NAMES = {"inf2": "trn1", "gen2": "trn1", "trn1n": "trn1", "gen3": "trn2", "trn2n": "trn2", "gen4": "trn3"}
+
+
+class Target:
+    """A machine. As a context manager, it is the current target of this thread and task."""
+
+    def __init__(self, name: str, machine: Machine) -> None:
+        self.name = name
+        self.machine = machine
+        self.key = machine.description.model_dump_json()
+
+    def __enter__(self) -> Target:
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _entered.set(_entered.get()[:-1])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Target) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return f"<target {self.name}>"
+
+
+TargetLike = str | os.PathLike[str] | Target
+_entered: ContextVar[tuple[Target, ...]] = ContextVar("kernellang targets", default=())
+
+
+def target(name: TargetLike | None = None, /, **overrides: Any) -> Target:
+    """The machine of that name or machine file (default: the current target), with `overrides` applied."""
+    if name is None:
+        name = current_target()
+    if isinstance(name, Target):
+        if not overrides:
+            return name
+        table = name.machine.description.model_dump()
+        return _build(name.name, table["base"], table, overrides, None)
+    if not isinstance(name, str | os.PathLike):
+        refuse("bad-machine", f"a target is a name or the path of a machine file, not {name!r}", _choices())
+    if isinstance(name, str) and not name.lower().endswith(".toml"):
+        return _build(_canonical(name), name, {}, overrides, None) if overrides else _shipped(name)
+    from kernellang.machine_file import read_table
+
+    path = Path(name)
+    table = read_table(path)
+    if not isinstance(table.get("base"), str):
+        refuse("bad-machine", f"{path} does not say which machine it changes", 'add a line such as base = "trn3"')
+    return _build(path.stem, table["base"], table, overrides, path)
+
+
+def current_target() -> Target:
+    """The innermost `with kl.target(...)`, else what the environment names at this moment, else trn3."""
+    if entered := _entered.get():
+        return entered[-1]
+    return target(os.environ.get("KERNELLANG_TARGET") or os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or "trn3")
+
+
+@functools.cache
+def _shipped(name: str) -> Target:
+    return _build(_canonical(name), name, {}, {}, None)
+
+
+def _canonical(name: str) -> str:
+    name = name.strip().lower()
+    return _NKI_NAMES.get(name, name)
+
+
+def _choices() -> str:
+    return f"choose one of {', '.join(plugin_names(_GROUP))}, or give the path of a .toml machine file"
+
+
+def _build(label: str, base: str, table: dict[str, Any], overrides: dict[str, Any], origin: Path | None) -> Target:
+    base = _canonical(base)
+    if base not in plugin_names(_GROUP):
+        refuse("bad-machine", f"there is no target {base!r}", _choices())
+    try:
+        machine = load_plugin(_GROUP, base)(base, {**table, **overrides, "base": base}, origin)
+    except KernelError as error:
+        if error.file is not None:
+            raise
+        problem = error.finding
+    else:
+        changes = ", ".join(f"{key}={value!r}" for key, value in overrides.items())
+        return Target(f"{label}({changes})" if changes else label, machine)
+    refuse(problem.code, problem.message, problem.help)

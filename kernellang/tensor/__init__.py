@@ -1,0 +1,1 @@
+"""The tensor object that kernels handle, with its views and the rules for allocating one."""

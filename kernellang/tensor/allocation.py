@@ -1,0 +1,63 @@
+"""The rules for a new tensor: its shape, its memory and, where the user places it, its address."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Buffer
+from kernellang.tensor.arguments import as_dtype, as_ints, as_space
+from kernellang.tracing.aliasing import PlacedTiles
+from kernellang.tracing.builder import Builder, fail
+
+
+def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | None, address: Any) -> Buffer:
+    if type(shape) is not tuple or any([type(size) is not int for size in shape]):  # noqa: C419 (a list is faster)
+        shape = as_ints(shape, "a size")
+    if type(dtype) is not DType:
+        dtype = as_dtype(dtype)
+    on_chip = space in ON_CHIP
+    if not shape or min(shape) < on_chip:
+        advice = "every size must be at least 1; let a core or a loop pass with nothing to do skip the allocation"
+        fail("illegal-operand", f"a tensor cannot have shape {shape}", advice)
+    buffer = Buffer(shape, dtype, space, builder.site(), builder.core, name or "")
+    if on_chip:
+        if shape[0] > builder.rules.partitions:
+            limit = builder.rules.partitions
+            message = f"a tile of shape {shape} needs {shape[0]} partitions, and {space} has {limit}"
+            fail("illegal-operand", message, f"loop over dimension 0 in tiles of at most nl.tile_size.pmax ({limit})")
+        if address is not None:
+            _place(builder, buffer, address)
+        return buffer
+    as_space(space)
+    if address is not None:
+        fail("illegal-operand", f"a tensor in {space} cannot be given an address", "address= places tiles on chip")
+    if space is SHARED_HBM:
+        buffer.core = None
+        return builder.launch.share(builder.core, buffer)
+    return buffer
+
+
+def _place(builder: Builder, buffer: Buffer, address: Any) -> None:
+    numbers = as_ints(address, "an address")
+    if len(numbers) != 2:
+        fail("illegal-operand", f"{address!r} is not an address", "write address=(partition, byte offset)")
+    partition, byte = buffer.address = (numbers[0], numbers[1])
+    builder.placed = builder.placed or PlacedTiles(builder)
+    rules, site, record = builder.rules, buffer.site, builder.launch.record
+    size = rules.sbuf_bytes if buffer.space is SBUF else rules.psum_bytes
+    for what, start, length, limit in (
+        ("partitions", partition, buffer.shape[0], rules.partitions),
+        ("bytes", byte, buffer.partition_bytes, size),
+    ):
+        if (start < 0 or start + length > limit) and builder.launch.is_new_finding("out-of-bounds", site, what):
+            message = (
+                f"{buffer.label} is placed at {what} {start} to {start + length - 1}, "
+                f"and {buffer.space} on {rules.name} has {limit}"
+            )
+            record(site.finding("out-of-bounds", message, "address=(partition, offset) counts bytes of a partition"))
+    alignment = rules.psum_bank_bytes if buffer.space is PSUM else buffer.dtype.itemsize
+    if byte % alignment and builder.launch.is_new_finding("illegal-operand", site, "alignment"):
+        unit = "a PSUM bank" if buffer.space is PSUM else f"an element of {buffer.dtype}"
+        message = f"{buffer.label} is placed at byte {byte}, which is not the start of {unit}"
+        record(site.finding("illegal-operand", message, f"use a multiple of {alignment}"))

@@ -1,0 +1,46 @@
+"""What tiles and registers have in common: their contents exist only when the kernel runs, so Python cannot use them."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from kernellang.runtime.arrays import Array
+from kernellang.tracing.builder import active, fail
+
+
+def _refusing(action: str, advice: str | None = None) -> Any:
+    def method(self: RunTimeValue, *others: Any) -> NoReturn:
+        self.refuse_python(action, advice)
+
+    return method
+
+
+_SELECT = "the device has no `if`: select with nl.where or nisa.tensor_copy_predicated, or test `x is None`"
+_INSTRUCTIONS = "tiles and registers have no operators: use nl.add(x, y), nisa.tensor_tensor and the like"
+
+
+class RunTimeValue:
+    __slots__ = ()
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def refuse_python(self, action: str, advice: str | None = None) -> NoReturn:
+        message = f"Python cannot {action} {self.describe()}: its contents exist only when the kernel runs"
+        fail("traced-value", message, advice or f"{_SELECT}; kl.options(eager=True) lets you print it")
+
+    __bool__ = _refusing("test", _SELECT)
+    __lt__ = __le__ = __gt__ = __ge__ = _refusing("compare", _SELECT)
+    __int__ = __index__ = __float__ = _refusing("make a number of", "loop with nl.fori_loop, and index with .select()")
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _refusing("calculate with", _INSTRUCTIONS)
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __pow__ = __matmul__ = __neg__ = __add__
+
+
+def value_now(tensor: Any) -> Array | None:
+    """In eager mode, what the tensor holds at this point; otherwise None."""
+    from kernellang.isa.operands import resolved
+
+    builder = active.get()
+    if builder is None or builder.launch.eager is None or not tensor.scope.open or not tensor.size:
+        return None
+    return builder.launch.eager.value(builder, resolved(builder, "the tensor", tensor))

@@ -1,0 +1,373 @@
+"""The tensor that kernels handle: storage and a strided view of it. No method copies data."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import ON_CHIP, SBUF, Buffer, Shape, Space, View, is_contiguous, retyped, row_major
+from kernellang.ir.printing import format_slices
+from kernellang.tensor import geometry
+from kernellang.tensor.allocation import allocate
+from kernellang.tensor.arguments import as_axis, as_dtype, as_int, as_ints
+from kernellang.tensor.run_time import RunTimeValue, value_now
+from kernellang.tracing.builder import Scope, current, fail
+
+
+class Dynamic(NamedTuple):
+    """A view's run-time index: one for all of it, one for each row, or (`indirect`) one for each column.
+
+    `source` is the tile or register that holds it. It counts steps of `scale` elements along a dimension of `length`.
+    """
+
+    kind: Literal["scalar", "vector", "indirect"]
+    source: Any
+    scale: int
+    length: int
+
+
+class DynamicSlice(NamedTuple):
+    """`nl.ds` with a start that is known only at run time."""
+
+    start: Any
+    size: int
+
+
+class NkiTensor(View, RunTimeValue):
+    """`nl.ndarray(shape, dtype, buffer=nl.sbuf, name="", address=None)` makes one, with nothing written in it yet.
+
+    On chip, dimension 0 lies across the partitions. `address=(partition, byte)` places a tile by hand.
+    """
+
+    # `plain` is set where the operand rules that depend on the view alone are known to hold.
+    __slots__ = ("dynamic", "plain", "scope")
+
+    def __init__(
+        self, shape: Any, dtype: Any, buffer: Space = SBUF, name: str | None = "", address: Sequence[int] | None = None
+    ) -> None:
+        builder = current("nl.ndarray")
+        self._cover(allocate(builder, shape, dtype, buffer, name, address), builder.scope)
+
+    def _cover(self, storage: Buffer, scope: Scope) -> None:
+        self.storage = storage
+        self.dtype = storage.dtype
+        self.shape = shape = storage.shape
+        self.strides = row_major(shape)
+        self.offset = 0
+        self.index = None
+        self.scope = scope
+        self.dynamic: Dynamic | None = None
+        self.plain = storage.size > 0 and (storage.address is None or storage.address[0] == 0)
+
+    def _derive(self, shape: Shape, strides: Shape, offset: int, plain: bool = False) -> NkiTensor:
+        if len(shape) < 2 and (not shape or self.storage.space in ON_CHIP):
+            shape, strides = (*shape, 1), (*strides, 1)
+        new = object.__new__(NkiTensor)
+        new.storage = self.storage
+        new.dtype = self.dtype
+        new.shape = shape
+        new.strides = strides
+        new.offset = offset
+        new.index = None
+        new.scope = self.scope
+        new.dynamic = self.dynamic
+        new.plain = plain
+        return new
+
+    @property
+    def buffer(self) -> Space:
+        return self.storage.space
+
+    @property
+    def name(self) -> str:
+        return self.storage.name
+
+    def _pinned(self) -> int:
+        """1 where dimension 0 is the partitions or carries a run-time index, and so has to stay as it is."""
+        dynamic = self.dynamic
+        if dynamic is not None and dynamic.kind == "indirect":
+            fail("illegal-operand", "a view made by .indirect() cannot be viewed again", "call .indirect() last")
+        return int(self.storage.space in ON_CHIP or (dynamic is not None and dynamic.kind == "vector"))
+
+    def _free_axis(self, dim: Any, action: str, rank: int | None = None) -> int:
+        axis = as_axis(dim, rank or len(self.shape))
+        if axis < self._pinned():
+            self._refuse_first_axis(action)
+        return axis
+
+    def _refuse_first_axis(self, action: str) -> NoReturn:
+        start = f"cannot {action} dimension 0 of {geometry.describe(self)}"
+        if self.storage.space in ON_CHIP:
+            advice = (
+                "moving data between partitions takes an instruction: nisa.nc_transpose, dma_copy or nl.broadcast_to"
+            )
+            fail("illegal-operand", f"{start}: it lies across the partitions", advice)
+        fail("illegal-operand", f"{start}: it carries a run-time index", "slice the index tile instead")
+
+    def __getitem__(self, key: Any) -> NkiTensor:
+        """Ints, slices, `...` and `nl.ds`. On chip an int keeps dimension 0, and two dimensions always remain."""
+        if type(key) is not tuple:
+            key = (key,)
+        sizes, steps = self.shape, self.strides
+        if self.dynamic is not None or len(key) > len(sizes):
+            return self._index_in_full(key)
+        shape, strides, offset, plain = [], [], self.offset, self.plain
+        on_chip = self.storage.space in ON_CHIP
+        axis = 0
+        for item in key:
+            if type(item) is slice:
+                start, stop = item.start or 0, item.stop
+                if stop is None:
+                    stop = sizes[axis]
+                if type(start) is not int or type(stop) is not int or item.step or not 0 <= start < stop <= sizes[axis]:
+                    return self._index_in_full(key)
+                shape.append(stop - start)
+                strides.append(steps[axis])
+            elif type(item) is int and 0 <= item < sizes[axis] and (axis or not on_chip):
+                start = item
+            else:
+                return self._index_in_full(key)
+            if start:
+                offset += start * steps[axis]
+                plain = plain and (axis > 0 or not on_chip)
+            axis += 1
+        kept = steps if len(strides) == axis else (*strides, *steps[axis:])
+        return self._derive((*shape, *sizes[axis:]), kept, offset, plain)
+
+    def _index_in_full(self, key: tuple[Any, ...]) -> NkiTensor:
+        pinned, on_chip = self._pinned(), self.storage.space in ON_CHIP
+        shape, strides, offset, dynamic = [], [], self.offset, self.dynamic
+        for axis, item in enumerate(geometry.spell_out(self, key)):
+            size, stride = self.shape[axis], self.strides[axis]
+            count: int | None = None
+            if isinstance(item, RunTimeValue | DynamicSlice):
+                self._free_axis(axis, "index at run time")
+                source, count = item if isinstance(item, DynamicSlice) else (item, None)
+                if count is not None:
+                    geometry.resolve_slice(self, axis, slice(0, count))
+                _refuse_second_index(dynamic)
+                start, step, dynamic = 0, 1, Dynamic("scalar", source, stride, size - (count or 1) + 1)
+            elif isinstance(item, slice):
+                start, count, step = geometry.resolve_slice(self, axis, item)
+            else:
+                start, step = geometry.resolve_position(self, axis, item), 1
+                count = 1 if on_chip and axis == 0 else None
+            if axis < pinned and not on_chip and count != size:
+                self._refuse_first_axis("slice")
+            offset += start * stride
+            if count is not None:
+                shape.append(count)
+                strides.append(stride * step if count > 1 else stride)
+        return self._derive(tuple(shape), tuple(strides), offset)._indexed_by(dynamic)
+
+    def _indexed_by(self, dynamic: Dynamic | None) -> NkiTensor:
+        self.dynamic = dynamic
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Copies a tensor, or fills with a number."""
+        from kernellang.language.transfer import assign
+
+        assign(self[key], value)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[NkiTensor]:
+        return (self[position] for position in range(self.shape[0]))
+
+    def _along(self, dim: Any, item: Any) -> NkiTensor:
+        return self._index_in_full((*[slice(None)] * as_axis(dim, len(self.shape)), item))
+
+    def slice(self, dim: int, start: int, end: int, step: int = 1) -> NkiTensor:
+        """`start:end:step` along one dimension."""
+        if not 0 <= as_int(start, "start") < as_int(end, "end"):
+            message = f"the slice {start}:{end} of {geometry.describe(self)}, is empty or negative"
+            fail("out-of-bounds", message, ".slice() needs 0 <= start < end <= size")
+        return self._along(dim, slice(start, end, step))
+
+    def select(self, dim: int, index: Any) -> NkiTensor:
+        """One position of a dimension, which is dropped. `index` is an int, a one-element tile or a register."""
+        return self._along(dim, index)
+
+    def vector_select(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
+        """Row p of the result is row `vector_offset[p]` of this HBM tensor."""
+        dynamic = self._row_index(dim, vector_offset, self.strides[0])
+        shape = (vector_offset.shape[0], *self.shape[1:])
+        return self._derive(shape, (0, *self.strides[1:]), self.offset)._indexed_by(dynamic)
+
+    def _row_index(self, dim: int, indices: Any, scale: int) -> Dynamic:
+        _refuse_second_index(self.dynamic)
+        if dim != 0 or self.storage.space in ON_CHIP or not isinstance(indices, NkiTensor):
+            advice = "on chip, gather with nisa.nc_n_gather; for one index use scalar_offset"
+            fail("illegal-operand", "a vector offset is a tile, and indexes dimension 0 of an HBM tensor", advice)
+        return Dynamic("vector", indices, scale, self.shape[0])
+
+    def indirect(self, index: NkiTensor, num_elem: int | None = None) -> NkiTensor:
+        """A gather or scatter along the free dimension (trn3). Offset i is `index[i % G, i // G]` of each G rows."""
+        _refuse_second_index(self.dynamic)
+        if self.storage.space not in ON_CHIP or not isinstance(index, NkiTensor):
+            fail("illegal-operand", ".indirect() takes a tile, and views a tile", "in HBM, use .vector_select()")
+        rows = self.reshape((self.shape[0], -1))
+        count = index.size // index.shape[0] * 16 if num_elem is None else as_int(num_elem, "num_elem")
+        dynamic = Dynamic("indirect", index, rows.strides[1], rows.shape[1])
+        return self._derive((self.shape[0], count), (rows.strides[0], 0), self.offset)._indexed_by(dynamic)
+
+    def ap(
+        self,
+        pattern: Sequence[Sequence[int]],
+        offset: int | None = None,
+        scalar_offset: Any = None,
+        vector_offset: NkiTensor | None = None,
+        indirect_dim: int | None = 0,
+        dtype: Any = None,
+    ) -> NkiTensor:
+        """A view by `[stride, count]` pairs over the flattened storage, `offset` elements on from this view's start.
+
+        A scalar or vector offset adds its run-time value times the stride of this view's dimension `indirect_dim`.
+        """
+        new_dtype = self.dtype if dtype is None else as_dtype(dtype)
+        _refuse_second_index(self.dynamic)
+        dynamic = None
+        if scalar_offset is not None or vector_offset is not None:
+            axis = as_axis(indirect_dim or 0, len(self.shape), "indirect_dim")
+            scale, ragged = divmod(self.strides[axis] * self.dtype.itemsize, new_dtype.itemsize)
+            if ragged:
+                message = f"a step along indirect_dim is not a whole number of {new_dtype} elements"
+                fail("illegal-operand", message, "index a dimension with a larger stride")
+            if scalar_offset is not None:
+                dynamic = Dynamic("scalar", scalar_offset, scale, self.shape[axis])
+            if vector_offset is not None:
+                _refuse_second_index(dynamic)
+                dynamic = self._row_index(axis, vector_offset, scale)
+        layout = geometry.access_pattern(self, pattern, offset, new_dtype, gathers=vector_offset is not None)
+        return self._retyped(new_dtype, *layout)._indexed_by(dynamic)
+
+    def view(self, dtype: Any) -> NkiTensor:
+        """The same bits as another type. The last dimension grows or shrinks with the ratio of the sizes."""
+        new_dtype = as_dtype(dtype)
+        if new_dtype.itemsize != self.dtype.itemsize:
+            _refuse_second_index(self.dynamic)
+        return self._retyped(new_dtype, *geometry.reinterpret(self, new_dtype))
+
+    reinterpret_cast = view
+
+    def _retyped(self, dtype: DType, shape: Shape, strides: Shape, offset: int) -> NkiTensor:
+        new = self._derive(shape, strides, offset)
+        new.dtype = retyped(self.storage, dtype, shape, strides, offset).dtype
+        return new
+
+    def reshape(self, shape: Any, *more: int) -> NkiTensor:
+        """The same elements in the same order under another shape. One size may be -1."""
+        sizes = geometry.infer_sizes((shape, *more) if more else shape, self.size, "the tensor")
+        pinned = self._pinned()
+        if pinned and sizes[0] != self.shape[0]:
+            self._refuse_first_axis("reshape")
+        return self._derive(sizes, geometry.restride(self, sizes, pinned), self.offset, self.plain)
+
+    def reshape_dim(self, dim: int, shape: Sequence[int]) -> NkiTensor:
+        """Splits one dimension. One size may be -1."""
+        axis = as_axis(dim, len(self.shape))
+        sizes = geometry.infer_sizes(shape, self.shape[axis], f"dimension {axis}")
+        return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
+
+    def flatten_dims(self, start_dim: int, end_dim: int) -> NkiTensor:
+        """Merges contiguous dimensions, `end_dim` included."""
+        first, last = as_axis(start_dim, len(self.shape)), as_axis(end_dim, len(self.shape)) + 1
+        if last <= first:
+            fail("illegal-operand", f"end_dim {end_dim} comes before start_dim {start_dim}", "swap them")
+        return self.reshape((*self.shape[:first], math.prod(self.shape[first:last]), *self.shape[last:]))
+
+    def permute(self, dims: Sequence[int]) -> NkiTensor:
+        """Reorders the dimensions."""
+        axes = [as_axis(dim, len(self.shape)) for dim in as_ints(dims, "a dimension")]
+        if sorted(axes) != list(range(len(self.shape))):
+            message = f"{tuple(axes)} is not a permutation of the dimensions of {geometry.describe(self)}"
+            fail("illegal-operand", message, "name each dimension once")
+        if self._pinned() and axes[0] != 0:
+            self._refuse_first_axis("move")
+        shape, strides = tuple(self.shape[axis] for axis in axes), tuple(self.strides[axis] for axis in axes)
+        return self._derive(shape, strides, self.offset)
+
+    def rearrange(
+        self, src_pattern: Sequence[Any], dst_pattern: Sequence[Any], fixed_sizes: Mapping[str, int] | None = None
+    ) -> NkiTensor:
+        """Splits, reorders and merges, as einops does: `("p", ("h", "w"))` to `("p", "w", "h")` with `{"h": 4}`."""
+        split, order, merged = geometry.plan_rearrange(self.shape, src_pattern, dst_pattern, fixed_sizes or {})
+        return self.reshape(split).permute(order).reshape(merged)
+
+    def _spliced(self, axis: int, removed: int, sizes: Shape, strides: Shape) -> NkiTensor:
+        shape = (*self.shape[:axis], *sizes, *self.shape[axis + removed :])
+        return self._derive(shape, (*self.strides[:axis], *strides, *self.strides[axis + removed :]), self.offset)
+
+    def _unit_axis(self, dim: int, action: str) -> int:
+        axis = self._free_axis(dim, action)
+        if self.shape[axis] != 1:
+            message = f"cannot {action} dimension {axis} of {geometry.describe(self)}"
+            fail("illegal-operand", message, "that takes a dimension of size 1")
+        return axis
+
+    def broadcast(self, dim: int, size: int) -> NkiTensor:
+        """Repeats a dimension of size 1."""
+        if as_int(size, "size") < 1:
+            fail("illegal-operand", f"cannot broadcast to size {size}", "give a positive size")
+        return self._spliced(self._unit_axis(dim, "broadcast"), 1, (int(size),), (0,))
+
+    def expand_dim(self, dim: int) -> NkiTensor:
+        """Inserts a dimension of size 1."""
+        axis = self._free_axis(dim, "insert before", len(self.shape) + 1)
+        return self._spliced(axis, 0, (1,), (self.strides[axis] * self.shape[axis] if axis < self.ndim else 1,))
+
+    def squeeze_dim(self, dim: int) -> NkiTensor:
+        """Removes a dimension of size 1."""
+        return self._spliced(self._unit_axis(dim, "squeeze"), 1, (), ())
+
+    def get_pattern(self) -> list[list[int]]:
+        """`[[stride, count], ...]`, as `.ap()` takes it."""
+        return [[stride, size] for stride, size in zip(self.strides, self.shape, strict=True)]
+
+    def is_contiguous(self) -> bool:
+        """Whether the elements lie in row-major order with no gaps; on chip, within each partition."""
+        first = int(self.storage.space in ON_CHIP)
+        return is_contiguous(self.shape[first:], self.strides[first:])
+
+    def is_indirect(self) -> bool:
+        """Whether the view has a run-time index."""
+        return self.dynamic is not None
+
+    def describe(self) -> str:
+        return f"the {'tile' if self.storage.space in ON_CHIP else 'tensor'} {self.storage.label}"
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, numbers.Number):
+            self.refuse_python("compare")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        value = value_now(self)
+        if value is None:
+            self.refuse_python("make an array of")
+        return value.astype(dtype or self.dtype.numpy)
+
+    def __repr__(self) -> str:
+        header = f"{self.storage.label}{format_slices(self)}: {self.dtype}{list(self.shape)} in {self.storage.space}"
+        value = value_now(self)
+        return f"<{header}>" if value is None else f"{header} =\n{value}"
+
+
+def tensor_of(storage: Buffer, scope: Scope) -> NkiTensor:
+    """A tensor over the whole of a buffer that exists already."""
+    tensor = object.__new__(NkiTensor)
+    tensor._cover(storage, scope)
+    return tensor
+
+
+def _refuse_second_index(dynamic: Dynamic | None) -> None:
+    if dynamic is not None:
+        advice = "a view has one run-time index, after which it cannot take .ap() or another element size"
+        fail("illegal-operand", "this view already has a run-time index", advice)

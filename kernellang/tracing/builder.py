@@ -1,0 +1,211 @@
+"""The state of one core's trace, and the calls by which instructions add core operations to it.
+
+An instruction may hand over any views of equal size. Shapes that differ, run-time indices and reinterpreted bytes
+are brought into the IR's narrower form here, through scratch buffers where a view alone cannot do it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import sys
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+from kernellang.callsite import Sites, refuse
+from kernellang.errors import KernelError, Note, Severity
+from kernellang.ir import ops
+from kernellang.ir.dtypes import DType, float32
+from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, reshaped, row_major
+from kernellang.ir.regions import Region
+from kernellang.ir.scalars import Expr
+from kernellang.ir.source import Site
+
+if TYPE_CHECKING:
+    from kernellang.tracing.aliasing import PlacedTiles
+    from kernellang.tracing.launch_state import LaunchState
+    from kernellang.tracing.loops import OpenLoop
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """A core's trace or a device loop's body. Tensors made in it can be used while it is open."""
+
+    ops: list[ops.Op]
+    depth: int = 0
+    open: bool = True
+
+
+class Builder:
+    def __init__(self, launch: LaunchState, core: int) -> None:
+        self.launch = launch
+        self.rules = launch.rules
+        self.core = core
+        self.sites = Sites()
+        self.scope = Scope([])
+        self.scopes = [self.scope]
+        self.instruction = ops.Instruction("kernel", "sync", launch.site, core)
+        self.placed: PlacedTiles | None = None
+        self.summed: dict[Buffer, Region | None] = {}  # what matmuls have written of each PSUM tile; None is all
+        self.engine_state: dict[str, View] = {}
+        self.open_loops: list[OpenLoop] = []
+        self.eager_trips: collections.Counter[Hashable] = collections.Counter()
+        self.pinned_order = 0
+
+    def site(self) -> Site:
+        """Where the user's code is now."""
+        return self.sites.at(sys._getframe(2)) or self.launch.site
+
+    def fail(self, code: str, message: str, help: str | None = None, *notes: Note) -> NoReturn:
+        """Stops at a fault after which the instruction has no meaning."""
+        raise KernelError(self.instruction.site.finding(code, f"{self.instruction.name}: {message}", help, *notes))
+
+    def report(self, code: str, message: str, help: str | None, *notes: Note, severity: Severity = "error") -> None:
+        """A broken hardware rule. The trace goes on if the user's options allow it, or if findings are collected."""
+        site = self.instruction.site
+        if self.launch.is_new_finding(code, site, help):
+            message = f"{self.instruction.name}: {message}"
+            self.launch.record(site.finding(code, message, help, *notes, severity=severity))
+
+    def emit(self, op: ops.Op, dst: View | None = None) -> None:
+        if self.placed is not None:
+            self.placed.track(op)
+        if dst is not None:
+            dst.storage.written = True
+        self.scope.ops.append(op)
+
+    @contextlib.contextmanager
+    def hoisted(self, depth: int) -> Iterator[None]:
+        """Emits into the enclosing scope at that depth, which is ahead of the loops that are open inside it."""
+        inner, self.scope = self.scope, self.scopes[depth]
+        try:
+            yield
+        finally:
+            self.scope = inner
+
+    def scratch(self, shape: Shape, dtype: DType = float32, name: str = "") -> View:
+        buffer = Buffer(shape, dtype, SCRATCH, self.instruction.site, self.core, name)
+        return View(buffer, dtype, shape, row_major(shape), 0)
+
+    def source(self, view: View, shape: Shape) -> View:
+        """The view's contents under that shape, in the form that every operation can read."""
+        if view.index is None and view.dtype is view.storage.dtype:
+            direct = view if view.shape == shape else reshaped(view, shape)
+            if direct is not None:
+                return direct
+        held = self.scratch(view.shape, view.dtype)
+        self.emit(ops.Copy(self.instruction, held, view), held)
+        return View(held.storage, held.dtype, shape, row_major(shape), 0)
+
+    def destination(self, view: View, shape: Shape) -> View:
+        """Where to write a result of that shape that is meant for `view`. Hand both to `deliver` afterwards."""
+        if view.index is None and view.dtype is view.storage.dtype:
+            direct = view if view.shape == shape else reshaped(view, shape)
+            if direct is not None:
+                return direct
+        return self.scratch(shape, view.dtype)
+
+    def deliver(self, view: View, written: View) -> None:
+        if written.storage is not view.storage:
+            self.copy(view, written)
+
+    def copy(self, dst: View, src: View) -> None:
+        if src.index is not None and dst.index is not None:
+            src = self.source(src, dst.shape)
+        elif src.shape != dst.shape:
+            if (same := reshaped(src, dst.shape)) is not None:
+                src = same
+            elif (same := reshaped(dst, src.shape)) is not None:
+                dst = same
+            elif src.index is not None and src.index.skip:
+                held = self.scratch(src.shape, dst.dtype)
+                self.copy(held, dst)
+                self.copy(held, src)
+                src = self.source(held, dst.shape)
+            else:
+                src = self.source(src, dst.shape)
+        self.emit(ops.Copy(self.instruction, dst, src), dst)
+
+    def map(self, dst: View, expr: Expr, *operands: ops.Operand, compute: DType = float32) -> View:
+        """`dst = expr(operands)`, pairing elements in row-major order. An iota follows the shape of `dst`."""
+        shape = dst.shape
+        for view in (dst, *operands):
+            if isinstance(view, View) and (view.shape != shape or view.index or view.dtype is not view.storage.dtype):
+                break
+        else:
+            self.emit(ops.Map(self.instruction, dst, expr, operands, compute), dst)
+            return dst
+        if not any(type(operand) is ops.Iota for operand in operands):
+            shape = _common_shape([view for view in (dst, *operands) if isinstance(view, View)])
+        operands = tuple(self.source(each, shape) if isinstance(each, View) else each for each in operands)
+        out = self.destination(dst, shape)
+        self.emit(ops.Map(self.instruction, out, expr, operands, compute), out)
+        self.deliver(dst, out)
+        return dst
+
+    def computed(self, shape: Shape, expr: Expr, *operands: ops.Operand, compute: DType = float32) -> View:
+        """`expr(operands)` in a new scratch buffer of the type `compute`."""
+        return self.map(self.scratch(shape, compute), expr, *operands, compute=compute)
+
+    def reduce(self, dst: View, function: str, src: View, axes: Shape, compute: DType = float32) -> View:
+        """Folds those axes of `src`. `dst` has any shape with the right number of elements."""
+        src = self.source(src, src.shape)
+        out = self.destination(dst, kept_shape(src.shape, axes))
+        self.emit(ops.Reduce(self.instruction, out, function, src, compute), out)
+        self.deliver(dst, out)
+        return dst
+
+    def reduced(self, function: str, src: View, axes: Shape, compute: DType = float32) -> View:
+        """The fold in a new scratch buffer, in which those axes have size 1."""
+        return self.reduce(self.scratch(kept_shape(src.shape, axes), compute), function, src, axes, compute)
+
+
+def kept_shape(shape: Shape, axes: Shape) -> Shape:
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+
+
+def _common_shape(views: list[View]) -> Shape:
+    """A shape that all the views can take without a copy, if one of theirs will do; else the first one's."""
+    for candidate in views:
+        if all(reshaped(view, candidate.shape) is not None for view in views):
+            return candidate.shape
+    return views[0].shape
+
+
+active: ContextVar[Builder | None] = ContextVar("kernellang trace", default=None)
+
+
+def current(name: str) -> Builder:
+    """The trace that `name` was called in."""
+    return active.get() or _outside(name)
+
+
+def begin(name: str, engine: str) -> Builder:
+    """Starts an instruction."""
+    builder = active.get() or _outside(name)
+    launch = builder.launch
+    site = builder.sites.at(sys._getframe(2)) or launch.site
+    builder.instruction = ops.Instruction(name, engine, site, builder.core)
+    launch.instructions_left -= 1
+    if launch.instructions_left < 0:
+        limit = launch.options.max_instructions
+        builder.fail(
+            "too-many-instructions",
+            f"the trace has grown past {limit:,} instructions",
+            "Python loops unroll: use larger tiles or nl.fori_loop, or raise kl.options(max_instructions=...)",
+        )
+    return builder
+
+
+def fail(code: str, message: str, help: str | None = None, *notes: Note) -> NoReturn:
+    """Raises an error at the user's line, for what is not an instruction."""
+    builder = active.get()
+    if builder is None:
+        refuse(code, message, help, *notes)
+    raise KernelError(builder.site().finding(code, message, help, *notes))
+
+
+def _outside(name: str) -> NoReturn:
+    refuse("outside-kernel", f"{name} was called outside a kernel", "call it from a function decorated with @kl.jit")

@@ -1,0 +1,94 @@
+"""One call of a kernel: which of its arguments are arrays, and the key under which its trace is cached."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from kernellang.callsite import refuse
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import Shape
+from kernellang.runtime.arrays import Kind, dtype_of, kind_of
+from kernellang.tracing.trees import Freezer, replace_leaves
+
+_NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
+
+
+class Call:
+    """`arrays` holds each distinct array once, wherever it stands among the arguments.
+
+    A NumPy array or torch tensor that is given twice is one tensor in the kernel, and so are those that `twins`
+    pairs by id. A JAX array is a value, so each use of one is a tensor of its own.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        grid: int | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        twins: dict[int, int] | None = None,
+    ) -> None:
+        self.function = function
+        self.grid = grid
+        self.args = args
+        self.kwargs = kwargs
+        self.arrays: list[Any] = []
+        self.kinds: list[Kind] = []
+        self._twins = twins or {}
+        self._numbers: dict[int, int] = {}
+        self._uses: list[int] = []
+        freezer = Freezer(self._array_key)
+        keywords = tuple((name, freezer.freeze(value)) for name, value in kwargs.items()) if kwargs else ()
+        self.key: Hashable = (function, grid, keywords, tuple(map(freezer.freeze, args)))
+        self.referenced = freezer.referenced
+
+    def _array_key(self, value: Any) -> Hashable | None:
+        kind = kind_of(value)
+        if kind is None:
+            return None
+        number = len(self.arrays)
+        if kind in ("numpy", "torch"):
+            number = self._numbers.setdefault(self._twins.get(id(value), id(value)), number)
+        if number == len(self.arrays):
+            self.arrays.append(value)
+            self.kinds.append(kind)
+        self._uses.append(number)
+        return number, tuple(value.shape), value.dtype
+
+    def substitute(self, replace: Callable[[int, str], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `replace(number, name)` in place of `arrays[number]`."""
+        uses = iter(self._uses)
+
+        def leaf(value: Any, path: str) -> Any:
+            return None if kind_of(value) is None else replace(next(uses), path)
+
+        kwargs = {name: replace_leaves(value, name, leaf) for name, value in self.kwargs.items()}
+        return [replace_leaves(*pair, leaf) for pair in zip(self.args, self._positional_names(), strict=True)], kwargs
+
+    def _positional_names(self) -> list[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
+        return [named[i] if i < len(named) else f"{rest}[{i - len(named)}]" for i in range(len(self.args))]
+
+    def signatures(self) -> list[tuple[str, Shape, DType]]:
+        """The name, shape and dtype of each of `arrays`. Refuses those that no kernel can take."""
+        names: dict[int, str] = {}
+        self.substitute(lambda number, name: names.setdefault(number, name))
+        return [_signature(names[number], array) for number, array in enumerate(self.arrays)]
+
+
+def _signature(name: str, array: Any) -> tuple[str, Shape, DType]:
+    dtype = dtype_of(array.dtype)
+    if dtype is None:
+        given = str(array.dtype).removeprefix("torch.")
+        narrower = _NARROWER.get(given, "float32")
+        convert = f".to(torch.{narrower})" if kind_of(array) == "torch" else f".astype(np.{narrower})"
+        message = f"argument {name} is {given}, which the device does not have"
+        refuse("bad-argument", message, f"convert it first: {name}{convert}")
+    if not array.shape:
+        advice = f"pass a Python number for a constant, or {name}.reshape(1, 1) for a tensor"
+        refuse("bad-argument", f"argument {name} is an array with no dimensions", advice)
+    return name, tuple(map(int, array.shape)), dtype

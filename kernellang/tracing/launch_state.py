@@ -1,0 +1,90 @@
+"""What the cores of one launch have in common while they are traced: limits, findings and shared allocations."""
+
+from __future__ import annotations
+
+import collections
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernellang.errors import Finding, KernelError
+from kernellang.ir.memory import Buffer
+from kernellang.ir.source import Site
+from kernellang.runtime.machine import Machine
+from kernellang.runtime.options import Options
+
+if TYPE_CHECKING:
+    from kernellang.tracing.eager import EagerSession
+
+_MATCHING = "cores match shared_hbm tensors by name=, or else by the order of allocation"
+
+
+class LaunchState:
+    """`grid` is the number in the launch's brackets, if it had any. With `collect`, errors are kept, not raised."""
+
+    def __init__(self, site: Site, grid: int | None, machine: Machine, options: Options, collect: bool = False) -> None:
+        self.site = site
+        self.grid = grid
+        self.cores = grid or 1
+        self.rules = machine.rules
+        self.precise = machine.precise
+        self.options = options
+        self.collect = collect
+        self.instructions_left = options.max_instructions
+        self.findings: list[Finding] = []
+        self.files: list[Path] = []
+        self.eager: EagerSession | None = None
+        self._reported: set[tuple[str, int, int, str | None]] = set()
+        self._shared: dict[tuple[str, int], Buffer] = {}
+        self._allocated: list[collections.Counter[str]] = [collections.Counter() for _ in range(self.cores)]
+        self._paired_across_lines: tuple[Buffer, Buffer] | None = None
+
+    def is_new_finding(self, code: str, site: Site, rule: str | None) -> bool:
+        """A line in a loop breaks its rule on every pass, and is reported once."""
+        before = len(self._reported)
+        self._reported.add((code, id(site.code), site.offset, rule))
+        return len(self._reported) > before
+
+    def record(self, finding: Finding) -> None:
+        judged = self.options.judge(finding)
+        if judged is None:
+            return
+        if judged.severity == "error" and not self.collect:
+            raise KernelError(judged)
+        self.findings.append(judged)
+
+    def share(self, core: int, wanted: Buffer) -> Buffer:
+        """The shared buffer that this core means by allocating `wanted`."""
+        counts = self._allocated[core]
+        buffer = self._shared.setdefault((wanted.name, counts[wanted.name]), wanted)
+        counts[wanted.name] += 1
+        if buffer is wanted:
+            return buffer
+        if (buffer.shape, buffer.dtype) != (wanted.shape, wanted.dtype):
+            mine, theirs = (f"{each.dtype}{list(each.shape)}" for each in (wanted, buffer))
+            _mismatch(wanted, buffer, f"core {core} allocates {mine} where another core allocated {theirs}")
+        if _contents(buffer) != _contents(wanted):
+            _mismatch(wanted, buffer, f"core {core} gives this shared tensor other contents than another core did")
+        if not wanted.name and _lines(buffer) != _lines(wanted):
+            self._paired_across_lines = self._paired_across_lines or (wanted, buffer)
+        return buffer
+
+    def check_pairing(self) -> None:
+        """Pairing by order cannot be trusted where a core skipped an allocation and different lines were paired."""
+        counts = [counts[""] for counts in self._allocated]
+        if self._paired_across_lines and len(set(counts) - {0}) > 1:
+            listed = " and ".join(map(str, counts))
+            _mismatch(*self._paired_across_lines, f"the cores allocate {listed} unnamed shared tensors")
+
+
+def _contents(buffer: Buffer) -> bytes | None:
+    return None if buffer.data is None else buffer.data.tobytes()
+
+
+def _lines(buffer: Buffer) -> list[tuple[str, int]]:
+    return [(site.file, site.line) for site in buffer.site.stack()]
+
+
+def _mismatch(wanted: Buffer, other: Buffer, message: str) -> None:
+    advice = f"{_MATCHING}: allocate the same ones on every core, or use nl.private_hbm"
+    note = other.site.note("it is paired with this allocation")
+    raise KernelError(wanted.site.finding("shared-mismatch", message, advice, note))

@@ -1,0 +1,167 @@
+"""Runs a kernel's Python once per core, and joins what the cores emitted into a program."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from kernellang.callsite import refuse, user_site
+from kernellang.errors import KernelError
+from kernellang.ir import ops
+from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, View, is_whole
+from kernellang.ir.program import Program
+from kernellang.ir.source import Site
+from kernellang.isa.registers import VirtualRegister
+from kernellang.runtime.options import Options
+from kernellang.runtime.targets import Target
+from kernellang.tensor.tensor import NkiTensor, tensor_of
+from kernellang.tracing.builder import Builder, active
+from kernellang.tracing.call import Call
+from kernellang.tracing.launch_state import LaunchState
+from kernellang.tracing.loops import refuse_open_loop
+from kernellang.tracing.schedule import Scheduler
+from kernellang.tracing.trees import Freezer, replace_leaves
+
+
+class Output:
+    """Stands in a kernel's result for `program.outputs[number]`, under `shape`."""
+
+    def __init__(self, number: int, shape: Shape) -> None:
+        self.number = number
+        self.shape = shape
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`result` is what the kernel returned, with an `Output` for each tensor."""
+
+    program: Program
+    result: Any
+
+
+def start_launch(call: Call, target: Target, options: Options, collect: bool = False) -> LaunchState:
+    limit = target.machine.max_cores
+    if (call.grid or 1) > limit:
+        refuse(
+            "too-many-cores",
+            f"the launch asks for {call.grid} cores, and {target.name} has at most {limit}",
+            f'launch with [{limit}] or fewer, or choose a larger machine, such as kl.target("jax") with up to 8',
+        )
+    code = getattr(inspect.unwrap(call.function), "__code__", None)
+    site = user_site() if code is None else Site(code, -1)
+    return LaunchState(site, call.grid, target.machine, options, collect)
+
+
+def trace_call(call: Call, launch: LaunchState, eager: bool = False) -> Trace:
+    space = SHARED_HBM if launch.cores > 1 else PRIVATE_HBM
+    arguments = [Buffer(shape, dtype, space, launch.site, None, name) for name, shape, dtype in call.signatures()]
+    builders = [Builder(launch, core) for core in range(launch.cores)]
+    cores = [builder.scope.ops for builder in builders]
+
+    def run(core: int) -> Any:
+        return _trace_core(call, builders[core], arguments)
+
+    if eager:
+        from kernellang.tracing.eager import EagerSession
+
+        launch.eager = EagerSession(launch, cores, arguments, call.arrays)
+        results = launch.eager.trace(run)
+    else:
+        results = [run(core) for core in range(launch.cores)]
+    launch.check_pairing()
+    program = Program(
+        name=getattr(call.function, "__name__", "kernel"),
+        site=launch.site,
+        cores=cores,
+        schedule=Scheduler(cores).finish(),
+        arguments=arguments,
+        outputs=[],
+        returned=[],
+        findings=launch.findings,
+    )
+    return Trace(program, _gather_outputs(program, _agreed_result(launch, results)))
+
+
+def _trace_core(call: Call, builder: Builder, arguments: list[Buffer]) -> Any:
+    tensors = [tensor_of(buffer, builder.scope) for buffer in arguments]
+    args, kwargs = call.substitute(lambda number, name: tensors[number])
+    builder.sites.root = sys._getframe()
+    token = active.set(builder)
+    try:
+        result = call.function(*args, **kwargs)
+        refuse_open_loop(builder)
+        return replace_leaves(result, "the result", _result_checker(builder))
+    finally:
+        active.reset(token)
+        builder.sites.root = None
+        for scope in builder.scopes:
+            scope.open = False
+
+
+def _result_checker(builder: Builder) -> Callable[[Any, str], View | None]:
+    def check(value: Any, path: str) -> View | None:
+        if isinstance(value, VirtualRegister):
+            _bad_result(builder.launch.site, f"{path} is a register", "register_store it into a shared_hbm tensor")
+        if not isinstance(value, NkiTensor):
+            return None
+        storage = value.storage
+        if not value.scope.open:
+            _bad_result(storage.site, f"{path} was made in a device loop or another launch", "allocate it outside")
+        if storage.space not in HBM:
+            advice = "dma_copy it into a tensor made with buffer=nl.shared_hbm, and return that"
+            _bad_result(storage.site, f"{path} is {storage.label}, a tile in {storage.space}", advice)
+        if storage.core is not None and builder.launch.cores > 1:
+            message = f"{path} is {storage.label}, in private_hbm, of which each core has its own"
+            _bad_result(storage.site, message, "allocate it with buffer=nl.shared_hbm")
+        if value.is_indirect():
+            _bad_result(storage.site, f"{path} has a run-time index", "dma_copy it into a tensor and return that")
+        return value
+
+    return check
+
+
+def _bad_result(site: Site, message: str, help: str) -> NoReturn:
+    raise KernelError(site.finding("bad-result", message, help))
+
+
+def _agreed_result(launch: LaunchState, results: list[Any]) -> Any:
+    """A core with nothing to do may return None. The others must return the same tensors."""
+
+    def identity(value: Any) -> Any:
+        if isinstance(value, View):
+            return value.storage, value.dtype, value.shape, value.strides, value.offset
+        return None
+
+    given = [(core, result) for core, result in enumerate(results) if result is not None]
+    freeze = Freezer(identity).freeze
+    for core, result in given[1:]:
+        if freeze(result) != freeze(given[0][1]):
+            message = f"cores {given[0][0]} and {core} return different things"
+            _bad_result(launch.site, message, "return the same whole shared_hbm tensors from every core")
+    return given[0][1] if given else None
+
+
+def _gather_outputs(program: Program, result: Any) -> Any:
+    numbers: dict[Buffer, int] = {}
+    copies: list[ops.Op] = []
+
+    def output(view: Any, path: str) -> Output | None:
+        if not isinstance(view, View):
+            return None
+        program.returned.append(view)
+        buffer = view.storage
+        if not is_whole(view):
+            buffer = Buffer(view.shape, view.dtype, buffer.space, buffer.site, None, buffer.name)
+            buffer.written = True
+            if buffer.size:
+                copies.append(ops.Copy(ops.Instruction("return", "dma", buffer.site, 0), buffer.whole(), view))
+        return Output(numbers.setdefault(buffer, len(numbers)), view.shape)
+
+    template = replace_leaves(result, "", output)
+    if copies:
+        program.schedule += [ops.Barrier(copies[0].instruction, tuple(range(len(program.cores)))), *copies]
+    program.outputs = list(dict.fromkeys([*numbers, *(buffer for buffer in program.arguments if buffer.written)]))
+    return template

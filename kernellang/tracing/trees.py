@@ -1,0 +1,125 @@
+"""Arguments and results as trees of Python values: a hashable form of one, and a copy with its leaves replaced."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from kernellang.tensor.records import NKIObject
+
+_EXACT = frozenset({int, bool, str, bytes, type(None)})
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+@functools.lru_cache(maxsize=1024)
+def is_record_type(kind: Any) -> bool:
+    """Whether an instance's whole state is its attributes, as it is for classes written in Python alone."""
+    if kind is types.SimpleNamespace:
+        return True
+    bases = kind.__mro__[:-1]
+    written_in_python = all(base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE for base in bases)
+    ours = kind.__module__.partition(".")[0] in ("kernellang", "logging")
+    return bool(bases) and written_in_python and not issubclass(kind, enum.Enum) and (kind is NKIObject or not ours)
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An instance's own attributes, slots included."""
+    slots = {
+        name: getattr(value, name)
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
+    }
+    return {**getattr(value, "__dict__", {}), **slots}
+
+
+class Freezer:
+    """Makes keys that are equal only for values of equal type and contents.
+
+    `leaf` gives the key of an array and None for anything else. Objects whose behaviour depends on more than their
+    identity (functions, classes, modules) are gathered in `referenced`, for the guards to watch.
+    """
+
+    def __init__(self, leaf: Callable[[Any], Hashable | None]) -> None:
+        self.leaf = leaf
+        self.referenced: list[Any] = []
+        self._open: list[int] = []
+
+    def freeze(self, value: Any) -> Hashable:
+        kind: Any = type(value)
+        if kind in _EXACT:
+            return kind, value
+        if (key := self.leaf(value)) is not None:
+            return key
+        if isinstance(value, float | complex | np.generic | slice | range):
+            return kind, repr(value)  # 0.0 is not -0.0, and NaN is NaN
+        if id(value) in self._open:
+            return "cycle", self._open.index(id(value))
+        if kind.__flags__ & _HEAP_TYPE:
+            self.referenced.append(kind)
+        self._open.append(id(value))
+        key = kind, self._contents(value)
+        self._open.pop()
+        return key
+
+    def _contents(self, value: Any) -> Hashable:
+        if isinstance(value, tuple | list | set | frozenset):
+            return tuple(map(self.freeze, value))
+        if isinstance(value, dict):
+            return tuple((self.freeze(name), self.freeze(item)) for name, item in value.items())
+        if is_record_type(value.__class__):
+            return tuple((name, self.freeze(item)) for name, item in attributes(value).items())
+        self.referenced.append(value)
+        try:
+            hash(value)
+        except TypeError:
+            return object()  # nothing shows whether it changed, so it never matches
+        return (value,)
+
+
+def replace_leaves(
+    value: Any, path: str, replace: Callable[[Any, str], Any], open_ids: frozenset[int] = frozenset()
+) -> Any:
+    """A copy of the tree, visited in the order of `Freezer`. `replace` gives a leaf's new value, or else None.
+
+    Lists, dicts and mutable records are always copied, so that one core's changes to them do not reach the next.
+    """
+    if type(value) in _EXACT or id(value) in open_ids:
+        return value
+    if (new := replace(value, path)) is not None:
+        return new
+    open_ids |= {id(value)}
+    if isinstance(value, tuple | list):
+        items = [replace_leaves(item, f"{path}[{i}]", replace, open_ids) for i, item in enumerate(value)]
+        if isinstance(value, tuple) and all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for name, item in value.items():
+            result[name] = replace_leaves(item, f"{path}[{name!r}]", replace, open_ids)
+        return result
+    if not is_record_type(value.__class__):
+        return value
+    old = attributes(value)
+    fields = {name: replace_leaves(item, f"{path}.{name}", replace, open_ids) for name, item in old.items()}
+    if all(fields[name] is item for name, item in old.items()) and not _is_mutable_record(value):
+        return value
+    result = copy.copy(value)
+    for name, item in fields.items():
+        object.__setattr__(result, name, item)
+    return result
+
+
+def _is_mutable_record(value: Any) -> bool:
+    if dataclasses.is_dataclass(value):
+        return not value.__dataclass_params__.frozen  # type: ignore[union-attr]
+    return isinstance(value, NKIObject)

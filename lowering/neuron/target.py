@@ -1,0 +1,35 @@
+"""trn1, trn2 and trn3 as targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from backends.neuron.description import FILES, NeuronCore
+from kernellang.ir.program import Program
+from kernellang.machine_file import describe
+from kernellang.runtime.machine import Executable, Rules
+from kernellang.runtime.options import Options
+from lowering.neuron.plan import Plan
+
+
+class NeuronMachine:
+    takes_jax = False
+
+    def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
+        self.description = core = describe(NeuronCore, FILES / f"{name}.toml", overrides, origin)
+        self.max_cores = core.logical_cores
+        self.precise = core.precise
+        self.rules = Rules(
+            name=name,
+            generation=core.generation,
+            partitions=core.partitions,
+            sbuf_bytes=core.sbuf_bytes,
+            sbuf_reserved_bytes=core.sbuf_reserved_bytes,
+            psum_banks=core.psum_banks,
+            psum_bank_bytes=core.psum_bank_bytes,
+        )
+
+    def compile(self, program: Program, options: Options) -> Executable:
+        return Plan(program, self.precise, options)
