@@ -52,7 +52,7 @@ class Chip(Description):
     l1bm_size: Annotated[Count, Field(ge=256, le=2**16)]
     lm_size: Annotated[Count, Field(ge=8, le=2**13)]
     grf_size: Annotated[Count, Field(ge=8, le=2**11)]
-    dar_entries: Annotated[Count, Field(le=2**16)]
+    dar_size: Annotated[Count, Field(le=2**16)]
 
     dram_gb_per_s: Positive
     group_link_rate: Positive
@@ -93,7 +93,7 @@ class Chip(Description):
         return self.l2bs * self.l1bs_per_l2b * self.mabs_per_l1b
 
     def size(self, memory: str) -> int:
-        """How many addresses a memory has: words in a PE (`m`, `n`, `r`, `s`), long words elsewhere."""
+        """A memory's addresses: words in a PE (`m`, `n`, `r`, `s`), entries in `dar`, else long words."""
         if memory in ("m", "n", "r", "s"):
             return 2 * (self.lm_size if memory in "mn" else self.grf_size)
         size: int = getattr(self, f"{memory}_size")

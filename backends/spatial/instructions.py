@@ -23,7 +23,7 @@ BITS = {"": 32, "d": 64, "f": 32, "g": 32, "h": 16, "l": 64, "i": 32, "s": 16}
 FORWARDS = frozenset({"aluf", "mauf", "lbf", "mreadf"})
 CONSTANTS = frozenset({"l2bid", "l1bid", "mabid", "peid", "subpeid", "msb1"})
 MEMORY_NAMES = {"m": "LM0", "n": "LM1", "r": "GRF0", "s": "GRF1", "t": "the T register"} | {
-    name: name.upper() for name in ("l1bm", "l2bm", "pdm", "dram")
+    name: name.upper() for name in ("l1bm", "l2bm", "pdm", "dram", "dar")
 }
 FIXED_MASKS = 16
 """Mask entry `FIXED_MASKS + 0b1000` is the pattern `/1000`: the first cycle only."""

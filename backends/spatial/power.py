@@ -28,22 +28,27 @@ def transfer_amps(long_words_per_cycle: float, chip: Chip) -> float:
     return long_words_per_cycle * chip.transfer_amps * chip.clock_mhz / chip.rated_mhz
 
 
-def expression_amps(expression: isa.Expression, chip: Chip) -> float:
-    """What an expression adds to a step's current. Every PE runs it, whatever the masks say."""
-    match expression:
-        case isa.Alu() | isa.Immediate():
-            amps = chip.alu_amps
-        case isa.Mau():
-            amps = chip.matrix_amps if expression.plane else chip.vector_amps
-        case isa.MatrixWrite() | isa.MatrixRead():
-            amps = chip.matrix_register_amps
-        case isa.L1Down() | isa.L1Up():
-            amps = chip.l1bm_amps
-        case isa.WriteAddresses():
-            amps = 0.0
-        case _:
-            amps = chip.l2bm_amps
-    return amps * _size(chip) * chip.clock_mhz / chip.rated_mhz
+def unit_amps(chip: Chip) -> dict[str, float]:
+    """What each `activity` adds to a step's current. Every PE runs an expression, whatever the masks say."""
+    rated = {
+        "alu": chip.alu_amps,
+        "mau vector": chip.vector_amps,
+        "mau matrix": chip.matrix_amps,
+        "matrix write": chip.matrix_register_amps,
+        "matrix read": chip.matrix_register_amps,
+        "l1bm": chip.l1bm_amps,
+        "turnaround": chip.l1bm_amps,
+        "l2bm": chip.l2bm_amps,
+        "l2bmdarw": 0.0,
+    }
+    return {name: amps * _size(chip) * chip.clock_mhz / chip.rated_mhz for name, amps in rated.items()}
+
+
+def activity(expression: isa.Expression) -> str:
+    """The unit that an expression keeps busy, with the MAU's two modes apart."""
+    if isinstance(expression, isa.Mau):
+        return "mau matrix" if expression.plane else "mau vector"
+    return isa.unit_of(expression)
 
 
 class SupplyState(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from backends.spatial.chip import Chip
+from backends.spatial.chip import PIECE, Chip
 from backends.spatial.faults import Fault
 from backends.spatial.instructions import Place, Transfer
 
@@ -81,6 +81,16 @@ def _span(transfer: Transfer, place: Place, chip: Chip) -> Span:
     elif transfer.mode == "d" and "l2bm" in (transfer.source.memory, transfer.destination.memory):
         length *= chip.l2bs
     return Span(place.memory, units, place.address, length)
+
+
+def table_entries(transfer: Transfer, route: Route) -> list[Span]:
+    """The entries of the address table that a transfer reads while it runs."""
+    spans = []
+    for place, span in ((transfer.source, route.source), (transfer.destination, route.destination)):
+        if place.indirect:
+            per_entry = PIECE * transfer.pieces_per_entry if transfer.pieces_per_entry else span.length
+            spans.append(Span("dar", span.units, place.address, math.ceil(span.length / per_entry)))
+    return spans
 
 
 def route_of(transfer: Transfer, chip: Chip) -> Route:

@@ -63,6 +63,7 @@ class Timeline:
         self._flowing: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
         self._supply = power.Supply(self.chip)
+        self._unit_amps = power.unit_amps(self.chip)
         self._idle = power.idle_amps(self.chip)
         self._background = self._idle
         """The current of the idle chip and of the transfers that are flowing."""
@@ -84,22 +85,22 @@ class Timeline:
         # A heap can be large, and only a change that falls due makes it move.
         if self._changes and self._changes[0][0] < end:
             self._changes = list(self._changes)
-        lowest = self._run(step, end)
+        lowest = self._run(step, end, sum(self._unit_amps[power.activity(each)] for each in step.expressions))
         self.cycle, self._state, self._background, self._changes = saved
         return lowest
 
     def add(self, instruction: isa.Instruction) -> None:
         start, lowest, amps = self.cycle, self._state.volts, 0.0
         if isinstance(instruction, isa.Step):
+            for unit in map(power.activity, instruction.expressions):
+                self._units[unit] += CYCLES
+                amps += self._unit_amps[unit]
             tag = instruction.wait
-            lowest = self._run(instruction, (self.ready_at(tag) if tag else start) + CYCLES * instruction.repeat)
+            lowest = self._run(instruction, (self.ready_at(tag) if tag else start) + CYCLES * instruction.repeat, amps)
             if tag and self._ends[tag]:
                 heapq.heappop(self._ends[tag])
-            amps = self._amps_of(instruction)
             self._amp_cycles += amps * CYCLES
             self._steps += instruction.repeat
-            for expression in instruction.expressions:
-                self._units[isa.unit_of(expression)] += CYCLES
         elif isinstance(instruction, isa.Transfer | isa.NoTransfer):
             lowest = min(lowest, self._advance(_next_step(self._next_issue), 0.0))
             self._next_issue = self.cycle + self.chip.transfer_interval
@@ -109,12 +110,9 @@ class Timeline:
         self._amps.append(self._background + amps)
         self._volts.append(lowest)
 
-    def _amps_of(self, step: isa.Step) -> float:
-        return sum(power.expression_amps(expression, self.chip) for expression in step.expressions)
-
-    def _run(self, step: isa.Step, end: int) -> float:
+    def _run(self, step: isa.Step, end: int, amps: float) -> float:
         stalled = self._advance(end - CYCLES * step.repeat, 0.0)
-        return min(stalled, self._advance(end, self._amps_of(step)))
+        return min(stalled, self._advance(end, amps))
 
     def _advance(self, end: int, amps: float) -> float:
         """Draw `amps` beside the background until cycle `end`. Returns the lowest voltage."""

@@ -29,8 +29,9 @@ _OPERAND = re.compile(
     re.VERBOSE,
 )
 _PLACE = re.compile(rf"\$(?P<name>p|di?|lc)(?P<address>{NUMBER})(?:@(?=.)(?P<group>[0-9])?(?:\.(?P<l2b>[0-9]))?)?")
+# In `$lm0b1` the b starts a position, not a binary number.
 _PROBE = re.compile(
-    rf"\$(?:(?P<plain>p|d|omr)|(?P<width>l{{0,2}})(?P<memory>[mnrstbcxy]))(?P<address>{NUMBER})?"
+    rf"\$(?:(?P<plain>p|d|omr)|(?P<width>l{{0,2}})(?P<memory>[mnrstbcxy]))(?P<address>0(?=b)|{NUMBER})?"
     + "".join(f"(?:{letter}(?P<at_{letter}>[0-9]{{1,9}}))?" for letter in POSITION_LETTERS)
 )
 _LITERAL = re.compile(r'(?P<spelling>f|h|u?[is])"(?P<text>[^"]+)"')

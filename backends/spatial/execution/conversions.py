@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from backends.spatial.execution import kernels
+from backends.spatial.execution import half_kernels, kernels
 from backends.spatial.execution.bus import Bus, fit, join, pack_halves, split
 from backends.spatial.formats import DOUBLE, FORMATS, HALF, SINGLE
 
@@ -14,7 +14,7 @@ PSEUDO_SINGLE_BITS = 18
 
 def halves_to_singles(bus: Bus) -> Bus:
     cycles, words, *rest = bus.shape
-    return kernels.widen_halves(bus.reshape(cycles * words, -1)).reshape(cycles, 2 * words, *rest)
+    return half_kernels.widen(bus.reshape(cycles * words, -1)).reshape(cycles, 2 * words, *rest)
 
 
 def singles_to_halves(bus: Bus) -> Bus:
@@ -34,11 +34,12 @@ def singles_to_doubles(bus: Bus) -> Bus:
 
 def to_block_float(bus: Bus, precision: str, half_bits: int | None, extended: bool) -> Bus:
     """A block lies across the four PEs: one long word of each, or for singles one word of each."""
-    form = FORMATS[precision]
-    kept = half_bits or (PSEUDO_SINGLE_BITS if precision == "g" else form.mantissa_bits)
-    data = fit(bus, 4 if precision == "h" and bus.shape[1] == 4 else 2)
-    elements = join(data).view(np.int64) if precision == "d" else data
-    blocks = elements.reshape(-1, 8 if precision in "hg" else 4, bus.shape[-1])
-    converted = kernels.to_block_float(blocks, 2 if precision == "h" else 1, *form, kept, extended)
-    converted = converted.reshape(elements.shape)
+    form, mabs = FORMATS[precision], bus.shape[-1]
+    if half_bits:
+        data = fit(bus, max(bus.shape[1], 2))
+        converted = half_kernels.to_block_float(data.reshape(-1, 8, mabs), form.mantissa_bits - half_bits, extended)
+        return converted.reshape(data.shape)
+    elements = join(fit(bus, 2)).view(np.int64) if precision == "d" else fit(bus, 2)
+    size, unused = (8, form.mantissa_bits - PSEUDO_SINGLE_BITS) if precision == "g" else (4, 0)
+    converted = kernels.to_block_float(elements.reshape(-1, size, mabs), *form, unused).reshape(elements.shape)
     return split(converted.view(np.uint64)) if precision == "d" else converted

@@ -1,4 +1,4 @@
-"""The compiled loops of the chip's arithmetic. They share one file because numba's cache watches only that file.
+"""The compiled loops of the chip's arithmetic. Loops that call each other share a file: numba's cache watches one.
 
 Sums are formed in float64 and rounded to odd, after which one more rounding to single or half is the correct one.
 Every loop is free of branches that the compiler cannot turn into selects, so that it runs as vector code.
@@ -19,26 +19,23 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Integer = Any
 """Inside compiled code, Python's integers and NumPy's are the same machine words."""
 
-EXTENSION = 6
-"""In half-precision block float, an element with exponent field 0 uses the block's exponent less this."""
 
-
-def _compiled(function: Function) -> Function:
+def compiled(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
 
 
-@_compiled
+@compiled
 def _power_of_two(exponent: Integer) -> Any:
     return np.int64((exponent + 1023) << 52).view(np.float64)
 
 
-@_compiled
+@compiled
 def _single(bits: Integer) -> Any:
     """A single's value. Callers treat infinity apart."""
     return np.float64(np.uint32(bits if bits & 0x7F800000 else 0).view(np.float32))
 
 
-@_compiled
+@compiled
 def _cut(addend: float, lowest: Integer) -> Any:
     """The addend as an adder whose lowest digit is `2**lowest` takes it: jammed into that digit, or dropped."""
     digits = abs(addend) * _power_of_two(-lowest)
@@ -46,7 +43,7 @@ def _cut(addend: float, lowest: Integer) -> Any:
     return np.copysign(kept * _power_of_two(lowest) if digits >= 0.5 else 0.0, addend)
 
 
-@_compiled
+@compiled
 def _rounded_sum(first: float, second: float, exponent_bits: int, mantissa_bits: int) -> Any:
     total = first + second
     part = total - first
@@ -61,12 +58,12 @@ def _rounded_sum(first: float, second: float, exponent_bits: int, mantissa_bits:
     return bounded | sign if bits >= 1 << mantissa_bits else 0
 
 
-@_compiled
+@compiled
 def _infinity(negative: bool, exponent_bits: int, mantissa_bits: int) -> Any:
     return (((1 << exponent_bits) - 1) | (1 << exponent_bits if negative else 0)) << mantissa_bits
 
 
-@_compiled
+@compiled
 def multiply_add(left: Array, right: Array, addend: Array, cuts: bool, exponent_bits: int, mantissa_bits: int) -> Array:
     """Vectors of singles to `left * right + addend`, rounded once to the given format."""
     result = np.empty(left.size, np.uint32)
@@ -79,7 +76,7 @@ def multiply_add(left: Array, right: Array, addend: Array, cuts: bool, exponent_
         skipped = np.int32(first & 31) * np.int32(second & 31)
         correction = np.float64(np.int32(256 - skipped if nonzero & (skipped != 0) else 0))
         correction *= _power_of_two(first_exponent + second_exponent - 300)
-        product = _single(first) * _single(second) + (-correction if negative else correction)
+        product = _single(first) * _single(second) + (-correction if negative else correction) if nonzero else 0.0
         lowest = first_exponent + second_exponent - 295 if cuts & nonzero else -300
         bits = _rounded_sum(product, _cut(_single(third), lowest), exponent_bits, mantissa_bits)
         product_infinite = nonzero & ((first_exponent == 255) | (second_exponent == 255))
@@ -90,100 +87,57 @@ def multiply_add(left: Array, right: Array, addend: Array, cuts: bool, exponent_
     return result
 
 
-@_compiled
-def widen_halves(words: Array) -> Array:
-    """`[rows, n]` words of two halves to `[rows, 2, n]` singles."""
-    result = np.empty((words.shape[0], 2, words.shape[1]), np.uint32)
-    for row in range(words.shape[0]):
-        for position in range(2):
-            for index in range(words.shape[1]):
-                half = np.int64(words[row, index]) >> (16 - 16 * position)
-                exponent = (half >> 9) & 63
-                magnitude = 0x7F800000 if exponent == 63 else ((half & 0x7FFF) << 14) + ((127 - 31) << 23)
-                result[row, position, index] = ((half & 0x8000) << 16) | (magnitude if exponent != 0 else 0)
-    return result
-
-
-@_compiled
+@compiled
 def _shift_rounding(value: Integer, shift: Integer) -> Any:
     """`value / 2**shift` to nearest even, for a value below `2**60`."""
     bounded = min(shift, 61) + 1
     return (2 * value + (1 << (bounded - 1)) - 1 + ((value >> (bounded - 1)) & 1)) >> bounded
 
 
-@_compiled
-def to_block_float(
-    words: Array, per_word: int, exponent_bits: int, mantissa_bits: int, kept: int, small: bool
-) -> Array:
-    """Convert `[blocks, words, n]`, each word holding `per_word` elements. `small` lets elements use the extension."""
-    blocks, count, length = words.shape
-    width, top, hidden = 1 + exponent_bits + mantissa_bits, (1 << exponent_bits) - 1, 1 << mantissa_bits
-    unused = mantissa_bits - kept
-    # Halves give up mantissa bits at the top, by a larger exponent; pseudo-singles give them up at the bottom.
-    raised = unused if per_word == 2 else 0
-    result = np.zeros_like(words)
+@compiled
+def to_block_float(elements: Array, exponent_bits: int, mantissa_bits: int, unused: int) -> Array:
+    """Convert `[blocks, elements, n]` singles or doubles. The lowest `unused` mantissa bits come out zero."""
+    blocks, count, length = elements.shape
+    top, hidden, sign = (1 << exponent_bits) - 1, 1 << mantissa_bits, 1 << (exponent_bits + mantissa_bits)
+    result = np.empty_like(elements)
     for block in range(blocks):
         common = np.zeros(length, np.int64)
-        for element in range(count * per_word):
-            source, offset = words[block, element // per_word], element % per_word * width
+        for element in range(count):
             for index in range(length):
-                magnitude = (np.int64(source[index]) >> offset) & ((1 << (width - 1)) - 1)
-                carried = (magnitude + (1 << unused)) >> mantissa_bits
-                common[index] = max(common[index], carried + raised if magnitude >= hidden else 0)
-        for element in range(count * per_word):
-            source, offset = words[block, element // per_word], element % per_word * width
-            target = result[block, element // per_word]
+                magnitude = np.int64(elements[block, element, index]) & (sign - 1)
+                # The block's exponent is one higher if the largest element will round up to the next power of two.
+                carried = (np.minimum(magnitude, top << mantissa_bits) + (1 << unused)) >> mantissa_bits
+                common[index] = max(common[index], carried if magnitude >= hidden else 0)
+        for element in range(count):
             for index in range(length):
-                bits, shared = np.int64(source[index]) >> offset, common[index]
-                exponent, mantissa = (bits >> mantissa_bits) & top, bits & (hidden - 1)
-                carried = exponent + ((mantissa + (1 << unused)) >> mantissa_bits)
-                extended = small & (shared - carried >= EXTENSION + raised)
-                shift = shared - exponent + 1 + unused - raised - (EXTENSION if extended else 0)
-                digits = _shift_rounding(mantissa | hidden, max(shift, 0)) << (unused - raised) if exponent != 0 else 0
-                field = 0 if extended | (small & (digits == 0)) else shared
-                packed = top << mantissa_bits if shared >= top else (field << mantissa_bits) | digits
-                target[index] = np.int64(target[index]) | ((packed | (bits & (1 << (width - 1)))) << offset)
+                bits, shared = np.int64(elements[block, element, index]), common[index]
+                exponent = (bits >> mantissa_bits) & top
+                digits = _shift_rounding((bits & (hidden - 1)) | hidden, shared - exponent + 1 + unused) << unused
+                mantissa = digits if (exponent != 0) & (shared != top) else 0
+                result[block, element, index] = (bits & sign) | (shared << mantissa_bits) | mantissa
     return result
 
 
-@_compiled
-def _read_block_float(words: Array, per_word: int, exponent_bits: int, mantissa_bits: int, ignored: int) -> Any:
+@compiled
+def read_block_float(words: Array, ignored: int) -> Any:
+    """For `[blocks, elements, n]` singles: the signed mantissas, and each block's highest and lowest exponent field."""
     blocks, count, length = words.shape
-    width, top = 1 + exponent_bits + mantissa_bits, (1 << exponent_bits) - 1
-    digits = np.empty((blocks, count * per_word, length), np.float32)
-    highest = np.zeros((blocks, length), np.int32)
-    lowest = np.full((blocks, length), top, np.int32)
-    extended = np.int32(0)
+    digits = np.empty(words.shape, np.float64)
+    highest, lowest = np.zeros((blocks, length), np.int32), np.full((blocks, length), 255, np.int32)
     for block in range(blocks):
-        high, low = highest[block], lowest[block]
-        for element in range(count * per_word):
-            source, offset = words[block, element // per_word], np.uint32(element % per_word * width) & 31
-            target = digits[block, element]
+        for element in range(count):
             for index in range(length):
-                bits = np.uint32(source[index] >> offset)
-                exponent = np.int32((bits >> (mantissa_bits & 31)) & top)
-                mantissa = np.int32(bits & ((1 << mantissa_bits) - (1 << ignored)))
-                small = (per_word == 2) & (exponent == 0)
-                high[index] = max(high[index], exponent)
-                low[index] = min(low[index], np.int32(top) if small else exponent)
-                extended |= mantissa if small else np.int32(0)
-                value = np.float32(mantissa) * (np.float32(2.0**-EXTENSION) if small else np.float32(1))
-                target[index] = -value if np.uint32(bits & (1 << (width - 1))) != 0 else value
-    return digits, highest, lowest, extended
+                bits = words[block, element, index]
+                exponent, mantissa = np.int32((bits >> 23) & 255), np.int32(bits & (0x800000 - (1 << ignored)))
+                highest[block, index] = max(highest[block, index], exponent)
+                lowest[block, index] = min(lowest[block, index], exponent)
+                digits[block, element, index] = np.int32(-mantissa if bits >> 31 else mantissa)
+    return digits, highest, lowest
 
 
-def read_block_float(
-    words: Array, per_word: int, exponent_bits: int, mantissa_bits: int, ignored: int
-) -> tuple[Array, Array, Array, bool]:
-    """For `[blocks, words, n]`: the signed mantissas, each block's exponent field, whether its elements disagree on
-    that, and whether any element is extended."""
-    digits, highest, lowest, extended = _read_block_float(words, per_word, exponent_bits, mantissa_bits, ignored)
-    return digits, highest, lowest < highest, bool(extended)
-
-
-@_compiled
+@compiled
 def dot_products(matrix: Array, vectors: Array) -> Array:
-    """`[rows, terms, n]` and `[cycles, terms, n]` to `[cycles, rows, n]`. The caller picks a type that is exact."""
+    """`[rows, terms, n]` and `[cycles, terms, n]` to `[cycles, rows, n]`."""
     rows, terms, length = matrix.shape
     result = np.zeros((vectors.shape[0], rows, length), matrix.dtype)
     for row in range(rows):
@@ -199,7 +153,7 @@ def dot_products(matrix: Array, vectors: Array) -> Array:
     return result
 
 
-@_compiled
+@compiled
 def accumulate(
     dots: Array,
     row_exponents: Array,
@@ -234,7 +188,7 @@ def accumulate(
     return result
 
 
-@_compiled
+@compiled
 def tree_add(terms: Array, exponent_bits: int, mantissa_bits: int, out_exponent_bits: int, out_bits: int) -> Array:
     """One stage of a tree addition over int64 `[terms, n]`: align with three guard bits, round, add and round."""
     count, length = terms.shape

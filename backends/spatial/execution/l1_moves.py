@@ -14,7 +14,7 @@ from backends.spatial.execution import conversions, ports
 from backends.spatial.execution.bus import Array, Bus, fit, from_lanes, lanes, pack_halves
 from backends.spatial.execution.ports import Output, Unit
 from backends.spatial.execution.reductions import add_floats, reduce_lanes
-from backends.spatial.execution.tree import TURNAROUND_PITCH, Commit, Operation, Tree
+from backends.spatial.execution.tree import TURNAROUND_PITCH, Commit, Operation, Tree, run
 from backends.spatial.formats import HALF, SINGLE
 
 _FAN = 4
@@ -31,16 +31,20 @@ def _layout(broadcast: bool, slots: int, wide: bool, pitch: int, rotate: int) ->
     return rows
 
 
-def _rows(move: isa.L1Down | isa.L1Up, address: int | None, rotate: int, chip: Chip) -> Array:
-    rate = links.l1_rate(move, chip)
-    slots = max(rate // (PES * (2 if move.wide else 1)), 1)
-    if address is None:
-        return _layout(False, slots, move.wide, TURNAROUND_PITCH, rotate)
-    return _layout(move.mode == "p", slots, move.wide, rate, rotate)
+@functools.cache
+def _address_order(slots: int, wide: bool, rate: int, rotate: int) -> Array:
+    """A move up fills a contiguous run of L1BM: the words that it sends, in the order in which they land."""
+    return np.argsort(_layout(False, slots, wide, rate, rotate), axis=None)
+
+
+def _slots(move: isa.L1Down | isa.L1Up, rate: int) -> int:
+    return max(rate // (PES * (2 if move.wide else 1)), 1)
 
 
 def down_unit(move: isa.L1Down, chip: Chip) -> Unit:
-    rows = _rows(move, move.address, -move.rotate, chip)
+    rate = links.l1_rate(move, chip)
+    pitch = TURNAROUND_PITCH if move.address is None else rate
+    rows = _layout(move.mode == "p", _slots(move, rate), move.wide, pitch, -move.rotate)
     copies = chip.mabs_per_l1b // rows.shape[-1]
 
     def unit(tree: Tree) -> Output:
@@ -71,9 +75,10 @@ def _reduced(bus: Bus, move: isa.L1Up, reduction: isa.Reduction, chip: Chip) -> 
 
 
 def up_operation(move: isa.L1Up, chip: Chip, forwards: bool) -> Operation:
-    read = ports.reader(move.source, chip)
+    read, rate = ports.reader(move.source, chip), links.l1_rate(move, chip)
     # The turnaround register takes the data unrotated; the move back down rotates it.
-    turnaround_rows, rows = _rows(move, None, 0, chip), _rows(move, move.address, move.rotate, chip)
+    unrotated, rotated = (_address_order(_slots(move, rate), move.wide, rate, rotate) for rotate in (0, move.rotate))
+    target = None if move.address is None else run(2 * move.address, len(rotated), 2 * chip.l1bm_size)
 
     def operation(tree: Tree) -> Commit:
         bus = read(tree).reshape(CYCLES, -1, PES, chip.mabs_per_l1b, tree.l1bs)
@@ -84,10 +89,13 @@ def up_operation(move: isa.L1Up, chip: Chip, forwards: bool) -> Operation:
             sent = fit(bus[:, :, :, senders], 4 if move.wide else 2)
 
         def commit() -> None:
+            words = sent.reshape(-1, tree.l1bs)
+            ordered = words.take(unrotated, axis=0)
             if forwards:
-                tree.turnaround[turnaround_rows] = sent
-            if move.address is not None:
-                tree.l1bm[(rows + 2 * move.address) % len(tree.l1bm)] = sent
+                by_cycle = ordered.reshape(CYCLES, -1, tree.l1bs)
+                tree.turnaround.reshape(CYCLES, -1, tree.l1bs)[:, : by_cycle.shape[1]] = by_cycle
+            if target is not None:
+                tree.l1bm[target] = words.take(rotated, axis=0) if move.rotate else ordered
 
         return commit
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES, PES, Chip
-from backends.spatial.execution import doubles, kernels
+from backends.spatial.execution import doubles, half_kernels, kernels
 from backends.spatial.execution.bus import Array, Bus, join, pack_halves
 from backends.spatial.execution.conversions import PSEUDO_SINGLE_BITS
 from backends.spatial.execution.ports import Output, Unit
@@ -27,7 +27,7 @@ _LOWEST_DIGIT = {"f": _LOW_BITS, "g": 2 * _LOW_BITS, "h": -400}
 
 
 class Blocks(NamedTuple):
-    """Block floats, unpacked: `digits[block, term, MAB]`, and the others `[block, MAB]`."""
+    """Block floats, unpacked: `digits[block, term, MAB]`, which may be padded, and the others `[block, MAB]`."""
 
     digits: Array
     exponents: Array
@@ -80,8 +80,11 @@ def _unpack(words: Bus, precision: str) -> Blocks:
     """`words` is `[block, word, PE, MAB]`. Single precision uses each PE's first word only: the even columns."""
     used = np.ascontiguousarray(words[:, :1] if precision == "f" else words)
     blocks = used.reshape(len(words), -1, words.shape[-1])
-    per_word, ignored = 2 if precision == "h" else 1, _LOW_BITS if precision == "g" else 0
-    return Blocks(*kernels.read_block_float(blocks, per_word, *FORMATS[precision], ignored))
+    if precision == "h":
+        digits, highest, lowest, extended = half_kernels.read_block_float(blocks)
+        return Blocks(digits, highest, lowest < highest, extended)
+    digits, highest, lowest = kernels.read_block_float(blocks, _LOW_BITS if precision == "g" else 0)
+    return Blocks(digits, highest, lowest < highest, False)
 
 
 def _unpacked_plane(tree: Tree, plane: str, precision: str) -> Blocks:
@@ -93,10 +96,9 @@ def _unpacked_plane(tree: Tree, plane: str, precision: str) -> Blocks:
 
 
 def _dots(matrix: Blocks, vectors: Blocks, precision: str) -> Array:
-    """The exact sums. Sixteen products of 9 bits by 9 fit a float32, and all others a float64."""
-    if precision == "h" and not matrix.extended and not vectors.extended:
-        return kernels.dot_products(matrix.digits, vectors.digits).astype(np.float64)
-    left, right = matrix.digits.astype(np.float64), vectors.digits.astype(np.float64)
+    """The sums, which float64 holds exactly."""
+    mabs = matrix.exponents.shape[-1]
+    left, right = (np.ascontiguousarray(each.digits[..., :mabs], np.float64) for each in (matrix, vectors))
     if precision == "f":
         # Further terms take out each product of low bits, and put the multiplier's constant in its place.
         left_low, right_low = (each - np.trunc(each / 2**_LOW_BITS) * 2**_LOW_BITS for each in (left, right))
@@ -122,6 +124,8 @@ def _disagree(blocks: Array) -> Array:
 def product_unit(mau: isa.Mau, plane: str, chip: Chip) -> Unit:
     read_vectors = mau_input(mau.sources[0], isa.BITS[mau.precision], 2, chip)
     read_addend, form, operands = addend_input(mau, chip), result_format(mau), FORMATS[mau.precision]
+    # With no hidden bit, the top bit of the mantissa field has the weight of the exponent.
+    scale = -2 * (operands.bias + operands.mantissa_bits - 1)
 
     def in_doubles(tree: Tree) -> Output:
         rows = join(_rows(tree, plane, "d"))[:, 0] * multiplying_pes(mau)[:, None]
@@ -132,11 +136,16 @@ def product_unit(mau: isa.Mau, plane: str, chip: Chip) -> Unit:
 
     def in_singles(tree: Tree) -> Output:
         matrix, vectors = _unpacked_plane(tree, plane, mau.precision), _unpack(read_vectors(tree), mau.precision)
-        dots, addend = _dots(matrix, vectors, mau.precision), read_addend(tree)
-        # With no hidden bit, the top bit of the mantissa field has the weight of the exponent.
-        scale = -2 * (operands.bias + operands.mantissa_bits - 1)
-        adder = (operands.top_exponent, scale, _LOWEST_DIGIT[mau.precision], *form)
-        results = kernels.accumulate(dots, matrix.exponents, vectors.exponents, addend.reshape(dots.shape), *adder)
+        addend = read_addend(tree)
+        by_row = addend.reshape(CYCLES, -1, tree.mabs)
+        if mau.precision == "h" and not (mau.narrow or matrix.extended or vectors.extended):
+            results = half_kernels.product_in_singles(
+                matrix.digits, matrix.exponents, vectors.digits, vectors.exponents, by_row
+            )
+        else:
+            dots = _dots(matrix, vectors, mau.precision)
+            adder = (operands.top_exponent, scale, _LOWEST_DIGIT[mau.precision], *form)
+            results = kernels.accumulate(dots, matrix.exponents, vectors.exponents, by_row, *adder)
         return mau_output(mau, results.reshape(addend.shape), _undefined(matrix.invalid, vectors.invalid))
 
     return in_doubles if mau.precision == "d" else in_singles

@@ -52,7 +52,7 @@ def _parts(tree: Tree, span: Span, indirect: bool, pieces_per_entry: int | None)
     parts = []
     for group in span.units:
         for entry, start in enumerate(range(0, span.length, length), span.address):
-            address = PIECE * int(tree.address_table[group, entry % tree.chip.dar_entries]) % tree.chip.dram_size
+            address = PIECE * int(tree.address_table[group, entry % tree.chip.dar_size]) % tree.chip.dram_size
             parts.append(Span("dram", (group,), address, min(length, span.length - start)))
     return parts
 

@@ -50,7 +50,7 @@ class Tree:
         self.l1bm = np.zeros((2 * chip.l1bm_size, self.l1bs), np.uint32)
         self.turnaround = np.zeros((2 * CYCLES * TURNAROUND_PITCH, self.l1bs), np.uint32)
         self.l2bm = np.zeros((chip.l2bs, chip.l2bm_size), np.uint64)
-        self.address_table = np.zeros((chip.groups, chip.dar_entries), np.int64)
+        self.address_table = np.zeros((chip.groups, chip.dar_size), np.int64)
         self.staged = np.zeros((chip.groups, 2 * STAGED_LONG_WORDS), np.int64)
         self.next_staged = 0
         self.next_entry = 0

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from backends.spatial import instructions as isa
 from backends.spatial.assembly.mask_directives import under_mask
-from backends.spatial.assembly.printer import format_tag
-from backends.spatial.chip import Chip, real_chip
+from backends.spatial.assembly.printer import format_expression, format_tag
+from backends.spatial.chip import CYCLES, Chip, real_chip
 from backends.spatial.faults import Fault, Site, finding_at
-from backends.spatial.routes import route_of
+from backends.spatial.routes import Span, route_of, table_entries
 from backends.spatial.rules.hazards import REACH, Footprint, footprint_of, least_distance
 from backends.spatial.rules.legality import verify_expression, verify_instruction
 from backends.spatial.rules.races import InFlight
@@ -51,6 +51,7 @@ class Checker:
         self._forwarded: set[str | None] = set()
         self._directive: isa.SetMask | None = None
         self._in_flight = InFlight(self.chip)
+        self._next_entry = 0
         self._warned: set[object] = set()
 
     def conflict(self, expressions: Iterable[isa.Expression]) -> str | None:
@@ -79,10 +80,15 @@ class Checker:
             raise KernelError(finding_at(site, fault.code, f"{fault}: {site}")) from None
         self._position += 1
 
-    def _facts_of(self, expression: isa.Expression) -> _Facts:
+    def _facts_of(self, expression: isa.Expression, site: Site | None = None) -> _Facts:
         facts = self._facts.get(expression)
         if facts is None:
-            verify_expression(expression, self.chip)
+            try:
+                verify_expression(expression, self.chip)
+            except Fault as fault:
+                where = site or f"`{format_expression(expression)}`"
+                finding = Finding(code=fault.code, message=f"{fault}: {where}")
+                raise KernelError(finding_at(site, finding.code, finding.message) if site else finding) from None
             read = [place for place in map(isa.place_of, isa.sources_of(expression)) if place in isa.FORWARDS]
             facts = self._facts[expression] = _Facts(claims_of(expression), footprint_of(expression, self.chip), read)
         return facts
@@ -109,7 +115,7 @@ class Checker:
         return finding_at(site, "hazard", message, earlier, f"put nop/{missing} or other work before it")
 
     def _add_step(self, site: Site, step: isa.Step) -> None:
-        facts = [self._facts_of(expression) for expression in step.expressions]
+        facts = [self._facts_of(expression, site) for expression in step.expressions]
         if rule := broken_rule([claim for each in facts for claim in each.claims]):
             raise Fault("step-conflict", rule)
         for each in facts:
@@ -125,12 +131,23 @@ class Checker:
             read, write = each.footprint.l2bm_read, each.footprint.l2bm_write
             if read or write:
                 self._report(self._in_flight.race(site, [read] if read else [], [write] if write else []), "race")
+        if any(isinstance(each, (isa.StageAddresses, isa.WriteAddresses)) for each in step.expressions):
+            self._follow_table(site, step)
         self._recent.extend(_Issued(self._step, site, each.footprint) for each in facts if each.footprint.writes)
         self._step += step.repeat
         while self._recent and self._recent[0].step + REACH <= self._step:
             self._recent.popleft()
         if step.forwards:
             self._forwarding, self._forwarded = site, set(map(isa.forwarded_as, step.expressions))
+
+    def _follow_table(self, site: Site, step: isa.Step) -> None:
+        staged = (each.entry for each in step.expressions if isinstance(each, isa.StageAddresses))
+        entry = next(staged, self._next_entry)
+        if isa.WriteAddresses() in step.expressions:
+            written = Span("dar", tuple(range(self.chip.groups)), entry, CYCLES)
+            self._report(self._in_flight.race(site, [], [written]), "race")
+            entry = (entry + CYCLES) % self.chip.dar_size
+        self._next_entry = entry
 
     def _refuse_stale(self, site: Site, names: Sequence[str]) -> None:
         for name in names:
@@ -146,6 +163,7 @@ class Checker:
         # Where the address table points is known only at run time, and the emulator checks it then.
         reads = [] if transfer.source.indirect else [route.source]
         writes = [] if transfer.destination.indirect else [route.destination]
+        reads += table_entries(transfer, route)
         self._report(self._in_flight.race(site, reads, writes), "race")
         self._in_flight.start(site, transfer.tag, route.ports(), reads, writes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from backends.spatial import instructions as isa
@@ -136,6 +137,7 @@ def spans_overlap(first: Span | None, second: Span | None, chip: Chip) -> bool:
     return overlap(first.address, first.length, second.address, second.length, chip.size(first.memory))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def _distance(write: Access, read: Access, gap: Gap) -> int:
     if gap.steps:
         return gap.steps + 1

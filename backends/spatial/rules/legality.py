@@ -253,7 +253,7 @@ def verify_expression(expression: isa.Expression, chip: Chip) -> None:
         case isa.StageAddresses():
             _address("l2bm", expression.l2_address, BLOCK, chip)
             _within(expression.l2b, chip.l2bs_per_group, "L2B")
-            _within(expression.entry, chip.dar_entries, "table entry", expression.entry)
+            _within(expression.entry, chip.dar_size, "table entry", expression.entry)
     if isinstance(expression, isa.Producer):
         _outputs(expression, chip)
 
@@ -273,7 +273,7 @@ def _transfer(transfer: isa.Transfer, chip: Chip) -> None:
         _within(place.l2b or 0, chip.l2bs_per_group, "L2B", place)
         if place.indirect:
             _require(place.memory == "dram", "only DRAM can be addressed through the table", place)
-            _within(place.address, chip.dar_entries, "table entry", place)
+            _within(place.address, chip.dar_size, "table entry", place)
         else:
             _address(place.memory, place.address, BLOCK if place.memory == "l2bm" else PIECE, chip, place)
         name, size = isa.MEMORY_NAMES[place.memory], chip.size(place.memory)
@@ -288,6 +288,8 @@ def _debug(statement: isa.DebugGet | isa.DebugSet, chip: Chip) -> None:
     counts = (chip.groups, chip.l2bs_per_group, chip.l1bs_per_l2b, chip.mabs_per_l1b, PES)
     for index, count, level in zip(probe.position, counts, ("group", "L2B", "L1B", "MAB", "PE"), strict=True):
         _within(index or 0, count, level, probe)
+    below_group = probe.position[1:3] != (None, None)
+    _require(probe.position[0] is not None or not below_group, "a position with c or b must start with n", probe)
     if probe.memory in ("t", "omr"):
         most = (CYCLES if probe.memory == "t" else 2 * isa.FIXED_MASKS) - probe.address
         _require(probe.address >= 0 and most > 0, "this entry does not exist", probe)

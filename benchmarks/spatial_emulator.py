@@ -1,0 +1,96 @@
+"""Steps a second of the MN-Core 2 emulator, in CPU time, and its peak memory.
+
+Run with `python benchmarks/spatial_emulator.py`.
+"""
+
+from __future__ import annotations
+
+import resource
+import time
+
+import numpy as np
+
+from backends.spatial.assembly.parser import parse
+from backends.spatial.emulator import Emulator, load
+
+ROUNDS = 1000
+TILE = 4096
+"""Long words that each transfer brings or takes."""
+
+
+def mixed_round(number: int) -> str:
+    """Twelve steps and no nop: four matrix products, three vector operations, and moves at both levels."""
+    lm, l1, l2 = number % 200 * 16, number % 16 * 256, number % 16 * 256
+    return f"""
+        l2bmd $lc{l2} $lb{l1};          hbfn/9 $llm{lm}v $llr0v
+        l2bmb $lc{l2} $lb{l1 + 192};    hbfn/9 $llm{lm + 16}v $lls0v
+        hmwrite $llr0v $llx0
+        hmwrite $lls0v $llx8;           l1bmd $lb{l1} $ln{lm}v
+        hmmul $lx $lr0v4 $nowrite;      l1bmm $llb{l1} $llm{lm + 32}v
+        hmfma $lx $lr2v4 $mauf $nowrite
+        hmfma $lx $ls0v4 $mauf $nowrite
+        hmfma $lx $ls2v4 $mauf $lls32v
+        fvfma $mauf $ln{lm}v $lm{lm}v $lr32v
+        fvmul $mauf $mauf $nowrite;     iadd $ln{lm}v $lm{lm}v $ls64v
+        fvadd $mauf $lr32v $nowrite;    l1bmd $mauf $lb{4096 + l1}
+        l1bmrffadd $mauf $lb{4096 + (l1 + 256) % 4096}
+    """
+
+
+def matmul_round(number: int) -> str:
+    """The inner loop of a matmul: a product in every step, while the other plane is refilled from L1BM."""
+    lm, l1 = number % 128 * 32, number % 64 * 64
+    ready, filling = "xy" if number % 2 else "yx"
+    return "".join(
+        f"hmfma $l{ready} $lr{2 * half}v4 $lls{16 * half}v $lls{16 * half}v; hmwrite $aluf $ll{filling}{8 * half};"
+        f"hbfn/9 $lbf $nowrite; l1bmm $llb{l1 + 32 * half} $lln{lm + 16 * half}v\n"
+        for half in range(2)
+    )
+
+
+def program_text(rounds: list[str], l2bs: int) -> str:
+    load_tile, stores = (
+        (f"mvp/n{TILE}i01 $d0@0 $lc0@0.0", f"mvp/n{TILE} $lc8192@0.0 $d{TILE}@0")
+        if l2bs == 1
+        else (f"mvb2/n{TILE}i01 $d0 $lc0", f"mvr2ffadd/n{TILE} $lc8192 $d{TILE}")
+    )
+    lines = [load_tile, "nop; wait i01"]
+    lines += [f"l2bmb $lc{address} $lb{address}" for address in range(0, TILE, 64)]
+    lines += ["nop/2", *(f"l1bmd $lb{32 * address % TILE} $lm{address}v" for address in range(0, 4096, 8))]
+    lines += ["nop/2", "hbfn/9 $llm0v $llr0v; l1bmm $llb0 $nowrite", "nop"]
+    return "\n".join([*lines, *rounds, "nop/3", "l2bmd $lb4096 $lc8192", "nop", stores])
+
+
+def measure(name: str, text: str) -> None:
+    emulator = Emulator()
+    # Bits that are finite, of moderate size, both as two singles and as four halves.
+    halves = np.random.default_rng(0).integers(0x3C00, 0x4000, 4 * TILE, dtype=np.uint16)
+    for group in range(emulator.chip.groups):
+        emulator.dram.write(group, 0, halves.view(np.uint64))
+    started = time.process_time()
+    program = parse(text)
+    parsed = time.process_time()
+    executable = load(program)
+    loaded = time.process_time()
+    emulator.run(executable)
+    warm = time.process_time()
+    emulator.run(executable)
+    running = time.process_time() - warm
+    steps = executable.timing.steps
+    print(
+        f"{name:24} {steps:6} steps {steps / running:9,.0f} a second;"
+        f" {steps / (running + loaded - started):7,.0f} with parsing ({parsed - started:.2f} s)"
+        f" and loading ({loaded - parsed:.2f} s)"
+    )
+
+
+def main() -> None:
+    mixed = [mixed_round(number) for number in range(ROUNDS)]
+    measure("mix, one L2B", program_text(mixed, 1))
+    measure("mix, eight L2Bs", program_text(mixed, 8))
+    measure("matmul loop, eight L2Bs", program_text([matmul_round(number) for number in range(4096)], 8))
+    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()
