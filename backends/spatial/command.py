@@ -11,7 +11,7 @@ from backends.spatial.assembly.parser import parse_file
 from backends.spatial.chip import load_chip
 from backends.spatial.emulator import Emulator, Executable, load
 from backends.spatial.faults import Site, finding_at
-from kernellang.errors import Finding
+from kernellang.errors import Finding, KernelError
 
 
 def _undervoltage(executable: Executable) -> list[Finding]:
@@ -20,8 +20,8 @@ def _undervoltage(executable: Executable) -> list[Finding]:
         return []
     site = Site(timing.undervolted[0], executable.program[timing.undervolted[0]])
     message = (
-        f"the modelled supply lies below its minimum of {executable.chip.minimum_volts} V during "
-        f"{len(timing.undervolted)} instructions, from {site} on, and reaches {timing.lowest_volts:.3f} V"
+        f"the modelled supply falls below its minimum of {executable.chip.minimum_volts} V at {site}, and reaches "
+        f"{timing.lowest_volts:.3f} V (instructions affected: {len(timing.undervolted)})"
     )
     advice = "ramp the load up with idle or lighter steps, or lower clock_mhz; the power constants are assumed"
     return [replace(finding_at(site, "undervoltage", message, help=advice), severity="warning")]
@@ -32,7 +32,10 @@ def emulate(
 ) -> tuple[list[str], dict[str, Any], list[Finding]]:
     """The dump lines, the report for `--json`, and the warnings."""
     chip = load_chip(target or "spatial", **overrides)
-    executable = load(parse_file(path, chip), chip, lenient)
+    program = parse_file(path, chip)
+    if not program:
+        raise KernelError(Finding(code="bad-file", message="the file holds no instruction", file=str(path)))
+    executable = load(program, chip, lenient)
     dumps = Emulator(chip).run(executable)
     report = executable.timing.summary()
     origins = (executable.program[position].origin for position in report.pop("undervolted"))

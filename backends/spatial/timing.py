@@ -33,6 +33,7 @@ class Timing:
     held_cycles: dict[str, int]
     """The same with each transfer's latency: the time for which no other transfer could use that memory."""
     joules: float
+    peak_amps: float
     lowest_volts: float
     droop_volts: float
     """The supply's voltage less the lowest."""
@@ -166,6 +167,7 @@ class Timeline:
             link_cycles=dict(sorted(self._flowing.items())),
             held_cycles=dict(sorted(self._held.items())),
             joules=self.chip.supply_volts * (self._amp_cycles + self._idle * self.cycle) / hertz,
+            peak_amps=max(self._amps, default=self._idle),
             lowest_volts=lowest,
             droop_volts=self.chip.supply_volts - lowest,
             undervolted=[

@@ -58,3 +58,8 @@ def test_a_droop_below_the_minimum_is_reported_by_line(emulate):
 def test_a_file_of_another_kind_is_refused(emulate):
     with pytest.raises(KernelError, match=r"must end in .*\.vsm"):
         emulate(PROGRAM, name="program.txt")
+
+
+def test_a_file_with_no_instruction_is_refused(emulate):
+    with pytest.raises(KernelError, match="holds no instruction"):
+        emulate("# only a comment\n")

@@ -83,7 +83,7 @@ def test_the_voltage_follows_the_circuits_equations():
             samples.append(volts)
         lowest.append(min(samples[199::200]))
     result = timing(PRODUCT * 20 + "nop\n" * 20)
-    assert result.instruction_amps[0] == 340
+    assert result.instruction_amps[0] == result.peak_amps == 340
     np.testing.assert_allclose(result.instruction_volts, lowest, atol=2e-5)
     assert result.undervolted == [step for step, each in enumerate(lowest) if each < 0.75] != []
     assert result.droop_volts == pytest.approx(0.85 - min(lowest), abs=2e-5)
