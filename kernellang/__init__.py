@@ -1,9 +1,12 @@
 """A tile language in the style of NKI that runs and checks kernels with no hardware."""
 
-from kernellang import isa, language
+from kernellang import collectives, isa, language, typing
 from kernellang.errors import KernelError, KernelWarning
+from kernellang.interop.nki_alias import install_as_nki
+from kernellang.ir import dtypes as dtype
 from kernellang.runtime.options import options
 from kernellang.runtime.targets import target
+from kernellang.tools.compare import compare
 from kernellang.tools.inspection import check, trace
 from kernellang.tracing.cache import clear_cache
 from kernellang.tracing.kernel import jit, simulate
@@ -13,6 +16,10 @@ __all__ = [
     "KernelWarning",
     "check",
     "clear_cache",
+    "collectives",
+    "compare",
+    "dtype",
+    "install_as_nki",
     "isa",
     "jit",
     "language",
@@ -20,4 +27,5 @@ __all__ = [
     "simulate",
     "target",
     "trace",
+    "typing",
 ]

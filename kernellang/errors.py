@@ -34,9 +34,9 @@ class Finding:
     def __str__(self) -> str:
         lines = [f"{self.severity}[{self.code}]: {self.message}"]
         if self.file is not None:
-            lines += _excerpt(self.file, self.line, self.column)
+            lines += excerpt(self.file, self.line, self.column)
         for note in self.notes:
-            lines += [f"note: {note.label}", *_excerpt(note.file, note.line, None)]
+            lines += [f"note: {note.label}", *excerpt(note.file, note.line)]
         if self.help:
             lines.append(f"help: {self.help}")
         return "\n".join(lines)
@@ -47,7 +47,8 @@ def short_path(file: str) -> str:
     return file.removeprefix(os.getcwd() + os.sep)
 
 
-def _excerpt(file: str, line: int | None, column: int | None) -> list[str]:
+def excerpt(file: str, line: int | None, column: int | None = None) -> list[str]:
+    """A position and the text there, as the lines of a diagnosis."""
     position = ":".join(str(part) for part in (short_path(file), line, column) if part is not None)
     text = linecache.getline(file, line).rstrip() if line else ""
     return [f"  --> {position}", *([f"{line:5} | {text}"] if text else [])]

@@ -6,7 +6,9 @@ import sys
 
 import typer
 
+from kernellang.cli.demo import demo
 from kernellang.cli.emulate import emulate
+from kernellang.cli.run import run
 from kernellang.errors import KernelError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +19,8 @@ def _commands() -> None:
     """Run and check tile kernels with no hardware."""
 
 
+app.command()(demo)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
 app.command()(emulate)
 
 

@@ -76,6 +76,7 @@ float8_e5m2_x4 = _define_x4("float8_e5m2_x4", np.uint32)
 float4_e2m1fn_x4 = _define_x4("float4_e2m1fn_x4", np.uint16)
 
 FLOAT8 = (float8_e4m3, float8_e4m3fn, float8_e5m2)
+MICROSCALING = frozenset({float8_e4m3fn, *(dtype for dtype in DTYPES.values() if dtype.kind == "packed")})
 UNSIGNED = {1: uint8, 2: uint16, 4: uint32}
 
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-import dis
+import ast
+import contextlib
+import functools
 import itertools
+import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
 from kernellang.errors import Finding, Note, Severity, short_path
+
+_RETURNED = "return"
 
 
 @dataclass(slots=True, eq=False)
@@ -39,15 +44,12 @@ class Site:
             site = site.caller
 
     def variable(self) -> str | None:
-        """The variable that the call's result is assigned to, followed out through `return`."""
+        """The variable that the call's result goes into, followed out through `return`. It takes the source text."""
         for site in self.stack():
-            later = (step for step in dis.get_instructions(site.code) if step.offset > site.offset)
-            # In Python 3.11 a call can be under way at its PRECALL, one step before the CALL itself.
-            following = next(itertools.dropwhile(lambda step: step.opname in ("CALL", "EXTENDED_ARG"), later), None)
-            if following and following.opname.startswith(("STORE_FAST", "STORE_DEREF", "STORE_NAME")):
-                return str(following.argval[0] if isinstance(following.argval, tuple) else following.argval)
-            if following is None or following.opname != "RETURN_VALUE":
-                break
+            span = next(itertools.islice(site.code.co_positions(), max(site.offset, 0) // 2, None))
+            name = _destinations("".join(linecache.getlines(site.file))).get(span)
+            if name != _RETURNED:
+                return name
         return None
 
     def note(self, label: str) -> Note:
@@ -67,3 +69,42 @@ class Site:
             help=help,
             notes=(*notes, *dict.fromkeys(callers)),
         )
+
+
+@functools.lru_cache(maxsize=32)
+def _destinations(source: str) -> dict[tuple[int | None, ...], str]:
+    """For each call in a file, by its span, the variable that takes its result."""
+    found: dict[tuple[int | None, ...], str] = {}
+
+    def assign(name: str, value: ast.expr | None) -> None:
+        match value:
+            case ast.Call():
+                found[value.lineno, value.end_lineno, value.col_offset, value.end_col_offset] = name
+                if isinstance(value.func, ast.Attribute):  # a view of a new tensor: nl.ndarray(...).reshape(...)
+                    assign(name, value.func.value)
+            case ast.ListComp(elt=inner) | ast.Subscript(value=inner):
+                assign(name, inner)
+            case ast.IfExp():
+                assign(name, value.body)
+                assign(name, value.orelse)
+            case ast.List() | ast.Tuple() if name != _RETURNED:
+                for element in value.elts:
+                    assign(name, element)
+
+    def unpack(target: ast.expr, value: ast.expr | None) -> None:
+        if not isinstance(target, ast.Tuple | ast.List):
+            assign(ast.unparse(target), value)
+        elif isinstance(value, ast.Tuple | ast.List) and len(target.elts) == len(value.elts):
+            for pair in zip(target.elts, value.elts, strict=True):
+                unpack(*pair)
+
+    with contextlib.suppress(SyntaxError):  # a notebook cell may hold more than Python
+        for node in ast.walk(ast.parse(source)):
+            match node:
+                case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target) | ast.NamedExpr(target=target):
+                    unpack(target, node.value)
+                case ast.Return(value=result) | ast.Lambda(body=result):
+                    assign(_RETURNED, result)
+                case ast.Call(func=ast.Attribute(attr="append", value=owner), args=[item]):
+                    assign(ast.unparse(owner), item)
+    return found

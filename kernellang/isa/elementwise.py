@@ -148,7 +148,7 @@ def tensor_scalar(
     engine: constants.engine = _ANY_ENGINE,
     name: str | None = None,
 ) -> NkiInstruction:
-    """`dst = (data op0 operand0) op1 operand1`. An operand is a number or a column; `reverseN` swaps a stage's sides."""
+    """`dst = (data op0 operand0) op1 operand1`. An operand is a number or a column; `reverseN` swaps its sides."""
     builder = begin("nisa.tensor_scalar", "vector")
     functions = [operator(builder, "op0", op0, _FIRST_STAGE)]
     if op1 is not None:

@@ -38,7 +38,6 @@ SBUF_ONLY = (SBUF,)
 PSUM_ONLY = (PSUM,)
 DMA_REACH = (SBUF, *HBM)
 _TARGET_OF_GENERATION = {2: "trn1", 3: "trn2", 4: "trn3"}
-_FIRST_GENERATION = {dtype: 4 for dtype in dtypes.DTYPES.values() if dtype.kind == "packed"} | {dtypes.float8_e4m3fn: 4}
 
 Member = TypeVar("Member", bound=enum.Enum)
 
@@ -65,12 +64,12 @@ def read(builder: Builder, role: str, tensor: Any, spaces: Sequence[Space] = ON_
     if view.storage.space not in spaces:
         _refuse_memory(builder, role, view, spaces)
     dtype = view.dtype
-    if dtype in _FIRST_GENERATION:
+    if dtype in dtypes.MICROSCALING:
         if dtype.kind == "packed" and not packed:
             advice = "only copies, .view() and the MX instructions take it"
             builder.fail("illegal-operand", f"{role} is {dtype}, which has no arithmetic", advice)
-        if builder.instruction.engine != "dma":
-            need_generation(builder, _FIRST_GENERATION[dtype], dtype)
+        if dtype is not view.storage.dtype and view.storage.space in ON_CHIP:  # else its allocation was checked
+            need_generation(builder, 4, dtype)
     return view
 
 

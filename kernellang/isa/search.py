@@ -137,7 +137,7 @@ def topk(val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, name: s
 def nonzero_with_count(
     dst: NkiTensor, src: NkiTensor, index_offset: int = 0, padding_val: int = -1, name: str | None = None
 ) -> NkiInstruction:
-    """In partitions 0, 16, ..., 112: the positions of the nonzero elements, then padding, then their count (trn2 on)."""
+    """In partitions 0, 16, ..., 112: the positions of nonzero elements, then padding, then their count (trn2 on)."""
     builder = begin("nisa.nonzero_with_count", "gpsimd")
     need_generation(builder, 3)
     target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "src", src, SBUF_ONLY)
@@ -164,7 +164,7 @@ def nonzero_with_count(
 
 
 def sequence_bounds(dst: NkiTensor, segment_ids: NkiTensor, name: str | None = None) -> NkiInstruction:
-    """For each of n ids, where its run of equal ids starts and ends, as (1, 2, n). Id 0 is padding, and gives (n, -1)."""
+    """For each of n ids, where its run of equal ids starts and ends, as (1, 2, n). Id 0, padding, gives (n, -1)."""
     builder = begin("nisa.sequence_bounds", "gpsimd")
     target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "segment_ids", segment_ids, SBUF_ONLY)
     length = row_length(source)

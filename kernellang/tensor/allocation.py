@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernellang.ir.dtypes import DType
+from kernellang.ir.dtypes import MICROSCALING, DType
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Buffer
 from kernellang.tensor.arguments import as_dtype, as_ints, as_space
 from kernellang.tracing.aliasing import PlacedTiles
@@ -26,6 +26,9 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
             limit = builder.rules.partitions
             message = f"a tile of shape {shape} needs {shape[0]} partitions, and {space} has {limit}"
             fail("illegal-operand", message, f"loop over dimension 0 in tiles of at most nl.tile_size.pmax ({limit})")
+        if builder.rules.generation < 4 and dtype in MICROSCALING:
+            message = f"{dtype} needs trn3 or later, and the target is {builder.rules.name}"
+            _report(builder, buffer, "unsupported", message, 'launch inside kl.target("trn3"), or use nl.float8_e4m3')
         if address is not None:
             _place(builder, buffer, address)
         return buffer
@@ -44,20 +47,27 @@ def _place(builder: Builder, buffer: Buffer, address: Any) -> None:
         fail("illegal-operand", f"{address!r} is not an address", "write address=(partition, byte offset)")
     partition, byte = buffer.address = (numbers[0], numbers[1])
     builder.placed = builder.placed or PlacedTiles(builder)
-    rules, site, record = builder.rules, buffer.site, builder.launch.record
+    rules = builder.rules
     size = rules.sbuf_bytes if buffer.space is SBUF else rules.psum_bytes
     for what, start, length, limit in (
         ("partitions", partition, buffer.shape[0], rules.partitions),
         ("bytes", byte, buffer.partition_bytes, size),
     ):
-        if (start < 0 or start + length > limit) and builder.launch.is_new_finding("out-of-bounds", site, what):
+        if start < 0 or start + length > limit:
             message = (
                 f"{buffer.label} is placed at {what} {start} to {start + length - 1}, "
                 f"and {buffer.space} on {rules.name} has {limit}"
             )
-            record(site.finding("out-of-bounds", message, "address=(partition, offset) counts bytes of a partition"))
+            _report(
+                builder, buffer, "out-of-bounds", message, "address=(partition, offset) counts bytes of a partition"
+            )
     alignment = rules.psum_bank_bytes if buffer.space is PSUM else buffer.dtype.itemsize
-    if byte % alignment and builder.launch.is_new_finding("illegal-operand", site, "alignment"):
+    if byte % alignment:
         unit = "a PSUM bank" if buffer.space is PSUM else f"an element of {buffer.dtype}"
         message = f"{buffer.label} is placed at byte {byte}, which is not the start of {unit}"
-        record(site.finding("illegal-operand", message, f"use a multiple of {alignment}"))
+        _report(builder, buffer, "illegal-operand", message, f"use a multiple of {alignment}")
+
+
+def _report(builder: Builder, buffer: Buffer, code: str, message: str, help: str) -> None:
+    if builder.launch.is_new_finding(code, buffer.site, help):
+        builder.launch.record(buffer.site.finding(code, message, help))

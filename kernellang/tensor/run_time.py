@@ -1,4 +1,4 @@
-"""What tiles and registers have in common: their contents exist only when the kernel runs, so Python cannot use them."""
+"""What tiles and registers share: their contents exist only when the kernel runs, so Python cannot use them."""
 
 from __future__ import annotations
 

@@ -7,11 +7,14 @@ own, and the threads take turns: only one runs at a time, and core 0 runs in the
 from __future__ import annotations
 
 import contextvars
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kernellang.errors import KernelError
 from kernellang.ir import ops
+from kernellang.ir.faults import cores_diverge
 from kernellang.ir.memory import Buffer, View
 from kernellang.runtime.arrays import Array, to_carrier
 from kernellang.runtime.plugins import load_plugin
@@ -31,6 +34,7 @@ class EagerSession:
         inputs = {buffer: to_carrier(array, buffer.dtype) for buffer, array in zip(arguments, arrays, strict=True)}
         self._step = load_plugin("kernellang.steppers", "numpy")(inputs, launch.precise, launch.options)
         self._scheduler = Scheduler(cores)
+        self.loops: list[list[tuple[ops.Instruction, int]]] = [[] for _ in cores]  # each with its passes
         self._executed = 0
         self._unfinished = list(range(len(cores)))
         self._wanted: dict[int, list[Array]] = {}
@@ -64,6 +68,9 @@ class EagerSession:
             thread.join()
         if self._failure is not None:
             raise self._failure
+        for same_loop in itertools.zip_longest(*self.loops):
+            if len({loop and loop[1] for loop in same_loop}) > 1:
+                raise KernelError(cores_diverge(next(loop[0] for loop in same_loop if loop)))
         return results
 
     def value(self, builder: Builder, view: View) -> Array:

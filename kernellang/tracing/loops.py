@@ -61,7 +61,7 @@ def take_eager_trip(builder: Builder, condition: View, loop: Hashable, counted: 
     """Eager mode runs a device loop as a Python loop, on the real value of its condition."""
     assert builder.launch.eager is not None
     if not builder.launch.eager.value(builder, condition).item():
-        builder.eager_trips.pop(loop, None)
+        builder.launch.eager.loops[builder.core].append((builder.instruction, builder.eager_trips.pop(loop, 0)))
         return False
     builder.eager_trips[loop] += 1
     if not counted and builder.eager_trips[loop] > builder.launch.options.max_trips:

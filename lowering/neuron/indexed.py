@@ -1,4 +1,4 @@
-"""Gathers and scatters. A view with a run-time index becomes a view with one more axis, which the index selects along."""
+"""Gathers and scatters. A view with a run-time index gains an axis, along which the index selects."""
 
 from __future__ import annotations
 

@@ -1,0 +1,82 @@
+"""What kernellang itself costs: per instruction of a first launch, per cached launch, and at import.
+
+    python benchmarks/overhead.py
+
+Times are CPU time, the best of several runs. Memory is what a trace and its plan keep, by tracemalloc.
+"""
+
+import gc
+import subprocess
+import sys
+import time
+import timeit
+import tracemalloc
+
+import jax
+import numpy as np
+from workloads import TILE, WIDE, matmul_kernel, tiny_tiles_kernel
+
+import kernellang as kl
+from kernellang.checks import find_faults
+from kernellang.runtime.launch import collector_paused
+from kernellang.runtime.options import current_options
+
+
+def shapes(*sizes):
+    return [jax.ShapeDtypeStruct(size, np.float32) for size in sizes]
+
+
+KERNELS = {
+    "tiny tiles": lambda count: (tiny_tiles_kernel, *shapes((count // 10 * TILE, 8))),
+    "matmul": lambda count: (matmul_kernel, *shapes((16 * TILE, count // 200 * TILE), (16 * TILE, 4 * WIDE))),
+}
+
+
+def stages(call):
+    """CPU seconds for tracing with the operand rules, for planning and for the checks; and what they made."""
+    machine, options = kl.target("trn3").machine, current_options()
+    with collector_paused():
+        marks = [time.thread_time()]
+        program = kl.trace(*call, target="trn3")
+        marks.append(time.thread_time())
+        plan = machine.compile(program, options)
+        marks.append(time.thread_time())
+        assert not find_faults(program, machine.rules, options)
+        marks.append(time.thread_time())
+    return np.diff(marks), (program, plan)
+
+
+def per_instruction(name, count):
+    call = KERNELS[name](count)
+    tracing, planning, checking = np.min([stages(call)[0] for _ in range(3)], axis=0) / count * 1e6
+    gc.collect()
+    tracemalloc.start()
+    made = stages(call)[1]
+    kept = tracemalloc.get_traced_memory()[0] / count
+    tracemalloc.stop()
+    assert len({op.instruction for op in made[0].cores[0]}) == count
+    print(
+        f"{name}, {count:,} instructions: {tracing + planning:.1f} us ({tracing:.1f} tracing, {planning:.1f} planning) "
+        f"and {kept:.0f} bytes each; the checks add {checking:.1f} us"
+    )
+
+
+def cached_launch():
+    x = np.ones((TILE, 8), np.float32)
+    tiny_tiles_kernel(x)
+    best = min(timeit.repeat(lambda: tiny_tiles_kernel(x), timer=time.thread_time, number=1000, repeat=9))
+    print(f"a cached launch of a one-tile kernel of ten instructions: {best * 1e3:.0f} us")
+
+
+def import_time():
+    code = "import time; start = time.perf_counter(); import kernellang; print(time.perf_counter() - start)"
+    best = min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+    print(f"import kernellang: {best:.2f} s of wall time")
+
+
+if __name__ == "__main__":
+    for kernel_name in KERNELS:
+        for instructions in (20_000, 200_000):
+            per_instruction(kernel_name, instructions)
+    cached_launch()
+    import_time()

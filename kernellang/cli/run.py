@@ -1,0 +1,45 @@
+"""`kernellang run`: an unchanged NKI script."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import kernellang as kl
+from kernellang.cli.flags import SetFlag, TargetFlag, overrides
+from kernellang.interop.torch_xla_stand_in import install_torch_xla_stand_in
+
+
+def run(
+    context: typer.Context,
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script that imports nki.")],
+    target: TargetFlag = None,
+    settings: SetFlag = None,
+) -> None:
+    """Run an NKI script on kernellang. Arguments that are not listed here, or follow --, go to the script."""
+    # With neither flag, the script may still choose its target through NKI's environment variable.
+    chosen = kl.target(target, **overrides(settings)) if target or settings else contextlib.nullcontext()
+    if target:
+        os.environ["KERNELLANG_TARGET"] = target  # for the script's threads, which start outside the `with` below
+    kl.install_as_nki()
+    install_torch_xla_stand_in()
+    sys.argv = [str(script), *context.args]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        with chosen:
+            runpy.run_path(str(script), run_name="__main__")
+    except kl.KernelError:
+        raise
+    except Exception as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
+            frames = frames.tb_next
+        traceback.print_exception(error.with_traceback(frames))
+        raise typer.Exit(1) from None

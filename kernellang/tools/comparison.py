@@ -1,0 +1,108 @@
+"""What `kl.compare` gives: a row for each target and result, and their form as text."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kernellang.errors import excerpt
+from kernellang.ir.memory import Shape
+from kernellang.tools.blame import Parting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mismatch:
+    """Where a result is wrong. `core`, `file` and `line` are of the instruction that wrote the worst element."""
+
+    count: int
+    ranges: str
+    index: Shape
+    got: float
+    expected: float
+    core: int | None = None
+    file: str | None = None
+    line: int | None = None
+    certain: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One result, or one changed argument, on one target. `problem` says why it could not be compared at all."""
+
+    target: str
+    name: str
+    description: str = ""
+    size: int = 0
+    max_error: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    mismatch: Mismatch | None = None
+    problem: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.mismatch is None and self.problem is None
+
+    def cells(self) -> list[str]:
+        numbers = ["" if number is None else f"{number:.3g}" for number in (self.max_error, self.rtol, self.atol)]
+        return [self.target, self.name, self.description, *numbers, "ok" if self.ok else "MISMATCH"]
+
+    def diagnosis(self) -> list[str]:
+        wrong = self.mismatch
+        if wrong is None:
+            return [f"{self.target}, {self.name}: {self.problem}"]
+        lines = [
+            f"{self.target}, {self.name}: {wrong.count} of {self.size} elements are wrong, within {wrong.ranges}",
+            f"  the worst is {list(wrong.index)}: got {wrong.got:.8g}, expected {wrong.expected:.8g}",
+        ]
+        if wrong.file is None:
+            return [*lines, "  no instruction wrote it"]
+        wrote = "wrote it" if wrong.certain else "was the last that can have written it, by a scatter,"
+        return [*lines, f"  core {wrong.core} {wrote} here", *excerpt(wrong.file, wrong.line)]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison:
+    """True if every row is ok. It prints as a table, followed by the place of each mismatch."""
+
+    title: str
+    rows: list[Row]
+    _find_parting: Callable[[], Parting | None]
+    _parting_is_cheap: bool
+
+    @property
+    def ok(self) -> bool:
+        return all(row.ok for row in self.rows)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def assert_ok(self) -> None:
+        """Raises an AssertionError, with the table, unless every row is ok."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def first_divergence(self) -> Parting | None:
+        """Where two targets disagree, the first instruction at which they part. It runs the kernel again."""
+        return self._parting
+
+    @functools.cached_property
+    def _parting(self) -> Parting | None:
+        return self._find_parting()
+
+    def __str__(self) -> str:
+        table = [["target", "result", "type", "max error", "rtol", "atol", ""], *(row.cells() for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [self.title, *("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)]
+        for row in self.rows:
+            if not row.ok:
+                lines += ["", *row.diagnosis()]
+        if not self._parting_is_cheap:
+            lines += ["", "The targets disagree: .first_divergence() finds the instruction at which they part."]
+        elif parting := self._parting:
+            lines += ["", str(parting), *excerpt(parting.file, parting.line)]
+        return "\n".join(lines)
+
+    __repr__ = __str__

@@ -1,0 +1,68 @@
+"""How far two results may differ by default, and which of their elements differ by more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from kernellang.ir import dtypes
+from kernellang.ir.dtypes import DType
+from kernellang.ir.ops import Copy, walk
+from kernellang.ir.program import Program
+from kernellang.runtime.arrays import Array
+
+# A few units in the last place for the narrow types; for float32, room for long sums in another order.
+_RELATIVE = {
+    dtypes.float32: 1e-4,
+    dtypes.tfloat32: 4e-3,
+    dtypes.float16: 4e-3,
+    dtypes.bfloat16: 2e-2,
+    dtypes.float8_e4m3: 0.13,
+    dtypes.float8_e4m3fn: 0.13,
+    dtypes.float8_e5m2: 0.26,
+}
+
+
+class Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+
+
+def rounded_types(program: Program) -> set[DType]:
+    """The types that the kernel rounds to on its way. One that it only loads and moves costs no accuracy."""
+    return {
+        view.dtype
+        for op in walk(program.schedule)
+        if not (type(op) is Copy and op.src.dtype is op.dst.dtype)
+        for view in op.writes()
+    }
+
+
+def choose(expected: Array, types: Iterable[DType | None], rtol: float | None, atol: float | None) -> Tolerance:
+    """`rtol` follows the coarsest of `types`, and `atol` is `rtol` times the size of a typical expected value."""
+    if rtol is None:
+        rtol = max((_RELATIVE[dtype] for dtype in types if dtype in _RELATIVE), default=0.0)
+    return Tolerance(rtol, rtol * _typical_size(expected) if atol is None else atol)
+
+
+def _typical_size(values: Array) -> float:
+    """The upper quartile of the magnitudes. Zeros are left out, and so is the largest, which is often a mask's fill."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    if not sizes.size:
+        return 0.0
+    below = sizes[sizes < sizes.max()]
+    return float(np.quantile(below if below.size else sizes, 0.75))
+
+
+def excess(got: Array, expected: Array, tolerance: Tolerance) -> tuple[Array, Array]:
+    """Each element's error, and where that is too much. A NaN or an infinity matches only its like."""
+    with np.errstate(invalid="ignore"):
+        alike = (got == expected) | (np.isnan(got) & np.isnan(expected))
+        errors = np.where(alike, 0, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf))
+        return errors, np.isinf(errors) | (errors > tolerance.atol + tolerance.rtol * np.abs(expected))
+
+
+def worst(errors: Array, wrong: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, errors, -1)), wrong.shape)))

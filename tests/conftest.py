@@ -1,0 +1,25 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import kernellang as kl
+
+pytest_plugins = ["pytester"]
+pytest.register_assert_rewrite("tests.tiles")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _default_target(monkeypatch):
+    monkeypatch.delenv("KERNELLANG_TARGET", raising=False)
+    monkeypatch.delenv("NEURON_PLATFORM_TARGET_OVERRIDE", raising=False)
+
+
+@pytest.fixture(params=["trn3", "jax"])
+def every_target(request):
+    """Runs the test once on each of the two executors."""
+    with kl.target(request.param):
+        yield request.param

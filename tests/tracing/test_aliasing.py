@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from tests.tiles import normal, on_tiles, refused, stored
+
+X = normal(8, 12)
+
+
+def placed(shape, dtype, partition=0, byte=0):
+    return nl.ndarray(shape, dtype, address=(partition, byte))
+
+
+def test_tiles_at_one_address_are_the_same_memory(every_target):
+    def body(x):
+        nisa.tensor_copy(placed((8, 12), nl.float32), x)
+        return placed((8, 4), nl.float32, byte=8), placed((8, 5), nl.uint8, byte=3)
+
+    floats, octets = on_tiles(body, X)
+    assert_array_equal(floats, X[:, 2:6])
+    assert_array_equal(octets, X.view(np.uint8)[:, 3:8])
+
+
+def test_reading_overwritten_data_gives_the_new_bytes_and_a_warning(every_target):
+    def body(x):
+        first, second = placed((8, 12), nl.float32), placed((8, 2), nl.float32, byte=16)
+        nisa.tensor_copy(first, x)
+        nisa.memset(second, 0.0)
+        return first
+
+    with pytest.warns(kl.KernelWarning, match="reads first, whose data was overwritten through second"):
+        assert_array_equal(on_tiles(body, X), np.where(np.isin(np.arange(12), (4, 5)), 0, X))
+
+
+@pytest.mark.filterwarnings("ignore::kernellang.KernelWarning")
+def test_the_next_pass_of_a_device_loop_sees_what_the_last_wrote_through_another_tile(every_target):
+    def body(x):
+        reader, writer = placed(x.shape, nl.float32), placed(x.shape, nl.float32)
+        nisa.tensor_copy(reader, x)
+        for _ in nl.dynamic_range(3):
+            nisa.tensor_scalar(writer, reader, nl.multiply, 2.0)
+        return writer
+
+    assert_array_equal(on_tiles(body, X), X * 8)
+
+
+@pytest.mark.parametrize(("address", "words"), [((0, 256 * 1024 - 40), "bytes"), ((124, 0), "partitions 124 to 131")])
+def test_a_tile_placed_out_of_range_is_refused(address, words):
+    with refused("out-of-bounds", words, at="nl.ndarray"):
+        kl.trace(lambda: placed((8, 12), nl.float32, *address))
+
+
+@st.composite
+def placements(draw):
+    dtype = draw(st.sampled_from([nl.uint8, nl.uint16, nl.uint32]))
+    rows, columns = draw(st.integers(1, 4)), draw(st.integers(1, 16 // dtype.itemsize))
+    address = draw(st.integers(0, 2)), draw(st.integers(0, 8 // dtype.itemsize)) * dtype.itemsize
+    return (rows, columns), dtype, address
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(placements(), min_size=2, max_size=4),
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3), st.integers(1, 3), st.booleans()), max_size=8),
+)
+def test_placed_tiles_behave_as_views_of_one_byte_array(tiles, steps):
+    start = np.arange(6 * 24, dtype=np.uint8).reshape(6, 24)
+    memory, expected = start.copy(), []
+    arrays = [
+        np.ndarray(shape, dtype.numpy, memory, 24 * row + byte, (24, dtype.itemsize))
+        for shape, dtype, (row, byte) in tiles
+    ]
+    plan = [
+        (which % len(tiles), slice(first % tiles[which % len(tiles)][0][1], None, step), reads)
+        for which, first, step, reads in steps
+    ] + [(which, slice(None), True) for which in range(len(tiles))]
+    for number, (which, columns, reads) in enumerate(plan):
+        if reads:
+            expected.append(arrays[which][:, columns].copy())
+        else:
+            arrays[which][:, columns] = 200 + number
+
+    def kernel(contents):
+        nisa.dma_copy(placed((6, 24), nl.uint8), contents)
+        views, results = [placed(shape, dtype, *address) for shape, dtype, address in tiles], []
+        for number, (which, columns, reads) in enumerate(plan):
+            view = views[which][:, columns]
+            if reads:
+                results.append(stored(view))
+            else:
+                nisa.dma_copy(view, nl.full(view.shape, 200 + number, view.dtype))
+        return results
+
+    with kl.options(checks={"overwritten-tile": "off"}):
+        for result, wanted in zip(kl.jit(kernel)(start), expected, strict=True):
+            assert_array_equal(result, wanted)
