@@ -1,0 +1,94 @@
+"""Turns a view into a pattern over its variable's array, and arranges tiles between the two."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kernellang.ir.memory import Shape
+from lowering.jax.derivatives import spread
+from lowering.jax.patterns import Axis, Box, Pattern, Runs, find_box, merged
+from lowering.jax.tables import Run
+from lowering.passes.repeats import Integers
+
+
+@dataclass(frozen=True)
+class Address:
+    """`shape` is the view's, with size 1 where it only repeats. The pattern has its axes in `order`, some `flipped`."""
+
+    pattern: Pattern
+    where: tuple[Any, ...]
+    shape: Shape
+    order: Shape
+    flipped: Shape = ()
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.pattern, Box) and self.pattern.grid == self.pattern.shape
+
+    def to_view(self, tile: Array) -> Array:
+        tile = lax.reshape(tile, tuple(self.shape[axis] for axis in self.order))
+        tile = lax.transpose(tile, tuple(self.order.index(axis) for axis in range(len(self.order))))
+        return lax.rev(tile, self.flipped) if self.flipped else tile
+
+    def to_pattern(self, tile: Array) -> Array:
+        tile = spread(tile, self.shape)
+        tile = lax.rev(tile, self.flipped) if self.flipped else tile
+        return lax.reshape(lax.transpose(tile, self.order), self.pattern.shape)
+
+
+def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, run: Run) -> Address:
+    shape = tuple(size if stride else 1 for size, stride in axes)
+    moving = [axis for axis, size in enumerate(shape) if size > 1]
+    flipped = tuple(axis for axis in moving if axes[axis][1] < 0)
+    offsets = offsets + sum((shape[axis] - 1) * axes[axis][1] for axis in flipped)
+    falling = sorted(moving, key=lambda axis: -abs(axes[axis][1]))
+    turns = iter(falling)
+    order = tuple(next(turns) if axis in moving else axis for axis in range(len(axes)))
+    forward = merged([(shape[axis], abs(axes[axis][1])) for axis in falling])
+    if found := find_box(forward, offsets, array_shape):
+        return Address(found[0], tuple(map(run.integer, found[1])), shape, order, flipped)
+    length = forward.pop()[0] if forward and forward[-1][1] == 1 else 1
+    starts = _starts(forward, run.integer(offsets)).reshape(-1, 1)
+    return Address(Runs((len(starts), length)), (starts,), shape, order, flipped)
+
+
+def indexed(axes: list[Axis], offset: Any, indices: Array, scale: int, valid: Array, size: int, write: bool) -> Address:
+    """`indices` and `valid` have size 1 on the axes along which they do not vary. `size` is the array's."""
+    shape = tuple(count if stride or indices.shape[axis] > 1 else 1 for axis, (count, stride) in enumerate(axes))
+    axes = [(count, stride) for count, (_, stride) in zip(shape, axes, strict=True)]
+    may_collide = write and indices.size > 1
+    outer, length = len(axes), 1
+    while outer and indices.shape[outer - 1] == 1 and (shape[outer - 1] == 1 or axes[outer - 1][1] == length):
+        longer = length * shape[outer - 1]
+        spacing = math.gcd(scale, *(stride for count, stride in axes[: outer - 1] if count > 1))
+        if may_collide and 0 < spacing < longer:
+            break  # runs could overlap in part, and only whole runs can be ranked
+        outer, length = outer - 1, longer
+    varying = indices.shape[:outer]
+    starts = _starts(axes[:outer], offset) + indices.reshape(varying) * np.int32(scale)
+    starts = jnp.where(valid.reshape(varying), starts, np.int32(size)).ravel()
+    if may_collide:
+        starts = _last_of_each(starts, size)
+    return Address(Runs((len(starts), length)), (starts.reshape(-1, 1),), shape, tuple(range(len(axes))))
+
+
+def _starts(axes: list[Axis], offset: Any) -> Array:
+    shape = tuple(size for size, _ in axes)
+    starts = lax.full(shape, offset, np.int32)
+    for axis, (size, stride) in enumerate(axes):
+        if size > 1 and stride:
+            starts += lax.broadcasted_iota(np.int32, shape, axis) * np.int32(stride)
+    return starts
+
+
+def _last_of_each(starts: Array, nowhere: int) -> Array:
+    """Drops all but the last write to an address. XLA promises no order, and the others must get no gradient."""
+    ordered, origins = lax.sort((starts, lax.iota(np.int32, len(starts))), num_keys=1, is_stable=True)
+    overwritten = jnp.append(ordered[:-1] == ordered[1:], False)
+    return starts.at[origins].set(jnp.where(overwritten, np.int32(nowhere), ordered), unique_indices=True)

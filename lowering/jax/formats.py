@@ -1,0 +1,98 @@
+"""Element types in JAX.
+
+XLA on a CPU moves narrow floats by way of float32, which changes NaN payloads and converts whole arrays to reach one
+tile. So only float32 is held as a float. Every other type is held as unsigned integers of its size, and a narrow
+float's tangent travels beside its bits in a float32 *shadow*, whose own value is never used.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kernellang.ir.dtypes import UNSIGNED, DType, bfloat16, float32, tfloat32
+from kernellang.runtime.machine import UNWRITTEN_INTEGER
+from lowering.jax.derivatives import with_tangent_of
+
+FLOAT32 = np.dtype(np.float32)
+_TFLOAT32_DROPPED_BITS = 13
+
+
+class Held(NamedTuple):
+    """Elements as they are held. A narrow float's `data` is float32 where the target is not precise."""
+
+    data: Array
+    shadow: Array | None = None
+
+
+def carrier(dtype: DType) -> np.dtype[Any]:
+    """The type that holds a type exactly."""
+    return FLOAT32 if dtype.numpy == FLOAT32 else UNSIGNED[dtype.itemsize].numpy
+
+
+def as_type(array: Array, dtype: np.dtype[Any] | type) -> Array:
+    """The same bits. Between types of different sizes, the narrower has one more axis, the last."""
+    return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
+
+
+def unwritten(dtype: DType) -> np.ndarray[Any, Any]:
+    """One element that nothing wrote, of `carrier(dtype)`."""
+    return np.array(np.nan if dtype.kind == "float" else UNWRITTEN_INTEGER).astype(dtype.numpy).view(carrier(dtype))
+
+
+def from_user(array: Array, dtype: DType) -> Array:
+    return array.astype(np.uint8) if dtype.kind == "bool" else as_type(array, carrier(dtype))
+
+
+def to_user(held: Held, dtype: DType) -> Array:
+    if dtype.kind == "bool":
+        return held.data != 0
+    array = as_type(held.data, dtype.numpy)
+    return array if held.shadow is None else with_tangent_of(array, held.shadow.astype(array.dtype))
+
+
+def widen(held: Held, dtype: DType) -> Array:
+    data = held.data
+    if data.dtype == FLOAT32:
+        wide = data
+    elif dtype is bfloat16:
+        wide = as_type(lax.shift_left(lax.convert_element_type(data, np.uint32), np.uint32(16)), FLOAT32)
+    else:
+        wide = lax.convert_element_type(to_user(Held(data), dtype), FLOAT32)
+    return wide if held.shadow is None else with_tangent_of(wide, held.shadow)
+
+
+def narrow(wide: Array, dtype: DType) -> Array:
+    """The nearest values of that type, in its carrier. Only float32 and tfloat32 keep a tangent."""
+    if dtype is float32:
+        return wide
+    if dtype is tfloat32:
+        return with_tangent_of(_round_to_tfloat32(wide), wide)
+    if dtype.kind == "bool":
+        # XLA compares subnormals as zero.
+        return ((as_type(wide, np.uint32) << np.uint32(1)) != 0).astype(np.uint8)
+    if dtype.kind == "int":
+        # XLA's conversion saturates and takes NaN to 0.
+        wide = lax.round(lax.stop_gradient(wide), lax.RoundingMethod.TO_NEAREST_EVEN)
+    return as_type(lax.convert_element_type(wide, dtype.numpy), carrier(dtype))
+
+
+def _round_to_tfloat32(wide: Array) -> Array:
+    bits, dropped = as_type(wide, np.uint32), np.uint32(_TFLOAT32_DROPPED_BITS)
+    below_half = np.uint32((1 << _TFLOAT32_DROPPED_BITS - 1) - 1)
+    rounded = (bits + below_half + (bits >> dropped & np.uint32(1))) >> dropped << dropped
+    return as_type(jnp.where(jnp.isnan(wide), bits, rounded), FLOAT32)
+
+
+def extend(data: Array, compute: DType) -> Array:
+    """Integer bits, extended with zeros, in a 32-bit type."""
+    return as_type(lax.convert_element_type(data, np.uint32), compute.numpy)
+
+
+def truncate(words: Array, dtype: DType) -> Array:
+    if dtype.kind == "bool":
+        return (words != 0).astype(np.uint8)
+    return lax.convert_element_type(as_type(words, np.uint32), carrier(dtype))

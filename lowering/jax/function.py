@@ -1,0 +1,72 @@
+"""A program as a pure JAX function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kernellang.errors import KernelError
+from kernellang.ir import ops
+from kernellang.ir.memory import Buffer
+from kernellang.ir.program import Program
+from kernellang.runtime.options import Options
+from lowering.jax import formats
+from lowering.jax.formats import FLOAT32, Held
+from lowering.jax.host import Host, Status
+from lowering.jax.loops import lower_body
+from lowering.jax.memory import Memory
+from lowering.jax.operations import Frame
+from lowering.jax.reinterpretation import lost_derivative, reinterprets
+from lowering.jax.tables import Run
+from lowering.passes.reroll import Step, reroll, walk
+
+
+class Lowered:
+    """Comes in two forms that give the same values: a plain one, and one that JAX can differentiate."""
+
+    def __init__(self, program: Program, precise: bool, options: Options) -> None:
+        self._program, self._precise, self._max_trips = program, precise, options.max_trips
+        self._rolled = reroll(program)
+        self.host = Host(self._rolled, options)
+
+    def __call__(self, *arguments: Array, differentiable: bool) -> tuple[list[Array], Status | None]:
+        memory, tenancies = Memory(self._precise, differentiable, {}), self._rolled.tenancies
+        for buffer, argument in zip(self._program.arguments, arguments, strict=True):
+            follows = differentiable and buffer.dtype.kind == "float"
+            if follows and self._reinterprets:
+                argument = self._guarded(buffer, argument)
+            data = formats.from_user(argument, buffer.dtype)
+            shadow = argument.astype(FLOAT32) if follows and data.dtype != FLOAT32 else None
+            memory.set(tenancies[buffer].variable, Held(data, shadow))
+        for variable in dict.fromkeys(each.variable for buffer, each in tenancies.items() if buffer.data is not None):
+            slots = [np.asarray(each.buffer.data) for each in sorted(variable.tenants, key=lambda each: each.slot)]
+            memory.set(variable, Held(jnp.asarray(np.stack(slots).view(formats.carrier(variable.like.dtype)))))
+        frame = Frame(memory, self.host, self.host.start(), Run())
+        lower_body(frame, self._rolled.body, self._max_trips)
+        outputs = [formats.to_user(memory.get(tenancies[each].variable), each.dtype) for each in self._program.outputs]
+        return outputs, frame.status if self.host.is_needed else None
+
+    @functools.cached_property
+    def _reinterprets(self) -> bool:
+        firsts = (node.runs[0] for node in walk(self._rolled.body) if isinstance(node, Step))
+        return any(type(op) is ops.Copy and (reinterprets(op.src) or reinterprets(op.dst)) for op in firsts)
+
+    def _guarded(self, buffer: Buffer, argument: Array) -> Array:
+        """The argument, which refuses a tangent that would be lost, at whichever order of derivative it comes."""
+
+        @jax.custom_jvp
+        def guard(value: Array) -> Array:
+            return value
+
+        @guard.defjvp
+        def _(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+            if finding := lost_derivative(self._program, buffer):
+                raise KernelError(finding)
+            return guard(primals[0]), tangents[0]
+
+        return guard(argument)

@@ -1,0 +1,128 @@
+"""What a run tells the host: its prints, as they happen, and its faults, when it is over."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import io_callback
+
+from kernellang.errors import Finding, KernelError
+from kernellang.ir import faults, ops
+from kernellang.ir.dtypes import uint32
+from kernellang.runtime.options import Options
+from lowering.jax.memory import Indices
+from lowering.jax.tables import Run
+from lowering.passes.reroll import DeviceLoop, Rolled, Step, walk
+
+MAX_WARNINGS = 100
+_NO_FAULT = -1
+_DIVERGED, _TOO_LONG = range(2)
+
+
+class Status(NamedTuple):
+    """A fault is the number of its operation and a value. After the `fatal` one, no loop goes on and nothing prints.
+
+    The first `warned` rows of `warnings` are faults too. Each print takes `printed` from the last, which orders them.
+    """
+
+    fatal: Array
+    warnings: Array
+    warned: Array
+    printed: Array
+
+    @property
+    def running(self) -> Array:
+        return self.fatal[..., 0] == _NO_FAULT
+
+
+class Host:
+    """Numbers the operations of a program that can fault. `status` is None for a program with nothing to tell."""
+
+    def __init__(self, rolled: Rolled, options: Options) -> None:
+        self._options = options
+        self._index_level = options.level("out-of-bounds") or "error"
+        self._fallible: list[Any] = []
+        self._first_numbers: dict[Step | DeviceLoop, int] = {}
+        self.prints = False
+        for node in walk(rolled.body):
+            if isinstance(node, Step | DeviceLoop):
+                self.prints |= type(node.runs[0]) is ops.Print
+                if self._can_fault(node.runs[0]):
+                    self._first_numbers[node] = len(self._fallible)
+                    self._fallible += node.runs
+        self.is_needed = self.prints or bool(self._fallible)
+
+    def _can_fault(self, op: ops.Op) -> bool:
+        if type(op) is ops.Copy:
+            index = op.src.index or op.dst.index
+            return index is not None and not index.skip and self._index_level != "off"
+        return type(op) is ops.Loop and op.trips is None
+
+    def start(self) -> Status:
+        rows = MAX_WARNINGS + 1 if self._index_level == "warn" else 0
+        zero = jnp.zeros((), np.int32)
+        return Status(jnp.full(2, _NO_FAULT, np.int32), jnp.zeros((rows, 2), np.int32), zero, zero)
+
+    def check_indices(self, status: Status, step: Step, run: Run, indices: Indices) -> Status:
+        if step not in self._first_numbers:
+            return status
+        first = jnp.argmin(indices.valid.ravel())
+        fault, happened = self._fault(step, run, indices.values.ravel()[first]), ~indices.valid.all() & status.running
+        if self._index_level == "error":
+            return status._replace(fatal=jnp.where(happened, fault, status.fatal))
+        return status._replace(
+            warnings=lax.dynamic_update_index_in_dim(status.warnings, fault, status.warned, 0),
+            warned=jnp.minimum(status.warned + happened.astype(np.int32), MAX_WARNINGS),
+        )
+
+    def check_loop(self, status: Status, loop: DeviceLoop, run: Run, going: Array) -> Status:
+        """`going` has each core's condition after the last pass."""
+        fault = self._fault(loop, run, jnp.where(going.all(), np.int32(_TOO_LONG), np.int32(_DIVERGED)))
+        return status._replace(fatal=jnp.where(going.any() & status.running, fault, status.fatal))
+
+    def _fault(self, node: Step | DeviceLoop, run: Run, value: Array) -> Array:
+        return jnp.stack([run.number + np.int32(self._first_numbers[node]), value])
+
+    def print(self, status: Status, step: Step, run: Run, values: Sequence[Array]) -> Status:
+        def hand_over(printed: Any, running: Any, number: Any, *arrays: Any) -> Any:
+            if np.asarray(running):
+                step.runs[int(np.asarray(number))].sink([np.array(array) for array in arrays])
+            return np.asarray(printed)
+
+        result = jax.ShapeDtypeStruct((), np.int32)
+        printed = io_callback(hand_over, result, status.printed, status.running, run.number, *values)
+        return status._replace(printed=printed)
+
+    def report(self, status: Status) -> None:
+        """Raises or warns: at once if the run is over, else from within the compiled computation."""
+        if not self._fallible:
+            return
+        if not any(isinstance(each, jax.core.Tracer) for each in status):
+            self._report_now(status)
+            return
+        troubled = ~status.running.all() | status.warned.any()
+        lax.cond(troubled, lambda: jax.debug.callback(self._report_now, status), lambda: None)
+
+    def _report_now(self, status: Status) -> None:
+        fatal, warnings, warned = map(np.asarray, status[:3])
+        for example in np.ndindex(warned.shape):
+            for number, value in warnings[example][: warned[example]].tolist():
+                self._options.report(self._finding(number, value))
+            number, value = fatal[example].tolist()
+            if number != _NO_FAULT:
+                raise KernelError(self._finding(number, value))
+
+    def _finding(self, number: int, value: int) -> Finding:
+        op = self._fallible[number]
+        if type(op) is ops.Loop:
+            if value == _DIVERGED:
+                return faults.cores_diverge(op.instruction)
+            return faults.too_many_trips(op.instruction, self._options.max_trips)
+        view = op.src if op.src.index else op.dst
+        unsigned = view.index.values.dtype is uint32
+        return faults.index_out_of_range(op.instruction, view, value % (1 << 32) if unsigned else value)

@@ -1,0 +1,158 @@
+"""A re-rolled body in JAX: its steps in order, and its loops as scans or while loops.
+
+Reverse mode needs a bound on every loop. So where the function is to be differentiated, a loop whose length varies
+is a scan over the most passes that it can make, with each pass under a `cond`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lowering.jax.formats import Held
+from lowering.jax.host import Status
+from lowering.jax.operations import Frame, lower_step
+from lowering.jax.tables import Run
+from lowering.passes.reroll import DeviceLoop, Nest, Node, Repeat, Step
+from lowering.passes.variables import Variable
+
+_LONGEST_STRETCH = 64
+
+
+class _Carry(NamedTuple):
+    """`sliced` are arrays that are only read. They go round the loop so that their cotangents are added in place."""
+
+    passes: Array
+    written: list[Held]
+    sliced: list[Held]
+    status: Status | None
+
+
+def lower_body(frame: Frame, body: Sequence[Node], max_trips: int) -> None:
+    for node in body:
+        if isinstance(node, Step):
+            lower_step(frame, node)
+            continue
+        loop = _Loop(frame, node, max_trips)
+        loop.leave(loop.repeat(node) if isinstance(node, Repeat) else loop.device_loop(node))
+
+
+class _Loop:
+    def __init__(self, frame: Frame, nest: Nest, max_trips: int) -> None:
+        memory = frame.memory
+        self._frame, self._nest, self._max_trips = frame, nest, max_trips
+        self._sliced: list[Variable] = [
+            variable for variable in nest.sliced if memory.differentiable and variable.like.dtype.kind == "float"
+        ]
+        self._start = _Carry(
+            jnp.zeros((), np.int32),
+            [memory.contents(variable) for variable in nest.carried],
+            [memory.contents(variable) for variable in self._sliced],
+            frame.status if frame.host.is_needed else None,
+        )
+        for variable in nest.written:
+            memory.arrays.pop(variable, None)
+
+    def leave(self, carry: _Carry) -> None:
+        self._unpack(self._frame, carry)
+
+    def _unpack(self, frame: Frame, carry: _Carry) -> None:
+        frame.memory.arrays.update(zip(self._nest.carried, carry.written, strict=True))
+        frame.memory.arrays.update(zip(self._sliced, carry.sliced, strict=False))
+        frame.status = carry.status or frame.status
+
+    def _inside(self, carry: _Carry, number: Any) -> Frame:
+        outer = self._frame
+        memory = dataclasses.replace(outer.memory, arrays=dict(outer.memory.arrays), looping=set(self._nest.written))
+        frame = Frame(memory, outer.host, outer.status, Run(number))
+        self._unpack(frame, carry)
+        return frame
+
+    def _one_pass(self, carry: _Carry, number: Any) -> _Carry:
+        frame = self._inside(carry, number)
+        lower_body(frame, self._nest.body, self._max_trips)
+        return _Carry(
+            lax.add(carry.passes, np.int32(1)),
+            [frame.memory.contents(variable) for variable in self._nest.carried],
+            [frame.memory.contents(variable) for variable in self._sliced],
+            carry.status and frame.status,
+        )
+
+    def repeat(self, node: Repeat) -> _Carry:
+        run, counts = self._frame.run, node.counts
+        first, count = run.integer(np.cumsum(counts) - counts), run.integer(counts)
+
+        def advance(carry: _Carry) -> _Carry:
+            return self._one_pass(carry, lax.add(carry.passes, first))
+
+        def goes_on(carry: _Carry) -> Array:
+            return lax.lt(carry.passes, count)
+
+        if not np.ptp(counts):
+            return _times(int(count), advance, self._start)
+        if self._frame.memory.differentiable:
+            return _times(int(counts.max()), _only_while(goes_on, advance), self._start)
+        return lax.while_loop(goes_on, advance, self._start)
+
+    def device_loop(self, node: DeviceLoop) -> _Carry:
+        run, trips = self._frame.run, node.runs[0].trips
+        advance = functools.partial(self._one_pass, number=run.number)
+        if trips is not None:
+            return _times(trips, advance, self._start)
+
+        def conditions(carry: _Carry) -> Array:
+            frame = self._inside(carry, run.number)
+            return jnp.stack([frame.memory.read(place, frame.run).data.reshape(()) != 0 for place in node.conditions])
+
+        limit = min(self._max_trips, np.iinfo(np.int32).max)
+
+        def goes_on(carry: _Carry) -> Array:
+            assert carry.status is not None
+            return conditions(carry).all() & (carry.passes < limit) & carry.status.running
+
+        if self._frame.memory.differentiable:
+            carry = self._in_stretches(goes_on, advance, limit)
+        else:
+            carry = lax.while_loop(goes_on, advance, self._start)
+        assert carry.status is not None
+        return carry._replace(status=self._frame.host.check_loop(carry.status, node, run, conditions(carry)))
+
+    def _in_stretches(self, goes_on: Callable[[_Carry], Array], advance: _Advance, limit: int) -> _Carry:
+        """At least `limit` passes, as scans within scans, of which reverse mode keeps only one of each level.
+
+        One scan over 100,000 passes would keep room for the intermediate values of them all. Three levels of 47 skip
+        what comes after the last pass in whole stretches, and compute each stretch again on the way back.
+        """
+        levels = max(1, math.ceil(math.log(limit, _LONGEST_STRETCH)))
+        length = next(length for length in range(1, _LONGEST_STRETCH + 2) if length**levels >= limit)
+
+        def shortest(carry: _Carry) -> _Carry:
+            # A checkpoint would keep a copy of everything that it is handed, so the sliced arrays start afresh here.
+            carry = carry._replace(sliced=self._start.sliced)
+            return _times(length, _only_while(goes_on, advance), carry)._replace(sliced=[])
+
+        stretch: _Advance = shortest
+        for _ in range(levels - 1):
+            stretch = functools.partial(
+                _times, length, jax.checkpoint(_only_while(goes_on, stretch), prevent_cse=False)
+            )
+        return jax.checkpoint(stretch, prevent_cse=False)(self._start._replace(sliced=[]))  # type: ignore[no-any-return]
+
+
+_Advance = Callable[[_Carry], _Carry]
+
+
+def _times(count: int, advance: _Advance, start: _Carry) -> _Carry:
+    return lax.scan(lambda carry, _: (advance(carry), None), start, length=count)[0]
+
+
+def _only_while(goes_on: Callable[[_Carry], Array], advance: _Advance) -> _Advance:
+    return lambda carry: lax.cond(goes_on(carry), advance, lambda same: same, carry)

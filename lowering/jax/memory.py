@@ -1,0 +1,162 @@
+"""The variables' arrays at one point of the lowered function, and reading and writing places in them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kernellang.ir.dtypes import UNSIGNED, DType, int32
+from kernellang.ir.memory import Shape
+from lowering.jax import addressing, formats, moves
+from lowering.jax.addressing import Address
+from lowering.jax.derivatives import spread, with_tangent_of
+from lowering.jax.formats import FLOAT32, Held, as_type
+from lowering.jax.tables import Run
+from lowering.passes.reroll import Place
+from lowering.passes.variables import Variable
+
+
+@dataclass(frozen=True)
+class Indices:
+    """A place's run-time indices as int32, and which are in range; both have size 1 where they only repeat."""
+
+    values: Array
+    valid: Array
+
+
+@dataclass
+class Memory:
+    """A variable that has no entry in `arrays` is unwritten. `looping` are those that the innermost loop writes.
+
+    A variable that is viewed as other types is held as unsigned integers of the narrowest of them, its *units*.
+    """
+
+    precise: bool
+    differentiable: bool
+    arrays: dict[Variable, Held]
+    looping: Collection[Variable] = ()
+
+    def keeps_wide(self, variable: Variable) -> bool:
+        """Whether its narrow floats are spared rounding."""
+        like = variable.like
+        return not self.precise and like.dtype.kind == "float" and not like.punned and not variable.external
+
+    def contents(self, variable: Variable) -> Held:
+        if variable not in self.arrays:
+            like = variable.like
+            self.set(variable, spread_all(self.unwritten(variable), (variable.slots, *like.shape)))
+        return self.arrays[variable]
+
+    def unwritten(self, variable: Variable) -> Held:
+        """One element, of the buffer's rank."""
+        like = variable.like
+        element = np.float32(np.nan) if self.keeps_wide(variable) else formats.unwritten(like.dtype)
+        return Held(lax.full((1,) * len(like.shape), element))
+
+    def set(self, variable: Variable, held: Held) -> None:
+        """Replaces all of the variable by elements of its own type."""
+        data, shadow = self._to_units(variable, variable.like.dtype, held)
+        shape = _array_shape(variable)
+        self.arrays[variable] = Held(lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape))
+
+    def get(self, variable: Variable) -> Held:
+        """The only slot of a variable."""
+        like = variable.like
+        shape = (*like.shape, like.dtype.itemsize // like.grain) if like.punned else like.shape
+        data, shadow = self.contents(variable)
+        units = Held(lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape))
+        return self._from_units(variable, like.dtype, units)
+
+    def indices(self, place: Place, run: Run) -> Indices | None:
+        index = place.view.index
+        if index is None or place.index is None:
+            return None
+        values = formats.to_user(self.read(place.index, run), index.values.dtype)
+        values = as_type(values, np.int32) if values.dtype.itemsize == int32.itemsize else values.astype(np.int32)
+        return Indices(values, (values >= 0) & (values < np.int32(index.limit)))
+
+    def read(self, place: Place, run: Run, indices: Indices | None = None) -> Held:
+        """The view's elements, with size 1 on the axes along which it only repeats."""
+        variable, address = place.variable, _address(place, run, indices, write=False)
+        arrays, tiles = [], []
+        for array in self.contents(variable):
+            if array is None:
+                tile = None
+            elif address.is_whole:
+                tile = address.to_view(array)
+            else:
+                early = variable in self.looping
+                array, tile = moves.load(array, address.pattern, address.where, self._is_linear(array), early)
+                tile = address.to_view(tile)
+            arrays.append(array)
+            tiles.append(tile)
+        self.arrays[variable] = Held._make(arrays)
+        return self._from_units(variable, place.view.dtype, Held._make(tiles))
+
+    def write(self, place: Place, run: Run, held: Held, indices: Indices | None = None) -> None:
+        """`held` has the view's type and rank, and its axes of size 1 broadcast."""
+        variable, address = place.variable, _address(place, run, indices, write=True)
+        arrays: list[Array | None] = []
+        for plane, tile in enumerate(self._to_units(variable, place.view.dtype, held)):
+            if tile is None:
+                arrays.append(None)
+            elif address.is_whole:
+                arrays.append(lax.reshape(address.to_pattern(tile), _array_shape(variable)))
+            else:
+                array: Any = self.contents(variable)[plane]
+                tile = address.to_pattern(tile)
+                arrays.append(moves.store(array, address.pattern, address.where, tile, self._is_linear(array)))
+        self.arrays[variable] = Held._make(arrays)
+
+    def _is_linear(self, array: Array) -> bool:
+        return self.differentiable and array.dtype == FLOAT32
+
+    def _to_units(self, variable: Variable, dtype: DType, held: Held) -> Held:
+        like, (data, shadow) = variable.like, held
+        if like.punned:
+            shadow = None if dtype is not like.dtype else data if data.dtype == FLOAT32 else shadow
+            data = as_type(data, UNSIGNED[like.grain].numpy).reshape(*data.shape, dtype.itemsize // like.grain)
+            shadow = None if shadow is None else spread(shadow[..., None], data.shape)
+        if not self.differentiable or like.dtype.kind != "float" or data.dtype == FLOAT32:
+            return Held(data)
+        return Held(data, lax.full(data.shape, 0, FLOAT32) if shadow is None else shadow)
+
+    def _from_units(self, variable: Variable, dtype: DType, held: Held) -> Held:
+        like, (data, shadow) = variable.like, held
+        if not like.punned:
+            return held
+        data = as_type(data[..., 0] if data.shape[-1] == 1 else data, formats.carrier(dtype))
+        if shadow is None or dtype is not like.dtype:
+            return Held(data)
+        return Held(with_tangent_of(data, shadow[..., 0])) if data.dtype == FLOAT32 else Held(data, shadow[..., 0])
+
+
+def spread_all(held: Held, shape: Shape) -> Held:
+    return Held._make(None if plane is None else jnp.broadcast_to(plane, shape) for plane in held)
+
+
+def _array_shape(variable: Variable) -> Shape:
+    like = variable.like
+    *outer, last = (variable.slots, *like.shape)
+    sizes = (*outer, last * like.dtype.itemsize // like.grain)
+    return tuple(size for size in sizes if size != 1) or (1,)
+
+
+def _address(place: Place, run: Run, indices: Indices | None, write: bool) -> Address:
+    view, like, shape = place.view, place.variable.like, _array_shape(place.variable)
+    span = view.dtype.itemsize // like.grain
+    axes = [(size, stride * span) for size, stride in zip(view.shape, view.strides, strict=True)]
+    offsets = place.slots * (like.nbytes // like.grain) + place.offsets * span
+    if like.punned:
+        axes.append((span, 1))
+    if indices is None or view.index is None:
+        return addressing.strided(axes, offsets, shape, run)
+    values, valid = (each[..., None] if like.punned else each for each in (indices.values, indices.valid))
+    scale = view.index.scale * span
+    return addressing.indexed(axes, run.integer(offsets), values, scale, valid, math.prod(shape), write)

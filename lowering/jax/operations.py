@@ -1,0 +1,159 @@
+"""The core operations in JAX: each reads its places, computes, and writes its destination."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kernellang.ir import ops
+from kernellang.ir.dtypes import DType, float32, int32, uint32
+from kernellang.ir.memory import View
+from lowering.jax import formats, rows, scalars
+from lowering.jax.derivatives import matmul, spread
+from lowering.jax.formats import FLOAT32, Held
+from lowering.jax.host import Host, Status
+from lowering.jax.memory import Memory
+from lowering.jax.tables import Run
+from lowering.passes.reroll import Place, Step
+from lowering.passes.variables import Forget
+
+
+@dataclass
+class Frame:
+    """The state in which one run of a body is lowered."""
+
+    memory: Memory
+    host: Host
+    status: Status
+    run: Run
+
+    def load(self, place: Place, compute: DType = float32) -> Array:
+        """The place in the type `compute`, with size 1 on the axes along which it only repeats."""
+        held = self.memory.read(place, self.run)
+        return formats.widen(held, place.view.dtype) if compute is float32 else formats.extend(held.data, compute)
+
+    def load_in_full(self, place: Place, compute: DType = float32) -> Array:
+        return spread(self.load(place, compute), place.view.shape)
+
+    def narrowed(self, place: Place, values: Array) -> Held:
+        """The result of arithmetic as the place holds it."""
+        dtype = place.view.dtype
+        if values.dtype != FLOAT32:
+            return Held(formats.truncate(values, dtype))
+        if self.memory.keeps_wide(place.variable):
+            return Held(values)
+        data = formats.narrow(values, dtype)
+        return Held(
+            data, values if self.memory.differentiable and dtype.kind == "float" and data.dtype != FLOAT32 else None
+        )
+
+    def store(self, place: Place, values: Array) -> None:
+        self.memory.write(place, self.run, self.narrowed(place, values))
+
+
+def lower_step(frame: Frame, step: Step) -> None:
+    op = step.runs[0]
+    if step.dst is None:
+        _print(frame, step)
+    elif type(op) is ops.Copy:
+        _copy(frame, step, step.dst, step.sources[0])
+    elif type(op) is Forget:
+        frame.memory.write(step.dst, frame.run, frame.memory.unwritten(step.dst.variable))
+    else:
+        frame.store(step.dst, _ARITHMETIC[type(op)](frame, step, op))
+
+
+def _copy(frame: Frame, step: Step, dst: Place, src: Place) -> None:
+    memory, run = frame.memory, frame.run
+    gathered, scattered = memory.indices(src, run), memory.indices(dst, run)
+    if indices := gathered or scattered:
+        frame.status = frame.host.check_indices(frame.status, step, run, indices)
+    held = memory.read(src, run, gathered)
+    if dst.view.dtype is not src.view.dtype or memory.keeps_wide(dst.variable) != memory.keeps_wide(src.variable):
+        held = frame.narrowed(dst, formats.widen(held, src.view.dtype))
+    if gathered:
+        before = memory.read(dst, run)
+        data, shadow = jnp.where(gathered.valid, held.data, before.data), None
+        if before.shadow is not None:
+            shadow = jnp.where(gathered.valid, np.float32(0) if held.shadow is None else held.shadow, before.shadow)
+        held = Held(data, shadow)
+    memory.write(dst, run, held, scattered)
+
+
+def _map(frame: Frame, step: Step, op: ops.Map) -> Array:
+    places, ones = iter(step.sources), (1,) * op.dst.ndim
+    operands = []
+    for position, operand in enumerate(op.operands):
+        if isinstance(operand, View):
+            operands.append(frame.load(next(places), op.compute))
+            continue
+        given = [each.operands[position] for each in step.runs]
+        if isinstance(operand, ops.Iota):
+            offset = frame.run.integer(scalars.numbers([each.offset for each in given], int32))
+            operands.append(_iota(op.dst.shape, operand.strides, offset).astype(op.compute.numpy))
+        elif op.compute is float32:
+            operands.append(lax.reshape(frame.run.real(scalars.numbers(given, float32)), ones))
+        else:
+            number = lax.full(ones, frame.run.integer(scalars.numbers(given, int32)), np.int32)
+            operands.append(formats.as_type(number, op.compute.numpy))
+    return scalars.evaluate(op.expr, operands, op.compute, len(ones))
+
+
+def _iota(shape: tuple[int, ...], strides: tuple[int, ...], offset: Any) -> Array:
+    values = lax.full((1,) * len(shape), offset, np.int32)
+    for axis, stride in enumerate(scalars.numbers(strides, int32)):
+        if stride:
+            along = tuple(size if other == axis else 1 for other, size in enumerate(shape))
+            values = lax.add(values, lax.mul(lax.broadcasted_iota(np.int32, along, axis), stride))
+    return values
+
+
+def _reduce(frame: Frame, step: Step, op: ops.Reduce) -> Array:
+    values = frame.load_in_full(step.sources[0], op.compute)
+    axes = tuple(axis for axis, size in enumerate(op.dst.shape) if size != values.shape[axis])
+    return rows.reduce(op.function, values, axes, frame.memory.differentiable) if axes else values
+
+
+def _scan(frame: Frame, step: Step, op: ops.Scan) -> Array:
+    first, second, initial = map(frame.load_in_full, step.sources)
+    return rows.scan(op, first, second, initial)
+
+
+def _matmul(frame: Frame, step: Step, op: ops.Matmul) -> Array:
+    assert step.dst is not None
+    stationary, moving = map(frame.load_in_full, step.sources)
+    product = matmul(stationary, moving, over=(0, 0))
+    accumulates = np.array([each.accumulate for each in step.runs])
+    if not accumulates.any():
+        return product
+    total = lax.add(frame.load(step.dst), product)
+    return total if accumulates.all() else lax.select(frame.run.integer(accumulates) != 0, total, product)
+
+
+def _sort(frame: Frame, step: Step, op: ops.Sort) -> Array:
+    return rows.largest(frame.load_in_full(step.sources[0]), op.dst.shape[1]).astype(uint32.numpy)
+
+
+def _print(frame: Frame, step: Step) -> None:
+    if frame.memory.differentiable:
+        return  # reverse mode may run a body twice, so `launch` prints from a run of the plain function
+    values = []
+    for place in step.sources:
+        held, dtype = frame.memory.read(place, frame.run), place.view.dtype
+        value = formats.widen(held, dtype) if dtype.kind == "float" else formats.to_user(held, dtype)
+        values.append(spread(value, place.view.shape))
+    frame.status = frame.host.print(frame.status, step, frame.run, values)
+
+
+_ARITHMETIC: dict[type, Callable[[Frame, Step, Any], Array]] = {
+    ops.Map: _map,
+    ops.Reduce: _reduce,
+    ops.Scan: _scan,
+    ops.Matmul: _matmul,
+    ops.Sort: _sort,
+}

@@ -1,0 +1,100 @@
+"""The two ways to reach elements of a variable's array: a box, which XLA slices in place, and runs, which do all else.
+
+A pattern is static. `where` is the part that is known only when it runs: a box's corner, or the starts of the runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jax import Array, lax
+
+from kernellang.ir.memory import Shape, row_major
+from lowering.passes.repeats import Integers
+
+Axis = tuple[int, int]
+"""A size and a stride."""
+
+
+@dataclass(frozen=True)
+class Box:
+    """A block of `shape` in the array, when that is seen as `grid`."""
+
+    grid: Shape
+    shape: Shape
+
+    def read(self, array: Array, where: Sequence[Array]) -> Array:
+        return lax.dynamic_slice(lax.reshape(array, self.grid), where, self.shape, allow_negative_indices=False)
+
+    def write(self, array: Array, where: Sequence[Array], tile: Array) -> Array:
+        updated = lax.dynamic_update_slice(lax.reshape(array, self.grid), tile, where, allow_negative_indices=False)
+        return lax.reshape(updated, array.shape)
+
+    def add(self, array: Array, where: Sequence[Array], tile: Array) -> Array:
+        return self.write(array, where, lax.add(self.read(array, where), tile))
+
+
+@dataclass(frozen=True)
+class Runs:
+    """`shape[0]` stretches of `shape[1]` neighbours. One that starts past the end reads as 0 and is not written."""
+
+    shape: tuple[int, int]
+
+    def read(self, array: Array, where: Sequence[Array]) -> Array:
+        numbers = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+        return lax.gather(array.ravel(), where[0], numbers, self.shape[1:], mode="fill", fill_value=0)
+
+    def write(self, array: Array, where: Sequence[Array], tile: Array) -> Array:
+        return lax.scatter(array.ravel(), where[0], tile, _SCATTERED_RUNS, mode="drop").reshape(array.shape)
+
+    def add(self, array: Array, where: Sequence[Array], tile: Array) -> Array:
+        return lax.scatter_add(array.ravel(), where[0], tile, _SCATTERED_RUNS, mode="drop").reshape(array.shape)
+
+
+Pattern = Box | Runs
+_SCATTERED_RUNS = lax.ScatterDimensionNumbers((1,), (), (0,))
+
+
+def merged(axes: Sequence[Axis]) -> list[Axis]:
+    """The same addresses in the same order, with neighbouring axes joined where one stride serves both."""
+    result: list[Axis] = []
+    for size, stride in axes:
+        if result and result[-1][1] == size * stride:
+            size *= result.pop()[0]
+        result.append((size, stride))
+    return result
+
+
+def find_box(axes: Sequence[Axis], offsets: Integers, shape: Shape) -> tuple[Box, list[Integers]] | None:
+    """The box that these axes, by falling positive stride, reach from every offset, and its corners by axis."""
+    strides = {1, *(stride for _, stride in axes)}
+    # A grid that refines the array's own shape comes first, because it is often that shape and needs no reshaping.
+    for candidate in (strides | set(row_major(shape)), strides):
+        steps = [math.prod(shape), *sorted(candidate, reverse=True)]
+        if any(outer % inner for outer, inner in itertools.pairwise(steps)):
+            continue
+        grid = tuple(outer // inner for outer, inner in itertools.pairwise(steps))
+        sizes = _lay_on_grid(axes, grid, steps[1:])
+        corners = np.unravel_index(offsets, grid)
+        if sizes and all(each.max() + size <= room for each, size, room in zip(corners, sizes, grid, strict=True)):
+            return Box(grid, sizes), list(corners)
+    return None
+
+
+def _lay_on_grid(axes: Sequence[Axis], grid: Shape, strides: list[int]) -> Shape | None:
+    sizes = [1] * len(grid)
+    for size, stride in axes:
+        place = strides.index(stride)
+        while size > 1:
+            if place < 0 or sizes[place] > 1:
+                return None
+            sizes[place] = min(size, grid[place])
+            size, left_over = divmod(size, sizes[place])
+            if left_over:
+                return None
+            place -= 1
+    return tuple(sizes)

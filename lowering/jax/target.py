@@ -1,0 +1,30 @@
+"""JAX as a target: the reference, and what runs a kernel under `jit`, `vmap` and `grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from backends.jax.description import FILES, JaxDevice
+from kernellang.ir.program import Program
+from kernellang.machine_file import describe
+from kernellang.runtime.machine import Executable
+from kernellang.runtime.options import Options
+from kernellang.runtime.targets import target
+
+
+class JaxMachine:
+    takes_jax = True
+
+    def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
+        self.description = device = describe(JaxDevice, FILES / f"{name}.toml", overrides, origin)
+        self.max_cores = device.logical_cores
+        self.precise = device.precise
+        self.rules = target("trn3").machine.rules
+
+    def compile(self, program: Program, options: Options) -> Executable:
+        # Tracing and checking for this target should not pay for importing JAX.
+        from lowering.jax.launch import Kernel
+
+        return Kernel(program, self.precise, options)
