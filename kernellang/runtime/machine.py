@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from kernellang.ir.program import Program
+from kernellang.runtime.device import Device
 from kernellang.runtime.options import Options
 
 if TYPE_CHECKING:
@@ -61,6 +62,10 @@ class Machine(Protocol):
 
     @property
     def description(self) -> Description: ...
+
+    @property
+    def device(self) -> Device | None:
+        """None for a target that runs the IR as it is, on host arrays."""
 
     def compile(self, program: Program, options: Options) -> Executable:
         """An index out of range goes to `options.report`, and is skipped if that returns. The loop faults raise."""
