@@ -41,7 +41,8 @@ class Run:
         uniform = bool((bits == bits[0]).all())
         key = (column.dtype, (column[:1] if uniform else column).tobytes())
         if key not in self._seen:
-            table = lax.optimization_barrier(np.repeat(column[:1], 2)) if uniform else column
+            # A table of equal entries would still become a constant, so it gets a second entry that differs.
+            table = lax.optimization_barrier(np.array([bits[0], ~bits[0]]).view(np.float32)) if uniform else column
             self._seen[key] = _entry(table, np.int32(0) if uniform else self.number)
         return self._seen[key]  # type: ignore[no-any-return]
 
