@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
+from kernellang.checks.capacity import find_overflows
+from kernellang.checks.races import find_races
+from kernellang.checks.unwritten import find_unwritten
 from kernellang.errors import Finding
 from kernellang.ir.program import Program
 from kernellang.runtime.machine import Rules
 from kernellang.runtime.options import Options
 
-_CHECKS: tuple[Callable[[Program, Rules, Options], list[Finding]], ...] = ()
-
 
 def find_faults(program: Program, rules: Rules, options: Options) -> list[Finding]:
     """What the checks find, each with its own severity. A check whose codes are all off is not run."""
-    return [finding for check in _CHECKS for finding in check(program, rules, options)]
+
+    def wanted(*codes: str) -> bool:
+        return any(options.level(code) != "off" for code in codes)
+
+    races = find_races(program) if wanted("race") else []
+    findings = [finding for _, finding in races]
+    if wanted("uninitialized-read", "unwritten-output"):
+        findings += find_unwritten(program, {buffer for buffer, _ in races})
+    if wanted("capacity"):
+        findings += find_overflows(program, rules)
+    return findings

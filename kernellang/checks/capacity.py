@@ -1,0 +1,234 @@
+"""`capacity`: whether the tiles that are live together fit in SBUF and in PSUM.
+
+A tile is live from a write to the last read of what that wrote. Tiles of few partitions can lie above each other, so
+room is counted in quadrants of the partitions times bytes (in PSUM, whole banks), and shown as bytes a partition.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kernellang.checks.footprints import cover
+from kernellang.errors import Finding
+from kernellang.ir import regions
+from kernellang.ir.lifetimes import lifetimes, maybe_unwritten
+from kernellang.ir.memory import PSUM, SBUF, Buffer, Space, View, is_whole
+from kernellang.ir.ops import Loop, Op
+from kernellang.ir.program import Program
+from kernellang.runtime.machine import Rules
+
+_QUADRANTS = 4
+_NAMED = 4
+
+_Rectangle = tuple[range, int, int]  # quadrants, first byte, bytes
+
+
+@dataclass(frozen=True)
+class _Memory:
+    space: Space
+    size: int
+    granule: int
+    rules: Rules
+
+    @property
+    def room(self) -> int:
+        return _QUADRANTS * self.size
+
+    def area(self, partitions: int, length: int) -> int:
+        quadrants = -(-partitions * _QUADRANTS // self.rules.partitions)
+        return (quadrants if quadrants <= 2 else _QUADRANTS) * -(-length // self.granule) * self.granule
+
+    def rectangle(self, tile: Buffer) -> _Rectangle:
+        assert tile.address is not None
+        (top, left), height = tile.address, self.rules.partitions // _QUADRANTS
+        length = -(-tile.partition_bytes // self.granule) * self.granule
+        return range(top // height, -(-(top + tile.shape[0]) // height)), left, length
+
+    def amount(self, area: int) -> str:
+        if self.space is PSUM:
+            banks = area / _QUADRANTS / self.granule
+            return f"{banks:g} bank{'' if banks == 1 else 's'}"
+        return f"{-(-area // _QUADRANTS):,} bytes a partition"
+
+    def limit(self) -> str:
+        usable = self.rules.psum_banks if self.space is PSUM else self.size
+        return f"{self.space.name.upper()} on {self.rules.name} has {usable:,}"
+
+
+@dataclass(slots=True)
+class _Life:
+    tile: Buffer
+    first: int
+    last: int
+
+
+def find_overflows(program: Program, rules: Rules) -> list[Finding]:
+    memories = (
+        _Memory(SBUF, rules.sbuf_usable_bytes, 1, rules),
+        _Memory(PSUM, rules.psum_bytes, rules.psum_bank_bytes, rules),
+    )
+    found: dict[object, Finding] = {}
+    for body in program.cores:
+        first, last = lifetimes(body)
+        for memory in memories:
+            if _may_overflow(memory, first, last, len(body)):
+                for finding in _overflows(memory, body):
+                    found.setdefault((finding.file, finding.line, memory.space), finding)
+    return list(found.values())
+
+
+def _may_overflow(memory: _Memory, first: dict[Buffer, int], last: dict[Buffer, int], length: int) -> bool:
+    """A quick bound, for which every tile takes all partitions from its first use to its last."""
+    changes = [0] * (length + 1)
+    space, granule, placed = memory.space, memory.granule, 0
+    for tile, position in first.items():
+        if tile.space is space:
+            size = -(-(tile.size * tile.dtype.itemsize // tile.shape[0]) // granule) * granule
+            if tile.address is None:
+                changes[position] += size
+                changes[last[tile] + 1] -= size
+            else:
+                placed = max(placed, tile.address[1] + size)
+    peak = max(itertools.accumulate(changes))
+    return peak > 0 and peak + placed > memory.size
+
+
+def _overflows(memory: _Memory, body: Sequence[Op]) -> list[Finding]:
+    ops: list[Op] = []
+    lives: list[_Life] = []
+    _trace_lives(memory.space, body, ops, lives, {})
+    unplaced = (life.tile for life in lives if life.tile.address is None)
+    oversized = {tile.site: tile for tile in unplaced if tile.partition_bytes > memory.size}
+    if oversized:
+        return [_oversized(memory, tile) for tile in oversized.values()]
+    crowded, peak, area = _pressure(memory, lives)
+    if not crowded:
+        return []
+    errors: dict[object, Finding] = {}
+    for op in (ops[position] for position in crowded):
+        if op.instruction.site not in errors and (finding := _operands_overflow(memory, op)):
+            errors[op.instruction.site] = finding
+    live = [life.tile for life in lives if life.first <= peak <= life.last]
+    return list(errors.values()) or [_spill(memory, ops[peak], live, area)]
+
+
+def _trace_lives(space: Space, body: Sequence[Op], ops: list[Op], lives: list[_Life], now: dict[Buffer, _Life]) -> None:
+    def use(tile: Buffer, position: int, anew: bool = False) -> None:
+        if anew or tile not in now:
+            now[tile] = _Life(tile, position, position)
+            lives.append(now[tile])
+        now[tile].last = position
+
+    for op in body:
+        position = len(ops)
+        ops.append(op)
+        if type(op) is Loop:
+            # What a pass reads before writing it has to last through every pass.
+            carried = [tile for tile in maybe_unwritten(op.body, (), ()) if tile.space is space]
+            for tile in carried:
+                use(tile, position)
+            _trace_lives(space, op.body, ops, lives, now)
+            for tile in carried:
+                use(tile, len(ops) - 1)
+            continue
+        read = [view.storage for view in op.reads() if view.storage.space is space]
+        for tile in read:
+            use(tile, position)
+        for view in op.writes():
+            if view.storage.space is space:
+                skips = any(each.index is not None and each.index.skip for each in op.reads())
+                use(view.storage, position, anew=is_whole(view) and view.storage not in read and not skips)
+
+
+def _pressure(memory: _Memory, lives: list[_Life]) -> tuple[list[int], int, int]:
+    """The positions at which the unplaced tiles do not fit beside the placed ones, and the worst with its area."""
+    changes: dict[int, list[tuple[Buffer, int]]] = collections.defaultdict(list)
+    for life in lives:
+        changes[life.first].append((life.tile, 1))
+        changes[life.last + 1].append((life.tile, -1))
+    placed: collections.Counter[_Rectangle] = collections.Counter()
+    crowded: list[int] = []
+    unplaced = placed_at_most = peak = worst = 0
+    covered: int | None = 0
+    for position, following in itertools.pairwise(sorted(changes)):
+        for tile, sign in changes[position]:
+            if tile.address is None:
+                unplaced += sign * memory.area(tile.shape[0], tile.partition_bytes)
+                continue
+            rectangle = memory.rectangle(tile)
+            placed[rectangle] += sign
+            placed_at_most += sign * len(rectangle[0]) * rectangle[2]
+            covered = None
+            if not placed[rectangle]:
+                del placed[rectangle]
+        if unplaced and unplaced + placed_at_most > memory.room:
+            covered = _covered(placed) if covered is None else covered
+            if unplaced + covered > memory.room:
+                crowded += range(position, following)
+                if unplaced + covered > worst:
+                    peak, worst = position, unplaced + covered
+    return crowded, peak, worst
+
+
+def _covered(rectangles: Iterable[_Rectangle]) -> int:
+    area = 0
+    ends: dict[int, int] = collections.defaultdict(int)
+    for quadrants, left, length in sorted(rectangles, key=lambda rectangle: rectangle[1]):
+        for quadrant in quadrants:
+            area += max(0, left + length - max(left, ends[quadrant]))
+            ends[quadrant] = max(ends[quadrant], left + length)
+    return area
+
+
+def _oversized(memory: _Memory, tile: Buffer) -> Finding:
+    needed = memory.amount(memory.area(memory.rules.partitions, tile.partition_bytes))
+    message = f"{tile.label}, of {tile.dtype}{list(tile.shape)}, needs {needed}, and {memory.limit()}"
+    return tile.site.finding("capacity", message, "loop over its free dimensions in smaller tiles")
+
+
+def _operands_overflow(memory: _Memory, op: Op) -> Finding | None:
+    """Counts only the parts that the operation touches, since the rest of a tile can be spilled."""
+    views: dict[Buffer, list[View]] = {}
+    for view in (*op.reads(), *op.writes()):
+        if view.storage.space is memory.space and view.storage.address is None:
+            views.setdefault(view.storage, []).append(view)
+    if sum(tile.partition_bytes + memory.granule for tile in views) <= memory.size:
+        return None
+    areas = {}
+    for tile, listed in views.items():
+        touched = cover(listed)
+        partitions = sum(rows.bit_count() for rows in touched.values())
+        areas[tile] = memory.area(partitions, regions.count(touched) // partitions)
+    if sum(areas.values()) <= memory.room:
+        return None
+    return op.instruction.site.finding(
+        "capacity",
+        f"the operands of {op.instruction.name} need {memory.amount(sum(areas.values()))}, and {memory.limit()}",
+        "work on smaller tiles",
+        *(tile.site.note(f"{tile.label} takes {memory.amount(area)}") for tile, area in areas.items()),
+    )
+
+
+def _spill(memory: _Memory, op: Op, live: list[Buffer], area: int) -> Finding:
+    alike: dict[object, list[Buffer]] = {}
+    for tile in live:
+        alike.setdefault(tile.site, []).append(tile)
+    areas = [
+        (sum(memory.area(tile.shape[0], tile.partition_bytes) for tile in tiles), tiles) for tiles in alike.values()
+    ]
+    largest = sorted(areas, key=lambda entry: -entry[0])[:_NAMED]
+    names = [tiles[0].label + (f" ({len(tiles)} tiles)" if len(tiles) > 1 else "") for _, tiles in largest]
+    return op.instruction.site.finding(
+        "capacity",
+        f"the tiles that are live here on core {op.instruction.core} need {memory.amount(area)}, and {memory.limit()}, "
+        f"so some would spill; the largest: {', '.join(names)}",
+        "use smaller tiles, or finish with some before making the next",
+        *(
+            tiles[0].site.note(f"{name} takes {memory.amount(taken)}")
+            for name, (taken, tiles) in zip(names, largest, strict=True)
+        ),
+        severity="warning",
+    )

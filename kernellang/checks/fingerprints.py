@@ -1,0 +1,227 @@
+"""Runs the operations that lead to some accesses on fingerprints in place of values.
+
+Elements with equal fingerprints are the same computation of the same inputs. A read of a shared buffer sees the writes
+that are ordered before it and no others. Where a buffer is reinterpreted, an element is held as several cells.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from kernellang.checks import field
+from kernellang.checks.field import PRIME
+from kernellang.checks.footprints import Array, strided, windows, without_repeats
+from kernellang.checks.timeline import Access, Segment, Timeline
+from kernellang.ir import regions
+from kernellang.ir.dtypes import DType, float32
+from kernellang.ir.lifetimes import lifetimes
+from kernellang.ir.memory import SCRATCH, Buffer, Shape, View
+from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Operand, Reduce, Scan
+from kernellang.ir.regions import EMPTY, Region
+from kernellang.ir.scalars import Expr
+
+_UNWRITTEN = 777_777
+_CELL_FACTORS = np.array([1, 314_159, 271_828, 141_421])
+
+_Write = tuple[Segment, View, Array]
+
+
+class Fingerprints:
+    """`of[access]` has the shape of the access's plain view, and a last axis for the cells of an element."""
+
+    def __init__(self, timeline: Timeline, arguments: list[Buffer], wanted: Iterable[Access]) -> None:
+        self.of: dict[Access, Array] = {}
+        asked: dict[int, list[Access]] = {}
+        for access in wanted:
+            asked.setdefault(access.position, []).append(access)
+        positions = _leading_to(timeline.ops, asked)
+        _, last = lifetimes([timeline.ops[position] for position in positions])
+        self._unit = min((buffer.grain for buffer in last if buffer.punned), default=4)
+        given = [*arguments, *(buffer for buffer in last if buffer.data is not None)]
+        self._names = {buffer: f"tensor {number}" for number, buffer in enumerate(given)}
+        self._private: dict[Buffer, Array] = {}
+        self._logs: dict[Buffer, list[_Write]] = {}
+        self._seen: dict[tuple[Buffer, int], tuple[Array, int, list[_Write]]] = {}
+        for step, (position, computed) in enumerate(positions.items()):
+            op, segment = timeline.ops[position], timeline.segments[position]
+            result = self._result(op, segment) if computed else None
+            for access in asked.get(position, ()):
+                cells = result if access.writes else self._cells(access.view, segment)
+                assert cells is not None
+                self.of[access] = cells.astype(np.int32)
+            if result is not None:
+                self._store(op.writes()[0], result, segment)
+            for view in (*op.reads(), *op.writes()):
+                if last[view.storage] == step:
+                    self._private.pop(view.storage, None)
+
+    def span(self, dtype: DType) -> int:
+        """The cells of an element."""
+        return max(1, dtype.itemsize // self._unit)
+
+    def window(self, cells: Array, view: View) -> Array:
+        span = self.span(view.dtype)
+        return strided(cells, view.shape, view.strides, view.offset * span, span)
+
+    def _initial(self, buffer: Buffer, cells: Array) -> Array:
+        span = self.span(buffer.dtype)
+        values = field.rounded(field.unknown(self._names[buffer], cells // span), buffer.dtype, float32)
+        return np.asarray(values * _CELL_FACTORS[cells % span] % PRIME)
+
+    def _fresh(self, buffer: Buffer) -> Array:
+        count = buffer.size * self.span(buffer.dtype)
+        if buffer in self._names:
+            return self._initial(buffer, np.arange(count)).astype(np.int32)
+        return np.full(count, _UNWRITTEN, np.int32)
+
+    def _memory(self, buffer: Buffer, segment: Segment) -> Array:
+        if not _is_shared(buffer):
+            if buffer not in self._private:
+                self._private[buffer] = self._fresh(buffer)
+            return self._private[buffer]
+        log = self._logs.get(buffer, [])
+        cells, done, waiting = self._seen.get((buffer, segment.core)) or (self._fresh(buffer), 0, [])
+        unordered = []
+        for write in (*waiting, *log[done:]):
+            if segment.follows(write[0]):
+                self.window(cells, write[1])[...] = write[2]
+            else:
+                unordered.append(write)
+        self._seen[buffer, segment.core] = (cells, len(log), unordered)
+        return cells
+
+    def _cells(self, view: View, segment: Segment) -> Array:
+        storage, span = view.storage, self.span(view.dtype)
+        if storage.written or storage not in self._names:
+            return self.window(self._memory(storage, segment), view).astype(np.int64)
+        addresses = _affine(without_repeats(view).shape, view.strides, view.offset)[..., None] * span + np.arange(span)
+        return np.broadcast_to(self._initial(storage, addresses), (*view.shape, span))
+
+    def _store(self, view: View, cells: Array, segment: Segment) -> None:
+        view = view if view.index is None else windows(view)
+        if _is_shared(view.storage):
+            self._logs.setdefault(view.storage, []).append((segment, view, cells.astype(np.int32)))
+        else:
+            self.window(self._memory(view.storage, segment), view)[...] = cells
+
+    def _values(self, view: View, segment: Segment) -> Array:
+        return _joined(self._cells(view, segment))
+
+    def _split(self, values: Array, dst: View, origin: DType) -> Array:
+        values = np.broadcast_to(field.rounded(values, dst.dtype, origin), dst.shape)[..., None]
+        span = self.span(dst.dtype)
+        return values if span == 1 else values * _CELL_FACTORS[:span] % PRIME
+
+    def _result(self, op: Op, segment: Segment) -> Array:
+        if type(op) is Copy:
+            return self._copied(op, segment)
+        if type(op) is Map:
+            operands = [self._operand(operand, op.dst.shape, segment) for operand in op.operands]
+            return self._split(_evaluate(op.expr, operands), op.dst, op.compute)
+        dst, inputs = op.writes()[0], [self._values(view, segment) for view in op.reads()]
+        if type(op) is Reduce:
+            axes = tuple(axis for axis, size in enumerate(dst.shape) if size != op.src.shape[axis])
+            return self._split(field.fold(op.function, inputs[0], axes), dst, op.compute)
+        if type(op) is Matmul:
+            values = (field.product(inputs[0].T, inputs[1]) + (inputs[2] if op.accumulate else 0)) % PRIME
+        elif type(op) is Scan:
+            values = _scanned(op, *inputs)
+        else:  # a sort
+            values = field.scrambled("sort", _digest(inputs[0].T)[:, None], np.arange(dst.shape[1]))
+        return self._split(values, dst, float32)
+
+    def _operand(self, operand: Operand, shape: Shape, segment: Segment) -> Array:
+        if isinstance(operand, View):
+            return self._values(operand, segment)
+        if isinstance(operand, Iota):
+            return _affine(shape, operand.strides, operand.offset) % PRIME
+        return field.number(operand)
+
+    def _copied(self, op: Copy, segment: Segment) -> Array:
+        dst, src = op.dst, op.src
+        if src.index is not None:
+            table = windows(src)
+            if not src.storage.written:  # its first row says which part of which tensor it is
+                table.shape = (1, *table.shape[1:])
+            steps = self._values(src.index.values, segment) * (src.index.scale % PRIME) % PRIME
+            values = field.scrambled("gather", _digest(self._values(table, segment)), steps)
+            if src.index.skip:
+                values = field.scrambled("skip", values, self._values(dst, segment))
+            return self._split(values, dst, src.dtype)
+        if dst.index is not None:
+            reach = windows(dst)
+            moved = field.scrambled("scatter", self._values(src, segment), self._values(dst.index.values, segment))
+            summed = field.fold("add", moved, tuple(axis for axis, size in enumerate(reach.shape[1:]) if size == 1))
+            return self._split((self._values(reach, segment) + summed) % PRIME, reach, reach.dtype)
+        if src.dtype is dst.dtype:
+            return self._cells(src, segment)
+        return self._split(self._values(src, segment), dst, src.dtype)
+
+
+def _is_shared(buffer: Buffer) -> bool:
+    return buffer.core is None and buffer.space is not SCRATCH
+
+
+def _leading_to(ops: list[Op], asked: dict[int, list[Access]]) -> dict[int, bool]:
+    """The positions that matter to the asked accesses, in order, and whether the result of each is needed."""
+    needed: dict[Buffer, Region] = {}
+    chosen: dict[int, bool] = {}
+    for position in range(max(asked), -1, -1):
+        op, accesses = ops[position], asked.get(position, ())
+        views = [access.view for access in accesses if not access.writes]
+        computed = len(views) < len(accesses)
+        for dst in op.writes():
+            partial = dst.index is not None or (type(op) is Copy and op.src.index is not None and op.src.index.skip)
+            if needed.get(dst.storage) and regions.intersect(needed[dst.storage], touched := regions.footprint(dst, 1)):
+                computed = True
+                if not partial and not _is_shared(dst.storage):
+                    needed[dst.storage] = regions.subtract(needed[dst.storage], touched)
+            if computed:
+                views += [*op.reads(), dst] if partial else op.reads()
+        for view in views:
+            if view.storage.written:
+                needed[view.storage] = regions.union(needed.get(view.storage, EMPTY), regions.footprint(view, 1))
+        if computed or accesses:
+            chosen[position] = computed
+    return dict(reversed(chosen.items()))
+
+
+def _affine(shape: Shape, strides: Shape, offset: int) -> Array:
+    terms = (axis * stride for axis, stride in zip(np.indices(shape, np.int64, sparse=True), strides, strict=True))
+    return np.asarray(functools.reduce(np.add, terms, np.array(offset, np.int64)))
+
+
+def _joined(cells: Array) -> Array:
+    """The value that the cells were split from, or else one that depends on them all."""
+    first, span = cells[..., :1], cells.shape[-1]
+    if span == 1:
+        return first[..., 0]
+    strays = (cells - first * _CELL_FACTORS[:span]) % PRIME
+    return np.asarray((first[..., 0] + (strays * _CELL_FACTORS[::-1][-span:] * 7919).sum(axis=-1)) % PRIME)
+
+
+def _digest(values: Array) -> Array:
+    """One fingerprint for all that lies along the first axis, in its order."""
+    weights = field.unknown("position", np.arange(len(values))).reshape(-1, *(1,) * (values.ndim - 1))
+    return np.asarray((values * weights % PRIME).sum(axis=0) % PRIME)
+
+
+def _evaluate(expr: Expr, operands: Sequence[Array]) -> Array:
+    if isinstance(expr, int):
+        return operands[expr]
+    if expr[0] == "const":
+        return field.number(expr[1])
+    arguments = [_evaluate(argument, operands) for argument in expr[1:]]
+    return field.apply(expr[0], arguments)
+
+
+def _scanned(op: Scan, first: Array, second: Array, initial: Array) -> Array:
+    state, states = initial[:, 0], []
+    for left, right in zip(first.T, second.T, strict=True):
+        state = field.apply(op.inner, (state, left) if op.reverse_inner else (left, state))
+        state = field.apply(op.outer, (right, state) if op.reverse_outer else (state, right))
+        states.append(state)
+    return np.stack(states, axis=1)

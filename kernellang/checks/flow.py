@@ -1,0 +1,238 @@
+"""Follows never-written data through a schedule, element by element.
+
+Where the flow hangs on a value that only a run knows, an element counts as garbage only if it is for every such value.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernellang.checks.footprints import Array, windows, without_repeats
+from kernellang.checks.settle import settle
+from kernellang.checks.shadows import UNWRITTEN, Mask, Parts, Shadows, within
+from kernellang.ir import regions
+from kernellang.ir.memory import HBM, Buffer, View
+from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Reduce, Scan, walk
+from kernellang.ir.program import Program
+from kernellang.ir.regions import EMPTY, Region
+from kernellang.ir.scalars import Expr
+
+_EXACT_PASSES = 64
+_LARGEST_TABLE = 1 << 24  # bytes of a partly written table that a gather is followed through element by element
+_GOOD = np.zeros((), np.int32)
+
+Input = Mask | Buffer | None  # a buffer is a constant that a select chooses by
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A read of never-written bytes."""
+
+    op: Op
+    view: View
+    region: Region
+
+
+class Flow:
+    """The state after a schedule.
+
+    `stores`: the operations that put garbage in HBM. `strays`: each buffer's last scatter that put it somewhere
+    unknown. `loops`: those with garbage for a condition. `results`: the mask of each operation that wrote any.
+    `doubted`: the operations that were given the benefit of the doubt.
+    """
+
+    def __init__(self, program: Program, schedule: list[Op]) -> None:
+        self.schedule = schedule
+        self.shadows = Shadows(program.arguments)
+        self.origins: dict[int, Origin] = {}
+        self.stores: dict[Buffer, list[Op]] = {}
+        self.strays: dict[Buffer, tuple[Copy, int]] = {}
+        self.loops: dict[Loop, int] = {}
+        self.results: dict[Op, Mask] = {}
+        self.doubted: set[Op] = set()
+        self._labelled: dict[Hashable, Mask | None] = {}
+        self._spread: dict[Hashable, tuple[Mask | None, bool]] = {}
+        self._follow(schedule)
+
+    def _follow(self, body: Sequence[Op]) -> None:
+        good, write = self.shadows.good, self.shadows.write
+        for op in body:
+            if type(op) is Copy:
+                if op.src.index is not None or op.dst.index is not None:
+                    self._indexed(op)
+                elif op.src.storage not in good:
+                    self._compute(op, op.dst, (op.src,))
+                elif op.dst.storage not in good:
+                    write(op.dst, None)
+            elif type(op) is Loop:
+                self._loop(op)
+            else:
+                for dst in op.writes():
+                    views = op.reads()
+                    for view in views:
+                        if view.storage not in good:
+                            self._compute(op, dst, views)
+                            break
+                    else:
+                        if dst.storage not in good:
+                            write(dst, None)
+
+    def _read(self, op: Op, view: View) -> Mask | None:
+        """The view's mask, in which what nothing wrote now bears the label of this read."""
+        mask = self.shadows.read(view)
+        if mask is None or not mask.has_unwritten:
+            return mask
+        key = (mask, op.instruction.site, view.storage.site)
+        if key not in self._labelled:
+            # Labels count down, so that where two meet, the maximum keeps the earlier.
+            label = UNWRITTEN - 1 - len(self.origins)
+            unwritten = regions.intersect(self.shadows.parts(view.storage)[UNWRITTEN], regions.footprint(view, 1))
+            self.origins[label] = Origin(op, view, unwritten)
+            self._labelled[key] = self.shadows.mask(np.where(mask.labels == UNWRITTEN, label, mask.labels))
+        return self._labelled[key]
+
+    def _write(self, op: Op, dst: View, mask: Mask | None) -> None:
+        self.shadows.write(dst, mask)
+        if mask is not None:
+            self.results[op] = mask
+            if dst.storage.space in HBM:
+                self.stores.setdefault(dst.storage, []).append(op)
+
+    def _compute(self, op: Op, dst: View, views: Sequence[View]) -> None:
+        masks = [self._read(op, view) for view in views]
+        if not any(masks) or (type(op) is Copy and op.src.dtype is dst.dtype):
+            self._write(op, dst, masks[0])
+            return
+        inputs: Sequence[Input] = masks
+        rule: Expr | str = type(op).__name__
+        if type(op) is Map:
+            rule, rest = op.expr, iter(masks)
+            inputs = [
+                next(rest) or (None if operand.storage.data is None else operand.storage)
+                if isinstance(operand, View)
+                else None
+                for operand in op.operands
+            ]
+        key = (rule, dst.shape, *inputs)
+        known = self._spread.get(key)
+        if known is None:
+            labels, doubtful = _spread(op, dst, inputs)
+            known = self._spread[key] = self.shadows.mask(labels), doubtful
+        if known[1]:
+            self.doubted.add(op)
+        self._write(op, dst, known[0])
+
+    def _indexed(self, op: Copy) -> None:
+        index = op.src.index or op.dst.index
+        assert index is not None
+        steering = _by_element(self._read(op, index.values))
+        if op.src.index is None:
+            self._scatter(op, steering, index.skip)
+            return
+        labels = _GOOD
+        table = windows(op.src)
+        if within(self.shadows.parts(table.storage), regions.footprint(table, 1)):
+            self.doubted.add(op)
+            if table.size * table.dtype.itemsize <= _LARGEST_TABLE and (mask := self._read(op, table)):
+                labels = (mask.labels if op.src.dtype is op.dst.dtype else _by_element(mask)).min(axis=0)
+        if index.skip:
+            before = self.shadows.read(op.dst)
+            labels = _GOOD if before is None else np.minimum(labels, before.labels)
+            if before is not None:
+                self.doubted.add(op)
+        self._write(op, op.dst, self.shadows.mask(np.maximum(labels, steering)))
+
+    def _scatter(self, op: Copy, steering: Array, skip: bool) -> None:
+        reach = windows(op.dst)
+        mask = self._read(op, op.src)
+        if mask is not None or reach.storage not in self.shadows.good:
+            self.doubted.add(op)
+        self._write(op, reach, self.shadows.mask(np.full((1,) * (reach.ndim + 1), steering.max())))
+        if mask is not None and not skip:
+            assert op.dst.index is not None
+            # Indices may repeat, so only what goes with the last of them is sure to stay.
+            last = tuple(-1 if size > 1 else slice(None) for size in without_repeats(op.dst.index.values).shape)
+            if label := int(mask.labels[last].max()):
+                self.strays[reach.storage] = (op, label)
+
+    def _loop(self, loop: Loop) -> None:
+        """A loop of unknown length is taken to run at least once. What is garbage after every pass stays garbage."""
+        inside = set(walk(loop.body))
+        written = {view.storage for op in inside for view in op.writes()}
+
+        def take_pass() -> dict[Buffer, Parts]:
+            self.strays = {buffer: stray for buffer, stray in self.strays.items() if stray[0] not in inside}
+            self._follow(loop.body)
+            self._test(loop)
+            return {buffer: self.shadows.parts(buffer) for buffer in written}
+
+        self._test(loop)
+        if loop.trips == 0:
+            return
+        before, passes = take_pass(), 1
+        while passes != loop.trips:
+            after = take_pass()
+            passes += 1
+            if loop.trips is None or passes > _EXACT_PASSES:
+                for buffer, parts in after.items():
+                    after[buffer] = within(before[buffer], functools.reduce(regions.union, parts.values(), EMPTY))
+                    self.shadows.replace(buffer, after[buffer])
+            if after == before:
+                return
+            before = after
+
+    def _test(self, loop: Loop) -> None:
+        for condition in loop.conditions:
+            if mask := self._read(loop, condition):
+                self.loops.setdefault(loop, int(mask.labels.max()))
+
+
+def follow(program: Program) -> Flow:
+    """The flow through a program. Only if a select or an index left doubt are those that can be known worked out."""
+    flow = Flow(program, program.schedule)
+    settled = settle(program, flow.doubted) if flow.doubted else None
+    return flow if settled is None else Flow(program, settled)
+
+
+def _by_element(mask: Input) -> Array:
+    return np.asarray(mask.labels.max(axis=-1, keepdims=True)) if isinstance(mask, Mask) else _GOOD
+
+
+def _spread(op: Op, dst: View, inputs: Sequence[Input]) -> tuple[Array, bool]:
+    """The labels of an operation's result, and whether a select of unknown condition hid any."""
+    if type(op) is Map:
+        return _through_expression(op.expr, inputs)
+    labels = [_by_element(each) for each in inputs]
+    result = labels[0]
+    if type(op) is Matmul:
+        rows, columns = (each.max(axis=0) if each.ndim else each for each in labels[:2])
+        result = functools.reduce(np.maximum, (rows.reshape(-1, 1, 1), columns.reshape(1, -1, 1), *labels[2:]))
+    elif type(op) is Scan:
+        result = np.maximum.accumulate(functools.reduce(np.maximum, labels), axis=1)
+    elif type(op) is Reduce:
+        result = result.max(axis=tuple(axis for axis, size in enumerate(dst.shape) if size == 1), keepdims=True)
+    elif type(op) is not Copy:  # a sort
+        result = result.max(axis=1, keepdims=True)
+    return result, False
+
+
+def _through_expression(expr: Expr, inputs: Sequence[Input]) -> tuple[Array, bool]:
+    if isinstance(expr, int):
+        return _by_element(inputs[expr]), False
+    if expr[0] == "const":
+        return _GOOD, False
+    labels, doubts = zip(*(_through_expression(argument, inputs) for argument in expr[1:]), strict=True)
+    if expr[0] != "where":
+        return functools.reduce(np.maximum, labels), any(doubts)
+    condition, if_true, if_false = labels
+    chooser = inputs[expr[1]] if isinstance(expr[1], int) else None
+    if isinstance(chooser, Buffer):
+        assert chooser.data is not None
+        return np.where(chooser.data[..., None], if_true, if_false), any(doubts)
+    either = np.maximum(if_true, if_false)
+    certain = np.maximum(condition, np.where(np.minimum(if_true, if_false), either, 0))
+    return certain, any(doubts) or bool(np.any((either != 0) & (certain == 0)))

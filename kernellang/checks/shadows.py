@@ -1,0 +1,199 @@
+"""Where each buffer holds garbage, byte by byte.
+
+A buffer's shadow is a region for each label: `UNWRITTEN`, or the read through which never-written data came in. A
+view's part of it is a mask. Equal shadows and equal masks are one object, and every step from one to the other is
+remembered, so the thousandth ragged tile of a loop costs a few look-ups.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kernellang.checks.footprints import Array, Frame, Geometry, cover, geometry
+from kernellang.ir import regions
+from kernellang.ir.memory import HBM, Buffer, View, is_whole
+from kernellang.ir.regions import EMPTY, Region
+
+UNWRITTEN = (1 << 31) - 1
+# Longer rows, and HBM, seldom come back to the same shadow, and remembering theirs would only fill memory.
+_LONGEST_REMEMBERED_ROW = 8192
+
+Parts = dict[int, Region]
+
+
+@dataclass(slots=True, eq=False)
+class Mask:
+    """`labels` broadcasts to a view's shape and one more axis, the bytes of an element. 0 is good data."""
+
+    labels: Array
+    has_unwritten: bool
+
+
+@dataclass(slots=True, eq=False)
+class _Shadow:
+    parts: Parts
+
+
+@dataclass(slots=True, eq=False)
+class _Ledger:
+    """A large buffer's shadow. Good writes wait in `deferred` until a read that is not among `known_good`."""
+
+    parts: Parts
+    deferred: list[View] = field(default_factory=list)
+    known_good: set[Geometry] = field(default_factory=set)
+
+
+class Shadows:
+    """`good` holds the buffers that have no garbage at all. The views given to it have no run-time index."""
+
+    def __init__(self, given: list[Buffer]) -> None:
+        self.good = set(given)
+        self._held: dict[Buffer, _Shadow | _Ledger] = {}
+        self._masks: dict[Hashable, Mask] = {}
+        self._shadows: dict[Hashable, _Shadow] = {}
+        self._fresh: dict[Hashable, _Shadow] = {}
+        self._reads: dict[Hashable, Mask | None] = {}
+        self._writes: dict[Hashable, _Shadow] = {}
+        self._placed: dict[Hashable, Parts] = {}
+
+    def mask(self, labels: Array) -> Mask | None:
+        """The one mask for these labels, with size 1 on every axis along which they do not vary."""
+        if not labels.any():
+            return None
+        for axis in range(labels.ndim):
+            if labels.shape[axis] > 1 and (labels == (first := labels.take([0], axis))).all():
+                labels = first
+        labels = labels.astype(np.int32)
+        return self._masks.setdefault((labels.shape, labels.tobytes()), Mask(labels, labels.max() == UNWRITTEN))
+
+    def read(self, view: View) -> Mask | None:
+        storage = view.storage
+        if storage in self.good:
+            return None
+        held = self._held.get(storage) or self._start(storage)
+        if type(held) is _Shadow:
+            key = (held, view.shape, view.strides, view.offset, view.dtype.itemsize)
+            try:
+                return self._reads[key]
+            except KeyError:
+                return self._reads.setdefault(key, self._extract(held.parts, view))
+        assert type(held) is _Ledger
+        place = geometry(view)
+        if place in held.known_good:
+            return None
+        mask = self._extract(self.parts(storage), view)
+        if mask is None:
+            held.known_good.add(place)
+        return mask
+
+    def write(self, view: View, mask: Mask | None) -> None:
+        storage = view.storage
+        if mask is None and (storage in self.good or is_whole(view)):
+            self.good.add(storage)
+            return
+        if storage in self.good:
+            self.replace(storage, {})
+            self.good.remove(storage)
+        held = self._held.get(storage) or self._start(storage)
+        if type(held) is _Shadow:
+            key = (held, mask, view.shape, view.strides, view.offset, view.dtype.itemsize)
+            after = self._writes.get(key)
+            if after is None:
+                after = self._writes[key] = self._shadow(storage, self._insert(held.parts, view, mask))
+            self._held[storage] = after
+            if not after.parts:
+                self.good.add(storage)
+        elif mask is not None:
+            self.replace(storage, self._insert(self.parts(storage), view, mask))
+        elif type(held) is _Ledger:
+            held.deferred.append(view)
+            held.known_good.add(geometry(view))
+
+    def parts(self, buffer: Buffer) -> Parts:
+        if buffer in self.good:
+            return {}
+        held = self._held.get(buffer) or self._start(buffer)
+        if type(held) is _Ledger and held.deferred:
+            held.parts = _without(held.parts, cover(held.deferred))
+            held.deferred = []
+        if not held.parts:
+            self.good.add(buffer)
+        return held.parts
+
+    def replace(self, buffer: Buffer, parts: Parts) -> None:
+        self._held[buffer] = self._shadow(buffer, parts) if _is_remembered(buffer) else _Ledger(parts)
+        if parts:
+            self.good.discard(buffer)
+        else:
+            self.good.add(buffer)
+
+    def _start(self, buffer: Buffer) -> _Shadow | _Ledger:
+        kind = (buffer.shape, buffer.dtype.itemsize, id(buffer.space))
+        held: _Shadow | _Ledger | None = self._fresh.get(kind)
+        if held is None:
+            if buffer.data is not None or not buffer.size:
+                self.good.add(buffer)
+                return _Ledger({})
+            parts = {UNWRITTEN: regions.everything(buffer, 1)}
+            held = (
+                self._fresh.setdefault(kind, self._shadow(buffer, parts)) if _is_remembered(buffer) else _Ledger(parts)
+            )
+        self._held[buffer] = held
+        return held
+
+    def _shadow(self, buffer: Buffer, parts: Parts) -> _Shadow:
+        return self._shadows.setdefault((regions.row_bytes(buffer), _frozen(parts)), _Shadow(parts))
+
+    def _extract(self, parts: Parts, view: View) -> Mask | None:
+        touched = regions.footprint(view, 1) if parts else EMPTY
+        inside = within(parts, touched)
+        if not inside:
+            return None
+        for label, region in inside.items():
+            if region == touched:
+                return self.mask(np.full((1,) * (len(view.shape) + 1), label))
+        frame = Frame(view, touched)
+        inside = {label: frame.inward(region) for label, region in inside.items()}
+        key = (frame.key, _frozen(inside))
+        if key not in self._reads:
+            layers = (frame.flags(region) * np.int32(label) for label, region in inside.items())
+            self._reads[key] = self.mask(functools.reduce(np.maximum, layers))
+        return self._reads[key]
+
+    def _insert(self, parts: Parts, view: View, mask: Mask | None) -> Parts:
+        touched = regions.footprint(view, 1)
+        parts = _without(parts, touched)
+        if mask is None:
+            return parts
+        if mask.labels.size == 1:
+            added = {mask.labels.item(): touched}
+        else:
+            frame = Frame(view, touched)
+            key = (frame.key, mask)
+            if key not in self._placed:
+                labels = [label for label in np.unique(mask.labels).tolist() if label]
+                self._placed[key] = {label: frame.region(mask.labels == label) for label in labels}
+            added = {label: frame.outward(region) for label, region in self._placed[key].items()}
+        for label, region in added.items():
+            parts[label] = regions.union(parts.get(label, EMPTY), region)
+        return parts
+
+
+def _is_remembered(buffer: Buffer) -> bool:
+    return buffer.space not in HBM and buffer.data is None and regions.row_bytes(buffer) <= _LONGEST_REMEMBERED_ROW
+
+
+def _frozen(parts: Parts) -> Hashable:
+    return frozenset((label, frozenset(region.items())) for label, region in parts.items())
+
+
+def within(parts: Parts, bounds: Region) -> Parts:
+    return {label: inside for label, region in parts.items() if (inside := regions.intersect(region, bounds))}
+
+
+def _without(parts: Parts, removed: Region) -> Parts:
+    return {label: left for label, region in parts.items() if (left := regions.subtract(region, removed))}

@@ -1,0 +1,193 @@
+"""What orders the cores: their operations cut into segments at barriers and messages, with a vector clock each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kernellang.checks.footprints import cover
+from kernellang.ir import regions
+from kernellang.ir.memory import SCRATCH, Buffer, View
+from kernellang.ir.ops import Barrier, Copy, Loop, Op, walk
+from kernellang.ir.regions import EMPTY, Region
+
+
+class Access(NamedTuple):
+    """`position` is the operation's place in `Timeline.ops`."""
+
+    position: int
+    view: View
+    writes: bool
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    """`clock[other]` is the last segment of that core that is ordered before this one, and `clock[core]` its own
+    number. `era` counts the barriers of all cores so far; `informed` says whether it has heard from a core since."""
+
+    core: int
+    clock: list[int]
+    era: int
+    informed: bool = False
+    uses: dict[Buffer, Use] = field(default_factory=dict)
+
+    def follows(self, other: Segment) -> bool:
+        return self.clock[other.core] >= other.clock[other.core]
+
+
+@dataclass(slots=True, eq=False)
+class Use:
+    """What one segment does to one shared buffer, in order."""
+
+    segment: Segment
+    accesses: list[Access] = field(default_factory=list)
+    reach: Reach | None = None
+
+
+class Reach(NamedTuple):
+    read: Region
+    written: Region
+
+    def clash(self, other: Reach) -> Region:
+        """The bytes that one writes and the other touches."""
+        found = EMPTY
+        for left, right in ((self.written, other.written), (self.written, other.read), (self.read, other.written)):
+            if left and right:
+                found = regions.union(found, regions.intersect(left, right))
+        return found
+
+    def join(self, other: Reach) -> Reach:
+        return Reach(regions.union(self.read, other.read), regions.union(self.written, other.written))
+
+
+def reach_of(accesses: list[Access]) -> Reach:
+    return Reach(
+        cover([access.view for access in accesses if not access.writes]),
+        cover([access.view for access in accesses if access.writes]),
+    )
+
+
+class Conflict(NamedTuple):
+    """Two uses that nothing orders, and the bytes that one may write and the other may touch."""
+
+    buffer: Buffer
+    first: Use
+    second: Use
+    region: Region
+
+
+class Timeline:
+    """`ops` is the schedule without barriers, and with a few passes in place of each loop; `segments` goes with it."""
+
+    def __init__(self, schedule: list[Op], cores: int) -> None:
+        self.ops: list[Op] = []
+        self.segments: list[Segment] = []
+        self._now = [Segment(core, [int(core == other) for other in range(cores)], 0) for core in range(cores)]
+        self._all = list(self._now)
+        self._sent: dict[Buffer, list[int]] = {}
+        self._follow(schedule)
+
+    def _follow(self, body: list[Op]) -> None:
+        ops, segments, now = self.ops, self.segments, self._now
+        for op in body:
+            if type(op) is Barrier:
+                self._meet(op.cores)
+                continue
+            if type(op) is Loop:
+                for _ in range(_passes(op, len(now))):
+                    self._follow(op.body)
+                continue
+            core = op.instruction.core
+            position = len(ops)
+            ops.append(op)
+            segments.append(now[core])
+            for view in op.reads():
+                if view.storage.core is None and view.storage.written:
+                    self._touch(core, Access(position, view, False))
+            for view in op.writes():
+                if view.storage.core is None:
+                    self._touch(core, Access(position, view, True))
+
+    def _touch(self, core: int, access: Access) -> None:
+        segment, storage = self._now[core], access.view.storage
+        if storage.space is not SCRATCH:
+            use = segment.uses.get(storage)
+            if use is None:
+                use = segment.uses[storage] = Use(segment)
+            use.accesses.append(access)
+        elif access.writes:  # a message
+            self._sent[storage] = segment.clock
+            self._begin(core, segment.clock, segment.era, segment.informed)
+        else:
+            self._begin(core, list(map(max, segment.clock, self._sent.pop(storage))), segment.era, True)
+
+    def _meet(self, cores: tuple[int, ...]) -> None:
+        members = [self._now[core] for core in cores]
+        clock = [max(times) for times in zip(*(member.clock for member in members), strict=True)]
+        everyone = len(cores) == len(self._now)
+        for member in members:
+            self._begin(member.core, clock, member.era + everyone, not everyone)
+
+    def _begin(self, core: int, known: list[int], era: int, informed: bool) -> None:
+        clock = known.copy()
+        clock[core] += 1
+        self._now[core] = segment = Segment(core, clock, era, informed)
+        self._all.append(segment)
+
+    def conflicts(self) -> Iterator[Conflict]:
+        uses: dict[Buffer, list[Use]] = {}
+        for segment in self._all:
+            for buffer, use in segment.uses.items():
+                uses.setdefault(buffer, []).append(use)
+        for buffer, listed in uses.items():
+            histories = [_History() for _ in self._now]
+            for use in listed:
+                segment = use.segment
+                for core, history in enumerate(histories):
+                    if core != segment.core and history.uses:
+                        yield from history.conflicts(buffer, use, segment.clock[core], segment.core)
+                histories[segment.core].uses.append(use)
+
+
+class _History:
+    """One core's uses of a buffer. For each other core it keeps those that are not yet ordered, and their joint reach,
+    so that cores which never hear from each other still cost one comparison a segment."""
+
+    def __init__(self) -> None:
+        self.uses: list[Use] = []
+        self._windows: dict[int, tuple[int, int, Reach]] = {}
+
+    def conflicts(self, buffer: Buffer, later: Use, known: int, asker: int) -> Iterator[Conflict]:
+        uses = self.uses
+        start, stop, reach = self._windows.get(asker, (0, 0, _NOTHING))
+        while start < len(uses) and uses[start].segment.clock[uses[start].segment.core] <= known:
+            start = stop = start + 1
+            reach = _NOTHING
+        for use in uses[stop:]:
+            reach = _reach(use) if reach is _NOTHING else reach.join(_reach(use))
+        self._windows[asker] = (start, len(uses), reach)
+        if start < len(uses) and reach.clash(_reach(later)):
+            for use in uses[start:]:
+                if region := _reach(use).clash(_reach(later)):
+                    yield Conflict(buffer, use, later, region)
+
+
+_NOTHING = Reach(EMPTY, EMPTY)
+
+
+def _reach(use: Use) -> Reach:
+    if use.reach is None:
+        use.reach = reach_of(use.accesses)
+    return use.reach
+
+
+def _passes(loop: Loop, cores: int) -> int:
+    """Two passes show what races between passes. Order that is handed from core to core can take a pass a core."""
+    hands_on = any(
+        (type(op) is Barrier and len(op.cores) < cores)
+        or (type(op) is Copy and op.dst.storage.core is None and op.dst.storage.space is SCRATCH)
+        for op in walk(loop.body)
+    )
+    enough = max(2, cores) if hands_on else 2
+    return enough if loop.trips is None else min(loop.trips, enough)
