@@ -6,14 +6,13 @@ that are ordered before it and no others. Where a buffer is reinterpreted, an el
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from kernellang.checks import field
 from kernellang.checks.field import PRIME
-from kernellang.checks.footprints import Array, strided, windows, without_repeats
+from kernellang.checks.footprints import Array, affine, strided, windows, without_repeats
 from kernellang.checks.timeline import Access, Segment, Timeline
 from kernellang.ir import regions
 from kernellang.ir.dtypes import DType, float32
@@ -97,7 +96,7 @@ class Fingerprints:
         storage, span = view.storage, self.span(view.dtype)
         if storage.written or storage not in self._names:
             return self.window(self._memory(storage, segment), view).astype(np.int64)
-        addresses = _affine(without_repeats(view).shape, view.strides, view.offset)[..., None] * span + np.arange(span)
+        addresses = affine(without_repeats(view).shape, view.strides, view.offset)[..., None] * span + np.arange(span)
         return np.broadcast_to(self._initial(storage, addresses), (*view.shape, span))
 
     def _store(self, view: View, cells: Array, segment: Segment) -> None:
@@ -137,7 +136,7 @@ class Fingerprints:
         if isinstance(operand, View):
             return self._values(operand, segment)
         if isinstance(operand, Iota):
-            return _affine(shape, operand.strides, operand.offset) % PRIME
+            return affine(shape, operand.strides, operand.offset) % PRIME
         return field.number(operand)
 
     def _copied(self, op: Copy, segment: Segment) -> Array:
@@ -187,11 +186,6 @@ def _leading_to(ops: list[Op], asked: dict[int, list[Access]]) -> dict[int, bool
         if computed or accesses:
             chosen[position] = computed
     return dict(reversed(chosen.items()))
-
-
-def _affine(shape: Shape, strides: Shape, offset: int) -> Array:
-    terms = (axis * stride for axis, stride in zip(np.indices(shape, np.int64, sparse=True), strides, strict=True))
-    return np.asarray(functools.reduce(np.add, terms, np.array(offset, np.int64)))
 
 
 def _joined(cells: Array) -> Array:

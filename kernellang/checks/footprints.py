@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -75,6 +76,12 @@ def strided(flat: Array, shape: Shape, strides: Shape, start: int, span: int) ->
     cell = flat.itemsize
     steps = (*(stride * span * cell for stride in strides), cell)
     return np.ndarray((*shape, span), flat.dtype, flat, start * cell, steps)
+
+
+def affine(shape: Shape, strides: Shape, offset: int) -> Array:
+    """`offset + dot(strides, i)` for each element `i`."""
+    terms = (axis * stride for axis, stride in zip(np.indices(shape, np.int64, sparse=True), strides, strict=True))
+    return np.asarray(functools.reduce(np.add, terms, np.array(offset, np.int64)))
 
 
 def flags_of(bits: int, length: int) -> Array:
