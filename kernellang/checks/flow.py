@@ -11,21 +11,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, windows, without_repeats
+from kernellang.checks.footprints import Array, affine, windows, without_repeats
 from kernellang.checks.settle import settle
 from kernellang.checks.shadows import UNWRITTEN, Mask, Parts, Shadows, within
 from kernellang.ir import regions
-from kernellang.ir.memory import HBM, Buffer, View
-from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Reduce, Scan, walk
+from kernellang.ir.memory import HBM, Buffer, Shape, View
+from kernellang.ir.ops import Copy, Iota, Loop, Map, Matmul, Op, Reduce, Scan, walk
 from kernellang.ir.program import Program
 from kernellang.ir.regions import EMPTY, Region
 from kernellang.ir.scalars import Expr
 
 _EXACT_PASSES = 64
 _LARGEST_TABLE = 1 << 24  # bytes of a partly written table that a gather is followed through element by element
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _GOOD = np.zeros((), np.int32)
 
-Input = Mask | Buffer | None  # a buffer is a constant that a select chooses by
+# What a select chooses by can be known: a constant buffer, or the strides and offset of an iota.
+Input = Mask | Buffer | tuple[Shape, int] | None
 
 
 @dataclass(frozen=True)
@@ -110,13 +112,9 @@ class Flow:
         inputs: Sequence[Input] = masks
         rule: Expr | str = type(op).__name__
         if type(op) is Map:
-            rule, rest = op.expr, iter(masks)
-            inputs = [
-                next(rest) or (None if operand.storage.data is None else operand.storage)
-                if isinstance(operand, View)
-                else None
-                for operand in op.operands
-            ]
+            rule = op.expr
+            if len(masks) < len(op.operands) or views[-1].storage.data is not None:
+                inputs = _inputs_of(op, masks)
         key = (rule, dst.shape, *inputs)
         known = self._spread.get(key)
         if known is None:
@@ -151,7 +149,8 @@ class Flow:
         mask = self._read(op, op.src)
         if mask is not None or reach.storage not in self.shadows.good:
             self.doubted.add(op)
-        self._write(op, reach, self.shadows.mask(np.full((1,) * (reach.ndim + 1), steering.max())))
+        anywhere = None if steering is _GOOD else self.shadows.mask(np.full((1,) * (reach.ndim + 1), steering.max()))
+        self._write(op, reach, anywhere)
         if mask is not None and not skip:
             assert op.dst.index is not None
             # Indices may repeat, so only what goes with the last of them is sure to stay.
@@ -198,6 +197,17 @@ def follow(program: Program) -> Flow:
     return flow if settled is None else Flow(program, settled)
 
 
+def _inputs_of(op: Map, masks: list[Mask | None]) -> list[Input]:
+    rest = iter(masks)
+    inputs: list[Input] = []
+    for operand in op.operands:
+        if isinstance(operand, View):
+            inputs.append(next(rest) or (None if operand.storage.data is None else operand.storage))
+        else:
+            inputs.append((operand.strides, operand.offset) if type(operand) is Iota else None)
+    return inputs
+
+
 def _by_element(mask: Input) -> Array:
     return np.asarray(mask.labels.max(axis=-1, keepdims=True)) if isinstance(mask, Mask) else _GOOD
 
@@ -205,7 +215,7 @@ def _by_element(mask: Input) -> Array:
 def _spread(op: Op, dst: View, inputs: Sequence[Input]) -> tuple[Array, bool]:
     """The labels of an operation's result, and whether a select of unknown condition hid any."""
     if type(op) is Map:
-        return _through_expression(op.expr, inputs)
+        return _through_expression(op.expr, inputs, dst.shape)
     labels = [_by_element(each) for each in inputs]
     result = labels[0]
     if type(op) is Matmul:
@@ -220,19 +230,29 @@ def _spread(op: Op, dst: View, inputs: Sequence[Input]) -> tuple[Array, bool]:
     return result, False
 
 
-def _through_expression(expr: Expr, inputs: Sequence[Input]) -> tuple[Array, bool]:
+def _through_expression(expr: Expr, inputs: Sequence[Input], shape: Shape) -> tuple[Array, bool]:
     if isinstance(expr, int):
         return _by_element(inputs[expr]), False
     if expr[0] == "const":
         return _GOOD, False
-    labels, doubts = zip(*(_through_expression(argument, inputs) for argument in expr[1:]), strict=True)
+    labels, doubts = zip(*(_through_expression(argument, inputs, shape) for argument in expr[1:]), strict=True)
     if expr[0] != "where":
         return functools.reduce(np.maximum, labels), any(doubts)
     condition, if_true, if_false = labels
-    chooser = inputs[expr[1]] if isinstance(expr[1], int) else None
-    if isinstance(chooser, Buffer):
-        assert chooser.data is not None
-        return np.where(chooser.data[..., None], if_true, if_false), any(doubts)
+    chosen = _known_condition(expr[1], inputs, shape)
+    if chosen is not None:
+        return np.where(chosen[..., None], if_true, if_false), any(doubts)
     either = np.maximum(if_true, if_false)
     certain = np.maximum(condition, np.where(np.minimum(if_true, if_false), either, 0))
     return certain, any(doubts) or bool(np.any((either != 0) & (certain == 0)))
+
+
+def _known_condition(expr: Expr, inputs: Sequence[Input], shape: Shape) -> Array | None:
+    if isinstance(expr, int):
+        constant = inputs[expr]
+        return constant.data if isinstance(constant, Buffer) else None
+    if expr[0] in _COMPARISONS and isinstance(expr[1], int) and expr[2] == ("const", 0):
+        iota = inputs[expr[1]]
+        if isinstance(iota, tuple):
+            return np.asarray(getattr(np, expr[0])(affine(shape, *iota), 0))
+    return None

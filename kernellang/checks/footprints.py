@@ -25,12 +25,16 @@ def windows(view: View) -> View:
     """A view with a run-time index as a plain one, with a first axis for the index. Axes that repeat get size 1."""
     assert view.index is not None
     strides = (view.index.scale, *view.strides)
-    return without_repeats(View(view.storage, view.dtype, (view.index.limit, *view.shape), strides, view.offset))
+    return View(view.storage, view.dtype, _unrepeated((view.index.limit, *view.shape), strides), strides, view.offset)
 
 
 def without_repeats(view: View) -> View:
-    shape = tuple(size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True))
-    return View(view.storage, view.dtype, shape, view.strides, view.offset)
+    return View(view.storage, view.dtype, _unrepeated(view.shape, view.strides), view.strides, view.offset)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unrepeated(shape: Shape, strides: Shape) -> Shape:
+    return tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
 
 
 def cover(views: list[View]) -> Region:

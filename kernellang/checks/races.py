@@ -139,18 +139,22 @@ def _plain_part(conflict: Conflict) -> Conflict:
 def _finding(timeline: Timeline, write: Access, other: Access) -> Finding:
     writer, second = (timeline.ops[access.position].instruction for access in (write, other))
     buffer = write.view.storage
-    if write.view.index is None and other.view.index is None:
+    indexed = [access.view.index is not None for access in (write, other)]
+    place = buffer.label
+    if not any(indexed):
         place = describe(buffer, regions.intersect(regions.footprint(write.view, 1), regions.footprint(other.view, 1)))
-    else:
-        place = f"{buffer.label} at a run-time index"
+    written, touched = (" at a run-time index" if each else "" for each in indexed)
     notes = [writer.site.note(f"core {writer.core} writes it here")]
     if other.writes:
         low, high = sorted((writer.core, second.core))
-        message = f"cores {low} and {high} both write {place} with no barrier between them"
+        message = f"cores {low} and {high} both write {place}{written or touched} with no barrier between them"
         advice = "index the destination by nl.program_id(0), or order the writes with nisa.core_barrier"
     else:
-        message = f"core {second.core} reads {place} and core {writer.core} writes it, with no barrier between them"
+        message = f"core {second.core} reads {place}{touched} and core {writer.core} writes it{written}"
+        message += ", with no barrier between them"
         advice = "put nisa.core_barrier between the two, or give each core a part of its own"
     if (writer.site.file, writer.site.line) == (second.site.file, second.site.line):
         notes = []
-    return second.site.finding("race", message, advice, *notes)
+    # A decoder loads a whole cache while one slot is updated, and masks that slot by values that only a run knows.
+    may_be_masked = indexed == [True, False] and not other.writes
+    return second.site.finding("race", message, advice, *notes, severity="warning" if may_be_masked else "error")

@@ -2,15 +2,17 @@
 
     for i in dynamic_range(2):           out[0] = tile
         out[i] = tile              ->    out[1] = tile
-    y = where(iota >= 0, x, 0)           y = where(constant, x, 0)
+    y = where(positions < 5, x, 0)       y = where(constant, x, 0)
 
 The operations that make those values are run on the NumPy target. Nothing else is.
 """
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+import functools
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,20 +20,20 @@ from kernellang.checks.footprints import Array, without_repeats
 from kernellang.ir.dtypes import DType, bool_
 from kernellang.ir.lifetimes import maybe_unwritten
 from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, Shape, View, restrided, sliced
-from kernellang.ir.ops import Copy, Iota, Loop, Map, Op, Print, walk
+from kernellang.ir.ops import Copy, Loop, Map, Op, Print, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr, const
 from kernellang.runtime.options import Options
 from kernellang.runtime.targets import target
 
-MOST_UNROLLED = 20_000  # operations that unrolling may add to a schedule
+_MOST_UNROLLED = 20_000  # operations that unrolling may add to a schedule
 _MOST_RUNS = 128
 
 
 def settle(program: Program, asked: Collection[Op]) -> list[Op] | None:
     """The schedule with all that can be known filled in, or None if that tells nothing about the `asked` operations."""
-    schedule = _unrolled(program.schedule, [MOST_UNROLLED])
-    steered = {op: views for op in walk(schedule) if (views := _steering(op)) is not None}
+    schedule = _unrolled(program.schedule, [_MOST_UNROLLED])
+    steered = {op: views for op in walk(schedule) if (views := _steering(op))}
     static = _static_buffers(program, schedule, steered)
     known = {op for op, views in steered.items() if all(view.storage in static for view in views)}
     if known.isdisjoint(asked):
@@ -53,29 +55,25 @@ def _unrolled(body: list[Op], budget: list[int]) -> list[Op]:
     return result
 
 
-def _select(expr: Expr) -> tuple[Expr, Expr, Expr] | None:
-    """The condition and the two choices. Instructions put a select that can hide an operand at the top."""
-    return (expr[1], expr[2], expr[3]) if isinstance(expr, tuple) and expr[0] == "where" else None
-
-
-def positions_in(expr: Expr) -> Iterator[int]:
+def _positions_in(expr: Expr) -> Iterator[int]:
     """The operands that an expression uses."""
     if isinstance(expr, int):
         yield expr
     elif expr[0] != "const":
         for argument in expr[1:]:
-            yield from positions_in(argument)
+            yield from _positions_in(argument)
 
 
-def _steering(op: Op) -> list[View] | None:
+def _steering(op: Op) -> list[View]:
     """For a gather, a scatter or a select, the views that steer it."""
     if type(op) is Copy:
         index = op.src.index or op.dst.index
-        return None if index is None else [index.values]
-    if type(op) is Map and (select := _select(op.expr)):
-        operands = (op.operands[position] for position in positions_in(select[0]))
+        return [] if index is None else [index.values]
+    # A select that can hide an operand stands at the top of its instruction's expression.
+    if type(op) is Map and type(op.expr) is tuple and op.expr[0] == "where":
+        operands = (op.operands[position] for position in _positions_in(op.expr[1]))
         return [operand for operand in operands if isinstance(operand, View)]
-    return None
+    return []
 
 
 def _static_buffers(program: Program, schedule: list[Op], steered: dict[Op, list[View]]) -> set[Buffer]:
@@ -125,11 +123,9 @@ class _Probes:
 
     def __init__(self, program: Program, schedule: list[Op], known: set[Op], static: set[Buffer]) -> None:
         self._known = known
-        self._values: dict[Hashable, Array | Buffer] = {}
+        self._values: collections.deque[Array | Buffer] = collections.deque()
         self._constants: dict[Hashable, Buffer] = {}
-        self._keys: list[Hashable] = []
         self._ops: list[Op] = []
-        self._probed: set[Hashable] = set()
         for outer in schedule:
             for op in walk((outer,)):
                 if op in known:
@@ -138,38 +134,22 @@ class _Probes:
                 self._ops.append(outer)
         made = dataclasses.replace(program, cores=[], schedule=self._ops, arguments=[], outputs=[], returned=[])
         target("trn3").machine.compile(made, Options(checks=(("out-of-bounds", "off"),)))([])
-        self._keys.reverse()
 
     def _probe(self, op: Op) -> None:
-        key: Hashable = len(self._keys)
-        if type(op) is Map:
-            select = _select(op.expr)
-            assert select is not None
-            used = {position: op.operands[position] for position in positions_in(select[0])}
-            if not any(isinstance(operand, View) for operand in used.values()):
-                numbers = (dataclasses.astuple(each) if isinstance(each, Iota) else each for each in used.values())
-                key = (select[0], op.dst.shape, op.compute, *numbers)
-            if key not in self._probed:
-                self._probed.add(key)
-                flags = scratch_for(op, op.dst.shape, bool_)
-                operands = tuple(used.get(position, 0) for position in range(len(op.operands)))
-                self._ops.append(Map(op.instruction, flags, ("not_equal", select[0], const(0)), operands, op.compute))
-                self._ops.append(Print(op.instruction, (flags,), self._sink(key, flags.storage)))
-        else:
-            assert type(op) is Copy
-            self._ops.append(Print(op.instruction, (indices_of(op),), self._sink(key, None)))
-        self._keys.append(key)
+        if type(op) is Copy:
+            self._ops.append(Print(op.instruction, (indices_of(op),), self._values.extend))
+            return
+        assert type(op) is Map and isinstance(op.expr, tuple)
+        used = set(_positions_in(op.expr[1]))
+        operands = tuple(operand if position in used else 0 for position, operand in enumerate(op.operands))
+        flags = scratch_for(op, op.dst.shape, bool_)
+        self._ops.append(Map(op.instruction, flags, ("not_equal", op.expr[1], const(0)), operands, op.compute))
+        self._ops.append(Print(op.instruction, (flags,), functools.partial(self._keep_flags, flags.storage)))
 
-    def _sink(self, key: Hashable, flags: Buffer | None) -> Callable[[Sequence[Array]], None]:
-        def keep(values: Sequence[Array]) -> None:
-            if flags is None:
-                self._values[key] = values[0]
-                return
-            constant = Buffer(flags.shape, bool_, SCRATCH, flags.site, None)
-            constant.data = values[0]
-            self._values[key] = self._constants.setdefault((flags.shape, np.packbits(values[0]).tobytes()), constant)
-
-        return keep
+    def _keep_flags(self, buffer: Buffer, values: Sequence[Array]) -> None:
+        constant = Buffer(buffer.shape, bool_, SCRATCH, buffer.site, None)
+        constant.data = values[0]
+        self._values.append(self._constants.setdefault((buffer.shape, np.packbits(values[0]).tobytes()), constant))
 
     def rewritten(self, body: list[Op]) -> list[Op]:
         result: list[Op] = []
@@ -178,7 +158,7 @@ class _Probes:
                 result.append(dataclasses.replace(op, body=self.rewritten(op.body)))
             elif op not in self._known:
                 result.append(op)
-            elif isinstance(value := self._values[self._keys.pop()], Buffer):
+            elif isinstance(value := self._values.popleft(), Buffer):
                 assert type(op) is Map and isinstance(op.expr, tuple)
                 expr = ("where", len(op.operands), *op.expr[2:])
                 result.append(dataclasses.replace(op, expr=expr, operands=(*op.operands, value.whole())))

@@ -265,3 +265,15 @@ def test_run_time_indices_give_no_false_alarm(body):
 )
 def test_run_time_indices_that_race_whatever_they_hold_are_found(body):
     assert on_two(lambda x, rows: body(x, rows, shared()), X, ROWS) == ["race"]
+
+
+def test_loading_a_whole_cache_while_the_other_core_updates_a_slot_is_a_warning():
+    def kernel(cache, slots):
+        if nl.program_id(0):
+            nl.store(by_rows(cache, slots[:1]), own_number((1, 64)))
+        else:
+            nl.load(cache)
+
+    finding = only(kl.check(kl.jit(kernel)[2], X, ROWS), "race")
+    assert finding.severity == "warning"
+    assert "core 0 reads cache and core 1 writes it at a run-time index" in finding.message
