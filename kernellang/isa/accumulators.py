@@ -11,6 +11,7 @@ from kernellang.ir.memory import View, sliced
 from kernellang.ir.scalars import Expr, intern
 from kernellang.isa.constants import reduce_cmd
 from kernellang.isa.operands import first_partition, has_size, member, scalar_or_column, write
+from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder
 
 IDENTITY = {
@@ -22,6 +23,7 @@ IDENTITY = {
     "abs_max": 0.0,
     "abs_min": math.inf,
 }
+_REDUCING = (reduce_cmd.reduce, reduce_cmd.reset_reduce, reduce_cmd.load_reduce)
 
 
 def lanes(builder: Builder, data: View) -> View:
@@ -41,6 +43,27 @@ def prepare(builder: Builder, held: View, command: reduce_cmd, function: str, in
         builder.map(held, 0, scalar_or_column(builder, "the initial value", initial, held))
     elif command in (reduce_cmd.reset, reduce_cmd.reset_reduce):
         builder.map(held, 0, IDENTITY[function])
+
+
+def destination(builder: Builder, tensor: Any, command: Any) -> View:
+    """`dst`, for `map_and_reduce`. A kernel that wants only the reduction may give it free strides of 0."""
+    if command in _REDUCING and type(tensor) is NkiTensor and _discards(tensor) and tensor.size:
+        kept = (slice(None) if stride else slice(1) for stride in tensor.strides[1:])
+        write(builder, "dst", tensor[(slice(None), *kept)])
+        return tensor
+    return write(builder, "dst", tensor)
+
+
+def _discards(dst: View) -> bool:
+    return 0 in dst.strides[1:] and dst.index is None and getattr(dst, "dynamic", None) is None
+
+
+def _store_last(builder: Builder, dst: View, values: View) -> None:
+    """An engine writes in order, so of the values that go to one element the last stays."""
+    for axis in range(1, dst.ndim):
+        if dst.strides[axis] == 0:
+            dst, values = sliced(dst, axis, 0, 1), sliced(values, axis, dst.shape[axis] - 1, 1)
+    builder.copy(dst, values)
 
 
 def map_and_reduce(
@@ -67,7 +90,8 @@ def map_and_reduce(
     if command in (reduce_cmd.idle, reduce_cmd.reset):
         builder.map(dst, expr, *operands)
     else:
-        in_place = dst.dtype is dtypes.float32 and dst.index is None
+        discards = _discards(dst)
+        in_place = dst.dtype is dtypes.float32 and dst.index is None and not discards
         wide = builder.map(dst if in_place else builder.scratch(dst.shape), expr, *operands)
         if command is reduce_cmd.reset_reduce:
             _fold(builder, held, function, wide)
@@ -75,7 +99,9 @@ def map_and_reduce(
             builder.map(
                 held, intern((function, 0, 1)), held, _fold(builder, builder.scratch(held.shape), function, wide)
             )
-        if not in_place:
+        if discards:
+            _store_last(builder, dst, wide)
+        elif not in_place:
             builder.copy(dst, wide)
     if result is not None:
         column = write(builder, "reduce_res", result)

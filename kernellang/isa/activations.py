@@ -8,9 +8,9 @@ from kernellang.ir import dtypes
 from kernellang.ir.memory import View
 from kernellang.ir.scalars import Expr, intern
 from kernellang.isa import constants
-from kernellang.isa.accumulators import map_and_reduce
+from kernellang.isa.accumulators import destination, map_and_reduce
 from kernellang.isa.handle import ISSUED, NkiInstruction
-from kernellang.isa.operands import illegal, need_generation, read, same_size, scalar_or_column, write
+from kernellang.isa.operands import illegal, need_generation, read, same_size, scalar_or_column
 from kernellang.isa.operators import ACTIVATIONS, operator, stage
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
@@ -61,7 +61,7 @@ def _activate(
     builder: Builder, dst: Any, op: Any, data: Any, bias: Any, scale: Any, reduce_op: Any, result: Any, command: Any
 ) -> None:
     function = operator(builder, "op", op, ACTIVATIONS)
-    target, source = write(builder, "dst", dst), read(builder, "data", data)
+    target, source = destination(builder, dst, command), read(builder, "data", data)
     same_size(builder, "dst", target, "data", source)
     expr: Expr = 0
     operands: list[View | float] = [source]
@@ -108,7 +108,7 @@ def activate2(
     function = operator(builder, "op", op, ACTIVATIONS)
     first = operator(builder, "op0", op0, _STAGE_PAIRS)
     second = operator(builder, "op1", op1, _STAGE_PAIRS[first])
-    target, source = write(builder, "dst", dst), read(builder, "data", data)
+    target, source = destination(builder, dst, reduce_cmd), read(builder, "data", data)
     same_size(builder, "dst", target, "data", source)
     if isinstance(imm0, NkiTensor) and isinstance(imm1, NkiTensor) and imm0.dtype is not imm1.dtype:
         illegal(builder, f"imm0 is {imm0.dtype} and imm1 is {imm1.dtype}", "give both columns one dtype")
@@ -139,7 +139,7 @@ def exponential(
     """`dst = exp(src - max_value)` on the vector engine (trn3), with an optional sum of its rows."""
     builder = begin("nisa.exponential", "vector")
     need_generation(builder, 4)
-    target, source = write(builder, "dst", dst), read(builder, "src", src)
+    target, source = destination(builder, dst, reduce_cmd), read(builder, "src", src)
     same_size(builder, "dst", target, "src", source)
     if reduce_cmd is not constants.reduce_cmd.load_reduce and (isinstance(reduce_init, NkiTensor) or reduce_init):
         illegal(builder, "reduce_init is given without load_reduce", "pass reduce_cmd=nisa.reduce_cmd.load_reduce")

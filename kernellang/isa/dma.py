@@ -96,7 +96,8 @@ def _check_modes(builder: Builder, priority: Any, mode: Any, engine: Any, dst: N
         need_generation(builder, 4, "priority=")
         if priority not in range(4):
             illegal(builder, f"priority is {priority!r}", "use 0, 1, 2 or 3")
-    if member(builder, "dge_mode", mode, constants.dge_mode) is _HARDWARE_DGE:
+    mode = member(builder, "dge_mode", mode, constants.dge_mode)
+    if mode is _HARDWARE_DGE:
         need_generation(builder, 3, "dge_mode.hwdge")
         if dst.dtype is not src.dtype:
             message = f"dge_mode.hwdge cannot convert {src.dtype} to {dst.dtype}"
@@ -132,7 +133,7 @@ def dma_transpose(
         builder.fail("illegal-operand", message, "give dst exactly that shape")
     if src.dynamic is not None and src.dynamic.kind == "vector":
         _check_gather_transpose(builder, src, src.dynamic.source)
-    elif dge_mode is _HARDWARE_DGE:
+    elif member(builder, "dge_mode", dge_mode, constants.dge_mode) is _HARDWARE_DGE:
         rows = src.shape[0]
         fits = rows == 16 if src.ndim == 2 else rows in (1, 2, 4, 8, 16) and rows * src.shape[-2] % 16 == 0
         if not fits or src.shape[-1] > 128 or src.dtype.itemsize != 2:

@@ -31,6 +31,7 @@ from kernellang.isa.operators import (
     UNARY,
     WORDS,
     bit_operand,
+    check_unary,
     constant_for,
     need_integers,
     operator,
@@ -42,6 +43,7 @@ from kernellang.tracing.builder import Builder, begin
 _ANY_ENGINE = constants.engine.unknown
 _BINARY = {name: None for name in ARITHMETIC | BITWISE if FUNCTIONS[name].arity == 2}
 _FIRST_STAGE = ARITHMETIC | BITWISE | UNARY
+_ROLES = (("op0", "operand0"), ("op1", "operand1"))
 _SCALAR_ENGINE_STAGES = (("multiply",), ("add",), ("multiply", "add"))
 
 
@@ -73,10 +75,10 @@ def copy_tile(builder: Builder, dst: View, src: View) -> None:
 def memset(
     dst: NkiTensor, value: Any, engine: constants.engine = _ANY_ENGINE, name: str | None = None
 ) -> NkiInstruction:
-    """Fills a tile with a number. A tile of integers takes an int, and an x4 type only 0."""
+    """Fills a tile with a number. A tile of integers takes an int or 0.0, and an x4 type only 0."""
     builder = begin("nisa.memset", "vector")
     target = write(builder, "dst", dst, reach_of(choose_engine(builder, engine, ("vector", "gpsimd"))), True)
-    if target.dtype.kind == "int" and isinstance(value, float | np.floating):
+    if target.dtype.kind == "int" and isinstance(value, float | np.floating) and value != 0:
         illegal(builder, f"the value {value!r} is a float, and dst is {target.dtype}", "write it as an int")
     fill(builder, target, value)
     return ISSUED
@@ -148,13 +150,19 @@ def tensor_scalar(
     engine: constants.engine = _ANY_ENGINE,
     name: str | None = None,
 ) -> NkiInstruction:
-    """`dst = (data op0 operand0) op1 operand1`. An operand is a number or a column; `reverseN` swaps its sides."""
+    """`dst = (data op0 operand0) op1 operand1`. An operand is a number or a column; `reverseN` swaps its sides.
+
+    A stage whose op and operand are both None is left out.
+    """
     builder = begin("nisa.tensor_scalar", "vector")
-    functions = [operator(builder, "op0", op0, _FIRST_STAGE)]
-    if op1 is not None:
-        functions.append(operator(builder, "op1", op1, _FIRST_STAGE))
-    elif operand1 is not None:
-        builder.fail("illegal-operand", "operand1 is given without op1", "give both, or neither")
+    functions, stages = [], []
+    for roles, token, value, reverse in ((_ROLES[0], op0, operand0, reverse0), (_ROLES[1], op1, operand1, reverse1)):
+        if token is not None:
+            functions.append(operator(builder, roles[0], token, _FIRST_STAGE))
+            stages.append((roles[1], value, reverse))
+        elif value is not None:
+            builder.fail("illegal-operand", f"{roles[1]} is given without {roles[0]}", "give both, or neither")
+    functions = functions or ["copy"]
     reach = reach_of(_tensor_scalar_engine(builder, engine, functions))
     target, source = write(builder, "dst", dst, reach), read(builder, "data", data, reach)
     same_size(builder, "dst", target, "data", source)
@@ -165,11 +173,10 @@ def tensor_scalar(
         need_integers(builder, functions[0], dst=target, data=source)
     expr: Expr = 0
     operands: list[View | float] = [source]
-    stages = (("operand0", operand0, reverse0), ("operand1", operand1, reverse1))
     for function, (role, value, reverse) in zip(functions, stages, strict=False):
         expr = stage(function, expr, len(operands), reverse)
         if function in UNARY or function == "invert":
-            _check_unary(builder, function, role, value)
+            check_unary(builder, function, role, value)
         elif bitwise:
             operands.append(bit_operand(builder, role, value, source, function))
         else:
@@ -187,13 +194,6 @@ def _tensor_scalar_engine(builder: Builder, engine: Any, functions: list[str]) -
     if functions[0] not in BITWISE and (builder.rules.generation != 3 or tuple(functions) in _SCALAR_ENGINE_STAGES):
         allowed.append("scalar")
     return choose_engine(builder, engine, allowed)
-
-
-def _check_unary(builder: Builder, function: str, role: str, value: Any) -> None:
-    if function in ("square", "relu"):
-        need_generation(builder, 4, f"nl.{function} in tensor_scalar")
-    if isinstance(value, NkiTensor) or value not in (None, 0):
-        illegal(builder, f"nl.{function} takes no operand, and {role} is given", "pass None or 0")
 
 
 def scalar_tensor_tensor(

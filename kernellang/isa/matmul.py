@@ -58,7 +58,7 @@ def nc_matmul(
     left, right = read(builder, "stationary", stationary, SBUF_ONLY), read(builder, "moving", moving, SBUF_ONLY)
     check_inputs(builder, left, right)
     depth = left.shape[0]
-    if perf_mode is not _PLAIN_MODE and member(builder, "perf_mode", perf_mode, constants.matmul_perf_mode):
+    if perf_mode is not _PLAIN_MODE and member(builder, "perf_mode", perf_mode, type(_PLAIN_MODE)) is not _PLAIN_MODE:
         left, right = _fold_double_rows(builder, left, right, is_transpose, tile_size)
     elif len(left.shape) != 2 or len(right.shape) != 2 or left.index or right.index:
         left, right = as_rows(builder, left), as_rows(builder, right)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kernellang.errors import KernelError
 from kernellang.ir import dtypes, regions
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import (
@@ -29,6 +30,7 @@ from kernellang.ir.memory import (
     restrided,
     sliced,
 )
+from kernellang.isa.constants import dge_mode, matmul_perf_mode
 from kernellang.isa.constants import engine as Engine
 from kernellang.tensor.run_time import RunTimeValue
 from kernellang.tensor.tensor import Dynamic, NkiTensor
@@ -38,6 +40,8 @@ SBUF_ONLY = (SBUF,)
 PSUM_ONLY = (PSUM,)
 DMA_REACH = (SBUF, *HBM)
 _TARGET_OF_GENERATION = {2: "trn1", 3: "trn2", 4: "trn3"}
+# NKI's guides refuse a bare value for any enum, yet its own library gives these two that way.
+_GIVEN_BY_VALUE: dict[type, type] = {dge_mode: int, matmul_perf_mode: str}
 
 Member = TypeVar("Member", bound=enum.Enum)
 
@@ -92,6 +96,8 @@ def resolved(builder: Builder, role: str, tensor: Any) -> View:
             advice = "pass the array as an argument of the kernel, or wrap it in nl.shared_constant"
         builder.fail("illegal-operand", f"{role} must be a tensor, not {type(tensor).__name__}", advice)
     if not tensor.scope.open:
+        if tensor.scope.fault is not None:
+            raise KernelError(tensor.scope.fault)
         builder.fail(
             "outside-kernel",
             f"{role} belongs to another launch, another core or a device loop that has ended",
@@ -294,10 +300,12 @@ def scalar_or_column(
 
 
 def member(builder: Builder, role: str, value: Any, kind: type[Member]) -> Member:
-    if type(value) is not kind:
-        names = ", ".join(f"nisa.{kind.__name__}.{each.name}" for each in kind)
-        builder.fail("illegal-operand", f"{role} cannot be {value!r}", f"use one of {names}")
-    return value
+    if type(value) is kind:
+        return value
+    if type(value) is _GIVEN_BY_VALUE.get(kind) and any(each.value == value for each in kind):
+        return kind(value)
+    names = ", ".join(f"nisa.{kind.__name__}.{each.name}" for each in kind)
+    builder.fail("illegal-operand", f"{role} cannot be {value!r}", f"use one of {names}")
 
 
 def choose_engine(builder: Builder, value: Any, allowed: Sequence[str]) -> str:

@@ -65,6 +65,13 @@ def stage(function: str, value: Expr, operand: Expr, reverse: bool) -> Expr:
     return (function, operand, value) if reverse else (function, value, operand)
 
 
+def check_unary(builder: Builder, function: str, role: str, value: Any) -> None:
+    if function in ("square", "relu"):
+        need_generation(builder, 4, f"nl.{function} in tensor_scalar")
+    if isinstance(value, NkiTensor) or value not in (None, 0):
+        illegal(builder, f"nl.{function} takes no operand, and {role} is given", "pass None or 0")
+
+
 def need_integers(builder: Builder, function: str, **views: View) -> None:
     for role, view in views.items():
         if view.dtype.kind != "int":

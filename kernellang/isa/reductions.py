@@ -24,7 +24,7 @@ from kernellang.isa.operands import (
     scalar_or_column,
     write,
 )
-from kernellang.isa.operators import ARITHMETIC, BITWISE, WORDS, need_integers, operator, stage
+from kernellang.isa.operators import ARITHMETIC, BITWISE, WORDS, check_unary, need_integers, operator, stage
 from kernellang.tensor.arguments import as_axis, as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, kept_shape
@@ -33,6 +33,7 @@ BN_STATS_MAX = 512
 _RESET_REDUCE, _LOAD_REDUCE = constants.reduce_cmd.reset_reduce, constants.reduce_cmd.load_reduce
 _FOLDS = ("add", "multiply", "maximum", "minimum")
 _LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
+_BEFORE_FOLD = ARITHMETIC | {"abs": None}
 _REDUCERS = (*_FOLDS, "subtract", *_LOGICAL, *_LOGICAL.values())
 
 
@@ -119,17 +120,19 @@ def tensor_scalar_reduce(
 ) -> NkiInstruction:
     """`dst = data op0 operand0`, with each row of that folded into the accumulators and read into `reduce_res`."""
     builder = begin("nisa.tensor_scalar_reduce", "vector")
-    function, reducer = operator(builder, "op0", op0, ARITHMETIC), operator(builder, "reduce_op", reduce_op, _FOLDS)
-    target, source = write(builder, "dst", dst), read(builder, "data", data)
+    function, reducer = operator(builder, "op0", op0, _BEFORE_FOLD), operator(builder, "reduce_op", reduce_op, _FOLDS)
+    target, source = accumulators.destination(builder, dst, reduce_cmd), read(builder, "data", data)
     same_size(builder, "dst", target, "data", source)
     if reverse0:
         builder.report("unsupported", "NKI does not implement reverse0 here", "use tensor_scalar and tensor_reduce")
     if reduce_init is not None and reduce_cmd is not _LOAD_REDUCE:
         illegal(builder, "reduce_init is given without load_reduce", "pass reduce_cmd=nisa.reduce_cmd.load_reduce")
-    expr, operands = (
-        intern(stage(function, 0, 1, reverse0)),
-        (source, scalar_or_column(builder, "operand0", operand0, source)),
-    )
+    operands: list[View | float] = [source]
+    if function == "abs":
+        check_unary(builder, function, "operand0", operand0)
+    else:
+        operands.append(scalar_or_column(builder, "operand0", operand0, source))
+    expr = intern(stage(function, 0, 1, reverse0))
     accumulators.map_and_reduce(
         builder, target, expr, operands, reduce_cmd, reducer, reduce_res, reduce_init, reduce_res_negate
     )

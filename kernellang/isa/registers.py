@@ -103,11 +103,14 @@ def integer_operand(builder: Builder, role: str, value: Any) -> View | int:
     return (whole + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
-def register_alloc(x: int | VirtualRegister | None = None) -> VirtualRegister:
-    """A new register, set to `x` if that is given."""
+def register_alloc(x: int | VirtualRegister | NkiTensor | None = None) -> VirtualRegister:
+    """A new register, set to `x` if that is given: an int, a register, or a tensor of one element."""
     builder = begin("nisa.register_alloc", "sync")
     register = VirtualRegister(builder)
-    if x is not None:
+    if isinstance(x, NkiTensor):
+        source = read(builder, "x", x, _ANYWHERE)
+        _move(builder, "x", source, register.cell, source)
+    elif x is not None:
         builder.map(register.cell, 0, integer_operand(builder, "x", x), compute=dtypes.int32)
     return register
 

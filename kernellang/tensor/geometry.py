@@ -92,7 +92,7 @@ def reinterpret(view: View, dtype: DType) -> Pattern:
 
 
 def access_pattern(view: View, pattern: Any, offset: Any, dtype: DType, gathers: bool) -> Pattern:
-    """The pattern of `.ap()`, checked against the storage. With `gathers`, the first stride is ignored."""
+    """The pattern of `.ap()`, which may reach outside the storage. With `gathers`, the first stride is ignored."""
     storage = view.storage
     try:
         strides, shape = zip(*[(stride, count) for stride, count in pattern], strict=True)
@@ -112,31 +112,33 @@ def access_pattern(view: View, pattern: Any, offset: Any, dtype: DType, gathers:
         strides = (0, *strides[1:])
     elif on_chip and shape[0] == 1:
         strides = (row, *strides[1:])
-    if 0 in shape:
-        return shape, strides, start
-    if on_chip:
-        if strides[0] % row:
-            fail(
-                "illegal-operand",
-                f"the pattern's first stride is {strides[0]}, but {storage.label} has {row} elements in each partition",
-                f"on chip the first pair steps over partitions, so write [{row}, {shape[0]}]",
-            )
-        partition, column = divmod(start, row)
-        _check_reach(view, "partitions", partition, shape[:1], (strides[0] // row,), storage.shape[0])
-        _check_reach(view, "elements of each partition", column, shape[1:], strides[1:], row)
-    else:
-        _check_reach(view, "elements", start, shape, strides, row)
+    if on_chip and strides[0] % row and 0 not in shape:
+        fail(
+            "illegal-operand",
+            f"the pattern's first stride is {strides[0]}, but {storage.label} has {row} elements in each partition",
+            f"on chip the first pair steps over partitions, so write [{row}, {shape[0]}]",
+        )
     return shape, strides, start
 
 
-def _check_reach(view: View, what: str, start: int, shape: Shape, strides: Shape, size: int) -> None:
-    low, high = extent(shape, strides)
-    if start + low < 0 or start + high >= size:
-        fail(
-            "out-of-bounds",
-            f"the pattern reaches {what} {start + low} to {start + high}, and {view.storage.label} has {size}",
-            "a pattern addresses the flattened storage: offset + sum(stride * index) must lie inside it",
-        )
+def overreach(view: View) -> str | None:
+    """How the view leaves its storage, if it does."""
+    storage, shape, strides = view.storage, view.shape, view.strides
+    if 0 in shape:
+        return None
+    if storage.space in ON_CHIP:
+        row = storage.partition_bytes // view.dtype.itemsize
+        partition, column = divmod(view.offset, row)
+        spans = [
+            ("partitions", partition, extent(shape[:1], (strides[0] // row,)), storage.shape[0]),
+            ("elements of each partition", column, extent(shape[1:], strides[1:]), row),
+        ]
+    else:
+        spans = [("elements", view.offset, extent(shape, strides), storage.nbytes // view.dtype.itemsize)]
+    for what, start, (low, high), size in spans:
+        if start + low < 0 or start + high >= size:
+            return f"the pattern reaches {what} {start + low} to {start + high}, and {storage.label} has {size}"
+    return None
 
 
 def plan_rearrange(

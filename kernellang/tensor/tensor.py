@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import ON_CHIP, SBUF, Buffer, Shape, Space, View, is_contiguous, retyped, row_major
+from kernellang.ir.memory import HBM, ON_CHIP, SBUF, Buffer, Shape, Space, View, is_contiguous, retyped, row_major
 from kernellang.ir.printing import format_slices
 from kernellang.tensor import geometry
 from kernellang.tensor.allocation import allocate
@@ -43,7 +43,9 @@ class NkiTensor(View, RunTimeValue):
     """
 
     # `plain` is set where the operand rules that depend on the view alone are known to hold.
-    __slots__ = ("dynamic", "plain", "scope")
+    # `optional` is set only on a tensor that stands where None could: see `__bool__`.
+    __slots__ = ("dynamic", "optional", "plain", "scope")
+    optional: bool
 
     def __init__(
         self, shape: Any, dtype: Any, buffer: Space = SBUF, name: str | None = "", address: Sequence[int] | None = None
@@ -244,7 +246,12 @@ class NkiTensor(View, RunTimeValue):
                 _refuse_second_index(dynamic)
                 dynamic = self._row_index(axis, vector_offset, scale)
         layout = geometry.access_pattern(self, pattern, offset, new_dtype, gathers=vector_offset is not None)
-        return self._retyped(new_dtype, *layout)._indexed_by(dynamic)
+        new = self._retyped(new_dtype, *layout)._indexed_by(dynamic)
+        if reach := geometry.overreach(new):
+            # Kernels build a pattern ahead of the test that skips it, so it is an error only once it is used.
+            advice = "a pattern addresses the flattened storage: offset + sum(stride * index) must lie inside it"
+            new.scope = Scope([], open=False, fault=current(".ap()").site().finding("out-of-bounds", reach, advice))
+        return new
 
     def view(self, dtype: Any) -> NkiTensor:
         """The same bits as another type. The last dimension grows or shrinks with the ratio of the sizes."""
@@ -341,6 +348,13 @@ class NkiTensor(View, RunTimeValue):
     def describe(self) -> str:
         return f"the {'tile' if self.storage.space in ON_CHIP else 'tensor'} {self.storage.label}"
 
+    def __bool__(self) -> bool:
+        """NKI takes `if tensor:` to ask whether it is there. That is allowed where None could have been: for a whole
+        argument of several elements, and for a record's field. Elsewhere its contents are meant, and it is an error."""
+        if not getattr(self, "optional", False):
+            return super().__bool__()  # type: ignore[no-any-return]
+        return True
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, numbers.Number):
             self.refuse_python("compare")
@@ -364,6 +378,7 @@ def tensor_of(storage: Buffer, scope: Scope) -> NkiTensor:
     """A tensor over the whole of a buffer that exists already."""
     tensor = object.__new__(NkiTensor)
     tensor._cover(storage, scope)
+    tensor.optional = storage.space in HBM and storage.size > 1
     return tensor
 
 

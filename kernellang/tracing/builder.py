@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from kernellang.callsite import Sites, refuse
-from kernellang.errors import KernelError, Note, Severity
+from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir import ops
 from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, reshaped, row_major
@@ -31,11 +31,15 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class Scope:
-    """A core's trace or a device loop's body. Tensors made in it can be used while it is open."""
+    """A core's trace or a device loop's body. Tensors made in it can be used while it is open.
+
+    A view that must never be used has a closed scope of its own, with the `fault` that using it raises.
+    """
 
     ops: list[ops.Op]
     depth: int = 0
     open: bool = True
+    fault: Finding | None = None
 
 
 class Builder:

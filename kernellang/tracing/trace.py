@@ -108,6 +108,8 @@ def _result_checker(builder: Builder) -> Callable[[Any, str], View | None]:
         if not isinstance(value, NkiTensor):
             return None
         storage = value.storage
+        if value.scope.fault is not None:
+            raise KernelError(value.scope.fault)
         if not value.scope.open:
             _bad_result(storage.site, f"{path} was made in a device loop or another launch", "allocate it outside")
         if storage.space not in HBM:

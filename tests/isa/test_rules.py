@@ -60,7 +60,7 @@ ILLEGAL = {
     "may start only at 0, 64": lambda x: nisa.memset(sbuf()[32:96], 0.0),
     "skips or repeats partitions": lambda x: nisa.memset(sbuf()[0:8:2], 0.0),
     "writes some elements twice": lambda x: nisa.memset(sbuf().ap([[64, 128], [2, 3], [1, 3]]), 0.0),
-    "dge_mode cannot be 1": lambda x: nisa.dma_copy(sbuf(), x[0:128], dge_mode=1),
+    "dge_mode cannot be 7": lambda x: nisa.dma_copy(sbuf(), x[0:128], dge_mode=7),
     "cannot run on the tensor engine": lambda x: nisa.tensor_copy(sbuf(), sbuf(), nisa.engine.tensor),
     "must be a tensor, not ndarray": lambda x: nisa.dma_copy(sbuf(), X[:128]),
     "must be a tensor, not float": lambda x: nisa.tensor_tensor(sbuf(), sbuf(), 2.0, nl.add),
