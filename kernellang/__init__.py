@@ -4,26 +4,34 @@ from kernellang import collectives, isa, language, typing
 from kernellang.errors import KernelError, KernelWarning
 from kernellang.interop.nki_alias import install_as_nki
 from kernellang.ir import dtypes as dtype
+from kernellang.runtime.binary import load
+from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.options import options
 from kernellang.runtime.targets import target
 from kernellang.tools.compare import compare
+from kernellang.tools.compilation import compile, device_put, profile
 from kernellang.tools.inspection import check, trace
 from kernellang.tracing.cache import clear_cache
 from kernellang.tracing.kernel import jit, simulate
 
 __all__ = [
+    "DeviceArray",
     "KernelError",
     "KernelWarning",
     "check",
     "clear_cache",
     "collectives",
     "compare",
+    "compile",
+    "device_put",
     "dtype",
     "install_as_nki",
     "isa",
     "jit",
     "language",
+    "load",
     "options",
+    "profile",
     "simulate",
     "target",
     "trace",

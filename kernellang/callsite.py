@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import NoReturn
+from typing import NoReturn, ParamSpec, TypeVar
 
 from kernellang.errors import KernelError, Note
 from kernellang.ir.source import Site
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 # The kernels of the commands (the demo, the examples of `explain`) count as a user's.
@@ -58,8 +63,21 @@ def refuse(code: str, message: str, help: str | None = None, *notes: Note) -> No
     raise KernelError(user_site().finding(code, message, help, *notes))
 
 
-def without_our_frames(error: KernelError) -> KernelError:
-    """The error with only the user's frames in its traceback."""
+def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """A `KernelError` leaves the decorated function with none of our frames in its traceback."""
+
+    @functools.wraps(function)
+    def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except KernelError as error:
+            _drop_our_frames(error)
+            raise  # a bare raise adds no frame
+
+    return guarded
+
+
+def _drop_our_frames(error: KernelError) -> None:
     kept = []
     entry = error.__traceback__
     while entry is not None:
@@ -69,4 +87,4 @@ def without_our_frames(error: KernelError) -> KernelError:
     trimmed = None
     for entry in reversed(kept):
         trimmed = TracebackType(trimmed, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return error.with_traceback(trimmed)
+    error.__traceback__ = trimmed

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Protocol
 
 import typer
 
+from kernellang.cli.emulate_binary import emulate_binary
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
 from kernellang.errors import Finding, KernelError
+from kernellang.runtime.container import is_binary
+from kernellang.runtime.plugins import load_plugin, plugin_names
+
+_GROUP = "kernellang.emulators"
 
 
 class FileEmulator(Protocol):
@@ -24,7 +28,11 @@ class FileEmulator(Protocol):
 
 
 def emulate(
-    file: Annotated[Path, typer.Argument(help="A program, such as MN-Core 2 assembly (.vsm).")],
+    file: Annotated[Path, typer.Argument(help="MN-Core 2 assembly (.vsm), or a saved binary.")],
+    inputs: Annotated[
+        Path | None, typer.Option(help="For a binary: a .npz file with an array for each argument.")
+    ] = None,
+    outputs: Annotated[Path | None, typer.Option(help="For a binary: the .npz file to write its results to.")] = None,
     target: TargetFlag = None,
     settings: SetFlag = None,
     as_json: JsonFlag = False,
@@ -32,13 +40,20 @@ def emulate(
         bool, typer.Option("--lenient", help="Only warn about missing waits, which public programs often have.")
     ] = False,
 ) -> None:
-    """Run a machine's own program and print its dumps, or with --json also its steps, cycles and energy."""
-    emulators = {f".{point.name}": point for point in entry_points(group="kernellang.emulators")}
-    if file.suffix.lower() not in emulators:
-        message = f"no emulator reads {file.name}: the name must end in {' or '.join(sorted(emulators))}"
+    """Run a machine's own program or a binary. Prints its dumps or results; with --json, also cycles and energy."""
+    suffix = file.suffix.lower().removeprefix(".")
+    warnings: list[Finding] = []
+    if suffix in plugin_names(_GROUP):
+        if inputs or outputs:
+            raise typer.BadParameter(f"a .{suffix} file holds its own data", param_hint="--inputs and --outputs")
+        emulator: FileEmulator = load_plugin(_GROUP, suffix)
+        lines, report, warnings = emulator(file, target, overrides(settings), lenient)
+    elif is_binary(file):
+        lines, report = emulate_binary(file, inputs, outputs, target, overrides(settings))
+    else:
+        suffixes = " or ".join(f".{name}" for name in plugin_names(_GROUP))
+        message = f"no emulator reads {file.name}: it is no saved binary, and its name must end in {suffixes}"
         raise KernelError(Finding(code="bad-file", message=message))
-    emulator: FileEmulator = emulators[file.suffix.lower()].load()
-    lines, report, warnings = emulator(file, target, overrides(settings), lenient)
     for warning in warnings:
         typer.echo(str(warning), err=True)
     if as_json:

@@ -8,6 +8,8 @@ import typer
 
 from kernellang.cli.demo import demo
 from kernellang.cli.emulate import emulate
+from kernellang.cli.explain import explain
+from kernellang.cli.inspect import inspect
 from kernellang.cli.run import run
 from kernellang.errors import KernelError
 
@@ -21,7 +23,9 @@ def _commands() -> None:
 
 app.command()(demo)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
+app.command()(inspect)
 app.command()(emulate)
+app.command()(explain)
 
 
 def main() -> None:

@@ -118,6 +118,7 @@ class View:
     """Element `i` of a view is element `offset + dot(strides, i)` of its storage, read as an array of `dtype`.
 
     Strides may be zero or negative. A view whose `dtype` is not its storage's reinterprets the bytes.
+    A kernel's tensors are views too, and refuse a truth test: compare a view with None instead.
     """
 
     __slots__ = ("dtype", "index", "offset", "shape", "storage", "strides")

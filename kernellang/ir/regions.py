@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import ON_CHIP, Buffer, Shape, View, retyped, row_major
+from kernellang.ir.memory import ON_CHIP, Buffer, Shape, View, is_contiguous, retyped, row_major
 
 Region = dict[int, int]
 EMPTY: Region = {}
@@ -35,12 +35,14 @@ def _balanced_row(shape: Shape, itemsize: int) -> int:
     rows = [row for row in (*row_major(shape), size) if row and row * itemsize % 4 == 0]
     best = min(rows, key=lambda row: max(row, size // row), default=0)
     if not best or max(best, size // best) > 1 << 16:
-        best = max(4, 1 << (size.bit_length() + 1) // 2)
+        balanced = max(4, 1 << (size.bit_length() + 1) // 2)
+        if not best or max(best, size // best) > 16 * balanced:
+            best = balanced
     return best * itemsize
 
 
 def everything(buffer: Buffer, unit: int) -> Region:
-    return _pattern((buffer.nbytes // unit,), (1,), 0, row_bytes(buffer) // unit, 1)
+    return _run(0, buffer.nbytes // unit, row_bytes(buffer) // unit)
 
 
 def footprint(view: View, unit: int) -> Region:
@@ -48,8 +50,19 @@ def footprint(view: View, unit: int) -> Region:
     shape, strides = view.shape, view.strides
     if view.index is not None:
         shape, strides = (*shape, view.index.limit), (*strides, view.index.scale)
-    span = view.dtype.itemsize // unit
-    return _pattern(shape, strides, view.offset * span, row_bytes(view.storage) // unit, span)
+    span, width = view.dtype.itemsize // unit, row_bytes(view.storage) // unit
+    if view.storage.size > 1 << 24 and is_contiguous(shape, strides):
+        return _run(view.offset * span, math.prod(shape) * span, width)
+    return _pattern(shape, strides, view.offset * span, width, span)
+
+
+def _run(start: int, length: int, width: int) -> Region:
+    """Consecutive columns: whole rows, less the start of the first and the end of the last."""
+    if not length:
+        return EMPTY
+    (first, before), (last, end) = divmod(start, width), divmod(start + length - 1, width)
+    whole = {(1 << width) - 1: (1 << last + 1) - (1 << first)}
+    return subtract(subtract(whole, {(1 << before) - 1: 1 << first}), {(1 << width) - (2 << end): 1 << last})
 
 
 def _pattern(shape: Shape, strides: Shape, start: int, width: int, span: int) -> Region:

@@ -10,8 +10,9 @@ import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.ir.dtypes import UNSIGNED, DType, find_dtype
+from kernellang.runtime.device_array import DeviceArray
 
-Kind = Literal["numpy", "jax", "tracer", "torch", "shape"]
+Kind = Literal["numpy", "jax", "tracer", "torch", "device", "shape"]
 Array = np.ndarray[Any, Any]
 
 
@@ -19,6 +20,8 @@ def kind_of(value: Any) -> Kind | None:
     """Which library's array it is; "shape" for anything else that has a shape and a dtype; else None."""
     if isinstance(value, np.ndarray):
         return "numpy"
+    if type(value) is DeviceArray:
+        return "device"
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
         return "tracer" if isinstance(value, jax.core.Tracer) else "jax"
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):

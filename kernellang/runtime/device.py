@@ -55,8 +55,9 @@ class DeviceProgram(Protocol):
     def run(self, inputs: Sequence[Any], donated: Collection[int]) -> Sequence[Resident]:
         """Gives a resident array for each of the program's `outputs`.
 
-        Each input is a `Resident` of this device, or a host array as an `Executable` takes it. Inputs stay unchanged,
-        except that a resident one whose position is in `donated` may be written in place and be its own output.
+        Each input is a `Resident` of this device, or a host array as an `Executable` takes it. A resident one has
+        the argument's dtype and size, and may have had another shape. Inputs stay unchanged, except that a resident
+        one whose position is in `donated` may be written in place and be its own output.
         """
 
     def sections(self) -> dict[str, Section]:

@@ -3,57 +3,65 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from kernellang.callsite import refuse
+from kernellang.callsite import refuse, user_site
 from kernellang.checks import find_faults
 from kernellang.checks.watch import compile_watched
-from kernellang.ir.program import Program
-from kernellang.runtime import arrays
-from kernellang.runtime.machine import Executable
+from kernellang.runtime import arrays, binding
+from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options, announce, current_options
 from kernellang.runtime.targets import Target, current_target, target
 from kernellang.tracing import cache
 from kernellang.tracing.call import Call
 from kernellang.tracing.guards import Guards
-from kernellang.tracing.trace import Output, Trace, start_launch, trace_call
-from kernellang.tracing.trees import replace_leaves
+from kernellang.tracing.trace import start_launch, trace_call
+
+# Results are of the first of these kinds that is among the arguments.
+_RESULT_KINDS: tuple[arrays.Kind, ...] = ("tracer", "device", "torch", "jax")
 
 
 def launch(call: Call) -> Any:
-    return run(call)[0]
-
-
-def run(call: Call) -> tuple[Any, Trace]:
-    """The kernel's result, and the trace that gave it. The caller's arrays change only once the run has succeeded."""
     chosen, options = current_target(), current_options()
     kind = _result_kind(call)
     entry = prepare(call, chosen, options)
+    program, given = entry.trace.program, call.arrays
+    changeable = [number for number, each in enumerate(call.kinds) if each != "jax" and kind != "tracer"]
+    if pairs := binding.check_written(program, given, changeable):
+        twins = {id(given[second]): id(given[first]) for first, second in reversed(pairs)}
+        return launch(Call(call.function, call.grid, call.args, call.kwargs, twins))
+    if kind == "device":
+        with collector_paused():
+            entry.built = entry.built or device_of(chosen).build(program, options, ())
+        outputs = binding.run_on_device(program, entry.built, chosen, given, changeable)
+    else:
+        outputs = _run_on_host(entry, chosen, options, given, kind)
+    return binding.fill_result(entry.trace, given, outputs)
+
+
+def _run_on_host(
+    entry: cache.Entry, chosen: Target, options: Options, given: list[Any], kind: arrays.Kind
+) -> list[Any]:
     program = entry.trace.program
-    if twins := _check_written_arguments(call, program):
-        return run(Call(call.function, call.grid, call.args, call.kwargs, twins))
     if kind == "tracer" and not chosen.machine.takes_jax:
+        if chosen.device is not None and not entry.executables.keys() - {chosen}:
+            message = f"under JAX tracers the kernel runs as JAX code, so the emulator of {chosen.name} does not run"
+            advice = "call it on arrays, outside jax.jit, grad and vmap"
+            options.report(user_site().finding("unsupported", message, advice, severity="warning"))
         chosen = target("jax") if chosen.machine.precise else target("jax", precise=False)
     executable = entry.executables.get(chosen)
     if executable is None:
         with collector_paused():
             executable = entry.executables[chosen] = compile_watched(chosen.machine, program, options)
+    execute = functools.partial(binding.run_on_host, program, executable, given, chosen.machine.takes_jax, kind)
+    if kind != "torch":
+        return execute()
+    from kernellang.interop.torch_autograd import without_gradient
 
-    def execute() -> list[Any]:
-        return _execute(call, program, executable, chosen.machine.takes_jax, kind)
-
-    if kind == "torch":
-        from kernellang.interop.torch_autograd import without_gradient
-
-        outputs = without_gradient(execute, call.arrays, program)
-    else:
-        outputs = execute()
-    return _fill(entry.trace.result, outputs), entry.trace
+    return without_gradient(execute, given, program)
 
 
 def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
@@ -96,66 +104,4 @@ def _result_kind(call: Call) -> arrays.Kind:
         name = call.signatures()[call.kinds.index("shape")][0]
         advice = "pass a NumPy, JAX or torch array; kl.trace and kl.check work from shapes alone"
         refuse("bad-argument", f"argument {name} has a shape and a dtype but no data", advice)
-    if "tracer" in kinds:
-        return "tracer"
-    return next((kind for kind in call.kinds if kind != "numpy"), "numpy")
-
-
-def _check_written_arguments(call: Call, program: Program) -> dict[int, int]:
-    """Refuses arguments that cannot take their writes. Gives those that are one tensor under two objects."""
-    written = [number for number, buffer in enumerate(program.arguments) if buffer.written]
-    if not written:
-        return {}
-    hosts = {
-        number: arrays.to_numpy(array) for number, array in enumerate(call.arrays) if arrays.is_mutable_array(array)
-    }
-    for number in written:
-        buffer = program.arguments[number]
-        start = f"the kernel writes to argument {buffer.name}"
-        host = hosts.get(number)
-        if host is None or "tracer" in call.kinds:
-            if not any(view.storage is buffer for view in program.returned):
-                why = "a JAX array cannot change" if host is None else "under JAX tracers an array cannot change"
-                refuse("bad-argument", f"{start} without returning it, and {why}", f"return {buffer.name} as well")
-        elif not host.flags.writeable:
-            refuse("bad-argument", f"{start}, which is read-only", f"pass {buffer.name}.copy()")
-        elif any(stride == 0 and size > 1 for stride, size in zip(host.strides, host.shape, strict=True)):
-            refuse("bad-argument", f"{start}, which is a broadcast array", "pass a contiguous copy")
-    twins: dict[int, int] = {}
-    for (first, left), (second, right) in itertools.combinations(hosts.items(), 2):
-        if (first in written or second in written) and np.shares_memory(left, right):
-            if _layout(left) != _layout(right):
-                names = f"{program.arguments[first].name} and {program.arguments[second].name}"
-                message = f"arguments {names} overlap in memory, and the kernel writes to one of them"
-                refuse("bad-argument", message, "pass a copy of one, or pass one array and slice it in the kernel")
-            twins[id(call.arrays[second])] = twins.get(id(call.arrays[first]), id(call.arrays[first]))
-    return twins
-
-
-def _layout(array: arrays.Array) -> tuple[Any, ...]:
-    return array.ctypes.data, array.shape, array.strides, array.dtype
-
-
-def _execute(call: Call, program: Program, executable: Executable, takes_jax: bool, kind: arrays.Kind) -> list[Any]:
-    inputs = [
-        (array.view(buffer.dtype.numpy) if buffer.dtype.kind == "packed" else array)
-        if takes_jax and given in ("jax", "tracer")
-        else arrays.to_carrier(array, buffer.dtype)
-        for array, given, buffer in zip(call.arrays, call.kinds, program.arguments, strict=True)
-    ]
-    produced = dict(zip(program.outputs, executable(inputs), strict=True))
-    outputs = [arrays.from_carrier(contents, buffer.dtype, kind) for buffer, contents in produced.items()]
-    for array, given, buffer in zip(call.arrays, call.kinds, program.arguments, strict=True):
-        if buffer.written and given in ("numpy", "torch") and kind != "tracer":
-            arrays.write_back(array, produced[buffer], buffer.dtype)
-    return outputs
-
-
-def _fill(template: Any, outputs: Sequence[Any]) -> Any:
-    def leaf(value: Any, path: str) -> Any:
-        if type(value) is not Output:
-            return None
-        array = outputs[value.number]
-        return array if array.shape == value.shape else array.reshape(value.shape)
-
-    return replace_leaves(template, "", leaf)
+    return next((kind for kind in _RESULT_KINDS if kind in kinds), "numpy")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from kernellang.ir.program import Program
-from kernellang.runtime.device import Device
 from kernellang.runtime.options import Options
 
 if TYPE_CHECKING:
@@ -50,6 +49,9 @@ class Machine(Protocol):
 
     Without `precise`, narrow floats stay in float32, except in arguments, outputs, constants and buffers that are
     viewed as another type. With `takes_jax`, an executable also takes JAX arrays and tracers, and may give JAX arrays.
+
+    Two attributes are optional. `device` is a `Device`, for a machine with memory and instructions of its own.
+    `tolerance` maps float types to the relative error that `kl.compare` allows, where its arithmetic is coarser.
     """
 
     rules: Rules
@@ -62,10 +64,6 @@ class Machine(Protocol):
 
     @property
     def description(self) -> Description: ...
-
-    @property
-    def device(self) -> Device | None:
-        """None for a target that runs the IR as it is, on host arrays."""
 
     def compile(self, program: Program, options: Options) -> Executable:
         """An index out of range goes to `options.report`, and is skipped if that returns. The loop faults raise."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from kernellang.callsite import refuse
+from kernellang.callsite import refuse, user_facing
 from kernellang.codes import CODES, ON_REQUEST
 from kernellang.errors import Finding, KernelError, KernelWarning
 
@@ -53,6 +53,7 @@ _current: ContextVar[Options] = ContextVar("kernellang options", default=_DEFAUL
 current_options = _current.get
 
 
+@user_facing
 def options(
     *,
     eager: bool | None = None,

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 import os
+import weakref
+from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from kernellang.callsite import refuse
+from kernellang.callsite import refuse, user_facing
 from kernellang.errors import KernelError
+from kernellang.ir.dtypes import DType
+from kernellang.runtime.device import Device
 from kernellang.runtime.machine import Machine
 from kernellang.runtime.plugins import load_plugin, plugin_names
 
 _GROUP = "kernellang.targets"
 _NKI_NAMES = {"inf2": "trn1", "gen2": "trn1", "trn1n": "trn1", "gen3": "trn2", "trn2n": "trn2", "gen4": "trn3"}
+# Equal targets are one machine, and so have one device.
+_machines: weakref.WeakValueDictionary[str, Machine] = weakref.WeakValueDictionary()
 
 
 class Target:
@@ -22,8 +28,10 @@ class Target:
 
     def __init__(self, name: str, machine: Machine) -> None:
         self.name = name
-        self.machine = machine
         self.key = machine.description.model_dump_json()
+        self.machine = _machines.setdefault(self.key, machine)
+        self.device: Device | None = getattr(self.machine, "device", None)
+        self.tolerance: Mapping[DType, float] = getattr(self.machine, "tolerance", {})
 
     def __enter__(self) -> Target:
         _entered.set((*_entered.get(), self))
@@ -46,6 +54,7 @@ TargetLike = str | os.PathLike[str] | Target
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("kernellang targets", default=())
 
 
+@user_facing
 def target(name: TargetLike | None = None, /, **overrides: Any) -> Target:
     """The machine of that name or machine file (default: the current target), with `overrides` applied."""
     if name is None:
@@ -72,7 +81,13 @@ def current_target() -> Target:
     """The innermost `with kl.target(...)`, else what the environment names at this moment, else trn3."""
     if entered := _entered.get():
         return entered[-1]
-    return target(os.environ.get("KERNELLANG_TARGET") or os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or "trn3")
+    name = os.environ.get("KERNELLANG_TARGET") or os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or "trn3"
+    return target(name) if name.lower().endswith(".toml") else _shipped(name)
+
+
+def described_target(label: str, description: dict[str, Any]) -> Target:
+    """The target that has this `machine.description`."""
+    return _build(label, description["base"], description, {}, None)
 
 
 @functools.cache

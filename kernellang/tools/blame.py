@@ -75,7 +75,7 @@ def windows(program: Program) -> list[list[Op]]:
     groups: list[list[Op]] = [[]]
     held = 0
     for op in walk(program.schedule):
-        if view := _observable(op):
+        if (view := _observable(op)) is not None:
             if held > WINDOW_ELEMENTS:
                 groups.append([])
                 held = 0
@@ -94,7 +94,7 @@ def _record(machine: Machine, program: Program, inputs: Sequence[Array], window:
         for op in body:
             if type(op) is not Print:
                 yield dataclasses.replace(op, body=list(observed(op.body))) if type(op) is Loop else op
-            if op in window and (view := _observable(op)):
+            if op in window and (view := _observable(op)) is not None:
                 yield observer(op, view)
 
     machine.compile(dataclasses.replace(program, schedule=list(observed(program.schedule))), current_options())(inputs)
@@ -112,7 +112,7 @@ def first_parting(
                 break
             allowed = rtol if ours.dtype.kind == "f" else 0.0
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-            errors, wrong = tolerance.excess(ours, theirs, tolerance.choose(theirs, (), allowed, None))
+            errors, wrong = tolerance.excess(ours, theirs, tolerance.choose(theirs, allowed))
             if wrong.any():
                 index, names = tolerance.worst(errors, wrong), (targets[0].name, targets[1].name)
                 where = op.instruction

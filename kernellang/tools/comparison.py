@@ -57,7 +57,7 @@ class Row:
             f"  the worst is {list(wrong.index)}: got {wrong.got:.8g}, expected {wrong.expected:.8g}",
         ]
         if wrong.file is None:
-            return [*lines, "  no instruction wrote it"]
+            return [*lines, "  no instruction wrote it"] if wrong.certain else lines
         wrote = "wrote it" if wrong.certain else "was the last that can have written it, by a scatter,"
         return [*lines, f"  core {wrong.core} {wrote} here", *excerpt(wrong.file, wrong.line)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kernellang.callsite import without_our_frames
+from kernellang.callsite import user_facing
 from kernellang.checks import find_faults
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.program import Program
@@ -16,6 +16,7 @@ from kernellang.tracing.kernel import as_call
 from kernellang.tracing.trace import start_launch, trace_call
 
 
+@user_facing
 def trace(
     f: Callable[..., Any], *args: Any, target: targets.TargetLike | None = None, kwargs: Mapping[str, Any] | None = None
 ) -> Program:
@@ -23,13 +24,9 @@ def trace(
 
     A broken operand rule raises. The checks over the whole trace do not run, so a faulty kernel can be looked at.
     """
-    try:
-        with targets.target(target) as chosen, collector_paused():
-            call = as_call(f, args, kwargs)
-            return trace_call(call, start_launch(call, chosen, current_options())).program
-    except KernelError as error:
-        without_our_frames(error)
-        raise
+    with targets.target(target) as chosen, collector_paused():
+        call = as_call(f, args, kwargs)
+        return trace_call(call, start_launch(call, chosen, current_options())).program
 
 
 def check(

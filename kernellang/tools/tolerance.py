@@ -12,6 +12,7 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import Array
+from kernellang.runtime.targets import Target
 
 # A few units in the last place for the narrow types; for float32, room for long sums in another order.
 _RELATIVE = {
@@ -40,10 +41,14 @@ def rounded_types(program: Program) -> set[DType]:
     }
 
 
-def choose(expected: Array, types: Iterable[DType | None], rtol: float | None, atol: float | None) -> Tolerance:
-    """`rtol` follows the coarsest of `types`, and `atol` is `rtol` times the size of a typical expected value."""
-    if rtol is None:
-        rtol = max((_RELATIVE[dtype] for dtype in types if dtype in _RELATIVE), default=0.0)
+def relative(types: Iterable[DType | None], target: Target) -> float:
+    """The default `rtol`: that of the coarsest of these types on that target."""
+    tables = (_RELATIVE, target.tolerance)
+    return max((table.get(dtype, 0.0) for dtype in types if dtype is not None for table in tables), default=0.0)
+
+
+def choose(expected: Array, rtol: float, atol: float | None = None) -> Tolerance:
+    """The default `atol` is `rtol` times the size of a typical expected value."""
     return Tolerance(rtol, rtol * _typical_size(expected) if atol is None else atol)
 
 

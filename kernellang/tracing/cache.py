@@ -7,6 +7,7 @@ import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from kernellang.runtime.device import DeviceProgram
 from kernellang.runtime.machine import Executable
 from kernellang.runtime.targets import Target
 from kernellang.tracing.guards import Guards
@@ -23,6 +24,7 @@ class Entry:
     trace: Trace
     guards: Guards
     executables: dict[Target, Executable] = field(default_factory=dict)
+    built: DeviceProgram | None = None  # once it has met device arrays
 
 
 _entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()

@@ -18,7 +18,7 @@ _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 class Call:
     """`arrays` holds each distinct array once, wherever it stands among the arguments.
 
-    A NumPy array or torch tensor that is given twice is one tensor in the kernel, and so are those that `twins`
+    An array that can change and is given twice is one tensor in the kernel, and so are those that `twins`
     pairs by id. A JAX array is a value, so each use of one is a tensor of its own.
     """
 
@@ -49,7 +49,7 @@ class Call:
         if kind is None:
             return None
         number = len(self.arrays)
-        if kind in ("numpy", "torch"):
+        if kind in ("numpy", "torch", "device"):
             number = self._numbers.setdefault(self._twins.get(id(value), id(value)), number)
         if number == len(self.arrays):
             self.arrays.append(value)
@@ -65,22 +65,25 @@ class Call:
             return None if kind_of(value) is None else replace(next(uses), path)
 
         kwargs = {name: replace_leaves(value, name, leaf) for name, value in self.kwargs.items()}
-        return [replace_leaves(*pair, leaf) for pair in zip(self.args, self._positional_names(), strict=True)], kwargs
+        return [replace_leaves(*pair, leaf) for pair in zip(self.args, self.positional_names(), strict=True)], kwargs
 
-    def _positional_names(self) -> list[str]:
+    def positional_names(self) -> list[str]:
         parameters = inspect.signature(self.function).parameters.values()
         named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
         rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
         return [named[i] if i < len(named) else f"{rest}[{i - len(named)}]" for i in range(len(self.args))]
 
-    def signatures(self) -> list[tuple[str, Shape, DType]]:
-        """The name, shape and dtype of each of `arrays`. Refuses those that no kernel can take."""
+    def array_names(self) -> list[str]:
         names: dict[int, str] = {}
         self.substitute(lambda number, name: names.setdefault(number, name))
-        return [_signature(names[number], array) for number, array in enumerate(self.arrays)]
+        return [names[number] for number in range(len(self.arrays))]
+
+    def signatures(self) -> list[tuple[str, Shape, DType]]:
+        """The name, shape and dtype of each of `arrays`. Refuses those that no kernel can take."""
+        return list(map(array_signature, self.array_names(), self.arrays))
 
 
-def _signature(name: str, array: Any) -> tuple[str, Shape, DType]:
+def array_signature(name: str, array: Any) -> tuple[str, Shape, DType]:
     dtype = dtype_of(array.dtype)
     if dtype is None:
         given = str(array.dtype).removeprefix("torch.")

@@ -7,8 +7,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-from kernellang.callsite import refuse, without_our_frames
-from kernellang.errors import KernelError
+from kernellang.callsite import refuse, user_facing
 from kernellang.runtime.launch import launch
 from kernellang.tracing.builder import active, fail
 from kernellang.tracing.call import Call
@@ -25,6 +24,7 @@ class Kernel:
         self.func = function
         self.grid = grid
 
+    @user_facing
     def __getitem__(self, grid: Any) -> Kernel:
         if type(grid) is tuple and len(grid) == 1:
             grid = grid[0]
@@ -33,17 +33,14 @@ class Kernel:
             refuse("bad-launch", f"the brackets of a launch hold one positive integer, not {grid!r}", advice)
         return Kernel(self.func, int(grid))
 
+    @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (builder := active.get()) is not None:
             if self.grid not in (None, builder.launch.cores):
                 message = f"a kernel on {builder.launch.cores} core(s) cannot launch another on {self.grid}"
                 fail("bad-launch", message, "call it without brackets: it is inlined on each core")
             return self.func(*args, **kwargs)
-        try:
-            return launch(Call(self.func, self.grid, args, kwargs))
-        except KernelError as error:
-            without_our_frames(error)
-            raise
+        return launch(Call(self.func, self.grid, args, kwargs))
 
     def __get__(self, instance: object, owner: type | None = None) -> Kernel:
         bind = getattr(self.func, "__get__", None)

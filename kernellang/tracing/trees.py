@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from kernellang.runtime.arrays import kind_of
 from kernellang.tensor.records import NKIObject
 
 _EXACT = frozenset({int, bool, str, bytes, type(None)})
@@ -117,6 +118,13 @@ def replace_leaves(
     for name, item in fields.items():
         object.__setattr__(result, name, item)
     return result
+
+
+def named_arrays(value: Any, path: str) -> dict[str, Any]:
+    """The arrays in a tree, by their paths."""
+    found: dict[str, Any] = {}
+    replace_leaves(value, path, lambda leaf, name: None if kind_of(leaf) is None else found.setdefault(name, leaf))
+    return found
 
 
 def _is_mutable_record(value: Any) -> bool:

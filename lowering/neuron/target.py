@@ -16,7 +16,6 @@ from lowering.neuron.plan import Plan
 
 class NeuronMachine:
     takes_jax = False
-    device = None
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = core = describe(NeuronCore, FILES / f"{name}.toml", overrides, origin)

@@ -1,0 +1,57 @@
+"""`kernellang emulate` for a binary: its inputs come from a `.npz` file, by argument name."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import kernellang as kl
+from kernellang.errors import Finding, KernelError
+from kernellang.ir.dtypes import DType
+from kernellang.runtime.arrays import Array
+from kernellang.runtime.files import write_atomically
+from kernellang.tracing.trees import named_arrays
+
+
+def emulate_binary(
+    file: Path, inputs: Path | None, outputs: Path | None, target: str | None, overrides: Mapping[str, Any]
+) -> tuple[list[str], dict[str, Any]]:
+    """Gives the lines to print, and the report that `--json` prints in their place."""
+    compiled = kl.load(file)
+    compiled = compiled.for_target(kl.target(target or compiled.target, **overrides))
+    buffers = {buffer.name: buffer for buffer in compiled.trace.program.arguments}
+    given = {
+        name: _as(array, buffers[name].dtype) if name in buffers else array for name, array in _read(inputs).items()
+    }
+    results = {name: np.asarray(array) for name, array in named_arrays(compiled.run_named(given), "result").items()}
+    results |= {name: given[name] for name, buffer in buffers.items() if buffer.written}
+    if outputs is not None:
+        archive = io.BytesIO()
+        np.savez(archive, allow_pickle=False, **results)
+        write_atomically(outputs, archive.getvalue())
+    profile = compiled.profile()
+    described = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()}
+    lines = [f"{name}: {array.dtype.name}{list(array.shape)}\n{array}" for name, array in results.items()]
+    return [*lines, str(profile)], {**profile.to_dict(), "outputs": described}
+
+
+def _read(path: Path | None) -> dict[str, Array]:
+    if path is None:
+        return {}
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except (OSError, ValueError, zipfile.BadZipFile) as problem:
+        advice = "write it with np.savez(path, x=...), with a keyword for each argument"
+        finding = Finding(code="bad-file", message=f"cannot read the inputs: {problem}", file=str(path), help=advice)
+        raise KernelError(finding) from None
+
+
+def _as(array: Array, dtype: DType) -> Array:
+    """`np.savez` keeps the bits of bfloat16 and the 8-bit floats, but not the name of their type."""
+    return array.view(dtype.host) if array.dtype == np.dtype((np.void, dtype.itemsize)) else array

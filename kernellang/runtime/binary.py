@@ -1,0 +1,93 @@
+"""A compiled kernel as the sections of a binary, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import zlib
+from typing import Any
+
+from kernellang.callsite import refuse, user_facing
+from kernellang.ir import serial
+from kernellang.runtime.compiled import Compiled, Interface
+from kernellang.runtime.container import bad_binary, check_version, read_sections, write_sections
+from kernellang.runtime.device import Section
+from kernellang.runtime.host_device import device_of
+from kernellang.runtime.launch import collector_paused
+from kernellang.runtime.options import Options
+from kernellang.runtime.targets import described_target
+from kernellang.tracing.trace import Output, Trace
+
+_VERSIONS = {"interface": 1, "ir": serial.VERSION, "constants": 1}
+MAX_IR_BYTES = 1 << 30
+
+
+def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
+    interface = {
+        **dataclasses.asdict(compiled.interface),
+        "target": compiled.target.name,
+        "machine": compiled.target.machine.description.model_dump(mode="json"),
+        "checks": compiled.options.checks,
+        "max_trips": compiled.options.max_trips,
+        "result": _plain_result(compiled.trace.result),
+    }
+    with collector_paused():
+        plain, constants = serial.to_plain(compiled.trace.program)
+        text = json.dumps(plain, separators=(",", ":")).encode()
+    if len(text) > MAX_IR_BYTES:
+        refuse("too-many-instructions", "this trace is too large to save", "use larger tiles, or nl.fori_loop")
+    contents = {"interface": json.dumps(interface).encode(), "ir": zlib.compress(text), "constants": constants}
+    ours = {name: Section(_VERSIONS[name], contents[name]) for name in _VERSIONS}
+    write_sections(path, {**compiled.built.sections(), **ours})
+
+
+@user_facing
+def load(path: str | os.PathLike[str]) -> Compiled:
+    """What `compiled.save(path)` wrote, for the machine that it was compiled for. No code in the file is run."""
+    sections = read_sections(path)
+    for name, newest in _VERSIONS.items():
+        if name not in sections:
+            bad_binary(path, f"the file has no section {name!r}")
+        check_version(path, f"the section {name!r}", sections[name].version, newest)
+    with collector_paused():
+        try:
+            stored, unpacker = json.loads(sections["interface"].contents), zlib.decompressobj()
+            text = unpacker.decompress(sections["ir"].contents, MAX_IR_BYTES)
+            if unpacker.unconsumed_tail:
+                bad_binary(path, f"the file is oversized: its IR unpacks to more than {MAX_IR_BYTES:,} bytes")
+            program = serial.from_plain(json.loads(text), sections["constants"].contents)
+            trace = Trace(program, _result_from(stored["result"]))
+            interface = Interface(**{field.name: stored[field.name] for field in dataclasses.fields(Interface)})
+            options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=int(stored["max_trips"]))
+            target = described_target(stored["target"], stored["machine"])
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError, zlib.error) as problem:
+            bad_binary(path, f"the file's contents are not a compiled kernel: {problem!r}")
+        built = device_of(target).load(program, sections, options)
+    return Compiled(target=target, trace=trace, interface=interface, options=options, built=built)
+
+
+def _plain_result(value: Any) -> Any:
+    if isinstance(value, Output):
+        return {"output": [value.number, value.shape]}
+    if isinstance(value, tuple | list):
+        return {"tuple" if isinstance(value, tuple) else "list": [_plain_result(item) for item in value]}
+    if isinstance(value, dict):
+        return {"dict": [[_plain_result(name), _plain_result(item)] for name, item in value.items()]}
+    if value is not None and not isinstance(value, int | float | str):
+        message = f"the kernel returns a {type(value).__name__}, which a binary cannot hold"
+        refuse("bad-result", message, "return tensors, numbers and text, in tuples, lists or dicts")
+    return value
+
+
+def _result_from(plain: Any) -> Any:
+    match plain:
+        case {"output": [number, shape]}:
+            return Output(number, tuple(shape))
+        case {"tuple": items}:
+            return tuple(map(_result_from, items))
+        case {"list": items}:
+            return list(map(_result_from, items))
+        case {"dict": pairs}:
+            return {_result_from(name): _result_from(item) for name, item in pairs}
+    return plain

@@ -1,0 +1,153 @@
+"""A kernel that was compiled for one target and one set of shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from kernellang.callsite import refuse, user_facing
+from kernellang.runtime import arrays, binding
+from kernellang.runtime.device import DeviceProgram, Placement
+from kernellang.runtime.host_device import device_of
+from kernellang.runtime.options import Options
+from kernellang.runtime.profile import Profile
+from kernellang.runtime.targets import Target
+from kernellang.tracing.trace import Trace
+from kernellang.tracing.trees import is_record_type, named_arrays
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interface:
+    """How a compiled kernel is called. Arrays go by their names in the program, such as `weights['w']`.
+
+    `positional` names the positional parameters. `constants` is the text of each argument that holds no array, as
+    it was compiled in. `donated` names the arrays that are updated in place on the device.
+    """
+
+    positional: list[str]
+    constants: dict[str, str]
+    donated: list[str]
+
+
+def constant_text(value: Any) -> str:
+    """Equal for equal constants, in any process."""
+    if hasattr(value, "__qualname__"):
+        return str(value.__qualname__)
+    return repr(vars(value)) if is_record_type(value.__class__) and hasattr(value, "__dict__") else repr(value)
+
+
+class _Stages(Mapping[str, str]):
+    def __init__(self, makers: dict[str, Callable[[], str]]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, name: str) -> str:
+        return self._makers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Compiled:
+    """Takes arguments like the sample, and gives `kl.DeviceArray`s. Constants are compiled in and may be left out."""
+
+    target: Target
+    trace: Trace
+    interface: Interface
+    options: Options
+    built: DeviceProgram
+
+    @user_facing
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        positional, constants = self.interface.positional, self.interface.constants
+        if len(args) > len(positional) or kwargs.keys() & positional[: len(args)]:
+            self._refuse("the call has too many arguments")
+        found: dict[str, Any] = {}
+        for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
+            if held := named_arrays(value, name):
+                found |= held
+            elif constants.get(name) != constant_text(value):
+                compiled = f"as {constants[name]}" if name in constants else "with no such constant"
+                self._refuse(f"argument {name} is {constant_text(value)}, and the kernel was compiled {compiled}")
+        return self.run_named(found)
+
+    def run_named(self, named: Mapping[str, Any]) -> Any:
+        """The call, with each array given by its name in the program."""
+        program = self.trace.program
+        for name in sorted(named.keys() ^ {buffer.name for buffer in program.arguments}):
+            self._refuse(f"argument {name} is {'not expected' if name in named else 'missing'}")
+        given, changeable = [named[buffer.name] for buffer in program.arguments], []
+        for number, (array, buffer) in enumerate(zip(given, program.arguments, strict=True)):
+            kind = arrays.kind_of(array)
+            if kind in ("shape", "tracer"):
+                refuse("bad-argument", f"argument {buffer.name} has no data", "under JAX, call the kernel itself")
+            if tuple(array.shape) != buffer.shape or arrays.dtype_of(array.dtype) is not buffer.dtype:
+                compiled = f"{buffer.dtype}{list(buffer.shape)}"
+                self._refuse(
+                    f"argument {buffer.name} is {array.dtype}{list(array.shape)}, and was compiled as {compiled}"
+                )
+            if kind in ("numpy", "torch") or (kind == "device" and buffer.name in self.interface.donated):
+                changeable.append(number)
+        for pair in binding.check_written(program, given, changeable):
+            binding.refuse_overlap(program, *pair)
+        outputs = binding.run_on_device(program, self.built, self.target, given, changeable)
+        return binding.fill_result(self.trace, given, outputs)
+
+    def _refuse(self, message: str) -> NoReturn:
+        refuse("bad-argument", message, f"call it as {self._usage()}, or compile it again for these arguments")
+
+    def _usage(self) -> str:
+        program = self.trace.program
+        described = (f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}" for buffer in program.arguments)
+        return f"{program.name}({', '.join(described)})"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        names = [name for name in self.interface.positional if name.isidentifier()]
+        return inspect.Signature([inspect.Parameter(name, kind) for name in names])
+
+    @functools.cached_property
+    def stages(self) -> Mapping[str, str]:
+        """The text of each stage of compilation, made when it is asked for."""
+        return _Stages({"ir": self.trace.program.__str__, **self.built.stages()})
+
+    @property
+    def assembly(self) -> str:
+        """The last stage: the machine's own language, or the IR on a target that runs that."""
+        return self.stages["assembly" if "assembly" in self.stages else "ir"]
+
+    @property
+    def placement(self) -> list[Placement]:
+        return self.built.placement()
+
+    def profile(self) -> Profile:
+        return dataclasses.replace(self.built.profile(), target=self.target.name)
+
+    def for_target(self, target: Target) -> Compiled:
+        """The same trace, compiled for another target. It keeps the operand rules that it was traced under."""
+        if target == self.target:
+            return self
+        return dataclasses.replace(
+            self, target=target, built=device_of(target).build(self.trace.program, self.options, ())
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file that `kl.load` runs without the kernel's source."""
+        from kernellang.runtime.binary import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        return f"<{self._usage()} compiled for {self.target.name}>"

@@ -1,0 +1,66 @@
+"""An array that stays on a target's device between calls."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernellang.ir.memory import Shape
+
+if TYPE_CHECKING:
+    from kernellang.runtime.device import Resident
+    from kernellang.runtime.targets import Target
+
+
+@dataclass(eq=False)
+class Memory:
+    """Where an array's elements are now. Arrays that are reshapes of one another have the same."""
+
+    target: Target
+    resident: Resident
+
+
+class DeviceArray:
+    """Made by `kl.device_put` and by compiled calls. `np.asarray` and DLPack read it; its memory goes with it."""
+
+    def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.memory = memory
+        self.shape = shape
+        self.dtype = dtype
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        """The same memory under another shape."""
+        return DeviceArray(self.memory, np.broadcast_to(0, self.shape).reshape(*shape).shape, self.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("a DeviceArray cannot be read without a copy")
+        return np.asarray(self.memory.resident.read().reshape(self.shape).view(self.dtype), dtype)
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        host = np.asarray(self)
+        if host.dtype.isbuiltin == 1:
+            return host.__dlpack__(**keywords)
+        import jax  # NumPy cannot export bfloat16 or the 8-bit floats
+
+        return jax.device_put(host, jax.devices("cpu")[0]).__dlpack__(**keywords)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self.dtype.name}{list(self.shape)} on {self.memory.target.name}>"

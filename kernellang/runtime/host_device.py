@@ -1,0 +1,84 @@
+"""The device of a target that runs the IR as it is: its memory is the host's, and its binary is the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernellang.callsite import refuse
+from kernellang.checks.watch import compile_watched
+from kernellang.ir.dtypes import DType
+from kernellang.ir.ops import walk
+from kernellang.ir.program import Program
+from kernellang.runtime.arrays import Array
+from kernellang.runtime.device import Device, Hint, Placement, Section
+from kernellang.runtime.options import Options
+from kernellang.runtime.profile import Profile
+from kernellang.runtime.targets import Target
+
+
+def device_of(target: Target) -> Device:
+    return target.device or _HostDevice(target)
+
+
+@dataclass(frozen=True, eq=False)
+class _Held:
+    array: Any
+
+    def read(self) -> Array:
+        return np.array(self.array)
+
+
+@dataclass(frozen=True)
+class _HostDevice:
+    target: Target
+
+    def put(self, array: Array, dtype: DType, name: str) -> _Held:
+        return _Held(array.copy())
+
+    def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> _HostProgram:
+        if hints:
+            message = f"{self.target.name} has no layouts to choose, so the hint for {hints[0].trigger!r} cannot apply"
+            refuse("bad-hint", message, "give hints only when compiling for the spatial target")
+        return _HostProgram(self.target, program, options)
+
+    def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> _HostProgram:
+        return _HostProgram(self.target, program, options)
+
+
+class _HostProgram:
+    def __init__(self, target: Target, program: Program, options: Options) -> None:
+        self._target = target
+        self._program = program
+        self._executable = compile_watched(target.machine, program, options)
+
+    def run(self, inputs: Sequence[Any], donated: Collection[int]) -> list[_Held]:
+        given = zip(inputs, self._program.arguments, strict=True)
+        arrays = [each.array.reshape(buffer.shape) if isinstance(each, _Held) else each for each, buffer in given]
+        return [_Held(array) for array in self._executable(arrays)]
+
+    def sections(self) -> dict[str, Section]:
+        return {}
+
+    def stages(self) -> dict[str, Callable[[], str]]:
+        return {}
+
+    def placement(self) -> list[Placement]:
+        rows = dict.fromkeys(
+            (op.instruction.site, op.instruction.name, view.storage.space, view.dtype)
+            for body in self._program.cores
+            for op in walk(body)
+            for view in op.writes()
+            if str(view.storage.space) != "scratch"
+        )
+        records = (
+            Placement(node=str(site), op=name, where="device", location=str(space), layout=None, dtype=str(dtype))
+            for site, name, space, dtype in rows
+        )
+        return list(dict.fromkeys(records))
+
+    def profile(self) -> Profile:
+        return Profile(target=self._target.name)

@@ -1,0 +1,60 @@
+"""The targets share no arithmetic, so their agreement on random kernels checks each against the other."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kernellang as kl
+import kernellang.language as nl
+from tests.kernel_strategies import FLOATS, INTEGERS, cases
+from tests.tiles import on_tiles
+
+SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
+
+
+@settings(max_examples=60)
+@given(cases(max_cores=4))
+def test_the_numpy_plan_and_jax_agree_on_random_kernels(case):
+    kernel, inputs = case.kernel(), case.inputs()
+    with kl.target("trn3", logical_cores=4):
+        planned = kernel(*inputs)
+    with kl.target("jax"):
+        lowered = kernel(*inputs)
+    for step, ours, theirs in zip(case.steps, planned, lowered, strict=True):
+        assert ours.dtype == theirs.dtype
+        rtol, atol = (0, SMALLEST_NORMAL) if step.exact else (1e-5, 1e-5)
+        assert_allclose(ours.astype(np.float64), theirs.astype(np.float64), rtol, atol, err_msg=str(step))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_narrowing_matches_ml_dtypes_around_every_value_of_the_type(every_target, dtype):
+    codes = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}")
+    with np.errstate(all="ignore"):
+        exact = np.unique(codes.view(dtype.numpy).astype(np.float64))
+        finite = exact[np.isfinite(exact)]
+        past = 2 * finite[-1] - finite[-2]
+        grid = np.concatenate([[-past], finite, [past]])
+        ties = ((grid[1:] + grid[:-1]) / 2).astype(np.float32)
+        x = np.concatenate(
+            [exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [3e38]], dtype=np.float32
+        )
+        if every_target == "jax":
+            x = x[~(np.abs(x) < SMALLEST_NORMAL)]
+        x = np.resize(x, (128, -(-x.size // 128)))
+        expected = x.astype(dtype.numpy).astype(np.float32)
+    narrow, widened = on_tiles(lambda tile: (nl.copy(tile, dtype), nl.copy(nl.copy(tile, dtype), nl.float32)), x)
+    assert_array_equal(narrow.astype(np.float32), expected)
+    assert_array_equal(widened, expected)
+
+
+@pytest.mark.parametrize("source", INTEGERS)
+def test_integers_convert_through_float32_at_the_ends_of_their_range(every_target, source):
+    info = np.iinfo(source.numpy)
+    x = np.array([[info.min, info.min + 1, 0, info.max // 2, info.max - 1, info.max]], source.numpy)
+    others = [dtype for dtype in INTEGERS if dtype is not source]
+    for dtype, result in zip(
+        others, on_tiles(lambda tile: tuple(nl.copy(tile, each) for each in others), x), strict=True
+    ):
+        limits = np.iinfo(dtype.numpy)
+        assert_array_equal(result, np.clip(x.astype(np.float32).astype(np.float64), limits.min, limits.max))

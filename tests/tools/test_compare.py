@@ -1,0 +1,139 @@
+import functools
+import linecache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from tests.tiles import normal, refused, stored
+
+X = normal(2, 8, 16)
+
+
+@kl.jit
+def squares(x, fault=0.0):
+    core, out = nl.program_id(0), nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    tile = nl.square(nl.load(x[core]))
+    if core:
+        nisa.tensor_scalar(tile[:, 4:8], tile[:, 4:8], nl.add, fault)
+    nisa.dma_copy(out[core], tile)
+    return out
+
+
+def test_a_right_kernel_passes_on_every_target():
+    comparison = kl.compare(squares[2], X, reference=jnp.square, targets=["trn2", "trn3", "jax"])
+    comparison.assert_ok()
+    assert comparison and [row.target for row in comparison.rows] == ["trn2", "trn3", "jax"]
+    assert "targets agree" not in str(comparison)
+
+
+@pytest.mark.parametrize("target", ["trn3", "jax"])
+def test_without_a_reference_two_different_targets_are_compared_and_the_table_says_so(target):
+    comparison = kl.compare(squares[2], X, target=target, kwargs={"fault": 1.0})
+    assert comparison.ok and "only that the targets agree" in str(comparison)
+    assert [row.target for row in comparison.rows] == ["trn3"]
+
+
+def test_a_mismatch_names_its_range_its_worst_element_and_who_wrote_it():
+    comparison = kl.compare(functools.partial(squares[2], fault=0.5), X, reference=lambda x: x * x)
+    wrong = comparison.rows[0].mismatch
+    assert not comparison and (wrong.count, wrong.ranges, wrong.core) == (32, "[1:2, 0:8, 4:8]", 1)
+    assert wrong.got == pytest.approx(X[wrong.index] ** 2 + 0.5)
+    assert "nisa.dma_copy(out[core], tile)" in linecache.getline(wrong.file, wrong.line)
+    with pytest.raises(AssertionError, match=r"32 of 256 elements are wrong, within \[1:2, 0:8, 4:8\]"):
+        comparison.assert_ok()
+    assert kl.compare(squares[2], X, 0.5, reference=lambda x: x * x, atol=0.6)
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "ok"),
+    [
+        (np.nan, 1, False),
+        (1, np.nan, False),
+        (np.nan, np.nan, True),
+        (np.inf, np.inf, True),
+        (1, np.inf, False),
+        (np.inf, -np.inf, False),
+    ],
+)
+def test_nan_and_infinity_match_only_their_like(got, expected, ok):
+    x, wanted = np.float32([[got, 2]]), np.float32([[expected, 2]])
+    assert kl.compare(lambda x: stored(nl.load(x)), x, reference=wanted, atol=1e9).ok is ok
+
+
+def test_the_default_tolerance_follows_what_the_kernel_rounds_to():
+    def through(dtype, scale=1.0):
+        return lambda x: stored(nl.multiply(nl.load(x, dtype), scale, nl.float32))
+
+    x = X[0]
+    assert kl.compare(through(nl.bfloat16), x, reference=x)
+    assert not kl.compare(through(nl.bfloat16, 1.1), x, reference=x)
+    assert not kl.compare(through(nl.float32, 1.001), x, reference=x)
+    eights = x.astype(nl.float8_e5m2.numpy)
+    assert not kl.compare(through(None, 1.001), eights, reference=eights.astype(np.float32))
+
+
+def test_small_values_and_values_beside_a_mask_are_held_to_their_own_scale():
+    copy, x = (lambda x: stored(nl.load(x))), X[0]
+    assert not kl.compare(copy, x * 1e-9, reference=x * 2e-9)
+    assert not kl.compare(copy, np.where(x > 0, x, -1e30), reference=np.where(x > 0, 2 * x, -1e30))
+    assert not kl.compare(copy, np.int32([[2**30]]), reference=np.int32([[2**30 + 1]]))
+
+
+def double_in_place(x):
+    nl.store(x, nl.multiply(nl.load(x), 2.0))
+
+
+def test_changed_arguments_are_compared_and_the_callers_stay_as_they_were():
+    x = X[0].copy()
+    assert kl.compare(double_in_place, x, reference=lambda x: np.multiply(x, 2, out=x))
+    assert kl.compare(double_in_place, x, reference=lambda x: 2 * x)
+    assert not kl.compare(double_in_place, x, reference=lambda x: 3 * x)
+    assert kl.compare(double_in_place, x)
+    assert kl.compare(lambda x: double_in_place(x) or x, x, reference=lambda x: 2 * x)
+    clobbers = kl.compare(lambda x: double_in_place(x) or stored(nl.load(x)), x, reference=lambda x: 2 * x)
+    assert [(row.name, row.ok) for row in clobbers.rows] == [("result", True), ("argument x", False)]
+    assert np.array_equal(x, X[0])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "words"),
+    [
+        (squares[2], lambda x: x[0], "(8, 16) was expected"),
+        (squares[2], lambda x: (x * x, x), "the reference gives it and the kernel does not"),
+        (kl.jit(lambda x: None), lambda x: None, "nothing to compare"),
+    ],
+)
+def test_results_that_cannot_be_paired_fail(kernel, reference, words):
+    comparison = kl.compare(kernel, X, reference=reference)
+    assert not comparison and words in str(comparison)
+
+
+def test_targets_that_disagree_are_followed_to_the_first_instruction():
+    def kernel(x):
+        tile = nl.add(nl.load(x), 256.0)
+        narrow = nl.copy(tile, nl.bfloat16)
+        return stored(nl.subtract(narrow, 256.0, nl.float32))
+
+    targets = [kl.target("trn3", precise=False), "jax"]
+    comparison = kl.compare(kernel, X[0], reference=lambda x: x, targets=targets, rtol=1e-4)
+    parting = comparison.first_divergence()
+    assert [row.ok for row in comparison.rows] == [True, False]
+    assert parting.name == "nl.copy" and "narrow = " in linecache.getline(parting.file, parting.line)
+    assert "first part at nl.copy" in str(comparison)
+    assert kl.compare(squares[2], X, 1.0, reference=jnp.square, targets=["trn3", "jax"]).first_divergence() is None
+
+
+def test_a_function_that_launches_kernels_is_compared_whole():
+    def twice(x):
+        return squares[2](squares[2](x), 1.0)
+
+    wrong = kl.compare(twice, X, reference=lambda x: x**4, targets=["jax"]).rows[0].mismatch
+    assert (wrong.ranges, wrong.core) == ("[1:2, 0:8, 4:8]", 1) and kl.compare(twice, X)
+    for function in (jnp.square, jax.jit(twice)):
+        with refused("unsupported", "launches no kernel"):
+            kl.compare(function, X)
