@@ -26,24 +26,33 @@ _UNWRITTEN = 777_777
 _CELL_FACTORS = np.array([1, 314_159, 271_828, 141_421])
 
 _Write = tuple[Segment, View, Array]
+_Version = tuple[Buffer, int]
 
 
 class Fingerprints:
-    """`of[access]` has the shape of the access's plain view, and a last axis for the cells of an element."""
+    """`of[access]` has the shape of the access's plain view, and a last axis for the cells of an element.
 
-    def __init__(self, timeline: Timeline, arguments: list[Buffer], wanted: Iterable[Access]) -> None:
+    With `shallow`, what a shared buffer holds at a barrier of all cores counts as a new input. That spares all the work
+    that led up to it, and equal fingerprints still mean equal values; but equal values may be missed.
+    """
+
+    def __init__(
+        self, timeline: Timeline, arguments: list[Buffer], wanted: Iterable[Access], shallow: bool = False
+    ) -> None:
         self.of: dict[Access, Array] = {}
+        self._shallow = shallow
         asked: dict[int, list[Access]] = {}
         for access in wanted:
             asked.setdefault(access.position, []).append(access)
-        positions = _leading_to(timeline.ops, asked)
-        _, last = lifetimes([timeline.ops[position] for position in positions])
-        self._unit = min((buffer.grain for buffer in last if buffer.punned), default=4)
-        given = [*arguments, *(buffer for buffer in last if buffer.data is not None)]
-        self._names = {buffer: f"tensor {number}" for number, buffer in enumerate(given)}
+        positions = self._leading_to(timeline, asked)
+        ops = [timeline.ops[position] for position in positions]
+        _, last = lifetimes(ops)
+        self._units = _cell_sizes(ops, last)
+        self._given = {*arguments, *(buffer for buffer in last if buffer.data is not None)}
+        self._names: dict[_Version, str] = {}
         self._private: dict[Buffer, Array] = {}
-        self._logs: dict[Buffer, list[_Write]] = {}
-        self._seen: dict[tuple[Buffer, int], tuple[Array, int, list[_Write]]] = {}
+        self._logs: dict[_Version, list[_Write]] = {}
+        self._seen: dict[tuple[_Version, int], tuple[Array, int, list[_Write]]] = {}
         for step, (position, computed) in enumerate(positions.items()):
             op, segment = timeline.ops[position], timeline.segments[position]
             result = self._result(op, segment) if computed else None
@@ -57,52 +66,85 @@ class Fingerprints:
                 if last[view.storage] == step:
                     self._private.pop(view.storage, None)
 
-    def span(self, dtype: DType) -> int:
+    def _version(self, buffer: Buffer, segment: Segment) -> _Version:
+        return buffer, segment.era if self._shallow and buffer.written and _is_shared(buffer) else 0
+
+    def _leading_to(self, timeline: Timeline, asked: dict[int, list[Access]]) -> dict[int, bool]:
+        """The positions that matter to the asked accesses, in order, and whether the result of each is needed."""
+        needed: dict[_Version, Region] = {}
+        chosen: dict[int, bool] = {}
+        for position in range(max(asked), -1, -1):
+            op, segment, accesses = timeline.ops[position], timeline.segments[position], asked.get(position, ())
+            views = [access.view for access in accesses if not access.writes]
+            computed = len(views) < len(accesses)
+            for dst in op.writes():
+                version = self._version(dst.storage, segment)
+                partial = dst.index is not None or any(view.index and view.index.skip for view in op.reads())
+                if needed.get(version) and regions.intersect(needed[version], touched := regions.footprint(dst, 1)):
+                    computed = True
+                    if not partial and not _is_shared(dst.storage):
+                        needed[version] = regions.subtract(needed[version], touched)
+                if computed:
+                    views += [*op.reads(), dst] if partial else op.reads()
+            for view in views:
+                if view.storage.written:
+                    version = self._version(view.storage, segment)
+                    needed[version] = regions.union(needed.get(version, EMPTY), regions.footprint(view, 1))
+            if computed or accesses:
+                chosen[position] = computed
+        return dict(reversed(chosen.items()))
+
+    def span(self, view: View) -> int:
         """The cells of an element."""
-        return max(1, dtype.itemsize // self._unit)
+        return max(1, view.dtype.itemsize // self._units.get(view.storage, 4))
 
     def window(self, cells: Array, view: View) -> Array:
-        span = self.span(view.dtype)
+        span = self.span(view)
         return strided(cells, view.shape, view.strides, view.offset * span, span)
 
-    def _initial(self, buffer: Buffer, cells: Array) -> Array:
-        span = self.span(buffer.dtype)
-        values = field.rounded(field.unknown(self._names[buffer], cells // span), buffer.dtype, float32)
-        return np.asarray(values * _CELL_FACTORS[cells % span] % PRIME)
+    def _initial(self, version: _Version, cells: Array) -> Array:
+        buffer, name = version[0], self._names.setdefault(version, f"tensor {len(self._names)}")
+        span = self.span(buffer.whole())
+        values = field.rounded(field.unknown(name, cells // span), buffer.dtype, float32)
+        return values if span == 1 else np.asarray(values * _CELL_FACTORS[cells % span] % PRIME)
 
-    def _fresh(self, buffer: Buffer) -> Array:
-        count = buffer.size * self.span(buffer.dtype)
-        if buffer in self._names:
-            return self._initial(buffer, np.arange(count)).astype(np.int32)
+    def _fresh(self, version: _Version) -> Array:
+        buffer, era = version
+        count = buffer.size * self.span(buffer.whole())
+        if era or buffer in self._given:
+            return self._initial(version, np.arange(count)).astype(np.int32)
         return np.full(count, _UNWRITTEN, np.int32)
 
     def _memory(self, buffer: Buffer, segment: Segment) -> Array:
+        version = self._version(buffer, segment)
         if not _is_shared(buffer):
             if buffer not in self._private:
-                self._private[buffer] = self._fresh(buffer)
+                self._private[buffer] = self._fresh(version)
             return self._private[buffer]
-        log = self._logs.get(buffer, [])
-        cells, done, waiting = self._seen.get((buffer, segment.core)) or (self._fresh(buffer), 0, [])
+        log = self._logs.get(version, [])
+        cells, done, waiting = self._seen.get((version, segment.core)) or (self._fresh(version), 0, [])
         unordered = []
         for write in (*waiting, *log[done:]):
             if segment.follows(write[0]):
                 self.window(cells, write[1])[...] = write[2]
             else:
                 unordered.append(write)
-        self._seen[buffer, segment.core] = (cells, len(log), unordered)
+        self._seen[version, segment.core] = (cells, len(log), unordered)
         return cells
 
     def _cells(self, view: View, segment: Segment) -> Array:
-        storage, span = view.storage, self.span(view.dtype)
-        if storage.written or storage not in self._names:
+        storage, span = view.storage, self.span(view)
+        if storage.written or storage not in self._given:
             return self.window(self._memory(storage, segment), view).astype(np.int64)
         addresses = affine(without_repeats(view).shape, view.strides, view.offset)[..., None] * span + np.arange(span)
-        return np.broadcast_to(self._initial(storage, addresses), (*view.shape, span))
+        return np.broadcast_to(self._initial((storage, 0), addresses), (*view.shape, span))
 
     def _store(self, view: View, cells: Array, segment: Segment) -> None:
         view = view if view.index is None else windows(view)
         if _is_shared(view.storage):
-            self._logs.setdefault(view.storage, []).append((segment, view, cells.astype(np.int32)))
+            self._logs.setdefault(self._version(view.storage, segment), []).append(
+                (segment, view, cells.astype(np.int32))
+            )
         else:
             self.window(self._memory(view.storage, segment), view)[...] = cells
 
@@ -111,7 +153,7 @@ class Fingerprints:
 
     def _split(self, values: Array, dst: View, origin: DType) -> Array:
         values = np.broadcast_to(field.rounded(values, dst.dtype, origin), dst.shape)[..., None]
-        span = self.span(dst.dtype)
+        span = self.span(dst)
         return values if span == 1 else values * _CELL_FACTORS[:span] % PRIME
 
     def _result(self, op: Op, segment: Segment) -> Array:
@@ -164,37 +206,29 @@ def _is_shared(buffer: Buffer) -> bool:
     return buffer.core is None and buffer.space is not SCRATCH
 
 
-def _leading_to(ops: list[Op], asked: dict[int, list[Access]]) -> dict[int, bool]:
-    """The positions that matter to the asked accesses, in order, and whether the result of each is needed."""
-    needed: dict[Buffer, Region] = {}
-    chosen: dict[int, bool] = {}
-    for position in range(max(asked), -1, -1):
-        op, accesses = ops[position], asked.get(position, ())
-        views = [access.view for access in accesses if not access.writes]
-        computed = len(views) < len(accesses)
-        for dst in op.writes():
-            partial = dst.index is not None or (type(op) is Copy and op.src.index is not None and op.src.index.skip)
-            if needed.get(dst.storage) and regions.intersect(needed[dst.storage], touched := regions.footprint(dst, 1)):
-                computed = True
-                if not partial and not _is_shared(dst.storage):
-                    needed[dst.storage] = regions.subtract(needed[dst.storage], touched)
-            if computed:
-                views += [*op.reads(), dst] if partial else op.reads()
-        for view in views:
-            if view.storage.written:
-                needed[view.storage] = regions.union(needed.get(view.storage, EMPTY), regions.footprint(view, 1))
-        if computed or accesses:
-            chosen[position] = computed
-    return dict(reversed(chosen.items()))
+def _cell_sizes(ops: list[Op], buffers: Iterable[Buffer]) -> dict[Buffer, int]:
+    """In bytes, for the reinterpreted buffers and all that exchange bits with them."""
+    partners: dict[Buffer, list[Buffer]] = {}
+    for op in ops:
+        if type(op) is Copy and op.src.dtype is op.dst.dtype:
+            partners.setdefault(op.src.storage, []).append(op.dst.storage)
+            partners.setdefault(op.dst.storage, []).append(op.src.storage)
+    sizes: dict[Buffer, int] = {}
+    for punned in sorted((buffer for buffer in buffers if buffer.punned), key=lambda buffer: buffer.grain):
+        pending = [punned]
+        while pending:
+            if (buffer := pending.pop()) not in sizes:
+                sizes[buffer] = punned.grain
+                pending += partners.get(buffer, ())
+    return sizes
 
 
 def _joined(cells: Array) -> Array:
     """The value that the cells were split from, or else one that depends on them all."""
-    first, span = cells[..., :1], cells.shape[-1]
-    if span == 1:
-        return first[..., 0]
-    strays = (cells - first * _CELL_FACTORS[:span]) % PRIME
-    return np.asarray((first[..., 0] + (strays * _CELL_FACTORS[::-1][-span:] * 7919).sum(axis=-1)) % PRIME)
+    value = first = cells[..., 0]
+    for place in range(1, cells.shape[-1]):
+        value = value + (cells[..., place] - first * _CELL_FACTORS[place]) * (7919 * place + 13)
+    return first if value is first else np.asarray(value % PRIME)
 
 
 def _digest(values: Array) -> Array:

@@ -15,7 +15,7 @@ from kernellang.checks.footprints import Array, affine, windows, without_repeats
 from kernellang.checks.settle import settle
 from kernellang.checks.shadows import UNWRITTEN, Mask, Parts, Shadows, within
 from kernellang.ir import regions
-from kernellang.ir.memory import HBM, Buffer, Shape, View
+from kernellang.ir.memory import HBM, Buffer, Index, Shape, View
 from kernellang.ir.ops import Copy, Iota, Loop, Map, Matmul, Op, Reduce, Scan, walk
 from kernellang.ir.program import Program
 from kernellang.ir.regions import EMPTY, Region
@@ -129,7 +129,7 @@ class Flow:
         assert index is not None
         steering = _by_element(self._read(op, index.values))
         if op.src.index is None:
-            self._scatter(op, steering, index.skip)
+            self._scatter(op, steering, index)
             return
         labels = _GOOD
         table = windows(op.src)
@@ -144,19 +144,28 @@ class Flow:
                 self.doubted.add(op)
         self._write(op, op.dst, self.shadows.mask(np.maximum(labels, steering)))
 
-    def _scatter(self, op: Copy, steering: Array, skip: bool) -> None:
+    def _scatter(self, op: Copy, steering: Array, index: Index) -> None:
+        """Garbage that goes with every index is taken to be wherever one can lead. All else there is taken as good."""
         reach = windows(op.dst)
         mask = self._read(op, op.src)
         if mask is not None or reach.storage not in self.shadows.good:
             self.doubted.add(op)
-        anywhere = None if steering is _GOOD else self.shadows.mask(np.full((1,) * (reach.ndim + 1), steering.max()))
-        self._write(op, reach, anywhere)
-        if mask is not None and not skip:
-            assert op.dst.index is not None
-            # Indices may repeat, so only what goes with the last of them is sure to stay.
-            last = tuple(-1 if size > 1 else slice(None) for size in without_repeats(op.dst.index.values).shape)
-            if label := int(mask.labels[last].max()):
+        if mask is None and steering is _GOOD:
+            self._write(op, reach, None)
+            return
+        labels = np.full((1,) * reach.ndim, steering.max())
+        if mask is not None:
+            varies = [size > 1 for size in without_repeats(index.values).shape]
+            steps = zip(varies, op.dst.shape, op.dst.strides, strict=True)
+            rows = (
+                axis for axis, (moves, size, step) in enumerate(steps) if moves or abs(step) * (size - 1) >= index.scale
+            )
+            labels = np.maximum(labels, _by_element(mask).min(axis=tuple(rows), keepdims=True))
+            # Indices may repeat, so of other garbage only what goes with the last of them is sure to stay.
+            label = int(mask.labels[tuple(-1 if moves else slice(None) for moves in varies)].max())
+            if label and not index.skip:
                 self.strays[reach.storage] = (op, label)
+        self._write(op, reach, self.shadows.mask(labels[None]))
 
     def _loop(self, loop: Loop) -> None:
         """A loop of unknown length is taken to run at least once. What is garbage after every pass stays garbage."""

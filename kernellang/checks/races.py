@@ -113,12 +113,16 @@ class _Judge:
             yield from pairs
 
     def _compare(self, conflicts: list[Conflict]) -> list[list[Pair]]:
-        if not conflicts:
-            return []
-        narrowed = [_narrowed(conflict) for conflict in conflicts]
-        wanted = {access for each in narrowed for access in (*each.first.accesses, *each.second.accesses)}
-        prints = Fingerprints(self._timeline, self._arguments, wanted)
-        return [list(disagreements(conflict, prints)) for conflict in narrowed]
+        narrowed = {number: _narrowed(conflict) for number, conflict in enumerate(conflicts)}
+        found: list[list[Pair]] = [[] for _ in conflicts]
+        for shallow in (True, False) if self._timeline.segments[-1].era else (False,):
+            if narrowed:
+                wanted = {access for each in narrowed.values() for access in each.first.accesses + each.second.accesses}
+                prints = Fingerprints(self._timeline, self._arguments, wanted, shallow)
+                for number, conflict in narrowed.items():
+                    found[number] = list(disagreements(conflict, prints))
+                narrowed = {number: conflict for number, conflict in narrowed.items() if found[number]}
+        return found
 
 
 def _narrowed(conflict: Conflict) -> Conflict:

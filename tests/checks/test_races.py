@@ -277,3 +277,15 @@ def test_loading_a_whole_cache_while_the_other_core_updates_a_slot_is_a_warning(
     finding = only(kl.check(kl.jit(kernel)[2], X, ROWS), "race")
     assert finding.severity == "warning"
     assert "core 0 reads cache and core 1 writes it at a run-time index" in finding.message
+
+
+@pytest.mark.parametrize(("source", "expected"), [("out", []), ("x", []), ("y", ["race"])])
+def test_storing_again_what_a_tensor_holds_is_no_race(source, expected):
+    def kernel(x, y):
+        out, half = shared(), nl.ds(64 * nl.program_id(0), 64)
+        nisa.dma_copy(out[half], x[half])
+        nisa.core_barrier(out, (0, 1))
+        nisa.dma_copy(out, {"out": out, "x": x, "y": y}[source if nl.program_id(0) else "out"])
+        return out
+
+    assert on_two(kernel, X, X.copy()) == expected

@@ -211,6 +211,16 @@ def test_a_scatter_is_a_fault_only_if_garbage_surely_lands_or_steers(data_rows, 
     assert codes(kernel, X, ROWS) == expected
 
 
+@pytest.mark.parametrize(("kept", "expected"), [(60, []), (61, ["uninitialized-read"])])
+def test_garbage_in_every_row_of_a_scatter_is_followed_onward(kept, expected):
+    def kernel(x, rows):
+        staged = stored(nl.zeros(x.shape, x.dtype))
+        nisa.dma_copy(by_rows(staged, nl.load(rows)), partly_loaded(x, columns=60), oob_mode=nisa.oob_mode.skip)
+        return stored(nl.load(staged[:, :kept]))
+
+    assert codes(kernel, X, ROWS) == expected
+
+
 def test_a_predicate_from_an_argument_gets_the_benefit_of_the_doubt():
     def kernel(x, mask):
         tile = nl.ndarray(x.shape, x.dtype)
@@ -276,7 +286,8 @@ def test_a_scatter_by_iota_is_exact():
         ((300, 1000), np.s_[:256, :512], "result[0:256, 512:1000] and result[256:300, 0:1000]"),
         ((4, 6, 8, 10), np.s_[:, :, :7], "result[0:4, 0:6, 7:8, 0:10]"),
         ((1_000_003,), np.s_[:1_000_000], "result[1000000:1000003]"),
-        ((1 << 20, 1 << 13), np.s_[:128], "from result[128, 0] to result[1048575, 8191]"),
+        ((1 << 20, 1 << 13), np.s_[:128], "result[128:1048576, 0:8192]"),
+        ((1 << 26,), np.s_[:128], "from result[128] to result[67108863]"),
     ],
 )
 def test_an_unwritten_output_is_given_as_index_ranges_at_its_allocation(shape, written, gap):
