@@ -62,22 +62,29 @@ def sealed(value: Array) -> Array:
     return lax.select(lax.ne(value, value), lax.full_like(value, np.nan), value)
 
 
-def _keep_value(value: Array, carrier: Array) -> Array:
+def _keep_value(value: Array, carrier: Array, *, once: bool) -> Array:
     return value
 
 
-def _follow_jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
-    return _follow_p.bind(*primals), tangents[1]
+def _follow_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, once: bool) -> tuple[Array, Any]:
+    return primals[0] if once else _follow_p.bind(*primals, once=once), tangents[1]
 
 
-_follow_p = define("with_tangent_of", _keep_value, lambda value, carrier: value)
+def _follow_batch(operands: Sequence[Array], axes: Sequence[int | None], *, once: bool) -> tuple[Array, int]:
+    return _follow_p.bind(*batch_in_front(operands, axes), once=once), 0
+
+
+_follow_p = define("with_tangent_of", _keep_value, lambda value, carrier, once: value)
 ad.primitive_jvps[_follow_p] = _follow_jvp
-batching.primitive_batchers[_follow_p] = lambda operands, axes: (_follow_p.bind(*batch_in_front(operands, axes)), 0)
+batching.primitive_batchers[_follow_p] = _follow_batch
 
 
-def with_tangent_of(value: Array, carrier: Array) -> Array:
-    """`value`, with the derivatives of `carrier`, which has the same shape and type."""
-    return _follow_p.bind(value, carrier)  # type: ignore[no-any-return]
+def with_tangent_of(value: Array, carrier: Array, once: bool = False) -> Array:
+    """`value`, with the derivatives of `carrier`, which has the same shape and type.
+
+    With `once`, only the first derivative is the carrier's, so the two must be the same function of the arguments.
+    """
+    return _follow_p.bind(value, carrier, once=once)  # type: ignore[no-any-return]
 
 
 def _multiply(left: Array, right: Array, *, absorbing: bool) -> Array:

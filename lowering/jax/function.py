@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -33,6 +32,9 @@ class Lowered:
         self._program, self._precise, self._max_trips = program, precise, options.max_trips
         self._rolled = reroll(program)
         self.host = Host(self._rolled, options)
+        steps = (node for node in walk(self._rolled.body) if isinstance(node, Step))
+        copies = (step.runs[0] for step in steps if type(step.runs[0]) is ops.Copy)
+        self._reinterprets = any(reinterprets(op.src) or reinterprets(op.dst) for op in copies)
 
     def __call__(self, *arguments: Array, differentiable: bool) -> tuple[list[Array], Status | None]:
         memory, tenancies = Memory(self._precise, differentiable, {}), self._rolled.tenancies
@@ -42,7 +44,10 @@ class Lowered:
                 argument = self._guarded(buffer, argument)
             data = formats.from_user(argument, buffer.dtype)
             shadow = argument.astype(FLOAT32) if follows and data.dtype != FLOAT32 else None
-            memory.set(tenancies[buffer].variable, Held(data, shadow))
+            variable = tenancies[buffer].variable
+            memory.set(variable, Held(data, shadow))
+            if differentiable and buffer not in self._program.outputs:
+                memory.unchanging[variable] = memory.contents(variable)
         for variable in dict.fromkeys(each.variable for buffer, each in tenancies.items() if buffer.data is not None):
             slots = [np.asarray(each.buffer.data) for each in sorted(variable.tenants, key=lambda each: each.slot)]
             memory.set(variable, Held(jnp.asarray(np.stack(slots).view(formats.carrier(variable.like.dtype)))))
@@ -50,11 +55,6 @@ class Lowered:
         lower_body(frame, self._rolled.body, self._max_trips)
         outputs = [formats.to_user(memory.get(tenancies[each].variable), each.dtype) for each in self._program.outputs]
         return outputs, frame.status if self.host.is_needed else None
-
-    @functools.cached_property
-    def _reinterprets(self) -> bool:
-        firsts = (node.runs[0] for node in walk(self._rolled.body) if isinstance(node, Step))
-        return any(type(op) is ops.Copy and (reinterprets(op.src) or reinterprets(op.dst)) for op in firsts)
 
     def _guarded(self, buffer: Buffer, argument: Array) -> Array:
         """The argument, which refuses a tangent that would be lost, at whichever order of derivative it comes."""

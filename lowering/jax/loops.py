@@ -19,7 +19,8 @@ from jax import Array, lax
 
 from lowering.jax.formats import Held
 from lowering.jax.host import Status
-from lowering.jax.operations import Frame, lower_step
+from lowering.jax.operations import Frame
+from lowering.jax.residuals import lower_steps
 from lowering.jax.tables import Run
 from lowering.passes.reroll import DeviceLoop, Nest, Node, Repeat, Step
 from lowering.passes.variables import Variable
@@ -37,12 +38,16 @@ class _Carry(NamedTuple):
 
 
 def lower_body(frame: Frame, body: Sequence[Node], max_trips: int) -> None:
+    steps: list[Step] = []
     for node in body:
         if isinstance(node, Step):
-            lower_step(frame, node)
+            steps.append(node)
             continue
+        lower_steps(frame, steps)
+        steps = []
         loop = _Loop(frame, node, max_trips)
         loop.leave(loop.repeat(node) if isinstance(node, Repeat) else loop.device_loop(node))
+    lower_steps(frame, steps)
 
 
 class _Loop:
@@ -72,6 +77,9 @@ class _Loop:
     def _inside(self, carry: _Carry, number: Any) -> Frame:
         outer = self._frame
         memory = dataclasses.replace(outer.memory, arrays=dict(outer.memory.arrays), looping=set(self._nest.written))
+        if _varies(self._nest):
+            # Reading a tile again on the way back would make a `cond` hand on the whole argument at every pass.
+            memory.unchanging = {}
         frame = Frame(memory, outer.host, outer.status, Run(number))
         self._unpack(frame, carry)
         return frame
@@ -96,7 +104,7 @@ class _Loop:
         def goes_on(carry: _Carry) -> Array:
             return lax.lt(carry.passes, count)
 
-        if not np.ptp(counts):
+        if not _varies(node):
             return _times(int(count), advance, self._start)
         if self._frame.memory.differentiable:
             return _times(int(counts.max()), _only_while(goes_on, advance), self._start)
@@ -148,6 +156,13 @@ class _Loop:
 
 
 _Advance = Callable[[_Carry], _Carry]
+
+
+def _varies(nest: Nest) -> bool:
+    """Whether its number of passes is known only when it runs."""
+    if isinstance(nest, DeviceLoop):
+        return nest.runs[0].trips is None
+    return isinstance(nest, Repeat) and bool(np.ptp(nest.counts))
 
 
 def _times(count: int, advance: _Advance, start: _Carry) -> _Carry:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ class Indices:
 @dataclass
 class Memory:
     """A variable that has no entry in `arrays` is unwritten. `looping` are those that the innermost loop writes.
+    `unchanging` has, for differentiation, the arguments that nothing writes, as they were before any load.
 
     A variable that is viewed as other types is held as unsigned integers of the narrowest of them, its *units*.
     """
@@ -41,6 +42,7 @@ class Memory:
     differentiable: bool
     arrays: dict[Variable, Held]
     looping: Collection[Variable] = ()
+    unchanging: dict[Variable, Held] = field(default_factory=dict)
 
     def keeps_wide(self, variable: Variable) -> bool:
         """Whether its narrow floats are spared rounding."""
@@ -84,20 +86,24 @@ class Memory:
     def read(self, place: Place, run: Run, indices: Indices | None = None) -> Held:
         """The view's elements, with size 1 on the axes along which it only repeats."""
         variable, address = place.variable, _address(place, run, indices, write=False)
-        arrays, tiles = [], []
-        for array in self.contents(variable):
-            if array is None:
-                tile = None
-            elif address.is_whole:
-                tile = address.to_view(array)
-            else:
-                early = variable in self.looping
-                array, tile = moves.load(array, address.pattern, address.where, self._is_linear(array), early)
-                tile = address.to_view(tile)
-            arrays.append(array)
-            tiles.append(tile)
-        self.arrays[variable] = Held._make(arrays)
-        return self._from_units(variable, place.view.dtype, Held._make(tiles))
+        data, shadow = self.contents(variable)
+        if not address.is_whole:
+            data_left, data = self._load(variable, 0, data, address)
+            shadow_left, shadow = (None, None) if shadow is None else self._load(variable, 1, shadow, address)
+            self.arrays[variable] = Held(data_left, shadow_left)
+        units = Held(address.to_view(data), None if shadow is None else address.to_view(shadow))
+        return self._from_units(variable, place.view.dtype, units)
+
+    def _load(self, variable: Variable, plane: int, array: Array, address: Address) -> tuple[Array, Array]:
+        linear, early = self._is_linear(array), variable in self.looping
+        if variable not in self.unchanging:
+            return moves.load(array, address.pattern, address.where, linear, early)
+        original: Any = self.unchanging[variable][plane]
+        tile = moves.reload(original, address.pattern, address.where)
+        if linear:
+            array, threaded = moves.load(array, address.pattern, address.where, linear, early)
+            tile = with_tangent_of(tile, threaded, once=True)
+        return array, tile
 
     def write(self, place: Place, run: Run, held: Held, indices: Indices | None = None) -> None:
         """`held` has the view's type and rank, and its axes of size 1 broadcast."""

@@ -7,7 +7,7 @@ kernel and is changed in place:
     load:   array -> array, tile            add:   array, tile -> array with the tile added
     store:  array, tile -> array            take:  array -> array with that region cleared, tile
 
-Each is linear, and is the transpose of the other in its row.
+Each is linear, and is the transpose of the other in its row. `load_early` and `reload` are loads too.
 """
 
 from __future__ import annotations
@@ -24,7 +24,14 @@ from jax.interpreters import ad, batching
 from lowering.jax.derivatives import batch_in_front, define
 from lowering.jax.patterns import Pattern
 
-_TRANSPOSES = {"load": "add", "load_early": "add", "add": "load_early", "store": "take", "take": "store"}
+_TRANSPOSES = {
+    "load": "add",
+    "load_early": "add",
+    "reload": "add",
+    "add": "load_early",
+    "store": "take",
+    "take": "store",
+}
 _WITH_TILE = ("add", "store")
 # Below this size a copy of the array costs less than avoiding it.
 _CHEAP_TO_COPY_BYTES = 1 << 17
@@ -35,6 +42,11 @@ def load(array: Array, pattern: Pattern, where: Sequence[Array], linear: bool, e
     kind = "load_early" if early else "load"
     array, tile = (_bind if linear else _move)(array, *where, kind=kind, pattern=pattern, batches=())
     return array, tile
+
+
+def reload(array: Array, pattern: Pattern, where: Sequence[Array]) -> Array:
+    """A tile of an array that never changes, which reverse mode can read again instead of keeping it."""
+    return _bind(array, *where, kind="reload", pattern=pattern, batches=())[1]
 
 
 def store(array: Array, pattern: Pattern, where: Sequence[Array], tile: Array, linear: bool) -> Array:
@@ -64,7 +76,7 @@ def _move(*operands: Array, kind: str, pattern: Pattern, batches: tuple[bool, ..
     if batches:
         inner = functools.partial(_move, kind=kind, pattern=pattern, batches=batches[1:])
         return jax.vmap(inner, (0,) * count + (0 if batches[0] else None,) * len(where))(*operands)
-    if kind == "load":
+    if kind in ("load", "reload"):
         return [array, pattern.read(array, where)]
     if kind in _WITH_TILE:
         return [(pattern.add if kind == "add" else pattern.write)(array, where, operands[1])]
