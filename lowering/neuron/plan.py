@@ -13,6 +13,7 @@ from kernellang.ir.lifetimes import lifetimes, maybe_unwritten
 from kernellang.ir.memory import HBM, Buffer
 from kernellang.ir.program import Program
 from kernellang.runtime.options import Options
+from lowering.neuron.forwarding import forward_copies
 from lowering.neuron.steps import StepWriter, replay
 from lowering.neuron.storage import Pool, Slot, flat_bits, held_as, unwritten
 
@@ -22,13 +23,14 @@ class Plan:
 
     def __init__(self, program: Program, precise: bool, options: Options) -> None:
         self._lock = threading.Lock()
-        self._exposed = maybe_unwritten(program.schedule, program.arguments, program.outputs)
+        schedule = forward_copies(program.schedule)
+        self._exposed = maybe_unwritten(schedule, program.arguments, program.outputs)
         slots = {buffer: Slot(None, raw=True) for buffer in (*program.arguments, *program.outputs)}
         pool = Pool()
         writer = StepWriter(slots, pool, precise, options)
-        first, last = lifetimes(program.schedule)
+        first, last = lifetimes(schedule)
         births, deaths = collections.deque(first.items()), collections.defaultdict(list)
-        for position, op in enumerate(program.schedule):
+        for position, op in enumerate(schedule):
             while births and births[0][1] == position:
                 buffer = births.popleft()[0]
                 if buffer.data is not None and buffer not in slots:

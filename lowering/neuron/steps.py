@@ -77,7 +77,12 @@ class StepWriter:
         return slot.view(view, held or held_as(view.dtype, slot.raw))
 
     def _assign(self, out: Any, values: Any) -> None:
-        self._call(operator.setitem, out, ..., values)
+        if type(values) is LateView and type(out) is not LateView:
+            self.steps.append((values.read_into, (out,)))
+        elif type(out) is LateView and type(values) is not LateView:
+            self.steps.append((out.write_from, (values,)))
+        else:
+            self._call(operator.setitem, out, ..., values)
 
     def _widen_into(self, out: Any, array: Any, dtype: DType) -> None:
         if dtype.kind == "float" and array.dtype != FLOAT32:

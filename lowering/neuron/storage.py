@@ -67,6 +67,13 @@ class LateView:
     def bind(self) -> Array:
         return np.ndarray(self.shape, self.dtype, self.slot.array, self.offset, self.strides)
 
+    # Loads and stores are most of what touches HBM, and on small tiles a call to `bind` would be a third of their cost.
+    def read_into(self, out: Array) -> None:
+        out[...] = np.ndarray(self.shape, self.dtype, self.slot.array, self.offset, self.strides)
+
+    def write_from(self, values: Array) -> None:
+        np.ndarray(self.shape, self.dtype, self.slot.array, self.offset, self.strides)[...] = values
+
 
 def unwritten(buffer: Buffer, raw: bool) -> Any:
     """What the buffer holds where nothing has written it."""
