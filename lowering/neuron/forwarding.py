@@ -60,7 +60,7 @@ class _Forwarder:
             self.fills.add(op)
             if source.storage.space in HBM:
                 self._note_load(op.dst, source)
-            elif source.dtype is op.dst.dtype and not source.storage.punned:
+            elif source.dtype is op.dst.dtype and not source.storage.punned and source.storage is not op.dst.storage:
                 self._equals[op.dst.storage] = source, self._versions[source.storage]
         return op
 
