@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -116,6 +117,12 @@ def load_chip(target: str | Path = "spatial", /, **overrides: Any) -> Chip:
         raise KernelError(Finding(code="bad-machine", message=message, file=str(path)))
     origin = None if path.parent == _FOLDER else path
     return describe(Chip, _FOLDER / "spatial.toml", {**table, **overrides}, origin)
+
+
+def describe_chip(name: str, overrides: Mapping[str, Any], origin: Path | None) -> Chip:
+    """The shipped chip `name` with some keys changed, which came from the file `origin` if there is one."""
+    table = {**read_table(_FOLDER / f"{name}.toml"), **overrides, "base": "spatial"}
+    return describe(Chip, _FOLDER / "spatial.toml", table, origin)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""The IR, compiled to MN-Core 2 instructions, and the runtime that launches them."""

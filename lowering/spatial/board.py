@@ -1,0 +1,135 @@
+"""One emulated chip with its DRAM: the arrays that stay there, and launches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from backends.spatial import overwrite
+from backends.spatial.chip import Chip
+from backends.spatial.emulator import Emulator, Executable, load
+from kernellang.errors import Finding, KernelError
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import Shape
+from lowering.spatial.allocator import Allocation, Allocator
+from lowering.spatial.compiler import compile_relayout
+from lowering.spatial.image import Image
+from lowering.spatial.lanes import Array
+from lowering.spatial.paging import Page, Paging, read_units, write_units
+
+_RELAYOUTS_KEPT = 64
+
+
+class Stored(NamedTuple):
+    paging: Paging
+    allocation: Allocation
+
+
+class Loaded:
+    """An image that the assembler has accepted. Its constants go to the device at its first launch, and stay."""
+
+    def __init__(self, image: Image, chip: Chip) -> None:
+        self.image = image
+        self.executable: Executable = load(image.instructions, chip)
+        self.constants: dict[int, Allocation] = {}
+
+
+class Board:
+    """Hold `lock` around every use."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip, self.emulator, self.lock = chip, Emulator(chip), threading.RLock()
+        self.allocator = Allocator(self.emulator.dram)
+        self._relayouts: dict[tuple[DType, tuple[Page, ...], tuple[Page, ...]], Loaded] = {}
+
+    def upload(self, array: Array, paging: Paging, name: str) -> Stored:
+        stored = Stored(paging, self.allocator.allocate(paging.length, name))
+        write_units(self.emulator.dram, stored.allocation.address, paging.homes, paging.pack(array))
+        return stored
+
+    def download(self, stored: Stored) -> Array:
+        return stored.paging.unpack(read_units(self.emulator.dram, stored.allocation.address, stored.paging.homes))
+
+    def relaid(self, stored: Stored, paging: Paging, name: str) -> Stored:
+        """A copy in another paging, made by a program on the chip."""
+        key = paging.dtype, stored.paging.key, paging.key
+        program = self._relayouts.pop(key, None) or Loaded(
+            compile_relayout(stored.paging, paging, self.chip), self.chip
+        )
+        self._relayouts[key] = program
+        if len(self._relayouts) > _RELAYOUTS_KEPT:
+            del self._relayouts[next(iter(self._relayouts))]
+        result = Stored(paging, self.allocator.allocate(paging.length, name))
+        self.launch(program, [stored.allocation, result.allocation])
+        program.constants.clear()
+        return result
+
+    def launch(
+        self, program: Loaded, of_the_host: Sequence[Allocation], read_only: Sequence[int] | None = None
+    ) -> list[Allocation]:
+        """Gives the allocation of every area. With `read_only`, a list of areas, the overwrite detector watches."""
+        areas, allocations = program.image.areas, list(of_the_host)
+        for number, area in list(enumerate(areas))[len(of_the_host) :]:
+            allocation = program.constants.get(number) or self.allocator.allocate(area.length, area.name)
+            if area.units is not None and number not in program.constants:
+                write_units(self.emulator.dram, allocation.address, area.homes, area.units)
+                program.constants[number] = allocation
+            allocations.append(allocation)
+        moves = [allocation.address - area.start for area, allocation in zip(areas, allocations, strict=True)]
+        offsets = {position: moves[number] for position, number in program.image.relocations.items()}
+        if read_only is None:
+            self.emulator.run(program.executable, offsets)
+            return allocations
+        regions = [
+            overwrite.Region(
+                area.name, each.address, each.length, writable=area.units is None and number not in read_only
+            )
+            for number, (area, each) in enumerate(zip(areas, allocations, strict=True))
+        ]
+        overwrite.run_guarded(self.emulator, program.executable, regions, offsets)
+        return allocations
+
+
+def refuse_nan(array: Array, dtype: DType, name: str) -> None:
+    if dtype.kind == "float" and (found := np.isnan(array)).any():
+        first = [int(position) for position in np.unravel_index(found.argmax(), array.shape)]
+        message = f"{name} holds NaN at {first} ({int(found.sum()):,} in all), and the spatial chip has no NaN"
+        raise KernelError(Finding(code="bad-argument", message=message, help="replace them, as with np.nan_to_num"))
+
+
+class ResidentArray:
+    """An array on the device, in each of the pagings that programs have lately asked for.
+
+    One from the host reserves its room at once, and is packed when the first program says in which order.
+    """
+
+    def __init__(self, board: Board, shape: Shape, contents: Stored | tuple[Array, Allocation]) -> None:
+        self.board, self.shape = board, shape
+        self._copies = [contents] if isinstance(contents, Stored) else []
+        self._unpacked = None if isinstance(contents, Stored) else contents
+
+    def read(self) -> Array:
+        with self.board.lock:
+            if self._unpacked:
+                return self._unpacked[0].reshape(self.shape).copy()
+            return self.board.download(self._copies[0]).reshape(self.shape)
+
+    def stored_as(self, paging: Paging, name: str) -> Stored:
+        if self._unpacked:
+            self._copies, self._unpacked = [self.board.upload(self._unpacked[0], paging, name)], None
+        for stored in self._copies:
+            if stored.paging is paging or stored.paging.key == paging.key:
+                return stored
+        self._copies = [self.board.relaid(self._copies[0], paging, name), self._copies[0]]
+        return self._copies[0]
+
+    def private_copy(self, paging: Paging, name: str) -> Stored:
+        """A copy that a program may write."""
+        return self.board.relaid(self.stored_as(paging, name), paging, name)
+
+    def replace(self, shape: Shape, stored: Stored) -> None:
+        """The array was written in place, so its other copies are stale."""
+        self.shape, self._copies = shape, [stored]

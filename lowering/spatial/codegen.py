@@ -1,0 +1,304 @@
+"""Writes the instructions for each task, a segment of its destination at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from backends.spatial import instructions as isa
+from backends.spatial.chip import Chip
+from kernellang.errors import KernelError
+from kernellang.ir.dtypes import DType, float32, int32, uint32
+from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, row_major
+from kernellang.ir.ops import Copy, Instruction, Iota, Map, Matmul
+from kernellang.ir.scalars import Expr
+from lowering.spatial import formulas, matmul
+from lowering.spatial.fetching import Fetcher, Tile, Units
+from lowering.spatial.formulas import Guard, Term
+from lowering.spatial.graph import ONES, bits_of
+from lowering.spatial.lanes import LANES, NOTHING, UNIT_ROWS, Array, ranked
+from lowering.spatial.layouts import QUAD, Layout, Pattern, column_layout, domain, occupancy, pattern_of, places
+from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLocalMemoryError
+from lowering.spatial.moves import Mover
+from lowering.spatial.paging import Paging
+from lowering.spatial.scheduler import Scheduler
+from lowering.spatial.tasks import CheckIndex, Task, is_in_dram, views_of
+from lowering.spatial.transfers import STRIPED, Home, Region, Transfers
+from lowering.spatial.watches import Watch, maximum_homes, observe
+
+_FEW_OPERANDS = 4
+
+
+class Tensor(NamedTuple):
+    paging: Paging
+    region: Region
+
+
+class Workspaces(NamedTuple):
+    """The regions of DRAM that the code needs for itself."""
+
+    tables: Region
+    spills: Region
+    maxima: Region
+
+
+class _Input(NamedTuple):
+    """For each element of an operand, its place in `source`, or without a source its value."""
+
+    source: Tile | Units | None
+    places: Array
+
+
+class _Access(NamedTuple):
+    """Cores that reach DRAM alike. `shared` says whether the units hold other elements as well."""
+
+    units: Units
+    places: Array
+    shared: bool
+
+
+class Generator:
+    def __init__(
+        self,
+        chip: Chip,
+        cores: int,
+        layouts: Mapping[Buffer, Layout],
+        tensors: Mapping[Buffer, Tensor],
+        own: Workspaces,
+    ) -> None:
+        self.scheduler = Scheduler(chip)
+        mover = Mover(self.scheduler)
+        self._transfers = Transfers(chip, self.scheduler, mover)
+        self.memory = LocalMemory(chip, cores, self._transfers, own.tables, own.spills)
+        self.maxima: dict[Watch, Block] = {}
+        self._fetcher = Fetcher(self.memory, mover, self._transfers)
+        self._chip, self._layouts, self._tensors, self._own = chip, layouts, tensors, own
+        self._tiles: dict[Buffer, Tile] = {}
+        self._observed: dict[Tile, set[tuple[Watch, Pattern]]] = defaultdict(set)
+
+    def run(self, tasks: Sequence[Task], kept_in_dram: Collection[Buffer]) -> None:
+        last_use = {view.storage: task for task in tasks for view in views_of(task.op)}
+        for task in tasks:
+            instruction = task.op.instruction
+            self.scheduler.origin = isa.Source(instruction.site.file, instruction.site.line)
+            try:
+                self._lower(task)
+            except OutOfLocalMemoryError:
+                message = f"{instruction.name} needs more registers or local memory at once than a PE has"
+                raise KernelError(
+                    instruction.site.finding("capacity", message, "split it into smaller steps")
+                ) from None
+            for storage in dict.fromkeys(view.storage for view in views_of(task.op) if view.storage in self._tiles):
+                if last_use[storage] is task:
+                    self._discard(self._tiles.pop(storage))
+                elif storage in kept_in_dram:
+                    for block in self._tiles[storage].segments.values():
+                        self.memory.evict(block)
+        for position, (watch, block) in enumerate(self.maxima.items()):
+            self.scheduler.origin = isa.Source(watch.file, watch.line)
+            with self.memory.scope():
+                address = self.memory.pin(block)
+                homes = maximum_homes(self._chip, watch, position)
+                self._transfers.send(self._own.maxima, homes, range(address, address + UNIT_ROWS, 2))
+
+    def _lower(self, task: Task) -> None:
+        op = task.op
+        if type(op) is Map:
+            self._map(op, task.cores)
+        elif type(op) is Matmul:
+            with self.memory.scope():
+                self._multiply(op, task.cores)
+        elif type(op) is CheckIndex:
+            self._check_index(op, task.cores)
+        elif type(op) is Copy and is_in_dram(op.dst.storage):
+            for access in self._accesses(task, op.dst, writes=True):
+                self._store(access, self._input(op.src))
+        elif type(op) is Copy:
+            for units, source_places, _ in self._accesses(task, op.src, writes=False):
+                self._compute(op.dst, 0, [Term(uint32)], [_Input(units, source_places)], uint32, tuple(units.homes))
+
+    def _tile(self, storage: Buffer) -> Tile:
+        if storage not in self._tiles:
+            self._tiles[storage] = Tile(storage, self._layouts.get(storage) or column_layout(storage.shape))
+        return self._tiles[storage]
+
+    def _discard(self, tile: Tile) -> None:
+        self._observed.pop(tile, None)
+        for block in tile.segments.values():
+            self.memory.free(block)
+
+    def _input(self, view: View) -> _Input:
+        tile = self._tile(view.storage)
+        return _Input(tile, pattern_of(view).of(places(tile.layout)).reshape(-1))
+
+    def _map(self, op: Map, cores: tuple[int, ...]) -> None:
+        terms, inputs = [], []
+        for operand in op.operands:
+            if isinstance(operand, View):
+                terms.append(Term(operand.dtype))
+                inputs.append(self._input(operand))
+            elif isinstance(operand, Iota):
+                terms.append(Term(int32, operand.offset & ONES))
+                inputs.append(_Input(None, Pattern(op.dst.shape, operand.strides, 0).addresses()))
+            else:
+                terms.append(Term(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
+        self._compute(op.dst, op.expr, terms, inputs, op.compute, cores)
+
+    def _compute(
+        self, dst: View, expr: Expr, terms: list[Term], inputs: list[_Input], compute: DType, cores: tuple[int, ...]
+    ) -> None:
+        tile, fetcher = self._tile(dst.storage), self._fetcher
+        rows, elements, shared = domain(tile.layout, pattern_of(dst))
+        guard = Guard(shared and bool(tile.written), None if tile.written.issubset(cores) else cores)
+        formula = formulas.formula(expr, repr(expr), tuple(terms), compute, dst.dtype, guard)
+        starts = np.flatnonzero(
+            np.diff(rows // (SEGMENT if len(inputs) <= _FEW_OPERANDS else SEGMENT // 8), prepend=-1)
+        )
+        for part in itertools.starmap(slice, itertools.pairwise([*starts, len(rows)])):
+            with self.memory.scope():
+                long_words = [self._long_words(each, elements[part]) for each in inputs]
+                targets = fetcher.pinned(tile, rows[part], writes=True)[::2].tolist()
+                if guard != Guard():
+                    long_words += [targets, fetcher.mask(elements[part])] if guard.by_lane else [targets]
+                fetcher.vector.apply(formula, long_words, targets)
+        self._note_write(tile, cores)
+
+    def _note_write(self, tile: Tile, cores: tuple[int, ...]) -> None:
+        tile.written.update(cores)
+        self._observed.pop(tile, None)
+
+    def _long_words(self, operand: _Input, elements: Array) -> list[int]:
+        if operand.source is None:
+            return self._fetcher.constant(np.where(elements == NOTHING, 0, operand.places[elements]))
+        return self._fetcher.long_words(self._fetcher.fetch(operand.source, operand.places, elements))
+
+    def _accesses(self, task: Task, view: View, writes: bool) -> Iterator[_Access]:
+        """Divides the cores into sets that one sequence of instructions can serve."""
+        accesses: list[tuple[_Access, dict[int, list[Home]]]] = []
+        known: dict[tuple[Buffer, Pattern], tuple[list[Home], Array, bool]] = {}
+        for core, form in zip(task.cores, task.of_each_core(view), strict=True):
+            paging, region = self._tensors[form.storage]
+            if (key := (form.storage, pattern_of(form))) not in known:
+                known[key] = _reach(paging, key[1], writes)
+            homes, local, shared = known[key]
+            for access, members in accesses:
+                alike = access.units.region == region and access.shared == shared
+                if alike and _can_join(homes, members, writes) and np.array_equal(access.places, local):
+                    members[core] = homes
+                    break
+            else:
+                members = {core: homes}
+                accesses.append((_Access(Units(region, members, paging.unit_rows), local, shared), members))
+        return (access for access, _ in accesses)
+
+    def _store(self, access: _Access, tile: _Input) -> None:
+        units, fetcher = access.units, self._fetcher
+        count, at_once = len(next(iter(units.homes.values()))), SEGMENT // units.unit_rows
+        elements = np.full(count * units.unit_rows * LANES, NOTHING, np.int32)
+        elements[access.places] = np.arange(len(access.places))
+        for first in range(0, count, at_once):
+            positions = range(first, min(first + at_once, count))
+            rows = np.arange(positions.start * units.unit_rows, positions.stop * units.unit_rows)
+            wanted = elements.reshape(-1, LANES)[rows]
+            with self.memory.scope():
+                long_words = self._long_words(tile, wanted)
+                if access.shared:
+                    old = fetcher.rows(units, rows)[::2].tolist()
+                    fetcher.vector.apply(formulas.MERGED, [long_words, old, fetcher.mask(wanted)], old)
+                    long_words = old
+                fetcher.send(units, positions, long_words)
+
+    def _watch(self, kind: Literal["index", "half"], at: Instruction, subject: str, limit: int, cores: Shape) -> Watch:
+        return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores)
+
+    def _check_index(self, op: CheckIndex, cores: tuple[int, ...]) -> None:
+        tile, watch = self._tile(op.values.storage), self._watch("index", op.instruction, op.indexed, op.limit, cores)
+        elements, source_places = domain(tile.layout, pattern_of(op.values)).elements, self._input(op.values).places
+        for start in range(0, len(elements), SEGMENT):
+            with self.memory.scope():
+                rows = self._fetcher.fetch_or_zero(tile, source_places, elements[start : start + SEGMENT])
+                observe(self._fetcher, watch, self.maxima, self._fetcher.long_words(rows))
+
+    def _factor(self, op: Matmul, role: str, view: View, cores: tuple[int, ...]) -> Array:
+        """An operand in column layout, padded with zeros, as the addresses of its quads: [column, band]."""
+        tile, fetcher = self._tile(view.storage), self._fetcher
+        rows = fetcher.fetch_or_zero(tile, self._input(view).places, _in_columns(view.shape))
+        if not _are_quads(rows):
+            together = self.memory.temporary(len(rows))
+            fetcher.mover.copy(rows.tolist(), together.tolist())
+            rows = together
+        sighting = self._watch("half", op.instruction, role, 0, cores), pattern_of(view)
+        if matmul.precision_of(op.stationary.dtype, op.moving.dtype) == "h" and sighting not in self._observed[tile]:
+            self._observed[tile].add(sighting)
+            observe(fetcher, sighting[0], self.maxima, rows[::2].tolist())
+        return rows[::QUAD].reshape(-(-view.shape[1] // matmul.MAX_ROWS), -1)
+
+    def _multiply(self, op: Matmul, cores: tuple[int, ...]) -> None:
+        tile, rows = self._tile(op.dst.storage), self._result_rows(op.dst, cores)
+        if rows is None:
+            sums = Buffer(op.dst.shape, float32, SCRATCH, op.instruction.site, op.instruction.core).whole()
+            if op.accumulate:
+                self._map(Map(op.instruction, sums, 0, (op.dst,), uint32), cores)
+            with self.memory.scope():
+                self._multiply(Matmul(op.instruction, sums, op.stationary, op.moving, op.accumulate), cores)
+            self._map(Map(op.instruction, op.dst, 0, (sums,), uint32), cores)
+            self._discard(self._tiles.pop(sums.storage))
+            return
+        stationary = self._factor(op, "stationary", op.stationary, cores)[0]
+        moving = self._factor(op, "moving", op.moving, cores)
+        result = self._fetcher.pinned(tile, rows, writes=True)[::QUAD].reshape(len(moving), -1)
+        precision = matmul.precision_of(op.stationary.dtype, op.moving.dtype)
+        matmul.multiply(self._fetcher.mover, precision, stationary, moving, result, op.accumulate)
+        self._note_write(tile, cores)
+
+    def _result_rows(self, dst: View, cores: tuple[int, ...]) -> Array | None:
+        """The rows of the tile, if a product can write straight into them."""
+        tile, elements = self._tile(dst.storage), _in_columns(dst.shape)
+        if not tile.written.issubset(cores):
+            return None
+        if tile.layout == column_layout(dst.shape) and pattern_of(dst) == pattern_of(dst.storage.whole()):
+            return np.arange(len(elements))
+        table = np.where(elements == NOTHING, NOTHING, self._input(dst).places[elements])
+        rows: Array = table.max(axis=1) // LANES
+        in_place = ((table == rows[:, None] * LANES + np.arange(LANES)) | (table == NOTHING)).all() and _are_quads(rows)
+        compact = len(np.unique(rows // SEGMENT)) <= len(rows) // SEGMENT + 2
+        return rows if in_place and compact and occupancy(tile.layout)[rows].sum() == dst.size else None
+
+
+def _reach(paging: Paging, pattern: Pattern, writes: bool) -> tuple[list[Home], Array, bool]:
+    unit_places = paging.unit_rows * LANES
+    unit, within = np.divmod(pattern.of(paging.places).reshape(-1), unit_places)
+    units, position = ranked(unit)
+    local = position * unit_places + within
+    shared = writes and sum(paging.occupancy[each] for each in units) > len(ranked(local)[0])
+    return [paging.homes[each] for each in units], local, shared
+
+
+def _can_join(homes: list[Home], members: Mapping[int, list[Home]], writes: bool) -> bool:
+    """A broadcast gives every L2B the same unit, and cores that write to one unit must take turns."""
+    if writes and any(not set(homes).isdisjoint(others) for others in members.values()):
+        return False
+    model = next(iter(members.values()))
+    pairs = zip(homes, model, strict=False)
+    return len(homes) == len(model) and all(
+        one == other or STRIPED not in (one.group, other.group) for one, other in pairs
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _in_columns(shape: Shape) -> Array:
+    """The element at each [row, lane] of a matrix in column layout."""
+    layout = column_layout(shape)
+    elements = np.full(layout.rows * LANES, NOTHING, np.int32)
+    elements[places(layout)] = Pattern(shape, row_major(shape), 0).addresses()
+    return elements.reshape(-1, LANES)
+
+
+def _are_quads(rows: Array) -> bool:
+    quads = rows.reshape(-1, QUAD)
+    return bool((quads[:, 0] % QUAD == 0).all() and (quads == quads[:, :1] + np.arange(QUAD)).all())

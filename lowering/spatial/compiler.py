@@ -1,0 +1,166 @@
+"""The passes in their order, from a trace to an image."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from backends.spatial.chip import Chip
+from backends.spatial.formats import MATRIX_ROWS
+from kernellang.errors import Finding, KernelError
+from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View
+from kernellang.ir.ops import Copy, Instruction, Matmul
+from kernellang.ir.program import Program
+from kernellang.ir.source import Site
+from kernellang.runtime.device import Hint, Placement
+from kernellang.runtime.options import Options
+from lowering.spatial.align import align
+from lowering.spatial.codegen import Generator, Tensor, Workspaces
+from lowering.spatial.expand import expand
+from lowering.spatial.image import Area, Image, TileRecord
+from lowering.spatial.lanes import LANES, UNIT, UNIT_ROWS, round_up
+from lowering.spatial.layouts import Layout
+from lowering.spatial.local_memory import slot_length
+from lowering.spatial.matmul import precision_of
+from lowering.spatial.paging import Paging, long_words_of
+from lowering.spatial.plan_layouts import apply_hints, plan_layouts
+from lowering.spatial.plan_pages import plan_pages
+from lowering.spatial.prefetch import prefetch
+from lowering.spatial.ramp import ramp
+from lowering.spatial.refusals import find_refusals, refuse_all
+from lowering.spatial.tasks import Task, is_in_dram
+from lowering.spatial.transfers import STRIPED, Home, Region, pitch
+from lowering.spatial.unroll import Unrolled, unroll
+
+
+def host_tensors(program: Program, unrolled: Unrolled) -> list[Buffer]:
+    """The arguments, the other outputs, and what is printed: the order of an image's first areas."""
+    printed = [buffer for printout in unrolled.printouts for buffer in printout.buffers]
+    return list(dict.fromkeys([*program.arguments, *program.outputs, *printed]))
+
+
+def compile_program(program: Program, chip: Chip, options: Options, hints: Sequence[Hint]) -> tuple[Image, Unrolled]:
+    cores, unrolled = len(program.cores), unroll(program, options.max_instructions)
+    refusals = list(find_refusals(program.schedule))
+    refused = {instruction for instruction, _ in refusals}
+    aligned = align([op for op in unrolled.ops if op.instruction not in refused], cores)
+    expanded = expand(aligned.tasks)
+    refuse_all(refusals + expanded.refusals)
+    hinted, kept_in_dram = apply_hints(hints, program, aligned.shared_as)
+    tasks = prefetch(expanded.tasks)
+    layouts = plan_layouts(tasks, expanded.layouts | hinted)
+    of_the_host = host_tensors(program, unrolled)
+    pagings = plan_pages(tasks, layouts, of_the_host, chip)
+    areas = _tensor_areas(pagings, of_the_host, unrolled.blank)
+    placements = [_placement(task, layouts, kept_in_dram) for task in aligned.tasks]
+    return _generate(tasks, chip, cores, layouts, pagings, areas, kept_in_dram, placements), unrolled
+
+
+def compile_relayout(source: Paging, target: Paging, chip: Chip) -> Image:
+    """A program that copies a tensor from its first area to its second, which has another paging."""
+    site = Site(compile_relayout.__code__, 0)
+    instruction, tasks, layouts = Instruction("relayout", "dma", site, 0), [], {}
+    old, new = (Buffer((source.size,), source.dtype, SHARED_HBM, site, None, name) for name in ("source", "target"))
+    for page in target.pages:
+        storage = Buffer(page.layout.shape, source.dtype, SCRATCH, site, 0)
+        layouts[storage], tile = page.layout, View(storage, source.dtype, *page.tile)
+        tasks.append(Task(Copy(instruction, tile, View(old, source.dtype, *page.tensor)), (0,)))
+        tasks.append(Task(Copy(instruction, View(new, source.dtype, *page.tensor), tile), (0,)))
+    pagings = {old: source, new: target}
+    return _generate(prefetch(tasks), chip, 1, layouts, pagings, _tensor_areas(pagings, [old, new], ()), (), [])
+
+
+def _tensor_areas(
+    pagings: Mapping[Buffer, Paging], of_the_host: Sequence[Buffer], blank: Collection[Buffer]
+) -> list[Area]:
+    areas, start = [], 0
+    for tensor, paging in pagings.items():
+        length = round_up(paging.length, UNIT)
+        if tensor in of_the_host:
+            areas.append(Area(tensor.label, "host", start, length, paging, tensor in blank))
+        elif tensor.data is not None:
+            units = paging.pack(tensor.data)
+            areas.append(Area(tensor.label, "constant", start, length, homes=tuple(paging.homes), units=units))
+        else:
+            areas.append(Area(tensor.label, "scratch", start, length))
+        start += length
+    return areas
+
+
+def _generate(
+    tasks: Sequence[Task],
+    chip: Chip,
+    cores: int,
+    layouts: Mapping[Buffer, Layout],
+    pagings: Mapping[Buffer, Paging],
+    areas: list[Area],
+    kept_in_dram: Collection[Buffer],
+    placements: list[Placement],
+) -> Image:
+    tensors = {
+        tensor: Tensor(pagings[tensor], Region(number, areas[number].start)) for number, tensor in enumerate(pagings)
+    }
+    # The last three areas grow as the code is written, so they start far apart and are closed up afterwards.
+    own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(3)))
+    generator = Generator(chip, cores, layouts, tensors, own)
+    generator.run(tasks, kept_in_dram)
+    areas = areas + _own_areas(generator, chip, sum(area.length for area in areas))
+    if (needed := sum(area.length for area in areas)) > chip.dram_size:
+        message = f"the kernel needs {8 * needed:,} bytes in a group's DRAM, which has {8 * chip.dram_size:,}"
+        raise KernelError(Finding(code="out-of-memory", message=message, help="use more cores, or smaller tensors"))
+    shifts = {region.number: areas[region.number].start - region.start for region in own}
+    program = ramp(generator.scheduler.finish(shifts), chip)
+    return Image(
+        instructions=[placed.instruction for placed in program],
+        relocations={position: placed.region for position, placed in enumerate(program) if placed.region is not None},
+        areas=areas,
+        watches=list(generator.maxima),
+        tiles=_tile_records(layouts, generator.memory.history),
+        placements=placements,
+        matrix_cycles=sum(len(task.cores) * _matrix_cycles(task.op) for task in tasks if type(task.op) is Matmul),
+    )
+
+
+_FAR_APART = 1 << 40
+
+
+def _own_areas(generator: Generator, chip: Chip, start: int) -> list[Area]:
+    memory, step = generator.memory, pitch(STRIPED, chip.groups)
+    units = long_words_of(np.concatenate([np.zeros((0, LANES), np.uint32), *memory.tables]))
+    homes = tuple(Home(STRIPED, unit * step) for unit in range(len(units)))
+    tables = Area(
+        "address tables and masks", "constant", start, round_up(memory.table_length, UNIT), homes=homes, units=units
+    )
+    spills = Area("spills", "scratch", tables.start + tables.length, memory.spill_length)
+    watched = len(generator.maxima) * slot_length(chip, UNIT_ROWS)
+    return [tables, spills, Area("watched maxima", "maxima", spills.start + spills.length, watched)]
+
+
+def _matrix_cycles(op: Matmul) -> float:
+    side = MATRIX_ROWS[precision_of(op.stationary.dtype, op.moving.dtype)]
+    return op.stationary.size * op.moving.shape[1] / side**2
+
+
+def _tile_records(
+    layouts: Mapping[Buffer, Layout], history: Mapping[Buffer, Collection[tuple[int, int]]]
+) -> list[TileRecord]:
+    """One record for the tiles that are alike, as those of a loop's passes are."""
+    found: dict[tuple[str, tuple[int, ...], str, str], set[tuple[int, int]]] = defaultdict(set)
+    for tile, layout in layouts.items():
+        if tile.space is not SCRATCH:
+            found[tile.label, tile.shape, str(tile.dtype), str(layout)].update(history.get(tile, ()))
+    return [TileRecord(*key, tuple(sorted(places))) for key, places in found.items()]
+
+
+def _placement(task: Task, layouts: Mapping[Buffer, Layout], kept_in_dram: Collection[Buffer]) -> Placement:
+    instruction, (dst,) = task.op.instruction, task.op.writes()
+    return Placement(
+        node=str(instruction.site),
+        op=instruction.name,
+        where="device",
+        location="dram" if is_in_dram(dst.storage) or dst.storage in kept_in_dram else "lm",
+        layout=str(layouts[dst.storage]) if dst.storage in layouts else None,
+        dtype=str(dst.dtype),
+    )

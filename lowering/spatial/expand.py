@@ -1,0 +1,141 @@
+"""Rewrites every operation into loads, stores, maps and small matrix products.
+
+    s[128, 1] = sum(x[128, 4])      ->      a = x[:, 0:2] + x[:, 2:4];  s = a[:, 0:1] + a[:, 1:2]
+
+Since a map takes any views, that is all there is to a reduction, a scan or a sort, in whatever layout.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernellang.ir import ops
+from kernellang.ir.dtypes import DType, float32, uint32
+from kernellang.ir.memory import Buffer, View, sliced
+from kernellang.ir.scalars import Expr, const
+from lowering.spatial import indexing
+from lowering.spatial.layouts import Layout, serial_layout
+from lowering.spatial.matmul import MAX_DEPTH, MAX_ROWS, widest
+from lowering.spatial.refusals import Refusal
+from lowering.spatial.staging import Stage, overlaps, repeated
+from lowering.spatial.tasks import Task, is_in_dram
+
+_IDENTITIES = {"multiply": 1, "maximum": -math.inf, "minimum": math.inf, "bitwise_and": -1}
+
+
+class Expanded(NamedTuple):
+    tasks: list[Task]
+    layouts: dict[Buffer, Layout]
+    refusals: list[Refusal]
+
+
+def expand(tasks: Sequence[Task]) -> Expanded:
+    result = Expanded([], {}, [])
+    for task in tasks:
+        try:
+            _expand(Stage(task, result.tasks, result.layouts), task.op)
+        except indexing.TooCostlyError as problem:
+            result.refusals.append((task.op.instruction, str(problem)))
+    return result
+
+
+def _expand(stage: Stage, op: ops.Op) -> None:
+    match op:
+        case ops.Copy() if op.src.index:
+            indexing.gather(stage, op.dst, op.src, op.src.index)
+        case ops.Copy() if op.dst.index:
+            indexing.scatter(stage, op.dst, op.src, op.dst.index)
+        case ops.Copy():
+            stage.copy(op.dst, op.src)
+        case ops.Map():
+            stage.map(op.dst, op.expr, *op.operands, compute=op.compute)
+        case ops.Reduce() if not op.src.size:
+            stage.map(op.dst, 0, _IDENTITIES.get(op.function, 0), compute=op.compute)
+        case ops.Reduce():
+            _reduce(stage, op.dst, op.function, stage.plain(op.src), op.compute)
+        case ops.Scan():
+            _scan(stage, op)
+        case ops.Sort():
+            _sort(stage, op.dst, op.src)
+        case ops.Matmul():
+            _multiply(stage, op)
+        case _:
+            raise TypeError(f"a schedule holds no {type(op).__name__} here")
+
+
+def _reduce(stage: Stage, dst: View, function: str, src: View, compute: DType) -> None:
+    """Folds at powers of two, where the halves of a tile lie in the same PEs for as long as they can."""
+    for axis in (axis for axis in range(src.ndim) if dst.shape[axis] == 1):
+        while (size := src.shape[axis]) > 1:
+            half = 1 << (size - 1).bit_length() - 1
+            folded = stage.tile((*src.shape[:axis], half, *src.shape[axis + 1 :]), compute)
+            if size < 2 * half:
+                stage.map(folded, 0, sliced(src, axis, 0, half), compute=compute)
+            pairs = sliced(src, axis, 0, size - half), sliced(src, axis, half, size - half)
+            stage.map(sliced(folded, axis, 0, size - half), (function, 0, 1), *pairs, compute=compute)
+            src = folded
+    stage.map(dst, 0, src, compute=compute)
+
+
+def _scan(stage: Stage, op: ops.Scan) -> None:
+    def serial(view: View) -> View:
+        tile = stage.tile(view.shape)
+        stage.layouts[tile.storage] = serial_layout(view.shape)
+        stage.map(tile, 0, view)
+        return tile
+
+    inner: Expr = (op.inner, 1, 0) if op.reverse_inner else (op.inner, 0, 1)
+    expr: Expr = (op.outer, 2, inner) if op.reverse_outer else (op.outer, inner, 2)
+    states, second, state = serial(op.first), serial(op.second), serial(op.initial)
+    for column in range(op.dst.shape[1]):
+        previous, state = state, sliced(states, 1, column, 1)
+        stage.emit(ops.Map(op.instruction, state, expr, (state, previous, sliced(second, 1, column, 1)), float32))
+    stage.map(op.dst, 0, states)
+
+
+def _sort(stage: Stage, dst: View, src: View) -> None:
+    """Takes the largest key that is left, once for each position. Keys order as the values do, and 0 is none."""
+    shape, column, positions = src.shape, (src.shape[0], 1), ops.Iota((0, 1), 0)
+    values = stage.computed(shape, float32, ("add", 0, const(0.0)), src)
+    negative: Expr = ("right_shift", 0, const(31))
+    key: Expr = ("where", negative, ("invert", 0), ("bitwise_or", 0, const(1 << 31)))
+    keys, found = stage.computed(shape, uint32, key, values, compute=uint32), stage.tile(dst.shape, uint32)
+    for rank in range(dst.shape[1]):
+        largest, first = stage.tile(column, uint32), stage.tile(column, uint32)
+        _reduce(stage, largest, "maximum", keys, uint32)
+        ties = ("where", ("equal", 0, 1), 2, const(shape[1]))
+        tied = stage.computed(shape, uint32, ties, keys, repeated(largest, shape), positions, compute=uint32)
+        _reduce(stage, first, "minimum", tied, uint32)
+        stage.copy(sliced(found, 1, rank, 1), first)
+        if rank + 1 < dst.shape[1]:
+            taken = ("where", ("equal", 0, 1), const(0), 2)
+            stage.map(keys, taken, repeated(first, shape), positions, keys, compute=uint32)
+    stage.copy(dst, found)
+
+
+def _multiply(stage: Stage, op: ops.Matmul) -> None:
+    stationary, moving, dst = stage.plain(op.stationary), stage.plain(op.moving), op.dst
+    (depth, rows), columns = stationary.shape, moving.shape[1]
+    if dst.dtype is not float32 or is_in_dram(dst.storage) or overlaps(dst, stationary) or overlaps(dst, moving):
+        dst = stage.copied(dst, float32) if op.accumulate else stage.tile(dst.shape)
+    if not depth and not op.accumulate:
+        stage.map(dst, 0, 0.0)
+
+    def piece(view: View, top: int, height: int, left: int, width: int) -> View:
+        view = sliced(view, 0, top, min(height, view.shape[0] - top))
+        return sliced(view, 1, left, min(width, view.shape[1] - left))
+
+    width = widest(stationary.dtype, moving.dtype)
+    for row in range(0, rows, MAX_ROWS):
+        for column in range(0, columns, width):
+            for start in range(0, depth, MAX_DEPTH):
+                factors = (
+                    piece(stationary, start, MAX_DEPTH, row, MAX_ROWS),
+                    piece(moving, start, MAX_DEPTH, column, width),
+                )
+                target = piece(dst, row, MAX_ROWS, column, width)
+                stage.emit(ops.Matmul(op.instruction, target, *factors, op.accumulate or start > 0))
+    if dst is not op.dst:
+        stage.copy(op.dst, dst)

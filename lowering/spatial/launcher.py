@@ -1,0 +1,119 @@
+"""A compiled program as `kl.compile` and `kl.load` hold it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernellang.errors import Finding
+from kernellang.ir.memory import Buffer
+from kernellang.ir.program import Program
+from kernellang.runtime.device import Placement, Section
+from kernellang.runtime.machine import UNWRITTEN_INTEGER
+from kernellang.runtime.options import Options
+from kernellang.runtime.profile import Profile
+from lowering.spatial import reports, sections
+from lowering.spatial.allocator import Allocation
+from lowering.spatial.board import Board, Loaded, ResidentArray, Stored, refuse_nan
+from lowering.spatial.compiler import host_tensors
+from lowering.spatial.image import Area, Image
+from lowering.spatial.paging import read_units, words_of
+from lowering.spatial.unroll import Unrolled
+from lowering.spatial.watches import maximum_homes
+
+
+class Launcher:
+    def __init__(
+        self, board: Board, name: str, program: Program, unrolled: Unrolled, image: Image, options: Options
+    ) -> None:
+        self.loaded = Loaded(image, board.chip)
+        self._board, self._name, self._program, self._options = board, name, program, options
+        self._tensors, self._printouts = host_tensors(program, unrolled), unrolled.printouts
+        timing, chip = self.loaded.executable.timing, board.chip
+        if timing.undervolted:
+            message = f"the supply falls to {timing.lowest_volts:.3f} V, below its minimum of {chip.minimum_volts} V"
+            advice = "idle steps cannot prevent it on this machine: check its power constants"
+            options.report(program.site.finding("undervoltage", message, advice, severity="warning"))
+
+    def run(self, inputs: Sequence[Any], donated: Collection[int]) -> list[ResidentArray]:
+        board, areas = self._board, self.loaded.image.areas
+        in_place = {
+            number: array
+            for number, array in enumerate(inputs)
+            if number in donated and isinstance(array, ResidentArray) and sum(each is array for each in inputs) == 1
+        }
+        with board.lock:
+            stored = {
+                tensor: self._prepare(
+                    tensor, area, inputs[number] if number < len(inputs) else None, number in in_place
+                )
+                for number, (tensor, area) in enumerate(zip(self._tensors, areas, strict=False))
+            }
+            unwritten = [number for number, tensor in enumerate(self._program.arguments) if not tensor.written]
+            guarded = self._options.level("overwrite") in ("error", "warn")
+            allocations = board.launch(
+                self.loaded, [each.allocation for each in stored.values()], unwritten if guarded else None
+            )
+            results = {tensor: ResidentArray(board, tensor.shape, stored[tensor]) for tensor in self._program.outputs}
+            for number, array in in_place.items():
+                if (tensor := self._tensors[number]) in results:
+                    array.replace(tensor.shape, stored[tensor])
+                    results[tensor] = array
+            printed = [[self._printed(each, stored[each]) for each in printout.buffers] for printout in self._printouts]
+            findings = self._findings(allocations[-1])
+        for printout, values in zip(self._printouts, printed, strict=True):
+            printout.sink(values)
+        for finding in findings:
+            self._options.report(finding)
+        return [results[tensor] for tensor in self._program.outputs]
+
+    def _prepare(self, tensor: Buffer, area: Area, given: Any, in_place: bool) -> Stored:
+        board, paging, name = self._board, area.paging, area.name
+        assert paging is not None
+        if isinstance(given, ResidentArray):
+            return (
+                given.private_copy(paging, name) if tensor.written and not in_place else given.stored_as(paging, name)
+            )
+        if given is not None:
+            refuse_nan(given, tensor.dtype, f"argument {name}")
+            return board.upload(given, paging, name)
+        if area.blank:
+            unwritten = np.nan if tensor.dtype.kind == "float" else UNWRITTEN_INTEGER
+            return board.upload(np.full(tensor.size, unwritten, tensor.dtype.numpy), paging, name)
+        return Stored(paging, board.allocator.allocate(area.length, name))
+
+    def _printed(self, tensor: Buffer, stored: Stored) -> Any:
+        array = self._board.download(stored).reshape(tensor.shape)
+        return array.astype(np.float32) if tensor.dtype.kind == "float" else array
+
+    def _findings(self, maxima: Allocation) -> list[Finding]:
+        """Each line's fault, if it has one, judged by the largest value that any core saw there."""
+        board, watches = self._board, self.loaded.image.watches
+        largest: dict[Any, tuple[int, int]] = {}
+        for position, watch in enumerate(watches):
+            line = watch._replace(cores=())
+            for core, homes in maximum_homes(board.chip, watch, position).items():
+                seen = int(words_of(read_units(board.emulator.dram, maxima.address, homes)).max())
+                largest[line] = max(largest.get(line, (0, 0)), (seen, -core))
+        return [finding for line, (seen, core) in largest.items() if (finding := line.finding(-core, seen))]
+
+    def sections(self) -> dict[str, Section]:
+        return sections.write(self.loaded.image)
+
+    def stages(self) -> dict[str, Callable[[], str]]:
+        image = self.loaded.image
+        return {
+            "layouts": lambda: reports.layouts(image),
+            "memory": lambda: reports.memory_map(image),
+            "relocations": lambda: reports.relocations(image),
+            "assembly": lambda: reports.assembly(image),
+        }
+
+    def placement(self) -> list[Placement]:
+        return list(self.loaded.image.placements)
+
+    def profile(self) -> Profile:
+        packed = sum(tensor.nbytes for tensor in (*self._program.arguments, *self._program.outputs))
+        return reports.profile(self._name, self.loaded.image, self.loaded.executable, packed)

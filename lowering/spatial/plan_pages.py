@@ -1,0 +1,75 @@
+"""Lays out each tensor in DRAM after the loads and stores that reach it.
+
+    cores 0 to 7 load x[128 c : 128 c + 128], and all load w      ->      x: a page in each core's group;  w: striped
+
+A page lies in the group of the core that reaches it first. If cores of several groups read it together, and nothing
+writes the tensor, it is striped over the groups, from where one broadcast serves them all.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from backends.spatial.chip import Chip
+from kernellang.errors import KernelError
+from kernellang.ir.memory import Buffer, View
+from kernellang.ir.ops import Copy
+from lowering.spatial.layouts import Layout, Pattern, pattern_of
+from lowering.spatial.paging import MAX_PLACES, Page, Paging
+from lowering.spatial.tasks import Task, is_in_dram
+from lowering.spatial.transfers import STRIPED, Home
+
+
+def sides(copy: Copy) -> tuple[View, View]:
+    """The view of DRAM and the view of the tile."""
+    return (copy.dst, copy.src) if is_in_dram(copy.dst.storage) else (copy.src, copy.dst)
+
+
+def plan_pages(
+    tasks: Sequence[Task], layouts: Mapping[Buffer, Layout], of_the_host: Sequence[Buffer], chip: Chip
+) -> dict[Buffer, Paging]:
+    """The host reads or writes all of the tensors `of_the_host`, and all of a constant."""
+    copies = [(task, task.op) for task in tasks if type(task.op) is Copy]
+    written = {form.storage for task, op in copies for form in task.of_each_core(op.dst)}
+    reached = [form.storage for task, op in copies for form in task.of_each_core(sides(op)[0])]
+    tensors = dict.fromkeys([*of_the_host, *reached])
+    tensor = next(iter(tensors), None)
+    try:
+        pagings = {}
+        for tensor in tensors:
+            if tensor.size > MAX_PLACES:
+                raise OverflowError
+            pagings[tensor] = Paging(tensor.size, tensor.dtype, chip.groups)
+        for task, op in copies:
+            in_dram, tile = sides(op)
+            readers: dict[Buffer, dict[Pattern, list[int]]] = defaultdict(lambda: defaultdict(list))
+            for core, form in zip(task.cores, task.of_each_core(in_dram), strict=True):
+                readers[form.storage][pattern_of(form)].append(core)
+            for tensor, cores in readers.items():
+                _add_pages(pagings[tensor], cores, layouts[tile.storage], pattern_of(tile), tensor not in written, chip)
+        for tensor in tensors:
+            if tensor in of_the_host or tensor.data is not None:
+                pagings[tensor].complete(tensor.shape)
+    except OverflowError:
+        assert tensor is not None
+        message = f"{tensor.label}, of shape {tensor.shape}, would take over {MAX_PLACES:,} places in DRAM"
+        raise KernelError(tensor.site.finding("capacity", message, "split it, or reach it in larger tiles")) from None
+    return pagings
+
+
+def _add_pages(
+    paging: Paging, readers: Mapping[Pattern, list[int]], layout: Layout, tile: Pattern, read_only: bool, chip: Chip
+) -> None:
+    pair = chip.l2bs_per_group
+    by_side: list[list[tuple[Pattern, int]]] = [[] for _ in range(pair)]
+    for pattern, cores in readers.items():
+        if read_only and len({core // pair for core in cores}) > 1:
+            paging.add(Page(pattern, layout, tile, Home(STRIPED, paging.length)))
+        else:
+            by_side[cores[0] % pair].append((pattern, cores[0] // pair))
+    for pages in by_side:
+        # At one address in every group, a single transfer moves all these pages.
+        address = paging.length
+        for pattern, group in pages:
+            paging.add(Page(pattern, layout, tile, Home(group, address)))

@@ -1,0 +1,82 @@
+"""spatial and spatial-stacked as targets."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from backends.spatial.chip import Chip, describe_chip
+from backends.spatial.faults import Fault
+from kernellang.errors import Finding, KernelError
+from kernellang.ir import dtypes
+from kernellang.ir.dtypes import DType
+from kernellang.ir.program import Program
+from kernellang.runtime.device import Hint, Section
+from kernellang.runtime.machine import Executable
+from kernellang.runtime.options import Options
+from kernellang.runtime.targets import target
+from lowering.spatial import sections as binary
+from lowering.spatial.board import Board, ResidentArray, refuse_nan
+from lowering.spatial.compiler import compile_program, host_tensors
+from lowering.spatial.lanes import Array, require_whole_l2bs
+from lowering.spatial.launcher import Launcher
+from lowering.spatial.unroll import unroll
+
+
+class SpatialDevice:
+    def __init__(self, name: str, chip: Chip) -> None:
+        self.name, self.board = name, Board(chip)
+
+    def put(self, array: Array, dtype: DType, name: str) -> ResidentArray:
+        if dtype.kind == "packed":
+            raise KernelError(Finding(code="unsupported", message=f"{name} is {dtype}, and the chip has no MX formats"))
+        refuse_nan(array, dtype, name)
+        with self.board.lock:
+            reserved = self.board.allocator.allocate(-(-array.nbytes // (8 * self.board.chip.groups)), name)
+        return ResidentArray(self.board, array.shape, (array.copy(), reserved))
+
+    def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> Launcher:
+        image, unrolled = compile_program(program, self.board.chip, options, hints)
+        return Launcher(self.board, self.name, program, unrolled, image, options)
+
+    def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> Launcher:
+        unrolled = unroll(program, options.max_instructions)
+        try:
+            image = binary.read(sections, host_tensors(program, unrolled), self.board.chip)
+            return Launcher(self.board, self.name, program, unrolled, image, options)
+        except (Fault, KernelError) as problem:
+            if isinstance(problem, KernelError) and problem.code in ("bad-binary", "undervoltage"):
+                raise
+            reason = problem.finding.message if isinstance(problem, KernelError) else str(problem)
+            message = f"the assembler refuses the binary's instructions: {reason}"
+            raise KernelError(Finding(code="bad-binary", message=message)) from None
+
+
+_devices: weakref.WeakValueDictionary[str, SpatialDevice] = weakref.WeakValueDictionary()
+_devices_lock = threading.Lock()
+
+
+class SpatialMachine:
+    takes_jax = False
+    precise = True
+    # Matrix products are the coarsest arithmetic: block floats keep 9 bits of 16-bit operands, and 18 of float32.
+    tolerance: Mapping[DType, float] = {
+        dtypes.float32: 1e-4,
+        dtypes.tfloat32: 1e-4,
+        **dict.fromkeys((dtypes.bfloat16, dtypes.float16, *dtypes.FLOAT8), 1e-2),
+    }
+
+    def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
+        self.description = chip = describe_chip(name, overrides, origin)
+        require_whole_l2bs(chip)
+        self.max_cores = chip.l2bs
+        self.rules = target("trn3").machine.rules
+        with _devices_lock:
+            self.device = _devices.setdefault(chip.model_dump_json(), SpatialDevice(name, chip))
+
+    def compile(self, program: Program, options: Options) -> Executable:
+        launcher = self.device.build(program, options, ())
+        return lambda inputs: [result.read() for result in launcher.run(inputs, ())]

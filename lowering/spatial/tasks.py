@@ -1,0 +1,71 @@
+"""What the passes hand to each other once the cores share one stream."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernellang.ir.memory import HBM, Buffer, Index, View
+from kernellang.ir.ops import Op
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """An operation that some cores run together. `in_dram` gives each core's own form of a view of DRAM."""
+
+    op: Op
+    cores: tuple[int, ...]
+    in_dram: dict[View, tuple[View, ...]] = field(default_factory=dict)
+
+    def of_each_core(self, view: View) -> tuple[View, ...]:
+        return self.in_dram.get(view) or (view,) * len(self.cores)
+
+
+@dataclass(slots=True, eq=False)
+class CheckIndex(Op):
+    """Has the host report, after the run, any of `values` that lies outside `range(limit)`."""
+
+    values: View
+    limit: int
+    indexed: str
+
+    def reads(self) -> Sequence[View]:
+        return (self.values,)
+
+
+def is_in_dram(buffer: Buffer) -> bool:
+    """L2Bs reach each other only through DRAM, so whatever cores share lives there too."""
+    return buffer.space in HBM or buffer.core is None or buffer.data is not None
+
+
+def views_of(op: Op) -> Iterator[View]:
+    """Every view of an operation, run-time indices included."""
+    for view in (*op.reads(), *op.writes()):
+        yield view
+        if view.index is not None:
+            yield view.index.values
+
+
+def with_views(op: Op, change: Callable[[View], View]) -> Op:
+    def changed(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(changed, value))
+        return change(value) if type(value) is View else value
+
+    return type(op)(*(changed(getattr(op, each.name)) for each in dataclasses.fields(op)))
+
+
+def moved(view: View, storage: Buffer, index: Index | None) -> View:
+    return View(storage, view.dtype, view.shape, view.strides, view.offset, index)
+
+
+def is_injective(view: View) -> bool:
+    """Whether its strides nest, which shows that no two elements share an address."""
+    reach = 0
+    for stride, size in sorted((abs(stride), size) for size, stride in zip(view.shape, view.strides, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
