@@ -26,6 +26,9 @@ CODES = {
     "out-of-domain": "On request: an activation was given a value outside the range that the hardware's fit covers.",
     "bad-option": "`kl.options` was given an unknown code or an impossible value.",
     "bad-machine": "A target's name, machine file or override is wrong.",
+    "bad-file": "A file cannot be read or written, or is not of the kind that the command takes.",
+    "bad-binary": "`kl.load` was given a file that is cut short, altered, or of a version that it cannot read.",
+    "bad-hint": "A hint to `kl.compile` is malformed, or cannot be met.",
     "bad-install": "A package that kernellang needs is missing, or is hidden by another of the same name.",
 }
 

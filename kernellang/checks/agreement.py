@@ -40,6 +40,8 @@ def _mirror(first: list[Access], second: list[Access], region: Region, numbering
     )
     if ours == theirs and len(ours) == len(first) == len(second):
         return True
+    if ours == theirs and all(access.position in numbering.idle for access in (*first, *second)):
+        return True
     if set(ours) != set(theirs):
         return False
     distinct = list(dict(zip(ours, (access.view for access in first if access.writes), strict=True)).values())

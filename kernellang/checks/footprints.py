@@ -37,14 +37,16 @@ def _unrepeated(shape: Shape, strides: Shape) -> Shape:
     return tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
 
 
-def cover(views: list[View]) -> Region:
-    """The bytes that any of these views of one buffer may touch.
+def cover(views: list[View], top: int = 0) -> Region:
+    """The bytes that any of these views of one buffer may touch, with rows counted from `top`.
 
     Tiles that stand below each other differ only in their rows, so a column of them costs one footprint.
     """
-    if len(views) < 2:
-        return regions.footprint(views[0], 1) if views else regions.EMPTY
+    if not views:
+        return regions.EMPTY
     width = regions.row_bytes(views[0].storage)
+    if len(views) == 1:
+        return _raised_footprint(views[0], top * width)
     stacks: dict[Geometry, dict[int, View]] = {}
     for view in views:
         if view.index is not None:
@@ -54,13 +56,18 @@ def cover(views: list[View]) -> Region:
         stacks.setdefault((view.shape, view.strides, column, size), {})[row] = view
     bands: dict[int, int] = {}
     for stack in stacks.values():
-        top = min(stack)
-        for columns, rows in regions.footprint(stack[top], 1).items():
+        first = min(stack)
+        for columns, rows in _raised_footprint(stack[first], top * width).items():
             stacked = 0
             for row in stack:
-                stacked |= rows << row - top
+                stacked |= rows << row - first
             bands[stacked] = bands.get(stacked, 0) | columns
     return _joined(bands.items())
+
+
+def _raised_footprint(view: View, distance: int) -> Region:
+    offset = view.offset - distance // view.dtype.itemsize
+    return regions.footprint(View(view.storage, view.dtype, view.shape, view.strides, offset, view.index), 1)
 
 
 def _joined(bands: Iterable[tuple[int, int]]) -> Region:
@@ -106,6 +113,8 @@ class Frame:
         self.left = min((columns & -columns).bit_length() - 1 for columns in touched)
         self.pattern = (view.shape, view.strides, view.offset * size - self.top * self.width - self.left, size)
         self.key = (self.pattern, self.width)
+        # Mostly the first axis steps from row to row, and then one row can stand for all that are like it.
+        self._stacked = view.strides[0] * size == self.width and view.shape[0] == self.height
 
     def inward(self, region: Region) -> Region:
         return regions.shifted(region, -self.top, -self.left)
@@ -114,23 +123,47 @@ class Frame:
         return regions.shifted(region, self.top, self.left)
 
     def flags(self, region: Region) -> Array:
-        """Which bytes of each element lie in a region of this frame."""
-        canvas = np.zeros((self.height, self.width), np.bool_)
-        for columns, rows in region.items():
-            length = columns.bit_length()
-            canvas[regions.members(rows), :length] = flags_of(columns, length)
-        return strided(canvas.reshape(-1), *self.pattern)
+        """Which bytes of each element lie in a region of this frame, in a shape that broadcasts to the view's."""
+        kinds = np.zeros(self.height, np.intp)
+        canvas = np.zeros((len(region) + 1, self.width), np.bool_)
+        for kind, (columns, rows) in enumerate(region.items(), 1):
+            kinds[regions.members(rows)] = kind
+            canvas[kind, : columns.bit_length()] = flags_of(columns, columns.bit_length())
+        if not self._stacked:
+            return collapsed(self._window(canvas[kinds]))
+        return np.asarray(collapsed(self._window(canvas))[collapsed(kinds)])
 
     def region(self, flags: Array) -> Region:
         """The inverse of `flags`."""
-        canvas = np.zeros((self.height, self.width), np.bool_)
-        strided(canvas.reshape(-1), *self.pattern)[...] = flags
-        packed = np.packbits(canvas, axis=1, bitorder="little")
-        rows: dict[bytes, int] = {}
-        for row in np.flatnonzero(packed.any(axis=1)).tolist():
-            columns = packed[row].tobytes()
-            rows[columns] = rows.get(columns, 0) | 1 << row
-        return {int.from_bytes(columns, "little"): held for columns, held in rows.items()}
+        groups = [1 << row for row in range(self.height)]
+        if self._stacked:
+            alike: dict[bytes, list[int]] = {}
+            for row, line in enumerate(flags):
+                alike.setdefault(line.tobytes(), []).append(row)
+            groups = [sum(groups[row] for row in rows) for rows in alike.values()] if len(flags) > 1 else [sum(groups)]
+            flags = flags[[rows[0] for rows in alike.values()]]
+        canvas = np.zeros((len(groups), self.width), np.bool_)
+        self._window(canvas)[...] = flags
+        region: Region = {}
+        for rows, line in zip(groups, np.packbits(canvas, axis=1, bitorder="little"), strict=True):
+            if columns := int.from_bytes(line, "little"):
+                region[columns] = region.get(columns, 0) | rows
+        return region
+
+    def _window(self, canvas: Array) -> Array:
+        shape, strides, start, size = self.pattern
+        shape = (len(canvas), *shape[1:]) if self._stacked else shape
+        return strided(canvas.reshape(-1), shape, strides, start, size)
+
+
+def collapsed(array: Array) -> Array:
+    """The array with size 1 on every axis along which it does not vary."""
+    for axis, size in enumerate(array.shape):
+        if size > 1:
+            first, last = array.take([0], axis), array.take([-1], axis)
+            if (first == last).all() and (array == first).all():
+                array = first
+    return array
 
 
 def elements_in(view: View, region: Region) -> Array:

@@ -15,11 +15,14 @@ _SYMMETRIC = {(function, 0, 1) for function in ("add", "multiply", "maximum", "m
 
 
 class Numbering:
-    """By position in the timeline: `values`, what an operation writes, and `indices`, its run-time index."""
+    """By position in the timeline: `values`, what an operation writes, and `indices`, its run-time index. `idle` holds
+    the copies of a view onto itself.
+    """
 
     def __init__(self, timeline: Timeline, arguments: list[Buffer]) -> None:
         self.values: dict[int, int] = {}
         self.indices: dict[int, int] = {}
+        self.idle: set[int] = set()
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[Buffer, Hashable] = {buffer: buffer for buffer in arguments if not buffer.written}
         self._shared: dict[tuple[Buffer, int, int], int] = {}
@@ -57,6 +60,8 @@ class Numbering:
         place = (dst.shape, dst.strides, dst.offset, dst.index and self.indices[position])
         if storage.core is None and storage.space is not SCRATCH:
             self.values[position] = value
+            if type(op) is Copy and made == self._operand(dst, segment) and op.src.storage is storage:
+                self.idle.add(position)
             key = (storage, segment.core, segment.era)
             self._shared[key] = numbers.setdefault((self._shared.get(key), place, value), len(numbers) + 2)
         elif is_whole(dst):

@@ -8,12 +8,12 @@ remembered, so the thousandth ragged tile of a loop costs a few look-ups.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, Frame, Geometry, cover, geometry
+from kernellang.checks.footprints import Array, Frame, Geometry, collapsed, cover, geometry
 from kernellang.ir import regions
 from kernellang.ir.memory import HBM, Buffer, View, is_whole
 from kernellang.ir.regions import EMPTY, Region
@@ -64,11 +64,11 @@ class Shadows:
         """The one mask for these labels, with size 1 on every axis along which they do not vary."""
         if not labels.any():
             return None
-        for axis in range(labels.ndim):
-            if labels.shape[axis] > 1 and (labels == (first := labels.take([0], axis))).all():
-                labels = first
-        labels = labels.astype(np.int32)
-        return self._masks.setdefault((labels.shape, labels.tobytes()), Mask(labels, labels.max() == UNWRITTEN))
+        labels = collapsed(labels)
+        key = (labels.shape, labels.astype(np.int32, copy=False).tobytes())
+        if key not in self._masks:
+            self._masks[key] = Mask(np.ndarray(labels.shape, np.int32, key[1]), labels.max() == UNWRITTEN)
+        return self._masks[key]
 
     def read(self, view: View) -> Mask | None:
         storage = view.storage
@@ -175,7 +175,7 @@ class Shadows:
             frame = Frame(view, touched)
             key = (frame.key, mask)
             if key not in self._placed:
-                labels = [label for label in np.unique(mask.labels).tolist() if label]
+                labels = _distinct(mask.labels)
                 self._placed[key] = {label: frame.region(mask.labels == label) for label in labels}
             added = {label: frame.outward(region) for label, region in self._placed[key].items()}
         for label, region in added.items():
@@ -185,6 +185,13 @@ class Shadows:
 
 def _is_remembered(buffer: Buffer) -> bool:
     return buffer.space not in HBM and buffer.data is None and regions.row_bytes(buffer) <= _LONGEST_REMEMBERED_ROW
+
+
+def _distinct(labels: Array) -> Iterator[int]:
+    """There are few, so this is faster than sorting."""
+    while label := int(labels.max()):
+        yield label
+        labels = labels * (labels != label)
 
 
 def _frozen(parts: Parts) -> Hashable:

@@ -46,25 +46,40 @@ class Use:
 
 
 class Reach(NamedTuple):
+    """Rows count from `top`, so that a tile far down a tall tensor is as cheap as the first."""
+
     read: Region
     written: Region
+    top: int = 0
 
     def clash(self, other: Reach) -> Region:
         """The bytes that one writes and the other touches."""
+        if other.top > self.top:
+            return other.clash(self)
+        if not self.written and not other.written:
+            return EMPTY
+        other = other.from_row(self.top)
         found = EMPTY
         for left, right in ((self.written, other.written), (self.written, other.read), (self.read, other.written)):
             if left and right:
                 found = regions.union(found, regions.intersect(left, right))
-        return found
+        return regions.shifted(found, self.top, 0)
 
     def join(self, other: Reach) -> Reach:
-        return Reach(regions.union(self.read, other.read), regions.union(self.written, other.written))
+        top = min(self.top, other.top)
+        left, right = self.from_row(top), other.from_row(top)
+        return Reach(regions.union(left.read, right.read), regions.union(left.written, right.written), top)
+
+    def from_row(self, top: int) -> Reach:
+        down = self.top - top
+        return Reach(regions.shifted(self.read, down, 0), regions.shifted(self.written, down, 0), top) if down else self
 
 
-def reach_of(accesses: list[Access]) -> Reach:
+def reach_of(accesses: list[Access], top: int = 0) -> Reach:
     return Reach(
-        cover([access.view for access in accesses if not access.writes]),
-        cover([access.view for access in accesses if access.writes]),
+        cover([access.view for access in accesses if not access.writes], top),
+        cover([access.view for access in accesses if access.writes], top),
+        top,
     )
 
 
@@ -178,7 +193,9 @@ _NOTHING = Reach(EMPTY, EMPTY)
 
 def _reach(use: Use) -> Reach:
     if use.reach is None:
-        use.reach = reach_of(use.accesses)
+        views = [access.view for access in use.accesses]
+        lowest = min([0 if min(view.strides) < 0 else view.offset * view.dtype.itemsize for view in views])
+        use.reach = reach_of(use.accesses, lowest // regions.row_bytes(views[0].storage))
     return use.reach
 
 

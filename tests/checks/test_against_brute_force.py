@@ -62,6 +62,11 @@ def findings_of(header, lines, footer, cores=1):
     return kl.check(kl.jit(scope["kernel"])[cores], X, target=kl.target("trn3", logical_cores=8)), len(header) + 2
 
 
+def in_a_loop(lines, trips):
+    """A device loop, or with no trips a plain block. Either way the steps count from 1."""
+    return [f"for _ in nl.dynamic_range({trips}):" if trips else "if True:", *(f"    {line}" for line in lines)]
+
+
 def allocation(name, space):
     return f"{name} = nl.ndarray({X.shape}, nl.uint32, buffer=nl.{space})"
 
@@ -70,8 +75,8 @@ TILES = ["tile_a", "tile_b"]
 
 
 @st.composite
-def flow_steps(draw):
-    kind = draw(st.sampled_from(["load", "load", "copy", "store", "memset", "add", "sum", "scan", "select"]))
+def flow_steps(draw, kinds=("load", "load", "copy", "store", "memset", "add", "sum", "scan", "select")):
+    kind = draw(st.sampled_from(kinds))
     shape, size = draw(shapes), draw(sizes)
     if kind in ("load", "copy", "store"):
         into = {"load": TILES, "copy": [*TILES, "spare"], "store": ["out"]}[kind]
@@ -96,7 +101,7 @@ def flow_line(kind, dst, sources):
 def first_readers(steps, given):
     """For each written byte, the steps through which never-written data got into it."""
     memory = dict.fromkeys(given, frozenset())
-    for number, (kind, dst, sources) in enumerate(steps):
+    for number, (kind, dst, sources) in steps:
         fresh = frozenset([number])
         if kind in ("load", "copy", "store"):
             memory |= {to: memory.get(byte, fresh) for to, byte in zip(dst.bytes(), sources[0].bytes(), strict=True)}
@@ -117,20 +122,21 @@ def first_readers(steps, given):
     return memory
 
 
-@settings(seeded, max_examples=300)
-@given(st.lists(flow_steps(), min_size=1, max_size=8), st.data())
-def test_initialisation_findings_match_a_model_of_every_byte(steps, data):
+@settings(seeded, max_examples=200)
+@given(st.lists(flow_steps(), min_size=1, max_size=8), st.sampled_from([None, None, 1, 2, 5]), st.data())
+def test_initialisation_findings_match_a_model_of_every_byte(steps, trips, data):
     def whole(name):
         return Pattern(name, 4, X.shape, (X.shape[1], 1), 0)
 
     filled = data.draw(st.lists(st.sampled_from([*TILES, "spare", "out"]), unique=True))
-    steps = [*(("load", whole(name), [whole("x")]) for name in filled), *steps]
-    steps.append(data.draw(flow_steps().filter(lambda step: step[0] == "store")))
+    fills = [("load", whole(name), [whole("x")]) for name in filled]
+    steps = [*steps, data.draw(flow_steps(["store"]))]
     returned = data.draw(st.sampled_from([whole("out"), steps[-1][1]]))
     header = [*(allocation(name, "sbuf") for name in TILES), allocation("spare", "hbm"), allocation("out", "hbm")]
-    findings, first_line = findings_of(header, [flow_line(*step) for step in steps], f"return {returned}")
+    lines = in_a_loop([flow_line(*step) for step in steps], trips)
+    findings, first_line = findings_of(header + [flow_line(*fill) for fill in fills], lines, f"return {returned}")
 
-    memory = first_readers(steps, whole("x").bytes())
+    memory = first_readers(list(enumerate(fills)) + list(enumerate(steps, 1)) * (trips or 1), whole("x").bytes())
     culprits = set().union(*(memory.get(byte, ()) for byte in returned.bytes()))
     blamed = {finding.line - first_line for finding in findings if finding.code == "uninitialized-read"}
     assert {finding.code for finding in findings} <= {"uninitialized-read", "unwritten-output"}
@@ -185,7 +191,7 @@ def racing_steps(steps, cores):
         writers = [number for number in before if byte in events[number].written]
         return events[max(writers)].written[byte] if writers else byte if byte[0] == "x" else None
 
-    for step, (kind, group, *views) in enumerate(steps):
+    for step, (kind, group, *views) in steps:
         earlier = list(known)
         for place, core in enumerate(group):
             if kind == "copy":
@@ -213,16 +219,17 @@ def racing_steps(steps, cores):
     return pairs
 
 
-@settings(seeded, max_examples=300)
-@given(st.sampled_from([2, 2, 3, 8]), st.data())
-def test_race_findings_match_a_model_of_every_byte(cores, data):
+@settings(seeded, max_examples=200)
+@given(st.sampled_from([2, 2, 3, 8]), st.sampled_from([None, None, 2]), st.data())
+def test_race_findings_match_a_model_of_every_byte(cores, trips, data):
     steps = list(itertools.chain(*data.draw(st.lists(race_steps(cores), min_size=2, max_size=7))))
     header = ["me, token = nl.program_id(0), nl.zeros((1, 1), nl.int32)"]
     header += [allocation(name, "shared_hbm") for name in SHARED]
-    findings, first_line = findings_of(header, [race_line(*step) for step in steps], "return None", cores)
+    lines = in_a_loop([race_line(*step) for step in steps], trips)
+    findings, first_line = findings_of(header, lines, "return None", cores)
 
-    expected = racing_steps(steps, cores)
+    expected = racing_steps(list(enumerate(steps, 1)) * (trips or 1), cores)
     assert {finding.code for finding in findings} <= {"race"}
     assert bool(findings) == bool(expected)
     reported = {frozenset(each.line - first_line for each in (finding, *finding.notes)) for finding in findings}
-    assert not reported or reported & expected
+    assert reported <= expected
