@@ -53,7 +53,7 @@ def at_every_index(conflict: Conflict, numbering: Numbering, own_writes: list[Re
     for ours, theirs, (own, their_own) in ((first, second, own_writes), (second, first, own_writes[::-1])):
         if not ours.by_place or not theirs.plain:
             continue
-        read, written, _ = reach_of(theirs.plain)
+        read, written = (patch.from_row(0) for patch in reach_of(theirs.plain))
         against_gather = regions.subtract(written, own)
         against_scatter = regions.union(read, written)
         if theirs.scatters:  # it may go on to store the very same

@@ -45,41 +45,57 @@ class Use:
     reach: Reach | None = None
 
 
-class Reach(NamedTuple):
-    """Rows count from `top`, so that a tile far down a tall tensor is as cheap as the first."""
+class Patch(NamedTuple):
+    """A region whose rows count from `top`, so that a tile far down a tall tensor is as cheap as the first."""
 
-    read: Region
-    written: Region
-    top: int = 0
+    region: Region
+    top: int
+
+    def from_row(self, top: int) -> Region:
+        return self.region if top == self.top else regions.shifted(self.region, self.top - top, 0)
+
+    def common(self, other: Patch) -> Region:
+        top = max(self.top, other.top)
+        return regions.shifted(regions.intersect(self.from_row(top), other.from_row(top)), top, 0)
+
+    def join(self, other: Patch) -> Patch:
+        if not self.region or not other.region:
+            return self if self.region else other
+        top = min(self.top, other.top)
+        return Patch(regions.union(self.from_row(top), other.from_row(top)), top)
+
+
+_NOWHERE = Patch(EMPTY, 0)
+
+
+def _patch(views: list[View]) -> Patch:
+    if not views:
+        return _NOWHERE
+    lowest = min([0 if min(view.strides) < 0 else view.offset * view.dtype.itemsize for view in views])
+    top = lowest // regions.row_bytes(views[0].storage)
+    return Patch(cover(views, top), top)
+
+
+class Reach(NamedTuple):
+    read: Patch
+    written: Patch
 
     def clash(self, other: Reach) -> Region:
         """The bytes that one writes and the other touches."""
-        if other.top > self.top:
-            return other.clash(self)
-        if not self.written and not other.written:
-            return EMPTY
-        other = other.from_row(self.top)
         found = EMPTY
         for left, right in ((self.written, other.written), (self.written, other.read), (self.read, other.written)):
-            if left and right:
-                found = regions.union(found, regions.intersect(left, right))
-        return regions.shifted(found, self.top, 0)
+            if left.region and right.region:
+                found = regions.union(found, left.common(right))
+        return found
 
     def join(self, other: Reach) -> Reach:
-        top = min(self.top, other.top)
-        left, right = self.from_row(top), other.from_row(top)
-        return Reach(regions.union(left.read, right.read), regions.union(left.written, right.written), top)
-
-    def from_row(self, top: int) -> Reach:
-        down = self.top - top
-        return Reach(regions.shifted(self.read, down, 0), regions.shifted(self.written, down, 0), top) if down else self
+        return Reach(self.read.join(other.read), self.written.join(other.written))
 
 
-def reach_of(accesses: list[Access], top: int = 0) -> Reach:
+def reach_of(accesses: list[Access]) -> Reach:
     return Reach(
-        cover([access.view for access in accesses if not access.writes], top),
-        cover([access.view for access in accesses if access.writes], top),
-        top,
+        _patch([access.view for access in accesses if not access.writes]),
+        _patch([access.view for access in accesses if access.writes]),
     )
 
 
@@ -188,14 +204,12 @@ class _History:
                     yield Conflict(buffer, use, later, region)
 
 
-_NOTHING = Reach(EMPTY, EMPTY)
+_NOTHING = Reach(_NOWHERE, _NOWHERE)
 
 
 def _reach(use: Use) -> Reach:
     if use.reach is None:
-        views = [access.view for access in use.accesses]
-        lowest = min([0 if min(view.strides) < 0 else view.offset * view.dtype.itemsize for view in views])
-        use.reach = reach_of(use.accesses, lowest // regions.row_bytes(views[0].storage))
+        use.reach = reach_of(use.accesses)
     return use.reach
 
 
