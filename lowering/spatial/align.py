@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from kernellang.ir.memory import SCRATCH, Buffer, View
 from kernellang.ir.ops import Barrier, Iota, Op
-from lowering.spatial.tasks import Task, is_in_dram, moved, views_of, with_views
+from lowering.spatial.tasks import Task, is_in_dram, moved, source_of, views_of, with_views
 
 
 class Aligned(NamedTuple):
@@ -84,8 +84,7 @@ def _kinship(op: Op, shared_as: dict[Buffer, Buffer]) -> Hashable:
             return None
         return shared_as.get(storage) or (fresh.setdefault(storage, len(fresh)), storage.shape, storage.dtype)
 
-    site = op.instruction.site
-    return type(op), site.code, site.offset, *(role(view.storage) for view in views_of(op))
+    return type(op), source_of(op.instruction), *(role(view.storage) for view in views_of(op))
 
 
 def _share(ops: dict[int, Op], result: Aligned) -> None:

@@ -27,7 +27,7 @@ from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLoca
 from lowering.spatial.moves import Mover
 from lowering.spatial.paging import Paging
 from lowering.spatial.scheduler import Scheduler
-from lowering.spatial.tasks import CheckIndex, Task, is_in_dram, views_of
+from lowering.spatial.tasks import CheckIndex, Task, is_in_dram, source_of, views_of
 from lowering.spatial.transfers import STRIPED, Home, Region, Transfers
 from lowering.spatial.watches import Watch, maximum_homes, observe
 
@@ -85,7 +85,7 @@ class Generator:
         last_use = {view.storage: task for task in tasks for view in views_of(task.op)}
         for task in tasks:
             instruction = task.op.instruction
-            self.scheduler.origin = isa.Source(instruction.site.file, instruction.site.line)
+            self.scheduler.origin = source_of(instruction)
             try:
                 self._lower(task)
             except OutOfLocalMemoryError:

@@ -16,6 +16,8 @@ _WHOLE = float(1 << _MANTISSA)
 """From here on every single is a whole number, and up to twice this its low bits count by ones."""
 ROUNDER = 1.5 * _WHOLE
 """Adding it rounds a small number of either sign to a whole one, and leaves that in the low bits."""
+_DROPPED_BITS = {dtypes.bfloat16: 16, dtypes.tfloat32: 13}
+"""For the types that have a single's exponents."""
 
 
 def small_integer_to_float(value: Word) -> Word:
@@ -38,10 +40,10 @@ def narrow(value: Word, dtype: DType) -> Word:
         return is_set(abs(value)) & 1
     if dtype.kind == "int":
         return _to_integer(value, dtype)
-    if dtype.itemsize == 4:
+    if dtype is dtypes.float32:
         return value
-    if dtype is dtypes.bfloat16:
-        return alu("add", alu("add", (value >> 16) & 1, 0x7FFF), value) & 0xFFFF0000
+    if dropped := _DROPPED_BITS.get(dtype):
+        return alu("add", alu("add", (value >> dropped) & 1, (1 << dropped - 1) - 1), value) & -1 << dropped
     form = ml_dtypes.finfo(dtype.numpy)
     magnitude = minimum(abs(value), 2 * float(form.max))
     # Adding a power of two whose last bit is the narrow type's last bit leaves the rounding to the MAU.

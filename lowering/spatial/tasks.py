@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
+from backends.spatial.instructions import Source
 from kernellang.ir.memory import HBM, Buffer, Index, View
-from kernellang.ir.ops import Op
+from kernellang.ir.ops import Instruction, Op
+from kernellang.ir.source import Site
 
 
 @dataclass(slots=True, eq=False)
@@ -52,9 +56,23 @@ def with_views(op: Op, change: Callable[[View], View]) -> Op:
     def changed(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(changed, value))
-        return change(value) if type(value) is View else value
+        return change(value) if isinstance(value, View) else value
 
     return type(op)(*(changed(getattr(op, each.name)) for each in dataclasses.fields(op)))
+
+
+def bare(view: View) -> View:
+    """A trace may hold the kernel's own tensors, which are views with operators of their own."""
+    return moved(view, view.storage, view.index and dataclasses.replace(view.index, values=bare(view.index.values)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _source(code: CodeType, file: str, offset: int) -> Source:
+    return Source(file, Site(code, offset).line)
+
+
+def source_of(instruction: Instruction) -> Source:
+    return _source(instruction.site.code, instruction.site.file, instruction.site.offset)
 
 
 def moved(view: View, storage: Buffer, index: Index | None) -> View:

@@ -20,7 +20,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from kernellang.runtime.machine import UNWRITTEN_INTEGER
 from lowering.spatial.graph import bits_of
-from lowering.spatial.tasks import is_in_dram, views_of, with_views
+from lowering.spatial.tasks import bare, is_in_dram, views_of, with_views
 
 _FOLDED = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 _EXACT = 1 << 24
@@ -70,7 +70,7 @@ def _passes(body: Sequence[Op]) -> Iterator[Op]:
             for _ in range(op.trips or 0):
                 yield from _passes(op.body)
         else:
-            yield op
+            yield with_views(op, bare)
 
 
 def _with_marked_tiles(ops: Sequence[Op], tiles: set[Buffer]) -> Iterator[Op]:

@@ -1,0 +1,89 @@
+"""Modelled cycles of three kernels on all eight cores of the spatial chip, and the CPU time to compile and run them."""
+
+import sys
+import time
+
+import ml_dtypes
+import numpy as np
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+
+CORES, TILE = 8, 128
+
+
+@kl.jit
+def matmul(lhs_t, rhs, width=2048, column_shares=1):
+    """Each core keeps its block of the result in SBUF or PSUM, and loads each tile of the operands once."""
+    (depth, rows), columns = lhs_t.shape, rhs.shape[1]
+    out = nl.ndarray((rows, columns), rhs.dtype, buffer=nl.shared_hbm)
+    height, breadth = rows * column_shares // nl.num_programs(0), columns // column_shares
+    top, left = nl.program_id(0) // column_shares * height, nl.program_id(0) % column_shares * breadth
+    stationary = [nl.load(lhs_t[k : k + TILE, top : top + height]) for k in range(0, depth, TILE)]
+    for column in range(left, left + breadth, width):
+        sums = [nl.ndarray((TILE, width), nl.float32, buffer=nl.psum) for _ in range(0, height, TILE)]
+        for step, k in enumerate(range(0, depth, TILE)):
+            moving = nl.load(rhs[k : k + TILE, column : column + width])
+            for block, total in enumerate(sums):
+                nisa.nc_matmul(total, stationary[step][:, nl.ds(block * TILE, TILE)], moving, accumulate=step > 0)
+        for block, total in enumerate(sums):
+            nl.store(out[nl.ds(top + block * TILE, TILE), column : column + width], nl.copy(total, rhs.dtype))
+    return out
+
+
+def by_rows(body):
+    @kl.jit
+    def kernel(x):
+        out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        for top in range(nl.program_id(0) * TILE, x.shape[0], nl.num_programs(0) * TILE):
+            nl.store(out[top : top + TILE], body(nl.load(x[top : top + TILE])))
+        return out
+
+    return kernel
+
+
+@by_rows
+def silu(tile):
+    return nl.silu(tile)
+
+
+@by_rows
+def softmax(tile):
+    powers = nl.exp(nl.subtract(tile, nl.max(tile, axis=1, keepdims=True)))
+    return nl.multiply(powers, nl.reciprocal(nl.sum(powers, axis=1, keepdims=True)))
+
+
+def measure(name, kernel, arguments, expected):
+    start = time.process_time()
+    compiled = kl.compile(kernel, *arguments, target="spatial")
+    built = time.process_time()
+    result = np.asarray(compiled(*arguments)).astype(np.float32)
+    ran = time.process_time()
+    profile = kl.profile(compiled, *arguments)
+    error = np.abs(result - expected).max() / np.abs(expected).max()
+    print(
+        f"{name:28} {profile.cycles:8,} cycles  ramp {profile.breakdown['power ramp']:4}  "
+        f"peak {profile.peak_share:5.1%}  links {profile.busy['dram 0 link']:5.1%}  error {error:.1e}  "
+        f"compile {built - start:4.1f} s  run {ran - built:4.1f} s"
+    )
+
+
+def main(chosen):
+    random = np.random.default_rng(0)
+    if "matmul" in chosen:
+        lhs_t, rhs = (random.standard_normal((2048, 2048), np.float32).astype(ml_dtypes.bfloat16) for _ in range(2))
+        product = lhs_t.astype(np.float32).T @ rhs.astype(np.float32)
+        for width, shares in ((2048, 1), (512, 1), (1024, 2), (512, 2)):
+            kernel = kl.jit(lambda a, b, width=width, shares=shares: matmul(a, b, width, shares))
+            measure(f"matmul, {CORES // shares}x{shares} cores, N={width}", kernel[CORES], (lhs_t, rhs), product)
+    x = random.standard_normal((8192, 2048), np.float32)
+    if "silu" in chosen:
+        measure("silu", silu[CORES], (x,), x / (1 + np.exp(-x)))
+    if "softmax" in chosen:
+        powers = np.exp(x - x.max(axis=1, keepdims=True))
+        measure("softmax", softmax[CORES], (x,), powers / powers.sum(axis=1, keepdims=True))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ("matmul", "silu", "softmax"))
