@@ -49,13 +49,15 @@ class Sites:
 def user_site() -> Site:
     """The innermost call on the stack that is not in our own code."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and (is_ours(frame.f_code.co_filename) or _is_importer(frame)):
+    while frame.f_back is not None and (is_ours(frame.f_code.co_filename) or _is_go_between(frame)):
         frame = frame.f_back
     return Site(frame.f_code, frame.f_lasti)
 
 
-def _is_importer(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith("<frozen importlib")
+def _is_go_between(frame: FrameType) -> bool:
+    """Whether the frame only passes the user's call on, as `import` and `jax.jit` do."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in ("importlib", "_frozen_importlib", "contextlib", "jax", "torch")
 
 
 def refuse(code: str, message: str, help: str | None = None, *notes: Note) -> NoReturn:

@@ -28,7 +28,13 @@ class _Blocked(torch.autograd.Function):  # type: ignore[misc]
 
 def without_gradient(execute: Callable[[], list[Any]], given: Sequence[Any], program: Program) -> list[Any]:
     """Runs a launch on torch tensors, and guards its outputs and the arguments that it changed."""
-    sources = [array for array in given if isinstance(array, torch.Tensor) and array.requires_grad]
+    tensors = [array for array in given if isinstance(array, torch.Tensor)]
+    if any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        message = f"a tangent reached the kernel {program.name}, which torch cannot differentiate"
+        refuse(
+            "unsupported", message, "call it inside a torch.autograd.Function with a jvp of your own, or use jax.jvp"
+        )
+    sources = [tensor for tensor in tensors if tensor.requires_grad]
     if not sources or not torch.is_grad_enabled():
         return execute()
     changed = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from typing import Any, Literal
 
 import numpy as np
@@ -25,16 +26,40 @@ def kind_of(value: Any) -> Kind | None:
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
         return "tracer" if isinstance(value, jax.core.Tracer) else "jax"
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return "torch"
+        return "shape" if value.is_meta else "torch"
+    return "shape" if _is_only_a_shape(value) else None
+
+
+def _is_only_a_shape(value: Any) -> bool:
+    """A record of settings that has a shape and a dtype among others is not one."""
     if isinstance(value, np.generic | type) or not isinstance(getattr(value, "shape", None), tuple | list):
-        return None
-    if not hasattr(value, "dtype") or getattr(value, "__dict__", {}).keys() - {"shape", "dtype", "name"}:
-        return None  # a record of settings that happens to have a shape among them
-    return "shape"
+        return False
+    fields = {*attributes(value), *getattr(value, "_fields", ())}
+    return hasattr(value, "dtype") and (is_shape_by_type(value) or fields <= {"shape", "dtype", "name"})
+
+
+def is_shape_by_type(value: Any) -> bool:
+    """Whether it comes from an array library, as `jax.ShapeDtypeStruct` does, and so cannot be a user's record."""
+    return type(value).__module__.partition(".")[0] in ("jax", "jaxlib", "torch")
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An instance's own attributes, slots included."""
+    slots = {
+        name: getattr(value, name)
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
+    }
+    return {**getattr(value, "__dict__", {}), **slots}
 
 
 def is_mutable_array(value: Any) -> bool:
-    return kind_of(value) in ("numpy", "torch")
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (
+        torch is not None and isinstance(value, torch.Tensor) and not value.is_meta
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,7 +71,15 @@ def to_numpy(array: Any) -> Array:
     """The same values in host memory; for a NumPy array or a torch tensor on the CPU, the same memory."""
     if kind_of(array) != "torch":
         return np.asarray(array)
-    tensor = array.detach().cpu().resolve_neg()
+    try:
+        return _torch_to_numpy(array.detach().cpu().resolve_neg())
+    except (RuntimeError, TypeError) as problem:
+        reason = str(problem).partition("\n")[0]
+    advice = "pass a dense tensor, outside torch.vmap and the other function transforms"
+    refuse("bad-argument", f"a torch tensor's values cannot be read: {reason}", advice)
+
+
+def _torch_to_numpy(tensor: Any) -> Array:
     dtype = dtype_of(tensor.dtype)
     if dtype is None:
         return np.asarray(tensor.numpy())

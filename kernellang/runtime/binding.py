@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import copy
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from kernellang.callsite import refuse
 from kernellang.ir.program import Program
@@ -54,11 +55,12 @@ def check_written(program: Program, given: Sequence[Any], changeable: Collection
     written = [number for number, buffer in enumerate(program.arguments) if buffer.written]
     if not written:
         return []
+    returned, changeable = {view.storage for view in program.returned}, set(changeable)
     hosts = {number: arrays.to_numpy(given[number]) for number in changeable if arrays.is_mutable_array(given[number])}
     for number in written:
         buffer, host = program.arguments[number], hosts.get(number)
         start = f"the kernel writes to argument {buffer.name}"
-        if number not in changeable and not any(view.storage is buffer for view in program.returned):
+        if number not in changeable and buffer not in returned:
             if isinstance(given[number], DeviceArray):
                 refuse("bad-argument", f"{start}, which is not donated", f"compile it with donate=[{buffer.name!r}]")
             message = f"{start} without returning it, and under JAX an array cannot change"
@@ -69,16 +71,29 @@ def check_written(program: Program, given: Sequence[Any], changeable: Collection
             step == 0 and size > 1 for step, size in zip(host.strides, host.shape, strict=True)
         ):
             refuse("bad-argument", f"{start}, which is a broadcast array", "pass a contiguous copy")
-    twins = []
-    for first, second in itertools.combinations(range(len(given)), 2):
-        if not any(number in written and number in changeable for number in (first, second)):
-            continue
-        left, right = hosts.get(first, given[first]), hosts.get(second, given[second])
-        if _share_memory(left, right):
-            if _layout(left) != _layout(right):
+    changed, twins = changeable.intersection(written), []
+    memories = {number: hosts.get(number, array) for number, array in enumerate(given)}
+    for first, second in _neighbours(memories):
+        left, right = memories[first], memories[second]
+        if changed & {first, second} and (isinstance(left, DeviceArray) or np.shares_memory(left, right)):
+            if layout(left) != layout(right):
                 refuse_overlap(program, first, second)
             twins.append((first, second))
-    return twins
+    return sorted(twins)
+
+
+def _neighbours(memories: dict[int, Any]) -> Iterator[tuple[int, int]]:
+    """The pairs of arrays whose ranges of addresses meet. A device array counts as the address of its `Memory`."""
+    spans = [
+        (*(byte_bounds(array) if isinstance(array, np.ndarray) else (id(array.memory), id(array.memory) + 1)), number)
+        for number, array in memories.items()
+        if isinstance(array, np.ndarray | DeviceArray)
+    ]
+    reaching: list[tuple[int, int]] = []
+    for start, end, number in sorted(spans):
+        reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
+        yield from ((min(other, number), max(other, number)) for _, other in reaching)
+        reaching.append((end, number))
 
 
 def refuse_overlap(program: Program, first: int, second: int) -> NoReturn:
@@ -87,13 +102,7 @@ def refuse_overlap(program: Program, first: int, second: int) -> NoReturn:
     refuse("bad-argument", message, "pass a copy of one, or pass one array and slice it in the kernel")
 
 
-def _share_memory(left: Any, right: Any) -> bool:
-    if isinstance(left, DeviceArray) and isinstance(right, DeviceArray):
-        return left.memory is right.memory
-    return isinstance(left, np.ndarray) and isinstance(right, np.ndarray) and np.shares_memory(left, right)
-
-
-def _layout(array: Any) -> tuple[Any, ...]:
+def layout(array: Any) -> tuple[Any, ...]:
     return (
         (array.shape,)
         if isinstance(array, DeviceArray)
@@ -150,8 +159,8 @@ def fill_result(trace: Trace, given: Sequence[Any], outputs: Sequence[Any]) -> A
     results = []
 
     def leaf(value: Any, path: str) -> Any:
-        if type(value) is not Output:
-            return None
+        if type(value) is not Output:  # an array that the kernel made in Python belongs to the cached trace
+            return copy.deepcopy(value) if arrays.is_mutable_array(value) else None
         array = outputs[value.number]
         results.append(array if array.shape == value.shape else array.reshape(value.shape))
         return results[-1]

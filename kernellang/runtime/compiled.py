@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import inspect
 import os
+import types
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -25,8 +27,8 @@ from kernellang.tracing.trees import is_record_type, named_arrays
 class Interface:
     """How a compiled kernel is called. Arrays go by their names in the program, such as `weights['w']`.
 
-    `positional` names the positional parameters. `constants` is the text of each argument that holds no array, as
-    it was compiled in. `donated` names the arrays that are updated in place on the device.
+    `positional` names the positional parameters. `constants` is the `constant_text` of each argument as it was
+    compiled in. `donated` names the arrays that are updated in place on the device.
     """
 
     positional: list[str]
@@ -34,11 +36,25 @@ class Interface:
     donated: list[str]
 
 
-def constant_text(value: Any) -> str:
-    """Equal for equal constants, in any process."""
-    if hasattr(value, "__qualname__"):
-        return str(value.__qualname__)
-    return repr(vars(value)) if is_record_type(value.__class__) and hasattr(value, "__dict__") else repr(value)
+def constant_text(value: Any, within: frozenset[int] = frozenset()) -> str:
+    """The constants in an argument, as text that is equal for equal ones in any process."""
+    if arrays.kind_of(value) is not None or id(value) in within:
+        return "..."
+    text = functools.partial(constant_text, within=within | {id(value)})
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted(f"{name!r}: {text(item)}" for name, item in value.items())) + "}"
+    if isinstance(value, tuple | list | set | frozenset):
+        return f"[{', '.join(map(text, value) if isinstance(value, tuple | list) else sorted(map(text, value)))}]"
+    if isinstance(value, functools.partial):
+        return f"partial{text([value.func, value.args, value.keywords])}"
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return f"{value.__qualname__}{text([value.__code__, value.__defaults__, value.__kwdefaults__, cells])}"
+    if isinstance(value, types.CodeType):
+        return f"code {zlib.crc32(value.co_code + text([value.co_consts, value.co_names]).encode()):08x}"
+    if not isinstance(value, type) and is_record_type(value.__class__):
+        return f"{type(value).__name__}{text(arrays.attributes(value))}"
+    return repr(value)
 
 
 class _Stages(Mapping[str, str]):
@@ -73,20 +89,23 @@ class Compiled:
         positional, constants = self.interface.positional, self.interface.constants
         if len(args) > len(positional) or kwargs.keys() & positional[: len(args)]:
             self._refuse("the call has too many arguments")
-        found: dict[str, Any] = {}
-        for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
-            if held := named_arrays(value, name):
-                found |= held
-            elif constants.get(name) != constant_text(value):
-                compiled = f"as {constants[name]}" if name in constants else "with no such constant"
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        named = {path: array for name, value in given.items() for path, array in named_arrays(value, name).items()}
+        self._match_names(named)
+        for name, value in given.items():
+            if constants.get(name) != constant_text(value):
+                compiled = f"as {constants[name]}" if name in constants else "with no such argument"
                 self._refuse(f"argument {name} is {constant_text(value)}, and the kernel was compiled {compiled}")
-        return self.run_named(found)
+        return self.run_named(named)
+
+    def _match_names(self, named: Mapping[str, Any]) -> None:
+        for name in sorted(named.keys() ^ {buffer.name for buffer in self.trace.program.arguments}):
+            self._refuse(f"argument {name} is {'not expected' if name in named else 'missing'}")
 
     def run_named(self, named: Mapping[str, Any]) -> Any:
         """The call, with each array given by its name in the program."""
+        self._match_names(named)
         program = self.trace.program
-        for name in sorted(named.keys() ^ {buffer.name for buffer in program.arguments}):
-            self._refuse(f"argument {name} is {'not expected' if name in named else 'missing'}")
         given, changeable = [named[buffer.name] for buffer in program.arguments], []
         for number, (array, buffer) in enumerate(zip(given, program.arguments, strict=True)):
             kind = arrays.kind_of(array)

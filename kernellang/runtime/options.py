@@ -71,6 +71,8 @@ def options(
     max_trips: the most passes of a device loop whose length is known only at run time.
     """
     levels = {} if nan is None else {"nan": "error" if nan else "off", "precision-loss": "warn" if nan else "off"}
+    if not isinstance(checks, Mapping | None):
+        refuse("bad-option", f"checks is {checks!r}", 'give a level for each code, as in checks={"race": "warn"}')
     for code, level in (checks or {}).items():
         if code not in CODES:
             close = difflib.get_close_matches(str(code), CODES, n=1)

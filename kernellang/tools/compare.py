@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -45,6 +46,9 @@ def compare(
     chosen = list(dict.fromkeys(map(find_target, targets)))
     if not chosen:
         refuse("bad-machine", "targets is empty", "name at least one, or leave it out")
+    for name, limit in (("rtol", rtol), ("atol", atol)):
+        if limit is not None and not (isinstance(limit, numbers.Real) and limit >= 0):
+            refuse("bad-option", f"{name} is {limit!r}", "give a number that is not negative, or leave it out")
     subject = Subject(f, args, dict(kwargs or {}))
     judge, runs = _Judge(subject.originals, rtol, atol), [subject.run(each) for each in chosen]
     if reference is None:
@@ -118,7 +122,7 @@ class _Judge:
         if got.shape != expected.shape:
             return dataclasses.replace(row, problem=f"its shape is {got.shape}, and {expected.shape} was expected")
         is_float = got.dtype.kind == "f" or (dtype is not None and dtype.kind == "float")
-        types = (dtype, dtype_of(expected.dtype), float32, *run.rounded) if is_float else ()
+        types = (dtype, dtype_of(expected.dtype), float32, *run.rounded[name]) if is_float else ()
         rtol = tolerance.relative(types, run.target) if self.rtol is None else self.rtol
         got, expected = _as_numbers(got), _as_numbers(expected)
         allowed = tolerance.choose(expected, rtol, self.atol)

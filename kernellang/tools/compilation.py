@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ from kernellang.runtime.options import current_options
 from kernellang.runtime.profile import Profile
 from kernellang.tracing.call import Call, array_signature
 from kernellang.tracing.kernel import Kernel, as_call
-from kernellang.tracing.trees import named_arrays, replace_leaves
+from kernellang.tracing.trees import replace_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,8 @@ def compile(
     source: Any,
     *sample: Any,
     cores: int | None = None,
-    donate: Iterable[int | str] | int | str = (),
+    precision: str | None = None,
+    donate: Iterable[int | str] | int | str | None = (),
     hints: Iterable[Mapping[str, str]] | None = None,
     target: targets.TargetLike | None = None,
     kwargs: Mapping[str, Any] | None = None,
@@ -50,6 +52,8 @@ def compile(
         kernel = kernel.func
     if not isinstance(kernel, Kernel):
         refuse("unsupported", f"only a kernel can be compiled, not {source!r}", "decorate the function with @kl.jit")
+    if precision is not None:
+        refuse("unsupported", "a kernel chooses its own dtypes, so precision= cannot apply", "leave it out")
     if cores is not None and kernel.grid not in (None, cores):
         refuse("bad-launch", f"cores is {cores}, and the kernel's brackets say {kernel.grid}", "give one of the two")
     given = as_call(source, sample, kwargs)
@@ -58,15 +62,20 @@ def compile(
     args, keywords = given.substitute(
         lambda number, name: _Shaped(tuple(given.arrays[number].shape), given.arrays[number].dtype)
     )
-    call = Call(kernel.func, kernel.grid if cores is None else kernel[cores].grid, tuple(args), keywords)
+    call = Call(
+        kernel.func, kernel.grid if cores is None else kernel[cores].grid, tuple(args), keywords, takes_shapes=True
+    )
+    parameters = inspect.signature(kernel.func).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     names = call.positional_names()
-    named = dict(zip(names, args, strict=True)) | keywords
+    named = defaults | dict(zip(names, args, strict=True)) | keywords
+    names += [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.name not in names]
     with targets.target(target) as chosen:
         options = current_options()._replace(eager=False)
         trace = launch.prepare(call, chosen, options).trace
         interface = Interface(
             positional=names[bound:],
-            constants={name: constant_text(value) for name, value in named.items() if not named_arrays(value, name)},
+            constants={name: constant_text(value) for name, value in named.items()},
             donated=_donated(donate, names[bound:], [buffer.name for buffer in trace.program.arguments]),
         )
         with launch.collector_paused():
@@ -76,7 +85,7 @@ def compile(
 
 def _donated(donate: Any, positional: list[str], tensors: list[str]) -> list[str]:
     result = []
-    for choice in [donate] if isinstance(donate, int | str) else donate:
+    for choice in [donate] if isinstance(donate, int | str) else donate or ():
         name = dict(enumerate(positional)).get(choice) if isinstance(choice, int) else choice
         inside = [tensor for tensor in tensors if re.match(rf"{re.escape(str(name))}($|[\[.])", tensor)]
         if not inside:

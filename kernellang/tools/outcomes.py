@@ -38,11 +38,12 @@ class Outcome:
 class Run(Outcome):
     """An outcome on a target. `origins` says which view of which program a name is, where a launch gave it as it is.
 
-    `returned` maps the results that are whole arguments to those. `replay` is the only launch, with its inputs.
+    `rounded` holds the types that each was rounded to on its way. `returned` maps the results that are whole
+    arguments to those. `replay` is the only launch, with its inputs.
     """
 
     target: Target
-    rounded: set[DType]
+    rounded: dict[str, frozenset[DType]]
     origins: dict[str, tuple[Program, View]] = field(default_factory=dict)
     returned: dict[str, str] = field(default_factory=dict)
     replay: tuple[Program, list[Array]] | None = None
@@ -73,7 +74,13 @@ class Subject:
         return getattr(self.function, "__name__", "the function") + (f"[{grid}]" if grid else "")
 
     def _on_copies(self, target: Target | None) -> tuple[dict[str, Any], list[Any], dict[str, Any]]:
-        copies = [_copy(array, target) for array in self._call.arrays]
+        made: dict[Any, Any] = {}  # two objects over the same elements are one tensor in a launch, and stay so
+        copies = [
+            made.setdefault(binding.layout(arrays.to_numpy(array)), _copy(array, target))
+            if arrays.is_mutable_array(array)
+            else _copy(array, target)
+            for array in self._call.arrays
+        ]
         return (
             dict(zip(self._names, copies, strict=True)),
             *self._call.substitute(lambda number, name: copies[number]),
@@ -112,10 +119,10 @@ class Subject:
             for name, (_, view) in origins.items()
             if name in results and view.storage in whole and view.size == view.storage.size
         }
-        types = [tolerance.rounded_types(launch.program) for launch in launches if target.machine.precise]
+        rounded = _rounded(launches if target.machine.precise else [], origins, [*results, *copies])
         cores = max(len(launch.program.cores) for launch in launches)
         replay = self._replay(launches[0], copies) if len(launches) == 1 else None
-        return Run(_on_host(results), changed, target, set().union(*types), origins, returned, replay, cores)
+        return Run(_on_host(results), changed, target, rounded, origins, returned, replay, cores)
 
     def _replay(self, launch: binding.Launched, copies: dict[str, Any]) -> tuple[Program, list[Array]]:
         before = {id(array): self.originals[name] for name, array in copies.items()}
@@ -123,6 +130,16 @@ class Subject:
         return launch.program, [
             arrays.to_carrier(before.get(id(array), array), buffer.dtype) for array, buffer in given
         ]
+
+
+def _rounded(
+    launches: list[binding.Launched], origins: dict[str, tuple[Program, View]], names: list[str]
+) -> dict[str, frozenset[DType]]:
+    """Between launches, data flows through Python unseen, so any output of any of them may have gone into a name."""
+    tables = [(launch.program, tolerance.rounded_types(launch.program)) for launch in launches]
+    anywhere = frozenset[DType]().union(*(table[buffer] for program, table in tables for buffer in program.outputs))
+    alone = len(tables) == 1
+    return {name: tables[0][1][origins[name][1].storage] if alone and name in origins else anywhere for name in names}
 
 
 def _origins(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import collections
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
-from kernellang.ir.ops import Copy, walk
+from kernellang.ir.memory import Buffer
+from kernellang.ir.ops import Copy, Loop, Op
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.targets import Target
@@ -24,6 +26,7 @@ _RELATIVE = {
     dtypes.float8_e4m3fn: 0.13,
     dtypes.float8_e5m2: 0.26,
 }
+_SMALLEST_FILL = 1000.0
 
 
 class Tolerance(NamedTuple):
@@ -31,14 +34,24 @@ class Tolerance(NamedTuple):
     atol: float
 
 
-def rounded_types(program: Program) -> set[DType]:
-    """The types that the kernel rounds to on its way. One that it only loads and moves costs no accuracy."""
-    return {
-        view.dtype
-        for op in walk(program.schedule)
-        if not (type(op) is Copy and op.src.dtype is op.dst.dtype)
-        for view in op.writes()
-    }
+def rounded_types(program: Program) -> dict[Buffer, frozenset[DType]]:
+    """For each buffer, the types that its contents were rounded to on their way. A mere move costs no accuracy."""
+    types: dict[Buffer, frozenset[DType]] = collections.defaultdict(frozenset)
+
+    def follow(body: Sequence[Op]) -> bool:
+        grew = False
+        for op in body:
+            while type(op) is Loop and follow(op.body):
+                grew = True
+            for view in op.writes():
+                before = types[view.storage]
+                own = () if type(op) is Copy and op.src.dtype is view.dtype else (view.dtype,)
+                types[view.storage] = before.union(own, *(types[read.storage] for read in op.reads()))
+                grew = grew or types[view.storage] != before
+        return grew
+
+    follow(program.schedule)
+    return types
 
 
 def relative(types: Iterable[DType | None], target: Target) -> float:
@@ -53,12 +66,12 @@ def choose(expected: Array, rtol: float, atol: float | None = None) -> Tolerance
 
 
 def _typical_size(values: Array) -> float:
-    """The upper quartile of the magnitudes. Zeros are left out, and so is the largest, which is often a mask's fill."""
+    """The upper quartile of the magnitudes, without zeros, and without huge values near the largest: a mask's fill."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     if not sizes.size:
         return 0.0
-    below = sizes[sizes < sizes.max()]
-    return float(np.quantile(below if below.size else sizes, 0.75))
+    unmasked = sizes[sizes < max(_SMALLEST_FILL, 0.9 * sizes.max())]
+    return float(np.quantile(unmasked if unmasked.size else sizes, 0.75))
 
 
 def excess(got: Array, expected: Array, tolerance: Tolerance) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from typing import Any
 from kernellang.callsite import refuse
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Shape
-from kernellang.runtime.arrays import Kind, dtype_of, kind_of
+from kernellang.runtime.arrays import Kind, dtype_of, is_shape_by_type, kind_of
 from kernellang.tracing.trees import Freezer, replace_leaves
 
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
@@ -19,7 +19,8 @@ class Call:
     """`arrays` holds each distinct array once, wherever it stands among the arguments.
 
     An array that can change and is given twice is one tensor in the kernel, and so are those that `twins`
-    pairs by id. A JAX array is a value, so each use of one is a tensor of its own.
+    pairs by id. A JAX array is a value, so each use of one is a tensor of its own. Only with `takes_shapes` does a
+    user's object with just a shape and a dtype stand for an array; in a launch it is a constant.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Call:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         twins: dict[int, int] | None = None,
+        takes_shapes: bool = False,
     ) -> None:
         self.function = function
         self.grid = grid
@@ -36,6 +38,7 @@ class Call:
         self.kwargs = kwargs
         self.arrays: list[Any] = []
         self.kinds: list[Kind] = []
+        self._takes_shapes = takes_shapes
         self._twins = twins or {}
         self._numbers: dict[int, int] = {}
         self._uses: list[int] = []
@@ -44,8 +47,12 @@ class Call:
         self.key: Hashable = (function, grid, keywords, tuple(map(freezer.freeze, args)))
         self.referenced = freezer.referenced
 
-    def _array_key(self, value: Any) -> Hashable | None:
+    def _kind(self, value: Any) -> Kind | None:
         kind = kind_of(value)
+        return None if kind == "shape" and not self._takes_shapes and not is_shape_by_type(value) else kind
+
+    def _array_key(self, value: Any) -> Hashable | None:
+        kind = self._kind(value)
         if kind is None:
             return None
         number = len(self.arrays)
@@ -62,7 +69,7 @@ class Call:
         uses = iter(self._uses)
 
         def leaf(value: Any, path: str) -> Any:
-            return None if kind_of(value) is None else replace(next(uses), path)
+            return None if self._kind(value) is None else replace(next(uses), path)
 
         kwargs = {name: replace_leaves(value, name, leaf) for name, value in self.kwargs.items()}
         return [replace_leaves(*pair, leaf) for pair in zip(self.args, self.positional_names(), strict=True)], kwargs

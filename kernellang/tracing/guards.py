@@ -1,33 +1,53 @@
 """Everything outside its arguments that a kernel can read, and a quick test that none of it has changed.
 
 From the kernel, the walk follows globals, closures, defaults, callees, classes, instances, containers and arrays.
-Of a module it watches the attributes that the walked code names. It stops at the standard library and at the array
-libraries, whose state is taken as fixed, except for the environment variables.
+Of a module it watches the attributes that the walked code names. It does not enter the code of the standard library
+or of the array libraries.
 """
 
 from __future__ import annotations
 
+import array
 import collections
+import contextvars
 import dis
 import functools
+import hashlib
 import operator
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MappingView
 from pathlib import Path
 from typing import Any
 
-from kernellang.runtime.arrays import is_mutable_array, to_numpy
-from kernellang.tracing.trees import attributes
+import numpy as np
 
-_FIXED = sys.stdlib_module_names | {"kernellang", "numpy", "ml_dtypes", "jax", "jaxlib", "torch", "scipy", "numba"}
-_ATOMS = (int, float, complex, str, bytes, bool, type(None), range)
+from kernellang.runtime.arrays import attributes, is_mutable_array, to_numpy
+from kernellang.tensor.records import NKIObject
+
+# Objects from these hold machinery, not settings, and lead to most of the process.
+_MACHINERY = frozenset(
+    {"kernellang", "jax", "jaxlib", "numba", "_pytest", "pluggy", "hypothesis", "IPython", "ipykernel"}
+    | {"logging", "threading", "asyncio", "concurrent", "typing"}
+)
+_LIBRARIES = _MACHINERY | {"numpy", "ml_dtypes", "torch", "scipy", "pytest"}
+# With one of these, code can reach an attribute that it never spells out.
+_REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
+_ATOMS = (int, float, complex, bytes, bool, type(None), range)
 _MISSING = object()
 
 
-def _is_fixed(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _FIXED and not module.startswith("kernellang.cli")
+def _is_library(module: object) -> bool:
+    if not isinstance(module, str) or module.startswith("kernellang.cli"):
+        return False
+    package = module.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    # A user's file may have the name of a standard module, such as profile.py.
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.modules and (file is None or file.startswith(os.path.dirname(os.__file__)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,7 +56,7 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozen
     steps = list(dis.get_instructions(code))
     loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     imported = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
-    words = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str) and value.isidentifier())}
+    words = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             for names, more in zip((loaded, imported, words), _names(inner), strict=True):
@@ -53,7 +73,7 @@ def _cell(cell: types.CellType) -> Any:
 
 def _function_state(function: types.FunctionType) -> list[Any]:
     cells = map(_cell, function.__closure__ or ())
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, *cells]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, *cells, *vars(function).values()]
 
 
 def _items(mapping: Mapping[Any, Any]) -> list[Any]:
@@ -64,12 +84,18 @@ def _instance_state(value: object) -> list[Any]:
     return [type(value), *_items(attributes(value))]
 
 
-def _array_state(array: Any) -> tuple[Any, ...]:
-    return array.shape, array.dtype, to_numpy(array).tobytes()
+def _array_state(given: Any) -> tuple[Any, ...]:
+    host = np.ascontiguousarray(to_numpy(given))
+    contents = (
+        host.tobytes()
+        if host.dtype.hasobject or host.nbytes < 4096
+        else hashlib.sha256(host.view(np.uint8).data).digest()
+    )
+    return host.shape, host.dtype, contents
 
 
 def _file_state(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
+    return hashlib.sha256(path.read_bytes()).digest() if path.is_file() else None
 
 
 class Guards:
@@ -80,20 +106,17 @@ class Guards:
         self._seen: dict[int, Any] = {}
         self._bound: set[tuple[int, str]] = set()
         self._words: set[str] = set()
-        self._namespaces: list[Mapping[str, Any]] = []
+        self._modules: list[types.ModuleType] = []
+        self._held_arrays: list[tuple[str, Any]] = []
         self._pending = list(roots)
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
-            by_computed_name = not self._words.isdisjoint(("getattr", "vars", "__dict__"))
-            for namespace in self._namespaces:
-                for name in list(namespace) if by_computed_name else self._words & namespace.keys():
-                    self._bind(namespace, name, follow=name in self._words)
-        if not self._words.isdisjoint(("environ", "getenv")):
-            self._watch_value(dict, os.environ)
-        if not self._words.isdisjoint(("getattr", "hasattr")):
-            for namespace in self._namespaces:
-                self._watch_value(len, namespace)
+            self._follow_words()
+        if self._words & _REFLECTION:
+            for module in self._modules:
+                if not _is_library(module.__name__):
+                    self._watch_value(len, vars(module))
         for path in files:
             self._watch_value(_file_state, path)
 
@@ -107,13 +130,33 @@ class Guards:
                 return False
         return all(state(owner) == before for state, owner, before in self._values)
 
-    def _bind(self, namespace: Mapping[str, Any], name: str, follow: bool = True) -> None:
-        value = namespace.get(name, _MISSING)
+    def _follow_words(self) -> None:
+        """Watches what the words met so far can name. Walking that may bring up more words."""
+        words, reflects = self._words, bool(self._words & _REFLECTION)
+        for module in self._modules:
+            namespace, whole = vars(module), reflects and not _is_library(module.__name__)
+            for name in (
+                [name for name in namespace if not name.startswith("__")] if whole else words & namespace.keys()
+            ):
+                self._bind(namespace, name)
+        if words & {"modules", "import_module", "__import__"}:
+            for name in words & sys.modules.keys():
+                self._bind(sys.modules, name)
+        if "getenv" in words:
+            self._reach(os.environ)
+        for name, held in self._held_arrays:  # reading an array takes long, so one that no code names is spared
+            if reflects or name in words:
+                self._reach(held)
+
+    def _reach(self, value: Any) -> None:
+        if id(value) not in self._seen and type(value) not in _ATOMS:
+            self._pending.append(value)
+
+    def _bind(self, namespace: Mapping[str, Any], name: str) -> None:
         if (id(namespace), name) not in self._bound:
             self._bound.add((id(namespace), name))
-            self._bindings.append((namespace, name, value))
-        if follow and id(value) not in self._seen and type(value) not in _ATOMS:
-            self._pending.append(value)
+            self._bindings.append((namespace, name, value := namespace.get(name, _MISSING)))
+            self._reach(value)
 
     def _watch_members(self, members: Callable[[Any], list[Any]], owner: Any) -> None:
         now = members(owner)
@@ -124,35 +167,36 @@ class Guards:
         self._values.append((state, owner, state(owner)))
 
     def _visit(self, value: Any) -> None:
-        if type(value) in _ATOMS or id(value) in self._seen:
+        if type(value) in _ATOMS or id(value) in self._seen or value is sys.modules:
             return
         self._seen[id(value)] = value
-        if isinstance(value, types.FunctionType):
+        if type(value) is str:
+            self._words.update((value, *value.split(".")) if len(value) < 200 else ())
+        elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, types.ModuleType):
-            if not _is_fixed(value.__name__):
-                self._namespaces.append(vars(value))
+            self._modules += [value] if value is not sys else []
         elif isinstance(value, type):
-            if not _is_fixed(value.__module__):
+            if not _is_library(value.__module__):
                 self._watch_members(_items, vars(value))
-                self._pending += value.__bases__
+                self._watch_members(lambda kind: [type(kind), *kind.__bases__], value)
         elif is_mutable_array(value):
             self._watch_value(_array_state, value)
+            self._pending += value.flat if value.dtype == object else ()
         else:
-            self._visit_instance(value)
+            self._visit_contents(value)
+            self._visit_attributes(value)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         namespace = function.__globals__
-        if _is_fixed(namespace.get("__name__")):
-            self._pending.append(getattr(function, "__wrapped__", None))
+        if _is_library(namespace.get("__name__")):
+            self._pending += vars(function).values()  # what a decorator wraps, or a dispatcher has registered
             return
         self._watch_members(_function_state, function)
-        self._namespaces.append(vars(function))
         loaded, imported, words = _names(function.__code__)
         self._words |= words
-        for name in list(namespace) if loaded & {"globals", "eval", "exec"} else ():
-            self._bind(namespace, name, follow=name in words)
-        for name in loaded:
+        computed = loaded & {"globals", "eval", "exec"}
+        for name in (*loaded, *(name for name in list(namespace) if computed and not name.startswith("__"))):
             self._bind(namespace, name)
         package = namespace.get("__package__") or ""
         parents = [package.rsplit(".", up)[0] for up in range(package.count(".") + 1)] if package else []
@@ -160,13 +204,25 @@ class Guards:
             for module in (name, name.partition(".")[0], *(f"{parent}.{name}".rstrip(".") for parent in parents)):
                 self._bind(sys.modules, module)
 
-    def _visit_instance(self, value: Any) -> None:
-        if isinstance(value, dict | types.MappingProxyType | collections.UserDict | collections.ChainMap):
+    def _visit_contents(self, value: Any) -> None:
+        """What an object holds other than in attributes."""
+        if isinstance(value, dict | types.MappingProxyType):
             self._watch_members(_items, value)
-        elif isinstance(value, list | set | bytearray | collections.deque | collections.UserList):
+            self._pending += [value.default_factory] if isinstance(value, collections.defaultdict) else ()
+        elif isinstance(value, list | set | collections.deque):
             self._watch_members(list, value)
+        elif isinstance(value, bytearray | array.array | memoryview):
+            self._watch_value(bytes, value)
         elif isinstance(value, tuple | frozenset):
             self._pending += value
+        elif isinstance(value, contextvars.ContextVar):
+            self._watch_members(lambda variable: [variable.get(_MISSING)], value)
+        elif isinstance(value, weakref.ref):
+            self._watch_members(lambda reference: [reference()], value)
+        elif isinstance(value, MappingView):
+            self._pending.append(getattr(value, "mapping", None))
+        elif isinstance(value, operator.attrgetter):
+            self._pending += ["attrgetter", value.__reduce__()[1]]
         elif isinstance(value, functools.partial):
             self._pending += [value.func, value.args, value.keywords]
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
@@ -175,8 +231,16 @@ class Guards:
             self._pending.append(value.__func__)
         elif isinstance(value, property):
             self._pending.append(value.fget)
-        if not _is_fixed(type(value).__module__):
-            self._watch_members(_instance_state, value)
-        elif isinstance(namespace := getattr(value, "__dict__", None), dict):
-            self._namespaces.append(namespace)
-            self._pending.append(namespace.get("__wrapped__"))
+
+    def _visit_attributes(self, value: Any) -> None:
+        module, own = type(value).__module__, attributes(value)
+        if _is_library(module) and module.partition(".")[0] in _MACHINERY and not isinstance(value, NKIObject):
+            self._pending.append(own.get("__wrapped__"))
+        elif own or hasattr(value, "__dict__") or not _is_library(module):
+            self._members.append((_instance_state, value, _instance_state(value)))
+            self._pending.append(type(value))
+            for name, held in own.items():
+                if is_mutable_array(held):
+                    self._held_arrays.append((name, held))
+                else:
+                    self._pending.append(held)

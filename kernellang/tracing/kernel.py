@@ -87,4 +87,4 @@ def as_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping
         args, keywords = (*function.args, *args), {**function.keywords, **keywords}
         function = function.func
     kernel = as_kernel(function)
-    return Call(kernel.func, kernel.grid, args, keywords)
+    return Call(kernel.func, kernel.grid, args, keywords, takes_shapes=True)

@@ -105,6 +105,8 @@ def _result_checker(builder: Builder) -> Callable[[Any, str], View | None]:
     def check(value: Any, path: str) -> View | None:
         if isinstance(value, VirtualRegister):
             _bad_result(builder.launch.site, f"{path} is a register", "register_store it into a shared_hbm tensor")
+        if isinstance(value, set | frozenset) and any(isinstance(item, NkiTensor) for item in value):
+            _bad_result(builder.launch.site, f"{path} is a set of tensors", "return a tuple, a list or a dict")
         if not isinstance(value, NkiTensor):
             return None
         storage = value.storage

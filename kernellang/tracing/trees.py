@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.runtime.arrays import kind_of
+from kernellang.runtime.arrays import attributes, kind_of
 from kernellang.tensor.records import NKIObject
 
 _EXACT = frozenset({int, bool, str, bytes, type(None)})
@@ -28,18 +28,6 @@ def is_record_type(kind: Any) -> bool:
     written_in_python = all(base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE for base in bases)
     ours = kind.__module__.partition(".")[0] in ("kernellang", "logging")
     return bool(bases) and written_in_python and not issubclass(kind, enum.Enum) and (kind is NKIObject or not ours)
-
-
-def attributes(value: object) -> dict[str, Any]:
-    """An instance's own attributes, slots included."""
-    slots = {
-        name: getattr(value, name)
-        for base in type(value).__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
-    }
-    return {**getattr(value, "__dict__", {}), **slots}
 
 
 class Freezer:
@@ -73,9 +61,9 @@ class Freezer:
 
     def _contents(self, value: Any) -> Hashable:
         if isinstance(value, tuple | list | set | frozenset):
-            return tuple(map(self.freeze, value))
+            return tuple(map(self.freeze, value)), self._extras(value)
         if isinstance(value, dict):
-            return tuple((self.freeze(name), self.freeze(item)) for name, item in value.items())
+            return tuple((self.freeze(name), self.freeze(item)) for name, item in value.items()), self._extras(value)
         if is_record_type(value.__class__):
             return tuple((name, self.freeze(item)) for name, item in attributes(value).items())
         self.referenced.append(value)
@@ -84,6 +72,13 @@ class Freezer:
         except TypeError:
             return object()  # nothing shows whether it changed, so it never matches
         return (value,)
+
+    def _extras(self, container: Any) -> Hashable:
+        """The attributes of a container's subclass. Arrays among them are constants, which the guards watch."""
+        if not getattr(container, "__dict__", None):
+            return None
+        self.referenced.append(vars(container))
+        return Freezer(lambda value: None if kind_of(value) is None else id(value)).freeze(vars(container))
 
 
 def replace_leaves(
@@ -98,9 +93,13 @@ def replace_leaves(
     if (new := replace(value, path)) is not None:
         return new
     open_ids |= {id(value)}
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | set | frozenset):
         items = [replace_leaves(item, f"{path}[{i}]", replace, open_ids) for i, item in enumerate(value)]
-        if isinstance(value, tuple) and all(new is old for new, old in zip(items, value, strict=True)):
+        if isinstance(value, list):
+            sequence = copy.copy(value)
+            sequence[:] = items
+            return sequence
+        if not isinstance(value, set) and all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return getattr(type(value), "_make", type(value))(items)
     if isinstance(value, dict):

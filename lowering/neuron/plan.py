@@ -14,7 +14,7 @@ from kernellang.ir.memory import HBM, Buffer
 from kernellang.ir.program import Program
 from kernellang.runtime.options import Options
 from lowering.neuron.forwarding import forward_copies
-from lowering.neuron.steps import StepWriter, replay
+from lowering.neuron.steps import Step, StepWriter, replay
 from lowering.neuron.storage import Pool, Slot, flat_bits, held_as, unwritten
 
 
@@ -26,6 +26,7 @@ class Plan:
         schedule = forward_copies(program.schedule)
         self._exposed = maybe_unwritten(schedule, program.arguments, program.outputs)
         slots = {buffer: Slot(None, raw=True) for buffer in (*program.arguments, *program.outputs)}
+        self._late = list(slots.values())
         pool = Pool()
         writer = StepWriter(slots, pool, precise, options)
         first, last = lifetimes(schedule)
@@ -33,44 +34,53 @@ class Plan:
         for position, op in enumerate(schedule):
             while births and births[0][1] == position:
                 buffer = births.popleft()[0]
-                if buffer.data is not None and buffer not in slots:
-                    slots[buffer] = Slot(flat_bits(buffer.data, buffer.dtype), raw=True)
-                elif buffer.space in HBM:
-                    slots.setdefault(buffer, Slot(None, raw=buffer.punned))
-                else:
-                    slot = slots[buffer] = pool.take(buffer, buffer.punned)
+                if buffer not in slots:
+                    slots[buffer] = self._place(buffer, pool, writer.steps)
                     deaths[last[buffer]].append(buffer)
-                    if buffer in self._exposed:
-                        assert slot.array is not None
-                        writer.steps.append((slot.array.fill, (unwritten(buffer, slot.raw),)))
             writer.write(op)
             for buffer in deaths.pop(position, ()):
-                pool.give_back(slots.pop(buffer))
+                slot = slots.pop(buffer)
+                if slot.late:
+                    writer.steps.append((setattr, (slot, "array", None)))
+                elif buffer.data is None:
+                    pool.give_back(slot)
         self._steps = writer.steps
+        arguments, outputs = set(program.arguments), set(program.outputs)
         self._outputs = [(buffer, slots[buffer]) for buffer in program.outputs]
-        self._arguments = [(buffer, slots[buffer], buffer in program.outputs) for buffer in program.arguments]
-        self._late = [slot for slot in slots.values() if slot.late]
-        self._allocated = [
-            (buffer, slot) for buffer, slot in slots.items() if slot.late and buffer not in program.arguments
-        ]
+        self._arguments = [(buffer, slots[buffer], buffer in outputs) for buffer in program.arguments]
+        self._new_outputs = [(buffer, slot) for buffer, slot in self._outputs if buffer not in arguments]
+
+    def _place(self, buffer: Buffer, pool: Pool, steps: list[Step]) -> Slot:
+        if buffer.data is not None:
+            return Slot(flat_bits(buffer.data, buffer.dtype), raw=True)
+        if buffer.space in HBM:
+            self._late.append(Slot(None, raw=buffer.punned))
+            steps.append((_allocate, (buffer, self._late[-1], buffer in self._exposed)))
+            return self._late[-1]
+        slot = pool.take(buffer, buffer.punned)
+        if buffer in self._exposed:
+            assert slot.array is not None
+            steps.append((slot.array.fill, (unwritten(buffer, slot.raw),)))
+        return slot
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         with self._lock, np.errstate(all="ignore"):
             try:
                 for (buffer, slot, is_output), array in zip(self._arguments, inputs, strict=True):
                     slot.array = flat_bits(array.copy() if is_output else array, buffer.dtype)
-                for buffer, slot in self._allocated:
-                    slot.array = self._allocate(buffer, slot.raw)
+                for buffer, slot in self._new_outputs:
+                    _allocate(buffer, slot, buffer in self._exposed)
                 replay(self._steps)
                 return [np.ndarray(buffer.shape, buffer.dtype.numpy, slot.array) for buffer, slot in self._outputs]
             finally:
                 for slot in self._late:
                     slot.array = None
 
-    def _allocate(self, buffer: Buffer, raw: bool) -> Array:
-        if buffer.data is not None:
-            return flat_bits(buffer.data.copy(), buffer.dtype)
-        array = np.empty(buffer.size, held_as(buffer.dtype, raw))
-        if buffer in self._exposed:
-            array.fill(unwritten(buffer, raw))
-        return array
+
+def _allocate(buffer: Buffer, slot: Slot, fill: bool) -> None:
+    if buffer.data is not None:
+        slot.array = flat_bits(buffer.data.copy(), buffer.dtype)
+        return
+    slot.array = np.empty(buffer.size, held_as(buffer.dtype, slot.raw))
+    if fill:
+        slot.array.fill(unwritten(buffer, slot.raw))

@@ -82,3 +82,23 @@ def test_a_backward_pass_through_a_changed_argument_raises(torch):
 
 def test_compare_takes_tensors_and_a_torch_reference(torch):
     assert kl.compare(scaled, torch.randn(4, 6, dtype=torch.bfloat16), 3.0, reference=lambda x, factor: x * factor)
+
+
+def test_forward_mode_raises_too(torch):
+    forward = torch.autograd.forward_ad
+    with forward.dual_level(), refused("unsupported", "tangent"):
+        scaled(forward.make_dual(torch.ones(2, 2), torch.ones(2, 2)), 3.0)
+
+
+def test_a_tensor_with_no_dense_values_is_refused(torch):
+    for tensor in (torch.eye(2).to_sparse(), torch.empty(2, 2, device="meta")):
+        with refused("bad-argument"):
+            scaled(tensor, 3.0)
+
+
+def test_a_change_to_a_global_modules_weight_retraces(torch):
+    layer = torch.nn.Linear(2, 2)
+    kernel = kl.jit(lambda: layer.weight.tolist())
+    kernel()
+    layer.weight.data.zero_()
+    assert kernel() == [[0, 0], [0, 0]]

@@ -189,3 +189,19 @@ def test_launches_from_several_threads_do_not_mix(every_target):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert all(pool.map(launch, range(40)))
+
+
+@dataclasses.dataclass
+class Layout:
+    shape: tuple
+    dtype: str
+
+
+def test_a_record_with_a_shape_and_a_dtype_is_a_constant_in_a_launch():
+    assert kl.jit(lambda layout: stored(nl.ones(layout.shape, layout.dtype)))(Layout((2, 3), "int8")).sum() == 6
+    assert not kl.check(doubled, Layout((2, 3), "float32"))
+
+
+def test_an_error_under_jit_names_the_users_line():
+    with refused("bad-argument", "no dimensions", at="jax.jit(doubled)"):
+        jax.jit(doubled)(2.0)

@@ -132,3 +132,15 @@ def test_compare_takes_a_compiled_kernel_and_tries_it_on_other_targets():
 def test_a_target_with_no_timing_model_gives_none():
     profile = kl.profile(add_into, SHAPE, SHAPE, target="jax")
     assert (profile.seconds, profile.cycles, str(profile)) == (None, None, "jax has no timing model")
+
+
+def test_a_constant_is_compared_wherever_it_stands_and_whatever_it_is():
+    def times(factor):
+        return lambda tile: nl.multiply(tile, factor)
+
+    kernel = kl.jit(lambda given, rows=4: stored(given["f"](nl.load(given["x"][:rows]))))
+    compiled = kl.compile(kernel, {"x": X, "f": times(2.0)})
+    assert_array_equal(compiled({"f": times(2.0), "x": X}, 4), 2 * X)
+    for function in (times(3.0), lambda tile: nl.add(tile, 2.0)):
+        with refused("bad-argument", "argument given is"):
+            compiled({"x": X, "f": function})

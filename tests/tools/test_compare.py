@@ -137,3 +137,26 @@ def test_a_function_that_launches_kernels_is_compared_whole():
     for function in (jnp.square, jax.jit(twice)):
         with refused("unsupported", "launches no kernel"):
             kl.compare(function, X)
+
+
+def test_an_added_mask_does_not_widen_the_tolerance():
+    mask = np.triu(np.full(X[0].shape, -30000, np.float32))
+    assert not kl.compare(lambda x: stored(nl.load(x)), X[0] / 2 + mask, reference=X[0] / 8 + mask)
+
+
+def test_a_narrow_type_widens_the_tolerance_only_of_what_it_went_into():
+    def kernel(x):
+        return stored(nl.load(x, nl.float8_e5m2)), stored(nl.multiply(nl.load(x), 1.01))
+
+    assert [row.ok for row in kl.compare(kernel, X[0], reference=(X[0], X[0])).rows] == [True, False]
+
+
+def test_two_views_of_the_same_elements_stay_one_tensor():
+    x, kernel = X[0].copy(), kl.jit(lambda first, second: double_in_place(first) or stored(nl.load(second)))
+    assert kl.compare(kernel, x, x[:], reference=lambda first, second: np.multiply(first, 2, out=first))
+
+
+@pytest.mark.parametrize("rtol", [np.nan, -1, "1e-3"])
+def test_a_tolerance_that_is_no_number_is_refused(rtol):
+    with refused("bad-option", "rtol is"):
+        kl.compare(squares[2], X, rtol=rtol)

@@ -54,6 +54,21 @@ CHANGES = [
     ("name = 'SI' + 'ZE'.upper()", "getattr(settings, name)", "settings.SIZE = 2"),
     ("", "settings.size()", "settings.SIZE = 2"),
     ("def f():\n from settings import SIZE\n return SIZE", "f()", "settings.SIZE = 2"),
+    ("A = 1\nclass B:\n @functools.cached_property\n def size(self): return A", "B().size", "A = 2"),
+    ("A = 1\nf = functools.singledispatch(abs)\nf.register(int, lambda a: A)", "f(0)", "A = 2"),
+    ("A = 1\nf = np.vectorize(lambda a: A)", "f(0)", "A = 2"),
+    ("A = types.SimpleNamespace(b={'c': 1}); key = 'b'", "getattr(A, key)['c']", "A.b['c'] = 2"),
+    ("A = types.SimpleNamespace(b=np.ones(5000))", "A.b[-1]", "A.b[-1] = 2"),
+    ("import operator; f = operator.attrgetter('SIZE')", "f(settings)", "settings.SIZE = 2"),
+    ("import importlib", "importlib.import_module('settings').SIZE", "settings.SIZE = 2"),
+    ("import configparser; A = configparser.ConfigParser(); A['s'] = {'n': 1}", "A['s']['n']", "A['s']['n'] = '2'"),
+    ("import contextvars; A = contextvars.ContextVar('A', default=1)", "A.get()", "A.set(2)"),
+    ("import array; A = array.array('i', [1])", "A[0]", "A[0] = 2"),
+    ("A = {'k': 1}; B = A.values()", "sum(B)", "A['k'] = 2"),
+    ("class M(type): size = 1\nclass A(metaclass=M): pass", "A.size", "M.size = 2"),
+    ("A = {'__name__': 'wave', 'B': 1}; f = eval('lambda: B', A); del A", "f()", "f.__globals__['B'] = 2"),
+    ("from os import environ as A", "A['KERNEL_SIZE']", "A['KERNEL_SIZE'] = '2'"),
+    ("", "os.getenv('KERNEL_SIZE')", "os.environ['KERNEL_SIZE'] = '2'"),
     ("", "int(os.environ['KERNEL_SIZE'])", "os.environ['KERNEL_SIZE'] = '2'"),
 ]
 
@@ -151,3 +166,26 @@ def test_the_cache_is_bounded_and_can_be_cleared(capsys):
     kl.clear_cache()
     kernel(0)
     assert capsys.readouterr().out.split().count("0") == 3
+
+
+def test_patching_a_library_function_retraces(monkeypatch):
+    kernel = kl.jit(lambda: len(nl.affine_range(3)))
+    assert kernel() == 3
+    monkeypatch.setattr(nl, "affine_range", lambda stop: [0])
+    assert kernel() == 1
+
+
+def test_the_attributes_of_a_containers_subclass_are_kept_and_watched():
+    class Sizes(list):
+        def __init__(self, extra):
+            super().__init__([1])
+            self.extra = extra
+
+    kernel = kl.jit(lambda sizes: sizes[0] + sizes.extra)
+    assert (kernel(Sizes(1)), kernel(Sizes(2))) == (2, 3)
+
+
+def test_an_array_that_the_kernel_makes_in_python_is_new_on_each_launch():
+    kernel = kl.jit(lambda: np.zeros(2))
+    kernel()[0] = 5
+    assert not kernel().any()
