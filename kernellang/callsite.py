@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import sys
@@ -15,13 +16,14 @@ from kernellang.ir.source import Site
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+_PACKAGES = tuple(os.path.join(_ROOT, package, "") for package in ("kernellang", "lowering", "backends"))
 # The kernels of the commands (the demo, the examples of `explain`) count as a user's.
-_COMMANDS = _PACKAGE + "cli" + os.sep
+_COMMANDS = os.path.join(_ROOT, "kernellang", "cli", "")
 
 
 def is_ours(file: str) -> bool:
-    return file.startswith(_PACKAGE) and not file.startswith(_COMMANDS)
+    return file.startswith(_PACKAGES) and not file.startswith(_COMMANDS)
 
 
 class Sites:
@@ -66,13 +68,16 @@ def refuse(code: str, message: str, help: str | None = None, *notes: Note) -> No
 
 
 def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """A `KernelError` leaves the decorated function with none of our frames in its traceback."""
+    """An error leaves the decorated function with none of our frames, and with the caller's line if it had none."""
 
     @functools.wraps(function)
     def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:
             return function(*args, **kwargs)
         except KernelError as error:
+            if error.file is None:
+                site = user_site()
+                error.carry(dataclasses.replace(error.finding, file=site.file, line=site.line))
             _drop_our_frames(error)
             raise  # a bare raise adds no frame
 

@@ -15,7 +15,7 @@ CODES = {
     "race": "Two cores touch the same shared bytes, one of them writing, with nothing to order them.",
     "uninitialized-read": "Data that nothing wrote reaches a result.",
     "unwritten-output": "Nothing writes some part of a returned tensor.",
-    "capacity": "The live tiles do not fit on the chip (an error), or would spill to HBM (a warning).",
+    "capacity": "The tiles do not fit on the chip or the tensors in HBM (an error), or tiles would spill (a warning).",
     "overwritten-tile": "A hand-placed tile is read after another tile at the same address overwrote its data.",
     "unsafe-accumulate": "A matmul adds onto PSUM that no matmul wrote, which this generation leaves undefined.",
     "divergent-control-flow": "The cores run different device loops, or one loop a different number of times.",
@@ -24,6 +24,16 @@ CODES = {
     "nan": "On request: an instruction made a NaN or an infinity from inputs that had none.",
     "precision-loss": "On request: an integer lost bits on its way through float32.",
     "out-of-domain": "On request: an activation was given a value outside the range that the hardware's fit covers.",
+    "half-range": "A 16-bit matmul operand lies outside the range of the spatial chip's half precision.",
+    "out-of-memory": "The device's DRAM cannot hold an array or a launch.",
+    "undervoltage": "The spatial chip's modelled supply falls below its minimum.",
+    "overwrite": "On request: a program on the spatial chip wrote outside the memory that it was given.",
+    "syntax": "A line of assembly cannot be read.",
+    "misaligned": "An address or a size in assembly is not a multiple of what its instruction needs.",
+    "step-conflict": "Two expressions of assembly cannot share a step.",
+    "hazard": "An instruction reads memory too soon after another wrote it.",
+    "unwaited-transfer": "An instruction touches the memory of a transfer that was not waited for.",
+    "invalid-block-float": "A matrix product is given values that are not in block-float form.",
     "bad-option": "`kl.options` was given an unknown code or an impossible value.",
     "bad-machine": "A target's name, machine file or override is wrong.",
     "bad-file": "A file cannot be read or written, or is not of the kind that the command takes.",
@@ -33,4 +43,5 @@ CODES = {
 }
 
 # These cost time on every launch, so they are off until `kl.options` asks for them.
-ON_REQUEST = ("nan", "precision-loss", "out-of-domain")
+WATCHED = ("nan", "precision-loss", "out-of-domain")
+ON_REQUEST = (*WATCHED, "overwrite")

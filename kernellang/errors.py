@@ -56,7 +56,11 @@ def excerpt(file: str, line: int | None, column: int | None = None) -> list[str]
 
 class _Diagnosis(Exception):
     def __init__(self, finding: Finding) -> None:
-        super().__init__(str(finding))
+        super().__init__()
+        self.carry(finding)
+
+    def carry(self, finding: Finding) -> None:
+        self.args = (str(finding),)
         self.finding = finding
         self.code = finding.code
         self.file = finding.file

@@ -20,6 +20,7 @@ class NeuronCore(Description):
     sbuf_reserved_bytes: Annotated[int, Field(ge=0)]
     psum_banks: Annotated[int, Field(ge=1, le=1024)]
     psum_bank_bytes: Annotated[int, Field(ge=4, le=1 << 16, multiple_of=4)]
+    hbm_gibibytes: Annotated[int, Field(ge=1)]
     precise: bool
 
     @model_validator(mode="after")

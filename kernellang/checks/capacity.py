@@ -1,4 +1,4 @@
-"""`capacity`: whether the tiles that are live together fit in SBUF and in PSUM.
+"""`capacity`: whether the tiles that are live together fit in SBUF and in PSUM, and the tensors in HBM.
 
 A tile is live from a write to the last read of what that wrote. Tiles of few partitions can lie above each other, so
 room is counted in quadrants of the partitions times bytes (in PSUM, whole banks), and shown as bytes a partition.
@@ -15,7 +15,7 @@ from kernellang.checks.footprints import cover
 from kernellang.errors import Finding
 from kernellang.ir import regions
 from kernellang.ir.lifetimes import lifetimes, maybe_unwritten
-from kernellang.ir.memory import PSUM, SBUF, Buffer, Space, View, is_whole
+from kernellang.ir.memory import HBM, PSUM, SBUF, Buffer, Space, View, is_whole
 from kernellang.ir.ops import Loop, Op
 from kernellang.ir.program import Program
 from kernellang.runtime.machine import Rules
@@ -73,11 +73,31 @@ def find_overflows(program: Program, rules: Rules) -> list[Finding]:
     found: dict[object, Finding] = {}
     for body in program.cores:
         first, last = lifetimes(body)
+        if finding := _hbm_overflow(program, rules, first):
+            found["hbm"] = finding
         for memory in memories:
             if _may_overflow(memory, first, last, len(body)):
                 for finding in _overflows(memory, body):
                     found.setdefault((finding.file, finding.line, memory.space), finding)
     return list(found.values())
+
+
+def _hbm_overflow(program: Program, rules: Rules, used: Iterable[Buffer]) -> Finding | None:
+    lasting = {*program.arguments, *program.outputs}
+    others = [buffer for buffer in used if buffer.space in HBM and buffer not in lasting]
+    tensors = sorted(lasting, key=_size) + sorted(others, key=_size)[-1:]
+    if (needed := sum(map(_size, tensors))) <= rules.hbm_bytes:
+        return None
+    largest = max(tensors, key=_size)
+    message = (
+        f"the tensors need {needed / 2**30:,.1f} GiB, and HBM on {rules.name} has {rules.hbm_bytes >> 30}; "
+        f"the largest is {largest.label}, of {largest.dtype}{list(largest.shape)}"
+    )
+    return largest.site.finding("capacity", message, "split the work over several launches")
+
+
+def _size(buffer: Buffer) -> int:
+    return buffer.nbytes
 
 
 def _may_overflow(memory: _Memory, first: dict[Buffer, int], last: dict[Buffer, int], length: int) -> bool:

@@ -21,7 +21,7 @@ from kernellang.checks.footprints import Array
 from kernellang.checks.races import find_races, indexed_in
 from kernellang.checks.settle import indices_of, resolved, scratch_for
 from kernellang.checks.timeline import Timeline
-from kernellang.codes import ON_REQUEST
+from kernellang.codes import WATCHED
 from kernellang.errors import Finding
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Index, View
@@ -33,7 +33,7 @@ from kernellang.runtime.options import Options
 
 
 def compile_watched(machine: Machine, program: Program, options: Options) -> Executable:
-    codes = [code for code in ON_REQUEST if options.level(code) != "off"]
+    codes = [code for code in WATCHED if options.level(code) != "off"]
     indexed: set[Op] = set()
     if len(program.cores) > 1 and options.level("race") in ("error", "warn"):
         timeline = Timeline(program.schedule, len(program.cores))

@@ -36,7 +36,7 @@ def explain(
         return
     typer.echo(textwrap.fill(f"{code}: {entry['summary']}", _WIDTH) + "\n")
     typer.echo(textwrap.fill(entry["explanation"], _WIDTH))
-    for version in ("wrong", "right"):
+    for version in (each for each in ("wrong", "right") if each in entry):
         typer.echo(f"\n{version.capitalize()}:\n\n{textwrap.indent(entry[version], '    ').rstrip()}")
 
 
@@ -55,6 +55,6 @@ def _entry(code: str) -> dict[str, str]:
         "code": code,
         "summary": CODES[code],
         "explanation": " ".join(examples[code]["explanation"].split()),
-        "wrong": script("+"),
+        **({"wrong": script("+")} if script("+") != script("-") else {}),
         "right": script("-"),
     }

@@ -19,7 +19,7 @@ from kernellang.runtime.options import Options
 from kernellang.runtime.targets import described_target
 from kernellang.tracing.trace import Output, Trace
 
-_VERSIONS = {"interface": 1, "ir": serial.VERSION, "constants": 1}
+_VERSIONS = {"interface": 1, "ir": serial.VERSION, "ir-constants": 1}
 MAX_IR_BYTES = 1 << 30
 
 
@@ -37,7 +37,7 @@ def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
         text = json.dumps(plain, separators=(",", ":")).encode()
     if len(text) > MAX_IR_BYTES:
         refuse("too-many-instructions", "this trace is too large to save", "use larger tiles, or nl.fori_loop")
-    contents = {"interface": json.dumps(interface).encode(), "ir": zlib.compress(text), "constants": constants}
+    contents = {"interface": json.dumps(interface).encode(), "ir": zlib.compress(text), "ir-constants": constants}
     ours = {name: Section(_VERSIONS[name], contents[name]) for name in _VERSIONS}
     write_sections(path, {**compiled.built.sections(), **ours})
 
@@ -56,7 +56,7 @@ def load(path: str | os.PathLike[str]) -> Compiled:
             text = unpacker.decompress(sections["ir"].contents, MAX_IR_BYTES)
             if unpacker.unconsumed_tail:
                 bad_binary(path, f"the file is oversized: its IR unpacks to more than {MAX_IR_BYTES:,} bytes")
-            program = serial.from_plain(json.loads(text), sections["constants"].contents)
+            program = serial.from_plain(json.loads(text), sections["ir-constants"].contents)
             trace = Trace(program, _result_from(stored["result"]))
             interface = Interface(**{field.name: stored[field.name] for field in dataclasses.fields(Interface)})
             options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=int(stored["max_trips"]))

@@ -61,7 +61,7 @@ class DeviceProgram(Protocol):
         """
 
     def sections(self) -> dict[str, Section]:
-        """What `Device.load` needs besides the IR. The names "interface" and "ir" are taken."""
+        """What `Device.load` needs besides the IR. The names "interface", "ir" and "ir-constants" are taken."""
 
     def stages(self) -> dict[str, Callable[[], str]]:
         """Texts for `kernellang inspect`, by name and made on demand. "assembly" is the machine's own language."""

@@ -34,6 +34,7 @@ class Rules:
     sbuf_reserved_bytes: int
     psum_banks: int
     psum_bank_bytes: int
+    hbm_bytes: int
 
     @property
     def sbuf_usable_bytes(self) -> int:

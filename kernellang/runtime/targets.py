@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from kernellang.callsite import refuse, user_facing
-from kernellang.errors import KernelError
 from kernellang.ir.dtypes import DType
 from kernellang.runtime.device import Device
 from kernellang.runtime.machine import Machine
@@ -108,13 +107,6 @@ def _build(label: str, base: str, table: dict[str, Any], overrides: dict[str, An
     base = _canonical(base)
     if base not in plugin_names(_GROUP):
         refuse("bad-machine", f"there is no target {base!r}", _choices())
-    try:
-        machine = load_plugin(_GROUP, base)(base, {**table, **overrides, "base": base}, origin)
-    except KernelError as error:
-        if error.file is not None:
-            raise
-        problem = error.finding
-    else:
-        changes = ", ".join(f"{key}={value!r}" for key, value in overrides.items())
-        return Target(f"{label}({changes})" if changes else label, machine)
-    refuse(problem.code, problem.message, problem.help)
+    machine = load_plugin(_GROUP, base)(base, {**table, **overrides, "base": base}, origin)
+    changes = ", ".join(f"{key}={value!r}" for key, value in overrides.items())
+    return Target(f"{label}({changes})" if changes else label, machine)

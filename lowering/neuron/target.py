@@ -29,6 +29,7 @@ class NeuronMachine:
             sbuf_reserved_bytes=core.sbuf_reserved_bytes,
             psum_banks=core.psum_banks,
             psum_bank_bytes=core.psum_bank_bytes,
+            hbm_bytes=core.hbm_gibibytes << 30,
         )
 
     def compile(self, program: Program, options: Options) -> Executable:

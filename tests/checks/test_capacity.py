@@ -114,3 +114,12 @@ def test_what_an_instruction_holds_inside_itself_takes_no_room():
         nisa.activation_reduce(wide, nl.exp, wide, nl.add, total)
 
     assert codes(kernel, np.zeros((128, 100_000), np.float16)) == []
+
+
+def test_tensors_beyond_hbm_are_refused_before_anything_is_allocated():
+    def kernel():
+        huge = nl.ndarray((1 << 20, 1 << 20), nl.float32, buffer=nl.shared_hbm)
+        nl.store(huge[0:4, 0:4], nl.zeros((4, 4), nl.float32))
+
+    with pytest.raises(kl.KernelError, match=r"4,096.0 GiB, and HBM on trn3 has 144; the largest is huge"):
+        kl.jit(kernel)()

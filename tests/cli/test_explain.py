@@ -24,13 +24,13 @@ def scripts(code, folder):
     return str(folder / "wrong.py"), str(folder / "right.py")
 
 
-@pytest.mark.parametrize("code", [code for code in CODES if code != "bad-install"])
+@pytest.mark.parametrize("code", [code for code in CODES if code not in ("bad-install", "overwrite")])
 def test_the_wrong_example_raises_its_code_and_the_right_one_runs_clean(code, tmp_path):
     wrong, right = scripts(code, tmp_path)
     with pytest.raises((kl.KernelError, kl.KernelWarning)) as caught:
         runpy.run_path(wrong)
     assert caught.value.code == code
-    assert caught.value.file == wrong or code in ("bad-file", "bad-binary")
+    assert caught.value.file == wrong or code in ("bad-file", "bad-binary") or caught.value.file.endswith(".vsm")
     runpy.run_path(right)
 
 
@@ -41,6 +41,12 @@ def test_the_examples_of_a_hidden_package_hold_in_a_new_process(tmp_path):
     )
     assert "error[bad-install]" in wrong.stderr
     assert (right.returncode, right.stderr) == (0, "")
+
+
+def test_a_code_that_no_kernel_can_raise_shows_only_how_to_ask_for_it():
+    entry = json.loads(explain("overwrite", "--json"))
+    exec(entry["right"], {})
+    assert "wrong" not in entry and "Wrong:" not in explain("overwrite")
 
 
 def test_the_text_shows_both_scripts_whole():
