@@ -42,16 +42,21 @@ class Address:
         return lax.reshape(lax.transpose(tile, self.order), self.pattern.shape)
 
 
-def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, run: Run) -> Address:
+def forward_axes(axes: list[Axis], offsets: Integers) -> tuple[list[Axis], Integers]:
+    """The same addresses, each once and from the lowest, by falling positive stride."""
+    lowest = offsets + sum((size - 1) * stride for size, stride in axes if stride < 0)
+    moving = [(size, abs(stride)) for size, stride in axes if size > 1 and stride]
+    return merged(sorted(moving, key=lambda axis: -axis[1])), lowest
+
+
+def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, may_reshape: bool, run: Run) -> Address:
     shape = tuple(size if stride else 1 for size, stride in axes)
     moving = [axis for axis, size in enumerate(shape) if size > 1]
     flipped = tuple(axis for axis in moving if axes[axis][1] < 0)
-    offsets = offsets + sum((shape[axis] - 1) * axes[axis][1] for axis in flipped)
-    falling = sorted(moving, key=lambda axis: -abs(axes[axis][1]))
-    turns = iter(falling)
-    order = tuple(next(turns) if axis in moving else axis for axis in range(len(axes)))
-    forward = merged([(shape[axis], abs(axes[axis][1])) for axis in falling])
-    if found := find_box(forward, offsets, array_shape):
+    falling = iter(sorted(moving, key=lambda axis: -abs(axes[axis][1])))
+    order = tuple(next(falling) if axis in moving else axis for axis in range(len(axes)))
+    forward, offsets = forward_axes(axes, offsets)
+    if found := find_box(forward, offsets, array_shape, may_reshape):
         return Address(found[0], tuple(map(run.integer, found[1])), shape, order, flipped)
     length = forward.pop()[0] if forward and forward[-1][1] == 1 else 1
     starts = _starts(forward, run.integer(offsets)).reshape(-1, 1)

@@ -17,6 +17,7 @@ from kernellang.runtime.options import Options
 from lowering.jax import formats
 from lowering.jax.formats import FLOAT32, Held
 from lowering.jax.host import Host, Status
+from lowering.jax.layout import choose_shapes
 from lowering.jax.loops import lower_body
 from lowering.jax.memory import Memory
 from lowering.jax.operations import Frame
@@ -31,13 +32,14 @@ class Lowered:
     def __init__(self, program: Program, precise: bool, options: Options) -> None:
         self._program, self._precise, self._max_trips = program, precise, options.max_trips
         self._rolled = reroll(program)
+        self._shapes = choose_shapes(self._rolled)
         self.host = Host(self._rolled, options)
         steps = (node for node in walk(self._rolled.body) if isinstance(node, Step))
         copies = (step.runs[0] for step in steps if type(step.runs[0]) is ops.Copy)
         self._reinterprets = any(reinterprets(op.src) or reinterprets(op.dst) for op in copies)
 
     def __call__(self, *arguments: Array, differentiable: bool) -> tuple[list[Array], Status | None]:
-        memory, tenancies = Memory(self._precise, differentiable, {}), self._rolled.tenancies
+        memory, tenancies = Memory(self._precise, differentiable, self._shapes), self._rolled.tenancies
         for buffer, argument in zip(self._program.arguments, arguments, strict=True):
             follows = differentiable and buffer.dtype.kind == "float"
             if follows and self._reinterprets:

@@ -17,6 +17,7 @@ from lowering.jax import addressing, formats, moves
 from lowering.jax.addressing import Address
 from lowering.jax.derivatives import spread, with_tangent_of
 from lowering.jax.formats import FLOAT32, Held, as_type
+from lowering.jax.layout import in_units, is_small
 from lowering.jax.tables import Run
 from lowering.passes.reroll import Place
 from lowering.passes.variables import Variable
@@ -40,7 +41,8 @@ class Memory:
 
     precise: bool
     differentiable: bool
-    arrays: dict[Variable, Held]
+    shapes: dict[Variable, Shape]
+    arrays: dict[Variable, Held] = field(default_factory=dict)
     looping: Collection[Variable] = ()
     unchanging: dict[Variable, Held] = field(default_factory=dict)
 
@@ -52,7 +54,7 @@ class Memory:
     def contents(self, variable: Variable) -> Held:
         if variable not in self.arrays:
             like = variable.like
-            self.set(variable, spread_all(self.unwritten(variable), (variable.slots, *like.shape)))
+            self.set(variable, _spread_all(self.unwritten(variable), (variable.slots, *like.shape)))
         return self.arrays[variable]
 
     def unwritten(self, variable: Variable) -> Held:
@@ -64,7 +66,7 @@ class Memory:
     def set(self, variable: Variable, held: Held) -> None:
         """Replaces all of the variable by elements of its own type."""
         data, shadow = self._to_units(variable, variable.like.dtype, held)
-        shape = _array_shape(variable)
+        shape = self.shapes[variable]
         self.arrays[variable] = Held(lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape))
 
     def get(self, variable: Variable) -> Held:
@@ -85,7 +87,7 @@ class Memory:
 
     def read(self, place: Place, run: Run, indices: Indices | None = None) -> Held:
         """The view's elements, with size 1 on the axes along which it only repeats."""
-        variable, address = place.variable, _address(place, run, indices, write=False)
+        variable, address = place.variable, self._address(place, run, indices, write=False)
         data, shadow = self.contents(variable)
         if not address.is_whole:
             data_left, data = self._load(variable, 0, data, address)
@@ -107,18 +109,29 @@ class Memory:
 
     def write(self, place: Place, run: Run, held: Held, indices: Indices | None = None) -> None:
         """`held` has the view's type and rank, and its axes of size 1 broadcast."""
-        variable, address = place.variable, _address(place, run, indices, write=True)
+        variable, address = place.variable, self._address(place, run, indices, write=True)
         arrays: list[Array | None] = []
         for plane, tile in enumerate(self._to_units(variable, place.view.dtype, held)):
             if tile is None:
                 arrays.append(None)
             elif address.is_whole:
-                arrays.append(lax.reshape(address.to_pattern(tile), _array_shape(variable)))
+                arrays.append(lax.reshape(address.to_pattern(tile), self.shapes[variable]))
             else:
                 array: Any = self.contents(variable)[plane]
                 tile = address.to_pattern(tile)
                 arrays.append(moves.store(array, address.pattern, address.where, tile, self._is_linear(array)))
         self.arrays[variable] = Held._make(arrays)
+
+    def _address(self, place: Place, run: Run, indices: Indices | None, write: bool) -> Address:
+        variable, index = place.variable, place.view.index
+        (axes, offsets), shape = in_units(place), self.shapes[variable]
+        if indices is None or index is None:
+            # Under differentiation a read turns into a write.
+            may_reshape = is_small(variable) or not (write or self.differentiable or variable in self.looping)
+            return addressing.strided(axes, offsets, shape, may_reshape, run)
+        values, valid = (each[..., None] if variable.like.punned else each for each in (indices.values, indices.valid))
+        scale = index.scale * place.view.dtype.itemsize // variable.like.grain
+        return addressing.indexed(axes, run.integer(offsets), values, scale, valid, math.prod(shape), write)
 
     def _is_linear(self, array: Array) -> bool:
         return self.differentiable and array.dtype == FLOAT32
@@ -143,26 +156,5 @@ class Memory:
         return Held(with_tangent_of(data, shadow[..., 0])) if data.dtype == FLOAT32 else Held(data, shadow[..., 0])
 
 
-def spread_all(held: Held, shape: Shape) -> Held:
+def _spread_all(held: Held, shape: Shape) -> Held:
     return Held._make(None if plane is None else jnp.broadcast_to(plane, shape) for plane in held)
-
-
-def _array_shape(variable: Variable) -> Shape:
-    like = variable.like
-    *outer, last = (variable.slots, *like.shape)
-    sizes = (*outer, last * like.dtype.itemsize // like.grain)
-    return tuple(size for size in sizes if size != 1) or (1,)
-
-
-def _address(place: Place, run: Run, indices: Indices | None, write: bool) -> Address:
-    view, like, shape = place.view, place.variable.like, _array_shape(place.variable)
-    span = view.dtype.itemsize // like.grain
-    axes = [(size, stride * span) for size, stride in zip(view.shape, view.strides, strict=True)]
-    offsets = place.slots * (like.nbytes // like.grain) + place.offsets * span
-    if like.punned:
-        axes.append((span, 1))
-    if indices is None or view.index is None:
-        return addressing.strided(axes, offsets, shape, run)
-    values, valid = (each[..., None] if like.punned else each for each in (indices.values, indices.valid))
-    scale = view.index.scale * span
-    return addressing.indexed(axes, run.integer(offsets), values, scale, valid, math.prod(shape), write)

@@ -22,7 +22,7 @@ from jax import Array, lax
 from jax.interpreters import ad, batching
 
 from lowering.jax.derivatives import batch_in_front, define
-from lowering.jax.patterns import Pattern
+from lowering.jax.patterns import CHEAP_TO_COPY_BYTES, Pattern
 
 _TRANSPOSES = {
     "load": "add",
@@ -33,8 +33,6 @@ _TRANSPOSES = {
     "take": "store",
 }
 _WITH_TILE = ("add", "store")
-# Below this size a copy of the array costs less than avoiding it.
-_CHEAP_TO_COPY_BYTES = 1 << 17
 
 
 def load(array: Array, pattern: Pattern, where: Sequence[Array], linear: bool, early: bool) -> tuple[Array, Array]:
@@ -58,7 +56,7 @@ def _read_early(array: Array, pattern: Pattern, where: Sequence[Array]) -> tuple
 
     It never fuses across a conditional, and writing back one element that was read there orders all later writes.
     """
-    if array.size * array.dtype.itemsize <= _CHEAP_TO_COPY_BYTES or 2 * np.prod(pattern.shape) > array.size:
+    if array.size * array.dtype.itemsize <= CHEAP_TO_COPY_BYTES or 2 * np.prod(pattern.shape) > array.size:
         return array, pattern.read(array, where)
     origin, one = (0,) * array.ndim, (1,) * array.ndim
     tile, element = lax.cond(

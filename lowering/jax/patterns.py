@@ -19,6 +19,9 @@ from lowering.passes.repeats import Integers
 Axis = tuple[int, int]
 """A size and a stride."""
 
+CHEAP_TO_COPY_BYTES = 1 << 17
+"""Up to this size, a copy of an array costs less than avoiding it."""
+
 
 @dataclass(frozen=True)
 class Box:
@@ -69,26 +72,31 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     return result
 
 
-def find_box(axes: Sequence[Axis], offsets: Integers, shape: Shape) -> tuple[Box, list[Integers]] | None:
+def grid_of(size: int, strides: set[int]) -> Shape | None:
+    """The shape of that size that has exactly those strides, if there is one."""
+    steps = list(itertools.pairwise([size, *sorted(strides - {size}, reverse=True)]))
+    if any(outer % inner for outer, inner in steps):
+        return None
+    return tuple(outer // inner for outer, inner in steps) or (1,)
+
+
+def find_box(
+    axes: Sequence[Axis], offsets: Integers, shape: Shape, may_reshape: bool
+) -> tuple[Box, list[Integers]] | None:
     """The box that these axes, by falling positive stride, reach from every offset, and its corners by axis."""
-    strides = {1, *(stride for _, stride in axes)}
-    # A grid that refines the array's own shape comes first, because it is often that shape and needs no reshaping.
-    for candidate in (strides | set(row_major(shape)), strides):
-        steps = [math.prod(shape), *sorted(candidate, reverse=True)]
-        if any(outer % inner for outer, inner in itertools.pairwise(steps)):
-            continue
-        grid = tuple(outer // inner for outer, inner in itertools.pairwise(steps))
-        sizes = _lay_on_grid(axes, grid, steps[1:])
-        corners = np.unravel_index(offsets, grid)
+    size, strides = math.prod(shape), {1, *(stride for _, stride in axes)}
+    reshapes = (grid_of(size, strides | set(row_major(shape))), grid_of(size, strides)) if may_reshape else ()
+    for grid in filter(None, (shape, *reshapes)):
+        sizes, corners = _lay_on_grid(axes, grid), np.unravel_index(offsets, grid)
         if sizes and all(each.max() + size <= room for each, size, room in zip(corners, sizes, grid, strict=True)):
             return Box(grid, sizes), list(corners)
     return None
 
 
-def _lay_on_grid(axes: Sequence[Axis], grid: Shape, strides: list[int]) -> Shape | None:
-    sizes = [1] * len(grid)
+def _lay_on_grid(axes: Sequence[Axis], grid: Shape) -> Shape | None:
+    sizes, strides = [1] * len(grid), row_major(grid)
     for size, stride in axes:
-        place = strides.index(stride)
+        place = strides.index(stride) if stride in strides else -1
         while size > 1:
             if place < 0 or sizes[place] > 1:
                 return None

@@ -207,7 +207,7 @@ class _Roller:
         )
 
 
-def _places(body: Sequence[Node]) -> Iterator[Place]:
+def places_in(body: Sequence[Node]) -> Iterator[Place]:
     for node in walk(body):
         if isinstance(node, DeviceLoop):
             yield from node.conditions
@@ -219,7 +219,7 @@ def _places(body: Sequence[Node]) -> Iterator[Place]:
 def _split_variables(body: list[Node]) -> None:
     """Where no place moves between a variable's slots, each slot becomes a variable of its own."""
     uses = collections.defaultdict(list)
-    for place in _places(body):
+    for place in places_in(body):
         uses[place.variable].append(place)
     for variable, places in uses.items():
         if variable.slots == 1 or any(np.ptp(place.slots) for place in places):
@@ -236,7 +236,7 @@ def _note_variables(nest: Nest) -> None:
     written = dict.fromkeys(node.dst.variable for node in walk(nest.body) if isinstance(node, Step) and node.dst)
     nest.written = list(written)
     nest.carried = [variable for variable in written if variable.lives_across(nest.gaps)]
-    in_parts = (place.variable for place in _places(nest.body) if _is_part(place))
+    in_parts = (place.variable for place in places_in(nest.body) if _is_part(place))
     nest.sliced = [variable for variable in dict.fromkeys(in_parts) if variable not in written]
 
 

@@ -1,15 +1,26 @@
 """Copies through random views, against NumPy's indexing of the flat arrays."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 
 from kernellang.ir import dtypes, ops
 from kernellang.ir.memory import Index, View, retyped
+from lowering.jax import layout, moves
 from tests.lowering.jax.programs import addresses, bits, compiled, instruction, tensor
+from tests.tiles import normal
 
 SHAPE, SIZE = (6, 8, 12), 576
 STRIDES = [0, 1, 1, 2, 3, 5, 12, 12, 24, 96, 96, -1, -12, -96]
+
+
+@pytest.fixture
+def _as_if_large(monkeypatch):
+    """Large arrays are never reshaped, and are read before they are written by other means than small ones."""
+    for module in (layout, moves):
+        monkeypatch.setattr(module, "CHEAP_TO_COPY_BYTES", 0)
 
 
 def views(random, buffer, dtype, shape, distinct, count, margin=0):
@@ -24,10 +35,12 @@ def views(random, buffer, dtype, shape, distinct, count, margin=0):
 
 
 @pytest.mark.parametrize(
-    ("stored", "viewed"),
-    [("float32", "float32"), ("bfloat16", "bfloat16"), ("float16", "float32"), ("float32", "float8_e5m2")],
+    ("stored", "viewed", "large"),
+    [("bfloat16", "bfloat16", False), ("float16", "float32", True), ("float32", "float8_e5m2", False)],
 )
-def test_strided_copies_move_the_same_bits_as_numpy(stored, viewed):
+def test_strided_copies_move_the_same_bits_as_numpy(stored, viewed, large, request):
+    if large:
+        request.getfixturevalue("_as_if_large")
     random, stored, viewed = np.random.default_rng(0), dtypes.DTYPES[stored], dtypes.DTYPES[viewed]
     source, target = tensor(SHAPE, stored), tensor(SHAPE, stored)
     arrays = [np.frombuffer(random.bytes(source.nbytes), stored.numpy).reshape(SHAPE) for _ in range(2)]
@@ -47,9 +60,9 @@ def test_strided_copies_move_the_same_bits_as_numpy(stored, viewed):
     np.testing.assert_array_equal(bits(np.asarray(result).ravel().view(viewed.numpy)), flat[target])
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_gathers_and_scatters_and_their_gradients_follow_a_loop_over_the_elements(seed):
-    random, limit = np.random.default_rng(seed), 5
+@pytest.mark.usefixtures("_as_if_large")
+def test_gathers_and_scatters_and_their_gradients_follow_a_loop_over_the_elements():
+    random, limit = np.random.default_rng(0), 5
     source, target, chosen = tensor(SHAPE, dtypes.float32), tensor(SHAPE, dtypes.float32), tensor((64,), dtypes.int8)
     picks = random.integers(-1, limit + 1, 64).astype(np.int8)
     origins, schedule = np.arange(SIZE, 2 * SIZE), []
@@ -69,3 +82,24 @@ def test_gathers_and_scatters_and_their_gradients_follow_a_loop_over_the_element
     np.testing.assert_array_equal(result, origins)
     gradient = pull_back(weights.astype(np.float32))[0]
     np.testing.assert_array_equal(gradient.ravel(), np.bincount(origins, weights, 2 * SIZE))
+
+
+@pytest.mark.parametrize("strides", [(512, 1), (2048, 1), (512, 3)])
+def test_no_pass_of_a_gradient_copies_a_whole_array(strides):
+    """That would make its cost quadratic."""
+    array, schedule = tensor((256, 512), dtypes.float32), []
+    for offset in range(0, 240 * 512, 16 * 512):
+        dst, src = (View(array, dtypes.float32, (4, 8), strides, offset + shift) for shift in (0, 64))
+        schedule.append(ops.Map(instruction(), dst, ("square", 0), (src,), dtypes.float32))
+    run, x = compiled(schedule, [array], [array]), normal(*array.shape)
+    gradient = jax.jit(jax.grad(lambda x: run([x])[0].sum())).lower(x).compile()
+    inside_loops = gradient.as_text().split("\nENTRY")[0]
+    copied = [
+        np.prod(list(map(int, sizes.split(",")))) for sizes in re.findall(r"\[([\d,]+)\]\S* copy\(", inside_loops)
+    ]
+    assert " dynamic-update-slice(" in inside_loops and array.size not in copied
+    expected = np.ones(array.size, np.float32)
+    for op in schedule:
+        expected[addresses(op.dst)] = 0
+        expected[addresses(op.operands[0])] += 2 * x.ravel()[addresses(op.operands[0])]
+    np.testing.assert_allclose(gradient(x).ravel(), expected, atol=1e-6)

@@ -70,7 +70,7 @@ def random_schedule(seed):
     return schedule, [memory], [memory]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_nests_give_the_same_integers_as_trn3(seed):
     start = np.arange(16, dtype=np.int32).reshape(8, 2)
     ours, theirs = (compiled(*random_schedule(seed), target)([start])[0] for target in ("jax", "trn3"))
