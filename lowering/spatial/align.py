@@ -84,7 +84,7 @@ def _kinship(op: Op, shared_as: dict[Buffer, Buffer]) -> Hashable:
             return None
         return shared_as.get(storage) or (fresh.setdefault(storage, len(fresh)), storage.shape, storage.dtype)
 
-    return type(op), source_of(op.instruction), *(role(view.storage) for view in views_of(op))
+    return type(op).__name__, source_of(op.instruction), *(role(view.storage) for view in views_of(op))
 
 
 def _share(ops: dict[int, Op], result: Aligned) -> None:

@@ -15,9 +15,9 @@ from backends.spatial.chip import Chip
 from kernellang.errors import KernelError
 from kernellang.ir.dtypes import DType, float32, int32, uint32
 from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, row_major
-from kernellang.ir.ops import Copy, Instruction, Iota, Map, Matmul
+from kernellang.ir.ops import Copy, Instruction, Iota, Map, Matmul, Reduce
 from kernellang.ir.scalars import Expr
-from lowering.spatial import formulas, matmul
+from lowering.spatial import formulas, matmul, tree
 from lowering.spatial.fetching import Fetcher, Tile, Units
 from lowering.spatial.formulas import Guard, Term
 from lowering.spatial.graph import ONES, bits_of
@@ -113,6 +113,8 @@ class Generator:
         elif type(op) is Matmul:
             with self.memory.scope():
                 self._multiply(op, task.cores)
+        elif type(op) is Reduce:
+            self._reduce(op, task.cores)
         elif type(op) is CheckIndex:
             self._check_index(op, task.cores)
         elif type(op) is Copy and is_in_dram(op.dst.storage):
@@ -161,8 +163,14 @@ class Generator:
         )
         for part in itertools.starmap(slice, itertools.pairwise([*starts, len(rows)])):
             with self.memory.scope():
-                long_words = [self._long_words(each, elements[part]) for each in inputs]
-                targets = fetcher.pinned(tile, rows[part], writes=True)[::2].tolist()
+                addresses = fetcher.pinned(tile, rows[part], writes=True)
+                source = inputs[0].source if inputs and guard == Guard() else None
+                if isinstance(source, Units) and fetcher.load(source, inputs[0].places, elements[part], addresses):
+                    continue
+                long_words, targets = (
+                    [self._long_words(each, elements[part]) for each in inputs],
+                    addresses[::2].tolist(),
+                )
                 if guard != Guard():
                     long_words += [targets, fetcher.mask(elements[part])] if guard.by_lane else [targets]
                 fetcher.vector.apply(formula, long_words, targets)
@@ -176,6 +184,21 @@ class Generator:
         if operand.source is None:
             return self._fetcher.constant(np.where(elements == NOTHING, 0, operand.places[elements]))
         return self._fetcher.long_words(self._fetcher.fetch(operand.source, operand.places, elements))
+
+    def _reduce(self, op: Reduce, cores: tuple[int, ...]) -> None:
+        """The result is a new tile, whose rows are those of any one column of the source in column layout."""
+        tile, source, elements = self._tile(op.dst.storage), self._input(op.src), _in_columns(op.src.shape)
+        for start in range(0, len(elements), SEGMENT):
+            wanted = elements[start : start + SEGMENT]
+            with self.memory.scope():
+                long_words = self._long_words(source, wanted)
+                targets = self._fetcher.pinned(tile, np.arange(start, start + len(wanted)), writes=True)[::2].tolist()
+                if op.src.shape[1] < matmul.MAX_ROWS:
+                    padded = formulas.padded_with(tree.TREE_FUNCTIONS[op.function][1])
+                    self._fetcher.vector.apply(padded, [long_words, self._fetcher.mask(wanted)], targets)
+                    long_words = targets
+                tree.reduce_mabs(self._fetcher.mover, op.function, long_words, targets)
+        self._note_write(tile, cores)
 
     def _accesses(self, task: Task, view: View, writes: bool) -> Iterator[_Access]:
         """Divides the cores into sets that one sequence of instructions can serve."""

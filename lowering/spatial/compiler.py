@@ -19,6 +19,7 @@ from kernellang.runtime.options import Options
 from lowering.spatial.align import align
 from lowering.spatial.codegen import Generator, Tensor, Workspaces
 from lowering.spatial.expand import expand
+from lowering.spatial.fold import fold
 from lowering.spatial.image import Area, Image, TileRecord
 from lowering.spatial.lanes import LANES, UNIT, UNIT_ROWS, round_up
 from lowering.spatial.layouts import Layout
@@ -49,8 +50,8 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     expanded = expand(aligned.tasks)
     refuse_all(refusals + expanded.refusals)
     hinted, kept_in_dram = apply_hints(hints, program, aligned.shared_as)
-    tasks = prefetch(expanded.tasks)
-    layouts = plan_layouts(tasks, expanded.layouts | hinted)
+    layouts = plan_layouts(expanded.tasks, expanded.layouts | hinted)
+    tasks = prefetch(fold(expanded.tasks, layouts))
     of_the_host = host_tensors(program, unrolled)
     pagings = plan_pages(tasks, layouts, of_the_host, chip)
     areas = _tensor_areas(pagings, of_the_host, unrolled.blank)

@@ -1,8 +1,6 @@
-"""Rewrites every operation into loads, stores, maps and small matrix products.
+"""Rewrites every operation into loads, stores, and maps, reductions and small matrix products of tiles.
 
-    s[128, 1] = sum(x[128, 4])      ->      a = x[:, 0:2] + x[:, 2:4];  s = a[:, 0:1] + a[:, 1:2]
-
-Since a map takes any views, that is all there is to a reduction, a scan or a sort, in whatever layout.
+out[128, 3] = scan(a, b)      ->      s = a;  s[:, 0] = f(s[:, 0], initial, b[:, 0]);  s[:, 1] = ...;  store s
 """
 
 from __future__ import annotations
@@ -66,17 +64,10 @@ def _expand(stage: Stage, op: ops.Op) -> None:
 
 
 def _reduce(stage: Stage, dst: View, function: str, src: View, compute: DType) -> None:
-    """Folds at powers of two, where the halves of a tile lie in the same PEs for as long as they can."""
-    for axis in (axis for axis in range(src.ndim) if dst.shape[axis] == 1):
-        while (size := src.shape[axis]) > 1:
-            half = 1 << (size - 1).bit_length() - 1
-            folded = stage.tile((*src.shape[:axis], half, *src.shape[axis + 1 :]), compute)
-            if size < 2 * half:
-                stage.map(folded, 0, sliced(src, axis, 0, half), compute=compute)
-            pairs = sliced(src, axis, 0, size - half), sliced(src, axis, half, size - half)
-            stage.map(sliced(folded, axis, 0, size - half), (function, 0, 1), *pairs, compute=compute)
-            src = folded
-    stage.map(dst, 0, src, compute=compute)
+    result = stage.tile(dst.shape, compute) if is_in_dram(dst.storage) else dst
+    stage.emit(ops.Reduce(stage.instruction, result, function, src, compute))
+    if result is not dst:
+        stage.map(dst, 0, result, compute=compute)
 
 
 def _scan(stage: Stage, op: ops.Scan) -> None:

@@ -71,6 +71,16 @@ class Fetcher:
             start += len(route.last.bases)
         return np.where(plan.rows == NOTHING, NOTHING, result[plan.rows])
 
+    def load(self, units: Units, source_places: Array, elements: Array, targets: Array) -> bool:
+        """Receives whole units straight into consecutive rows, if that puts the elements where they are wanted."""
+        wanted = elements != NOTHING
+        shifts = source_places[elements[wanted]] - np.flatnonzero(wanted)
+        first, skew = divmod(int(shifts[0]), units.unit_rows * LANES)
+        if skew or np.ptp(shifts) or len(targets) % units.unit_rows or np.ptp(targets) >= len(targets):
+            return False
+        self._receive(units, range(first, first + len(targets) // units.unit_rows), targets)
+        return True
+
     def rows(self, source: Tile | Units, rows: Array) -> Array:
         size = SEGMENT if isinstance(source, Tile) else source.unit_rows
         parts = np.unique(rows[rows != NOTHING] // size).tolist()
@@ -126,7 +136,7 @@ class Fetcher:
 
     def send(self, units: Units, positions: Sequence[int], long_words: list[int]) -> None:
         if units.unit_rows > UNIT_ROWS:
-            packed = self.memory.temporary(len(long_words))[::2].tolist()
+            packed = self.memory.temporary(len(long_words), apart_from=long_words[0])[::2].tolist()
             self.vector.apply(formulas.BOTH_HALVES, [long_words[::2], long_words[1::2]], packed)
             long_words = packed
         elif np.ptp(np.array(long_words).reshape(-1, CYCLES) // LM_WORDS, axis=1).any():
@@ -145,19 +155,20 @@ class Fetcher:
             result[inside] = self.pinned(source, rows[inside], writes=False)
         elif parts and isinstance(source, Units):
             positions = np.searchsorted(parts, rows[inside] // size)
-            result[inside] = self._received(source, parts)[positions * size + rows[inside] % size]
+            arrived = self.memory.temporary(len(parts) * size)
+            self._receive(source, parts, arrived)
+            result[inside] = arrived[positions * size + rows[inside] % size]
         return result
 
-    def _received(self, units: Units, positions: list[int]) -> Array:
-        arrived = self.memory.temporary(len(positions) * UNIT_ROWS)
-        self._transfers.receive(units.region, units.chosen(positions), int(arrived[0]))
+    def _receive(self, units: Units, positions: Sequence[int], targets: Array) -> None:
         if units.unit_rows == UNIT_ROWS:
-            return arrived
-        unpacked = self.memory.temporary(2 * len(arrived))
-        for half, start in ((formulas.UPPER_HALF, 0), (formulas.LOWER_HALF, 2)):
-            self.vector.apply(half, [arrived[::2].tolist()], unpacked[start::4].tolist())
-        self.memory.release(arrived)
-        return unpacked
+            self._transfers.receive(units.region, units.chosen(positions), int(targets[0]))
+            return
+        with self.memory.scope():
+            packed = self.memory.temporary(len(positions) * UNIT_ROWS, apart_from=int(targets[0]))[::2].tolist()
+            self._transfers.receive(units.region, units.chosen(positions), packed[0])
+            for half, start in ((formulas.UPPER_HALF, 0), (formulas.LOWER_HALF, 2)):
+                self.vector.apply(half, [packed], targets[start::4].tolist())
 
     def _follow(self, route: Route, source: Tile | Units, targets: Array) -> None:
         if not len(route.sources):

@@ -74,4 +74,12 @@ MASKED = Formula(_FIRST & _SECOND)
 MERGED = Formula(select(_THIRD, _FIRST, _SECOND))
 UPPER_HALF, LOWER_HALF = Formula(_FIRST & 0xFFFF0000), Formula(_FIRST << 16)
 BOTH_HALVES = Formula((_FIRST & 0xFFFF0000) | (_SECOND >> 16))
+
+
+@functools.cache
+def padded_with(value: float) -> Formula:
+    """Of words and a mask."""
+    return Formula(select(_SECOND, _FIRST, value))
+
+
 ZERO = Formula(_GRAPH.word(0))

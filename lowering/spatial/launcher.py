@@ -31,6 +31,7 @@ class Launcher:
         self.loaded = Loaded(image, board.chip)
         self._board, self._name, self._program, self._options = board, name, program, options
         self._tensors, self._printouts = host_tensors(program, unrolled), unrolled.printouts
+        self._guarded = options.level("overwrite") in ("error", "warn")
         timing, chip = self.loaded.executable.timing, board.chip
         if timing.undervolted:
             message = f"the supply falls to {timing.lowest_volts:.3f} V, below its minimum of {chip.minimum_volts} V"
@@ -52,9 +53,8 @@ class Launcher:
                 for number, (tensor, area) in enumerate(zip(self._tensors, areas, strict=False))
             }
             unwritten = [number for number, tensor in enumerate(self._program.arguments) if not tensor.written]
-            guarded = self._options.level("overwrite") in ("error", "warn")
             allocations = board.launch(
-                self.loaded, [each.allocation for each in stored.values()], unwritten if guarded else None
+                self.loaded, [each.allocation for each in stored.values()], unwritten if self._guarded else None
             )
             results = {tensor: ResidentArray(board, tensor.shape, stored[tensor]) for tensor in self._program.outputs}
             for number, array in in_place.items():

@@ -20,7 +20,7 @@ SEGMENT = 256
 """Rows of a tile that are allocated, and spilled, together."""
 
 # What it costs to take a granule. Within each class, the one that was used longest ago is cheapest.
-_UNBROKEN, _CONSTANT, _LIVE, _PINNED = (rank << 40 for rank in range(1, 5))
+_SAME_PORT, _UNBROKEN, _CONSTANT, _LIVE, _PINNED = (1 << rank for rank in range(40, 45))
 
 
 class OutOfLocalMemoryError(Exception):
@@ -91,10 +91,10 @@ class LocalMemory:
         self._scopes[-1].append((block, False))
         return address
 
-    def temporary(self, rows: int, lm0: bool = False) -> Array:
-        """The addresses of rows that last until the scope ends."""
+    def temporary(self, rows: int, lm0: bool = False, apart_from: int | None = None) -> Array:
+        """The addresses of rows that last until the scope ends; if there is room, not in the memory of `apart_from`."""
         block = Block(round_up(rows, UNIT_ROWS), pins=1)
-        address = self._place(block, lm0)
+        address = self._place(block, lm0, apart_from)
         self._scopes[-1].append((block, True))
         return np.arange(address, address + rows)
 
@@ -145,8 +145,8 @@ class LocalMemory:
             self._costs[first : first + count] = cost + self._clock
             self._owners[first : first + count] = [owner] * count
 
-    def _place(self, block: Block, lm0: bool) -> int:
-        first = self._cheapest(block.rows // UNIT_ROWS, lm0)
+    def _place(self, block: Block, lm0: bool, apart_from: int | None = None) -> int:
+        first = self._cheapest(block.rows // UNIT_ROWS, lm0, apart_from)
         for owner in dict.fromkeys(self._owners[first : first + block.rows // UNIT_ROWS]):
             if owner is not None:
                 self.evict(owner)
@@ -162,7 +162,7 @@ class LocalMemory:
             self._transfers.receive(self._spill_region, self._homes(block.spill, block.rows), address)
         return address
 
-    def _cheapest(self, count: int, lm0: bool) -> int:
+    def _cheapest(self, count: int, lm0: bool, apart_from: int | None) -> int:
         """The first of `count` granules. Small blocks gather in segments that are already broken into."""
         costs = self._costs[: len(self._costs) // 2] if lm0 else self._costs
         alignment, per_segment = 1 << (count - 1).bit_length(), SEGMENT // UNIT_ROWS
@@ -170,6 +170,8 @@ class LocalMemory:
         if alignment < per_segment:
             unbroken = costs.reshape(-1, per_segment).max(axis=1) < _UNBROKEN
             windows += np.repeat(unbroken, per_segment // alignment) * _UNBROKEN
+        if apart_from is not None:
+            windows.reshape(2, -1)[apart_from // LM_WORDS] += _SAME_PORT
         best = int(windows.argmin())
         if windows[best] >= _PINNED:
             raise OutOfLocalMemoryError

@@ -22,6 +22,7 @@ _BAND = PES * QUAD
 """Rows of the result that one quad of every PE holds."""
 _VECTOR_WORDS = real_chip().size("s") // 2
 """The part of GRF1 that holds the moving operand."""
+_GAP = 4
 _PLANES: tuple[isa.Plane, isa.Plane] = ("x", "y")
 
 Precision = Literal["h", "g"]
@@ -56,6 +57,8 @@ def multiply(mover: Mover, precision: Precision, stationary: Array, moving: Arra
             vectors = [isa.Local("s", tuple(each + 2 * block for each in group[1])) for group in groups]
             start = "add" if block else "read" if adds else "zero"
             product.run(rows, vectors, [group[0] for group in groups], start, block == depth - 1)
+        if not band:
+            product.leave_gap()
 
 
 def _as_long_words(quads: Array) -> Array:
@@ -92,6 +95,14 @@ class _Product:
     def __init__(self, mover: Mover, first: int) -> None:
         self._mover, self._first = mover, first
         self._planes = itertools.cycle(_PLANES)
+        self._earliest = self._latest = 0
+
+    def leave_gap(self) -> None:
+        """The broadcast keeps L1BM busy, and the next product's stationary operand needs a few steps to go up."""
+        self._earliest = self._latest + _GAP
+
+    def _broadcast(self, *chain: isa.Expression) -> None:
+        self._latest = self._mover.issue(*chain, earliest=self._earliest)
 
     def _accumulate(
         self,
@@ -113,7 +124,7 @@ class _HalfProduct(_Product):
         plane = next(self._planes)
         for row in range(0, _BAND, 2 * CYCLES):
             down = isa.L1Down("m", rows + row * PES, FORWARD_ONLY, wide=True)
-            self._mover.issue(down, isa.MatrixWrite("h", isa.Register("lbf"), plane, row, wide=True))
+            self._broadcast(down, isa.MatrixWrite("h", isa.Register("lbf"), plane, row, wide=True))
         for group, (vector, result) in enumerate(zip(vectors, results, strict=True)):
             running = isa.local("r", self._first + group * CYCLES * QUAD, QUAD)
             self._accumulate("h", plane, vector, (running, in_memory(result, QUAD)), start, last)
@@ -129,7 +140,7 @@ class _SingleProduct(_Product):
     def run(self, rows: int, vectors: list[isa.Local], results: list[Four], start: str, last: bool) -> None:
         held = next(self._buffers)
         for row in range(0, _BAND, 2 * CYCLES):
-            self._mover.issue(isa.L1Down("m", rows + row * PES, (isa.local("r", held + 2 * row, QUAD),), wide=True))
+            self._broadcast(isa.L1Down("m", rows + row * PES, (isa.local("r", held + 2 * row, QUAD),), wide=True))
         for half, plane in enumerate(_PLANES):
             wanted = [held + 2 * (QUAD * pe + 2 * half + word) for pe in range(PES) for word in range(2)]
             for row in (0, CYCLES):

@@ -71,7 +71,7 @@ class Mover:
         self.l1_matrices = Ring(2 * quarter, 2 * quarter)
         self.l2 = Ring(0, _CHIP.l2bm_size, wraps=True)
 
-    def _deliver(self, make: Callable[[isa.Local], None], source: isa.Local, target: isa.Local) -> None:
+    def _deliver(self, make: Callable[[isa.Local], object], source: isa.Local, target: isa.Local) -> None:
         """A local memory has one port, so a move within it goes through a register."""
         if source.memory != target.memory:
             make(target)

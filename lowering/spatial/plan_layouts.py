@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from kernellang.errors import KernelError
 from kernellang.ir.memory import Buffer, View
-from kernellang.ir.ops import Map, Matmul
+from kernellang.ir.ops import Map, Matmul, Reduce
 from kernellang.ir.program import Program
 from kernellang.runtime.device import Hint
 from lowering.spatial.layouts import Layout, column_layout, parse_layout, row_layout
@@ -66,7 +66,7 @@ def _wishes(task: Task) -> Iterator[tuple[float, Buffer, Buffer | None, bool]]:
     if type(op) is Matmul:
         for view in (op.dst, op.moving, op.stationary):
             yield math.inf, view.storage, None, bool(_is_transposed(_walks(view), (True, False)))
-    elif type(op) is Map:
+    elif type(op) is Map or type(op) is Reduce:
         for view in op.reads():
             if (flipped := _is_transposed(_walks(op.dst), _walks(view))) is not None:
                 yield without_repeats(view).size, op.dst.storage, view.storage, flipped

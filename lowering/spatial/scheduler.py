@@ -55,15 +55,15 @@ class Scheduler:
         self._outer_written: dict[tuple[str, int, int], int] = {}
         self._outer_used: dict[tuple[str, int, int], int] = {}
 
-    def issue(self, *chain: isa.Expression, also_reads: Sequence[int] = ()) -> None:
+    def issue(self, *chain: isa.Expression, also_reads: Sequence[int] = (), earliest: int = 0) -> int:
         """Places the expressions in consecutive steps, so that each can read the one before it by forwarding.
 
-        `also_reads` are the cells that an address from the T register may reach.
+        `also_reads` are the cells that an address from the T register may reach. Gives the step after the last.
         """
         demands = [demand_of(expression) for expression in chain]
         demands[0].reads.extend((cell, 0) for cell in also_reads)
         too_soon, last_use, marked = self._too_soon, self._last_use, self._marked
-        step, taken = self._base + REACH, 0
+        step, taken = max(earliest, self._base + REACH), 0
         for offset, (slots, reads, writes) in enumerate(demands):
             if reads:
                 step = max(step, max([too_soon[cell] - cycle for cell, cycle in reads]) // CYCLES + 1 - offset)
@@ -89,6 +89,7 @@ class Scheduler:
             self._base += passed
             for resource in marked:
                 marked[resource] >>= passed
+        return step
 
     def transfer(self, batch: Sequence[isa.Transfer], region: int) -> None:
         """Starts transfers that touch different L2Bs, as early as they can go, and awaits each where it will end."""

@@ -13,8 +13,8 @@ from lowering.spatial import formulas
 from lowering.spatial.fetching import Fetcher
 from lowering.spatial.lanes import UNIT_ROWS
 from lowering.spatial.local_memory import Block, slot_homes, slot_length
-from lowering.spatial.transfers import Homes
 from lowering.spatial.moves import FORWARD_ONLY, batches, in_memory, passa
+from lowering.spatial.transfers import Homes
 
 _LARGEST_HALF = HALF.value(HALF.infinity - 1)
 _SMALLEST_FULL_BLOCK = 2.0 ** (1 - HALF.bias + HALF.mantissa_bits)
@@ -35,7 +35,8 @@ class Watch(NamedTuple):
     def finding(self, core: int, largest: int) -> Finding | None:
         if self.kind == "index":
             value = largest - (largest >> 31 << 32)
-            message = f"on core {core}, index {value} is out of range for {self.subject}: this view takes 0 to {self.limit - 1}"
+            message = f"on core {core}, index {value} is out of range for {self.subject}: "
+                f"this view takes 0 to {self.limit - 1}"
             advice = "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip"
             return self._at("out-of-bounds", message, advice) if largest >= self.limit else None
         magnitude = SINGLE.value(largest >> 1)

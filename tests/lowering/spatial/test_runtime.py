@@ -1,0 +1,189 @@
+import dataclasses
+import gc
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from backends.spatial.assembly.parser import parse
+from backends.spatial.emulator import relocated
+from backends.spatial.timing import time_program
+from kernellang.runtime.device import Section
+from kernellang.runtime.options import Options, current_options
+from lowering.spatial import ramp
+from lowering.spatial.board import Board, Loaded
+from lowering.spatial.lanes import UNIT
+from tests.tiles import normal, stored
+
+X = normal(20, 30)
+BF16 = ml_dtypes.bfloat16
+
+
+@kl.jit
+def shifted(x):
+    tile = nl.load(x)
+    return stored(nl.add(tile[:, 1:], tile[:, :-1]))
+
+
+def built(kernel, *arrays):
+    return kl.target().machine.device.build(kl.trace(kernel, *arrays), current_options(), ())
+
+
+def with_instructions(launcher, instructions):
+    image = dataclasses.replace(launcher.loaded.image, instructions=instructions)
+    launcher.loaded = Loaded(image, launcher.loaded.executable.chip)
+    return launcher
+
+
+def used_bytes():
+    gc.collect()
+    return kl.target().machine.device.board.allocator.used_bytes
+
+
+def test_the_assembly_parsed_again_gives_the_same_bits():
+    launcher = built(shifted, X)
+    (result,) = with_instructions(launcher, parse(launcher.stages()["assembly"]())).run([X], ())
+    assert_array_equal(result.read(), X[:, 1:] + X[:, :-1])
+
+
+def test_the_detector_fires_when_one_address_is_corrupted(detector):
+    launcher = built(shifted, X)
+    instructions, last_store = list(launcher.loaded.image.instructions), max(launcher.loaded.image.relocations)
+    instructions[last_store] = relocated(instructions[last_store], 1000 * UNIT)
+    with pytest.raises(kl.KernelError, match="outside every allocation") as caught:
+        with_instructions(launcher, instructions).run([X], ())
+    assert caught.value.code == "overwrite"
+
+
+def test_one_binary_gives_the_same_result_at_two_addresses(tmp_path):
+    kl.compile(shifted, X).save(tmp_path / "shifted.kl")
+    loaded = kl.load(tmp_path / "shifted.kl")
+    first = loaded(X)
+    before = used_bytes()
+    second = loaded(X)
+    assert used_bytes() > before
+    for result in (first, second):
+        assert_array_equal(np.asarray(result), X[:, 1:] + X[:, :-1])
+
+
+def test_a_binary_of_the_first_format_still_runs():
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    result = kl.load(Path(__file__).with_name("neighbours-v1.kl"))(x)
+    assert_array_equal(np.asarray(result), x[:, 1:] + x[:, :-1])
+
+
+def test_a_thousand_launches_leak_no_device_memory():
+    compiled = kl.compile(kl.jit(lambda x: stored(nl.load(x))), X[:2, :2])
+    value = compiled(X[:2, :2])
+    before = used_bytes()
+    for _ in range(1000):
+        value = compiled(value)
+    assert used_bytes() == before
+    assert_array_equal(np.asarray(value), X[:2, :2])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_an_array_passes_to_a_program_with_another_layout_without_touching_the_host(monkeypatch, dtype):
+    @kl.jit
+    def shared_columns(x):
+        core, out = nl.program_id(0), nl.ndarray((4, 29, 20), x.dtype, buffer=nl.shared_hbm)
+        nl.store(out[core], nl.load(x.permute((1, 0))))
+        return out
+
+    x = X.astype(dtype)
+    between = kl.compile(shifted, x)(x)
+    with monkeypatch.context() as patch:
+        patch.delattr(Board, "upload")
+        patch.delattr(Board, "download")
+        result = kl.compile(shared_columns[4], between)(between)
+    assert_array_equal(np.asarray(result), np.broadcast_to((x[:, 1:] + x[:, :-1]).T, (4, 29, 20)))
+
+
+@pytest.mark.parametrize("donate", [(), (0,)])
+def test_a_resident_argument_changes_only_if_it_is_donated(donate):
+    @kl.jit
+    def clear_a_row(x):
+        nl.store(x[3:4], nl.zeros((1, 30), x.dtype))
+        return x
+
+    resident, cleared = kl.device_put(X), X * (np.arange(20) != 3)[:, None]
+    assert_array_equal(np.asarray(kl.compile(clear_a_row, X, donate=donate)(resident)), cleared)
+    assert_array_equal(np.asarray(resident), cleared if donate else X)
+
+
+def test_running_out_of_memory_leaves_the_device_usable():
+    with kl.target("spatial", dram_size=32 * UNIT):
+        compiled, held = kl.compile(shifted, X), []
+        with pytest.raises(kl.KernelError, match="in use") as caught:
+            for _ in range(100):
+                held.append(compiled(X))
+        assert caught.value.code == "out-of-memory"
+        del held[::2]
+        assert_array_equal(np.asarray(held.pop()), X[:, 1:] + X[:, :-1])
+        held.clear()
+        assert_array_equal(np.asarray(compiled(X)), X[:, 1:] + X[:, :-1])
+
+
+def test_a_nan_argument_is_named():
+    x = X.copy()
+    x[2, 5] = np.nan
+    with pytest.raises(kl.KernelError, match=r"argument x holds NaN at \[2, 5\]"):
+        shifted(x)
+
+
+def edited_map(edit):
+    def change(sections):
+        record = json.loads(sections["map"].contents)
+        edit(record)
+        return {**sections, "map": Section(1, json.dumps(record).encode())}
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda sections: {**sections, "map": Section(2, b"")}, "version 2"),
+        (lambda sections: {"map": sections["map"]}, "lacks"),
+        (lambda sections: {**sections, "map": Section(1, b"{")}, "damaged"),
+        (lambda sections: {**sections, "constants": Section(1, b"x" * 9)}, "damaged"),
+        (edited_map(lambda record: record["relocations"].pop()), "relocation is missing"),
+        (edited_map(lambda record: record["areas"][0].update(start=1 << 20)), "reaches outside x"),
+        (edited_map(lambda record: record["areas"][0].update(pages=[])), "do not cover x"),
+    ],
+)
+def test_damaged_sections_are_refused_with_the_cause(change, cause):
+    sections = change(built(shifted, X).sections())
+    with pytest.raises(kl.KernelError, match=cause) as caught:
+        kl.target().machine.device.load(kl.trace(shifted, X), sections, Options())
+    assert caught.value.code == "bad-binary"
+
+
+def test_the_ramp_is_what_keeps_the_supply_above_its_minimum():
+    @kl.jit
+    def product(left, right):
+        total = nl.ndarray((128, 2048), nl.float32, buffer=nl.psum)
+        nisa.nc_matmul(total, nl.load(left), nl.load(right))
+        return stored(total)
+
+    with kl.target("spatial", minimum_volts=0.77):
+        executable = built(product, normal(128, 128, dtype=BF16), normal(128, 2048, dtype=BF16)).loaded.executable
+    without = [each for each in executable.program if each.comment != ramp.COMMENT]
+    assert time_program(without, executable.chip).lowest_volts < 0.77 <= executable.timing.lowest_volts
+
+
+@pytest.mark.parametrize("machine", [kl.target("spatial-stacked"), kl.target("spatial", groups=1)])
+def test_other_machines_give_the_same_result(machine):
+    with machine:
+        assert_array_equal(shifted(X), X[:, 1:] + X[:, :-1])
+
+
+def test_a_machine_with_another_l2b_is_refused():
+    with pytest.raises(kl.KernelError, match="changes mabs_per_l1b"):
+        kl.target("spatial", mabs_per_l1b=4)
