@@ -34,8 +34,29 @@ def carrier(dtype: DType) -> np.dtype[Any]:
 
 
 def as_type(array: Array, dtype: np.dtype[Any] | type) -> Array:
-    """The same bits. Between types of different sizes, the narrower has one more axis, the last."""
+    """The same bits in another type of the same size."""
     return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
+
+
+def split(array: Array, unit_bytes: int) -> Array:
+    """Each element as unsigned units along a new last axis, lowest first.
+
+    This and `join` shift, because XLA merges a chain of bitcasts between sizes into one of the wrong shape.
+    """
+    words = as_type(array, UNSIGNED[array.dtype.itemsize].numpy)[..., None]
+    if array.dtype.itemsize == unit_bytes:
+        return words
+    places = lax.broadcasted_iota(words.dtype, (*array.shape, array.dtype.itemsize // unit_bytes), array.ndim)
+    return lax.shift_right_logical(words, places * words.dtype.type(8 * unit_bytes)).astype(UNSIGNED[unit_bytes].numpy)
+
+
+def join(units: Array, dtype: np.dtype[Any]) -> Array:
+    """Undoes `split`."""
+    word = UNSIGNED[dtype.itemsize].numpy
+    words = units[..., 0].astype(word)
+    for place in range(1, units.shape[-1]):
+        words |= units[..., place].astype(word) << word.type(8 * units.dtype.itemsize * place)
+    return as_type(words, dtype)
 
 
 def unwritten(dtype: DType) -> np.ndarray[Any, Any]:

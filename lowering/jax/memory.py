@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kernellang.ir.dtypes import UNSIGNED, DType, int32
+from kernellang.ir.dtypes import DType, int32
 from kernellang.ir.memory import Shape
 from lowering.jax import addressing, formats, moves
 from lowering.jax.addressing import Address
@@ -140,7 +140,7 @@ class Memory:
         like, (data, shadow) = variable.like, held
         if like.punned:
             shadow = None if dtype is not like.dtype else data if data.dtype == FLOAT32 else shadow
-            data = as_type(data, UNSIGNED[like.grain].numpy).reshape(*data.shape, dtype.itemsize // like.grain)
+            data = formats.split(data, like.grain)
             shadow = None if shadow is None else spread(shadow[..., None], data.shape)
         if not self.differentiable or like.dtype.kind != "float" or data.dtype == FLOAT32:
             return Held(data)
@@ -150,7 +150,7 @@ class Memory:
         like, (data, shadow) = variable.like, held
         if not like.punned:
             return held
-        data = as_type(data[..., 0] if data.shape[-1] == 1 else data, formats.carrier(dtype))
+        data = formats.join(data, formats.carrier(dtype))
         if shadow is None or dtype is not like.dtype:
             return Held(data)
         return Held(with_tangent_of(data, shadow[..., 0])) if data.dtype == FLOAT32 else Held(data, shadow[..., 0])

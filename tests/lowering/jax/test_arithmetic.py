@@ -148,3 +148,12 @@ def test_a_tile_never_shows_what_an_earlier_one_held(dtype, garbage):
         diagonal, nothing = kl.jit(kernel)(np.ones((4, 4), dtype.numpy))
     np.testing.assert_array_equal(diagonal.astype(np.float32), np.where(np.eye(4), 1, garbage))
     np.testing.assert_array_equal(nothing.astype(np.float32), np.full((2, 2), garbage))
+
+
+def test_bits_survive_a_chain_of_views_of_other_sizes():
+    def body(tile):
+        words = nl.copy(tile.view(nl.uint32))
+        return nl.copy(words.view(nl.float8_e4m3fn), dtype=nl.float32)
+
+    x = normal(4, 8, dtype=ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(on_tiles(body, x), x.view(ml_dtypes.float8_e4m3fn).astype(np.float32))
