@@ -18,16 +18,17 @@ from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, row_major
 from kernellang.ir.ops import Copy, Instruction, Iota, Map, Matmul, Reduce
 from kernellang.ir.scalars import Expr
 from lowering.spatial import formulas, matmul, tree
-from lowering.spatial.fetching import Fetcher, Tile, Units
-from lowering.spatial.formulas import Guard, Term
+from lowering.spatial.fetching import Fetcher, Input, Tile, Units
+from lowering.spatial.formulas import Term
 from lowering.spatial.graph import ONES, bits_of
 from lowering.spatial.lanes import LANES, NOTHING, UNIT_ROWS, Array, ranked
 from lowering.spatial.layouts import QUAD, Layout, Pattern, column_layout, domain, occupancy, pattern_of, places
 from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLocalMemoryError
+from lowering.spatial.lookup import look_up
 from lowering.spatial.moves import Mover
 from lowering.spatial.paging import Paging
 from lowering.spatial.scheduler import Scheduler
-from lowering.spatial.tasks import CheckIndex, Task, is_in_dram, source_of, views_of
+from lowering.spatial.tasks import CheckIndex, Lookup, Task, is_in_dram, source_of, views_of
 from lowering.spatial.transfers import STRIPED, Home, Region, Transfers
 from lowering.spatial.watches import Watch, maximum_homes, observe
 
@@ -45,13 +46,6 @@ class Workspaces(NamedTuple):
     tables: Region
     spills: Region
     maxima: Region
-
-
-class _Input(NamedTuple):
-    """For each element of an operand, its place in `source`, or without a source its value."""
-
-    source: Tile | Units | None
-    places: Array
 
 
 class _Access(NamedTuple):
@@ -115,6 +109,10 @@ class Generator:
                 self._multiply(op, task.cores)
         elif type(op) is Reduce:
             self._reduce(op, task.cores)
+        elif type(op) is Lookup:
+            result = self._tile(op.dst.storage)
+            look_up(self._fetcher, result, self._input(op.table), self._input(op.indices), op.table.shape[1])
+            self._note_write(result, task.cores)
         elif type(op) is CheckIndex:
             self._check_index(op, task.cores)
         elif type(op) is Copy and is_in_dram(op.dst.storage):
@@ -122,7 +120,7 @@ class Generator:
                 self._store(access, self._input(op.src))
         elif type(op) is Copy:
             for units, source_places, _ in self._accesses(task, op.src, writes=False):
-                self._compute(op.dst, 0, [Term(uint32)], [_Input(units, source_places)], uint32, tuple(units.homes))
+                self._compute(op.dst, 0, [Term(uint32)], [Input(units, source_places)], uint32, tuple(units.homes))
 
     def _tile(self, storage: Buffer) -> Tile:
         if storage not in self._tiles:
@@ -134,56 +132,61 @@ class Generator:
         for block in tile.segments.values():
             self.memory.free(block)
 
-    def _input(self, view: View) -> _Input:
+    def _input(self, view: View) -> Input:
         tile = self._tile(view.storage)
-        return _Input(tile, pattern_of(view).of(places(tile.layout)).reshape(-1))
+        return Input(tile, pattern_of(view).of(places(tile.layout)).reshape(-1))
 
     def _map(self, op: Map, cores: tuple[int, ...]) -> None:
-        terms, inputs = [], []
+        terms = []
+        inputs: list[Input | Array] = []
         for operand in op.operands:
             if isinstance(operand, View):
                 terms.append(Term(operand.dtype))
                 inputs.append(self._input(operand))
             elif isinstance(operand, Iota):
                 terms.append(Term(int32, operand.offset & ONES))
-                inputs.append(_Input(None, Pattern(op.dst.shape, operand.strides, 0).addresses()))
+                inputs.append(Pattern(op.dst.shape, operand.strides, 0).addresses())
             else:
                 terms.append(Term(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
         self._compute(op.dst, op.expr, terms, inputs, op.compute, cores)
 
     def _compute(
-        self, dst: View, expr: Expr, terms: list[Term], inputs: list[_Input], compute: DType, cores: tuple[int, ...]
+        self,
+        dst: View,
+        expr: Expr,
+        terms: list[Term],
+        inputs: Sequence[Input | Array],
+        compute: DType,
+        cores: tuple[int, ...],
     ) -> None:
+        """An input that is an array is a constant for each element. One in DRAM is only ever copied."""
         tile, fetcher = self._tile(dst.storage), self._fetcher
         rows, elements, shared = domain(tile.layout, pattern_of(dst))
-        guard = Guard(shared and bool(tile.written), None if tile.written.issubset(cores) else cores)
-        formula = formulas.formula(expr, repr(expr), tuple(terms), compute, dst.dtype, guard)
+        merges, masked = shared and bool(tile.written), None if tile.written.issubset(cores) else cores
+        formula = formulas.formula(expr, repr(expr), tuple(terms), compute, dst.dtype, merges)
         starts = np.flatnonzero(
             np.diff(rows // (SEGMENT if len(inputs) <= _FEW_OPERANDS else SEGMENT // 8), prepend=-1)
         )
         for part in itertools.starmap(slice, itertools.pairwise([*starts, len(rows)])):
             with self.memory.scope():
                 addresses = fetcher.pinned(tile, rows[part], writes=True)
-                source = inputs[0].source if inputs and guard == Guard() else None
-                if isinstance(source, Units) and fetcher.load(source, inputs[0].places, elements[part], addresses):
+                first = inputs[0] if inputs and not merges else None
+                if isinstance(first, Input) and fetcher.load(first, elements[part], addresses, masked):
                     continue
-                long_words, targets = (
-                    [self._long_words(each, elements[part]) for each in inputs],
-                    addresses[::2].tolist(),
-                )
-                if guard != Guard():
-                    long_words += [targets, fetcher.mask(elements[part])] if guard.by_lane else [targets]
-                fetcher.vector.apply(formula, long_words, targets)
+                targets = addresses[::2].tolist()
+                long_words = [self._long_words(each, elements[part]) for each in inputs]
+                long_words += [targets, fetcher.mask(elements[part])] if merges else []
+                fetcher.vector.apply(formula, long_words, targets, masked)
         self._note_write(tile, cores)
 
     def _note_write(self, tile: Tile, cores: tuple[int, ...]) -> None:
         tile.written.update(cores)
         self._observed.pop(tile, None)
 
-    def _long_words(self, operand: _Input, elements: Array) -> list[int]:
-        if operand.source is None:
-            return self._fetcher.constant(np.where(elements == NOTHING, 0, operand.places[elements]))
-        return self._fetcher.long_words(self._fetcher.fetch(operand.source, operand.places, elements))
+    def _long_words(self, operand: Input | Array, elements: Array) -> list[int]:
+        if not isinstance(operand, Input):
+            return self._fetcher.constant(np.where(elements == NOTHING, 0, operand[elements]))
+        return self._fetcher.long_words(self._fetcher.fetch(operand, elements))
 
     def _reduce(self, op: Reduce, cores: tuple[int, ...]) -> None:
         """The result is a new tile, whose rows are those of any one column of the source in column layout."""
@@ -219,7 +222,7 @@ class Generator:
                 accesses.append((_Access(Units(region, members, paging.unit_rows), local, shared), members))
         return (access for access, _ in accesses)
 
-    def _store(self, access: _Access, tile: _Input) -> None:
+    def _store(self, access: _Access, tile: Input) -> None:
         units, fetcher = access.units, self._fetcher
         count, at_once = len(next(iter(units.homes.values()))), SEGMENT // units.unit_rows
         elements = np.full(count * units.unit_rows * LANES, NOTHING, np.int32)
@@ -241,16 +244,16 @@ class Generator:
 
     def _check_index(self, op: CheckIndex, cores: tuple[int, ...]) -> None:
         tile, watch = self._tile(op.values.storage), self._watch("index", op.instruction, op.indexed, op.limit, cores)
-        elements, source_places = domain(tile.layout, pattern_of(op.values)).elements, self._input(op.values).places
+        elements, values = domain(tile.layout, pattern_of(op.values)).elements, self._input(op.values)
         for start in range(0, len(elements), SEGMENT):
             with self.memory.scope():
-                rows = self._fetcher.fetch_or_zero(tile, source_places, elements[start : start + SEGMENT])
+                rows = self._fetcher.fetch_or_zero(values, elements[start : start + SEGMENT])
                 observe(self._fetcher, watch, self.maxima, self._fetcher.long_words(rows))
 
     def _factor(self, op: Matmul, role: str, view: View, cores: tuple[int, ...]) -> Array:
         """An operand in column layout, padded with zeros, as the addresses of its quads: [column, band]."""
         tile, fetcher = self._tile(view.storage), self._fetcher
-        rows = fetcher.fetch_or_zero(tile, self._input(view).places, _in_columns(view.shape))
+        rows = fetcher.fetch_or_zero(self._input(view), _in_columns(view.shape))
         if not _are_quads(rows):
             together = self.memory.temporary(len(rows))
             fetcher.mover.copy(rows.tolist(), together.tolist())

@@ -17,7 +17,12 @@ from backends.spatial.rules.hazards import GAPS, REACH
 _CHIP = real_chip()
 _CELL_SIZES = {"m": 2, "n": 2, "r": 2, "s": 2, "l1bm": 64, "l2bm": 256}
 """Addresses that are tracked as one."""
-_COUNTS = {name: _CHIP.size(name) // size for name, size in _CELL_SIZES.items()} | {"t": CYCLES, "x": 1, "y": 1}
+_COUNTS = {name: _CHIP.size(name) // size for name, size in _CELL_SIZES.items()} | {
+    "t": CYCLES,
+    "x": 1,
+    "y": 1,
+    "omr": 1,
+}
 _FIRST = {name: sum(list(_COUNTS.values())[:position]) for position, name in enumerate(_COUNTS)}
 CELLS = sum(_COUNTS.values())
 
@@ -99,6 +104,12 @@ def demand_of(expression: isa.Expression) -> Demand:
             if isinstance(operand, isa.Local) and operand.indirect:
                 reads += _operand_cells(isa.Register("t"), "t", 0)
     for operand in isa.destinations_of(expression):
+        if operand.mask:
+            own.append("mask")
+            reads.append((_FIRST["omr"], 0))
+        if isinstance(operand, isa.Flags):
+            own.append("omr in")
+            writes.append((_FIRST["omr"], _FAR_LATENCY))
         if (place := isa.place_of(operand)) in _LATENCY:
             own.append(place if place in "mn" else f"{place} in")
             write_paths.append(place)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory
 from lowering.spatial.moves import LM_WORDS, Mover
 from lowering.spatial.routing import Crossing, Pick, Route, Router
 from lowering.spatial.transfers import Homes, Region, Transfers
-from lowering.spatial.vector import VectorUnit
+from lowering.spatial.vector import Cores, VectorUnit
 
 _AT_ONCE = 3 * SEGMENT
 """Rows of one source that are held together. From more than that, the wanted rows are copied out piece by piece."""
@@ -52,6 +53,13 @@ class Units:
         return {core: [homes[position] for position in positions] for core, homes in self.homes.items()}
 
 
+class Input(NamedTuple):
+    """An operand: where it lies, and the place there of each of its elements."""
+
+    source: Tile | Units
+    places: Array
+
+
 class Fetcher:
     """Addresses that it returns stay valid until the current scope of `memory` ends."""
 
@@ -59,8 +67,9 @@ class Fetcher:
         self.memory, self.mover, self.vector, self.router = memory, mover, VectorUnit(mover), Router()
         self._transfers = transfers
 
-    def fetch(self, source: Tile | Units, source_places: Array, elements: Array) -> Array:
-        """The address of a row for each row of `elements`, which are positions in `source_places` or NOTHING."""
+    def fetch(self, operand: Input, elements: Array) -> Array:
+        """The address of a row for each row of `elements`, which names the operand's elements or NOTHING."""
+        source, source_places = operand
         plan = self.router.plan(np.where(elements == NOTHING, NOTHING, source_places[elements]))
         if not plan.routes:
             return self.rows(source, plan.rows)
@@ -71,14 +80,16 @@ class Fetcher:
             start += len(route.last.bases)
         return np.where(plan.rows == NOTHING, NOTHING, result[plan.rows])
 
-    def load(self, units: Units, source_places: Array, elements: Array, targets: Array) -> bool:
+    def load(self, operand: Input, elements: Array, targets: Array, cores: Cores) -> bool:
         """Receives whole units straight into consecutive rows, if that puts the elements where they are wanted."""
-        wanted = elements != NOTHING
+        (units, source_places), wanted = operand, elements != NOTHING
+        if isinstance(units, Tile) or (cores is not None and units.unit_rows == UNIT_ROWS):
+            return False
         shifts = source_places[elements[wanted]] - np.flatnonzero(wanted)
         first, skew = divmod(int(shifts[0]), units.unit_rows * LANES)
         if skew or np.ptp(shifts) or len(targets) % units.unit_rows or np.ptp(targets) >= len(targets):
             return False
-        self._receive(units, range(first, first + len(targets) // units.unit_rows), targets)
+        self._receive(units, range(first, first + len(targets) // units.unit_rows), targets, cores)
         return True
 
     def rows(self, source: Tile | Units, rows: Array) -> Array:
@@ -124,9 +135,9 @@ class Fetcher:
     def mask(self, elements: Array) -> list[int]:
         return self.constant(np.where(elements == NOTHING, 0, ONES))
 
-    def fetch_or_zero(self, source: Tile, source_places: Array, elements: Array) -> Array:
+    def fetch_or_zero(self, operand: Input, elements: Array) -> Array:
         """As `fetch`, with zeros in the lanes that want nothing."""
-        rows = self.fetch(source, source_places, elements)
+        rows = self.fetch(operand, elements)
         if elements.min() != NOTHING:
             return rows
         result = self.memory.temporary(len(rows))
@@ -160,7 +171,7 @@ class Fetcher:
             result[inside] = arrived[positions * size + rows[inside] % size]
         return result
 
-    def _receive(self, units: Units, positions: Sequence[int], targets: Array) -> None:
+    def _receive(self, units: Units, positions: Sequence[int], targets: Array, cores: Cores = None) -> None:
         if units.unit_rows == UNIT_ROWS:
             self._transfers.receive(units.region, units.chosen(positions), int(targets[0]))
             return
@@ -168,7 +179,7 @@ class Fetcher:
             packed = self.memory.temporary(len(positions) * UNIT_ROWS, apart_from=int(targets[0]))[::2].tolist()
             self._transfers.receive(units.region, units.chosen(positions), packed[0])
             for half, start in ((formulas.UPPER_HALF, 0), (formulas.LOWER_HALF, 2)):
-                self.vector.apply(half, [packed], targets[start::4].tolist())
+                self.vector.apply(half, [packed], targets[start::4].tolist(), cores)
 
     def _follow(self, route: Route, source: Tile | Units, targets: Array) -> None:
         if not len(route.sources):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kernellang.ir.dtypes import DTYPES, DType, float32, int32
 from kernellang.ir.scalars import Expr, decompose
 from lowering.spatial import conversions, functions
-from lowering.spatial.graph import Graph, Node, Word, alu, select
+from lowering.spatial.graph import Graph, Word, alu, select
 from lowering.spatial.vector import Formula
 
 _RECODINGS: functions.Table = {
@@ -25,13 +25,6 @@ class Term(NamedTuple):
     word: int = 0
 
 
-class Guard(NamedTuple):
-    """Which lanes keep their old word. After the operands' inputs come that word, and then any mask of lanes."""
-
-    by_lane: bool = False
-    cores: tuple[int, ...] | None = None
-
-
 def _table(compute: DType) -> functions.Table:
     if compute is float32:
         return functions.FLOAT
@@ -39,8 +32,11 @@ def _table(compute: DType) -> functions.Table:
 
 
 @functools.lru_cache(maxsize=1024)
-def formula(expr: Expr, spelling: str, terms: tuple[Term, ...], compute: DType, dtype: DType, guard: Guard) -> Formula:
-    """`spelling` is the expression's repr, which unlike the expression tells -0.0 from 0.0 in the cache."""
+def formula(expr: Expr, spelling: str, terms: tuple[Term, ...], compute: DType, dtype: DType, merges: bool) -> Formula:
+    """With `merges` there are two more inputs: the old word, and the mask of the lanes that change.
+
+    `spelling` is the expression's repr, which unlike the expression tells -0.0 from 0.0 in the cache.
+    """
     graph, table, in_floats = Graph(), _table(compute), compute is float32
     operands, inputs = [], 0
     for term in terms:
@@ -59,13 +55,7 @@ def formula(expr: Expr, spelling: str, terms: tuple[Term, ...], compute: DType, 
         return table[node[0]](*map(build, node[1:]))
 
     result = (conversions.narrow if in_floats else conversions.low_bits)(build(decompose(expr, table)), dtype)
-    masks = [graph.input(inputs + 1)] if guard.by_lane else []
-    if guard.cores is not None:
-        taking_part = alu("lsr", sum(1 << core for core in guard.cores), graph.add(Node("l2bid"))) & 1
-        masks.append(alu("sub", 0, taking_part))
-    if masks:
-        result = select(functools.reduce(Word.__and__, masks), result, graph.input(inputs))
-    return Formula(result)
+    return Formula(select(graph.input(inputs + 1), result, graph.input(inputs)) if merges else result)
 
 
 _GRAPH = Graph()

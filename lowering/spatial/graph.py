@@ -17,7 +17,7 @@ SIGN = 0x80000000
 
 
 class Node(NamedTuple):
-    """`unit` is input, const, l2bid, alu or mau. `number` is an input's position or a constant's bits."""
+    """`unit` is input, const, alu or mau. `number` is an input's position or a constant's bits."""
 
     unit: str
     operation: str = ""

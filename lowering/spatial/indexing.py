@@ -2,7 +2,8 @@
 
     y = x[i], i < 3      ->      y = x[0];  y = where(i == 1, x[1], y);  y = where(i == 2, x[2], y)
 
-The chip cannot branch, and an element may be wanted in any PE, so the work grows with the index's range.
+The chip cannot branch, and an element may be wanted in any PE, so the work grows with the index's range. A gather
+that picks single elements within each partition is cheaper: it becomes a `Lookup`.
 """
 
 from __future__ import annotations
@@ -13,13 +14,15 @@ import math
 from kernellang.ir.dtypes import int32, uint32
 from kernellang.ir.memory import Index, View, restrided
 from kernellang.ir.ops import Iota
-from lowering.spatial.layouts import pattern_of
+from lowering.spatial.lanes import L1BS, MABS
+from lowering.spatial.layouts import pattern_of, row_layout
 from lowering.spatial.staging import Stage, repeated, without_repeats
-from lowering.spatial.tasks import CheckIndex, is_injective, moved
+from lowering.spatial.tasks import CheckIndex, Lookup, is_injective, moved
 
 MAX_SELECTIONS = 1 << 28
 """Elements that one gather or scatter may select among, counting each pass as at least `_LEAST_PASS`."""
 _LEAST_PASS = 1 << 14
+_LOOKUPS_A_PASS = 16
 _MATCHED = ("where", ("equal", 0, 1), 2, 3)
 
 
@@ -42,14 +45,21 @@ def _checked_values(stage: Stage, view: View, index: Index) -> View:
 
 
 def gather(stage: Stage, dst: View, src: View, index: Index) -> None:
-    _afford(index.limit, src.size)
     values = _checked_values(stage, src, index)
     if src.dtype is not src.storage.dtype:
         src = moved(src, stage.retyped(src.storage, src.dtype), None)
-    found = stage.copied(restrided(src, src.shape, src.strides))
-    for position in range(1, index.limit):
-        candidate = restrided(src, src.shape, src.strides, position * index.scale)
-        stage.map(found, _MATCHED, values, position, candidate, found, compute=uint32)
+    found = stage.tile(src.shape, src.dtype)
+    if src.shape[0] <= L1BS * MABS and not any(pattern_of(src).strides[1:]):
+        _afford(-(-index.limit // _LOOKUPS_A_PASS), src.size)
+        stage.layouts[found.storage] = row_layout(found.shape)
+        table = stage.plain(restrided(src, (src.shape[0], index.limit), (src.strides[0], index.scale)))
+        stage.emit(Lookup(stage.instruction, found, table, values))
+    else:
+        _afford(index.limit, src.size)
+        stage.copy(found, restrided(src, src.shape, src.strides))
+        for position in range(1, index.limit):
+            candidate = restrided(src, src.shape, src.strides, position * index.scale)
+            stage.map(found, _MATCHED, values, position, candidate, found, compute=uint32)
     if dst.dtype is not src.dtype:
         found = stage.copied(found, dst.dtype)
     stage.map(dst, ("where", ("less", 0, 1), 2, 3), values, index.limit, found, dst, compute=uint32)

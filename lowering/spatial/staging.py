@@ -1,6 +1,6 @@
 """Brings operands into plain tiles, for the pass in `expand`.
 
-What it emits is a `Map`, `Reduce` or `Matmul` of tiles, a `Copy` between a tile and DRAM of one
+What it emits is a `Map`, `Reduce`, `Lookup` or `Matmul` of tiles, a `Copy` between a tile and DRAM of one
 type, or `CheckIndex`. No view has a run-time index or another type than its storage, and a `Map` reads what it
 overwrites only in the same place.
 """

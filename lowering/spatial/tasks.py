@@ -39,6 +39,21 @@ class CheckIndex(Op):
         return (self.values,)
 
 
+@dataclass(slots=True, eq=False)
+class Lookup(Op):
+    """`dst[p, ...] = table[p, indices[p, ...]]`, for a new tile `dst`. An index out of range gives any entry."""
+
+    dst: View
+    table: View
+    indices: View
+
+    def reads(self) -> Sequence[View]:
+        return (self.table, self.indices)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
 def is_in_dram(buffer: Buffer) -> bool:
     """L2Bs reach each other only through DRAM, so whatever cores share lives there too."""
     return buffer.space in HBM or buffer.core is None or buffer.data is not None

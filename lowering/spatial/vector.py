@@ -13,14 +13,18 @@ from typing import Any, cast
 
 from backends.spatial import instructions as isa
 from backends.spatial.chip import real_chip
-from lowering.spatial.graph import Node, Word
+from lowering.spatial.graph import ONES, Node, Word
 from lowering.spatial.lanes import UNIT_ROWS
 from lowering.spatial.local_memory import OutOfLocalMemoryError
-from lowering.spatial.moves import FORWARD_ONLY, LM_WORDS, REGISTER_WORDS, Mover, batches, in_memory
+from lowering.spatial.moves import FORWARD_ONLY, LM_WORDS, REGISTER_WORDS, Mover, batches, in_memory, passa
 
 _CHAIN = 6
 """Operations that forwarding ties to consecutive steps. Longer chains fit into fewer gaps."""
 _CONSTANT_SLOTS = range(REGISTER_WORDS, real_chip().size("r"), 2)
+_CORE_MASK = 1
+
+Cores = tuple[int, ...] | None
+"""The L2Bs that a write must be kept to, or None if it can do no harm in the others."""
 
 
 @dataclass(eq=False)
@@ -120,25 +124,44 @@ def _register(file: str, address: int, stride: int) -> isa.Local:
     return isa.local(cast(isa.LocalMemory, file), address, 2, stride)
 
 
-_FORWARDS = {"alu": isa.Register("aluf"), "l2bid": isa.Register("aluf"), "mau": isa.Register("mauf")}
+_FORWARDS = {"alu": isa.Register("aluf"), "mau": isa.Register("mauf")}
 
 
 class VectorUnit:
     def __init__(self, mover: Mover) -> None:
         self._mover = mover
+        self._flagged: Cores = None
         self._constants: dict[int, int] = {}
         """The address in both register files of each constant, the one used last at the end."""
 
-    def apply(self, formula: Formula, inputs: Sequence[Sequence[int]], targets: Sequence[int]) -> None:
+    def apply(
+        self, formula: Formula, inputs: Sequence[Sequence[int]], targets: Sequence[int], cores: Cores = None
+    ) -> None:
         """Each input has a long word for each of `targets`."""
+        if cores is not None and cores != self._flagged:
+            self._flag(cores)
         self._load(formula.constants)
         for batch in batches(*inputs, targets):
             chains, slots = formula.code(tuple(four[0] >= LM_WORDS for four in batch))
             if slots * UNIT_ROWS > REGISTER_WORDS:
                 raise OutOfLocalMemoryError
             first, operands = self._mover.registers.take(slots * UNIT_ROWS), [in_memory(four) for four in batch]
+            if cores is not None:
+                operands[-1] = replace(operands[-1], mask=isa.Mask(_CORE_MASK))
             for chain in chains:
                 self._mover.issue(*[self._expression(value, first, operands, chains[-1][-1]) for value in chain])
+
+    def _flag(self, cores: tuple[int, ...]) -> None:
+        """A logical operation flags a result of zero."""
+        others = ONES - sum(1 << core for core in cores)
+        self._load([others, 1])
+        bits, one = (_register("r", self._constants[word], 0) for word in (others, 1))
+        self._mover.issue(
+            passa(isa.Register("l2bid"), *FORWARD_ONLY),
+            isa.Alu("lsr", "i", (bits, _FORWARDS["alu"]), FORWARD_ONLY),
+            isa.Alu("and", "i", (_FORWARDS["alu"], one), (isa.Flags(_CORE_MASK),)),
+        )
+        self._flagged = cores
 
     def _load(self, constants: Sequence[int]) -> None:
         if len(constants) > len(_CONSTANT_SLOTS):
@@ -166,8 +189,6 @@ class VectorUnit:
         kept = tuple(_register(file, first + value.slot * UNIT_ROWS, 2) for file in sorted(value.files))
         destinations = (operands[-1],) if value is root else kept or FORWARD_ONLY
         node: Any = value.node
-        if node.unit == "l2bid":
-            return isa.Alu("passa", "i", (isa.Register("l2bid"),), destinations)
         if node.unit == "alu":
             return isa.Alu(node.operation, node.precision, tuple(sources), destinations, node.unsigned)
         signed = (

@@ -35,8 +35,10 @@ class Watch(NamedTuple):
     def finding(self, core: int, largest: int) -> Finding | None:
         if self.kind == "index":
             value = largest - (largest >> 31 << 32)
-            message = f"on core {core}, index {value} is out of range for {self.subject}: "
+            message = (
+                f"on core {core}, index {value} is out of range for {self.subject}: "
                 f"this view takes 0 to {self.limit - 1}"
+            )
             advice = "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip"
             return self._at("out-of-bounds", message, advice) if largest >= self.limit else None
         magnitude = SINGLE.value(largest >> 1)
