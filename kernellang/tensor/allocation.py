@@ -49,6 +49,10 @@ def _place(builder: Builder, buffer: Buffer, address: Any) -> None:
     builder.placed = builder.placed or PlacedTiles(builder)
     rules = builder.rules
     size = rules.sbuf_bytes if buffer.space is SBUF else rules.psum_bytes
+    alignment = rules.psum_bank_bytes if buffer.space is PSUM else buffer.dtype.itemsize
+    fits = 0 <= partition <= rules.partitions - buffer.shape[0] and 0 <= byte <= size - buffer.partition_bytes
+    if fits and not byte % alignment:
+        return
     for what, start, length, limit in (
         ("partitions", partition, buffer.shape[0], rules.partitions),
         ("bytes", byte, buffer.partition_bytes, size),
@@ -61,7 +65,6 @@ def _place(builder: Builder, buffer: Buffer, address: Any) -> None:
             _report(
                 builder, buffer, "out-of-bounds", message, "address=(partition, offset) counts bytes of a partition"
             )
-    alignment = rules.psum_bank_bytes if buffer.space is PSUM else buffer.dtype.itemsize
     if byte % alignment:
         unit = "a PSUM bank" if buffer.space is PSUM else f"an element of {buffer.dtype}"
         message = f"{buffer.label} is placed at byte {byte}, which is not the start of {unit}"

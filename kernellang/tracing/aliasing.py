@@ -96,7 +96,10 @@ class PlacedTiles:
         return tile
 
     def _read(self, tile: _Tile, region: Region, warn: bool) -> None:
-        self._note_read(tile, region)
+        if len(self._builder.scopes) > 1:
+            self._note_read(tile, region)
+        if tile.valid == region:
+            return
         missing = regions.subtract(region, tile.valid)
         if not missing:
             return
@@ -136,9 +139,11 @@ class PlacedTiles:
             tile.buffer.written = True
 
     def _write(self, tile: _Tile, region: Region) -> None:
-        tile.valid = regions.union(tile.valid, region)
+        all_its_own = tile.valid is tile.own or not tile.valid
         tile.own = regions.union(tile.own, region)
-        tile.lost = regions.subtract(tile.lost, region)
+        tile.valid = tile.own if all_its_own else regions.union(tile.valid, region)
+        if tile.lost:
+            tile.lost = regions.subtract(tile.lost, region)
         for body in self._open_bodies():
             body.written[tile] = regions.union(body.written.get(tile, EMPTY), region)
         for other in list(tile.neighbours):
