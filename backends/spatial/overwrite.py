@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -36,9 +36,10 @@ class _Change(NamedTuple):
     address: int
 
 
-def _pattern(group: int, address: int, length: int) -> LongWords:
-    """Differs from one address to the next, so that a stray copy of the pattern shows too."""
-    places = np.arange(address, address + length, dtype=np.uint64) + np.uint64((group + 1) << 40)
+def _pattern(memory: str, group: int, address: int, length: int) -> LongWords:
+    """Differs between any two places, so that a stray copy of the pattern shows too."""
+    owner = list(MEMORY_NAMES).index(memory) << 8 | group + 1
+    places = np.arange(address, address + length, dtype=np.uint64) + np.uint64(owner << 40)
     return places * np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -50,7 +51,7 @@ def _in_groups(regions: Sequence[Region], memory: str, groups: int) -> Iterator[
 
 
 def _patterned_copy(memory: PagedMemory, regions: Sequence[Region]) -> PagedMemory:
-    copy = PagedMemory(memory.name, memory.groups, memory.size, _pattern)
+    copy = PagedMemory(memory.name, memory.groups, memory.size, functools.partial(_pattern, memory.name.lower()))
     for group, region in _in_groups(regions, memory.name.lower(), memory.groups):
         copy.write(group, region.address, memory.read(group, region.address, region.length))
     return copy
@@ -78,13 +79,20 @@ class _Trial:
         self._emulator, self._regions = emulator, regions
         scratch = Emulator(emulator.chip)
         scratch.dram, scratch.pdm = _patterned_copy(emulator.dram, regions), _patterned_copy(emulator.pdm, regions)
+        on_chip = sorted({region.memory for region in regions} - {"dram", "pdm"})
+        if on_chip:
+            executable = replace(executable, live_l2bs=list(range(emulator.chip.l2bs)))
         self.run = scratch.start(executable, offsets)
         self._guards: dict[str, tuple[Array, Array]] = {}
-        for memory in sorted({region.memory for region in regions} - {"dram", "pdm"}):
+        for memory in on_chip:
             contents = _by_address(self.run, memory)
-            free = np.flatnonzero(~_covered([each for each in regions if each.memory == memory], 0, len(contents)))
-            pattern = _pattern(len(self._guards) + 4, 0, len(contents))[free, None]
-            expected = (pattern if memory == "l2bm" else pattern >> 32).astype(contents.dtype)
+            here = [each for each in regions if each.memory == memory]
+            free = np.flatnonzero(~_covered([each for each in here if each.writable], 0, len(contents)))
+            words = _pattern(memory, 0, 0, len(contents))[free, None]
+            expected = (words if memory == "l2bm" else words >> 32).astype(contents.dtype)
+            expected = expected + np.arange(contents.shape[1], dtype=contents.dtype)
+            # A read-only region starts as zero, like all that is allocated on the chip.
+            expected[_covered(here, 0, len(contents))[free]] = 0
             contents[free] = expected
             self._guards[memory] = free, expected
 
@@ -99,7 +107,7 @@ class _Trial:
                     if at == group and each.address < end and start < each.address + each.length
                 ]
                 original = getattr(self._emulator, name).read(group, start, len(page))
-                expected = np.where(_covered(near, start, len(page)), original, _pattern(group, start, len(page)))
+                expected = np.where(_covered(near, start, len(page)), original, _pattern(name, group, start, len(page)))
                 stray = (page != expected) & ~_covered([each for each in near if each.writable], start, len(page))
                 if stray.any():
                     yield _Change(name, group, start + int(stray.argmax()))

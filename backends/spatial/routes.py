@@ -101,5 +101,7 @@ def route_of(transfer: Transfer, chip: Chip) -> Route:
         raise Fault("illegal-operand", f"mv{transfer.mode} does not join these two; its forms are {known}", source)
     if transfer.mode == "r2" and source.group != destination.group:
         raise Fault("illegal-operand", "mvr2 stays within one group", destination)
+    if source.memory == destination.memory and source.group == destination.group:
+        raise Fault("illegal-operand", "a transfer from PDM to PDM goes to another group", destination)
     within = transfer.mode in ("p", "b2", "r2") and source.group == destination.group
     return Route(_span(transfer, source, chip), _span(transfer, destination, chip), not within)

@@ -71,6 +71,8 @@ class Timeline:
         self._changes: list[tuple[int, float]] = []
         self._state = self._supply.settled(self._idle)
         self._amp_cycles = 0.0
+        self._highest = 0.0
+        """The highest current since the last instruction began."""
         self._cycles: list[int] = []
         self._amps: list[float] = []
         self._volts: list[float] = []
@@ -92,6 +94,7 @@ class Timeline:
 
     def add(self, instruction: isa.Instruction) -> None:
         start, lowest, amps = self.cycle, self._state.volts, 0.0
+        self._highest = 0.0
         if isinstance(instruction, isa.Step):
             for unit in map(power.activity, instruction.expressions):
                 self._units[unit] += CYCLES
@@ -108,7 +111,7 @@ class Timeline:
             if isinstance(instruction, isa.Transfer):
                 self._start(instruction)
         self._cycles.append(self.cycle - start)
-        self._amps.append(self._background + amps)
+        self._amps.append(max(self._highest, self._background + amps))
         self._volts.append(lowest)
 
     def _run(self, step: isa.Step, end: int, amps: float) -> float:
@@ -122,6 +125,7 @@ class Timeline:
             while self._changes and self._changes[0][0] <= self.cycle:
                 self._background += heapq.heappop(self._changes)[1]
             load = self._background + amps
+            self._highest = max(self._highest, load)
             self._state, volts = self._supply.step(self._state, load)
             lowest = min(lowest, volts)
             self.cycle += CYCLES
@@ -155,7 +159,9 @@ class Timeline:
         end, position = self._last_end
         if end > self.cycle:
             self._cycles[position] += _next_step(end) - self.cycle
+            self._highest = 0.0
             self._volts[position] = min(self._volts[position], self._advance(_next_step(end), 0.0))
+            self._amps[position] = max(self._amps[position], self._highest)
         hertz = self.chip.clock_mhz * 1e6
         lowest = min(self._volts, default=self._state.volts)
         return Timing(

@@ -16,7 +16,8 @@ def under_mask(step: Step, directive: SetMask | None) -> Step:
         return step
     if any(operand.mask for expression in step.expressions for operand in destinations_of(expression)):
         return step
-    mask = Mask(directive.entry, directive.wide)
+    # A directive serves destinations of every width, so it needs no suffix of its own.
+    mask = Mask(directive.entry, directive.wide, "p")
     targets = set(directive.targets)
 
     def masked(operand: Operand) -> Operand:

@@ -93,7 +93,7 @@ def format_operand(operand: isa.Operand) -> str:
             prefix = WIDTH_PREFIXES.get(operand.width, "?") + operand.memory + "t" * operand.indirect
             body = prefix + _addresses(operand) + _optional("j", operand.skew)
         case isa.Register():
-            body = f"l{operand.name}" if operand.name in ("mb", "nb") else operand.name
+            body = operand.name
         case isa.Flags():
             body = f"omr{operand.entry}"
     return f"{'-' * operand.negate}${body}{operand.convert}{_mask(operand.mask)}"

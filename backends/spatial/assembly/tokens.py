@@ -126,13 +126,15 @@ def literal(token: Token) -> tuple[int, Any]:
 
 
 def _float_bits(token: Token, text: str, bits: int) -> int:
+    if "_" in text:
+        raise unexpected(token, "a floating-point number")
     try:
         value = float.fromhex(text) if "0x" in text else float(text)
     except (ValueError, OverflowError):
         raise unexpected(token, "a floating-point number") from None
     if math.isnan(value):
         raise Fault("illegal-operand", "the chip has no NaN", token)
-    # As in C's strtof, the text becomes a single first, and too large a number is infinity.
+    # The text becomes a double and then a single, also for a half, and too large a number is infinity.
     with np.errstate(over="ignore"):
         single = np.float32(value)
     return HALF.bits(float(single)) if bits == 16 else int(single.view(np.uint32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from backends.spatial.assembly.printer import format_expression, format_tag
 from backends.spatial.chip import CYCLES, Chip, real_chip
 from backends.spatial.faults import Fault, Site, finding_at
 from backends.spatial.routes import Span, route_of, table_entries
-from backends.spatial.rules.hazards import REACH, Footprint, footprint_of, least_distance
+from backends.spatial.rules.hazards import REACH, Footprint, footprint_of, least_distance, writes_collide
 from backends.spatial.rules.legality import verify_expression, verify_instruction
 from backends.spatial.rules.races import InFlight
 from backends.spatial.rules.sharing import Claim, broken_rule, claims_of
@@ -30,6 +31,14 @@ class _Issued(NamedTuple):
     step: int
     site: Site
     footprint: Footprint
+
+
+def _conflict(facts: Sequence[_Facts]) -> str | None:
+    if rule := broken_rule([claim for each in facts for claim in each.claims]):
+        return rule
+    if any(writes_collide(first.footprint, second.footprint) for first, second in itertools.combinations(facts, 2)):
+        return "a step writes an address of L1BM at most once"
+    return None
 
 
 class Checker:
@@ -56,7 +65,7 @@ class Checker:
 
     def conflict(self, expressions: Iterable[isa.Expression]) -> str | None:
         """The rule that forbids these expressions to share a step, or None if they may."""
-        return broken_rule([claim for each in expressions for claim in self._facts_of(each).claims])
+        return _conflict([self._facts_of(each) for each in expressions])
 
     def distance(self, earlier: isa.Expression, later: isa.Expression | isa.Transfer) -> int:
         """The fewest steps by which `later` may follow `earlier`: 1 is the very next step, and 4 always enough."""
@@ -116,7 +125,7 @@ class Checker:
 
     def _add_step(self, site: Site, step: isa.Step) -> None:
         facts = [self._facts_of(expression, site) for expression in step.expressions]
-        if rule := broken_rule([claim for each in facts for claim in each.claims]):
+        if rule := _conflict(facts):
             raise Fault("step-conflict", rule)
         for each in facts:
             if finding := self._too_soon(site, each.footprint):

@@ -150,12 +150,25 @@ def _distance(write: Access, read: Access, gap: Gap) -> int:
     return distance
 
 
+def writes_collide(first: Footprint, second: Footprint) -> bool:
+    """Whether two expressions of one step write the same long word of an L1BM."""
+    ours, theirs = ([access for access in each.writes if access.path.endswith(">l1bm")] for each in (first, second))
+    return any(
+        one.l1bs & other.l1bs
+        and overlap(one.starts[0] or 0, CYCLES * one.length, other.starts[0] or 0, CYCLES * other.length, one.size)
+        for one in ours
+        for other in theirs
+    )
+
+
 def least_distance(earlier: Footprint, later: Footprint, chip: Chip) -> tuple[int, str]:
     """How many steps after `earlier` the `later` one may come (1: the very next), and the rule that says so."""
     result = (2, TRANSFER_RULE) if spans_overlap(earlier.l2bm_write, later.l2bm_read, chip) else (1, "")
     for write in earlier.writes:
         for read in later.reads:
             gap = GAPS.get((write.path, read.path))
-            if gap and write.l1bs & read.l1bs and (distance := _distance(write, read, gap)) > result[0]:
+            # A gap in steps holds for every L1B, except after l2bmi, where it holds for those that were written.
+            meets = gap and (write.l1bs & read.l1bs or (gap.steps and write.path != "l1bm>l1bm"))
+            if gap and meets and (distance := _distance(write, read, gap)) > result[0]:
                 result = distance, gap.rule
     return result

@@ -120,6 +120,9 @@ def _outputs(producer: isa.Producer, chip: Chip) -> None:
         _mask(operand.mask, operand)
         if isinstance(operand, isa.Local):
             _local(operand, chip)
+            if operand.mask and not operand.mask.marker and operand.mask.wide != (operand.width == 4):
+                advice = "give both one width, as in $llr0v/ll1000, or end the mask in t or p to say that this is meant"
+                raise Fault("illegal-operand", f"only one of the destination and its mask is `ll`: {advice}", operand)
         elif isinstance(operand, isa.Flags):
             _within(operand.entry, isa.FIXED_MASKS, "writable mask entry", operand, lowest=1)
             _require(isinstance(producer, isa.Alu | isa.Immediate | isa.Mau), "only ALU and MAU give flags", operand)

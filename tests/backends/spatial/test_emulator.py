@@ -127,3 +127,19 @@ def test_the_detector_names_the_instruction_that_wrote_outside(emulator, stray, 
     assert (caught.value.code, caught.value.line) == ("overwrite", 5)
     assert words in str(caught.value)
     assert not emulator.dram.read(0, 64, 64).any()
+
+
+@pytest.mark.parametrize(
+    ("text", "region"),
+    [
+        ("mvp/n64 $p1024@0 $d1024@0", Region("a", 0, 64)),
+        ("msl $lm100 $lm100", Region("a", 0, 8, "m")),
+        ("l2bmi@0 $lb512 $lb512", Region("a", 0, 8, "l1bm")),
+        ('imm i"1" $lr0v', Region("a", 0, 8, "r", writable=False)),
+        ("ipassa $l2bid $nowrite\nilsl $aluf $aluf $t\nnop/2\nlpassa $lr0 $lmt0", Region("a", 0, 2, "m")),
+    ],
+)
+def test_the_detector_sees_copies_of_its_pattern_read_only_registers_and_every_l2b(text, region):
+    with pytest.raises(KernelError) as caught:
+        run_guarded(Emulator(), loaded(text), [region])
+    assert caught.value.code == "overwrite"

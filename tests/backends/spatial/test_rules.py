@@ -16,6 +16,7 @@ def part(text):
     ("step", "words"),
     [
         ("zero $lr0; linc $lm0 $ls0", "one alu"),
+        ("l2bmb $lc0 $lb0; l1bmd $lr0v $lb0", "address of L1BM at most once"),
         ("l2bmb $lc0 $lb0; l2bmi@0 $lb0 $lb64", "one l2bm"),
         ("l1bmd $lr0 $lb0; l1bmm $lb0 $ls0", "one l1bm"),
         ("l1bmm $lbi $lr0; l1bmm $lb0 $ls0", "one move from L1BM"),
@@ -75,7 +76,7 @@ def test_steps_that_fit(step):
         ("l2bmb $lc0 $lb0", "l1bmd $lb0 $t", 2),
         ("l2bmb $lc0 $lb0", "l1bmd $lb64 $t", 0),
         ("l2bmb $lc0 $lb0", "l2bm@1 $lb512 $lc512", 2),
-        ("l2bmb@0 $lc0 $lb0", "l2bm@1 $lb512 $lc512", 0),
+        ("l2bmb@0 $lc0 $lb0", "l2bm@1 $lb512 $lc512", 2),
         ("l2bmi@0 $lb0 $lb64", "l1bmm4 $lb64 $t", 2),
         ("l2bmi@0 $lb0 $lb64", "l2bm@1 $lb512 $lc0", 3),
         ("l2bmi@0 $lb0 $lb64", "l2bmi@0 $lb512 $lb128", 0),

@@ -127,3 +127,8 @@ def test_a_bad_machine_file_names_the_cause(tmp_path, text, words):
     with pytest.raises(KernelError, match=words) as caught:
         load_chip(tmp_path / "chip.toml")
     assert caught.value.code == "bad-machine"
+
+
+@pytest.mark.parametrize("ending", ["", "\nnop\nnop; wait i01"])
+def test_the_peak_current_counts_transfers_that_flow_while_no_step_runs(ending):
+    assert timing(f"mvp/n16384i01 $d0 $lc0@.0{ending}").peak_amps == pytest.approx(60 + 64 * 0.5)
