@@ -18,12 +18,16 @@ class _Side:
 
     def __init__(self, use: Use, numbering: Numbering) -> None:
         self.plain = [access for access in use.accesses if access.view.index is None]
-        self.scatters = any(access.writes and access.view.index is not None for access in use.accesses)
+        self.scattered: set[Hashable] = set()
         self.by_place: dict[Hashable, list[Access]] = {}
         for access in use.accesses:
             index = access.view.index
-            if index is not None and not index.skip:
-                place = (geometry(access.view), numbering.indices[access.position])
+            if index is None:
+                continue
+            place = (geometry(access.view), numbering.indices[access.position])
+            if access.writes:
+                self.scattered.add(place)
+            if not index.skip:
                 self.by_place.setdefault(place, []).append(access)
 
 
@@ -56,15 +60,16 @@ def at_every_index(conflict: Conflict, numbering: Numbering, own_writes: list[Re
         read, written = (patch.from_row(0) for patch in reach_of(theirs.plain))
         against_gather = regions.subtract(written, own)
         against_scatter = regions.union(read, written)
-        if theirs.scatters:  # it may go on to store the very same
-            against_scatter = regions.subtract(against_scatter, their_own)
+        against_twin = regions.subtract(against_scatter, their_own)  # the other core goes on to store the very same
         tried = set()
-        for access in (access for accesses in ours.by_place.values() for access in accesses):
-            if (key := (geometry(access.view), access.writes)) in tried:
+        for place, access in ((place, access) for place, accesses in ours.by_place.items() for access in accesses):
+            has_twin = place in theirs.scattered
+            if (key := (geometry(access.view), access.writes, has_twin)) in tried:
                 continue
             tried.add(key)
+            against = against_gather if not access.writes else against_twin if has_twin else against_scatter
             for line in _lines(access.view):
-                if not regions.subtract(line, against_scatter if access.writes else against_gather):
+                if not regions.subtract(line, against):
                     other = next(each for each in touching(theirs.plain, line) if each.writes or access.writes)
                     yield (other, access) if other.writes else (access, other)
                     break

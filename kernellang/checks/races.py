@@ -161,4 +161,14 @@ def _finding(timeline: Timeline, write: Access, other: Access) -> Finding:
         notes = []
     # A decoder loads a whole cache while one slot is updated, and masks that slot by values that only a run knows.
     may_be_masked = indexed == [True, False] and not other.writes
-    return second.site.finding("race", message, advice, *notes, severity="warning" if may_be_masked else "error")
+    # If the core with the plain write scatters as well, its indices and values may turn out to be the same.
+    may_be_repeated = (
+        other.writes and sum(indexed) == 1 and _scatters(timeline, (writer, second)[indexed[0]].core, buffer)
+    )
+    doubtful = may_be_masked or may_be_repeated
+    return second.site.finding("race", message, advice, *notes, severity="warning" if doubtful else "error")
+
+
+def _scatters(timeline: Timeline, core: int, buffer: Buffer) -> bool:
+    written = (view for op in timeline.ops if op.instruction.core == core for view in op.writes())
+    return any(view.storage is buffer and view.index is not None for view in written)

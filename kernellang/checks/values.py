@@ -176,3 +176,20 @@ def left_domain(op: Op, argument: Array, padding: Array) -> Finding | None:
     covered = f"{'magnitudes of ' if function == 'reciprocal' else ''}{low:.4g} to {high:.4g}"
     what = f"gives nl.{function} {argument[_first(outside)]:g}, and the hardware's fit covers {covered}"
     return _finding(op, "out-of-domain", what, outside, "reduce or clamp the argument to that range first")
+
+
+def is_scatter_add(op: Op) -> bool:
+    return type(op) is Copy and op.dst.index is not None and op.instruction.name == "nisa.dma_compute"
+
+
+def repeated_index(op: Copy, indices: Array) -> Finding | None:
+    assert op.dst.index is not None
+    rows, counts = np.unique(indices[(indices >= 0) & (indices < op.dst.index.limit)], return_counts=True)
+    if not (counts > 1).any():
+        return None
+    message = (
+        f"{op.instruction.name}: index {rows[counts > 1][0]} of {op.dst.storage.label} occurs more than once "
+        "in one scatter-add, so all but one of its updates are lost"
+    )
+    advice = "merge the repeats first; give padding an index that is out of range, with oob_mode=nisa.oob_mode.skip"
+    return op.instruction.site.finding("illegal-operand", message, advice, severity="warning")

@@ -2,7 +2,7 @@
 
     y = exp(x)    ->    print x; y = exp(x); print y
 
-so they work on every target, and report when the run is over. Unless one is asked for, the program is left as it is.
+so they work on every target, and report when the run is over. Unless one is asked for, only scatter-adds are watched.
 """
 
 from __future__ import annotations
@@ -21,11 +21,12 @@ from kernellang.checks.footprints import Array
 from kernellang.checks.races import find_races, indexed_in
 from kernellang.checks.settle import indices_of, resolved, scratch_for
 from kernellang.checks.timeline import Timeline
+from kernellang.checks.unwritten import find_unwritten
 from kernellang.codes import WATCHED
 from kernellang.errors import Finding
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Index, View
-from kernellang.ir.ops import Copy, Loop, Map, Op, Print
+from kernellang.ir.ops import Copy, Loop, Map, Op, Print, walk
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import kind_of
 from kernellang.runtime.machine import Executable, Machine
@@ -38,13 +39,16 @@ def compile_watched(machine: Machine, program: Program, options: Options) -> Exe
     if len(program.cores) > 1 and options.level("race") in ("error", "warn"):
         timeline = Timeline(program.schedule, len(program.cores))
         indexed = indexed_in(timeline, list(timeline.conflicts()))
-    if not codes and not indexed:
+        codes += ["race"] * bool(indexed)
+    if "nan" in codes:  # a NaN can also come from a row that no scatter happened to write
+        indexed |= {op for op in walk(program.schedule) if type(op) is Copy and (op.src.index or op.dst.index)}
+    if not codes and not any(map(values.is_scatter_add, walk(program.schedule))):
         return machine.compile(program, options)
     return _Watched(machine, program, options, codes, indexed)
 
 
 class _Watched:
-    """`indexed` are the gathers and scatters that may race, depending on their indices."""
+    """`indexed` are the gathers and scatters whose real indices the checks of the whole trace are given afterwards."""
 
     def __init__(
         self, machine: Machine, program: Program, options: Options, codes: list[str], indexed: set[Op]
@@ -53,22 +57,23 @@ class _Watched:
         self._options = options
         self._codes = codes
         self._indexed = indexed
-        self._garbage = Flow(program, program.schedule).results if codes else {}
+        self._garbage = Flow(program, program.schedule).results if set(codes) & set(WATCHED) else {}
         self._lock = threading.Lock()
         self._inputs: Sequence[Array] = ()
         self._found: dict[Hashable, Finding] = {}
         self._events: list[Sequence[Array]] = []
-        self._known_races = {_lines(each) for _, each in find_races(program)} if indexed else set()
+        self._known = set(map(_lines, self._faults(None))) if indexed else set()
         watched = dataclasses.replace(program, schedule=self._instrumented(program.schedule))
         self._watched = functools.cache(lambda: machine.compile(watched, options))
         self._unwatched = functools.cache(lambda: machine.compile(program, options))
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if any(kind_of(array) == "tracer" for array in inputs):
-            listed = ", ".join([*self._codes, *(["race"] if self._indexed else [])])
-            message = f"under JAX tracers the kernel runs later, so its values are not watched for: {listed}"
-            advice = "call it once on arrays, outside jax.jit, grad and vmap"
-            self._options.report(self._program.site.finding("unsupported", message, advice, severity="warning"))
+            if self._codes:
+                listed = ", ".join(self._codes)
+                message = f"under JAX tracers the kernel runs later, so its values are not watched for: {listed}"
+                advice = "call it once on arrays, outside jax.jit, grad and vmap"
+                self._options.report(self._program.site.finding("unsupported", message, advice, severity="warning"))
             return self._unwatched()(inputs)
         with self._lock:
             self._found, self._events = {}, []
@@ -80,11 +85,19 @@ class _Watched:
                 for finding in self._found.values():
                     self._options.report(finding)
             if self._indexed:
-                executed = self._executed(self._program.schedule, self._events[::-1])
-                for _, finding in find_races(self._program, executed):
-                    if _lines(finding) not in self._known_races:
+                for finding in self._faults(self._executed(self._program.schedule, self._events[::-1])):
+                    if _lines(finding) not in self._known:
                         self._options.report(finding)
         return outputs
+
+    def _faults(self, executed: list[Op] | None) -> list[Finding]:
+        program = self._program
+        findings = [finding for _, finding in find_races(program, executed)] if "race" in self._codes else []
+        if "nan" in self._codes:
+            findings += find_unwritten(
+                program if executed is None else dataclasses.replace(program, schedule=executed), ()
+            )
+        return findings
 
     def _instrumented(self, body: list[Op]) -> list[Op]:
         result: list[Op] = []
@@ -95,6 +108,8 @@ class _Watched:
                 continue
             if type(op) is Copy and op in self._indexed:
                 result.append(Print(op.instruction, (indices_of(op),), self._note))
+            if type(op) is Copy and values.is_scatter_add(op):
+                result.append(Print(op.instruction, (indices_of(op),), functools.partial(self._test_repeats, op)))
             if "out-of-domain" in self._codes and type(op) is Map and values.has_domain(op):
                 assert isinstance(op.expr, tuple)
                 argument = scratch_for(op, op.dst.shape, float32)
@@ -144,6 +159,9 @@ class _Watched:
         line = ("out-of-domain", id(op.instruction.site.code), op.instruction.site.offset)
         if line not in self._found:
             self._record(line, values.left_domain(op, argument[0], self._padding(op)))
+
+    def _test_repeats(self, op: Copy, indices: Sequence[Array]) -> None:
+        self._record(("repeat", op.instruction.site), values.repeated_index(op, indices[0]))
 
     def _record(self, key: Hashable, finding: Finding | None) -> None:
         if finding is not None:

@@ -65,7 +65,7 @@ def _activate(
     same_size(builder, "dst", target, "data", source)
     expr: Expr = 0
     operands: list[View | float] = [source]
-    if isinstance(scale, NkiTensor) or (scale is not None and scale != 1):
+    if scale is not None and not (isinstance(scale, int | float) and scale == 1):
         expr = ("multiply", expr, len(operands))
         operands.append(scalar_or_column(builder, "scale", scale, source))
     if bias is not None:

@@ -60,6 +60,7 @@ def dma_copy(
         transfer(builder, target, source)
     else:
         operator(builder, "dst_rmw_op", dst_rmw_op, ("add",))
+        builder.instruction.name = "nisa.dma_compute"  # which is what it has become
         _accumulate(builder, target, [target, source], unique_indices)
     return ISSUED
 
@@ -172,7 +173,7 @@ def dma_compute(
         builder.fail("illegal-operand", "srcs must be a list of tensors", "write srcs=[a, b]")
     if len(srcs) > 16:
         illegal(builder, f"there are {len(srcs)} sources", "add at most 16 at a time")
-    if scales is not None and list(scales) != [1] * len(srcs):
+    if scales is not None and not (isinstance(scales, list | tuple) and list(scales) == [1] * len(srcs)):
         builder.fail("unsupported", f"scales is {scales}", "give 1.0 for each source, and scale with tensor_scalar")
     target = _with_mode(builder, oob_mode, write(builder, "dst", dst, DMA_REACH))
     sources = [_with_mode(builder, oob_mode, read(builder, f"srcs[{i}]", src, DMA_REACH)) for i, src in enumerate(srcs)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernellang.ir import dtypes
 from kernellang.ir.memory import SBUF, View
-from kernellang.ir.scalars import FUNCTIONS, Expr, intern
+from kernellang.ir.scalars import FUNCTIONS, Expr, const, intern
 from kernellang.isa import constants
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
@@ -28,6 +28,7 @@ from kernellang.isa.operands import (
 from kernellang.isa.operators import (
     ARITHMETIC,
     BITWISE,
+    COMPARISONS,
     UNARY,
     WORDS,
     bit_operand,
@@ -124,13 +125,28 @@ def combine(builder: Builder, dst: View, function: str, left: View, right: View,
     same_size(builder, "dst", dst, "data1", left)
     not_both_in_psum(builder, "data1", left, "data2", right)
     compute = dtypes.float32
+    expr: Expr = (function, 0, 1)
     if function in BITWISE:
         need_integers(builder, function, dst=dst, data1=left, data2=right)
         compute = dtypes.uint32
     elif dst.dtype.kind == "int" and may_be_exact and _has_integer_form(function, dst, left, right):
         builder.instruction.engine = "gpsimd"
-        compute = left.dtype if left.dtype is right.dtype else dtypes.int32
-    builder.map(dst, intern((function, 0, 1)), left, right, compute=compute)
+        compute = left.dtype
+        if left.dtype is not right.dtype:
+            compute, expr = dtypes.int32, _across_signs(function, int(right.dtype is dtypes.uint32))
+    builder.map(dst, intern(expr), left, right, compute=compute)
+
+
+def _across_signs(function: str, unsigned: int) -> Expr:
+    """In int32, a uint32 from 2**31 on looks negative, yet it is above every int32. `unsigned` is its position."""
+    plain = (function, 0, 1)
+    if function in ("maximum", "minimum"):
+        when_large: Expr = unsigned if function == "maximum" else 1 - unsigned
+    elif function in COMPARISONS:
+        when_large = (function, const(1 - unsigned), const(unsigned))
+    else:
+        return plain
+    return ("where", ("less", unsigned, const(0)), when_large, plain)
 
 
 def _has_integer_form(function: str, *views: View) -> bool:

@@ -142,10 +142,7 @@ def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: Vi
         in_later_loop = builder.scope.depth > tile.scope.depth
         accumulate = fresh is not None or in_later_loop
         if accumulate and fresh != {}:
-            # Elements that start a sum here are cleared first; in a device loop, ahead of its first pass.
-            with builder.hoisted(tile.scope.depth):
-                for block in regions.blocks(regions.footprint(dst, 1) if fresh is None else fresh):
-                    builder.map(regions.block_view(dst.storage, dst.dtype, block), 0, 0.0)
+            _start_sums(builder, dst, regions.footprint(dst, 1) if fresh is None else fresh, tile.scope.depth)
     elif accumulate and fresh != {} and dst.storage.written and builder.rules.generation < 4:
         builder.report(
             "unsafe-accumulate",
@@ -160,6 +157,21 @@ def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: Vi
     left, right = builder.source(left, left.shape), builder.source(right, right.shape)
     builder.emit(ops.Matmul(builder.instruction, out, left, right, bool(accumulate)), out)
     builder.deliver(dst, out)
+
+
+def _start_sums(builder: Builder, dst: View, fresh: regions.Region, depth: int) -> None:
+    """Clears the elements that start a sum here. In a device loop inside the tile's scope, on the first pass only."""
+    views = [regions.block_view(dst.storage, dst.dtype, block) for block in regions.blocks(fresh)]
+    if builder.scope.depth == depth or not dst.storage.written:
+        with builder.hoisted(depth):
+            for view in views:
+                builder.map(view, 0, 0.0)
+        return
+    with builder.hoisted(depth):
+        first = builder.computed((1, 1), 0, 1.0)
+    for view in views:
+        builder.map(view, ("where", 0, const(0), 1), broadcast(first, view.shape), view)
+    builder.map(first, 0, 0.0)
 
 
 def _note_summed(builder: Builder, dst: View) -> regions.Region | None:

@@ -163,7 +163,9 @@ def tensor_tensor_scan(
     if not isinstance(start, View):
         start = builder.computed(column.shape, 0, start)
     out = builder.destination(target, first.shape)
-    builder.emit(ops.Scan(builder.instruction, out, first, second, start, inner, outer, reverse0, reverse1), out)
+    builder.emit(
+        ops.Scan(builder.instruction, out, first, second, start, inner, outer, bool(reverse0), bool(reverse1)), out
+    )
     builder.deliver(target, out)
     return ISSUED
 

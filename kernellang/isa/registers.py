@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
-import numbers
 import sys
 from types import CodeType
 from typing import Any
@@ -33,13 +32,6 @@ class VirtualRegister(RunTimeValue):
 
     def describe(self) -> str:
         return "a register"
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, numbers.Number):
-            self.refuse_python("compare")
-        return self is other
-
-    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         value = value_now(self.cell)

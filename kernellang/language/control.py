@@ -40,9 +40,10 @@ def _on_only_axis(name: str, axes: Any) -> Builder:
 
 def ds(start: Any, size: int) -> Any:
     """The slice `start : start + size`. `start` may be a register or a tile of one element."""
+    size = as_int(size, "size")
     if type(start) is not int:
         if isinstance(start, RunTimeValue):
-            return DynamicSlice(start, as_int(size, "size"))
+            return DynamicSlice(start, size)
         start = as_int(start, "start")
     if start < 0 or size < 0:
         fail("out-of-bounds", f"nl.ds({start}, {size}) reaches below 0", "its start and size cannot be negative")
@@ -105,14 +106,21 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Virtu
     return _counted("nl.dynamic_range", start, stop, step)
 
 
+def _need_function(body: Any) -> None:
+    if not callable(body):
+        fail("illegal-operand", f"body_fun must be a function, not {body!r}", "pass it without calling it")
+
+
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[VirtualRegister], object], step: int = 1) -> None:
     """Runs `body_fun(i)` on the device for `i` in `range(lower, upper, step)`. `i` is a register."""
+    _need_function(body_fun)
     for index in _counted("nl.fori_loop", lower, upper, step):
         body_fun(index)
 
 
 def while_loop(init: Any, body_fun: Callable[[VirtualRegister], VirtualRegister]) -> None:
     """`r = init`, then `while r != 0: r = body_fun(r)`, on the device."""
+    _need_function(body_fun)
     builder = begin("nl.while_loop", "sync")
     condition = builder.computed((1, 1), 0, integer_operand(builder, "init", init), compute=int32)
     result: Any = None

@@ -90,6 +90,12 @@ def shared_constant(constant: Any) -> NkiTensor:
     if kind_of(constant) not in ("numpy", "jax", "torch") or not constant.shape:
         advice = "pass an array with at least one dimension, or a .npy path; a JAX tracer has to be an argument"
         fail("bad-argument", f"a {type(constant).__name__} cannot be a shared constant", advice)
+    if getattr(constant, "requires_grad", False):
+        fail(
+            "bad-argument",
+            "the constant requires grad, and would lose its gradient",
+            "pass it as an argument, or detach it",
+        )
     dtype = as_dtype(constant.dtype)
     buffer = Buffer(tuple(constant.shape), dtype, SHARED_HBM, builder.site(), None)
     buffer.data = to_carrier(constant, dtype).copy()

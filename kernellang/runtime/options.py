@@ -22,6 +22,7 @@ class Options(NamedTuple):
     checks: tuple[tuple[str, str], ...] = ()
     max_instructions: int = 3_000_000
     max_trips: int = 100_000
+    zero_tiles: bool = False
 
     def level(self, code: str) -> str | None:
         """What the user chose for a code; None leaves each finding its own severity."""
@@ -61,6 +62,7 @@ def options(
     checks: Mapping[str, str] | None = None,
     max_instructions: int | None = None,
     max_trips: int | None = None,
+    zero_tiles: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Changes the options inside a `with` block, for this thread and task. What is left out stays as it was.
 
@@ -69,6 +71,7 @@ def options(
     checks: "error", "warn" or "off" by code. A fault after which the kernel cannot go on stays an error.
     max_instructions: the size of the largest trace, over all cores.
     max_trips: the most passes of a device loop whose length is known only at run time.
+    zero_tiles: new tiles start as zeros, for a kernel that relies on never-written data holding no NaN.
     """
     levels = {} if nan is None else {"nan": "error" if nan else "off", "precision-loss": "warn" if nan else "off"}
     if not isinstance(checks, Mapping | None):
@@ -94,6 +97,7 @@ def options(
                 checks=tuple(sorted({**dict(outer.checks), **levels}.items())),
                 max_instructions=max_instructions or outer.max_instructions,
                 max_trips=max_trips or outer.max_trips,
+                zero_tiles=outer.zero_tiles if zero_tiles is None else bool(zero_tiles),
             )
         )
         try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernellang.ir.dtypes import MICROSCALING, DType
+from kernellang.ir.dtypes import MICROSCALING, DType, float32, uint32
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Buffer
+from kernellang.ir.ops import Instruction, Map
 from kernellang.tensor.arguments import as_dtype, as_ints, as_space
 from kernellang.tracing.aliasing import PlacedTiles
 from kernellang.tracing.builder import Builder, fail
@@ -31,6 +32,9 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
             _report(builder, buffer, "unsupported", message, 'launch inside kl.target("trn3"), or use nl.float8_e4m3')
         if address is not None:
             _place(builder, buffer, address)
+        if builder.launch.options.zero_tiles:  # not through `emit`: this is no write, and must not hide an alias's data
+            start = Instruction("nl.ndarray", "vector", buffer.site, builder.core)
+            builder.scope.ops.append(Map(start, buffer.whole(), 0, (0,), float32 if dtype.kind == "float" else uint32))
         return buffer
     as_space(space)
     if address is not None:

@@ -145,6 +145,13 @@ def plan_rearrange(
     shape: Shape, source: Sequence[Any], result: Sequence[Any], fixed: Mapping[str, int]
 ) -> tuple[Shape, Shape, Shape]:
     """An einops pattern as a shape to split into, a permutation, and a shape to merge into."""
+    items = [item for side in (source, result) for item in (side if isinstance(side, tuple | list) else [None])]
+    if not all(isinstance(item, str | tuple | list) for item in items):
+        fail(
+            "illegal-operand",
+            f"cannot rearrange from {source!r} to {result!r}",
+            'write tuples, as in ("p", ("h", "w"))',
+        )
     groups, wanted = ([(item,) if isinstance(item, str) else tuple(item) for item in side] for side in (source, result))
     names, order = ([name for group in side for name in group] for side in (groups, wanted))
     if len(groups) != len(shape) or sorted(names) != sorted(order) or len(set(names)) != len(names):

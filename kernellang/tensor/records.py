@@ -14,7 +14,7 @@ from kernellang.tensor.tensor import NkiTensor
 class _Record(abc.ABCMeta):
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
-            if type(value) is NkiTensor:
+            if type(value) is NkiTensor and value.size > 1:
                 value.optional = True
         required = _required_fields(cls)
         if required is None:

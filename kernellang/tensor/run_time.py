@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import dis
+import numbers
+import sys
+from types import FrameType
 from typing import Any, NoReturn
 
+from kernellang.callsite import is_ours
 from kernellang.runtime.arrays import Array
 from kernellang.tracing.builder import active, fail
 
@@ -29,11 +34,26 @@ class RunTimeValue:
         message = f"Python cannot {action} {self.describe()}: its contents exist only when the kernel runs"
         fail("traced-value", message, advice or f"{_SELECT}; kl.options(eager=True) lets you print it")
 
+    def __eq__(self, other: object) -> bool:
+        """`x == None` and `x in tiles` ask which object it is. `x == 0` and `x == y` would ask for its contents."""
+        if isinstance(other, numbers.Number) or (
+            isinstance(other, RunTimeValue) and _is_users_operator(sys._getframe(1))
+        ):
+            self.refuse_python("compare", _SELECT)
+        return self is other
+
+    __hash__ = object.__hash__
     __bool__ = _refusing("test", _SELECT)
     __lt__ = __le__ = __gt__ = __ge__ = _refusing("compare", _SELECT)
     __int__ = __index__ = __float__ = _refusing("make a number of", "loop with nl.fori_loop, and index with .select()")
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _refusing("calculate with", _INSTRUCTIONS)
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __pow__ = __matmul__ = __neg__ = __add__
+
+
+def _is_users_operator(frame: FrameType) -> bool:
+    code = frame.f_code
+    generated = code.co_filename == "<string>" and code.co_name == "__eq__"  # by @dataclass, to compare its fields
+    return dis.opname[code.co_code[frame.f_lasti]] == "COMPARE_OP" and not is_ours(code.co_filename) and not generated
 
 
 def value_now(tensor: Any) -> Array | None:

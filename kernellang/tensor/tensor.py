@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -350,17 +349,10 @@ class NkiTensor(View, RunTimeValue):
 
     def __bool__(self) -> bool:
         """NKI takes `if tensor:` to ask whether it is there. That is allowed where None could have been: for a whole
-        argument of several elements, and for a record's field. Elsewhere its contents are meant, and it is an error."""
+        argument or a record's field, of several elements. Elsewhere its contents are meant, and it is an error."""
         if not getattr(self, "optional", False):
             return super().__bool__()  # type: ignore[no-any-return]
         return True
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, numbers.Number):
-            self.refuse_python("compare")
-        return self is other
-
-    __hash__ = object.__hash__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         value = value_now(self)

@@ -18,6 +18,8 @@ from kernellang.ir.regions import EMPTY, Region
 from kernellang.ir.source import Site
 from kernellang.tracing.builder import Builder
 
+_READERS_KEPT = 8
+
 
 @dataclass(slots=True, eq=False)
 class _Tile:
@@ -92,6 +94,11 @@ class PlacedTiles:
             for other in [other for other in self._live if other.left < right and left < other.right]:
                 if other.buffer.space is buffer.space and other.top < bottom and top < other.bottom:
                     tile.neighbours[other] = other.neighbours[tile] = None
+            # A tile that only holds copies can fetch them again. Kept, each such reader would slow down all the later.
+            readers = [other for other in tile.neighbours if not other.own]
+            for other in readers[:-_READERS_KEPT]:
+                other.valid = EMPTY
+                self._retire(other)
             self._live[tile] = None
         return tile
 
@@ -120,6 +127,8 @@ class PlacedTiles:
                 self._copy(tile, neighbour, part)
                 tile.valid = regions.union(tile.valid, part)
                 missing = regions.subtract(missing, part)
+                if not missing:
+                    return
 
     def _note_read(self, tile: _Tile, region: Region) -> None:
         for body in self._open_bodies():

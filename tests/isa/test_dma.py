@@ -140,3 +140,38 @@ def test_any_bits_survive_a_trip_through_float_tiles(name):
 
     words = np.arange(65536, dtype=np.uint16).reshape(128, 512)
     assert_array_equal(carry(words), words)
+
+
+def test_a_scatter_add_that_repeats_an_index_warns():
+    @kl.jit
+    def update(table, indices):
+        chosen = rows_of(table, indices)
+        nisa.dma_compute(chosen, [chosen, nl.ones((4, 6), nl.float32)], nl.add, oob_mode=SKIP)
+
+    update(TABLE.copy(), np.int32([[3], [-1], [-1], [1]]))
+    with pytest.warns(kl.KernelWarning, match="index 3 of table occurs more than once"):
+        update(TABLE.copy(), np.int32([[3], [0], [3], [1]]))
+
+
+def test_with_nan_on_the_rows_that_no_scatter_wrote_are_found():
+    @kl.jit
+    def spread(indices):
+        out = nl.ndarray((3, 6), nl.float32, buffer=nl.shared_hbm)
+        nisa.dma_copy(rows_of(out, indices), nl.ones((3, 6), nl.float32))
+        return out
+
+    with kl.options(nan=True):
+        assert spread(np.int32([[2], [0], [1]])).all()
+        with refused("unwritten-output", "1:2", at="out = nl.ndarray"):
+            spread(np.int32([[2], [0], [0]]))
+
+
+def test_cores_that_zero_all_of_a_tensor_and_scatter_to_different_rows_race():
+    @kl.jit
+    def spread(indices):
+        out = nl.ndarray((10, 6), nl.float32, buffer=nl.shared_hbm)
+        nl.store(out, nl.zeros((10, 6), nl.float32))
+        nisa.dma_copy(rows_of(out, indices[nl.program_id(0)]), nl.ones((2, 6), nl.float32))
+        return out
+
+    assert [finding.code for finding in kl.check(spread[2], np.zeros((2, 2, 1), np.int32))] == ["race"]

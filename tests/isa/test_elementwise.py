@@ -199,3 +199,16 @@ def test_exponential_subtracts_a_maximum_and_sums_onto_a_loaded_value():
     out, total = on_tiles(body, X, COLUMN)
     assert_allclose(out, np.exp(X - COLUMN), rtol=1e-6)
     assert_allclose(total, 5 + out.sum(1, keepdims=True), rtol=1e-6)
+
+
+def test_signed_and_unsigned_words_compare_by_their_values():
+    unsigned, signed = np.uint32([[3_000_000_000, 2**32 - 1, 5, 0]]), np.int32([[1, -1, 5, -7]])
+    names = ("minimum", "equal", "greater", "less_equal")
+
+    def body(a, b):
+        pairs = [(name, *order) for name in names for order in ((a, b), (b, a))]
+        return tuple(into(a.shape, nl.int32, nisa.tensor_tensor, x, y, getattr(nl, name)) for name, x, y in pairs)
+
+    wide = unsigned.astype(np.int64), signed.astype(np.int64)
+    expected = [getattr(np, name)(*order) for name in names for order in (wide, wide[::-1])]
+    assert_array_equal(on_tiles(body, unsigned, signed), expected)

@@ -146,3 +146,24 @@ def test_an_mx_matmul_contracts_partitions_and_lanes_with_their_scales(every_tar
         for data, scale in zip(values, scales, strict=True)
     )
     assert_allclose(result, np.einsum("kml,knl->mn", left, right), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(("trips", "expected"), [(0, 7), (1, PRODUCT), (3, 3 * PRODUCT)])
+def test_in_a_device_loop_only_the_first_pass_overwrites_what_the_tile_held(every_target, trips, expected):
+    def body(a, b):
+        total = nl.full(PRODUCT.shape, 7.0, nl.float32, buffer=nl.psum)
+        nl.fori_loop(0, trips, lambda i: nisa.nc_matmul(total, a, b))
+        return total
+
+    assert_array_equal(on_tiles(body, A, B), expected)
+
+
+def test_in_a_device_loop_two_halves_of_a_new_tile_each_start_their_own_sum(every_target):
+    def body(a, b):
+        total = psum()
+        for _ in nl.dynamic_range(2):
+            nisa.nc_matmul(total[:, :6], a, b[:, :6])
+            nisa.nc_matmul(total[:, 6:], a, b[:, 6:])
+        return total
+
+    assert_array_equal(on_tiles(body, A, B), 2 * PRODUCT)

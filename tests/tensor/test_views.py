@@ -105,6 +105,10 @@ MISTAKES = [
     ("traced-value", "cannot test", lambda t: 1 if t else 0),
     ("traced-value", "cannot compare", lambda t: 1 if t[0, 0, 0] > 0 else 0),
     ("traced-value", "cannot compare", lambda t: 1 if t[0, 0, 0] == 0 else 0),
+    ("traced-value", "cannot compare", lambda t: 1 if t[0, 0, 0] != t[0, 0, 1] else 0),
+    ("traced-value", "cannot test", lambda t: 1 if nl.NKIObject(one=t[0, 0, 0]).one else 0),
+    ("illegal-operand", "write tuples", lambda t: t.rearrange("p a b", "p b a")),
+    ("illegal-operand", "size must be an integer", lambda t: t[nl.ds(0, None)]),
     ("traced-value", "use nl.add", lambda t: t + t),
     ("traced-value", "make an array of", lambda t: np.exp(t)),
     ("traced-value", "make a number of", lambda t: float(t)),
@@ -115,3 +119,7 @@ MISTAKES = [
 def test_a_mistake_with_a_view_is_refused_at_its_line(code, words, mistake):
     with refused(code, words, at=words):
         kl.trace(lambda x: mistake(nl.load(x)), X)
+
+
+def test_a_tensor_can_be_looked_for_in_a_list_and_compared_with_none():
+    assert kl.jit(lambda x: (x in [x[0], x], x[0] in [x], x == None))(X) == (True, False, False)  # noqa: E711

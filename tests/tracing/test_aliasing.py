@@ -99,3 +99,26 @@ def test_placed_tiles_behave_as_views_of_one_byte_array(tiles, steps):
     with kl.options(checks={"overwritten-tile": "off"}):
         for result, wanted in zip(kl.jit(kernel)(start), expected, strict=True):
             assert_array_equal(result, wanted)
+
+
+def test_many_readers_of_one_address_all_see_the_latest_write():
+    def body(x):
+        writer, readers = placed(x.shape, nl.float32), [placed(x.shape, nl.float32) for _ in range(20)]
+        total = nl.zeros(x.shape, nl.float32)
+        for factor in (1.0, 2.0):
+            nisa.tensor_scalar(writer, x, nl.multiply, factor)
+            for reader in readers * 2:
+                nisa.tensor_tensor(total, total, reader, nl.add)
+        return total
+
+    assert_array_equal(on_tiles(body, np.round(X)), np.round(X) * 120)
+
+
+def test_tiles_can_start_as_zeros_without_hiding_what_an_alias_wrote(every_target):
+    def body(x):
+        nisa.tensor_copy(placed((8, 12), nl.float32), x)
+        return placed((8, 14), nl.float32), nl.ndarray((2, 2), nl.int8)
+
+    with kl.options(zero_tiles=True):
+        wider, fresh = on_tiles(body, X)
+    assert np.array_equal(wider, np.pad(X, ((0, 0), (0, 2)))) and not fresh.any()
