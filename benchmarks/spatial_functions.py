@@ -31,8 +31,8 @@ FUNCTIONS = {
     "sigmoid": Case(lambda x: 1 / (1 + np.exp(-x)), ((-1e-3, 80),), 3),
     "softplus": Case(lambda x: np.logaddexp(0, x), ((-1e-3, 80),), 3),
     "arctan": Case(np.arctan, ((-1e-6, 1e6),), 2),
-    "sin": Case(np.sin, ((-1e-3, 1e5),), 2, absolute=True),
-    "cos": Case(np.cos, ((-1e-3, 1e5),), 2, absolute=True),
+    "sin": Case(np.sin, ((-1e-3, 1e6),), 2, absolute=True),
+    "cos": Case(np.cos, ((-1e-3, 1e6),), 2, absolute=True),
     "power": Case(np.power, ((1e-2, 1e2), (-1e-2, 8)), 40),
     "fmod": Case(np.fmod, ((-1e-3, 1e12), (-1e-3, 1e3)), 0),
 }

@@ -69,6 +69,16 @@ def measure(name, kernel, arguments, expected):
     )
 
 
+def scaling():
+    for tiles in (50, 100, 200, 400):
+        x = np.zeros((tiles * TILE, 64), np.float32)
+        start = time.process_time()
+        compiled = kl.compile(softmax, x, target="spatial")
+        seconds = time.process_time() - start
+        count = sum(not line.startswith("#") for line in compiled.assembly.splitlines())
+        print(f"softmax of {tiles:3} tiles  {count:7,} instructions  compile {seconds / count * 1e6:4.0f} us each")
+
+
 def main(chosen):
     random = np.random.default_rng(0)
     if "matmul" in chosen:
@@ -83,7 +93,9 @@ def main(chosen):
     if "softmax" in chosen:
         powers = np.exp(x - x.max(axis=1, keepdims=True))
         measure("softmax", softmax[CORES], (x,), powers / powers.sum(axis=1, keepdims=True))
+    if "scaling" in chosen:
+        scaling()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ("matmul", "silu", "softmax"))
+    main(sys.argv[1:] or ("matmul", "silu", "softmax", "scaling"))

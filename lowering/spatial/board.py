@@ -9,16 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from backends.spatial import overwrite
-from backends.spatial.chip import Chip
+from backends.spatial.chip import PIECE, Chip
 from backends.spatial.emulator import Emulator, Executable, load
+from backends.spatial.links import STAGED_LONG_WORDS
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Shape
 from lowering.spatial.allocator import Allocation, Allocator
 from lowering.spatial.compiler import compile_relayout
 from lowering.spatial.image import Image
-from lowering.spatial.lanes import Array
-from lowering.spatial.paging import Page, Paging, read_units, write_units
+from lowering.spatial.lanes import UNIT, Array
+from lowering.spatial.paging import Page, Paging, long_words_of, read_units, write_units
+from lowering.spatial.transfers import Home
 
 _RELAYOUTS_KEPT = 64
 
@@ -78,6 +80,11 @@ class Board:
                 write_units(self.emulator.dram, allocation.address, area.homes, area.units)
                 program.constants[number] = allocation
             allocations.append(allocation)
+        for area, allocation in zip(areas, allocations, strict=True):
+            if area.role == "bases" and area.length:
+                words = np.resize([each.address // PIECE for each in allocations], 2 * area.length).astype(np.uint32)
+                homes = [Home(0, address) for address in range(0, area.length, UNIT)]
+                write_units(self.emulator.dram, allocation.address, homes, long_words_of(words))
         moves = [allocation.address - area.start for area, allocation in zip(areas, allocations, strict=True)]
         offsets = {position: moves[number] for position, number in program.image.relocations.items()}
         if read_only is None:
@@ -89,6 +96,8 @@ class Board:
             )
             for number, (area, each) in enumerate(zip(areas, allocations, strict=True))
         ]
+        if any(area.role == "bases" and area.length for area in areas):
+            regions.append(overwrite.Region("entries for the address table", 0, STAGED_LONG_WORDS, "pdm", group=0))
         overwrite.run_guarded(self.emulator, program.executable, regions, offsets)
         return allocations
 

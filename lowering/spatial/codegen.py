@@ -27,8 +27,9 @@ from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLoca
 from lowering.spatial.lookup import look_up
 from lowering.spatial.moves import Mover
 from lowering.spatial.paging import Paging
+from lowering.spatial.row_gather import Table, gather_pieces
 from lowering.spatial.scheduler import Scheduler
-from lowering.spatial.tasks import CheckIndex, Lookup, Task, is_in_dram, source_of, views_of
+from lowering.spatial.tasks import CheckIndex, GatherRows, Lookup, Task, is_in_dram, source_of, views_of
 from lowering.spatial.transfers import STRIPED, Home, Region, Transfers
 from lowering.spatial.watches import Watch, maximum_homes, observe
 
@@ -45,6 +46,7 @@ class Workspaces(NamedTuple):
 
     tables: Region
     spills: Region
+    bases: Region
     maxima: Region
 
 
@@ -70,6 +72,7 @@ class Generator:
         self._transfers = Transfers(chip, self.scheduler, mover)
         self.memory = LocalMemory(chip, cores, self._transfers, own.tables, own.spills)
         self.maxima: dict[Watch, Block] = {}
+        self.reads_bases = False
         self._fetcher = Fetcher(self.memory, mover, self._transfers)
         self._chip, self._layouts, self._tensors, self._own = chip, layouts, tensors, own
         self._tiles: dict[Buffer, Tile] = {}
@@ -112,6 +115,12 @@ class Generator:
         elif type(op) is Lookup:
             result = self._tile(op.dst.storage)
             look_up(self._fetcher, result, self._input(op.table), self._input(op.indices), op.table.shape[1])
+            self._note_write(result, task.cores)
+        elif type(op) is GatherRows:
+            result, (paging, region) = self._tile(op.dst.storage), self._tensors[op.table.storage]
+            table, self.reads_bases = Table(region, self._own.bases, paging.is_packed), True
+            with self.memory.scope():
+                gather_pieces(self._fetcher, self._transfers, result, table, self._input(op.pieces), task.cores)
             self._note_write(result, task.cores)
         elif type(op) is CheckIndex:
             self._check_index(op, task.cores)

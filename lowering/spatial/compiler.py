@@ -53,7 +53,7 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     layouts = plan_layouts(expanded.tasks, expanded.layouts | hinted)
     tasks = prefetch(fold(expanded.tasks, layouts))
     of_the_host = host_tensors(program, unrolled)
-    pagings = plan_pages(tasks, layouts, of_the_host, chip)
+    pagings = plan_pages(tasks, layouts, expanded.tables, of_the_host, chip)
     areas = _tensor_areas(pagings, of_the_host, unrolled.blank)
     placements = [_placement(task, layouts, kept_in_dram) for task in aligned.tasks]
     return _generate(tasks, chip, cores, layouts, pagings, areas, kept_in_dram, placements), unrolled
@@ -103,11 +103,11 @@ def _generate(
     tensors = {
         tensor: Tensor(pagings[tensor], Region(number, areas[number].start)) for number, tensor in enumerate(pagings)
     }
-    # The last three areas grow as the code is written, so they start far apart and are closed up afterwards.
-    own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(3)))
+    # The last four areas grow as the code is written, so they start far apart and are closed up afterwards.
+    own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(4)))
     generator = Generator(chip, cores, layouts, tensors, own)
     generator.run(tasks, kept_in_dram)
-    areas = areas + _own_areas(generator, chip, sum(area.length for area in areas))
+    areas = areas + _own_areas(generator, chip, areas)
     if (needed := sum(area.length for area in areas)) > chip.dram_size:
         message = f"the kernel needs {8 * needed:,} bytes in a group's DRAM, which has {8 * chip.dram_size:,}"
         raise KernelError(Finding(code="out-of-memory", message=message, help="use more cores, or smaller tensors"))
@@ -127,7 +127,8 @@ def _generate(
 _FAR_APART = 1 << 40
 
 
-def _own_areas(generator: Generator, chip: Chip, start: int) -> list[Area]:
+def _own_areas(generator: Generator, chip: Chip, before: Sequence[Area]) -> list[Area]:
+    start, listed = sum(area.length for area in before), round_up(len(before), 2 * UNIT) // 2
     memory, step = generator.memory, pitch(STRIPED, chip.groups)
     units = long_words_of(np.concatenate([np.zeros((0, LANES), np.uint32), *memory.tables]))
     homes = tuple(Home(STRIPED, unit * step) for unit in range(len(units)))
@@ -136,7 +137,8 @@ def _own_areas(generator: Generator, chip: Chip, start: int) -> list[Area]:
     )
     spills = Area("spills", "scratch", tables.start + tables.length, memory.spill_length)
     watched = len(generator.maxima) * slot_length(chip, UNIT_ROWS)
-    return [tables, spills, Area("watched maxima", "maxima", spills.start + spills.length, watched)]
+    bases = Area("addresses of the areas", "bases", spills.start + spills.length, listed * generator.reads_bases)
+    return [tables, spills, bases, Area("watched maxima", "maxima", bases.start + bases.length, watched)]
 
 
 def _matrix_cycles(op: Matmul) -> float:

@@ -17,14 +17,11 @@ from backends.spatial.rules.hazards import GAPS, REACH
 _CHIP = real_chip()
 _CELL_SIZES = {"m": 2, "n": 2, "r": 2, "s": 2, "l1bm": 64, "l2bm": 256}
 """Addresses that are tracked as one."""
-_COUNTS = {name: _CHIP.size(name) // size for name, size in _CELL_SIZES.items()} | {
-    "t": CYCLES,
-    "x": 1,
-    "y": 1,
-    "omr": 1,
-}
+_COUNTS = {name: _CHIP.size(name) // size for name, size in _CELL_SIZES.items()}
+_COUNTS |= {"t": CYCLES, "x": 1, "y": 1, "omr": 1, "dar": 1}
 _FIRST = {name: sum(list(_COUNTS.values())[:position]) for position, name in enumerate(_COUNTS)}
 CELLS = sum(_COUNTS.values())
+ADDRESS_TABLE = _FIRST["dar"]
 
 _FAR_LATENCY = CYCLES * (REACH - 1)
 _LATENCY = {name: GAPS[name, name].cycles for name in "mnrst"}
@@ -92,6 +89,11 @@ def _l2_demand(move: isa.L2Down | isa.L2Up) -> Demand:
 def demand_of(expression: isa.Expression) -> Demand:
     if isinstance(expression, isa.L2Down | isa.L2Up):
         return _l2_demand(expression)
+    if isinstance(expression, isa.StageAddresses):
+        staged = cells("l2bm", expression.l2_address, links.STAGED_LONG_WORDS)
+        return Demand(_slots(("l2bm",), (), (), ""), [(cell, 0) for cell in staged], [(ADDRESS_TABLE, 0)])
+    if isinstance(expression, isa.WriteAddresses):
+        return Demand(_slots((), (), (), ""), [], [(ADDRESS_TABLE, 0)])
     unit = isa.unit_of(expression)
     own, read_paths, write_paths, mode = ["l1bm" if unit == "turnaround" else unit], [], [], ""
     reads: list[tuple[int, int]] = []

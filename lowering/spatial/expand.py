@@ -17,7 +17,7 @@ from lowering.spatial import indexing
 from lowering.spatial.layouts import Layout, serial_layout
 from lowering.spatial.matmul import MAX_DEPTH, MAX_ROWS, widest
 from lowering.spatial.refusals import Refusal
-from lowering.spatial.staging import Stage, overlaps, repeated
+from lowering.spatial.staging import Stage, Tables, overlaps, repeated
 from lowering.spatial.tasks import Task, is_in_dram
 
 _IDENTITIES = {"multiply": 1, "maximum": -math.inf, "minimum": math.inf, "bitwise_and": -1}
@@ -26,14 +26,15 @@ _IDENTITIES = {"multiply": 1, "maximum": -math.inf, "minimum": math.inf, "bitwis
 class Expanded(NamedTuple):
     tasks: list[Task]
     layouts: dict[Buffer, Layout]
+    tables: Tables
     refusals: list[Refusal]
 
 
 def expand(tasks: Sequence[Task]) -> Expanded:
-    result = Expanded([], {}, [])
+    result = Expanded([], {}, {}, [])
     for task in tasks:
         try:
-            _expand(Stage(task, result.tasks, result.layouts), task.op)
+            _expand(Stage(task, result.tasks, result.layouts, result.tables), task.op)
         except indexing.TooCostlyError as problem:
             result.refusals.append((task.op.instruction, str(problem)))
     return result

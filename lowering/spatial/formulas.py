@@ -60,6 +60,7 @@ def formula(expr: Expr, spelling: str, terms: tuple[Term, ...], compute: DType, 
 
 _GRAPH = Graph()
 _FIRST, _SECOND, _THIRD = map(_GRAPH.input, range(3))
+SAME = Formula(_FIRST)
 MASKED = Formula(_FIRST & _SECOND)
 MERGED = Formula(select(_THIRD, _FIRST, _SECOND))
 UPPER_HALF, LOWER_HALF = Formula(_FIRST & 0xFFFF0000), Formula(_FIRST << 16)

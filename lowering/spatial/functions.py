@@ -1,6 +1,7 @@
 """The IR's scalar functions, built from what the chip has: multiply-add, a 5-bit `rsqrt`, and operations on bits.
 
-The chip has no NaN. Its infinity times zero is zero, which several of these rely on.
+The chip has no NaN, so outside its domain a function gives an infinity, which at least shows. The chip's infinity times
+zero is zero, which several of these rely on.
 """
 
 from __future__ import annotations
@@ -33,6 +34,8 @@ from lowering.spatial.graph import (
 
 _MANTISSA = SINGLE.mantissa_bits
 _LARGEST = float(np.finfo(np.float32).max)
+_LARGEST_ANGLE = 2.0**20
+"""Beyond it the count of half turns is too coarse."""
 _EXACT_FACTOR = ONES << 5 & ONES
 """The multiplier skips the product of the five lowest bits, so it is exact if one factor has none of them."""
 
@@ -75,10 +78,14 @@ def reciprocal(value: Word) -> Word:
 def divide(dividend: Word, divisor: Word) -> Word:
     # The reciprocal of a very large divisor would underflow.
     scale = select(less(2.0**64, abs(divisor)), 2.0**-32, 1.0)
+    undefined = is_zero(abs(divisor)) | _is_infinite(dividend)
+    infinity = ((dividend ^ divisor) & SIGN) | math.inf
     dividend, divisor = dividend * scale, with_sign_of(abs(divisor) * scale, divisor)
     inverse = reciprocal(divisor)
     quotient = dividend * inverse
-    return select(_is_infinite(quotient), quotient, fma(fma(-divisor, quotient, dividend), inverse, quotient))
+    return select(
+        undefined | _is_infinite(quotient), infinity, fma(fma(-divisor, quotient, dividend), inverse, quotient)
+    )
 
 
 def _inverse_root(value: Word) -> Word:
@@ -165,7 +172,8 @@ def _sine(value: Word, shift: float) -> Word:
     turns = fma(value, 1 / math.pi, shift) + ROUNDER
     rest = _less_multiple(value, (turns - ROUNDER) - shift, math.pi, 3)
     square = rest * rest
-    return fma(_fitted(_sine_ratio, 0.0, 3.0, 4, square) * square, rest, rest) ^ (turns << 31)
+    sine = fma(_fitted(_sine_ratio, 0.0, 3.0, 4, square) * square, rest, rest) ^ (turns << 31)
+    return select(less(_LARGEST_ANGLE, abs(value)), math.inf, sine)
 
 
 def _arctan_ratio(square: float) -> float:
@@ -182,7 +190,8 @@ def arctan(value: Word) -> Word:
 
 def power(base: Word, exponent: Word) -> Word:
     half = exponent * 0.5
-    return exp(exponent * log(abs(base))) ^ (base & less(floor(half), half) & SIGN)
+    result = exp(exponent * log(abs(base))) ^ (base & less(floor(half), half) & SIGN)
+    return select(less(base, 0.0) & less(floor(exponent), exponent), math.inf, result)
 
 
 def fmod(dividend: Word, divisor: Word) -> Word:
@@ -192,7 +201,8 @@ def fmod(dividend: Word, divisor: Word) -> Word:
     for _ in range(4):
         rest = fma(-(floor(rest * inverse) & _EXACT_FACTOR), period, rest)
     rest = rest + (less(rest, 0.0) & period)
-    return with_sign_of(select(less(rest, period), rest, rest - period), dividend)
+    rest = select(less(rest, period), rest, rest - period)
+    return select(less(abs(rest), period), with_sign_of(rest, dividend), math.inf)
 
 
 def mod(dividend: Word, divisor: Word) -> Word:

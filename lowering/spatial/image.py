@@ -12,14 +12,15 @@ from lowering.spatial.paging import Paging
 from lowering.spatial.transfers import Home
 from lowering.spatial.watches import Watch
 
-Role = Literal["host", "constant", "scratch", "maxima"]
+Role = Literal["host", "constant", "scratch", "maxima", "bases"]
 
 
 @dataclass(frozen=True, eq=False)
 class Area:
     """A part of DRAM that is allocated at each launch. The instructions address it as if it began at `start`.
 
-    The areas of the host's tensors come first, and have a `paging`. A constant has `units` to write at `homes`.
+    The areas of the host's tensors come first, and have a `paging`. A constant has `units` to write at `homes`. In
+    the area of the bases, place `n` in group 0 is where area `n` was allocated, counted in pieces.
     """
 
     name: str

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from backends.spatial.chip import PES
+from backends.spatial.chip import PES, PIECE
 from kernellang.ir.memory import Shape, View
-from lowering.spatial.lanes import DEALT_MABS, L1BS, LANES, MABS, NOTHING, Array, lane_of, ranked
+from lowering.spatial.lanes import DEALT_MABS, L1BS, LANES, MABS, NOTHING, Array, lane_of, ranked, round_up
 
 QUAD = 4
 """Neighbouring elements that one PE holds: what it gives to, and gets from, a half-precision matrix product."""
@@ -115,6 +115,29 @@ def serial_layout(shape: Shape) -> Layout:
     """A PE for each partition, and a long word for each column, so that a scan can walk along the addresses."""
     partitions, free = _matrix(shape)
     return Layout((partitions, free), (_spread(partitions, free), (Factor(free, "", 1),)))
+
+
+def linear_layout(shape: Shape, packed: bool) -> Layout:
+    """Row after row in DRAM's order, each padded to whole pieces, so that an entry of the address table can name it.
+
+    With `packed`, neighbours lie in the two rows that share one in DRAM.
+    """
+    digits = [Factor(2, "", 1)] * packed + [Factor(2, "W", 1)]
+    for level, strides in (("PE", (1, 2)), ("MAB", (1,)), ("L1B", (1, 2, 4)), ("MAB", (2, 4, 8))):
+        digits += [Factor(2, level, stride) for stride in strides]
+    height, width = shape
+    used = min((row_pitch(width, packed) - 1).bit_length(), len(digits))
+    rounds, step = -(-width >> len(digits)), 1 + packed
+    across = (Factor(rounds, "", step), *reversed(digits[:used]))
+    down = (Factor(-(-height >> len(digits) - used), "", step * rounds), *reversed(digits[used:]))
+    return Layout(shape, (down, across))
+
+
+def row_pitch(width: int, packed: bool) -> int:
+    """The elements from one row to the next in `linear_layout`."""
+    per_long_word = 4 if packed else 2
+    whole = per_long_word * LANES
+    return round_up(width, whole) if width > whole else max(1 << (width - 1).bit_length(), per_long_word * PIECE)
 
 
 @functools.lru_cache(maxsize=64)

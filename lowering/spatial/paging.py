@@ -26,6 +26,10 @@ MAX_PLACES = 2**31 - 1
 _HALF = np.uint32(16)
 
 
+def is_packed(dtype: DType) -> bool:
+    return dtype is bfloat16
+
+
 class Page(NamedTuple):
     """It holds those elements of `tensor` that no earlier page does, where `tile` has them in `layout`."""
 
@@ -40,7 +44,7 @@ class Paging:
 
     def __init__(self, size: int, dtype: DType, groups: int, pages: Sequence[Page] = ()) -> None:
         self.size, self.dtype, self.groups = size, dtype, groups
-        self.is_packed = dtype is bfloat16
+        self.is_packed = is_packed(dtype)
         self.unit_rows = UNIT_ROWS * (2 if self.is_packed else 1)
         self.places = np.full(size, NOTHING, np.int32)
         self.pages: list[Page] = []

@@ -3,7 +3,8 @@
     cores 0 to 7 load x[128 c : 128 c + 128], and all load w      ->      x: a page in each core's group;  w: striped
 
 A page lies in the group of the core that reaches it first. If cores of several groups read it together, and nothing
-writes the tensor, it is striped over the groups, from where one broadcast serves them all.
+writes the tensor, it is striped over the groups, from where one broadcast serves them all. A table whose rows
+are gathered is one page in linear layout, at the start of its area in group 0.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ from collections.abc import Mapping, Sequence
 
 from backends.spatial.chip import Chip
 from kernellang.errors import KernelError
-from kernellang.ir.memory import Buffer, View
+from kernellang.ir.memory import Buffer, View, row_major
 from kernellang.ir.ops import Copy
-from lowering.spatial.layouts import Layout, Pattern, pattern_of
+from lowering.spatial.layouts import Layout, Pattern, linear_layout, pattern_of
 from lowering.spatial.paging import MAX_PLACES, Page, Paging
+from lowering.spatial.staging import Tables
 from lowering.spatial.tasks import Task, is_in_dram
 from lowering.spatial.transfers import STRIPED, Home
 
@@ -27,13 +29,13 @@ def sides(copy: Copy) -> tuple[View, View]:
 
 
 def plan_pages(
-    tasks: Sequence[Task], layouts: Mapping[Buffer, Layout], of_the_host: Sequence[Buffer], chip: Chip
+    tasks: Sequence[Task], layouts: Mapping[Buffer, Layout], tables: Tables, of_the_host: Sequence[Buffer], chip: Chip
 ) -> dict[Buffer, Paging]:
     """The host reads or writes all of the tensors `of_the_host`, and all of a constant."""
     copies = [(task, task.op) for task in tasks if type(task.op) is Copy]
     written = {form.storage for task, op in copies for form in task.of_each_core(op.dst)}
     reached = [form.storage for task, op in copies for form in task.of_each_core(sides(op)[0])]
-    tensors = dict.fromkeys([*of_the_host, *reached])
+    tensors = dict.fromkeys([*of_the_host, *reached, *tables])
     tensor = next(iter(tensors), None)
     try:
         pagings = {}
@@ -41,6 +43,9 @@ def plan_pages(
             if tensor.size > MAX_PLACES:
                 raise OverflowError
             pagings[tensor] = Paging(tensor.size, tensor.dtype, chip.groups)
+        for tensor, rows in tables.items():
+            layout = linear_layout(rows.shape, pagings[tensor].is_packed)
+            pagings[tensor].add(Page(rows, layout, Pattern(rows.shape, row_major(rows.shape), 0), Home(0, 0)))
         for task, op in copies:
             in_dram, tile = sides(op)
             readers: dict[Buffer, dict[Pattern, list[int]]] = defaultdict(lambda: defaultdict(list))

@@ -19,7 +19,7 @@ from backends.spatial.emulator import relocated
 from backends.spatial.routes import Route, route_of
 from backends.spatial.rules.hazards import REACH
 from backends.spatial.rules.legality import MAX_TAG
-from lowering.spatial.demands import CELLS, cells, demand_of
+from lowering.spatial.demands import ADDRESS_TABLE, CELLS, cells, demand_of
 from lowering.spatial.lanes import UNIT
 
 _WINDOW = 4096
@@ -95,6 +95,9 @@ class Scheduler:
         """Starts transfers that touch different L2Bs, as early as they can go, and awaits each where it will end."""
         routes = [route_of(transfer, self._chip) for transfer in batch]
         ready = max(map(self._ready, routes))
+        if batch[0].source.indirect:
+            # It may read any address, so it runs alone.
+            ready = max(ready, self._last_use[ADDRESS_TABLE] + REACH, max(self._awaited) + 1)
         for transfer, route in zip(batch, routes, strict=True):
             slot = self._transfer_count % MAX_TAG
             self._transfer_count += 1
@@ -111,6 +114,8 @@ class Scheduler:
             self._waits[wait], self._awaited[slot] = slot + 1, wait
             self._origins.setdefault(wait, self.origin)
             self._record(route, wait)
+            if transfer.source.indirect:
+                self._last_use[ADDRESS_TABLE], self._next_issue = wait, wait + 1
 
     def _pieces(self, route: Route, written: bool) -> tuple[list[int], list[tuple[str, int, int]]]:
         """One side of a transfer, as cells of L2BM or as pieces of DRAM and PDM."""
@@ -155,7 +160,9 @@ class Scheduler:
                 origin = self._origins[step] if step in self._origins else started[0][0].origin
                 program.append(Placed(isa.Step(repeat=idle, origin=origin)))
             for transfer, region in started:
-                in_dram = "dram" in (transfer.source.memory, transfer.destination.memory)
+                in_dram = (
+                    "dram" in (transfer.source.memory, transfer.destination.memory) and not transfer.source.indirect
+                )
                 program.append(
                     Placed(relocated(transfer, shifts.get(region, 0)), region) if in_dram else Placed(transfer)
                 )

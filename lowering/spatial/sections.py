@@ -181,7 +181,9 @@ def _check_transfers(image: Image, chip: Chip) -> None:
     for position, instruction in enumerate(image.instructions):
         if not isinstance(instruction, isa.Transfer):
             continue
-        _require(not instruction.source.indirect and not instruction.destination.indirect, "a transfer is indirect")
+        _require(not instruction.destination.indirect, "a transfer writes through the address table")
+        if instruction.source.indirect:
+            continue
         for span in (span for span in route_of(instruction, chip)[:2] if span.memory == "dram"):
             _require(image.relocations.get(position, len(image.areas)) < len(image.areas), "a relocation is missing")
             area = image.areas[image.relocations[position]]

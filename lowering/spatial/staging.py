@@ -1,8 +1,7 @@
 """Brings operands into plain tiles, for the pass in `expand`.
 
-What it emits is a `Map`, `Reduce`, `Lookup` or `Matmul` of tiles, a `Copy` between a tile and DRAM of one
-type, or `CheckIndex`. No view has a run-time index or another type than its storage, and a `Map` reads what it
-overwrites only in the same place.
+What it emits is an operation on tiles, a `Copy` between a tile and DRAM of one type, or `GatherRows`. No view has a
+run-time index or another type than its storage, and a `Map` reads what it overwrites only in the same place.
 """
 
 from __future__ import annotations
@@ -14,8 +13,11 @@ from kernellang.ir.dtypes import DType, float32, uint32
 from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, restrided
 from kernellang.ir.ops import Copy, Map, Op, Operand
 from kernellang.ir.scalars import Expr, const
-from lowering.spatial.layouts import Layout, pattern_of
+from lowering.spatial.layouts import Layout, Pattern, pattern_of
 from lowering.spatial.tasks import Task, is_in_dram, is_injective, moved
+
+Tables = dict[Buffer, Pattern]
+"""The tensors whose rows are gathered through the address table, each with those rows."""
 
 
 def without_repeats(view: View) -> View:
@@ -37,10 +39,13 @@ def overlaps(first: View, second: View) -> bool:
 class Stage:
     """Emits the tasks that stand for one task. Words are moved unchanged by computing in uint32."""
 
-    def __init__(self, task: Task, tasks: list[Task], layouts: dict[Buffer, Layout]) -> None:
+    def __init__(
+        self, task: Task, tasks: list[Task], layouts: dict[Buffer, Layout], tables: Tables | None = None
+    ) -> None:
         self.instruction = task.op.instruction
         self.layouts = layouts
         """The tiles whose layout is not the planner's to choose."""
+        self.tables = {} if tables is None else tables
         self._task, self._tasks = task, tasks
 
     def emit(self, op: Op, in_dram: dict[View, tuple[View, ...]] | None = None) -> None:

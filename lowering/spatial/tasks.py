@@ -54,6 +54,24 @@ class Lookup(Op):
         return (self.dst,)
 
 
+@dataclass(slots=True, eq=False)
+class GatherRows(Op):
+    """Fills the new tile `dst`, piece by piece, from `table` in DRAM. Both, and `pieces`, are in linear layout.
+
+    `pieces` is one row of uint32: for each piece of `dst`, the number of a piece of the table.
+    """
+
+    dst: View
+    table: View
+    pieces: View
+
+    def reads(self) -> Sequence[View]:
+        return (self.table, self.pieces)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
 def is_in_dram(buffer: Buffer) -> bool:
     """L2Bs reach each other only through DRAM, so whatever cores share lives there too."""
     return buffer.space in HBM or buffer.core is None or buffer.data is not None

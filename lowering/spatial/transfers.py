@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from backends.spatial import instructions as isa
-from backends.spatial.chip import CYCLES, Chip
+from backends.spatial.chip import CYCLES, PIECE, Chip
+from backends.spatial.links import STAGED_LONG_WORDS
 from lowering.spatial.lanes import UNIT, UNIT_ROWS
 from lowering.spatial.moves import Mover, in_memory
 from lowering.spatial.scheduler import Scheduler
@@ -66,6 +67,26 @@ class Transfers:
             if homed := {core: home for core, home in wanted.items() if home.group != STRIPED}:
                 stores = [isa.Transfer("p", size, near, far) for far, near in self._pairs(homed, staged)]
                 self._scheduler.transfer(stores, region.number)
+
+    def gather(self, region: Region, core: int, entries: isa.Local, pieces: int, units: int) -> int:
+        """Fetches one core's pieces from group 0, whose address table only its own L2Bs can fill.
+
+        Gives the L2BM address of the units. `pieces`, like every transfer's size, makes whole blocks.
+        """
+        staged, scheduler = self._mover.l2.take(UNIT), self._scheduler
+        self._mover.collect(entries, staged)
+        group, side = divmod(core, self._chip.l2bs_per_group)
+        if group:
+            pdm = isa.Place("pdm", 0, 0)
+            for source, destination in ((self._l2bm(core, staged), pdm), (pdm, self._l2bm(side, staged))):
+                scheduler.transfer([isa.Transfer("p", STAGED_LONG_WORDS, source, destination)], region.number)
+        scheduler.issue(isa.StageAddresses(staged, side, 0))
+        for _ in range(0, pieces, CYCLES):
+            scheduler.issue(isa.WriteAddresses())
+        arrival, table = self._mover.l2.take(units * UNIT), isa.Place("dram", 0, 0, indirect=True)
+        fetch = isa.Transfer("p", pieces * PIECE, table, self._l2bm(core, arrival), pieces_per_entry=1)
+        scheduler.transfer([fetch], region.number)
+        return arrival
 
     def _stripe(self, region: Region, source: isa.Place, address: int, size: int) -> None:
         """Only a PDM can deal one stream over the DRAMs."""

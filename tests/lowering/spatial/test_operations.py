@@ -139,8 +139,9 @@ def gather_rows(table, indices):
     return stored(tile)
 
 
-def test_rows_are_gathered_from_dram_and_a_bad_index_is_reported():
-    table, indices = normal(40, 24), integers(0, 40, 16, 1)
+@pytest.mark.parametrize("width", [1, 24])
+def test_rows_are_gathered_from_dram_and_a_bad_index_is_reported(width):
+    table, indices = normal(40, width, dtype=ml_dtypes.bfloat16), integers(0, 40, 16, 1)
     assert_array_equal(gather_rows(table, indices), table[indices[:, 0]])
     indices[5] = 40
     with refused("out-of-bounds", "index 40", "0 to 39", at="rows_at"):
@@ -200,3 +201,33 @@ def test_all_unsupported_lines_are_listed_at_once():
 
     with refused("unsupported", "random", "NaN", "constant bounds", "nisa.memset(tile", at="nl.rand"):
         kernel(integers(1, 3, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("cores", "height", "width", "dtype"),
+    [(1, 3000, 96, np.float32), (3, 70, 5, ml_dtypes.bfloat16), (2, 9, 2100, ml_dtypes.bfloat16), (8, 50, 1, np.int16)],
+)
+def test_rows_of_a_table_come_through_the_address_table(cores, height, width, dtype):
+    @kl.jit
+    def kernel(table, indices):
+        core, out = nl.program_id(0), nl.ndarray((cores, 19, width), table.dtype, buffer=nl.shared_hbm)
+        nl.store(out[core], into((19, width), table.dtype, nisa.dma_copy, rows_at(table, nl.load(indices[core]))))
+        return out
+
+    table, indices = (100 * normal(height, width)).astype(dtype), integers(0, height, cores, 19, 1)
+    compiled, resident = kl.compile(kernel[cores], table, indices), kl.device_put(table)
+    assert_array_equal(np.asarray(compiled(resident, indices)), table[indices[..., 0]])
+    assert "$di0" in compiled.assembly
+
+
+def test_a_gather_sees_rows_that_were_just_stored_and_not_those_stored_after_it():
+    @kl.jit
+    def kernel(table, indices):
+        nl.store(table[3:9], nl.negative(nl.load(table[3:9])))
+        rows = into((12, 40), table.dtype, nisa.dma_copy, rows_at(table, nl.load(indices)))
+        nl.store(table, nl.zeros(table.shape, table.dtype))
+        return stored(rows)
+
+    table, indices = normal(12, 40), np.arange(12, dtype=np.int32)[::-1, None]
+    expected = np.concatenate([table[:3], -table[3:9], table[9:]])[::-1]
+    assert_array_equal(kernel(table, indices), expected)
