@@ -162,7 +162,7 @@ def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: Vi
 def _start_sums(builder: Builder, dst: View, fresh: regions.Region, depth: int) -> None:
     """Clears the elements that start a sum here. In a device loop inside the tile's scope, on the first pass only."""
     views = [regions.block_view(dst.storage, dst.dtype, block) for block in regions.blocks(fresh)]
-    if builder.scope.depth == depth or not dst.storage.written:
+    if builder.scope.depth == depth or not (dst.storage.written or dst.storage.address):
         with builder.hoisted(depth):
             for view in views:
                 builder.map(view, 0, 0.0)

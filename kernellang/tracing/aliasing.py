@@ -34,8 +34,15 @@ class _Tile:
     valid: Region = field(default_factory=dict)
     own: Region = field(default_factory=dict)
     lost: Region = field(default_factory=dict)
+    was_read: bool = False  # since it was last written
     overwriter: tuple[Buffer, Site] | None = None
     neighbours: dict[_Tile, None] = field(default_factory=dict)
+
+    def overlaps(self, other: _Tile) -> bool:
+        across = self.left < other.right and other.left < self.right
+        return (
+            across and self.top < other.bottom and other.top < self.bottom and self.buffer.space is other.buffer.space
+        )
 
     def region_in(self, other: _Tile, region: Region) -> Region:
         return regions.shifted(region, self.top - other.top, self.left - other.left)
@@ -43,10 +50,12 @@ class _Tile:
 
 @dataclass(slots=True)
 class _Body:
-    """What a device loop's body has written so far, and what it read before writing."""
+    """What was valid as a device loop began, what its body has written so far, and what it read before writing."""
 
+    entry: dict[_Tile, Region]
     written: dict[_Tile, Region] = field(default_factory=dict)
     exposed: dict[_Tile, Region] = field(default_factory=dict)
+    read_directly: set[_Tile] = field(default_factory=set)  # by an instruction, not only as the source of a copy
 
 
 class PlacedTiles:
@@ -60,6 +69,7 @@ class PlacedTiles:
 
     def track(self, op: ops.Op) -> None:
         """Call before the operation is appended."""
+        self._open_bodies()
         for view in op.reads():
             if view.storage.address is not None:
                 self._read(self._tile(view), regions.footprint(view, 1), warn=view.index is None)
@@ -71,15 +81,33 @@ class PlacedTiles:
                     self._read(tile, region, warn=False)  # what the write leaves alone has to be up to date
                 self._write(tile, region)
 
-    def leave_loop(self) -> None:
-        """The next pass reads what this one left in memory, so bring it into the tiles through which it reads."""
-        for tile, region in list(self._open_bodies()[-1].exposed.items()):
-            self._read(self._tile(tile.buffer.whole()), region, warn=False)
+    def leave_loop(self, may_not_run: bool) -> None:
+        """Call at the end of the body, while it is still open."""
+        body = self._open_bodies()[-1]
+        # The next pass reads what this one left in memory, so bring that into the tiles through which it reads.
+        for tile, region in list(body.exposed.items()):
+            self._read(self._tile(tile.buffer.whole()), region, warn=tile in body.read_directly)
         self._bodies.pop()
+        if may_not_run:
+            with self._builder.hoisted(len(self._bodies)):
+                self._fill_ahead(body)
+        else:
+            for tile, region in body.written.items():
+                self._note_write(tile, region)
+
+    def _fill_ahead(self, body: _Body) -> None:
+        """What the body makes valid in a tile has to be right after no pass too, so it starts as the memory was."""
+        for tile in self._live:
+            gained = regions.subtract(tile.valid, body.entry.get(tile, EMPTY))
+            for source, valid in body.entry.items() if gained else ():
+                if source.overlaps(tile) and (part := regions.intersect(gained, source.region_in(tile, valid))):
+                    self._note_read(source, tile.region_in(source, part))
+                    self._copy(tile, source, part)
+                    gained = regions.subtract(gained, part)
 
     def _open_bodies(self) -> list[_Body]:
         while len(self._bodies) < len(self._builder.scopes) - 1:
-            self._bodies.append(_Body())
+            self._bodies.append(_Body({tile: tile.valid for tile in self._live}))
         return self._bodies
 
     def _tile(self, view: View) -> _Tile:
@@ -90,9 +118,9 @@ class PlacedTiles:
             top, left = buffer.address
             tile = self._tiles[buffer] = _Tile(buffer, top, top + buffer.shape[0], left, left + buffer.partition_bytes)
         if tile not in self._live:
-            top, bottom, left, right = tile.top, tile.bottom, tile.left, tile.right
+            left, right = tile.left, tile.right
             for other in [other for other in self._live if other.left < right and left < other.right]:
-                if other.buffer.space is buffer.space and other.top < bottom and top < other.bottom:
+                if other.overlaps(tile):
                     tile.neighbours[other] = other.neighbours[tile] = None
             # A tile that only holds copies can fetch them again. Kept, each such reader would slow down all the later.
             readers = [other for other in tile.neighbours if not other.own]
@@ -103,8 +131,10 @@ class PlacedTiles:
         return tile
 
     def _read(self, tile: _Tile, region: Region, warn: bool) -> None:
-        if len(self._builder.scopes) > 1:
-            self._note_read(tile, region)
+        self._note_read(tile, region)
+        for body in self._bodies if warn else ():
+            body.read_directly.add(tile)
+        tile.was_read = True
         if tile.valid == region:
             return
         missing = regions.subtract(region, tile.valid)
@@ -131,9 +161,13 @@ class PlacedTiles:
                     return
 
     def _note_read(self, tile: _Tile, region: Region) -> None:
-        for body in self._open_bodies():
-            exposed = regions.subtract(region, body.written.get(tile, EMPTY))
-            body.exposed[tile] = regions.union(body.exposed.get(tile, EMPTY), exposed)
+        for body in reversed(self._bodies):
+            region = regions.subtract(region, body.written.get(tile, EMPTY))
+            body.exposed[tile] = regions.union(body.exposed.get(tile, EMPTY), region)
+
+    def _note_write(self, tile: _Tile, region: Region) -> None:
+        for body in self._bodies[-1:]:
+            body.written[tile] = regions.union(body.written.get(tile, EMPTY), region)
 
     def _copy(self, tile: _Tile, source: _Tile, part: Region) -> None:
         down, right = tile.top - source.top, tile.left - source.left
@@ -152,9 +186,10 @@ class PlacedTiles:
         tile.own = regions.union(tile.own, region)
         tile.valid = tile.own if all_its_own else regions.union(tile.valid, region)
         if tile.lost:
-            tile.lost = regions.subtract(tile.lost, region)
-        for body in self._open_bodies():
-            body.written[tile] = regions.union(body.written.get(tile, EMPTY), region)
+            # A write after a read starts a new use of the tile. What it leaves out is padding, not data that was lost.
+            tile.lost = EMPTY if tile.was_read else regions.subtract(tile.lost, region)
+        tile.was_read = False
+        self._note_write(tile, region)
         for other in list(tile.neighbours):
             theirs = tile.region_in(other, region)
             if lost := regions.intersect(other.own, theirs):

@@ -38,7 +38,7 @@ def close_loop(builder: Builder, loop: OpenLoop) -> None:
     if builder.open_loops[-1] is not loop:
         refuse_open_loop(builder)
     if builder.placed is not None:
-        builder.placed.leave_loop()
+        builder.placed.leave_loop(may_not_run=not loop.trips)
     builder.open_loops.pop()
     body = builder.scopes.pop()
     body.open = False

@@ -37,7 +37,6 @@ def test_reading_overwritten_data_gives_the_new_bytes_and_a_warning(every_target
         assert_array_equal(on_tiles(body, X), np.where(np.isin(np.arange(12), (4, 5)), 0, X))
 
 
-@pytest.mark.filterwarnings("ignore::kernellang.KernelWarning")
 def test_the_next_pass_of_a_device_loop_sees_what_the_last_wrote_through_another_tile(every_target):
     def body(x):
         reader, writer = placed(x.shape, nl.float32), placed(x.shape, nl.float32)
@@ -46,7 +45,8 @@ def test_the_next_pass_of_a_device_loop_sees_what_the_last_wrote_through_another
             nisa.tensor_scalar(writer, reader, nl.multiply, 2.0)
         return writer
 
-    assert_array_equal(on_tiles(body, X), X * 8)
+    with pytest.warns(kl.KernelWarning, match="reads reader, whose data was overwritten through writer"):
+        assert_array_equal(on_tiles(body, X), X * 8)
 
 
 @pytest.mark.parametrize(("address", "words"), [((0, 256 * 1024 - 40), "bytes"), ((124, 0), "partitions 124 to 131")])
@@ -122,3 +122,63 @@ def test_tiles_can_start_as_zeros_without_hiding_what_an_alias_wrote(every_targe
     with kl.options(zero_tiles=True):
         wider, fresh = on_tiles(body, X)
     assert np.array_equal(wider, np.pad(X, ((0, 0), (0, 2)))) and not fresh.any()
+
+
+ACCESSES = st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(0, 3))
+BODIES = st.recursive(
+    st.lists(ACCESSES, min_size=1, max_size=3),
+    lambda inner: st.lists(ACCESSES | st.tuples(st.integers(0, 2), st.booleans(), inner), min_size=1, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=200)
+@given(BODIES)
+def test_placed_tiles_in_device_loops_of_any_length_behave_as_one_array(body):
+    starts, first = (0, 2, 3), np.arange(8, dtype=np.float32)[None]
+
+    def follow(steps, tiles, add, repeat):
+        for one, two, three in steps:
+            if isinstance(three, list):
+                repeat(one, two, lambda _=None, inner=three: follow(inner, tiles, add, repeat))
+            else:
+                add(tiles[one][:, three : three + 2], tiles[two][:, 1:3])
+
+    def kernel(x):
+        nisa.dma_copy(placed((1, 8), nl.float32), x)
+        tiles = [placed((1, 5), nl.float32, byte=4 * start) for start in starts]
+        follow(
+            body,
+            tiles,
+            lambda dst, src: nisa.tensor_scalar(dst, src, nl.add, 10.0),
+            lambda trips, known, inner: nl.fori_loop(0, trips if known else nisa.register_alloc(trips), inner),
+        )
+        return [stored(tile) for tile in tiles]
+
+    memory = first.copy()
+    expected = [memory[:, start : start + 5] for start in starts]
+    follow(body, expected, lambda dst, src: np.add(src, 10, dst), lambda trips, _, inner: [*map(inner, range(trips))])
+    with kl.options(checks={"overwritten-tile": "off"}):
+        assert_array_equal(kl.jit(kernel)(first), expected)
+
+
+def test_a_placed_sum_starts_afresh_in_a_loop_of_unknown_length():
+    def body(x):
+        nisa.memset(nl.ndarray((12, 12), nl.float32, buffer=nl.psum, address=(0, 0)), 5.0)
+        total = nl.ndarray((12, 12), nl.float32, buffer=nl.psum, address=(0, 0))
+        nl.fori_loop(0, nisa.register_alloc(2), lambda i: nisa.nc_matmul(total, x, x))
+        return total
+
+    assert_array_equal(on_tiles(body, np.round(X)), 2 * np.round(X).T @ np.round(X))
+
+
+def test_the_padding_of_a_tile_that_is_used_again_is_not_overwritten_data():
+    def body(x):
+        first, second = placed(x.shape, nl.float32), placed(x.shape, nl.float32)
+        for rows in (8, 5):
+            nisa.tensor_copy(first[:rows], x[:rows])
+            result = nl.negative(first)
+            nisa.memset(second, 0.0)
+        return result[:5]
+
+    assert_array_equal(on_tiles(body, X), -X[:5])
