@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from lowering.spatial.row_gather import Table, gather_pieces
 from lowering.spatial.scheduler import Scheduler
 from lowering.spatial.tasks import CheckIndex, GatherRows, Lookup, Task, is_in_dram, source_of, views_of
 from lowering.spatial.transfers import STRIPED, Home, Region, Transfers
-from lowering.spatial.watches import Watch, maximum_homes, observe
+from lowering.spatial.watches import Kind, Watch, maximum_homes, observe
 
 _FEW_OPERANDS = 4
 
@@ -248,11 +248,8 @@ class Generator:
                     long_words = old
                 fetcher.send(units, positions, long_words)
 
-    def _watch(self, kind: Literal["index", "half"], at: Instruction, subject: str, limit: int, cores: Shape) -> Watch:
-        return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores)
-
     def _check_index(self, op: CheckIndex, cores: tuple[int, ...]) -> None:
-        tile, watch = self._tile(op.values.storage), self._watch("index", op.instruction, op.indexed, op.limit, cores)
+        tile, watch = self._tile(op.values.storage), _watch("index", op.instruction, op.indexed, op.limit, cores)
         elements, values = domain(tile.layout, pattern_of(op.values)).elements, self._input(op.values)
         for start in range(0, len(elements), SEGMENT):
             with self.memory.scope():
@@ -267,8 +264,9 @@ class Generator:
             together = self.memory.temporary(len(rows))
             fetcher.mover.copy(rows.tolist(), together.tolist())
             rows = together
-        sighting = self._watch("half", op.instruction, role, 0, cores), pattern_of(view)
-        if matmul.precision_of(op.stationary.dtype, op.moving.dtype) == "h" and sighting not in self._observed[tile]:
+        in_halves = matmul.precision_of(op.stationary.dtype, op.moving.dtype) == "h"
+        sighting = _watch("half" if in_halves else "single", op.instruction, role, 0, cores), pattern_of(view)
+        if sighting not in self._observed[tile]:
             self._observed[tile].add(sighting)
             observe(fetcher, sighting[0], self.maxima, rows[::2].tolist())
         return rows[::QUAD].reshape(-(-view.shape[1] // matmul.MAX_ROWS), -1)
@@ -303,6 +301,10 @@ class Generator:
         in_place = ((table == rows[:, None] * LANES + np.arange(LANES)) | (table == NOTHING)).all() and _are_quads(rows)
         compact = len(np.unique(rows // SEGMENT)) <= len(rows) // SEGMENT + 2
         return rows if in_place and compact and occupancy(tile.layout)[rows].sum() == dst.size else None
+
+
+def _watch(kind: Kind, at: Instruction, subject: str, limit: int, cores: tuple[int, ...]) -> Watch:
+    return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores)
 
 
 def _reach(paging: Paging, pattern: Pattern, writes: bool) -> tuple[list[Home], Array, bool]:

@@ -11,23 +11,19 @@ from __future__ import annotations
 import itertools
 import math
 
-from backends.spatial.chip import PIECE
-from backends.spatial.links import STAGED_LONG_WORDS
 from kernellang.ir.dtypes import int32, uint32
-from kernellang.ir.memory import Buffer, Index, View, reshaped, restrided
+from kernellang.ir.memory import Index, View, restrided
 from kernellang.ir.ops import Iota
-from lowering.spatial.lanes import L1BS, LANES, MABS
-from lowering.spatial.layouts import Pattern, linear_layout, pattern_of, row_layout, row_pitch
-from lowering.spatial.paging import is_packed
+from lowering.spatial.lanes import L1BS, MABS
+from lowering.spatial.layouts import pattern_of, row_layout
 from lowering.spatial.staging import Stage, repeated, without_repeats
-from lowering.spatial.tasks import CheckIndex, GatherRows, Lookup, is_in_dram, is_injective, moved
+from lowering.spatial.table_rows import find_rows, gather_rows
+from lowering.spatial.tasks import CheckIndex, Lookup, is_injective, moved
 
 MAX_SELECTIONS = 1 << 28
 """Elements that one gather or scatter may select among, counting each pass as at least `_LEAST_PASS`."""
 _LEAST_PASS = 1 << 14
 _LOOKUPS_A_PASS = 16
-_AT_ONCE = 2 * STAGED_LONG_WORDS * 2 * PIECE
-"""Words in as many pieces as one `l2bmdars` has entries for."""
 _MATCHED = ("where", ("equal", 0, 1), 2, 3)
 
 
@@ -54,8 +50,8 @@ def gather(stage: Stage, dst: View, src: View, index: Index) -> None:
     if src.dtype is not src.storage.dtype:
         src = moved(src, stage.retyped(src.storage, src.dtype), None)
     found = stage.tile(src.shape, src.dtype)
-    if rows := _whole_rows(stage, src, values, index):
-        _gather_rows(stage, found, src.storage, rows, values)
+    if rows := find_rows(stage, src, values, index):
+        gather_rows(stage, found, src, values, index, rows)
     elif src.shape[0] <= L1BS * MABS and not any(pattern_of(src).strides[1:]):
         _afford(-(-index.limit // _LOOKUPS_A_PASS), src.size)
         stage.layouts[found.storage] = row_layout(found.shape)
@@ -70,39 +66,6 @@ def gather(stage: Stage, dst: View, src: View, index: Index) -> None:
     if dst.dtype is not src.dtype:
         found = stage.copied(found, dst.dtype)
     stage.map(dst, ("where", ("less", 0, 1), 2, 3), values, index.limit, found, dst, compute=uint32)
-
-
-def _whole_rows(stage: Stage, src: View, values: View, index: Index) -> Pattern | None:
-    """The table, if this gather takes one of its rows for each index. A tensor can be laid out for one table only."""
-    row = reshaped(restrided(src, src.shape[1:], src.strides[1:]), (src.size // src.shape[0],))
-    if not is_in_dram(src.storage) or row is None or pattern_of(src).strides[0] or any(values.strides[1:]):
-        return None
-    rows = restrided(src, (index.limit, row.size), (index.scale, row.strides[0]))
-    fits = is_injective(rows) and row_pitch(row.size, False) <= _AT_ONCE and index.limit > 1
-    # A page leaves out a long word that holds nothing, as the partner of a lone packed element would.
-    fits &= not is_packed(src.dtype) or row.size % (4 * LANES) != 1
-    return (
-        pattern_of(rows)
-        if fits and stage.tables.setdefault(src.storage, pattern_of(rows)) == pattern_of(rows)
-        else None
-    )
-
-
-def _gather_rows(stage: Stage, found: View, tensor: Buffer, rows: Pattern, values: View) -> None:
-    (limit, width), packed = rows.shape, is_packed(found.dtype)
-    pitch = row_pitch(width, packed)
-    pieces, batch = pitch // (PIECE * (4 if packed else 2)), _AT_ONCE // pitch
-    for top in range(0, found.shape[0], batch):
-        count = min(batch, found.shape[0] - top)
-        numbers, arrived = stage.tile((1, count * pieces), uint32), stage.tile((count, width), found.dtype)
-        stage.layouts[numbers.storage] = linear_layout(numbers.shape, packed=False)
-        stage.layouts[arrived.storage] = linear_layout(arrived.shape, packed)
-        chosen = restrided(values, (count, pieces), (values.strides[0], 0), top * values.strides[0])
-        number = ("add", ("multiply", ("minimum", 0, 1), 2), 3)
-        by_row = restrided(numbers, chosen.shape, (pieces, 1))
-        stage.map(by_row, number, chosen, limit - 1, pieces, Iota((0, 1), 0), compute=uint32)
-        stage.emit(GatherRows(stage.instruction, arrived, View(tensor, found.dtype, *rows), numbers))
-        stage.copy(restrided(found, arrived.shape, (width, 1), top * width), arrived)
 
 
 def scatter(stage: Stage, dst: View, src: View, index: Index) -> None:

@@ -45,8 +45,9 @@ def gather_pieces(
     targets = fetcher.pinned(result, rows, writes=True)[::2].tolist()
     for core in cores:
         with memory.scope():
-            arrival = transfers.gather(table.region, core, in_memory((entries,) * CYCLES), count, units)
+            # Making room may spill through L2BM, so it comes before anything waits there.
             arrived = memory.temporary(units * UNIT_ROWS)[::2]
+            arrival = transfers.gather(table.region, core, in_memory((entries,) * CYCLES), count, units)
             for unit, four in enumerate(arrived.reshape(units, CYCLES).tolist()):
                 fetcher.mover.deal(arrival + unit * UNIT, in_memory(tuple(four)))
             parts = (formulas.UPPER_HALF, formulas.LOWER_HALF) if table.is_packed else (formulas.SAME,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -20,11 +21,13 @@ _LARGEST_HALF = HALF.value(HALF.infinity - 1)
 _SMALLEST_FULL_BLOCK = 2.0 ** (1 - HALF.bias + HALF.mantissa_bits)
 """Below this, values that still count beside the largest one are flushed to zero."""
 
+Kind = Literal["index", "half", "single"]
+
 
 class Watch(NamedTuple):
-    """Of an index, the largest value as unsigned. Of a half-precision operand, the largest single less its sign."""
+    """Of an index, the largest value as unsigned. Of a product's operand, the largest single less its sign."""
 
-    kind: Literal["index", "half"]
+    kind: Kind
     file: str
     line: int
     instruction: str
@@ -42,6 +45,9 @@ class Watch(NamedTuple):
             advice = "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip"
             return self._at("out-of-bounds", message, advice) if largest >= self.limit else None
         magnitude = SINGLE.value(largest >> 1)
+        if self.kind == "single":
+            message = f"the {self.subject} operand holds an infinity, which the chip's block floats cannot multiply"
+            return self._at("unsupported", message, "use a large finite value") if math.isinf(magnitude) else None
         if magnitude == 0 or _SMALLEST_FULL_BLOCK <= magnitude <= _LARGEST_HALF / 2:
             return None
         message = (

@@ -231,3 +231,24 @@ def test_a_gather_sees_rows_that_were_just_stored_and_not_those_stored_after_it(
     table, indices = normal(12, 40), np.arange(12, dtype=np.int32)[::-1, None]
     expected = np.concatenate([table[:3], -table[3:9], table[9:]])[::-1]
     assert_array_equal(kernel(table, indices), expected)
+
+
+def test_run_time_offsets_into_rows_and_batches_match_numpy():
+    @kl.jit
+    def kernel(x, batches, offset):
+        at = nisa.register_alloc(nl.load(offset))
+        rows = [nl.load(x[nl.ds(at, 100), left : left + 150 : 2]) for left in (0, 77)]
+        batch = nl.load(batches.ap([[70, 6], [-1, 70]], offset=69, scalar_offset=at, indirect_dim=0))
+        return tuple(map(stored, (*rows, batch)))
+
+    x, batches = normal(5000, 300, dtype=ml_dtypes.bfloat16), normal(9, 6, 70)
+    expected = x[7:107, 0:150:2], x[7:107, 77:227:2], batches[7, :, ::-1]
+    for result, wanted in zip(kernel(x, batches, np.array([[7]], np.int32)), expected, strict=True):
+        assert_array_equal(result, wanted)
+
+
+def test_an_infinite_matmul_operand_is_reported():
+    left, right = normal(16, 4), normal(16, 4)
+    right[3, 1] = -np.inf
+    with refused("unsupported", "moving operand holds an infinity", at="nl.matmul"):
+        on_tiles(lambda a, b: nl.matmul(a, b, transpose_x=True), left, right)
