@@ -2,7 +2,8 @@
 
     python benchmarks/overhead.py
 
-Times are CPU time, the best of several runs. Memory is what a trace and its plan keep, by tracemalloc.
+Times are CPU time, the best of several runs. Memory is what a trace and its plan keep, by tracemalloc,
+apart from the tiles' own data.
 """
 
 import gc
@@ -52,7 +53,7 @@ def per_instruction(name, count):
     gc.collect()
     tracemalloc.start()
     made = stages(call)[1]
-    kept = tracemalloc.get_traced_memory()[0] / count
+    kept = sum(trace.size for trace in tracemalloc.take_snapshot().traces if trace.domain == 0) / count
     tracemalloc.stop()
     assert len({op.instruction for op in made[0].cores[0]}) == count
     print(

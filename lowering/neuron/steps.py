@@ -17,7 +17,7 @@ from kernellang.errors import KernelError
 from kernellang.ir import ops
 from kernellang.ir.dtypes import UNSIGNED, DType, float32, int32
 from kernellang.ir.faults import cores_diverge, too_many_trips
-from kernellang.ir.memory import Buffer, View
+from kernellang.ir.memory import Buffer, View, is_contiguous
 from kernellang.runtime.options import Options
 from lowering.neuron.expressions import immediate, linearize
 from lowering.neuron.indexed import IndexedAccess
@@ -27,6 +27,7 @@ Step = tuple[Callable[..., Any], tuple[Any, ...]]
 
 # Temporaries by number. Operands, and an expression's own, count up from `_OPERANDS`.
 _RESULT, _ROUNDED, _GATHERED, _CONVERTED, _OPERANDS = range(5)
+_REMEMBERED = 4096
 
 
 def replay(steps: Sequence[Step]) -> None:
@@ -48,9 +49,10 @@ class StepWriter:
         self._precise = precise
         self._options = options
         self._late = False
+        self._planned: dict[tuple[Any, ...], list[Step]] = {}
         self._rules: dict[type, Callable[[Any], None]] = {
             ops.Copy: self._copy,
-            ops.Map: self._map,
+            ops.Map: self._remembered_map,
             ops.Reduce: self._reduce,
             ops.Scan: self._scan,
             ops.Matmul: self._matmul,
@@ -77,12 +79,7 @@ class StepWriter:
         return slot.view(view, held or held_as(view.dtype, slot.raw))
 
     def _assign(self, out: Any, values: Any) -> None:
-        if type(values) is LateView and type(out) is not LateView:
-            self.steps.append((values.read_into, (out,)))
-        elif type(out) is LateView and type(values) is not LateView:
-            self.steps.append((out.write_from, (values,)))
-        else:
-            self._call(operator.setitem, out, ..., values)
+        self._call(operator.setitem, out, ..., values)
 
     def _widen_into(self, out: Any, array: Any, dtype: DType) -> None:
         if dtype.kind == "float" and array.dtype != FLOAT32:
@@ -138,7 +135,8 @@ class StepWriter:
     def _copy(self, op: ops.Copy) -> None:
         dst, src = op.dst, op.src
         if dst.index is None and src.index is None:
-            self._convert(self._array(dst), dst, self._array(src), src)
+            if not self._move_run(dst, src):
+                self._convert(self._array(dst), dst, self._array(src), src)
             return
         access = IndexedAccess(op.instruction, src if src.index else dst, self._options.report)
         windows, indices = self._array(access.windows), self._array(access.indices)
@@ -156,6 +154,20 @@ class StepWriter:
         self._call(access.gather, gathered, windows, indices)
         self._convert(converted, dst, gathered, src)
         self._call(access.keep_gathered, out, converted)
+
+    def _move_run(self, dst: View, src: View) -> bool:
+        """A load or store of consecutive elements is a slice, which on small tiles costs a third of a strided view."""
+        to, source, dtype = self._slots[dst.storage], self._slots[src.storage], dst.dtype
+        if to.late == source.late or not (dtype is src.dtype is dst.storage.dtype is src.storage.dtype):
+            return False
+        converts = to.raw != source.raw and dtype.kind == "float" and dtype is not float32
+        if converts or not (is_contiguous(dst.shape, dst.strides) and is_contiguous(src.shape, src.strides)):
+            return False
+        move, hbm, tile = (Slot.write, dst, src) if to.late else (Slot.read, src, dst)
+        size = dst.size
+        flat = self._array(View(tile.storage, dtype, (size,), (1,), tile.offset))
+        self.steps.append((move, (to if to.late else source, slice(hbm.offset, hbm.offset + size), flat)))
+        return True
 
     def _operand(self, operand: ops.Operand, op: ops.Map | ops.Reduce, number: int) -> Any:
         compute = op.compute
@@ -185,6 +197,25 @@ class StepWriter:
             self._finish(dst, out, result)
         elif out is not result:
             self._assign(out, result)
+
+    def _remembered_map(self, op: ops.Map) -> None:
+        """The passes of a loop get the same slots again, and share their steps: less to plan, and less to fetch."""
+        slots = self._slots
+        key: list[Any] = [op.expr, op.compute]
+        for each in (op.dst, *op.operands):
+            if isinstance(each, View):
+                key += (slots[each.storage], each.dtype, each.offset, each.shape, each.strides)
+            else:
+                key.append((each.strides, each.offset) if isinstance(each, ops.Iota) else each or repr(each))
+        steps = self._planned.get(frozen := tuple(key))
+        if steps is not None:
+            self.steps += steps
+            return
+        start = len(self.steps)
+        self._map(op)
+        if len(self._planned) >= _REMEMBERED:
+            self._planned.clear()
+        self._planned[frozen] = self.steps[start:]
 
     def _map(self, op: ops.Map) -> None:
         dst, compute = op.dst, op.compute

@@ -48,6 +48,12 @@ class Slot:
             array = self.views[key] = np.ndarray(view.shape, held, self.array, view.offset * held.itemsize, strides)
         return array
 
+    def read(self, span: slice, out: Array) -> None:
+        out[...] = self.array[span]  # type: ignore[index]
+
+    def write(self, span: slice, values: Array) -> None:
+        self.array[span] = values  # type: ignore[index]
+
 
 @functools.lru_cache(maxsize=4096)
 def _in_bytes(strides: Shape, itemsize: int) -> Shape:
@@ -66,13 +72,6 @@ class LateView:
 
     def bind(self) -> Array:
         return np.ndarray(self.shape, self.dtype, self.slot.array, self.offset, self.strides)
-
-    # Loads and stores are most of what touches HBM, and on small tiles a call to `bind` would be a third of their cost.
-    def read_into(self, out: Array) -> None:
-        out[...] = np.ndarray(self.shape, self.dtype, self.slot.array, self.offset, self.strides)
-
-    def write_from(self, values: Array) -> None:
-        np.ndarray(self.shape, self.dtype, self.slot.array, self.offset, self.strides)[...] = values
 
 
 def unwritten(buffer: Buffer, raw: bool) -> Any:
