@@ -76,8 +76,9 @@ class Launcher:
             return (
                 given.private_copy(paging, name) if tensor.written and not in_place else given.stored_as(paging, name)
             )
+        given = given if tensor.data is None else tensor.data
         if given is not None:
-            refuse_nan(given, tensor.dtype, f"argument {name}")
+            refuse_nan(given, tensor.dtype, f"argument {name}" if tensor.data is None else name)
             return board.upload(given, paging, name)
         if area.blank:
             unwritten = np.nan if tensor.dtype.kind == "float" else UNWRITTEN_INTEGER

@@ -123,8 +123,8 @@ def linear_layout(shape: Shape, packed: bool) -> Layout:
     With `packed`, neighbours lie in the two rows that share one in DRAM.
     """
     digits = [Factor(2, "", 1)] * packed + [Factor(2, "W", 1)]
-    for level, strides in (("PE", (1, 2)), ("MAB", (1,)), ("L1B", (1, 2, 4)), ("MAB", (2, 4, 8))):
-        digits += [Factor(2, level, stride) for stride in strides]
+    for size, level, stride in (Factor(PES, "PE", 1), *reversed(_spread(1, 0))):
+        digits += [Factor(2, level, stride << bit) for bit in range(size.bit_length() - 1)]
     height, width = shape
     used = min((row_pitch(width, packed) - 1).bit_length(), len(digits))
     rounds, step = -(-width >> len(digits)), 1 + packed

@@ -187,3 +187,35 @@ def test_other_machines_give_the_same_result(machine):
 def test_a_machine_with_another_l2b_is_refused():
     with pytest.raises(kl.KernelError, match="changes mabs_per_l1b"):
         kl.target("spatial", mabs_per_l1b=4)
+
+
+def test_a_loaded_binary_keeps_its_constants_its_gathers_and_its_checks(tmp_path):
+    @kl.jit
+    def kernel(indices):
+        rows = nl.shared_constant(X).ap([[30, 4], [1, 30]], vector_offset=nl.load(indices), indirect_dim=0)
+        return stored(nl.load(rows))
+
+    indices = np.array([[19], [0], [7], [7]], np.int32)
+    kl.compile(kernel, indices).save(tmp_path / "rows.kl")
+    loaded = kl.load(tmp_path / "rows.kl")
+    assert_array_equal(np.asarray(loaded(indices)), X[indices[:, 0]])
+    with pytest.raises(kl.KernelError, match="index -7 is out of range"):
+        loaded(-indices)
+
+
+def test_each_core_prints_its_own_values(capsys):
+    @kl.jit
+    def kernel(x):
+        nl.device_print("row", nl.load(x[nl.program_id(0)]))
+
+    kernel[2](np.array([[[10]], [[11]]], np.int32))
+    assert capsys.readouterr().out.split()[3::4] == ["[[10]]", "[[11]]"]
+
+
+def test_a_kernel_can_return_a_constant():
+    assert_array_equal(kl.jit(lambda: nl.shared_constant(X))(), X)
+
+
+def test_an_undervoltage_that_idle_steps_cannot_prevent_is_a_warning():
+    with kl.target("spatial", minimum_volts=0.84), pytest.warns(kl.KernelWarning, match="undervoltage"):
+        assert_array_equal(shifted(X), X[:, 1:] + X[:, :-1])
