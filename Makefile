@@ -8,7 +8,7 @@ demo: .venv/installed
 	@$(BIN)/kernellang demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -m "not torch"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not torch"
 
 test-torch: .venv/installed
 	$(BIN)/pip install --quiet "$(TORCH)"
