@@ -122,8 +122,10 @@ class _Judge:
         if got.shape != expected.shape:
             return dataclasses.replace(row, problem=f"its shape is {got.shape}, and {expected.shape} was expected")
         is_float = got.dtype.kind == "f" or (dtype is not None and dtype.kind == "float")
-        types = (dtype, dtype_of(expected.dtype), float32, *run.rounded[name]) if is_float else ()
-        rtol = tolerance.relative(types, run.target) if self.rtol is None else self.rtol
+        rtol = self.rtol
+        if rtol is None:
+            of_types = tolerance.relative((dtype, dtype_of(expected.dtype), float32), run.target)
+            rtol = max(of_types, run.rtols[name]) if is_float else 0.0
         got, expected = _as_numbers(got), _as_numbers(expected)
         allowed = tolerance.choose(expected, rtol, self.atol)
         errors, wrong = tolerance.excess(got, expected, allowed)

@@ -12,7 +12,6 @@ import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.errors import KernelError
-from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import View
 from kernellang.ir.program import Program
 from kernellang.runtime import arrays, binding
@@ -38,12 +37,12 @@ class Outcome:
 class Run(Outcome):
     """An outcome on a target. `origins` says which view of which program a name is, where a launch gave it as it is.
 
-    `rounded` holds the types that each was rounded to on its way. `returned` maps the results that are whole
+    `rtols` allows for the roundings on the way to each name. `returned` maps the results that are whole
     arguments to those. `replay` is the only launch, with its inputs.
     """
 
     target: Target
-    rounded: dict[str, frozenset[DType]]
+    rtols: dict[str, float]
     origins: dict[str, tuple[Program, View]] = field(default_factory=dict)
     returned: dict[str, str] = field(default_factory=dict)
     replay: tuple[Program, list[Array]] | None = None
@@ -119,10 +118,10 @@ class Subject:
             for name, (_, view) in origins.items()
             if name in results and view.storage in whole and view.size == view.storage.size
         }
-        rounded = _rounded(launches if target.machine.precise else [], origins, [*results, *copies])
+        rtols = _relative_errors(launches, target, origins, [*results, *copies])
         cores = max(len(launch.program.cores) for launch in launches)
         replay = self._replay(launches[0], copies) if len(launches) == 1 else None
-        return Run(_on_host(results), changed, target, rounded, origins, returned, replay, cores)
+        return Run(_on_host(results), changed, target, rtols, origins, returned, replay, cores)
 
     def _replay(self, launch: binding.Launched, copies: dict[str, Any]) -> tuple[Program, list[Array]]:
         before = {id(array): self.originals[name] for name, array in copies.items()}
@@ -132,12 +131,12 @@ class Subject:
         ]
 
 
-def _rounded(
-    launches: list[binding.Launched], origins: dict[str, tuple[Program, View]], names: list[str]
-) -> dict[str, frozenset[DType]]:
+def _relative_errors(
+    launches: list[binding.Launched], target: Target, origins: dict[str, tuple[Program, View]], names: list[str]
+) -> dict[str, float]:
     """Between launches, data flows through Python unseen, so any output of any of them may have gone into a name."""
-    tables = [(launch.program, tolerance.rounded_types(launch.program)) for launch in launches]
-    anywhere = frozenset[DType]().union(*(table[buffer] for program, table in tables for buffer in program.outputs))
+    tables = [(launch.program, tolerance.relative_errors(launch.program, target)) for launch in launches]
+    anywhere = max((table[buffer] for program, table in tables for buffer in program.outputs), default=0.0)
     alone = len(tables) == 1
     return {name: tables[0][1][origins[name][1].storage] if alone and name in origins else anywhere for name in names}
 

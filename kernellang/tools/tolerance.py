@@ -10,8 +10,8 @@ import numpy as np
 
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import Buffer
-from kernellang.ir.ops import Copy, Loop, Op
+from kernellang.ir.memory import Buffer, View
+from kernellang.ir.ops import Copy, Loop, Matmul, Op
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.targets import Target
@@ -34,9 +34,16 @@ class Tolerance(NamedTuple):
     atol: float
 
 
-def rounded_types(program: Program) -> dict[Buffer, frozenset[DType]]:
-    """For each buffer, the types that its contents were rounded to on their way. A mere move costs no accuracy."""
-    types: dict[Buffer, frozenset[DType]] = collections.defaultdict(frozenset)
+def relative_errors(program: Program, target: Target) -> dict[Buffer, float]:
+    """For each buffer, the default `rtol` of the coarsest rounding on the way to it. A mere move costs no accuracy."""
+    errors: dict[Buffer, float] = collections.defaultdict(float)
+
+    def own(op: Op, dst: View) -> float:
+        moves = type(op) is Copy and op.src.dtype is dst.dtype
+        rounding = relative([dst.dtype], target) if target.machine.precise and not moves else 0.0
+        # A machine with arithmetic of its own may round the operands of a product as well.
+        factors = (op.stationary, op.moving) if type(op) is Matmul else ()
+        return max([rounding, *(target.tolerance.get(view.dtype, 0.0) for view in factors)])
 
     def follow(body: Sequence[Op]) -> bool:
         grew = False
@@ -44,14 +51,13 @@ def rounded_types(program: Program) -> dict[Buffer, frozenset[DType]]:
             while type(op) is Loop and follow(op.body):
                 grew = True
             for view in op.writes():
-                before = types[view.storage]
-                own = () if type(op) is Copy and op.src.dtype is view.dtype else (view.dtype,)
-                types[view.storage] = before.union(own, *(types[read.storage] for read in op.reads()))
-                grew = grew or types[view.storage] != before
+                error = max([own(op, view), *(errors[read.storage] for read in op.reads())])
+                if error > errors[view.storage]:
+                    errors[view.storage], grew = error, True
         return grew
 
     follow(program.schedule)
-    return types
+    return errors
 
 
 def relative(types: Iterable[DType | None], target: Target) -> float:

@@ -160,3 +160,23 @@ def test_two_views_of_the_same_elements_stay_one_tensor():
 def test_a_tolerance_that_is_no_number_is_refused(rtol):
     with refused("bad-option", "rtol is"):
         kl.compare(squares[2], X, rtol=rtol)
+
+
+def test_a_target_that_rounds_the_operands_of_a_product_is_allowed_that():
+    def gram(x):
+        return stored(nl.matmul(nl.load(x), nl.load(x), transpose_x=True))
+
+    comparison = kl.compare(
+        gram,
+        normal(64, 16, dtype=nl.bfloat16.numpy),
+        reference=lambda x: x.T.astype("f") @ x.astype("f"),
+        targets=["trn3", "spatial"],
+    )
+    assert comparison.ok and [row.rtol for row in comparison.rows] == [1e-4, 2e-2]
+
+
+def test_under_tracers_the_spatial_target_warns_once_that_no_emulator_ran():
+    with kl.target("spatial"):
+        with pytest.warns(kl.KernelWarning, match="emulator of spatial does not run"):
+            jax.jit(squares[2])(X)
+        np.testing.assert_array_equal(jax.vmap(squares[2])(X[None])[0], X * X)
