@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from kernellang.errors import Finding
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Op
 from kernellang.ir.source import Site
@@ -30,7 +29,6 @@ class Program:
     arguments: list[Buffer]
     outputs: list[Buffer]
     returned: list[View]
-    findings: list[Finding] = field(default_factory=list)
 
     def __str__(self) -> str:
         from kernellang.ir.printing import format_program

@@ -80,7 +80,6 @@ def trace_call(call: Call, launch: LaunchState, eager: bool = False) -> Trace:
         arguments=arguments,
         outputs=[],
         returned=[],
-        findings=launch.findings,
     )
     return Trace(program, _gather_outputs(program, _agreed_result(launch, results)))
 
