@@ -63,10 +63,11 @@ class SpatialMachine:
     takes_jax = False
     precise = True
     # Matrix products are the coarsest arithmetic: block floats keep 9 bits of 16-bit operands, and 18 of float32.
+    # Against a typical output, not the largest, the worst errors of a large product are 1e-2 and 2e-5.
     tolerance: Mapping[DType, float] = {
         dtypes.float32: 1e-4,
         dtypes.tfloat32: 1e-4,
-        **dict.fromkeys((dtypes.bfloat16, dtypes.float16, *dtypes.FLOAT8), 1e-2),
+        **dict.fromkeys((dtypes.bfloat16, dtypes.float16, *dtypes.FLOAT8), 2e-2),
     }
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
