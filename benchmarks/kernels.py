@@ -19,7 +19,8 @@ from workloads import WORKLOADS
 
 import kernellang as kl
 
-ROUNDS = 7
+ROUNDS, IN_A_ROW = 3, 4
+SLOW = 8  # seconds; such a path is called only once more
 # label, the slower path, the faster path, which time
 RATIOS = [
     ("trn3 warm / whole-array NumPy", "trn3", "numpy", "warm"),
@@ -81,8 +82,8 @@ def measure(workload, chosen):
         check(name, result, expected.setdefault("grad" in name, result), workload.tolerance)
     for round_ in range(ROUNDS):
         for name, function in functions.items():
-            if round_ < 2 or times[name]["warm"] < 1:
-                time.sleep(0.1)  # BLAS and XLA keep their threads spinning for a moment
+            # Calls come in a row, because BLAS and XLA keep their threads spinning for a moment after the last path.
+            for _ in range(IN_A_ROW if times[name]["first"] < SLOW else int(round_ == 0)):
                 times[name]["warm"] = min(times[name]["warm"], timed(function, arrays[name])[0])
     return times
 

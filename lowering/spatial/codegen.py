@@ -304,7 +304,10 @@ class Generator:
 
 
 def _watch(kind: Kind, at: Instruction, subject: str, limit: int, cores: tuple[int, ...]) -> Watch:
-    return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores)
+    # Two calls of one helper may work at different scales, and the larger must not hide the smaller.
+    callers = [f"{site.code.co_name}:{site.line}" for site in at.site.stack()][1:] if kind == "half" else []
+    name = f"{at.name}, called from {' from '.join(callers)}" if callers else at.name
+    return Watch(kind, at.site.file, at.site.line, name, subject, limit, cores)
 
 
 def _reach(paging: Paging, pattern: Pattern, writes: bool) -> tuple[list[Home], Array, bool]:

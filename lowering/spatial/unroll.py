@@ -15,7 +15,7 @@ from kernellang.errors import KernelError
 from kernellang.ir.dtypes import int32, uint32
 from kernellang.ir.lifetimes import maybe_unwritten
 from kernellang.ir.memory import SHARED_HBM, Buffer, View
-from kernellang.ir.ops import Copy, Loop, Map, Op, Operand, Print
+from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Operand, Print
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from kernellang.runtime.machine import UNWRITTEN_INTEGER
@@ -74,12 +74,21 @@ def _passes(body: Sequence[Op]) -> Iterator[Op]:
 
 
 def _with_marked_tiles(ops: Sequence[Op], tiles: set[Buffer]) -> Iterator[Op]:
-    """A tile that may be read unwritten starts as on the other targets, not as what its memory last held."""
+    """A tile that may be read unwritten starts as on the other targets, not as what its memory last held.
+
+    The chip takes that NaN for an infinity, which a product refuses, so padding on its way to one starts as zero.
+    """
+    factors: set[Buffer] = set()
+    for op in reversed(ops) if tiles else ():
+        if type(op) is Matmul:
+            factors |= {op.stationary.storage, op.moving.storage}
+        elif any(view.storage in factors for view in op.writes()):
+            factors.update(view.storage for view in op.reads())
     for op in ops:
         for storage in dict.fromkeys(view.storage for view in views_of(op) if view.storage in tiles):
             tiles = tiles - {storage}
             word = bits_of(float("nan")) if storage.dtype.kind == "float" else UNWRITTEN_INTEGER
-            yield Map(op.instruction, storage.whole(), 0, (word,), uint32)
+            yield Map(op.instruction, storage.whole(), 0, (0 if storage in factors else word,), uint32)
         yield op
 
 

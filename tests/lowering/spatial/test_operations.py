@@ -252,3 +252,28 @@ def test_an_infinite_matmul_operand_is_reported():
     right[3, 1] = -np.inf
     with refused("unsupported", "moving operand holds an infinity", at="nl.matmul"):
         on_tiles(lambda a, b: nl.matmul(a, b, transpose_x=True), left, right)
+
+
+def test_an_ordinary_call_of_a_helper_does_not_hide_another_that_is_out_of_range():
+    def product(a, b):
+        return nl.matmul(a, b, transpose_x=True)
+
+    def body(a, tiny):
+        first = product(a, a)
+        return first, product(a, tiny)
+
+    left = normal(16, 16, dtype=ml_dtypes.bfloat16)
+    with refused("half-range", "called from body", at="nl.matmul"):
+        on_tiles(body, left, (left * 1e-12).astype(left.dtype))
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-4), (ml_dtypes.bfloat16, 1e-2)])
+def test_unwritten_padding_in_an_operand_of_a_product_is_no_fault(dtype, error):
+    def body(a, b):
+        padded = nl.ndarray((32, 32), a.dtype)
+        padded[:, :16] = a
+        return nl.matmul(nl.negative(padded), b, transpose_x=True)[:16]
+
+    left, right = normal(32, 16, dtype=dtype), normal(32, 24, seed=1, dtype=dtype)
+    expected = -left.astype(np.float64).T @ right.astype(np.float64)
+    assert_allclose(on_tiles(body, left, right), expected, rtol=0, atol=error * np.abs(expected).max())
