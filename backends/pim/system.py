@@ -1,0 +1,169 @@
+"""The system's description: the keys of pim.toml, which gives each one's unit and source."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kernellang.errors import Finding, KernelError
+from kernellang.machine_file import Description, describe, read_table
+
+# These shape the instruction set itself, so no machine file can change them.
+LANES = 16
+"""BF16 values in a word, which is a column of a row, of the global buffer or of the GPR."""
+WORD_BYTES = 2 * LANES
+COLUMNS = 64
+"""Words in a row, and in the global buffer."""
+BANKS = 16
+GROUP = 4
+"""Banks in a bank group."""
+DEVICE_CHANNELS = 32
+"""Channels that a mask can name, and so the most in one device."""
+TABLES = 8
+"""Activation tables, each in a reserved row of every bank."""
+
+_FOLDER = Path(__file__).parent
+
+Positive = Annotated[float, Field(ge=1e-6, le=1e9)]
+Amount = Annotated[float, Field(ge=0, le=1e9)]
+Cycles = Annotated[int, Field(ge=1, le=10**6)]
+Delay = Annotated[int, Field(ge=0, le=10**6)]
+PinRate = Annotated[float, Field(ge=0.25, le=128)]
+
+
+class System(Description):
+    """A host with one or more GDDR6-AiM devices."""
+
+    base: Literal["pim", "pim-fpga"]
+    channels: Annotated[int, Field(ge=1, le=4096)]
+    pin_rate: PinRate
+    rows: Annotated[int, Field(ge=1, le=2**20)]
+    accumulators: Annotated[int, Field(ge=1, le=256)]
+    gpr_words: Annotated[int, Field(ge=256, le=2**24)]
+
+    tiling: Literal["auto", "row-major", "column-major", "split"]
+    offload: Literal["capable", "auto", "never"]
+
+    link_bandwidth: Positive
+    link_latency: Amount
+    host_gflops: Positive
+    host_bandwidth: Positive
+    host_watts: Amount
+
+    accumulator_format: Literal["fp32", "bf16"]
+    rounding: Literal["nearest", "truncate"]
+    flush_subnormals: bool
+    saturate: bool
+    read_clears: bool
+    table_range: Annotated[int, Field(ge=1, le=2**30)]
+    table_octaves: Annotated[int, Field(ge=1, le=100)]
+    table_steps: Literal[1, 2, 4, 8, 16, 32, 64, 128]
+
+    refresh: bool
+    scheduling: Literal["frfcfs", "fcfs"]
+    queue_depth: Annotated[int, Field(ge=1, le=1024)]
+    write_high: Annotated[int, Field(ge=1)]
+    write_low: Annotated[int, Field(ge=0)]
+    banks_at_once: Literal[4, 16]
+    gpr_add_cycles: Delay
+
+    t_bl: Cycles
+    t_ccd: Cycles
+    t_turn: Delay
+    t_cl_reg: Delay
+    t_cwl_reg: Delay
+
+    rated_pin_rate: PinRate
+    t_cl: Cycles
+    t_cwl: Cycles
+    t_rp: Cycles
+    t_ras: Cycles
+    t_rc: Cycles
+    t_wr: Cycles
+    t_rtp: Cycles
+    t_rrd_s: Cycles
+    t_rrd_l: Cycles
+    t_wtr_s: Cycles
+    t_wtr_l: Cycles
+    t_rcd_rd: Cycles
+    t_rcd_wr: Cycles
+    t_rcd_mac: Cycles
+    t_rcd_ewmul: Cycles
+    t_rcd_af: Cycles
+    t_rcd_rdcp: Cycles
+    t_rcd_wrcp: Cycles
+    t_mode: Cycles
+    t_rfc: Cycles
+    t_refi: Cycles
+
+    activate_pj: Amount
+    read_pj: Amount
+    write_pj: Amount
+    mac_pj: Amount
+    pin_pj: Amount
+    command_pj: Amount
+    column_command_pj: Amount
+    buffer_write_pj: Amount
+    buffer_read_pj: Amount
+    refresh_pj: Amount
+    link_pj: Amount
+    open_milliwatts: Amount
+    closed_milliwatts: Amount
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.table_range & (self.table_range - 1):
+            raise ValueError("table_range must be a power of two")
+        if self.table_octaves * self.table_steps + 3 > COLUMNS * LANES // 2:
+            raise ValueError("table_octaves x table_steps must be at most 509, for a table to fit in a row")
+        if self.write_low >= self.write_high:
+            raise ValueError("write_low must lie below write_high")
+        if self.refresh and self.t_refi < 2 * self.t_rfc:
+            raise ValueError("t_refi must be at least twice t_rfc, to leave time between refreshes")
+        return self
+
+    @property
+    def hertz(self) -> float:
+        """The controller's clock, whose cycles all timing counts."""
+        return self.pin_rate / 8 * 1e9
+
+    @property
+    def devices(self) -> int:
+        return -(-self.channels // DEVICE_CHANNELS)
+
+    def channels_of(self, device: int) -> int:
+        """Every device has 32 channels but the last, which has the rest."""
+        return min(DEVICE_CHANNELS, self.channels - device * DEVICE_CHANNELS)
+
+    def at_pin_rate(self, rated_cycles: int) -> int:
+        """The cycles that cover a time which is given in cycles at `rated_pin_rate`."""
+        return math.ceil(round(rated_cycles * self.pin_rate / self.rated_pin_rate, 9))
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def describe_system(name: str, overrides: Mapping[str, Any], origin: Path | None = None) -> System:
+    """The shipped system `name` with some keys changed, which came from the file `origin` if there is one."""
+    return describe(System, _FOLDER / "pim.toml", {**read_table(_FOLDER / f"{name}.toml"), **overrides}, origin)
+
+
+def load_system(target: str | Path = "pim", /, **overrides: Any) -> System:
+    """The system of a shipped name or a machine file, with some keys changed."""
+    names = shipped_names()
+    if target in names:
+        return describe_system(str(target), overrides)
+    path = Path(target)
+    if not path.is_file():
+        message = f"{str(target)!r} is neither a PIM machine nor a machine file"
+        raise KernelError(Finding(code="bad-machine", message=message, help=f"use {' or '.join(names)}"))
+    table = read_table(path)
+    if table.get("base") not in names:
+        lines = " or ".join(f'base = "{name}"' for name in names)
+        raise KernelError(Finding(code="bad-machine", message=f"a PIM machine file needs {lines}", file=str(path)))
+    return describe_system(table["base"], {**table, **overrides}, path)
