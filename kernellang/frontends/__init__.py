@@ -1,0 +1,1 @@
+"""A JAX function, a torch module or an ONNX file, as one ONNX graph."""

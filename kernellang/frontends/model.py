@@ -1,0 +1,89 @@
+"""What every front end yields, and what the graph compiler makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from kernellang.ir.program import Program
+from kernellang.runtime.arrays import Array
+from kernellang.runtime.device import Hint, Placement
+from kernellang.runtime.options import Options
+from kernellang.runtime.targets import Target
+
+if TYPE_CHECKING:
+    import onnx_ir
+
+KERNEL_DOMAIN = "kernellang"
+"""A node `Kernel` of this domain runs `Model.kernels[number]`, for its attribute `number`. Its inputs are the
+program's `arguments`, and its outputs the program's `outputs`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """Every input of `onnx` that is no initializer has a dtype and a static shape, and every node a name of its own.
+
+    `samples` has the values of the inputs for which the user gave data. They are read only where an operator takes
+    a small input as its shape, axes or the like.
+    """
+
+    name: str
+    onnx: onnx_ir.Model
+    samples: Mapping[str, Any] = field(default_factory=dict)
+    kernels: Sequence[Program] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """How to compile a model.
+
+    `donated` maps the position of an output to the input that it replaces in place. `expose` adds an output for each
+    value that the plan holds in DRAM. `progress` is told the phase, the units done and their total.
+    """
+
+    target: Target
+    options: Options
+    cores: int
+    precision: str | None = None
+    donated: Mapping[int, str] = field(default_factory=dict)
+    hints: Sequence[Hint] = ()
+    expose: bool = False
+    progress: Callable[[str, int, int], None] = lambda phase, done, total: None
+
+
+@dataclass(frozen=True)
+class Result:
+    """`program.outputs[number]`, under `shape`. `dtype` is the model's own, so it may be int64 for an int32 buffer."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedModel:
+    """One checked program. Each of its arguments is named for an input of the model, or for one of `weights`.
+
+    An argument's buffer has the input's elements in row-major order, under shape (1,) if the input has no dimensions,
+    and int64 as int32. An input that nothing reads, or one of `fixed`, has no argument: those were compiled in, and
+    a call must give the same values. `results` follow the model's outputs, and `exposed` goes by ONNX value in the
+    order of computation. Each of `requirements` is an output of one element with the message of the error to raise
+    where it is not zero. `placement` has a record for each node, and `tile_hints` are those left for the target.
+    """
+
+    program: Program
+    weights: Mapping[str, Array]
+    fixed: Mapping[str, Array]
+    results: Sequence[Result]
+    exposed: Mapping[str, Result]
+    requirements: Sequence[tuple[int, str]]
+    text: str
+    placement: Sequence[Placement]
+    tile_hints: Sequence[Hint]
+
+
+class GraphCompiler(Protocol):
+    """The entry point `graph` of the group `kernellang.compilers`."""
+
+    def __call__(self, model: Model, request: Request) -> PlannedModel: ...

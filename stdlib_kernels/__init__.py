@@ -1,0 +1,1 @@
+"""Kernels in the public language, from which the graph compiler builds models."""
