@@ -1,0 +1,177 @@
+"""The graph that operators' rules add to. Nothing is computed or traced here, and what no output needs is dropped."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernellang.ir.dtypes import DType, find_dtype, int32, uint32
+from kernellang.ir.memory import Shape
+from kernellang.ir.program import Program
+from lowering.graph.scalars import SCALARS
+from lowering.graph.steps import Call, Fold, Map, Node, Splice, Step
+from lowering.graph.values import Number, Tensor, Value
+
+Like = tuple[Sequence[int], Any]
+"""A shape and a dtype."""
+
+_CARRIERS = {np.dtype(np.int64): int32, np.dtype(np.uint64): uint32}
+
+
+class Unsupported(Exception):
+    """Why the current node cannot be compiled."""
+
+
+def carrier(dtype: np.dtype[Any]) -> DType:
+    """The device's type for a model's."""
+    found = _CARRIERS.get(dtype) or find_dtype(dtype)
+    if found is None or found.kind == "packed":
+        raise Unsupported(f"the device has no {dtype}")
+    return found
+
+
+class Graph:
+    """Steps belong to the current `node`. Each of `requirements` is a flag of one element, and what it reports."""
+
+    def __init__(self) -> None:
+        self.node = Node("", "", 0)
+        self.inputs: list[Tensor] = []
+        self.steps: list[Step] = []
+        self.requirements: list[tuple[Value, str]] = []
+        self._made: dict[Hashable, Tensor] = {}
+
+    def input(self, name: str, shape: Sequence[int], dtype: Any) -> Value:
+        tensor = self._tensor(shape, dtype)
+        tensor.name = name
+        self.inputs.append(tensor)
+        return tensor.whole()
+
+    def constant(self, data: Any, dtype: Any = None, name: str = "") -> Value:
+        """It may have any dtype while only the compiler reads it. A broadcast array stays small."""
+        array = np.asarray(data, dtype)
+        repeated = [slice(None) if stride else slice(1) for stride in array.strides]
+        kept = np.asarray(array[(*repeated, ...)], order="C")
+        return Tensor(self, kept.shape, kept.dtype, name, kept).whole().broadcast_to(array.shape)
+
+    def map(self, function: str, *operands: Value | Number, dtype: Any = None) -> Value:
+        """A row of `SCALARS`, with NumPy's broadcasting. Neighbouring maps are fused, so small steps cost little.
+
+        The result is bool for a predicate, and else of `dtype`, or by default of the last value that is not a bool.
+        """
+        values = [each for each in operands if isinstance(each, Value)]
+        shape = np.broadcast_shapes(*(value.shape for value in values))
+        if dtype is None:
+            typed = [value.dtype for value in values if value.dtype != bool]
+            dtype = typed[-1] if typed and not SCALARS[function].predicate else bool
+        for value in values:
+            carrier(value.dtype)
+        anchor = next((value for value in values if value.data is None), values[0])
+        given = [each if each is anchor else _as_number(each) for each in operands]
+        # The result lies as the largest operand does, so that a transpose stays a view.
+        lead = max(values, key=lambda value: math.prod(_moving_sizes(value))).broadcast_to(shape)
+        moving = [axis for axis in range(len(shape)) if lead.strides[axis] and shape[axis] > 1]
+        places = dict(zip(moving, sorted(moving, key=lambda axis: -abs(lead.strides[axis])), strict=True))
+        order = [places.get(axis, axis) for axis in range(len(shape))]
+        laid = tuple(each.broadcast_to(shape).transpose(order) if isinstance(each, Value) else each for each in given)
+        return self._map(function, laid, dtype).transpose(np.argsort(order).tolist())
+
+    def copy(self, x: Value) -> Value:
+        """The same elements as all of a tensor, in row-major order."""
+        data = x.data
+        if data is not None and x.size <= x.tensor.size:
+            return Tensor(self, x.shape, x.dtype, x.tensor.name, data.copy(order="C")).whole()
+        return self._map("copy", (x,), x.dtype)
+
+    def _map(self, function: str, operands: tuple[Value | Number, ...], dtype: Any) -> Value:
+        key = (function, np.dtype(dtype), *(each if isinstance(each, Value) else repr(each) for each in operands))
+        if key not in self._made:
+            shape = next(each.shape for each in operands if isinstance(each, Value))
+            self._made[key] = result = self._tensor(shape, dtype)
+            self._add(Map(self.node, (result,), function, operands))
+        return self._made[key].whole()
+
+    def reduce(self, op: str, x: Value, axes: Sequence[int] | None = None, keepdims: bool = False) -> Value:
+        """`op` is sum, mean, prod, max or min, over all axes by default. The result has the dtype of `x`."""
+        folded = np.lib.array_utils.normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim)
+        kept = tuple(1 if axis in folded else size for axis, size in enumerate(x.shape))
+        if not x.size:
+            result = self.constant(np.full(kept, _identity(op, x.dtype), x.dtype))
+        elif kept == x.shape:
+            result = x
+        else:
+            result = self._tensor(kept, x.dtype).whole()
+            self._add(Fold(self.node, (result.tensor,), op, x, tuple(sorted(a for a in folded if x.shape[a] > 1))))
+        return result if keepdims else result.reshape([size for axis, size in enumerate(kept) if axis not in folded])
+
+    def call(self, kernel: Callable[..., Any], *args: Any, like: Like, **kwargs: Any) -> Value:
+        """A kernel of `stdlib_kernels` with one result. Values may stand in tuples and lists among its arguments.
+
+        The plan supplies `out`, `epilogue`, `extras` and `operand_dtype`. A value with no axes arrives with shape (1,).
+        """
+        return self.call_several(kernel, *args, like=[like], **kwargs)[0]
+
+    def call_several(self, kernel: Callable[..., Any], *args: Any, like: Sequence[Like], **kwargs: Any) -> list[Value]:
+        results = tuple(self._tensor(*each) for each in like)
+        self._add(Call(self.node, results, kernel, inspect.signature(kernel).bind(*args, **kwargs).arguments))
+        return [tensor.whole() for tensor in results]
+
+    def update(self, kernel: Callable[..., Any], x: Value, *args: Any, **kwargs: Any) -> Value:
+        """What `x` becomes under a kernel that changes its first argument. `x` is copied only if it is still needed."""
+        result = self._tensor(x.shape, x.dtype)
+        arguments = inspect.signature(kernel).bind(x, *args, **kwargs).arguments
+        self._add(Call(self.node, (result,), kernel, arguments, updates=next(iter(arguments))))
+        return result.whole()
+
+    def splice(self, program: Program, operands: Sequence[Value]) -> list[Value]:
+        """A user's own kernel. Gives the program's outputs."""
+        wholes = tuple(each if each.is_whole else self.copy(each) for each in operands)
+        results = tuple(self._tensor(buffer.shape, buffer.dtype.numpy) for buffer in program.outputs)
+        self._add(Splice(self.node, results, program, wholes))
+        return [tensor.whole() for tensor in results]
+
+    def forbid(self, fault: Value, message: str) -> None:
+        """A run in which any element of the bool `fault` is true ends in an error with that message."""
+        flag = self.reduce("max", fault.astype(np.int32))
+        self.requirements.append((flag, f"node {self.node.name} ({self.node.op}): {message}"))
+
+    def _tensor(self, shape: Sequence[int], dtype: Any) -> Tensor:
+        tensor = Tensor(self, tuple(map(int, shape)), np.dtype(dtype))
+        carrier(tensor.dtype)
+        return tensor
+
+    def _add(self, step: Step) -> None:
+        if not any(tensor.size for tensor in step.results) and not isinstance(step, Splice):
+            return
+        for value in step.reads():
+            carrier(value.dtype)
+            if not value.size and not isinstance(step, Splice):
+                raise Unsupported(f"an operand of shape {value.shape} is empty")
+        self.steps.append(step)
+
+
+def _moving_sizes(value: Value) -> Shape:
+    return tuple(size for size, stride in zip(value.shape, value.strides, strict=True) if stride)
+
+
+def _as_number(operand: Any) -> Any:
+    """A constant of one repeated element, as a Python number."""
+    if isinstance(operand, np.generic):
+        return operand.item()
+    if not isinstance(operand, Value) or not operand.size or math.prod(_moving_sizes(operand)) > 1:
+        return operand
+    data = operand.data
+    return operand if data is None else data[(0,) * data.ndim].item()
+
+
+def _identity(op: str, dtype: np.dtype[Any]) -> Number:
+    if op in ("sum", "prod"):
+        return int(op == "prod")
+    if op == "mean":
+        return math.nan if carrier(dtype).kind == "float" else 0
+    if carrier(dtype).kind == "int":
+        return int(np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max)
+    return op == "min" if dtype == np.bool_ else -math.inf if op == "max" else math.inf

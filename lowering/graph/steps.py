@@ -1,0 +1,92 @@
+"""What a graph does, a step at a time. Each step defines its results, and no other step changes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kernellang.ir.program import Program
+from lowering.graph.values import Number, Tensor, Value
+
+
+@dataclass(frozen=True)
+class Node:
+    """The ONNX node that a step is part of. `number` is its place in the model, from 1."""
+
+    name: str
+    op: str
+    number: int
+
+
+@dataclass(eq=False)
+class Step:
+    node: Node
+    results: tuple[Tensor, ...]
+
+    def reads(self) -> list[Value]:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Map(Step):
+    """A row of `scalars.SCALARS`, element by element. Every operand that is no number has the result's shape."""
+
+    function: str
+    operands: tuple[Value | Number, ...]
+
+    def reads(self) -> list[Value]:
+        return values_in(self.operands)
+
+
+@dataclass(eq=False)
+class Fold(Step):
+    """`stdlib_kernels.reduce`. The result has size 1 on each of `axes`."""
+
+    op: str
+    source: Value
+    axes: tuple[int, ...]
+
+    def reads(self) -> list[Value]:
+        return [self.source]
+
+
+@dataclass(eq=False)
+class Call(Step):
+    """A library kernel, with its arguments by name. With `updates`, its result is that argument as it leaves it."""
+
+    kernel: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    updates: str | None = None
+
+    def reads(self) -> list[Value]:
+        return values_in(tuple(self.arguments.values()))
+
+
+@dataclass(eq=False)
+class Splice(Step):
+    """A user's own kernel, already traced. Each operand is a whole tensor, for one of the program's arguments."""
+
+    program: Program
+    operands: tuple[Value, ...]
+
+    def reads(self) -> list[Value]:
+        return list(self.operands)
+
+
+def values_in(tree: Any) -> list[Value]:
+    return list(_values(tree))
+
+
+def _values(tree: Any) -> Iterator[Value]:
+    if isinstance(tree, Value):
+        yield tree
+    elif isinstance(tree, tuple | list):
+        for item in tree:
+            yield from _values(item)
+
+
+def replace_values(tree: Any, replace: Callable[[Value], Any]) -> Any:
+    if isinstance(tree, tuple | list):
+        return tuple(replace_values(item, replace) for item in tree)
+    return replace(tree) if isinstance(tree, Value) else tree
