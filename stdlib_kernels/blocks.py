@@ -1,0 +1,85 @@
+"""Walking several views in step, a tile's worth at a time, over this core's share of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from stdlib_kernels.arguments import Tensor
+from stdlib_kernels.output import Output
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, ceil_div, my_box
+from stdlib_kernels.transfers import SHORTEST_TRANSPOSE
+from stdlib_kernels.views import fastest_axis, memory_order, merged_sizes
+
+Operand = Tensor | Output
+
+
+def tensors_of(operands: Sequence[Operand]) -> list[Tensor]:
+    return [view for each in operands for view in (each.views if isinstance(each, Output) else [each])]
+
+
+def view_each(operands: Sequence[Operand], view_of: Callable[[Tensor], Tensor]) -> list[Any]:
+    return [each.apply(view_of) if isinstance(each, Output) else view_of(each) for each in operands]
+
+
+def merge_rows(operands: Sequence[Operand], columns: int = 1) -> list[Any]:
+    """All but the last `columns` axes, in the first operand's memory order and merged as far as all operands allow."""
+    views = tensors_of(operands)
+    rows = views[0].ndim - columns
+    order = memory_order(views[0], range(rows))
+    sizes = merged_sizes(views, order)
+    return view_each(operands, lambda x: x.permute([*order, *range(rows, x.ndim)]).reshape((*sizes, *x.shape[rows:])))
+
+
+def my_rows(*operands: Operand, columns: int = 1, height: int = PARTITIONS) -> Iterator[list[Any]]:
+    """This core's rows, at most `height` at a time: of each operand, a block of shape [*rows, *its other axes].
+
+    The first operand's last `columns` axes make up a row. All operands have its leading axes, which may be none.
+    """
+    mine = my_box(operands[0].shape[: len(operands[0].shape) - columns])
+    if mine is None:
+        return
+    merged = merge_rows([each[mine] for each in operands], columns)
+    for box in boxes(merged[0].shape[: len(merged[0].shape) - columns], height):
+        yield [each[box] for each in merged]
+
+
+def my_elements(*views: Tensor, width: int = WIDTH) -> Iterator[tuple[list[Tensor], int]]:
+    """This core's part of views of one shape, as blocks that fill a tile each, with how many of their axes are columns.
+
+    Columns follow the first view's memory. If another view is contiguous along another axis, rows follow that one.
+    """
+    mine = my_box(views[0].shape)
+    if mine is None:
+        return
+    owned = [view[mine] for view in views]
+    last = memory_order(owned[0], range(owned[0].ndim))[-1]
+    merged = merge_rows(owned, columns=0)
+    shape = merged[0].shape
+    crossing = [axis for axis in map(fastest_axis, merged) if axis is not None and axis < len(shape) - 1]
+    # A broadcast column is contiguous along the rows too, but there is nothing in it to transpose.
+    crossing = [axis for axis in crossing if any(fastest_axis(view) == axis and view.strides[-1] for view in merged)]
+    if crossing and min(shape[crossing[0]], shape[-1]) >= SHORTEST_TRANSPOSE:
+        parts = [(merged, crossing[0] + 1)]
+    else:
+        # The last axis stays whole where it can, so that neighbouring kernels use the same tiles.
+        parts = _fold(merged, min(max(owned[0].shape[last], ceil_div(owned[0].size, PARTITIONS)), width))
+    for part, rows in parts:
+        for across in boxes(part[0].shape[:rows], PARTITIONS):
+            for along in boxes(part[0].shape[rows:], width):
+                yield [view[(*across, *along)] for view in part], len(along)
+
+
+def _fold(views: list[Tensor], width: int) -> list[tuple[list[Tensor], int]]:
+    """Cuts one axis so that rows have about `width` elements. Gives the whole rows and the rest, with their row axes."""
+    shape, axis = views[0].shape, views[0].ndim - 1
+    while axis and shape[axis] <= width:
+        width //= shape[axis]
+        axis -= 1
+    size = shape[axis]
+    step = next((step for step in range(width, width // 2, -1) if size % step == 0), min(width, size))
+    whole = size - size % step
+    parts = [([view.slice(axis, 0, whole).reshape_dim(axis, (-1, step)) for view in views], axis + 1)]
+    if whole < size:
+        parts.append(([view.slice(axis, whole, size) for view in views], axis))
+    return parts

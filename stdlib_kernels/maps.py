@@ -1,0 +1,67 @@
+"""A caller's function of tiles, applied to every element or to every row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import kernellang as kl
+import kernellang.language as nl
+from stdlib_kernels.arguments import Shape, Tensor, TileFunction, as_axis, check_tensors, common_shape, refuse
+from stdlib_kernels.blocks import my_elements, my_rows
+from stdlib_kernels.output import call_on_tiles, result_tensor
+from stdlib_kernels.tiling import WIDTH
+from stdlib_kernels.transfers import load_operand, store
+from stdlib_kernels.views import broadcast, move_axis
+
+ROW_LIMIT = 4096
+"""The longest row that `rowwise` takes."""
+_INPUTS_AT_FULL_WIDTH = 8
+
+
+@kl.jit
+def elementwise(function: TileFunction, *inputs: Tensor, out: Tensor | None = None, dtype: Any = None) -> Tensor:
+    """`function(*tiles)` of inputs that broadcast as in NumPy, or to `out`. The default dtype is the function's."""
+    shape = _shape_of(inputs, out)
+    if out is None:
+        out = result_tensor(None, shape, dtype or _try_out(function, inputs, 1).dtype)
+    sources = [broadcast(x, out.shape, f"input {i}") for i, x in enumerate(inputs)]
+    width = WIDTH * _INPUTS_AT_FULL_WIDTH // max(len(inputs), _INPUTS_AT_FULL_WIDTH)
+    for (target, *blocks), columns in my_elements(out, *sources, width=width):
+        tiles = [load_operand(block, columns) for block in blocks]
+        store(target, call_on_tiles(function, tiles, tiles[0].shape))
+    return out
+
+
+@kl.jit
+def rowwise(
+    function: TileFunction, *inputs: Tensor, axis: int = -1, out: Tensor | None = None, dtype: Any = None
+) -> Tensor:
+    """As `elementwise`, with whole rows along `axis` in each tile. The function returns rows, or one column."""
+    shape = _shape_of(inputs, out)
+    shape = shape if out is None else common_shape(shape, out.shape)
+    axis = as_axis(axis, len(shape))
+    if shape[axis] > ROW_LIMIT:
+        refuse(f"rows of {shape[axis]} elements are over the limit of {ROW_LIMIT}", "use reduce, and then elementwise")
+    if out is None:
+        tried = _try_out(function, inputs, shape[axis])
+        width, dtype = tried.shape[1], dtype or tried.dtype
+    else:
+        width = out.shape[axis - len(shape)] if out.ndim == len(shape) else shape[axis]
+    out = result_tensor(out, (*shape[:axis], width, *shape[axis + 1 :]), dtype)
+    for target, *blocks in my_rows(*(move_axis(x, axis) for x in (out, *(broadcast(x, shape) for x in inputs)))):
+        tiles = [load_operand(block) for block in blocks]
+        store(target, call_on_tiles(function, tiles, (tiles[0].shape[0], width)))
+    return out
+
+
+def _shape_of(inputs: Sequence[Tensor], out: Tensor | None) -> Shape:
+    if not inputs:
+        refuse("there are no inputs", "pass the function first, and then its tensors; for a constant use fill")
+    check_tensors(**{f"input {i}": x for i, x in enumerate(inputs)}, **({} if out is None else {"out": out}))
+    return common_shape(*(x.shape for x in inputs))
+
+
+def _try_out(function: TileFunction, inputs: Sequence[Tensor], width: int) -> Tensor:
+    """The function's result for one blank row: every core needs its dtype and width, even a core with no work."""
+    return call_on_tiles(function, [nl.ndarray((1, width), x.dtype) for x in inputs], (1, width), (1, 1))

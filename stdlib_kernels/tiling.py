@@ -1,0 +1,98 @@
+"""Cutting an index space into tiles, and dividing it among the cores."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import kernellang as kl
+import kernellang.language as nl
+from stdlib_kernels.arguments import Shape
+
+Box = tuple[slice, ...]
+
+PARTITIONS = 128
+WIDTH = 2048
+"""The widest tile that a caller's function is given. SBUF holds about twenty of them in float32."""
+_IMBALANCE = 1.15
+"""Cutting an outer axis is worth this much more time, since the next kernel then finds its data on the same core."""
+
+
+def is_spatial() -> bool:
+    """Whether the target runs one instruction stream for all cores, and lays out its DRAM after their tiles."""
+    return kl.target().machine.description.base.startswith("spatial")
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def length(span: slice) -> int:
+    return int(span.stop - span.start)
+
+
+def tiles(span: int | slice, size: int) -> list[slice]:
+    """`range(span)`, or a slice, in pieces of `size`. The last may be shorter."""
+    start, stop = (span.start, span.stop) if isinstance(span, slice) else (0, span)
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def even_tiles(span: int | slice, limit: int) -> list[slice]:
+    """As few pieces as `tiles` gives, but of nearly one size."""
+    total = length(span) if isinstance(span, slice) else span
+    return tiles(span, ceil_div(total, ceil_div(total, limit)))
+
+
+def boxes(shape: Sequence[int], limit: int) -> list[Box]:
+    """Boxes of at most `limit` elements, each of which continues the one before in row-major order."""
+    cuts = []
+    for size in reversed(shape):
+        cuts.append(tiles(size, max(limit, 1)))
+        limit //= size
+    return list(itertools.product(*reversed(cuts)))
+
+
+def spans(shape: Sequence[int], limit: int) -> Iterator[tuple[Box, slice]]:
+    """Each of `boxes`, with the positions that it has once the shape is flattened."""
+    start = 0
+    for box in boxes(shape, limit):
+        stop = start + math.prod(map(length, box))
+        yield box, slice(start, stop)
+        start = stop
+
+
+def my_box(shape: Sequence[int], grain: Sequence[int] | None = None) -> Box | None:
+    """This core's part of an index space, or None if it has none. Each axis is cut at multiples of its `grain`."""
+    return box_of_core(_share(tuple(shape), tuple(grain or [1] * len(shape)), nl.num_programs(0), is_spatial()), shape)
+
+
+def box_of_core(share: Sequence[int], shape: Sequence[int]) -> Box | None:
+    """This core's box, where the cores take boxes of the shape `share` in row-major order."""
+    return next(itertools.islice(itertools.product(*map(tiles, shape, share)), nl.program_id(0), None), None)
+
+
+def shares(shape: Shape, grain: Shape, cores: int) -> Iterator[Shape]:
+    """The shapes of a core's box that cover `shape` with at most `cores` boxes. Cuts of outer axes come first."""
+    if not shape:
+        yield ()
+        return
+    grains = ceil_div(shape[0], grain[0])
+    for size in dict.fromkeys(min(ceil_div(grains, parts) * grain[0], shape[0]) for parts in range(cores, 0, -1)):
+        for rest in shares(shape[1:], grain[1:], cores // ceil_div(shape[0], size)):
+            yield (size, *rest)
+
+
+def turns(share: Shape, shape: Shape, one_stream: bool) -> list[Shape]:
+    """The boxes that run one after the other. With one instruction stream, that is one of each shape."""
+    if not one_stream:
+        return [share]
+    return list(itertools.product(*({part, size % part or part} for part, size in zip(share, shape, strict=True))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _share(shape: Shape, grain: Shape, cores: int, one_stream: bool) -> Shape:
+    times = {share: sum(map(math.prod, turns(share, shape, one_stream))) for share in shares(shape, grain, cores)}
+    enough = _IMBALANCE * min(times.values())
+    return next(share for share, time in times.items() if time <= enough)

@@ -1,0 +1,102 @@
+"""Moving a block of an HBM view to and from a tile, so that DMA moves long runs whichever axis is contiguous.
+
+A block's first axes lie across the partitions, and the others along the free dimension.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import kernellang.isa as nisa
+import kernellang.language as nl
+from stdlib_kernels.arguments import Tensor
+from stdlib_kernels.tiling import PARTITIONS, is_spatial, length, spans
+from stdlib_kernels.views import fastest_axis, merged_sizes, strided
+
+SHORTEST_TRANSPOSE = 32
+"""A transpose of shorter runs gains nothing over a strided DMA."""
+WORDS = (nl.int32, nl.uint32)
+_TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
+
+
+def load(block: Tensor, dtype: nl.DType | None = None, columns: int = 1) -> Tensor:
+    """A new two-dimensional tile, whose free dimension holds the last `columns` axes of the block."""
+    first = block.ndim - columns
+    tile = nl.ndarray((math.prod(block.shape[:first]), math.prod(block.shape[first:])), dtype or block.dtype)
+    load_into(tile, block)
+    return tile
+
+
+def load_operand(block: Tensor, columns: int = 1) -> Tensor:
+    """As `load`, for a tile that is only read: a block that is broadcast along its columns is loaded as one column."""
+    first = block.ndim - columns
+    width = math.prod(block.shape[first:])
+    if width == 1 or any(block.strides[axis] for axis in range(first, block.ndim) if block.shape[axis] > 1):
+        return load(block, columns=columns)
+    return load(strided(block, block.shape[:first], block.strides[:first]), columns=0).broadcast(1, width)
+
+
+def load_into(tile: Tensor, block: Tensor) -> None:
+    """Fills a tile, or a part of one, converting to its dtype."""
+    turned = _turned(block, tile)
+    if turned is None or turned[0].ndim - turned[1] > 3:
+        nisa.dma_copy(tile.view(block.dtype) if _differ_in_sign(tile, block) else tile, block)
+        return
+    block, rows = turned
+    # A transposing DMA does not convert, and reads one run of partitions.
+    staged = tile if tile.dtype == block.dtype and tile.is_contiguous() else nl.ndarray(tile.shape, block.dtype)
+    height, *widths = block.shape[rows - 1 :]
+    for run, index in enumerate(itertools.product(*map(range, block.shape[: rows - 1]))):
+        target = staged[nl.ds(run * height, height)].reshape((height, *widths))
+        nisa.dma_transpose(target, block[index].permute(_TRANSPOSE_AXES[target.ndim]))
+    if staged is not tile:
+        nisa.tensor_copy(tile.view(block.dtype) if _differ_in_sign(tile, block) else tile, staged)
+
+
+def store(block: Tensor, tile: Tensor) -> None:
+    """Writes a tile in SBUF or PSUM to a block of as many elements, converting to the block's dtype."""
+    if _differ_in_sign(tile, block):
+        tile = tile.view(block.dtype)
+    if nl.is_psum(tile.buffer):
+        tile = nl.copy(tile, block.dtype)
+    turned = _turned(block, tile)
+    if turned is None:
+        nisa.dma_copy(block, tile)
+        return
+    block, rows = turned
+    tile = flat(tile)
+    block = block.permute([*range(rows, block.ndim), *range(rows)])
+    for box, span in spans(block.shape[:-rows], PARTITIONS):
+        piece = nl.ndarray((length(span), tile.shape[0]), tile.dtype)
+        nisa.dma_transpose(piece, tile[:, span])
+        nisa.dma_copy(block[box], piece)
+
+
+def flat(tile: Tensor) -> Tensor:
+    """The tile with one free dimension."""
+    if tile.ndim == 2:
+        return tile
+    return (tile if tile.is_contiguous() else nl.copy(tile)).reshape((tile.shape[0], -1))
+
+
+def row_axes(block: Tensor, partitions: int) -> int:
+    """How many of the block's first axes make up the partitions."""
+    return next(rows for rows in range(block.ndim + 1) if math.prod(block.shape[:rows]) == partitions)
+
+
+def _differ_in_sign(tile: Tensor, block: Tensor) -> bool:
+    """A conversion between int32 and uint32 would round through float32, so their bits are kept instead."""
+    return tile.dtype != block.dtype and tile.dtype in WORDS and block.dtype in WORDS
+
+
+def _turned(block: Tensor, tile: Tensor) -> tuple[Tensor, int] | None:
+    """If the block is contiguous across the partitions: the block with its axes merged, and how many are rows."""
+    rows, fastest = row_axes(block, tile.shape[0]), fastest_axis(block)
+    if fastest is None or fastest >= rows or tile.size == tile.shape[0] or block.is_indirect() or is_spatial():
+        return None
+    heights, widths = merged_sizes([block], range(rows)), merged_sizes([block], range(rows, block.ndim))
+    block = block.reshape((*heights, *widths))
+    if fastest_axis(block) != len(heights) - 1 or heights[-1] < SHORTEST_TRANSPOSE:
+        return None
+    return block, len(heights)
