@@ -71,15 +71,27 @@ def check_written(program: Program, given: Sequence[Any], changeable: Collection
             step == 0 and size > 1 for step, size in zip(host.strides, host.shape, strict=True)
         ):
             refuse("bad-argument", f"{start}, which is a broadcast array", "pass a contiguous copy")
-    changed, twins = changeable.intersection(written), []
-    memories = {number: hosts.get(number, array) for number, array in enumerate(given)}
-    for first, second in _neighbours(memories):
+    memories = [hosts.get(number, array) for number, array in enumerate(given)]
+    twins = sorted(_sharing(memories, changeable.intersection(written)))
+    for first, second in twins:
+        if layout(memories[first]) != layout(memories[second]):
+            refuse_overlap(program, first, second)
+    return twins
+
+
+def overlapping(given: Sequence[Any], changed: set[int]) -> Iterator[tuple[int, int]]:
+    """The pairs of arrays that share memory, of which one is among `changed`."""
+    if changed:
+        yield from _sharing(
+            [arrays.to_numpy(each) if arrays.is_mutable_array(each) else each for each in given], changed
+        )
+
+
+def _sharing(memories: Sequence[Any], changed: set[int]) -> Iterator[tuple[int, int]]:
+    for first, second in _neighbours(dict(enumerate(memories))):
         left, right = memories[first], memories[second]
         if changed & {first, second} and (isinstance(left, DeviceArray) or np.shares_memory(left, right)):
-            if layout(left) != layout(right):
-                refuse_overlap(program, first, second)
-            twins.append((first, second))
-    return sorted(twins)
+            yield first, second
 
 
 def _neighbours(memories: dict[int, Any]) -> Iterator[tuple[int, int]]:
@@ -128,15 +140,22 @@ def run_on_host(
     return outputs
 
 
+def require_no_gradient(array: Any, name: str) -> None:
+    if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        message = f"argument {name} requires grad, and a device array cannot carry a gradient"
+        refuse("bad-argument", message, f"pass {name}.detach(), or call it under torch.no_grad()")
+
+
 def run_on_device(
     program: Program, built: DeviceProgram, target: Target, given: Sequence[Any], changeable: Collection[int]
 ) -> list[DeviceArray]:
     """Gives the program's outputs as device arrays. One from another target's device goes by way of the host."""
     for array, buffer in zip(given, program.arguments, strict=True):
-        if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-            message = f"argument {buffer.name} requires grad, and a device array cannot carry a gradient"
-            refuse("bad-argument", message, f"pass {buffer.name}.detach(), or call it under torch.no_grad()")
-    here = [isinstance(array, DeviceArray) and array.memory.target == target for array in given]
+        require_no_gradient(array, buffer.name)
+    here = [
+        isinstance(array, DeviceArray) and array.memory.target == target and array.held == array.dtype
+        for array in given
+    ]
     inputs = [
         array.memory.resident if resident else arrays.to_carrier(array, buffer.dtype)
         for array, buffer, resident in zip(given, program.arguments, here, strict=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import keyword
 import os
 import types
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from kernellang.runtime import arrays, binding
 from kernellang.runtime.device import DeviceProgram, Placement
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options
+from kernellang.runtime.ports import Port
 from kernellang.runtime.profile import Profile
 from kernellang.runtime.targets import Target
 from kernellang.tracing.trace import Trace
@@ -57,7 +59,7 @@ def constant_text(value: Any, within: frozenset[int] = frozenset()) -> str:
     return repr(value)
 
 
-class _Stages(Mapping[str, str]):
+class Stages(Mapping[str, str]):
     def __init__(self, makers: dict[str, Callable[[], str]]) -> None:
         self._makers = makers
 
@@ -86,20 +88,28 @@ class Compiled:
 
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run_named(self.named_arguments(args, kwargs))
+
+    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays of a call, by their names. The constants must be those that were compiled in."""
         positional, constants = self.interface.positional, self.interface.constants
         if len(args) > len(positional) or kwargs.keys() & positional[: len(args)]:
             self._refuse("the call has too many arguments")
-        given = dict(zip(positional, args, strict=False)) | kwargs
+        given = dict(zip(positional, args, strict=False)) | dict(kwargs)
         named = {path: array for name, value in given.items() for path, array in named_arrays(value, name).items()}
         self._match_names(named)
         for name, value in given.items():
             if constants.get(name) != constant_text(value):
                 compiled = f"as {constants[name]}" if name in constants else "with no such argument"
                 self._refuse(f"argument {name} is {constant_text(value)}, and the kernel was compiled {compiled}")
-        return self.run_named(named)
+        return named
+
+    def signatures(self) -> dict[str, Port]:
+        """The shape and dtype of each array that a call gives."""
+        return {buffer.name: Port(buffer.shape, buffer.dtype.host) for buffer in self.trace.program.arguments}
 
     def _match_names(self, named: Mapping[str, Any]) -> None:
-        for name in sorted(named.keys() ^ {buffer.name for buffer in self.trace.program.arguments}):
+        for name in sorted(named.keys() ^ self.signatures().keys()):
             self._refuse(f"argument {name} is {'not expected' if name in named else 'missing'}")
 
     def run_named(self, named: Mapping[str, Any]) -> Any:
@@ -127,20 +137,19 @@ class Compiled:
         refuse("bad-argument", message, f"call it as {self._usage()}, or compile it again for these arguments")
 
     def _usage(self) -> str:
-        program = self.trace.program
-        described = (f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}" for buffer in program.arguments)
-        return f"{program.name}({', '.join(described)})"
+        described = (f"{name}: {port}" for name, port in self.signatures().items())
+        return f"{self.trace.program.name}({', '.join(described)})"
 
     @property
     def __signature__(self) -> inspect.Signature:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        names = [name for name in self.interface.positional if name.isidentifier()]
+        names = [name for name in self.interface.positional if name.isidentifier() and not keyword.iskeyword(name)]
         return inspect.Signature([inspect.Parameter(name, kind) for name in names])
 
     @functools.cached_property
     def stages(self) -> Mapping[str, str]:
         """The text of each stage of compilation, made when it is asked for."""
-        return _Stages({"ir": self.trace.program.__str__, **self.built.stages()})
+        return Stages({"ir": self.trace.program.__str__, **self.built.stages()})
 
     @property
     def assembly(self) -> str:

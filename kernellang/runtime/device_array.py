@@ -24,16 +24,20 @@ class Memory:
 
 
 class DeviceArray:
-    """Made by `kl.device_put` and by compiled calls. `np.asarray` and DLPack read it; its memory goes with it."""
+    """Made by `kl.device_put` and by compiled calls. `np.asarray` and DLPack read it; its memory goes with it.
 
-    def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype[Any]) -> None:
+    `held` is the type of its elements on the device, which is int32 for a `dtype` of int64.
+    """
+
+    def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype[Any], held: np.dtype[Any] | None = None) -> None:
         self.memory = memory
         self.shape = shape
         self.dtype = dtype
+        self.held = dtype if held is None else held
 
     def reshape(self, *shape: Any) -> DeviceArray:
         """The same memory under another shape."""
-        return DeviceArray(self.memory, np.broadcast_to(0, self.shape).reshape(*shape).shape, self.dtype)
+        return DeviceArray(self.memory, np.broadcast_to(0, self.shape).reshape(*shape).shape, self.dtype, self.held)
 
     @property
     def ndim(self) -> int:
@@ -44,12 +48,31 @@ class DeviceArray:
         return math.prod(self.shape)
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(np.broadcast_to(0, self.shape))
+
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item() if self.size == 1 else self.size)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
             raise ValueError("a DeviceArray cannot be read without a copy")
-        return np.asarray(self.memory.resident.read().reshape(self.shape).view(self.dtype), dtype)
+        held = self.memory.resident.read().reshape(self.shape).view(self.held)
+        return np.asarray(held.astype(self.dtype, copy=False), dtype)
 
     def __dlpack__(self, **keywords: Any) -> Any:
         host = np.asarray(self)

@@ -13,15 +13,29 @@ from kernellang.checks.watch import compile_watched
 from kernellang.ir.dtypes import DType
 from kernellang.ir.ops import walk
 from kernellang.ir.program import Program
-from kernellang.runtime.arrays import Array
+from kernellang.runtime.arrays import Array, dtype_of, to_carrier
 from kernellang.runtime.device import Device, Hint, Placement, Section
+from kernellang.runtime.device_array import DeviceArray, Memory
 from kernellang.runtime.options import Options
+from kernellang.runtime.ports import narrowed
 from kernellang.runtime.profile import Profile
 from kernellang.runtime.targets import Target
 
 
 def device_of(target: Target) -> Device:
     return target.device or _HostDevice(target)
+
+
+def put_array(array: Array, name: str, target: Target) -> DeviceArray:
+    """A copy on the target's device, in at most 32 bits. An empty array takes no memory there."""
+    narrow = narrowed(array, name)
+    dtype = dtype_of(narrow.dtype)
+    if dtype is None or not array.size:
+        return DeviceArray(Memory(target, _Held(narrow.copy())), array.shape, array.dtype, narrow.dtype)
+    resident = device_of(target).put(to_carrier(np.atleast_1d(narrow), dtype), dtype, name)
+    return DeviceArray(
+        Memory(target, resident), array.shape, dtype.host if narrow is array else array.dtype, dtype.host
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import re
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,10 +15,13 @@ from kernellang.callsite import refuse, user_facing
 from kernellang.runtime import arrays, launch, targets
 from kernellang.runtime.compiled import Compiled, Interface, constant_text
 from kernellang.runtime.device import Hint
-from kernellang.runtime.device_array import DeviceArray, Memory
-from kernellang.runtime.host_device import device_of
+from kernellang.runtime.device_array import DeviceArray
+from kernellang.runtime.host_device import device_of, put_array
 from kernellang.runtime.options import current_options
+from kernellang.runtime.ports import with_scalars_as_arrays
 from kernellang.runtime.profile import Profile
+from kernellang.tools.donation import donated_groups
+from kernellang.tools.model_compilation import compile_model, import_model
 from kernellang.tracing.call import Call, array_signature
 from kernellang.tracing.kernel import Kernel, as_call
 from kernellang.tracing.trees import replace_leaves
@@ -41,17 +44,29 @@ def compile(
     target: targets.TargetLike | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Compiled:
-    """Compiles a kernel, or `kernel[n]`, for arguments like `sample`. Shapes can stand in for arrays.
+    """Compiles a kernel, a function, a torch module or an ONNX model for arguments like `sample`.
 
-    donate: the arguments, by position or name, whose device arrays the kernel may change in place.
-    hints: records such as `{"trigger": "scores", "layout": "((3:4),(4:1))"}`, which select tiles by their `name=`.
+    Shapes can stand in for arrays.
+    cores: the number of logical cores. A model uses all by default, and a kernel those in its brackets.
+    precision: "16" narrows a model's matrix operands and edges. Sums stay in float32.
+    donate: the arguments, by position or name, that are updated in place.
+    hints: records such as `{"trigger": "Softmax", "location": "dram"}`. They select a model's nodes by operator or
+        name, and a kernel's tiles by their `name=`.
     """
+    if isinstance(hints, Mapping | str | os.PathLike):
+        refuse("bad-hint", f"hints is {hints!r}", "give a list of records")
+    chosen_hints = list(map(as_hint, hints or ()))
     kernel, bound = source, 0
     while isinstance(kernel, functools.partial):
         bound += len(kernel.args)
         kernel = kernel.func
     if not isinstance(kernel, Kernel):
-        refuse("unsupported", f"only a kernel can be compiled, not {source!r}", "decorate the function with @kl.jit")
+        donate = donate if isinstance(donate, int | str | Mapping) else list(donate or ())
+        with targets.target(target) as chosen:
+            imported = import_model(source, sample, kwargs or {})
+        return compile_model(
+            imported, target=chosen, cores=cores, precision=precision, donate=donate, hints=chosen_hints
+        )
     if precision is not None:
         refuse("unsupported", "a kernel chooses its own dtypes, so precision= cannot apply", "leave it out")
     if cores is not None and kernel.grid not in (None, cores):
@@ -73,34 +88,24 @@ def compile(
     with targets.target(target) as chosen:
         options = current_options()._replace(eager=False)
         trace = launch.prepare(call, chosen, options).trace
+        groups = donated_groups(donate, names[bound:], [buffer.name for buffer in trace.program.arguments])
         interface = Interface(
             positional=names[bound:],
             constants={name: constant_text(value) for name, value in named.items()},
-            donated=_donated(donate, names[bound:], [buffer.name for buffer in trace.program.arguments]),
+            donated=[name for group in groups.values() for name in group],
         )
         with launch.collector_paused():
-            built = device_of(chosen).build(trace.program, options, list(map(_hint, hints or ())))
+            built = device_of(chosen).build(trace.program, options, chosen_hints)
     return Compiled(target=chosen, trace=trace, interface=interface, options=options, built=built)
 
 
-def _donated(donate: Any, positional: list[str], tensors: list[str]) -> list[str]:
-    result = []
-    for choice in [donate] if isinstance(donate, int | str) else donate or ():
-        name = dict(enumerate(positional)).get(choice) if isinstance(choice, int) else choice
-        inside = [tensor for tensor in tensors if re.match(rf"{re.escape(str(name))}($|[\[.])", tensor)]
-        if not inside:
-            refuse(
-                "bad-argument", f"donate names {choice!r}, which is no array", f"the arrays are {', '.join(tensors)}"
-            )
-        result += inside
-    return result
-
-
-def _hint(record: Any) -> Hint:
+def as_hint(record: Any) -> Hint:
     keys = [field.name for field in dataclasses.fields(Hint)]
     is_record = isinstance(record, Mapping) and all(isinstance(value, str) for value in record.values())
     if not is_record or "trigger" not in record or len(record) < 2 or not record.keys() <= set(keys):
-        advice = 'hints is a list of records such as {"trigger": "scores", "layout": "((3:4),(4:1))"}'
+        advice = (
+            'hints is a list of records such as {"trigger": "Softmax", "location": "dram"}, with a location or a layout'
+        )
         refuse("bad-hint", f"{record!r} is not a hint", advice)
     return Hint(**record)
 
@@ -115,20 +120,21 @@ def device_put(x: Any, *, target: targets.TargetLike | None = None) -> Any:
             return None
         if arrays.kind_of(array) in ("shape", "tracer"):
             refuse("bad-argument", f"argument {name} has no data", "pass a NumPy, JAX or torch array")
-        _, shape, dtype = array_signature(name, array)
-        resident = device_of(chosen).put(arrays.to_carrier(array, dtype), dtype, name)
-        return DeviceArray(Memory(chosen, resident), shape, dtype.host)
+        host = arrays.to_numpy(array)
+        if host.dtype.kind not in "iu" and arrays.dtype_of(host.dtype) is None:
+            array_signature(name, array)  # which refuses it
+        return put_array(host, name, chosen)
 
-    if np.isscalar(x):
+    if np.isscalar(x) and not isinstance(x, np.generic):
         refuse("bad-argument", f"{x!r} is not an array", "a number is a constant: pass it to the kernel as it is")
-    return replace_leaves(x, "x", put)
+    return replace_leaves(with_scalars_as_arrays(x), "x", put)
 
 
 @user_facing
 def profile(
     f: Any, *args: Any, target: targets.TargetLike | None = None, kwargs: Mapping[str, Any] | None = None
 ) -> Profile:
-    """The modelled cost of one call of a kernel, or of what `kl.compile` gave. Nothing runs, so shapes will do."""
+    """The modelled cost of one call of what `kl.compile` takes or gives. Nothing runs, so shapes will do."""
     if isinstance(f, Compiled):
         return f.for_target(targets.target(target or f.target)).profile()
     return compile(f, *args, target=target, kwargs=kwargs).profile()

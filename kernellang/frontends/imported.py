@@ -1,0 +1,27 @@
+"""A model together with the way its source is called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernellang.frontends.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Imported:
+    """Each input of the model is named for its place among the arguments, such as `params['w']`.
+
+    `positional` and `constants` are as in `Interface`. `result` is what the source returns, with an `Output` for each
+    output of the model. With `by_name`, one dict can stand for the keywords. `native` is the source as a function of
+    the same arguments, run by its own framework, which `framework` names.
+    """
+
+    model: Model
+    positional: list[str]
+    result: Any
+    native: Callable[..., Any]
+    framework: str
+    constants: dict[str, str] = field(default_factory=dict)
+    by_name: bool = False

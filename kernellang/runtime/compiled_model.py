@@ -1,0 +1,196 @@
+"""A model that was compiled for one target and one set of shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kernellang.callsite import refuse, user_facing
+from kernellang.frontends.imported import Imported
+from kernellang.frontends.model import PlannedModel, Request, Result
+from kernellang.ir.memory import Buffer
+from kernellang.runtime import arrays, binding, ports
+from kernellang.runtime.arrays import Array
+from kernellang.runtime.compiled import Compiled, Stages
+from kernellang.runtime.device import Placement, Resident
+from kernellang.runtime.device_array import DeviceArray, Memory
+from kernellang.runtime.host_device import device_of, put_array
+from kernellang.runtime.ports import Port
+from kernellang.runtime.targets import Target
+from kernellang.tracing.trace import Output
+from kernellang.tracing.trees import replace_leaves
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What a model was compiled from. `recompile` compiles it again with other keywords of `compile_model`."""
+
+    imported: Imported
+    request: Request
+    recompile: Callable[..., CompiledModel]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CompiledModel(Compiled):
+    """Takes arguments like the sample, and gives `kl.DeviceArray`s. The weights go to the device on the first call.
+
+    `trace.result` has an `Output` for each of `plan.results`, and `replaced` maps the numbers of those to the donated
+    inputs that take their values. A model that was loaded from a binary has no `origin`.
+    """
+
+    plan: PlannedModel
+    inputs: Mapping[str, Port]
+    by_name: bool
+    replaced: Mapping[int, str]
+    precision: str | None
+    onnx_text: Callable[[], str]
+    origin: Origin | None = None
+    _weights: dict[str, Resident] = field(default_factory=dict, init=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    @user_facing
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run_named(self.named_arguments(args, kwargs))
+
+    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.by_name:
+            return super().named_arguments(*ports.with_scalars_as_arrays((args, kwargs)))
+        given = ports.by_name(args, kwargs, self.interface.positional)
+        self._match_names(given)
+        return {name: ports.as_array(value, name, self.inputs[name].dtype) for name, value in given.items()}
+
+    def signatures(self) -> dict[str, Port]:
+        return dict(self.inputs)
+
+    def run_named(self, named: Mapping[str, Any]) -> Any:
+        results, _ = self.run_exposed(named)
+        return replace_leaves(
+            self.trace.result, "", lambda leaf, _: results[leaf.number] if type(leaf) is Output else None
+        )
+
+    def run_exposed(self, named: Mapping[str, Any]) -> tuple[list[DeviceArray], dict[str, DeviceArray]]:
+        """The model's outputs in order, and the values that the plan exposes by name."""
+        self._check_arguments(named)
+        program, donated = self.trace.program, set(self.replaced.values())
+        weights = self._resident_weights()
+        inputs = [
+            weights[each.name] if each.name in weights else self._input(named[each.name], each)
+            for each in program.arguments
+        ]
+        in_place = [
+            number
+            for number, buffer in enumerate(program.arguments)
+            if buffer.written and buffer.name in donated and not isinstance(inputs[number], np.ndarray)
+        ]
+        produced = self.built.run(inputs, in_place)
+        for number, message in self.plan.requirements:
+            if produced[number].read().any():
+                refuse("bad-argument", message)
+        results, taken = {}, set()
+        # Results that are one buffer part here, so that donating one of them later leaves the others alone.
+        for position in sorted(range(len(self.plan.results)), key=lambda position: position not in self.replaced):
+            result = self.plan.results[position]
+            array = self._array(result, produced)
+            if result.number in taken:
+                array = put_array(np.asarray(array), "a result", self.target)
+            taken.add(result.number)
+            results[position] = _update(named[self.replaced[position]], array) if position in self.replaced else array
+        exposed = {name: self._array(result, produced) for name, result in self.plan.exposed.items()}
+        return [results[position] for position in sorted(results)], exposed
+
+    def _check_arguments(self, named: Mapping[str, Any]) -> None:
+        self._match_names(named)
+        for name, port in self.inputs.items():
+            array = named[name]
+            if arrays.kind_of(array) in ("shape", "tracer"):
+                refuse("bad-argument", f"argument {name} has no data", "under JAX, call the function itself")
+            if tuple(array.shape) != port.shape or not port.takes(array.dtype):
+                self._refuse(f"argument {name} is {array.dtype}{list(array.shape)}, and was compiled as {port}")
+            binding.require_no_gradient(array, name)
+        for name, values in self.plan.fixed.items():
+            given = arrays.to_numpy(named[name]).astype(values.dtype if values.dtype.kind == "f" else np.int64)
+            if not np.array_equal(given.ravel(), values.ravel(), equal_nan=True):
+                message = f"argument {name} is {given.tolist()}, and was compiled in as {values.tolist()}"
+                refuse("bad-argument", message, "it decides a shape, so compile the model again for this value")
+        names, donated = list(self.inputs), set(self.replaced.values())
+        changed = {number for number, name in enumerate(names) if name in donated and _can_change(named[name])}
+        for first, second in binding.overlapping([named[name] for name in names], changed):
+            message = f"arguments {names[first]} and {names[second]} overlap in memory, and one of them is donated"
+            refuse("bad-argument", message, "pass a copy of one")
+
+    def _resident_weights(self) -> Mapping[str, Resident]:
+        with self._lock:
+            for buffer in self.trace.program.arguments:
+                if buffer.name not in self.inputs and buffer.name not in self._weights:
+                    host = self._carrier(self.plan.weights[buffer.name], buffer, f"the weight {buffer.name}")
+                    self._weights[buffer.name] = device_of(self.target).put(host, buffer.dtype, buffer.name)
+        return self._weights
+
+    def _input(self, array: Any, buffer: Buffer) -> Any:
+        if isinstance(array, DeviceArray) and array.memory.target == self.target and array.held == buffer.dtype.host:
+            return array.memory.resident
+        return self._carrier(array, buffer, f"argument {buffer.name}")
+
+    @staticmethod
+    def _carrier(array: Any, buffer: Buffer, label: str) -> Array:
+        return arrays.to_carrier(ports.narrowed(arrays.to_numpy(array), label).reshape(buffer.shape), buffer.dtype)
+
+    def _array(self, result: Result, produced: Sequence[Resident]) -> DeviceArray:
+        dtype = np.dtype(result.dtype)
+        if not math.prod(result.shape):
+            return put_array(np.empty(result.shape, dtype), "a result", self.target)
+        held = self.trace.program.outputs[result.number].dtype.host
+        return DeviceArray(Memory(self.target, produced[result.number]), result.shape, dtype, held)
+
+    @functools.cached_property
+    def stages(self) -> Mapping[str, str]:
+        ours = {"onnx": self.onnx_text, "graph": lambda: self.plan.text, "ir": self.trace.program.__str__}
+        return Stages({**ours, **self.built.stages()})
+
+    @property
+    def placement(self) -> list[Placement]:
+        """A record for each node. The target has the last word on where it runs."""
+        if self.target.device is None:
+            return list(self.plan.placement)
+        found: dict[str, list[Placement]] = {}
+        for record in self.built.placement():
+            found.setdefault(record.node, []).append(record)
+        return [_merged(record, found.get(record.node, [])) for record in self.plan.placement]
+
+    def for_target(self, target: Target) -> Compiled:
+        """The model planned anew for another target. One from a binary keeps its plan, which must suit the target."""
+        if self.origin is None or target == self.target:
+            return super().for_target(target)
+        return self.origin.recompile(target=target)
+
+
+def _can_change(array: Any) -> bool:
+    """A JAX array is a value, and so is a read-only NumPy array."""
+    return array.flags.writeable if isinstance(array, np.ndarray) else arrays.kind_of(array) != "jax"
+
+
+def _update(donated: Any, new: DeviceArray) -> DeviceArray:
+    if isinstance(donated, DeviceArray):
+        if donated.held != new.held:
+            new = put_array(np.asarray(new).astype(donated.held), "a result", new.memory.target)
+        donated.memory.target, donated.memory.resident = new.memory.target, new.memory.resident
+        return DeviceArray(donated.memory, new.shape, new.dtype, new.held)
+    if _can_change(donated):
+        np.copyto(arrays.to_numpy(donated), np.asarray(new))
+    return new
+
+
+def _merged(planned: Placement, records: Sequence[Placement]) -> Placement:
+    """A node runs on the device if any of its operations does. Only a machine with a host has matrices in banks."""
+    on_device = [record for record in records if record.where == "device"]
+    if records and not on_device:
+        return dataclasses.replace(planned, where=records[0].where)
+    banked = next((record for record in on_device if "bank" in record.location), None)
+    return dataclasses.replace(planned, where="device", layout=(banked or planned).layout) if records else planned
