@@ -27,17 +27,18 @@ def is_ours(file: str) -> bool:
 
 
 class Sites:
-    """One `Site` object for each distinct call stack below the frame `root`."""
+    """One `Site` object for each distinct call stack below the frame `root`, which counts as the site `outer`."""
 
     def __init__(self) -> None:
         self.root: FrameType | None = None
+        self.outer: Site | None = None
         self._known: dict[tuple[int, int, Site | None], Site] = {}
 
     def at(self, frame: FrameType | None) -> Site | None:
         if frame is self.root or frame is None:
-            return None
+            return self.outer
         parent = frame.f_back
-        caller = None if parent is self.root else self.at(parent)
+        caller = self.outer if parent is self.root else self.at(parent)
         code = frame.f_code
         key = (id(code), frame.f_lasti, caller)
         site = self._known.get(key)

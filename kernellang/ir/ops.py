@@ -33,6 +33,11 @@ class Instruction:
     site: Site
     core: int
 
+    @property
+    def node(self) -> str:
+        """The node of a model that it is part of. Outside a model it is empty."""
+        return self.site.node
+
 
 @dataclass(slots=True, eq=False)
 class Iota:

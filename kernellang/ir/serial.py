@@ -17,7 +17,7 @@ from kernellang.ir.dtypes import DTYPES
 from kernellang.ir.memory import Buffer, Index, Space, View, extent, retyped
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
-from kernellang.ir.source import Site
+from kernellang.ir.source import Site, site_at
 
 VERSION = 1
 
@@ -141,8 +141,7 @@ class _Reader:
     def __init__(self, plain: dict[str, Any], constants: bytes) -> None:
         self.sites: list[Site] = []
         for file, name, line, caller in plain["sites"]:
-            code = compile("", file, "exec").replace(co_name=name, co_firstlineno=line)  # only ever asked where it is
-            self.sites.append(Site(code, -1, None if caller is None else self.sites[caller]))
+            self.sites.append(site_at(file, name, line, None if caller is None else self.sites[caller]))
         self.buffers = [self._buffer(constants, *row) for row in plain["buffers"]]
         instructions = [
             ops.Instruction(name, engine, self.sites[site], core) for name, engine, site, core in plain["instructions"]

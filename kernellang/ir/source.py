@@ -14,6 +14,7 @@ from types import CodeType
 from kernellang.errors import Finding, Note, Severity, short_path
 
 _RETURNED = "return"
+_MODEL = "<model>"
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +44,12 @@ class Site:
             yield site
             site = site.caller
 
+    @property
+    def node(self) -> str:
+        """The node of a model on whose behalf the call is made. Outside a model it is empty."""
+        *_, outermost = self.stack()
+        return outermost.code.co_name if outermost.file == _MODEL else ""
+
     def variable(self) -> str | None:
         """The variable that the call's result goes into, followed out through `return`. It takes the source text."""
         for site in self.stack():
@@ -69,6 +76,16 @@ class Site:
             help=help,
             notes=(*notes, *dict.fromkeys(callers)),
         )
+
+
+def site_at(file: str, name: str, line: int, caller: Site | None = None) -> Site:
+    """A site with no running code behind it."""
+    return Site(compile("", file, "exec").replace(co_name=name, co_firstlineno=line), -1, caller)
+
+
+def node_site(name: str, number: int) -> Site:
+    """The outermost caller of all that a model's node does."""
+    return site_at(_MODEL, name, number)
 
 
 @functools.lru_cache(maxsize=32)
