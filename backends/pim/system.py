@@ -25,6 +25,8 @@ DEVICE_CHANNELS = 32
 """Channels that a mask can name, and so the most in one device."""
 TABLES = 8
 """Activation tables, each in a reserved row of every bank."""
+QUEUE_SLOTS = 128
+"""Room for a queue in the controller's records."""
 
 _FOLDER = Path(__file__).parent
 
@@ -65,7 +67,7 @@ class System(Description):
 
     refresh: bool
     scheduling: Literal["frfcfs", "fcfs"]
-    queue_depth: Annotated[int, Field(ge=1, le=1024)]
+    queue_depth: Annotated[int, Field(ge=1, lt=QUEUE_SLOTS)]
     write_high: Annotated[int, Field(ge=1)]
     write_low: Annotated[int, Field(ge=0)]
     banks_at_once: Literal[4, 16]

@@ -1,0 +1,103 @@
+"""One AiM device with its data: up to 32 channels and their GPR. It knows nothing of time."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from backends.pim.instructions import Array, Op
+from backends.pim.interpreter import BEYOND_TABLE, PAGE, ROW, SPARE_PAGES, Arithmetic, Memories, execute, touch
+from backends.pim.rules import checked
+from backends.pim.system import BANKS, DEVICE_CHANNELS, LANES, TABLES, System
+
+_SLICE = 1 << 14
+"""Instructions in one compiled call, between which Ctrl-C is seen."""
+
+
+class Device:
+    """Memory that was never written reads as zero. Only one thread may use a device at a time."""
+
+    def __init__(self, system: System, index: int = 0) -> None:
+        self.system = system
+        self.index = index
+        self.channels = system.channels_of(index)
+        self._arithmetic = Arithmetic.of(system)
+        registers = (self.channels, system.accumulators, BANKS)
+        self._memories = Memories(
+            pages=np.zeros(PAGE, np.uint16),
+            page_of=np.zeros((self.channels, system.rows + TABLES), np.int32),
+            spare=np.zeros(1, np.int32),
+            counters=np.zeros(2, np.int64),
+            buffers=np.zeros(self.channels * ROW, np.uint16),
+            gpr=np.zeros(system.gpr_words * LANES, np.uint16),
+            accumulators=np.zeros(registers, np.float32),
+            activated=np.zeros(registers, np.uint16),
+            cfr=np.array([0, 1, 0]),
+        )
+        self._lent = False
+
+    @property
+    def allocated_bytes(self) -> int:
+        """The size of the rows that hold data."""
+        return 2 * PAGE * (len(self._memories.spare) - 1 - int(self._memories.counters[SPARE_PAGES]))
+
+    @property
+    def beyond_table(self) -> int:
+        """How many values AF has been given, so far, that lay beyond `table_range`."""
+        return int(self._memories.counters[BEYOND_TABLE])
+
+    def run(self, instructions: Array, host: Array | None = None) -> None:
+        """Runs the instructions in order, or none of them if one is illegal.
+
+        `host` holds BF16 bits. WR_GPR and WR_MEM read it, and RD_GPR and RD_MEM write it in place.
+        """
+        if host is None:
+            host = np.empty(0, np.uint16)
+        if host.dtype != np.uint16 or not host.flags.c_contiguous:
+            raise ValueError("host memory must be a C-contiguous array of uint16")
+        program = checked(self.system, instructions, self.index, host.size // LANES)
+        if not host.flags.writeable:
+            if np.isin(program["op"], (Op.RD_GPR, Op.RD_MEM)).any():
+                raise ValueError("these instructions write to host memory, which is read-only")
+            host = host.copy()
+        position = 0
+        while position < len(program):
+            self._reserve()
+            position = execute(program[: position + _SLICE], position, self._memories, host.ravel(), self._arithmetic)
+
+    def release(self, mask: int, first_row: int, rows: int) -> None:
+        """Frees some rows of every bank in the mask's channels. They read as zero again."""
+        memories = self._memories
+        channels = [channel for channel in range(self.channels) if mask >> channel & 1]
+        span = slice(first_row, min(first_row + rows, self.system.rows))
+        pages = memories.page_of[channels, span]
+        pages = pages[pages != 0]
+        memories.page_of[channels, span] = 0
+        memories.pages.reshape(-1, PAGE)[pages] = 0
+        self._add_spare(pages)
+
+    def row(self, channel: int, bank: int, row: int) -> Array:
+        """The 1,024 values of one row, to read or change in place until the device is next used."""
+        if not (0 <= channel < self.channels and 0 <= bank < BANKS and 0 <= row < self.system.rows):
+            raise IndexError(f"the device has no row {row} in bank {bank} of channel {channel}")
+        self._reserve()
+        start = touch(self._memories, channel, row) + bank * ROW
+        self._lent = True
+        return self._memories.pages[start : start + ROW]
+
+    def _reserve(self) -> None:
+        """Sees to it that the next instruction finds a spare page for every channel."""
+        if self._memories.counters[SPARE_PAGES] >= DEVICE_CHANNELS:
+            return
+        pages, before = self._memories.pages, len(self._memories.spare)
+        after = before + before // 8 + 2 * DEVICE_CHANNELS
+        # Growing in place copies nothing, but would leave a view that `row` gave out pointing at freed memory.
+        if self._lent:
+            pages, self._lent = pages.copy(), False
+        pages.resize(after * PAGE, refcheck=False)
+        self._memories = self._memories._replace(pages=pages, spare=np.resize(self._memories.spare, after))
+        self._add_spare(np.arange(before, after))
+
+    def _add_spare(self, pages: Array) -> None:
+        count = self._memories.counters[SPARE_PAGES]
+        self._memories.spare[count : count + len(pages)] = pages[::-1]
+        self._memories.counters[SPARE_PAGES] += len(pages)

@@ -1,0 +1,268 @@
+"""What each instruction does to the device's memories, which hold BF16 bits but for the float32 accumulators.
+
+Loops that call each other share a file: numba's cache watches one.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from backends.pim.arithmetic import compiled
+from backends.pim.instructions import Array, Cfr, Op
+from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, GROUP, LANES, TABLES, System
+
+ROW = COLUMNS * LANES
+"""Values in a row."""
+PAGE = BANKS * ROW
+"""Values in one row of every bank of a channel, which is the unit of allocation."""
+SLOPE = ROW // 2 - 1
+"""Where each half of a table, the positive and then the negative, has its slope beyond the last point."""
+
+
+class Arithmetic(NamedTuple):
+    """The keys of the machine file that decide values."""
+
+    narrow: bool
+    truncate: bool
+    flush: bool
+    saturate: bool
+    read_clears: bool
+    table_range: float
+    table_octaves: int
+    table_steps: int
+
+    @classmethod
+    def of(cls, system: System) -> Arithmetic:
+        rounding = (system.accumulator_format == "bf16", system.rounding == "truncate")
+        table = (float(system.table_range), system.table_octaves, system.table_steps)
+        return cls(*rounding, system.flush_subnormals, system.saturate, system.read_clears, *table)
+
+
+class Memories(NamedTuple):
+    pages: Array  # page 0 stays zero, and stands for every row that was never written
+    page_of: Array  # [channel, row], with the tables' rows last
+    spare: Array  # a stack of free pages
+    counters: Array
+    buffers: Array
+    gpr: Array
+    accumulators: Array  # [channel, accumulator, bank]
+    activated: Array  # the AF registers, likewise
+    cfr: Array
+
+
+SPARE_PAGES, BEYOND_TABLE = range(2)
+
+
+def _emit_dot(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    pairs, floats = ir.VectorType(ir.IntType(32), LANES // 2), ir.VectorType(ir.FloatType(), LANES // 2)
+    starts = []
+    for operand in (0, 2):
+        data = context.make_array(signature.args[operand])(context, builder, arguments[operand]).data
+        starts.append(builder.bitcast(builder.gep(data, [arguments[operand + 1]]), pairs.as_pointer()))
+    sums = [cgutils.alloca_once_value(builder, floats([0.0] * 8)) for _ in range(2)]
+    with cgutils.for_range(builder, arguments[4]) as loop:
+        words = [builder.load(builder.gep(start, [loop.index]), align=2) for start in starts]
+        for total, widen, operand in zip(sums, (builder.shl, builder.and_), (16, -(1 << 16)), strict=True):
+            product = builder.fmul(*(builder.bitcast(widen(word, pairs([operand] * 8)), floats) for word in words))
+            builder.store(builder.fadd(builder.load(total), product), total)
+    tree = builder.fadd(*(builder.load(total) for total in sums))
+    for distance in (4, 2, 1):
+        tree = builder.fadd(tree, builder.shuffle_vector(tree, tree, pairs([lane ^ distance for lane in range(8)])))
+    return builder.extract_element(tree, ir.IntType(32)(0))
+
+
+def _type_dot(context: Any, first: Any, first_at: Any, second: Any, second_at: Any, words: Any) -> Any:
+    """The dot product of two runs of words: a float32 sum for each lane, and then a tree over the lanes.
+
+    It is written as vector code because a loop is vectorised only if its sum may be reordered, and the last bits would
+    then depend on the processor.
+    """
+    return numba.float32(first, numba.intp, second, numba.intp, numba.intp), _emit_dot
+
+
+_dot = intrinsic(_type_dot)
+
+
+@compiled
+def _value(bits: Any) -> Any:
+    return np.uint32(np.uint32(bits) << 16).view(np.float32)
+
+
+@compiled
+def _bits(value: Any, arithmetic: Arithmetic) -> Any:
+    wide = np.int64(np.float32(value).view(np.uint32))
+    sign, size = (wide >> 16) & 0x8000, wide & 0x7FFFFFFF
+    if size > 0x7F800000:
+        return 0x7FC0
+    size = (size if arithmetic.truncate else size + 0x7FFF + ((size >> 16) & 1)) >> 16
+    if arithmetic.flush and size < 0x80:
+        return sign
+    return sign | (0x7F7F if arithmetic.saturate and size == 0x7F80 else size)
+
+
+@compiled
+def _copy(target: Array, target_at: int, source: Array, source_at: int, words: int) -> None:
+    to, of = target[target_at : target_at + words * LANES], source[source_at : source_at + words * LANES]
+    for value in range(len(to)):
+        to[value] = of[value]
+
+
+@compiled
+def _look_up(tables: Array, table: int, value: Any, arithmetic: Arithmetic) -> Any:
+    """Interpolates in the table that starts at `tables[table]`. See activations.py for its points."""
+    if np.isnan(value):
+        return 0x7FC0
+    size, half = abs(np.float64(value)), table + (ROW // 2 if value < 0 else 0)
+    least = arithmetic.table_range * 0.5**arithmetic.table_octaves
+    if size >= arithmetic.table_range:
+        last = _value(tables[half + arithmetic.table_octaves * arithmetic.table_steps + 1])
+        slope, excess = _value(tables[half + SLOPE]), size - arithmetic.table_range
+        return _bits(last + slope * excess if slope != 0 and excess != 0 else last, arithmetic)
+    place = size / least
+    if place >= 1:
+        # The exponent and the mantissa together count octaves, and the even steps within each.
+        place = 1 + (np.float64(place).view(np.int64) - (1023 << 52)) * 0.5**52 * arithmetic.table_steps
+    point = int(place)
+    below, above = np.float64(_value(tables[half + point])), np.float64(_value(tables[half + point + 1]))
+    return _bits(below if place == point or below == above else below + (place - point) * (above - below), arithmetic)
+
+
+@compiled
+def look_up_all(table: Array, values: Array, results: Array, arithmetic: Arithmetic) -> None:
+    for position in range(len(values)):
+        results[position] = _look_up(table, 0, values[position], arithmetic)
+
+
+@compiled
+def touch(memories: Memories, channel: int, row: int) -> Any:
+    """Where a row that is about to be written starts in bank 0."""
+    if memories.page_of[channel, row] == 0:
+        memories.counters[SPARE_PAGES] -= 1
+        memories.page_of[channel, row] = memories.spare[memories.counters[SPARE_PAGES]]
+    return memories.page_of[channel, row] * PAGE
+
+
+@compiled
+def _multiply_add(each: Any, channel: int, memories: Memories, arithmetic: Arithmetic) -> None:
+    pages, count = memories.pages, np.int64(each.columns)
+    row = memories.page_of[channel, each.row] * PAGE + each.column * LANES
+    neighbour = memories.cfr[Cfr.NEIGHBOUR.value]
+    operand = pages if neighbour else memories.buffers
+    first, last = (0, BANKS) if each.op == Op.MAC_ABK.value else (np.int64(each.bank), each.bank + 1)
+    for bank in range(first, last):
+        if neighbour and bank % 2:
+            continue
+        cell = row + bank * ROW
+        other = cell + ROW if neighbour else channel * ROW + each.buffer * LANES
+        total = memories.accumulators[channel, each.accumulator, bank]
+        if arithmetic.narrow:
+            for at in range(0, count * LANES, LANES):
+                total = _value(_bits(total + _dot(pages, cell + at, operand, other + at, 1), arithmetic))
+        else:
+            total += _dot(pages, cell, operand, other, count)
+        memories.accumulators[channel, each.accumulator, bank] = total
+
+
+@compiled
+def _use_registers(each: Any, channel: int, rank: int, memories: Memories, arithmetic: Arithmetic) -> None:
+    sums, activated = memories.accumulators[channel, each.accumulator], memories.activated[channel, each.accumulator]
+    word = memories.gpr[(each.gpr + rank) * LANES :]
+    if each.op == Op.WR_BIAS.value:
+        for bank in range(BANKS):
+            sums[bank] = _value(word[bank])
+    elif each.op == Op.RD_MAC.value:
+        for bank in range(BANKS):
+            word[bank] = _bits(sums[bank], arithmetic)
+            if arithmetic.read_clears:
+                sums[bank] = 0
+    elif each.op == Op.RD_AF.value:
+        _copy(word, 0, activated, 0, 1)
+    else:
+        tables = memories.page_of[channel, memories.cfr[Cfr.TABLE.value] - TABLES] * PAGE
+        for bank in range(BANKS):
+            activated[bank] = _look_up(memories.pages, tables + bank * ROW, sums[bank], arithmetic)
+            memories.counters[BEYOND_TABLE] += abs(sums[bank]) > arithmetic.table_range
+
+
+@compiled
+def _move(each: Any, channel: int, rank: int, memories: Memories, host: Array) -> None:
+    """The instructions that only copy words."""
+    op, count, pages, gpr = each.op, np.int64(each.columns), memories.pages, memories.gpr
+    word, buffer = each.gpr * LANES, channel * ROW + each.buffer * LANES
+    cell, own = each.bank * ROW + each.column * LANES, rank * count * LANES
+    if op == Op.WR_GB.value:
+        _copy(memories.buffers, buffer, gpr, word, count)
+    elif op == Op.WR_MEM.value:
+        _copy(pages, touch(memories, channel, each.row) + cell, host, each.address * LANES + own, count)
+    elif op == Op.WR_SBK.value:
+        _copy(pages, touch(memories, channel, each.row) + cell, gpr, word, count)
+    elif op == Op.COPY_GBBK.value:
+        _copy(pages, touch(memories, channel, each.row) + cell, memories.buffers, buffer, count)
+    elif op == Op.WR_ABK.value:
+        lane = touch(memories, channel, each.row) + each.column * LANES + each.lane
+        for bank in range(BANKS):
+            pages[lane + bank * ROW] = gpr[word + bank]
+    elif op == Op.WR_AFLUT.value:
+        table = touch(memories, channel, memories.cfr[Cfr.TABLE.value] - TABLES) + each.column * LANES
+        for bank in range(BANKS):
+            _copy(pages, table + bank * ROW, gpr, word, count)
+    else:
+        cell += memories.page_of[channel, each.row] * PAGE
+        if op == Op.RD_MEM.value:
+            _copy(host, each.address * LANES + own, pages, cell, count)
+        elif op == Op.RD_SBK.value:
+            _copy(gpr, word + own, pages, cell, count)
+        else:
+            _copy(memories.buffers, buffer, pages, cell, count)
+
+
+@compiled
+def _multiply(each: Any, channel: int, memories: Memories, arithmetic: Arithmetic) -> None:
+    pages, row = memories.pages, touch(memories, channel, each.row) + each.column * LANES
+    for group in range(BANKS // GROUP):
+        if memories.cfr[Cfr.ALL_GROUPS.value] or group == each.bank // GROUP:
+            first = row + group * GROUP * ROW
+            for at in range(first, first + each.columns * LANES):
+                pages[at + 2 * ROW] = _bits(_value(pages[at]) * _value(pages[at + ROW]), arithmetic)
+
+
+@compiled
+def execute(program: Array, start: int, memories: Memories, host: Array, arithmetic: Arithmetic) -> int:
+    """Runs legal instructions from `start`, and returns where it stopped: at the end, or for want of spare pages."""
+    gpr = memories.gpr
+    for position in range(start, len(program)):
+        if memories.counters[SPARE_PAGES] < DEVICE_CHANNELS:
+            return position
+        each = program[position]
+        op = each.op
+        if op == Op.WR_GPR.value:
+            _copy(gpr, each.gpr * LANES, host, each.address * LANES, each.columns)
+        elif op == Op.RD_GPR.value:
+            _copy(host, each.address * LANES, gpr, each.gpr * LANES, each.columns)
+        elif op == Op.EWADD.value:
+            total, addend = gpr[each.gpr * LANES :], gpr[each.address * LANES :]
+            for at in range(each.columns * LANES):
+                total[at] = _bits(_value(total[at]) + _value(addend[at]), arithmetic)
+        elif op == Op.WR_CFR.value:
+            memories.cfr[each.gpr] = each.address
+        elif op != Op.SYNC.value and op != Op.EOC.value:
+            mask, channel, rank = np.int64(each.mask), 0, 0
+            while mask >> channel:
+                if mask >> channel & 1:
+                    if op == Op.MAC_ABK.value or op == Op.MAC_SBK.value:
+                        _multiply_add(each, channel, memories, arithmetic)
+                    elif Op.WR_BIAS.value <= op <= Op.RD_AF.value or op == Op.AF.value:
+                        _use_registers(each, channel, rank, memories, arithmetic)
+                    elif op == Op.EWMUL.value:
+                        _multiply(each, channel, memories, arithmetic)
+                    else:
+                        _move(each, channel, rank, memories, host)
+                    rank += 1
+                channel += 1
+    return len(program)

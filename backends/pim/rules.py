@@ -1,0 +1,131 @@
+"""Which instructions a device refuses: those that reach beyond one of its memories."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+
+import numpy as np
+
+from backends.pim.arithmetic import compiled
+from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op
+from backends.pim.system import BANKS, COLUMNS, LANES, TABLES, System
+from kernellang.errors import Finding, KernelError
+
+
+class Uses(enum.IntEnum):
+    """What an instruction touches, as bits."""
+
+    CHANNELS = 1
+    ROW = 2
+    BUFFER = 4
+    ACCUMULATOR = 8
+    GPR = 16
+    HOST = 32
+    COLUMNS = 64  # it has a count; the others move one word
+    EACH_CHANNEL = 128  # every channel has its own words of the GPR or the host
+
+
+_CELLS = Uses.CHANNELS | Uses.ROW | Uses.COLUMNS
+_REGISTERS = Uses.CHANNELS | Uses.ACCUMULATOR | Uses.GPR | Uses.EACH_CHANNEL
+_USES = {
+    Op.WR_SBK: _CELLS | Uses.GPR,
+    Op.RD_SBK: _CELLS | Uses.GPR | Uses.EACH_CHANNEL,
+    Op.WR_ABK: Uses.CHANNELS | Uses.ROW | Uses.GPR,
+    Op.WR_GB: Uses.CHANNELS | Uses.COLUMNS | Uses.BUFFER | Uses.GPR,
+    Op.WR_BIAS: _REGISTERS,
+    Op.RD_MAC: _REGISTERS,
+    Op.RD_AF: _REGISTERS,
+    Op.COPY_BKGB: _CELLS | Uses.BUFFER,
+    Op.COPY_GBBK: _CELLS | Uses.BUFFER,
+    Op.MAC_SBK: _CELLS | Uses.BUFFER | Uses.ACCUMULATOR,
+    Op.MAC_ABK: _CELLS | Uses.BUFFER | Uses.ACCUMULATOR,
+    Op.AF: Uses.CHANNELS | Uses.ACCUMULATOR,
+    Op.EWMUL: _CELLS,
+    Op.EWADD: Uses.COLUMNS | Uses.GPR,
+    Op.WR_AFLUT: _CELLS | Uses.GPR,
+    Op.WR_MEM: _CELLS | Uses.HOST | Uses.EACH_CHANNEL,
+    Op.RD_MEM: _CELLS | Uses.HOST | Uses.EACH_CHANNEL,
+    Op.WR_GPR: Uses.COLUMNS | Uses.GPR | Uses.HOST,
+    Op.RD_GPR: Uses.COLUMNS | Uses.GPR | Uses.HOST,
+}
+USES = np.array([_USES.get(op, 0) for op in Op], np.int64)
+_CFR_VALUES = np.array([{Cfr.TABLE: TABLES}.get(register, 2) for register in Cfr])
+
+_FAULTS = (
+    "has no known opcode",
+    "names a channel beyond the device's {channels}",
+    "takes exactly one channel",
+    "names bank {bank}, and a channel has 16",
+    "names row {row}, and a bank has {rows}",
+    "takes {columns} columns from column {column}, beyond a row of 64",
+    "names lane {lane}, and a word has 16",
+    "takes {columns} words from word {buffer}, beyond the global buffer's 64",
+    "names accumulator {accumulator}, and a bank has {accumulators}",
+    "reaches beyond the GPR's {gpr_words} words",
+    "reaches beyond the {host_words} words of host memory that it was given",
+    "sets register {gpr} to {address}, but registers 0 and 1 take 0 or 1, and register 2 takes 0 to 7",
+)
+
+
+@compiled
+def _first_fault(
+    program: Array, uses_of: Array, channels: int, rows: int, accumulators: int, gpr_words: int, host_words: int
+) -> tuple[int, int]:
+    """The position of the first illegal instruction and its place in `_FAULTS`, or -1."""
+    for position in range(len(program)):
+        each = program[position]
+        if each.op >= len(uses_of):
+            return position, 0
+        uses, address = uses_of[each.op], each.address
+        mask, selected = np.int64(each.mask), 0
+        while mask and uses & Uses.EACH_CHANNEL.value:
+            mask &= mask - 1
+            selected += 1
+        count = np.int64(each.columns if uses & Uses.COLUMNS.value else 1)
+        words = count * selected if uses & Uses.EACH_CHANNEL.value else count
+        faults = (
+            uses & Uses.CHANNELS.value != 0 and np.int64(each.mask) >> channels != 0,
+            each.op == Op.WR_ABK.value and (mask == 0 or mask & (mask - 1) != 0),
+            each.bank >= BANKS,
+            uses & Uses.ROW.value != 0 and each.row >= rows,
+            uses & Uses.ROW.value != 0 and each.column + count > COLUMNS,
+            each.lane >= LANES,
+            uses & Uses.BUFFER.value != 0 and each.buffer + count > COLUMNS,
+            uses & Uses.ACCUMULATOR.value != 0 and each.accumulator >= accumulators,
+            (uses & Uses.GPR.value != 0 and each.gpr + words > gpr_words)
+            or (each.op == Op.EWADD.value and not 0 <= address <= gpr_words - words),
+            uses & Uses.HOST.value != 0 and not 0 <= address <= host_words - words,
+            each.op == Op.WR_CFR.value and not (each.gpr < len(_CFR_VALUES) and 0 <= address < _CFR_VALUES[each.gpr]),
+        )
+        for fault in range(len(faults)):
+            if faults[fault]:
+                return position, fault + 1
+    return -1, 0
+
+
+def checked(
+    system: System,
+    instructions: Array,
+    device: int = 0,
+    host_words: int = 2**62,
+    locate: Callable[[int], tuple[str, int]] | None = None,
+) -> Array:
+    """The instructions in a line, if all are legal. `locate` gives the file and line of a position among them."""
+    if instructions.dtype != INSTRUCTION or not 0 <= device < system.devices:
+        raise ValueError(f"expected an array of INSTRUCTION for one of {system.devices} devices")
+    # One array type, whether or not the caller's is writable, so that each loop is compiled once.
+    program = instructions.ravel().view()
+    program.flags.writeable = False
+    limits = (system.channels_of(device), system.rows, system.accumulators, system.gpr_words, host_words)
+    position, fault = _first_fault(program, USES, *limits)
+    if position < 0:
+        return program
+    fields = dict(zip(INSTRUCTION.names or (), program[position].item(), strict=True))
+    sizes = dict(zip(("channels", "rows", "accumulators", "gpr_words", "host_words"), limits, strict=True))
+    name = Op(fields["op"]).name if fault else fields["op"]
+    file, line = locate(position) if locate else (None, None)
+    message = f"{name if locate else f'instruction {position} ({name})'} {_FAULTS[fault].format(**fields, **sizes)}"
+    keys = [key for key in sizes if f"{{{key}}}" in _FAULTS[fault] and key in System.model_fields]
+    advice = f"the machine's key `{keys[0]}` sets that limit" if keys else None
+    raise KernelError(Finding(code="out-of-bounds", message=message, file=file, line=line, help=advice))
