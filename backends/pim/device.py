@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from backends.pim.instructions import Array, Op
+from backends.pim.instructions import SLICE, Array, Op
 from backends.pim.interpreter import BEYOND_TABLE, PAGE, ROW, SPARE_PAGES, Arithmetic, Memories, execute, touch
-from backends.pim.rules import checked
+from backends.pim.bounds import checked
 from backends.pim.system import BANKS, DEVICE_CHANNELS, LANES, TABLES, System
-
-_SLICE = 1 << 14
-"""Instructions in one compiled call, between which Ctrl-C is seen."""
 
 
 class Device:
@@ -62,7 +59,7 @@ class Device:
         position = 0
         while position < len(program):
             self._reserve()
-            position = execute(program[: position + _SLICE], position, self._memories, host.ravel(), self._arithmetic)
+            position = execute(program[: position + SLICE], position, self._memories, host.ravel(), self._arithmetic)
 
     def release(self, mask: int, first_row: int, rows: int) -> None:
         """Frees some rows of every bank in the mask's channels. They read as zero again."""

@@ -72,6 +72,9 @@ INSTRUCTION = np.dtype(
 # NumPy copies records field by field, and plain bytes many times faster.
 _BYTES = np.dtype((np.void, INSTRUCTION.itemsize))
 
+SLICE = 1 << 14
+"""Instructions in one call of a compiled loop, between which Ctrl-C is seen."""
+
 
 def isr(op: Op, **fields: ArrayLike) -> Array:
     """Instructions of one kind, in the shape to which the fields broadcast. `columns` defaults to 1, the rest to 0."""
@@ -89,6 +92,14 @@ def _store(instructions: Array, name: str, value: Array) -> None:
     if value.dtype != field.dtype and (value.astype(field.dtype) != value).any():
         wrong = value[value.astype(field.dtype) != value].flat[0]
         raise KernelError(Finding(code="out-of-bounds", message=f"no instruction can have {name} = {wrong}"))
+
+
+END = isr(Op.EOC)
+END.flags.writeable = False
+
+
+def without_end(program: Array) -> Array:
+    return program[:-1] if len(program) and program["op"][-1] == Op.EOC else program
 
 
 def join(*parts: Array) -> Array:

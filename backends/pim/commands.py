@@ -1,0 +1,223 @@
+"""DRAM commands: which one each ISR becomes, and the least distance between any two."""
+
+from __future__ import annotations
+
+import enum
+import functools
+
+import numpy as np
+
+from backends.pim.instructions import Array, Op
+from backends.pim.system import BANKS, System
+
+
+class Command(enum.IntEnum):
+    """Up to REFab, the public simulator's names. The rest are SK hynix's, for commands that it never issues."""
+
+    ACT = 0
+    PRE = 1
+    ACT16 = 2
+    PREA = 3
+    RD = 4
+    WR = 5
+    MAC = 6
+    MAC16 = 7
+    AF16 = 8
+    EWMUL16 = 9
+    RDCP = 10
+    WRCP = 11
+    WRGB = 12
+    RDMAC16 = 13
+    RDAF16 = 14
+    WRMAC16 = 15
+    WRA16 = 16
+    TMOD = 17
+    REFab = 18
+    ACT4 = 19
+    ACTAF4 = 20
+    ACTAF16 = 21
+    MAC4B = 22
+    WRBK = 23
+
+
+class Reach(enum.IntEnum):
+    """Which rows a column command needs open."""
+
+    REGISTERS = 0  # none, but the channel must be in register mode
+    ONE_BANK = 1
+    ALL_BANKS = 2
+
+
+class Route(enum.IntEnum):
+    """What the DMA engine does with an ISR."""
+
+    LOCAL = 0  # no channel is involved
+    AIM = 1  # requests that are served in order
+    BLOCKING = 2  # the same, and decoding waits for the result
+    BARRIER = 3
+    ORDINARY = 4  # requests that may be reordered, offered to all of the mask's channels at once
+    HOST = 5  # the same, offered to one channel a cycle
+
+
+PHASES = ("input", "compute", "readback")
+
+_EXPANSIONS = {
+    Op.WR_SBK: (Route.ORDINARY, Command.WR, "input"),
+    Op.RD_SBK: (Route.ORDINARY, Command.RD, "readback"),
+    Op.WR_MEM: (Route.HOST, Command.WR, "input"),
+    Op.RD_MEM: (Route.HOST, Command.RD, "readback"),
+    Op.WR_ABK: (Route.AIM, Command.WRA16, "input"),
+    Op.WR_GB: (Route.AIM, Command.WRGB, "input"),
+    Op.WR_BIAS: (Route.AIM, Command.WRMAC16, "input"),
+    Op.WR_AFLUT: (Route.AIM, Command.WRBK, "input"),
+    Op.RD_MAC: (Route.BLOCKING, Command.RDMAC16, "readback"),
+    Op.RD_AF: (Route.BLOCKING, Command.RDAF16, "readback"),
+    Op.COPY_BKGB: (Route.AIM, Command.RDCP, "compute"),
+    Op.COPY_GBBK: (Route.AIM, Command.WRCP, "compute"),
+    Op.MAC_SBK: (Route.AIM, Command.MAC, "compute"),
+    Op.MAC_ABK: (Route.AIM, Command.MAC16, "compute"),
+    Op.AF: (Route.AIM, Command.AF16, "compute"),
+    Op.EWMUL: (Route.AIM, Command.EWMUL16, "compute"),
+    Op.EWADD: (Route.LOCAL, None, "compute"),
+    Op.WR_GPR: (Route.LOCAL, None, "input"),
+    Op.RD_GPR: (Route.LOCAL, None, "readback"),
+    Op.WR_CFR: (Route.LOCAL, None, "input"),
+    Op.SYNC: (Route.BARRIER, None, None),
+    Op.EOC: (Route.BARRIER, None, None),
+}
+UNCOUNTED = (Op.WR_ABK, Op.WR_BIAS, Op.RD_MAC, Op.RD_AF, Op.AF)
+"""These are one command in each channel, whatever their `columns`."""
+
+COMMANDS = len(Command)
+RULES = np.dtype(
+    [
+        *((name, np.int64, (COMMANDS, COMMANDS)) for name in ("channel", "group", "bank")),
+        *((name, np.int64, (COMMANDS,)) for name in ("latency", "reach", "opener")),
+        *((name, np.int64, (len(Op),)) for name in ("route", "command", "phase", "each", "per_column")),
+        *((name, np.int64) for name in ("depth", "write_high", "write_low", "in_order", "refresh", "add_cycles")),
+    ]
+)
+"""All that the compiled loops know of a system. An ISR is `each + per_column * columns` commands in a channel."""
+
+
+def _constraints(system: System) -> list[tuple[str, str, str, int]]:
+    """Rows of (where both commands are, earlier, later, cycles). The largest that applies wins."""
+    scaled = system.at_pin_rate
+    cl, cwl, rp, ras, rc, rtp = map(
+        scaled, (system.t_cl, system.t_cwl, system.t_rp, system.t_ras, system.t_rc, system.t_rtp)
+    )
+    written, register_written = cwl + system.t_bl, system.t_cwl_reg + system.t_bl
+    turned, recovered = system.t_bl + system.t_turn, written + scaled(system.t_wr)
+    short, long = scaled(system.t_wtr_s), scaled(system.t_wtr_l)
+    act4, act16, reg, wide = "ACT4 ACTAF4", "ACT16 ACTAF16", "RDMAC16 RDAF16", "WRA16 WRBK"
+    acts = f"ACT {act4} {act16}"
+    column_sets = (
+        f"RD MAC MAC4B MAC16 RDCP EWMUL16 {reg}",
+        f"WR WRCP WRMAC16 WRGB {wide}",
+        f"WR WRCP WRMAC16 EWMUL16 {wide}",
+    )
+    one_bank_delays = {
+        "RD": system.t_rcd_rd,
+        "WR": system.t_rcd_wr,
+        "MAC": system.t_rcd_mac,
+        "RDCP": system.t_rcd_rdcp,
+        "WRCP": system.t_rcd_wrcp,
+    }
+    return [
+        *(("channel", commands, commands, system.t_ccd) for commands in column_sets),
+        *(("channel", commands, commands, system.t_bl) for commands in (f"RD {reg}", f"WR WRGB WRMAC16 {wide}")),
+        ("channel", "RD", f"WR {wide}", cl + turned - cwl),
+        ("channel", "RD", "WRGB WRMAC16", cl + turned - system.t_cwl_reg),
+        ("channel", reg, f"WR {wide}", system.t_cl_reg + turned - cwl),
+        ("channel", reg, "WRGB WRMAC16", system.t_cl_reg + turned - system.t_cwl_reg),
+        ("channel", "WR", "RD", written + short),
+        ("group", "WR", "RD", written + long),
+        ("channel", f"WR {wide}", reg, written + long),
+        ("channel", wide, "RD", written + long),
+        ("channel", "WRMAC16", f"RD {reg}", register_written + long),
+        ("channel", "WRGB", f"RD {reg}", register_written + short),
+        ("channel", acts, "MAC16 MAC4B", scaled(system.t_rcd_mac)),
+        ("channel", acts, "AF16", scaled(system.t_rcd_af)),
+        ("channel", acts, "EWMUL16", scaled(system.t_rcd_ewmul)),
+        ("channel", acts, wide, scaled(system.t_rcd_wr)),
+        *(
+            (scope, opener, command, scaled(delay))
+            for scope, opener in (("bank", "ACT"), ("group", act4), ("channel", act16))
+            for command, delay in one_bank_delays.items()
+        ),
+        ("channel", "RD RDCP MAC", "PREA", rtp),
+        ("bank", "RD RDCP MAC", "PRE", rtp),
+        ("channel", "MAC16 MAC4B AF16 EWMUL16", "PRE PREA", rtp),
+        ("channel", "WR WRCP", "PREA", recovered),
+        ("bank", "WR WRCP", "PRE", recovered),
+        ("channel", "WRBK", "PRE PREA", recovered),
+        ("channel", "EWMUL16", "PRE PREA", recovered - system.t_bl),
+        ("channel", f"ACT {act4}", f"ACT {act4}", scaled(system.t_rrd_s)),
+        ("group", "ACT", "ACT", scaled(system.t_rrd_l)),
+        ("bank", "ACT", "ACT", rc),
+        ("group", f"ACT {act4}", act4, rc),
+        ("group", act4, "ACT", rc),
+        ("channel", acts, f"{act16} REFab", rc),
+        ("channel", act16, acts, rc),
+        ("channel", acts, "PREA", ras),
+        ("bank", "ACT", "PRE", ras),
+        ("group", act4, "PRE", ras),
+        ("channel", act16, "PRE", ras),
+        ("channel", "PREA", f"{acts} PRE PREA REFab", rp),
+        ("channel", "PRE", f"{act16} PREA REFab", rp),
+        ("group", "PRE", act4, rp),
+        ("bank", "PRE", "ACT PRE", rp),
+        ("channel", "WRA16", f"{acts} REFab", recovered + rp),
+        ("channel", "TMOD", " ".join(Command.__members__), scaled(system.t_mode)),
+        ("channel", "REFab", " ".join(Command.__members__), scaled(system.t_rfc)),
+    ]
+
+
+def _numbers(names: str) -> list[int]:
+    return [Command[name] for name in names.split()]
+
+
+@functools.lru_cache(maxsize=64)
+def rules_of(system: System) -> Array:
+    """An array of one `RULES` record."""
+    made = np.zeros(1, RULES)
+    rules = made[0]
+    rules["channel"] = 1
+    for scope, earlier, later, cycles in _constraints(system):
+        pairs = np.ix_(_numbers(earlier), _numbers(later))
+        rules[scope][pairs] = np.maximum(rules[scope][pairs], cycles)
+    rules["bank"] = np.maximum(rules["bank"], rules["group"])
+
+    written = system.at_pin_rate(system.t_cwl) + system.t_bl
+    rules["latency"] = 1
+    for names, cycles in {
+        "RD": system.at_pin_rate(system.t_cl) + system.t_bl,
+        "WR WRBK": written,
+        "WRA16": written + system.at_pin_rate(system.t_rp),
+        "WRGB WRMAC16": system.t_cwl_reg + system.t_bl,
+        "RDMAC16 RDAF16": system.t_cl_reg + system.t_bl,
+    }.items():
+        rules["latency"][_numbers(names)] = cycles
+    for names, reach, opener in (
+        ("RD WR MAC RDCP WRCP", Reach.ONE_BANK, "ACT"),
+        ("MAC16 MAC4B EWMUL16 WRA16", Reach.ALL_BANKS, f"ACT{system.banks_at_once}"),
+        ("AF16 WRBK", Reach.ALL_BANKS, f"ACTAF{system.banks_at_once}"),
+    ):
+        rules["reach"][_numbers(names)] = reach
+        rules["opener"][_numbers(names)] = Command[opener]
+
+    for op, (route, command, phase) in _EXPANSIONS.items():
+        rules["route"][op] = route
+        rules["command"][op] = -1 if command is None else command
+        rules["phase"][op] = -1 if phase is None else PHASES.index(phase)
+        rules["each" if op in UNCOUNTED else "per_column"][op] = 1
+    if system.banks_at_once < BANKS:
+        rules["command"][Op.MAC_ABK] = Command.MAC4B
+        rules["per_column"][Op.MAC_ABK] = BANKS // system.banks_at_once
+
+    rules["depth"] = system.queue_depth
+    rules["write_high"], rules["write_low"] = system.write_high, system.write_low
+    rules["in_order"] = system.scheduling == "fcfs"
+    rules["refresh"] = system.at_pin_rate(system.t_refi) if system.refresh else 2**62
+    rules["add_cycles"] = system.gpr_add_cycles
+    return made

@@ -1,0 +1,40 @@
+"""The time and energy of instructions, by simulating the commands that they become. No data is involved."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from backends.pim.bounds import checked
+from backends.pim.commands import rules_of
+from backends.pim.instructions import END, SLICE, Array, Op, without_end
+from backends.pim.scheduler import CHANNEL, ENGINE, schedule
+from backends.pim.system import System
+from backends.pim.timing import Timing, account, traffic
+
+
+def alike_channels(program: Array, channels: int) -> tuple[list[int], Array]:
+    """The first of each set of channels that get the same requests in the same cycles, and each set's size."""
+    op, masks = program["op"], program["mask"]
+    # The host's accesses reach one channel a cycle, which sets each apart from all others.
+    apart = int(np.bitwise_or.reduce(masks[(op == Op.WR_MEM) | (op == Op.RD_MEM)]))
+    sets = [(1 << channels) - 1]
+    for mask in [*np.unique(masks).tolist(), *(1 << channel for channel in range(channels) if apart >> channel & 1)]:
+        if len(sets) == channels:
+            break
+        sets = [part for members in sets for part in (members & mask, members & ~mask) if part]
+    sets.sort(key=lambda members: members & -members)
+    return [(members & -members).bit_length() - 1 for members in sets], np.bitwise_count(sets).astype(np.int64)
+
+
+def simulate(system: System, instructions: Array, device: int = 0) -> Timing:
+    """One device's run, from idle with all rows closed to the end of an EOC, which is added if it is missing."""
+    program = checked(system, instructions, device)
+    firsts, sizes = alike_channels(program, system.channels_of(device))
+    engine, channels, rules = np.zeros(1, ENGINE), np.zeros(len(firsts), CHANNEL), rules_of(system)
+    channels["first"] = firsts
+    body = without_end(program)
+    for start in range(0, len(body), SLICE):
+        schedule(body[start : start + SLICE], engine, channels, rules, False)
+    schedule(END, engine, channels, rules, True)
+    counts, open_cycles = sizes @ channels["counts"], sizes @ channels["open_cycles"]
+    return account(system, system.channels_of(device), engine["phases"][0], counts, open_cycles, *traffic(program))

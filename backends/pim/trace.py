@@ -1,0 +1,146 @@
+"""The public simulator's text format. It has no column, accumulator or data, so a trace can be timed but not run."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from pathlib import Path
+
+import numpy as np
+
+from backends.pim.bounds import checked
+from backends.pim.instructions import INSTRUCTION, Array, Op, without_end
+from backends.pim.system import DEVICE_CHANNELS, System
+from kernellang.errors import Finding, KernelError
+
+_FORMS = {
+    Op.WR_SBK: ("AiM WR_SBK", "gpr mask bank row"),
+    Op.RD_SBK: ("AiM RD_SBK", "gpr mask bank row"),
+    Op.WR_ABK: ("AiM WR_ABK", "gpr mask row"),
+    Op.WR_GB: ("AiM WR_GB", "columns gpr mask"),
+    Op.WR_BIAS: ("AiM WR_BIAS", "gpr mask"),
+    Op.RD_MAC: ("AiM RD_MAC", "gpr mask"),
+    Op.RD_AF: ("AiM RD_AF", "gpr mask"),
+    Op.COPY_BKGB: ("AiM COPY_BKGB", "columns mask bank row"),
+    Op.COPY_GBBK: ("AiM COPY_GBBK", "columns mask bank row"),
+    Op.MAC_SBK: ("AiM MAC_SBK", "columns mask bank row"),
+    Op.MAC_ABK: ("AiM MAC_ABK", "columns mask row"),
+    Op.AF: ("AiM AF", "mask"),
+    Op.EWMUL: ("AiM EWMUL", "columns mask row"),
+    Op.EWADD: ("AiM EWADD", "columns gpr address"),
+    Op.WR_AFLUT: ("AiM WR_AFLUT", "columns"),
+    Op.SYNC: ("AiM SYNC", ""),
+    Op.EOC: ("AiM EOC", ""),
+    Op.WR_MEM: ("W MEM", "channel bank row"),
+    Op.RD_MEM: ("R MEM", "channel bank row"),
+    Op.WR_GPR: ("W GPR", "gpr"),
+    Op.RD_GPR: ("R GPR", "gpr"),
+    Op.WR_CFR: ("W CFR", "gpr address"),
+}
+_BY_NAME = {name.upper(): (op, operands.split()) for op, (name, operands) in _FORMS.items()}
+_FIELDS = INSTRUCTION.names or ()
+_LIMITS = {name: int(np.iinfo(INSTRUCTION[name]).max) for name in _FIELDS} | {"channel": DEVICE_CHANNELS - 1}
+_NUMBER = re.compile(r"0X[0-9A-F]{1,32}|[0-9]{1,32}")
+
+
+def _mirrored(mask: int) -> int:
+    """In a trace, bit i of a mask is channel 31 - i."""
+    return int(f"{mask:032b}"[::-1], 2)
+
+
+def _text(record: tuple[int, ...]) -> str:
+    fields = dict(zip(_FIELDS, record, strict=True))
+    op = Op(fields["op"])
+    # The public simulator ignores what follows an EOC.
+    name, operands = _FORMS[Op.SYNC if op == Op.EOC else op]
+
+    def line(**changed: int) -> str:
+        shown = {**fields, "mask": hex(_mirrored(fields["mask"])), **changed}
+        return " ".join([name, *(str(shown[operand]) for operand in operands.split())]) + "\n"
+
+    if op in (Op.WR_MEM, Op.RD_MEM):
+        channels = [channel for channel in range(DEVICE_CHANNELS) if fields["mask"] >> channel & 1]
+        return "".join(line(channel=channel) for channel in channels) * fields["columns"]
+    if op in (Op.WR_SBK, Op.RD_SBK):
+        return "".join(line(gpr=fields["gpr"] + word) for word in range(fields["columns"]))
+    # The public simulator aborts on WR_AFLUT.
+    return f"# {line()}" if op == Op.WR_AFLUT else line()
+
+
+def export(instructions: Array) -> str:
+    """A trace that the public simulator reads unchanged, and that ends in EOC."""
+    program = without_end(instructions.ravel()).copy()
+    # Without the fields that a trace lacks, a long program has few different instructions.
+    for name in ("column", "lane", "buffer", "accumulator"):
+        program[name] = 0
+    program["address"][program["op"] >= Op.WR_MEM] *= program["op"][program["op"] >= Op.WR_MEM] == Op.WR_CFR
+    different, which = np.unique(program.view((np.void, INSTRUCTION.itemsize)), return_inverse=True)
+    texts = np.array([_text(record) for record in different.view(INSTRUCTION).tolist()], object)
+    return "".join(texts[which].tolist()) + "AiM EOC\n"
+
+
+def _record(line: str, every_channel: int) -> tuple[int, ...]:
+    """One line's instruction. A ValueError says what is wrong with it."""
+    words = line.upper().split()
+    name = " ".join(words[:2]).replace(" ISR_", " ")
+    # Reading a configuration register takes the same one cycle as writing it, and changes nothing.
+    op, operands = (Op.WR_CFR, ["gpr", "address"]) if name == "R CFR" else _BY_NAME.get(name, (None, []))
+    if op is None:
+        close = difflib.get_close_matches(name, _BY_NAME, n=1)
+        guess = f" (did you mean {_FORMS[_BY_NAME[close[0]][0]][0]!r}?)" if close else ""
+        raise ValueError(f"unknown instruction {' '.join(line.split()[:2])[:40]!r}{guess}")
+    if len(words) != 2 + len(operands):
+        wanted = f"{len(operands)} operands ({', '.join(operands)})" if operands else "no operands"
+        raise ValueError(f"{' '.join(line.split()[:2])} takes {wanted}, not {len(words) - 2}")
+    fields = dict.fromkeys(_FIELDS, 0) | {"op": op, "columns": 1}
+    for operand, word, typed in zip(operands, words[2:], line.split()[2:], strict=True):
+        if not _NUMBER.fullmatch(word):
+            raise ValueError(f"the {operand} is {typed[:40]!r}, which is no decimal or 0x number")
+        fields[operand] = int(word, 16 if word.startswith("0X") else 10)
+        if fields[operand] > _LIMITS[operand]:
+            raise ValueError(f"the {operand} is {typed}, which is too large")
+    fields["mask"] = 1 << fields.pop("channel") if "channel" in fields else _mirrored(fields["mask"])
+    if op == Op.WR_AFLUT:
+        fields["mask"] = every_channel
+    if name == "R CFR":
+        fields.update(op=Op.RD_GPR, columns=0, gpr=0, address=0)
+    return tuple(fields.values())
+
+
+def parse_file(path: Path, system: System) -> tuple[Array, list[Finding]]:
+    """A trace's instructions up to its EOC, checked against the system's first device, and the warnings."""
+    file = str(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as problem:
+        message = f"cannot read the trace: {problem}"
+        raise KernelError(Finding(code="bad-file", message=message, file=file, help="a trace is UTF-8 text")) from None
+    every_channel = (1 << system.channels_of(0)) - 1
+    known: dict[str, int] = {}
+    records: list[tuple[int, ...]] = []
+    which: list[int] = []
+    numbers: list[int] = []
+    warnings = []
+    for number, whole in enumerate(text.split("\n"), 1):
+        line = whole.partition("#")[0].strip()
+        if not line:
+            continue
+        if which and records[which[-1]][0] == Op.EOC:
+            message = "this line and those after it follow AiM EOC, and are ignored"
+            warnings.append(Finding(code="syntax", message=message, severity="warning", file=file, line=number))
+            break
+        if line not in known:
+            try:
+                records.append(_record(line, every_channel))
+            except ValueError as problem:
+                raise KernelError(Finding(code="syntax", message=str(problem), file=file, line=number)) from None
+            known[line] = len(known)
+        which.append(known[line])
+        numbers.append(number)
+    if not which:
+        raise KernelError(Finding(code="bad-file", message="the file holds no instruction", file=file))
+    program = checked(system, np.array(records, INSTRUCTION)[which], locate=lambda position: (file, numbers[position]))
+    if program["op"][-1] != Op.EOC:
+        message, advice = "the trace does not end in AiM EOC", "add that line, unless the file was cut short"
+        raise KernelError(Finding(code="syntax", message=message, file=file, line=numbers[-1], help=advice))
+    return program, warnings
