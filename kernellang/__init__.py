@@ -1,7 +1,7 @@
 """A tile language in the style of NKI that runs and checks kernels with no hardware."""
 
 from kernellang import collectives, isa, language, typing
-from kernellang.errors import KernelError, KernelWarning
+from kernellang.errors import Finding, KernelError, KernelWarning
 from kernellang.interop.nki_alias import install_as_nki
 from kernellang.ir import dtypes as dtype
 from kernellang.runtime.binary import load
@@ -16,6 +16,7 @@ from kernellang.tracing.kernel import jit, simulate
 
 __all__ = [
     "DeviceArray",
+    "Finding",
     "KernelError",
     "KernelWarning",
     "check",

@@ -13,7 +13,7 @@ Rules for all of them:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -249,3 +249,14 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
         yield op
         if type(op) is Loop:
             yield from walk(op.body)
+
+
+def with_views(op: Op, change: Callable[[View], View]) -> Op:
+    """A copy of the operation with each of its own views changed. A loop keeps its body."""
+
+    def changed(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(changed, value))
+        return change(value) if isinstance(value, View) else value
+
+    return type(op)(*(changed(getattr(op, each.name)) for each in fields(op)))

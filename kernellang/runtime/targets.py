@@ -23,10 +23,14 @@ _machines: weakref.WeakValueDictionary[str, Machine] = weakref.WeakValueDictiona
 
 
 class Target:
-    """A machine. As a context manager, it is the current target of this thread and task."""
+    """A machine. As a context manager, it is the current target of this thread and task.
+
+    `base` is the shipped machine that it is, or that its file or overrides change.
+    """
 
     def __init__(self, name: str, machine: Machine) -> None:
         self.name = name
+        self.base = machine.description.base
         self.key = machine.description.model_dump_json()
         self.machine = _machines.setdefault(self.key, machine)
         self.device: Device | None = getattr(self.machine, "device", None)
