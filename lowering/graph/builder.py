@@ -86,6 +86,12 @@ class Graph:
             return Tensor(self, x.shape, x.dtype, x.tensor.name, data.copy(order="C")).whole()
         return self._map("copy", (x,), x.dtype)
 
+    def fresh_copy(self, x: Value) -> Value:
+        """A copy that is made on the device, and that nothing else refers to."""
+        result = self._tensor(x.shape, x.dtype)
+        self._add(Map(self.node, (result,), "copy", (x,)))
+        return result.whole()
+
     def _map(self, function: str, operands: tuple[Value | Number, ...], dtype: Any) -> Value:
         key = (function, np.dtype(dtype), *(each if isinstance(each, Value) else repr(each) for each in operands))
         if key not in self._made:

@@ -1,0 +1,105 @@
+"""The graph compiler: an ONNX model to one checked program, made of the library's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from kernellang.callsite import refuse
+from kernellang.checks import find_faults
+from kernellang.frontends.model import Model, PlannedModel, Request, Result
+from kernellang.ir.memory import ON_CHIP, Buffer
+from kernellang.ir.ops import Copy, walk
+from kernellang.ir.program import Program
+from kernellang.runtime.device import Hint
+from kernellang.runtime.launch import collector_paused
+from kernellang.runtime.options import announce
+from lowering.graph.emit import trace_plan
+from lowering.graph.hints import CHIP, DRAM, Choices, match_hints
+from lowering.graph.importer import Imported, import_model
+from lowering.graph.on_chip import keep_on_chip
+from lowering.graph.plan import Plan, make_plan, name_edges
+from lowering.graph.report import dram_traffic, placement, plan_text
+from lowering.graph.values import Tensor, Value
+
+
+def compile_graph(model: Model, request: Request) -> PlannedModel:
+    if request.precision not in (None, "16", "32"):
+        refuse("bad-option", f"precision is {request.precision!r}", 'use "16", or leave it out')
+    request.progress("planning", 0, 1)
+    with collector_paused():
+        imported = import_model(model)
+        name_edges(imported)
+        choices = match_hints(request.hints, imported.nodes, _tile_names(model))
+        exposed = _computed(imported) if request.expose else {}
+        requirements = [(flag, message) for flag, message in imported.graph.requirements if _may_be_set(flag)]
+        values = [*imported.outputs, *(flag for flag, _ in requirements)]
+        plan = make_plan(imported, values, list(exposed.values()), choices, request)
+        trace, state, buffers = trace_plan(model.name, plan, request)
+        program, traffic = trace.program, dram_traffic(trace.program)
+        tile_hints = [*choices.others, *_name_tiles(program, buffers, choices)]
+        request.progress("checking", 0, 1)
+        on_chip = _place_edges(program, plan, buffers, choices, request)
+        for finding in find_faults(program, state.rules, request.options):
+            state.record(finding)
+    for finding in state.findings:
+        announce(finding)
+    numbers = iter(output.number for output in trace.result)
+    results = [
+        Result(next(numbers) if each.size else 0, each.shape, each.dtype) for each in (*values, *exposed.values())
+    ]
+    flags = results[len(imported.outputs) : len(values)]
+    return PlannedModel(
+        program=program,
+        weights={name: tensor.data for name, tensor in plan.arguments.items() if tensor.data is not None},
+        fixed=imported.fixed,
+        results=results[: len(imported.outputs)],
+        exposed=dict(zip(exposed, results[len(values) :], strict=True)),
+        requirements=[(flag.number, message) for flag, (_, message) in zip(flags, requirements, strict=True)],
+        text=plan_text(plan, program, buffers, on_chip, traffic),
+        placement=placement(imported, plan, on_chip),
+        tile_hints=tile_hints,
+    )
+
+
+def _may_be_set(flag: Value) -> bool:
+    return flag.data is None or bool(flag.data.any())
+
+
+def _computed(imported: Imported) -> dict[str, Value]:
+    """For each tensor that a node computes, the first ONNX value that views it."""
+    seen, found = set(imported.graph.inputs), dict[str, Value]()
+    for values in imported.nodes.values():
+        new = {name: value for name, value in values.items() if value.data is None and value.tensor not in seen}
+        seen.update(value.tensor for value in new.values())
+        found |= new
+    return found
+
+
+def _tile_names(model: Model) -> set[str]:
+    views = (view for program in model.kernels for op in walk(program.schedule) for view in op.writes())
+    return {view.storage.name for view in views if view.storage.space in ON_CHIP}
+
+
+def _name_tiles(program: Program, buffers: Mapping[Tensor, Buffer], choices: Choices) -> list[Hint]:
+    """Names the tiles that are stored to a hinted edge after it, so that the target's own hints select them."""
+    edges = {buffers[tensor] for tensor in choices.tiles if tensor in buffers}
+    for op in walk(program.schedule) if edges else ():
+        if type(op) is Copy and op.dst.storage in edges and op.src.storage.space in ON_CHIP:
+            op.src.storage.name = op.dst.storage.name
+    return [Hint(trigger=tensor.name, layout=layout) for tensor, layout in choices.tiles.items()]
+
+
+def _place_edges(
+    program: Program, plan: Plan, buffers: Mapping[Tensor, Buffer], choices: Choices, request: Request
+) -> set[Tensor]:
+    """Gives the edges that stay on the chip. Those that a hint puts there have the first claim on its room."""
+    lasting = {*program.arguments, *program.outputs}
+    free = [edge for edge, buffer in buffers.items() if buffer not in lasting and choices.locations.get(edge) != DRAM]
+    free.sort(key=lambda edge: choices.locations.get(edge) != CHIP)
+    reasons = keep_on_chip(program, [buffers[edge] for edge in free], request.target.machine.rules)
+    kept = {edge for edge in free if buffers[edge] not in reasons}
+    for edge, location in choices.locations.items():
+        if location == CHIP and (owner := plan.owner(edge)) in buffers and owner not in kept:
+            reason = reasons.get(buffers[owner], "it is an input or an output of the model")
+            choices.unmet(edge, reason, "with cores=1, no core reads what another wrote")
+    return kept

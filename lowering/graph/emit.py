@@ -1,0 +1,97 @@
+"""Traces a plan as one kernel: its launches in order, with a barrier wherever one needs what other cores did."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import kernellang.isa as nisa
+import kernellang.language as nl
+from kernellang.errors import KernelError
+from kernellang.frontends.model import Request
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import Buffer, Shape
+from kernellang.ir.source import node_site
+from kernellang.tensor.tensor import NkiTensor
+from kernellang.tracing.builder import current
+from kernellang.tracing.call import Call
+from kernellang.tracing.launch_state import LaunchState
+from kernellang.tracing.trace import Trace, start_launch, trace_call
+from lowering.graph.launches import Launch
+from lowering.graph.plan import Plan
+from lowering.graph.steps import replace_values
+from lowering.graph.values import Tensor, Value
+
+_signature = functools.lru_cache(maxsize=256)(inspect.signature)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shaped:
+    shape: Shape
+    dtype: DType
+
+
+def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchState, dict[Tensor, Buffer]]:
+    """Also gives the buffer of each edge that owns one. The trace's result is a list, for the plan's outputs."""
+    sites = {launch: node_site(launch.nodes[0].name, launch.nodes[0].number) for launch in plan.launches}
+    buffers: dict[Tensor, Buffer] = {}
+
+    def model(**arguments: NkiTensor) -> list[NkiTensor]:
+        builder, count = current(name), len(plan.launches)
+        core = _Core(plan, {plan.arguments[key]: tensor for key, tensor in arguments.items()})
+        for done, launch in enumerate(plan.launches, builder.core * count + 1):
+            builder.sites.outer = sites[launch]
+            core.run(launch)
+            request.progress("tracing kernels", done, request.cores * count)
+        buffers.update({edge: tensor.storage for edge, tensor in core.tensors.items()})
+        return [core.tensors[plan.owner(edge)] for edge in plan.outputs]
+
+    model.__name__ = name
+    shapes = {key: _Shaped(tensor.shape or (1,), plan.dtype(tensor)) for key, tensor in plan.arguments.items()}
+    call = Call(model, request.cores, (), shapes, takes_shapes=True)
+    state = start_launch(call, request.target, request.options)
+    state.site = node_site(name, 0)
+    return trace_call(call, state), state, buffers
+
+
+class _Core:
+    def __init__(self, plan: Plan, tensors: dict[Tensor, NkiTensor]) -> None:
+        self.tensors = tensors
+        self._plan = plan
+        self._read: set[Tensor] = set()  # since the last barrier
+        self._written: set[Tensor] = set()
+
+    def run(self, launch: Launch) -> None:
+        self._wait_for(launch)
+        arguments = {name: replace_values(tree, self._view) for name, tree in launch.arguments.items()}
+        if launch.outs:
+            outs = tuple(map(self._view, launch.outs))
+            arguments["out"] = outs if len(outs) > 1 else outs[0]
+        bound = inspect.BoundArguments(_signature(launch.kernel), arguments)
+        keywords = {name: value for name, value in arguments.items() if name not in bound.signature.parameters}
+        try:
+            launch.kernel(*bound.args, **bound.kwargs, **keywords)
+        except KernelError as error:
+            node = launch.nodes[0]
+            error.carry(dataclasses.replace(error.finding, message=f"node {node.name}: {error.finding.message}"))
+            raise
+
+    def _wait_for(self, launch: Launch) -> None:
+        read = {self._plan.owner(value.tensor) for value in launch.reads()}
+        written = set(map(self._plan.owner, launch.results()))
+        awaited = (read & self._written) | (written & (self._read | self._written))
+        if awaited and nl.num_programs() > 1:
+            nisa.core_barrier(self.tensors[min(awaited, key=lambda edge: edge.name)], range(nl.num_programs()))
+            self._read, self._written = set(), set()
+        self._read |= read
+        self._written |= written
+
+    def _view(self, value: Value) -> Any:
+        plan = self._plan
+        edge, stored = plan.owner(value.tensor), plan.layouts.stored(value)
+        if edge not in self.tensors:
+            self.tensors[edge] = nl.ndarray(plan.layouts.shape(edge), plan.dtype(edge), nl.shared_hbm, edge.name)
+        pattern = [[stride, size] for stride, size in zip(stored.strides, stored.shape, strict=True)]
+        return self.tensors[edge].ap(pattern or [[1, 1]], stored.offset)

@@ -1,0 +1,229 @@
+"""Turns steps into launches, so that a value which only element-wise work reads never reaches DRAM.
+
+    t = matmul(x, w)
+    u = t + b                     v = matmul(x, w, epilogue="add relu", extras=[b])
+    v = relu(u)           ->      y = rowwise("mean subtract", v)
+    m = mean(v, axis=1)
+    y = v - m
+
+From the last step back, each map takes in the maps that only it needs, through any view. Sums along one axis join too,
+where whole rows fit in a tile. What is left of the chain becomes the epilogue of the kernel that feeds it.
+"""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import stdlib_kernels as library
+from kernellang.ir.memory import is_contiguous
+from lowering.graph.builder import carrier
+from lowering.graph.formula import Applied, Folded, Formula, Given, Term
+from lowering.graph.launches import Launch, copy_launch, takes
+from lowering.graph.splice import UserKernel
+from lowering.graph.steps import Call, Fold, Map, Node, Splice, Step
+from lowering.graph.values import Number, Tensor, Value
+
+# Every operand of a fused function is a tile in SBUF at the same time.
+_MOST_INPUTS = 6
+_MOST_TERMS = 96
+
+
+@dataclass
+class _Group:
+    """Steps that are computed together. Every value in it has its rank, and its shape except along `axis`.
+
+    `operands` gives, for each value that is computed inside, those that its step reads.
+    """
+
+    root: Value
+    axis: int | None
+    row: int = 0
+    steps: dict[Tensor, Map | Fold] = field(default_factory=dict)
+    operands: dict[Value, tuple[Value | Number, ...]] = field(default_factory=dict)
+    inputs: dict[Value, None] = field(default_factory=dict)
+
+    def nodes(self) -> list[Node]:
+        return sorted({step.node for step in self.steps.values()}, key=lambda node: node.number)
+
+    def formula(self, inputs: Sequence[Value]) -> Formula:
+        terms: dict[Value, Term] = {}
+
+        def term(value: Value) -> Term:
+            if value not in terms:
+                column = self.axis is not None and not value.strides[self.axis]
+                step = self.steps.get(value.tensor)
+                operands = tuple(
+                    term(each) if isinstance(each, Value) else each for each in self.operands.get(value, ())
+                )
+                if step is None:
+                    terms[value] = Given(column, inputs.index(value))
+                elif isinstance(step, Map):
+                    terms[value] = Applied(column, step.function, operands, carrier(value.dtype))
+                else:
+                    assert isinstance(operands[0], Term)
+                    terms[value] = Folded(True, step.op, operands[0])
+            return terms[value]
+
+        term(self.root)
+        return Formula(list(terms.values()))
+
+
+def fuse(steps: Sequence[Step], needed: Collection[Tensor], pinned: Collection[Tensor]) -> list[Launch]:
+    """The launches that compute `needed`. Those tensors and the `pinned` ones are stored."""
+    wanted, live = set(needed), []
+    for step in reversed(steps):
+        if wanted.intersection(step.results):
+            wanted.update(value.tensor for value in step.reads())
+            live.append(step)
+    fuser = _Fuser(live[::-1], {*needed, *pinned})
+    return [fuser.launch(step) for step in live if step not in fuser.taken][::-1]
+
+
+class _Fuser:
+    def __init__(self, steps: list[Step], stored: set[Tensor]) -> None:
+        self.taken: set[Step] = set()
+        self._steps = steps
+        self._stored = stored
+        self._places = {tensor: place for place, step in enumerate(steps) for tensor in step.results}
+        self._readers: dict[Tensor, set[Step]] = collections.defaultdict(set)
+        for step in steps:
+            for value in step.reads():
+                self._readers[value.tensor].add(step)
+
+    def launch(self, step: Step) -> Launch:
+        if not isinstance(step, Map | Fold):
+            return _alone(step)
+        out = step.results[0].whole()
+        out = out.restrided(out.shape, out.strides)
+        for axis in reversed(range(out.ndim)):
+            group = self._grow(out, axis)
+            if group.row and len(group.steps) > 1:
+                return self._over_inputs(group, axis=axis)
+        if isinstance(step, Fold):
+            return _alone(step)
+        group = self._grow(out, None)
+        return self._as_epilogue(group) or self._over_inputs(group)
+
+    def _over_inputs(self, group: _Group, **keywords: int) -> Launch:
+        self.taken.update(group.steps.values())
+        inputs, steps = tuple(group.inputs), list(group.steps.values())
+        if all(isinstance(step, Map) and step.function == "copy" for step in steps):
+            return copy_launch(steps[0].node, group.root, inputs[0])
+        arguments = {"function": group.formula(inputs), "inputs": inputs, **keywords}
+        return Launch(group.nodes(), library.rowwise if keywords else library.elementwise, arguments, (group.root,))
+
+    def _grow(self, root: Value, axis: int | None) -> _Group:
+        group = _Group(root, axis, inputs={root: None})
+        waiting, seen = [-self._places[root.tensor]], {root.tensor}
+        while waiting:
+            step = self._steps[-heapq.heappop(waiting)]
+            if isinstance(step, Map | Fold) and self._join(group, step):
+                for tensor in {value.tensor for value in step.reads()} - seen:
+                    seen.add(tensor)
+                    if tensor in self._places:
+                        heapq.heappush(waiting, -self._places[tensor])
+        return group
+
+    def _is_private(self, tensor: Tensor, group: _Group) -> bool:
+        return tensor not in self._stored and self._readers[tensor] <= set(group.steps.values())
+
+    def _join(self, group: _Group, step: Map | Fold) -> bool:
+        tensor = step.results[0]
+        if group.steps and not self._is_private(tensor, group):
+            return False
+        found = {use: _operands(group, step, use) for use in group.inputs if use.tensor is tensor}
+        operands = {use: each for use, each in found.items() if each is not None}
+        inputs = [use for use in group.inputs if use not in found]
+        inputs += [value for each in operands.values() for value in each if isinstance(value, Value)]
+        too_large = len(set(inputs)) > _MOST_INPUTS or len(group.operands) + len(found) > _MOST_TERMS
+        if len(operands) < len(found) or (group.steps and too_large):
+            return False
+        group.steps[tensor] = step
+        group.operands.update(operands)
+        group.inputs = dict.fromkeys(inputs)
+        if isinstance(step, Fold):
+            group.row = step.source.shape[step.axes[0]]
+        return True
+
+    def _as_epilogue(self, group: _Group) -> Launch | None:
+        made = [value for value in group.inputs if value.tensor in self._places]
+        for fed in sorted(made, key=lambda value: -self._places[value.tensor]):
+            others = [value for value in group.inputs if value is not fed]
+            step = self._steps[self._places[fed.tensor]]
+            if not self._is_private(fed.tensor, group) or any(value.tensor is fed.tensor for value in others):
+                continue
+            if not _takes_epilogue(step):
+                continue
+            views = [_seen_from(fed, value) for value in (group.root, *others)]
+            if None in views:
+                continue
+            launch = _alone(step)
+            out, *extras = (view for view in views if view is not None)
+            launch.nodes += [node for node in group.nodes() if node != step.node]
+            launch.arguments |= {"epilogue": group.formula([fed, *others]), "extras": tuple(extras)}
+            launch.outs = (out,)
+            self.taken.update((step, *group.steps.values()))
+            return launch
+        return None
+
+
+def _operands(group: _Group, step: Map | Fold, use: Value) -> tuple[Value | Number, ...] | None:
+    """What the step reads to give that view of its result, or None if the group cannot compute it."""
+    axis = group.axis
+    is_column = axis is not None and not use.strides[axis]
+    computed = use.size // use.shape[axis] if axis is not None and is_column else use.size
+    if computed > use.tensor.size:  # it is broadcast, and would be computed again for each repeat
+        return None
+    if isinstance(step, Map):
+        views = [use.through(each) if isinstance(each, Value) else each for each in step.operands]
+        return None if any(view is None for view in views) else tuple(view for view in views if view is not None)
+    if axis is None or not is_column or len(step.axes) > 1 or carrier(use.dtype).kind != "float":
+        return None
+    row, stride = step.source.shape[step.axes[0]], step.source.strides[step.axes[0]]
+    first = use.through(step.source.along(step.axes[0], slice(1)))
+    if first is None or row > library.ROW_LIMIT or {group.row or row, group.root.shape[axis]} - {1, row}:
+        return None
+    shape, strides = list(first.shape), list(first.strides)
+    shape[axis], strides[axis] = row, stride
+    return (first.restrided(shape, strides),)
+
+
+def _takes_epilogue(step: Step) -> bool:
+    """Only float results are taken further, as an epilogue is given float32."""
+    if len(step.results) > 1 or carrier(step.results[0].dtype).kind != "float":
+        return False
+    return isinstance(step, Fold) or (isinstance(step, Call) and takes(step.kernel, "epilogue"))
+
+
+def _seen_from(fed: Value, value: Value) -> Value | None:
+    """`value`, with its elements where those of `fed` lie in their tensor. `fed` has to be all of that, permuted."""
+    order = sorted(range(fed.ndim), key=lambda axis: -fed.strides[axis])
+    turned = fed.transpose(order)
+    if fed.offset or math.prod(fed.shape) != fed.tensor.size or not is_contiguous(turned.shape, turned.strides):
+        return None
+    return value.transpose(order).viewed_as(fed.tensor.shape)
+
+
+def _alone(step: Step) -> Launch:
+    outs = tuple(tensor.whole() for tensor in step.results)
+    if isinstance(step, Fold):
+        arguments = {"x": step.source, "op": step.op, "axes": step.axes, "keepdims": True}
+        return Launch([step.node], library.reduce, arguments, outs)
+    if isinstance(step, Splice):
+        names = {buffer: f"argument{place}" for place, buffer in enumerate(step.program.arguments)}
+        results = dict(zip(step.program.outputs, step.results, strict=True))
+        return Launch(
+            [step.node],
+            UserKernel(step.program),
+            dict(zip(names.values(), step.operands, strict=True)),
+            tuple(tensor.whole() for buffer, tensor in results.items() if buffer not in names),
+            {names[buffer]: tensor for buffer, tensor in results.items() if buffer in names},
+        )
+    assert isinstance(step, Call)
+    if step.updates is not None:
+        return Launch([step.node], step.kernel, dict(step.arguments), (), {step.updates: step.results[0]})
+    return Launch([step.node], step.kernel, dict(step.arguments), outs)

@@ -1,0 +1,102 @@
+"""The planned graph: launches in order, and where and how every edge is stored."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kernellang.frontends.model import Request
+from kernellang.ir.dtypes import DType, bfloat16
+from lowering.graph.builder import carrier
+from lowering.graph.fusion import fuse
+from lowering.graph.hints import CHIP, Choices
+from lowering.graph.importer import Imported
+from lowering.graph.in_place import plan_in_place
+from lowering.graph.launches import Launch
+from lowering.graph.layouts import Layouts, plan_layouts
+from lowering.graph.precision import narrow
+from lowering.graph.steps import Node
+from lowering.graph.values import Tensor, Value
+from lowering.graph.weights import place_weights
+
+
+@dataclass(kw_only=True)
+class Plan:
+    """`arguments` are the inputs and weights, by their names in the program. Each of `outputs` is a whole tensor.
+
+    `owners` maps an edge to the one whose buffer it takes, and `narrowed` are stored as bfloat16.
+    """
+
+    launches: list[Launch]
+    arguments: dict[str, Tensor]
+    outputs: list[Tensor]
+    layouts: Layouts
+    owners: Mapping[Tensor, Tensor]
+    narrowed: set[Tensor]
+
+    def owner(self, tensor: Tensor) -> Tensor:
+        return self.owners.get(tensor, tensor)
+
+    def dtype(self, tensor: Tensor) -> DType:
+        return bfloat16 if tensor in self.narrowed else carrier(tensor.dtype)
+
+
+def name_edges(imported: Imported) -> None:
+    """Each is called after the first ONNX value that views it, or else after its node."""
+    for values in imported.nodes.values():
+        for name, value in values.items():
+            value.tensor.name = value.tensor.name or name
+    counts = collections.Counter[Node]()
+    for step in imported.graph.steps:
+        for tensor in step.results:
+            if not tensor.name:
+                counts[step.node] += 1
+                tensor.name = f"{step.node.name}:{counts[step.node]}"
+
+
+def make_plan(
+    imported: Imported, results: Sequence[Value], exposed: Sequence[Value], choices: Choices, request: Request
+) -> Plan:
+    """The plan's outputs are `results`, whose first are the model's, and then copies of `exposed`. None is empty."""
+    graph = imported.graph
+    inputs = {tensor.name: tensor for tensor in graph.inputs}
+    makers = {value.tensor: node for node, values in imported.nodes.items() for value in values.values()}
+    outputs: dict[int, Tensor] = {}
+    donated: dict[Tensor, Tensor] = {}
+    taken = set(graph.inputs)
+    for position, value in enumerate([*results, *exposed]):
+        if not value.size:
+            continue
+        given = inputs.get(request.donated.get(position, ""))
+        usable = value.tensor is given or (value.tensor not in taken and value.data is None)
+        if not (value.is_whole and usable and position < len(results)):
+            graph.node = makers.get(value.tensor, Node("output", "Identity", 0))
+            value = graph.fresh_copy(value)
+        outputs[position] = value.tensor
+        taken.add(value.tensor)
+        if given is not None and given is not value.tensor:
+            donated[value.tensor] = given
+    name_edges(imported)
+    stored = set(outputs.values())
+    hinted = {tensor for tensor in choices.triggers if choices.locations.get(tensor) != CHIP}
+    launches = fuse(graph.steps, stored, {*hinted, *choices.orders, *choices.tiles, *(each.tensor for each in exposed)})
+    layouts = plan_layouts(launches, stored, choices)
+    narrowed = narrow(launches, stored) if request.precision == "16" else set()
+    launches, owners = plan_in_place(launches, stored, donated)
+    weights = place_weights(launches, layouts)
+    used = {value.tensor for launch in launches for value in launch.reads()} | stored | set(donated.values())
+    used.update(owners.values())
+    arguments = {name: tensor for name, tensor in inputs.items() if tensor in used}
+    for tensor in weights:
+        while tensor.name in arguments or tensor.name in inputs:
+            tensor.name = f"{tensor.name.partition('#')[0]}#{len(arguments)}" + "#" * tensor.name.count("#")
+        arguments[tensor.name] = tensor
+    return Plan(
+        launches=launches,
+        arguments=arguments,
+        outputs=[donated.get(tensor, tensor) for tensor in outputs.values()],
+        layouts=layouts,
+        owners=owners,
+        narrowed=narrowed,
+    )

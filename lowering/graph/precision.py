@@ -1,0 +1,33 @@
+"""`precision="16"`: matrix operands, and the edges that follow from a product, are bfloat16. Sums stay float32.
+
+Masks, positions and an optimiser's state come before any product, and stay as they are. So do the model's outputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from kernellang.ir.dtypes import bfloat16
+from lowering.graph.launches import Launch, matrix_operands
+from lowering.graph.splice import UserKernel
+from lowering.graph.values import Tensor
+
+
+def narrow(launches: Sequence[Launch], kept: Collection[Tensor]) -> set[Tensor]:
+    """Gives the edges to store as bfloat16, and tells the matrix kernels to narrow what they load."""
+    exact, after_product, produced, read_otherwise = set(kept), set[Tensor](), set[Tensor](), set[Tensor]()
+    for launch in launches:
+        operands = matrix_operands(launch)
+        read = list(launch.named_reads())
+        if launch.updates or isinstance(launch.kernel, UserKernel):
+            exact.update(launch.results(), (value.tensor for _, value in read))
+        if any(name in operands and value.dtype == np.float32 for name, value in read):
+            launch.arguments["operand_dtype"] = bfloat16
+        read_otherwise.update(value.tensor for name, value in read if name not in operands)
+        floats = [tensor for tensor in launch.results() if tensor.dtype == np.float32]
+        produced.update(floats)
+        if operands or any(value.tensor in after_product for _, value in read):
+            after_product.update(floats)
+    return (after_product | (produced - read_otherwise)) - exact

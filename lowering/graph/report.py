@@ -1,0 +1,101 @@
+"""The planned graph as text, and as a record for each node."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+
+from kernellang.ir.memory import HBM, Buffer
+from kernellang.ir.ops import Copy, walk
+from kernellang.ir.program import Program
+from kernellang.runtime.device import Placement
+from lowering.graph.builder import carrier
+from lowering.graph.formula import Formula
+from lowering.graph.hints import CHIP, DRAM, layout_text
+from lowering.graph.importer import Imported
+from lowering.graph.launches import Launch
+from lowering.graph.plan import Plan
+from lowering.graph.steps import Map, values_in
+from lowering.graph.values import Tensor, Value
+
+
+def dram_traffic(program: Program) -> int:
+    """The bytes that all cores load and store. A device loop counts once."""
+    copies = (op for op in walk(program.schedule) if type(op) is Copy)
+    return sum(
+        view.size * view.dtype.itemsize for op in copies for view in (op.dst, op.src) if view.storage.space in HBM
+    )
+
+
+def placement(imported: Imported, plan: Plan, on_chip: Collection[Tensor]) -> list[Placement]:
+    """A result that was fused into its reader is on the chip, and has no layout of its own."""
+    stored = {*plan.arguments.values(), *(tensor for launch in plan.launches for tensor in launch.results())}
+    running = {node for launch in plan.launches for node in launch.nodes}
+    fused = {step.results[0] for step in imported.graph.steps if step.node in running or isinstance(step, Map)}
+    records = []
+    for node, values in imported.nodes.items():
+        for value in itertools.islice(values.values(), 1):
+            tensor, layout, dtype = value.tensor, None, str(value.dtype)
+            location = "constant" if value.data is not None else CHIP if tensor in fused else "unused"
+            if location != "constant" and tensor in stored:
+                location = CHIP if tensor in on_chip else DRAM
+                layout, dtype = layout_text(plan.layouts.stored(value)), str(plan.dtype(tensor))
+            elif location == CHIP:
+                dtype = str(carrier(value.dtype))
+            records.append(
+                Placement(node=node.name, op=node.op, where="device", location=location, layout=layout, dtype=dtype)
+            )
+    return records
+
+
+def plan_text(
+    plan: Plan, program: Program, buffers: Mapping[Tensor, Buffer], on_chip: Collection[Tensor], traffic: int
+) -> str:
+    """`traffic` is what the program moved before any edge was kept on the chip."""
+    weights = sum(buffers[tensor].nbytes for tensor in plan.arguments.values() if tensor.data is not None)
+    inner = {tensor: buffer for tensor, buffer in buffers.items() if buffer not in {*program.outputs}}
+    inner = {tensor: buffer for tensor, buffer in inner.items() if plan.arguments.get(tensor.name) is not tensor}
+    in_dram = {tensor: buffer.nbytes for tensor, buffer in inner.items() if tensor not in on_chip}
+    lines = [
+        f"graph {program.name}: {len(plan.launches):,} kernels on {len(program.cores)} core(s)",
+        f"resident weights: {weights:,} bytes",
+        f"edges between kernels: {len(on_chip):,} on chip, {len(in_dram):,} in dram",
+        f"dram for those: {_peak(plan, in_dram):,} bytes at a time, reused for {sum(in_dram.values()):,}",
+        f"dram traffic: {dram_traffic(program):,} bytes, where it would be {traffic:,} with no edge on chip",
+    ]
+    for launch in plan.launches:
+        lines += ["", *_launch_lines(launch, plan, on_chip)]
+    return "\n".join(lines)
+
+
+def _peak(plan: Plan, sizes: Mapping[Tensor, int]) -> int:
+    """Each target gives an edge its memory when it is first written, and takes it back after its last use."""
+    first: dict[Tensor, int] = {}
+    last: dict[Tensor, int] = {}
+    for place, launch in enumerate(plan.launches):
+        for tensor in map(plan.owner, [*launch.results(), *(value.tensor for value in launch.reads())]):
+            first.setdefault(tensor, place)
+            last[tensor] = place
+    changes = collections.Counter[int]()
+    for tensor, size in sizes.items():
+        changes[first[tensor]] += size
+        changes[last[tensor] + 1] -= size
+    return max(itertools.accumulate(changes[place] for place in sorted(changes)), default=0)
+
+
+def _launch_lines(launch: Launch, plan: Plan, on_chip: Collection[Tensor]) -> Iterator[str]:
+    def edge(value: Value) -> str:
+        tensor, owner = value.tensor, plan.owner(value.tensor)
+        location = "weight" if tensor.data is not None else CHIP if tensor in on_chip else DRAM
+        place = "" if owner is tensor else f", in place of {owner.name}"
+        layout = layout_text(plan.layouts.stored(value))
+        return f"{tensor.name}: {plan.dtype(tensor)} {layout} {location}{place}"
+
+    yield f"{launch.kernel.__name__} for {', '.join(f'{node.name} ({node.op})' for node in launch.nodes)}"
+    for name, tree in launch.arguments.items():
+        if values := values_in(tree):
+            yield from (f"  {name} <- {edge(value)}" for value in values)
+        elif tree is not None and tree != ():
+            yield f"  {name} = {tree if isinstance(tree, Formula | str) else getattr(tree, '__name__', tree)}"
+    yield from (f"  out -> {edge(out)}" for out in launch.outs)
