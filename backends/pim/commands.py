@@ -85,7 +85,7 @@ _EXPANSIONS = {
     Op.SYNC: (Route.BARRIER, None, None),
     Op.EOC: (Route.BARRIER, None, None),
 }
-UNCOUNTED = (Op.WR_ABK, Op.WR_BIAS, Op.RD_MAC, Op.RD_AF, Op.AF)
+_UNCOUNTED = (Op.WR_ABK, Op.WR_BIAS, Op.RD_MAC, Op.RD_AF, Op.AF)
 """These are one command in each channel, whatever their `columns`."""
 
 COMMANDS = len(Command)
@@ -98,6 +98,10 @@ RULES = np.dtype(
     ]
 )
 """All that the compiled loops know of a system. An ISR is `each + per_column * columns` commands in a channel."""
+ENGINE = np.dtype([("now", np.int64), ("table", np.int64), ("phase", np.int64), ("phases", np.int64, (len(PHASES),))])
+"""The DMA engine: the cycle in which it decodes next, the chosen table, and the cycles of each phase so far."""
+TABLE_ROW = 1 << 32
+"""The number of the first table's row, which no instruction can name."""
 
 
 def _constraints(system: System) -> list[tuple[str, str, str, int]]:
@@ -210,7 +214,7 @@ def rules_of(system: System) -> Array:
         rules["route"][op] = route
         rules["command"][op] = -1 if command is None else command
         rules["phase"][op] = -1 if phase is None else PHASES.index(phase)
-        rules["each" if op in UNCOUNTED else "per_column"][op] = 1
+        rules["each" if op in _UNCOUNTED else "per_column"][op] = 1
     if system.banks_at_once < BANKS:
         rules["command"][Op.MAC_ABK] = Command.MAC4B
         rules["per_column"][Op.MAC_ABK] = BANKS // system.banks_at_once

@@ -14,16 +14,15 @@ from typing import Any
 import numpy as np
 
 from backends.pim.arithmetic import compiled
-from backends.pim.commands import COMMANDS, PHASES, Command, Reach, Route
+from backends.pim.commands import COMMANDS, TABLE_ROW, Command, Reach, Route
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.system import BANKS, GROUP, QUEUE_SLOTS
 
-_READS, _WRITES, _ACTIVATED = range(3)
+# These are NumPy's integers because numba compiles a function anew for each plain one that it is called with.
+_READS, _WRITES, _ACTIVATED = np.arange(3)
+_NONE, _BARRIER, _ANY, _ONE, _NEVER = np.array([-1, -2, 0, 1, 2**62])
 # A queue's entry is a run of equal requests that arrived one after another.
 _COMMAND, _BANK, _ROW, _ARRIVAL, _COUNT = range(5)
-_NONE, _BARRIER = -1, -2
-_NEVER = 2**62
-_TABLE_ROW = 1 << 32
 
 CHANNEL = np.dtype(
     [
@@ -48,7 +47,6 @@ CHANNEL = np.dtype(
         ("queues", np.int64, (3, QUEUE_SLOTS, 5)),
     ]
 )
-ENGINE = np.dtype([("now", np.int64), ("table", np.int64), ("phase", np.int64), ("phases", np.int64, (len(PHASES),))])
 
 
 @compiled
@@ -160,10 +158,10 @@ def _is_awaited(channel: Any, bank: int) -> bool:
 
 
 @compiled
-def _serve(channel: Any, rules: Any, queue: int, candidates: int) -> int:
+def _serve(channel: Any, rules: Any, queue: int) -> int:
     """Serves the oldest ready request of an ordinary queue and returns -1, or returns when to try again."""
     soonest = _NEVER
-    for place in range(min(candidates, channel.entries[queue])):
+    for place in range(min(channel.entries[queue], 1 if rules.in_order else QUEUE_SLOTS)):
         entry = channel.queues[queue, place]
         final, bank, row, arrival = entry[_COMMAND], entry[_BANK], entry[_ROW], entry[_ARRIVAL]
         command, _, legal = _next_command(channel, rules, final, bank, row)
@@ -188,16 +186,16 @@ def _serve_ordinary(channel: Any, rules: Any) -> int:
         if channel.waiting[_ACTIVATED]:
             return _NEVER
         older = channel.queues[_WRITES, 0, _ARRIVAL] < channel.queues[_READS, 0, _ARRIVAL]
-        return _serve(channel, rules, _WRITES if not reads or (writes and older) else _READS, 1)
+        return _serve(channel, rules, _WRITES if not reads or (writes and older) else _READS)
     channel.write_mode = not reads or (writes > rules.write_low if channel.write_mode else writes >= rules.write_high)
-    return _serve(channel, rules, _WRITES if channel.write_mode else _READS, QUEUE_SLOTS)
+    return _serve(channel, rules, _WRITES if channel.write_mode else _READS)
 
 
 @compiled
 def _step(channel: Any, rules: Any, final: int, bank: int, row: int, limit: int) -> bool:
     """Issues one command, or idles as far as `limit`. Says whether the AiM request `final`, if any, was served."""
     now, due = channel.now, (channel.refreshes + 1) * rules.refresh
-    soonest = _serve(channel, rules, _ACTIVATED, QUEUE_SLOTS) if channel.waiting[_ACTIVATED] else _NEVER
+    soonest = _serve(channel, rules, _ACTIVATED) if channel.waiting[_ACTIVATED] else _NEVER
     if soonest < 0:
         return False
     if final == _BARRIER:
@@ -208,7 +206,7 @@ def _step(channel: Any, rules: Any, final: int, bank: int, row: int, limit: int)
         legal = _NEVER if channel.waiting[_ACTIVATED] else channel.legal[command]
         if legal <= now:
             channel.refreshes += command == Command.REFab.value
-            _issue(channel, rules, command, 0, 0)
+            _issue(channel, rules, command, _ANY, _ANY)
             return False
     elif final == _NONE:
         legal = min(_serve_ordinary(channel, rules), due)
@@ -226,7 +224,7 @@ def _step(channel: Any, rules: Any, final: int, bank: int, row: int, limit: int)
 @compiled
 def _run_until(channel: Any, rules: Any, cycle: int) -> None:
     while channel.now < cycle:
-        _step(channel, rules, _NONE, 0, 0, cycle)
+        _step(channel, rules, _NONE, _ANY, _ANY, cycle)
 
 
 @compiled
@@ -239,7 +237,7 @@ def _offer_ordinary(channel: Any, rules: Any, cycle: int, command: int, bank: in
         channel.retired = max(channel.now, channel.retired) + 1
         return int(channel.now)
     while channel.waiting[queue] >= rules.depth:
-        _step(channel, rules, _NONE, 0, 0, _NEVER)
+        _step(channel, rules, _NONE, _ANY, _ANY, _NEVER)
     _enqueue(channel, queue, command, bank, row, channel.arrivals)
     channel.arrivals += 1
     return int(channel.now)
@@ -250,7 +248,7 @@ def _offer_aim(channel: Any, rules: Any, cycle: int, command: int, bank: int, ro
     """Issues all of an ISR's requests, and returns the cycle in which the last one was accepted."""
     _run_until(channel, rules, cycle)
     while channel.waiting[_READS] or channel.waiting[_WRITES]:
-        _step(channel, rules, _NONE, 0, 0, _NEVER)
+        _step(channel, rules, _NONE, _ANY, _ANY, _NEVER)
         cycle = channel.now
     while count:
         while not _step(channel, rules, command, bank, row, _NEVER):
@@ -274,7 +272,7 @@ def _offer_aim(channel: Any, rules: Any, cycle: int, command: int, bank: int, ro
 @compiled
 def _offer_barrier(channel: Any, rules: Any, cycle: int) -> int:
     """Returns the cycle after the barrier retires. Requests that have opened their row go on meanwhile."""
-    _offer_aim(channel, rules, cycle, _BARRIER, 0, 0, 1)
+    _offer_aim(channel, rules, cycle, _BARRIER, _ANY, _ANY, _ONE)
     reads, passed = channel.counts[Command.RD.value], max(channel.now, channel.retired) + 1
     while channel.now < max(passed, channel.completed + 1) - 1:
         passed = max(passed, channel.completed + 1)
@@ -288,7 +286,7 @@ def _decode(each: Any, engine: Any, channels: Array, rules: Any) -> None:
     """Offers one ISR's requests, and moves the engine on to the cycle in which it can decode the next."""
     route, command, now = rules.route[each.op], rules.command[each.op], engine.now
     count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, np.int64(each.bank)
-    row = _TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else np.int64(each.row)
+    row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else np.int64(each.row)
     if route == Route.ORDINARY.value or route == Route.HOST.value:
         for _ in range(count):
             accepted = now
