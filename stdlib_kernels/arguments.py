@@ -10,7 +10,6 @@ import numpy as np
 
 import kernellang as kl
 import kernellang.language as nl
-from kernellang.errors import Finding
 
 Tensor = nl.NkiTensor
 Shape = tuple[int, ...]
@@ -23,7 +22,7 @@ _ACTIVATIONS = (
 
 
 def refuse(message: str, help: str | None = None) -> NoReturn:
-    raise kl.KernelError(Finding(code="bad-argument", message=message, help=help))
+    raise kl.KernelError(kl.Finding(code="bad-argument", message=message, help=help))
 
 
 def check_tensors(**tensors: Any) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.output import Output
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, ceil_div, my_box
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, ceil_div, length, my_box
 from stdlib_kernels.transfers import SHORTEST_TRANSPOSE
 from stdlib_kernels.views import fastest_axis, memory_order, merged_sizes
 
@@ -63,23 +64,40 @@ def my_elements(*views: Tensor, width: int = WIDTH) -> Iterator[tuple[list[Tenso
         parts = [(merged, crossing[0] + 1)]
     else:
         # The last axis stays whole where it can, so that neighbouring kernels use the same tiles.
-        parts = _fold(merged, min(max(owned[0].shape[last], ceil_div(owned[0].size, PARTITIONS)), width))
+        parts = fold(merged, min(max(owned[0].shape[last], ceil_div(owned[0].size, PARTITIONS)), width))
     for part, rows in parts:
         for across in boxes(part[0].shape[:rows], PARTITIONS):
             for along in boxes(part[0].shape[rows:], width):
                 yield [view[(*across, *along)] for view in part], len(along)
 
 
-def _fold(views: list[Tensor], width: int) -> list[tuple[list[Tensor], int]]:
-    """Cuts one axis so that rows have about `width` elements. Gives the whole rows and the rest, with their row axes."""
-    shape, axis = views[0].shape, views[0].ndim - 1
-    while axis and shape[axis] <= width:
+def my_packed_rows(*operands: Operand, columns: int, most: int) -> Iterator[tuple[list[Any], int]]:
+    """As `my_rows`, but once all partitions are in use, each takes up to `most` rows. Also gives a number of axes:
+    a block's first so many lie across the partitions, and its other row axes number the rows of one partition."""
+    mine = my_box(operands[0].shape[: len(operands[0].shape) - columns])
+    if mine is None:
+        return
+    merged = merge_rows([each[mine] for each in operands], columns)
+    each = max(1, min(most, ceil_div(math.prod(map(length, mine)), PARTITIONS)))
+    for part, rows in fold(merged, each, columns):
+        for box in boxes(part[0].shape[:rows], PARTITIONS):
+            yield [operand[box] for operand in part], rows
+
+
+def fold(operands: Sequence[Operand], width: int, columns: int = 0, first: int = 0) -> list[tuple[list[Any], int]]:
+    """Cuts an axis from `first` on, so that those behind the cut, less the last `columns`, hold up to `width` elements.
+
+    Gives the part that divides evenly and, if there is any, the rest, each with its number of axes before the cut.
+    """
+    shape = operands[0].shape
+    axis = len(shape) - columns - 1
+    while axis > first and shape[axis] <= width:
         width //= shape[axis]
         axis -= 1
     size = shape[axis]
     step = next((step for step in range(width, width // 2, -1) if size % step == 0), min(width, size))
     whole = size - size % step
-    parts = [([view.slice(axis, 0, whole).reshape_dim(axis, (-1, step)) for view in views], axis + 1)]
+    parts = [(view_each(operands, lambda x: x.slice(axis, 0, whole).reshape_dim(axis, (-1, step))), axis + 1)]
     if whole < size:
-        parts.append(([view.slice(axis, whole, size) for view in views], axis))
+        parts.append((view_each(operands, lambda x: x.slice(axis, whole, size)), axis))
     return parts

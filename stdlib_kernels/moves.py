@@ -47,8 +47,7 @@ def copy(x: Tensor, out: Tensor | None = None, dtype: Any = None) -> Tensor:
     check_tensors(x=x, **({} if out is None else {"out": out}))
     if out is None:
         out = result_tensor(None, x.shape, dtype or x.dtype)
-    for (target, source), columns in my_elements(out, broadcast(x, out.shape, "x")):
-        store(target, load(source, columns=columns))
+    move(out, broadcast(x, out.shape, "x"))
     return out
 
 
@@ -77,7 +76,7 @@ def concatenate(xs: Sequence[Tensor], axis: int = 0, out: Tensor | None = None) 
     out = result_tensor(out, (*xs[0].shape[:axis], total, *xs[0].shape[axis + 1 :]), xs[0].dtype)
     start = 0
     for x in xs:
-        copy(x, out.slice(axis, start, start + x.shape[axis]))
+        move(out.slice(axis, start, start + x.shape[axis]), x)
         start += x.shape[axis]
     return out
 
@@ -105,7 +104,13 @@ def slice(
     return _copy_whole(x, out)
 
 
+def move(out: Tensor, x: Tensor) -> None:
+    """This core's part of a copy between views of one shape. One of them may have a run-time offset."""
+    for (target, source), columns in my_elements(out, x):
+        store(target, load(source, columns=columns))
+
+
 def _copy_whole(x: Tensor, out: Tensor | None) -> Tensor:
     out = result_tensor(out, x.shape, x.dtype)
-    copy(x, out)
+    move(out, x)
     return out

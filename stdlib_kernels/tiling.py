@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 import kernellang as kl
+import kernellang.isa as nisa
 import kernellang.language as nl
-from stdlib_kernels.arguments import Shape
+from stdlib_kernels.arguments import Shape, Tensor
 
 Box = tuple[slice, ...]
 
@@ -22,7 +23,7 @@ _IMBALANCE = 1.15
 
 def is_spatial() -> bool:
     """Whether the target runs one instruction stream for all cores, and lays out its DRAM after their tiles."""
-    return kl.target().machine.description.base.startswith("spatial")
+    return kl.target().base.startswith("spatial")
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -71,6 +72,12 @@ def my_box(shape: Sequence[int], grain: Sequence[int] | None = None) -> Box | No
 def box_of_core(share: Sequence[int], shape: Sequence[int]) -> Box | None:
     """This core's box, where the cores take boxes of the shape `share` in row-major order."""
     return next(itertools.islice(itertools.product(*map(tiles, shape, share)), nl.program_id(0), None), None)
+
+
+def wait_for_cores(written: Tensor) -> None:
+    """After this, every core sees what the others have stored."""
+    if nl.num_programs(0) > 1:
+        nisa.core_barrier(written, tuple(range(nl.num_programs(0))))
 
 
 def shares(shape: Shape, grain: Shape, cores: int) -> Iterator[Shape]:

@@ -1,1 +1,46 @@
 """Each library kernel as a plain JAX function, with the same arguments less `out`, `epilogue` and `extras`."""
+
+from stdlib_kernels.reference.convolution import average_pool, conv, conv_transpose, max_pool
+from stdlib_kernels.reference.indexing import dynamic_slice, dynamic_update, gather, scatter, scatter_add
+from stdlib_kernels.reference.maps import elementwise, rowwise
+from stdlib_kernels.reference.moves import concatenate, copy, fill, pad, slice, transpose
+from stdlib_kernels.reference.norms import batch_norm, cross_entropy, layer_norm, rms_norm, softmax
+from stdlib_kernels.reference.products import gemv, matmul
+from stdlib_kernels.reference.reductions import argmax, cumsum, reduce, top_k
+from stdlib_kernels.reference.sequences import attention, gru, lstm, rnn, rotary_embedding
+
+__all__ = [
+    "argmax",
+    "attention",
+    "average_pool",
+    "batch_norm",
+    "concatenate",
+    "conv",
+    "conv_transpose",
+    "copy",
+    "cross_entropy",
+    "cumsum",
+    "dynamic_slice",
+    "dynamic_update",
+    "elementwise",
+    "fill",
+    "gather",
+    "gemv",
+    "gru",
+    "layer_norm",
+    "lstm",
+    "matmul",
+    "max_pool",
+    "pad",
+    "reduce",
+    "rms_norm",
+    "rnn",
+    "rotary_embedding",
+    "rowwise",
+    "scatter",
+    "scatter_add",
+    "slice",
+    "softmax",
+    "top_k",
+    "transpose",
+]

@@ -1,9 +1,11 @@
 """Launches a library kernel with its tensors behind odd views: permuted, stepped, reversed and offset."""
 
+import os
 import warnings
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import kernellang as kl
 
@@ -103,3 +105,27 @@ def assert_same_bits(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     bits = f"u{actual.itemsize}"
     np.testing.assert_array_equal(np.ascontiguousarray(actual).view(bits), np.ascontiguousarray(expected).view(bits))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Against the largest expected value. A 16-bit result may also be rounded the other way."""
+    expected = np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    exact = expected.astype(np.float64)
+    scale = np.abs(exact[np.isfinite(exact)]).max(initial=0)
+    rounding = float(ml_dtypes.finfo(expected.dtype).eps)
+    np.testing.assert_allclose(actual.astype(np.float64), exact, rtol=rounding, atol=tolerance * scale)
+
+
+def maybe_out(random, *expected):
+    """Half the time, blank arrays like the results."""
+    blanks = tuple(np.zeros(each.shape, each.dtype) for each in expected)
+    return None if random.random() < 0.5 else blanks if len(blanks) > 1 else blanks[0]
+
+
+def seeded(count):
+    """Runs a test with that many random generators. KERNELLANG_SEEDS multiplies the number."""
+    seeds = range(count * int(os.environ.get("KERNELLANG_SEEDS", "1")))
+    return lambda test: pytest.mark.parametrize(
+        "random", [np.random.default_rng(seed) for seed in seeds], ids=map(str, seeds)
+    )(test)

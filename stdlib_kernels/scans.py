@@ -1,0 +1,46 @@
+"""Running sums."""
+
+from __future__ import annotations
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from stdlib_kernels.arguments import Tensor, as_axis, check_tensors
+from stdlib_kernels.blocks import my_rows
+from stdlib_kernels.output import result_tensor
+from stdlib_kernels.tiling import WIDTH, is_spatial, tiles
+from stdlib_kernels.transfers import load, store
+from stdlib_kernels.views import move_axis
+
+
+@kl.jit
+def cumsum(x: Tensor, axis: int = -1, out: Tensor | None = None) -> Tensor:
+    """As `np.cumsum` along one axis. Integers sum exactly, and wrap at 32 bits."""
+    check_tensors(x=x)
+    axis = as_axis(axis, x.ndim)
+    work = nl.float32 if x.dtype.kind == "float" else nl.uint32 if x.dtype.startswith("uint") else nl.int32
+    out = result_tensor(out, x.shape, x.dtype if x.dtype.kind == "float" else work)
+    # The scan instruction works in float32, and on the spatial chip takes one column at a time.
+    scan = _scan if work == nl.float32 and not is_spatial() else _scan_by_doubling
+    for rows, target in my_rows(move_axis(x, axis), move_axis(out, axis)):
+        carry = None
+        for span in tiles(x.shape[axis], WIDTH):
+            sums = scan(load(rows[..., span], work), carry)
+            store(target[..., span], sums)
+            carry = sums[:, -1:]
+    return out
+
+
+def _scan(tile: Tensor, carry: Tensor | None) -> Tensor:
+    sums, zeros = nl.empty_like(tile), nl.zeros((tile.shape[0], 1), nl.float32).broadcast(1, tile.shape[1])
+    nisa.tensor_tensor_scan(sums, tile, zeros, 0.0 if carry is None else carry, nl.add, nl.add)
+    return sums
+
+
+def _scan_by_doubling(tile: Tensor, carry: Tensor | None) -> Tensor:
+    """After the pass with a shift of s, each element holds the sum of the 2s that end at it."""
+    width, shift = tile.shape[1], 1
+    while shift < width:
+        nisa.tensor_copy(tile[:, shift:], nl.add(tile[:, shift:], tile[:, : width - shift]))
+        shift *= 2
+    return tile if carry is None else nl.add(tile, carry.broadcast(1, width))
