@@ -14,6 +14,9 @@ from backends.pim.instructions import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+widened = cast(Callable[[Any], int], np.int64)
+"""An instruction's field as a signed 64-bit integer. In compiled code, `int` would leave it narrow and unsigned."""
+
 
 def compiled(function: Function) -> Function:
     """Compiles a loop that allocates nothing: counting references to its arrays would take longer than its work."""

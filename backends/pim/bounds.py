@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from backends.pim.arithmetic import compiled
+from backends.pim.arithmetic import compiled, widened
 from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op
 from backends.pim.system import BANKS, COLUMNS, LANES, TABLES, System
 from kernellang.errors import Finding, KernelError
@@ -54,7 +54,7 @@ _CFR_VALUES = np.array([{Cfr.TABLE: TABLES}.get(register, 2) for register in Cfr
 
 _FAULTS = (
     "has no known opcode",
-    "names a channel beyond the device's {channels}",
+    "names channel {highest}, and the device has {channels}",
     "takes exactly one channel",
     "names bank {bank}, and a channel has 16",
     "names row {row}, and a bank has {rows}",
@@ -78,14 +78,14 @@ def _first_fault(
         if each.op >= len(uses_of):
             return position, 0
         uses, address = uses_of[each.op], each.address
-        mask, selected = np.int64(each.mask), 0
+        mask, selected = widened(each.mask), 0
         while mask and uses & Uses.EACH_CHANNEL.value:
             mask &= mask - 1
             selected += 1
-        count = np.int64(each.columns if uses & Uses.COLUMNS.value else 1)
+        count = widened(each.columns if uses & Uses.COLUMNS.value else 1)
         words = count * selected if uses & Uses.EACH_CHANNEL.value else count
         faults = (
-            uses & Uses.CHANNELS.value != 0 and np.int64(each.mask) >> channels != 0,
+            uses & Uses.CHANNELS.value != 0 and widened(each.mask) >> channels != 0,
             each.op == Op.WR_ABK.value and (mask == 0 or mask & (mask - 1) != 0),
             each.bank >= BANKS,
             uses & Uses.ROW.value != 0 and each.row >= rows,
@@ -122,6 +122,7 @@ def checked(
     if position < 0:
         return program
     fields = dict(zip(INSTRUCTION.names or (), program[position].item(), strict=True))
+    fields["highest"] = fields["mask"].bit_length() - 1
     sizes = dict(zip(("channels", "rows", "accumulators", "gpr_words", "host_words"), limits, strict=True))
     name = Op(fields["op"]).name if fault else fields["op"]
     file, line = locate(position) if locate else (None, None)

@@ -106,13 +106,10 @@ TABLE_ROW = 1 << 32
 
 def _constraints(system: System) -> list[tuple[str, str, str, int]]:
     """Rows of (where both commands are, earlier, later, cycles). The largest that applies wins."""
-    scaled = system.at_pin_rate
-    cl, cwl, rp, ras, rc, rtp = map(
-        scaled, (system.t_cl, system.t_cwl, system.t_rp, system.t_ras, system.t_rc, system.t_rtp)
-    )
+    cl, cwl, rp, ras, rc, rtp = map(system.cycles, ("t_cl", "t_cwl", "t_rp", "t_ras", "t_rc", "t_rtp"))
     written, register_written = cwl + system.t_bl, system.t_cwl_reg + system.t_bl
-    turned, recovered = system.t_bl + system.t_turn, written + scaled(system.t_wr)
-    short, long = scaled(system.t_wtr_s), scaled(system.t_wtr_l)
+    turned, recovered = system.t_bl + system.t_turn, written + system.cycles("t_wr")
+    short, long = system.cycles("t_wtr_s"), system.cycles("t_wtr_l")
     act4, act16, reg, wide = "ACT4 ACTAF4", "ACT16 ACTAF16", "RDMAC16 RDAF16", "WRA16 WRBK"
     acts = f"ACT {act4} {act16}"
     column_sets = (
@@ -120,13 +117,6 @@ def _constraints(system: System) -> list[tuple[str, str, str, int]]:
         f"WR WRCP WRMAC16 WRGB {wide}",
         f"WR WRCP WRMAC16 EWMUL16 {wide}",
     )
-    one_bank_delays = {
-        "RD": system.t_rcd_rd,
-        "WR": system.t_rcd_wr,
-        "MAC": system.t_rcd_mac,
-        "RDCP": system.t_rcd_rdcp,
-        "WRCP": system.t_rcd_wrcp,
-    }
     return [
         *(("channel", commands, commands, system.t_ccd) for commands in column_sets),
         *(("channel", commands, commands, system.t_bl) for commands in (f"RD {reg}", f"WR WRGB WRMAC16 {wide}")),
@@ -140,14 +130,14 @@ def _constraints(system: System) -> list[tuple[str, str, str, int]]:
         ("channel", wide, "RD", written + long),
         ("channel", "WRMAC16", f"RD {reg}", register_written + long),
         ("channel", "WRGB", f"RD {reg}", register_written + short),
-        ("channel", acts, "MAC16 MAC4B", scaled(system.t_rcd_mac)),
-        ("channel", acts, "AF16", scaled(system.t_rcd_af)),
-        ("channel", acts, "EWMUL16", scaled(system.t_rcd_ewmul)),
-        ("channel", acts, wide, scaled(system.t_rcd_wr)),
+        ("channel", acts, "MAC16 MAC4B", system.cycles("t_rcd_mac")),
+        ("channel", acts, "AF16", system.cycles("t_rcd_af")),
+        ("channel", acts, "EWMUL16", system.cycles("t_rcd_ewmul")),
+        ("channel", acts, wide, system.cycles("t_rcd_wr")),
         *(
-            (scope, opener, command, scaled(delay))
+            (scope, opener, command, system.cycles(f"t_rcd_{command.lower()}"))
             for scope, opener in (("bank", "ACT"), ("group", act4), ("channel", act16))
-            for command, delay in one_bank_delays.items()
+            for command in ("RD", "WR", "MAC", "RDCP", "WRCP")
         ),
         ("channel", "RD RDCP MAC", "PREA", rtp),
         ("bank", "RD RDCP MAC", "PRE", rtp),
@@ -156,8 +146,8 @@ def _constraints(system: System) -> list[tuple[str, str, str, int]]:
         ("bank", "WR WRCP", "PRE", recovered),
         ("channel", "WRBK", "PRE PREA", recovered),
         ("channel", "EWMUL16", "PRE PREA", recovered - system.t_bl),
-        ("channel", f"ACT {act4}", f"ACT {act4}", scaled(system.t_rrd_s)),
-        ("group", "ACT", "ACT", scaled(system.t_rrd_l)),
+        ("channel", f"ACT {act4}", f"ACT {act4}", system.cycles("t_rrd_s")),
+        ("group", "ACT", "ACT", system.cycles("t_rrd_l")),
         ("bank", "ACT", "ACT", rc),
         ("group", f"ACT {act4}", act4, rc),
         ("group", act4, "ACT", rc),
@@ -172,8 +162,8 @@ def _constraints(system: System) -> list[tuple[str, str, str, int]]:
         ("group", "PRE", act4, rp),
         ("bank", "PRE", "ACT PRE", rp),
         ("channel", "WRA16", f"{acts} REFab", recovered + rp),
-        ("channel", "TMOD", " ".join(Command.__members__), scaled(system.t_mode)),
-        ("channel", "REFab", " ".join(Command.__members__), scaled(system.t_rfc)),
+        ("channel", "TMOD", " ".join(Command.__members__), system.cycles("t_mode")),
+        ("channel", "REFab", " ".join(Command.__members__), system.cycles("t_rfc")),
     ]
 
 
@@ -192,12 +182,12 @@ def rules_of(system: System) -> Array:
         rules[scope][pairs] = np.maximum(rules[scope][pairs], cycles)
     rules["bank"] = np.maximum(rules["bank"], rules["group"])
 
-    written = system.at_pin_rate(system.t_cwl) + system.t_bl
+    written = system.cycles("t_cwl") + system.t_bl
     rules["latency"] = 1
     for names, cycles in {
-        "RD": system.at_pin_rate(system.t_cl) + system.t_bl,
+        "RD": system.cycles("t_cl") + system.t_bl,
         "WR WRBK": written,
-        "WRA16": written + system.at_pin_rate(system.t_rp),
+        "WRA16": written + system.cycles("t_rp"),
         "WRGB WRMAC16": system.t_cwl_reg + system.t_bl,
         "RDMAC16 RDAF16": system.t_cl_reg + system.t_bl,
     }.items():
@@ -222,6 +212,6 @@ def rules_of(system: System) -> Array:
     rules["depth"] = system.queue_depth
     rules["write_high"], rules["write_low"] = system.write_high, system.write_low
     rules["in_order"] = system.scheduling == "fcfs"
-    rules["refresh"] = system.at_pin_rate(system.t_refi) if system.refresh else 2**62
+    rules["refresh"] = system.cycles("t_refi") if system.refresh else 2**62
     rules["add_cycles"] = system.gpr_add_cycles
     return made

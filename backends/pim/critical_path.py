@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.pim.arithmetic import compiled
+from backends.pim.arithmetic import compiled, widened
 from backends.pim.commands import COMMANDS, TABLE_ROW, Command, Reach, Route
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.system import BANKS, GROUP
@@ -135,7 +135,7 @@ def _place(track: Any, rules: Any, cycle: int, command: int, bank: int, row: int
         cycle = max(cycle, track.last + 1)
     _refresh_before(track, rules, max(cycle, track.last + 1))
     reach, pace, before = rules.reach[command], rules.channel[command, command], track.last
-    banks = range(bank, bank + 1) if reach == Reach.ONE_BANK.value else range(0, BANKS if reach else 0)
+    banks = range(bank, bank + 1) if reach == Reach.ONE_BANK.value else range(BANKS if reach else 0)
     was_open = _any_open(track)
     # Ordinary accesses change rows while earlier ones still use other banks.
     overlaps = spacing > 0 and track.spacing > 0 and track.command != Command.REFab.value
@@ -178,8 +178,8 @@ def follow(program: Array, engines: Array, tracks: Array, system_rules: Array) -
     engine, rules = engines[0], system_rules[0]
     for each in program:
         route, command, now = rules.route[each.op], rules.command[each.op], engine.now
-        count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, np.int64(each.bank)
-        row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else np.int64(each.row)
+        count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, widened(each.bank)
+        row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else widened(each.row)
         spacing = int(route == Route.ORDINARY.value)
         if route == Route.HOST.value:
             for track in tracks:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from backends.pim.bounds import checked
 from backends.pim.instructions import SLICE, Array, Op
 from backends.pim.interpreter import BEYOND_TABLE, PAGE, ROW, SPARE_PAGES, Arithmetic, Memories, execute, touch
-from backends.pim.bounds import checked
 from backends.pim.system import BANKS, DEVICE_CHANNELS, LANES, TABLES, System
 
 

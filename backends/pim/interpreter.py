@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from backends.pim.arithmetic import compiled
+from backends.pim.arithmetic import compiled, widened
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, GROUP, LANES, TABLES, System
 
@@ -40,8 +40,8 @@ class Arithmetic(NamedTuple):
     @classmethod
     def of(cls, system: System) -> Arithmetic:
         rounding = (system.accumulator_format == "bf16", system.rounding == "truncate")
-        table = (float(system.table_range), system.table_octaves, system.table_steps)
-        return cls(*rounding, system.flush_subnormals, system.saturate, system.read_clears, *table)
+        switches = (system.flush_subnormals, system.saturate, system.read_clears)
+        return cls(*rounding, *switches, float(system.table_range), system.table_octaves, system.table_steps)
 
 
 class Memories(NamedTuple):
@@ -150,11 +150,11 @@ def touch(memories: Memories, channel: int, row: int) -> Any:
 
 @compiled
 def _multiply_add(each: Any, channel: int, memories: Memories, arithmetic: Arithmetic) -> None:
-    pages, count = memories.pages, np.int64(each.columns)
+    pages, count = memories.pages, widened(each.columns)
     row = memories.page_of[channel, each.row] * PAGE + each.column * LANES
     neighbour = memories.cfr[Cfr.NEIGHBOUR.value]
     operand = pages if neighbour else memories.buffers
-    first, last = (0, BANKS) if each.op == Op.MAC_ABK.value else (np.int64(each.bank), each.bank + 1)
+    first, last = (0, BANKS) if each.op == Op.MAC_ABK.value else (widened(each.bank), each.bank + 1)
     for bank in range(first, last):
         if neighbour and bank % 2:
             continue
@@ -193,7 +193,7 @@ def _use_registers(each: Any, channel: int, rank: int, memories: Memories, arith
 @compiled
 def _move(each: Any, channel: int, rank: int, memories: Memories, host: Array) -> None:
     """The instructions that only copy words."""
-    op, count, pages, gpr = each.op, np.int64(each.columns), memories.pages, memories.gpr
+    op, count, pages, gpr = each.op, widened(each.columns), memories.pages, memories.gpr
     word, buffer = each.gpr * LANES, channel * ROW + each.buffer * LANES
     cell, own = each.bank * ROW + each.column * LANES, rank * count * LANES
     if op == Op.WR_GB.value:
@@ -252,7 +252,7 @@ def execute(program: Array, start: int, memories: Memories, host: Array, arithme
         elif op == Op.WR_CFR.value:
             memories.cfr[each.gpr] = each.address
         elif op != Op.SYNC.value and op != Op.EOC.value:
-            mask, channel, rank = np.int64(each.mask), 0, 0
+            mask, channel, rank = widened(each.mask), 0, 0
             while mask >> channel:
                 if mask >> channel & 1:
                     if op == Op.MAC_ABK.value or op == Op.MAC_SBK.value:

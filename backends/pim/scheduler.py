@@ -9,18 +9,18 @@ Loops that call each other share a file: numba's cache watches one.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from backends.pim.arithmetic import compiled
+from backends.pim.arithmetic import compiled, widened
 from backends.pim.commands import COMMANDS, TABLE_ROW, Command, Reach, Route
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.system import BANKS, GROUP, QUEUE_SLOTS
 
 # These are NumPy's integers because numba compiles a function anew for each plain one that it is called with.
-_READS, _WRITES, _ACTIVATED = np.arange(3)
-_NONE, _BARRIER, _ANY, _ONE, _NEVER = np.array([-1, -2, 0, 1, 2**62])
+_READS, _WRITES, _ACTIVATED = cast(list[int], np.arange(3))
+_NONE, _BARRIER, _ANY, _ONE, _NEVER = cast(list[int], np.array([-1, -2, 0, 1, 2**62]))
 # A queue's entry is a run of equal requests that arrived one after another.
 _COMMAND, _BANK, _ROW, _ARRIVAL, _COUNT = range(5)
 
@@ -285,8 +285,8 @@ def _offer_barrier(channel: Any, rules: Any, cycle: int) -> int:
 def _decode(each: Any, engine: Any, channels: Array, rules: Any) -> None:
     """Offers one ISR's requests, and moves the engine on to the cycle in which it can decode the next."""
     route, command, now = rules.route[each.op], rules.command[each.op], engine.now
-    count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, np.int64(each.bank)
-    row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else np.int64(each.row)
+    count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, widened(each.bank)
+    row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else widened(each.row)
     if route == Route.ORDINARY.value or route == Route.HOST.value:
         for _ in range(count):
             accepted = now

@@ -29,6 +29,7 @@ QUEUE_SLOTS = 128
 """Room for a queue in the controller's records."""
 
 _FOLDER = Path(__file__).parent
+_CLOCKED = ("t_bl", "t_ccd", "t_turn", "t_cl_reg", "t_cwl_reg")
 
 Positive = Annotated[float, Field(ge=1e-6, le=1e9)]
 Amount = Annotated[float, Field(ge=0, le=1e9)]
@@ -124,8 +125,10 @@ class System(Description):
             raise ValueError("table_octaves x table_steps must be at most 509, for a table to fit in a row")
         if self.write_low >= self.write_high:
             raise ValueError("write_low must lie below write_high")
-        if self.refresh and self.t_refi < 2 * self.t_rfc:
-            raise ValueError("t_refi must be at least twice t_rfc, to leave time between refreshes")
+        # A row must open and be used between two refreshes, or no instruction would ever finish.
+        times = {key: self.cycles(key) for key in System.model_fields if key.startswith("t_")}
+        if self.refresh and times.pop("t_refi") <= sum(times.values()) + 2 * times["t_rrd_s"]:
+            raise ValueError("t_refi must exceed the sum of the other times, to leave room for work between refreshes")
         return self
 
     @property
@@ -141,9 +144,10 @@ class System(Description):
         """Every device has 32 channels but the last, which has the rest."""
         return min(DEVICE_CHANNELS, self.channels - device * DEVICE_CHANNELS)
 
-    def at_pin_rate(self, rated_cycles: int) -> int:
-        """The cycles that cover a time which is given in cycles at `rated_pin_rate`."""
-        return math.ceil(round(rated_cycles * self.pin_rate / self.rated_pin_rate, 9))
+    def cycles(self, key: str) -> int:
+        """A timing key's cycles at this pin rate. Most are fixed times, given in cycles at `rated_pin_rate`."""
+        given: int = getattr(self, key)
+        return given if key in _CLOCKED else math.ceil(round(given * self.pin_rate / self.rated_pin_rate, 9))
 
 
 def shipped_names() -> list[str]:

@@ -38,6 +38,7 @@ _FORMS = {
     Op.WR_CFR: ("W CFR", "gpr address"),
 }
 _BY_NAME = {name.upper(): (op, operands.split()) for op, (name, operands) in _FORMS.items()}
+_BY_NAME["R CFR"] = _BY_NAME["W CFR"]
 _FIELDS = INSTRUCTION.names or ()
 _LIMITS = {name: int(np.iinfo(INSTRUCTION[name]).max) for name in _FIELDS} | {"channel": DEVICE_CHANNELS - 1}
 _NUMBER = re.compile(r"0X[0-9A-F]{1,32}|[0-9]{1,32}")
@@ -73,7 +74,7 @@ def export(instructions: Array) -> str:
     # Without the fields that a trace lacks, a long program has few different instructions.
     for name in ("column", "lane", "buffer", "accumulator"):
         program[name] = 0
-    program["address"][program["op"] >= Op.WR_MEM] *= program["op"][program["op"] >= Op.WR_MEM] == Op.WR_CFR
+    program["address"][~np.isin(program["op"], (Op.EWADD, Op.WR_CFR))] = 0
     different, which = np.unique(program.view((np.void, INSTRUCTION.itemsize)), return_inverse=True)
     texts = np.array([_text(record) for record in different.view(INSTRUCTION).tolist()], object)
     return "".join(texts[which].tolist()) + "AiM EOC\n"
@@ -83,12 +84,11 @@ def _record(line: str, every_channel: int) -> tuple[int, ...]:
     """One line's instruction. A ValueError says what is wrong with it."""
     words = line.upper().split()
     name = " ".join(words[:2]).replace(" ISR_", " ")
-    # Reading a configuration register takes the same one cycle as writing it, and changes nothing.
-    op, operands = (Op.WR_CFR, ["gpr", "address"]) if name == "R CFR" else _BY_NAME.get(name, (None, []))
-    if op is None:
+    if name not in _BY_NAME:
         close = difflib.get_close_matches(name, _BY_NAME, n=1)
-        guess = f" (did you mean {_FORMS[_BY_NAME[close[0]][0]][0]!r}?)" if close else ""
+        guess = f" (did you mean {close[0].replace('AIM', 'AiM')!r}?)" if close else ""
         raise ValueError(f"unknown instruction {' '.join(line.split()[:2])[:40]!r}{guess}")
+    op, operands = _BY_NAME[name]
     if len(words) != 2 + len(operands):
         wanted = f"{len(operands)} operands ({', '.join(operands)})" if operands else "no operands"
         raise ValueError(f"{' '.join(line.split()[:2])} takes {wanted}, not {len(words) - 2}")
@@ -102,7 +102,7 @@ def _record(line: str, every_channel: int) -> tuple[int, ...]:
     fields["mask"] = 1 << fields.pop("channel") if "channel" in fields else _mirrored(fields["mask"])
     if op == Op.WR_AFLUT:
         fields["mask"] = every_channel
-    if name == "R CFR":
+    if name == "R CFR":  # one cycle and nothing else, like a read of no GPR words
         fields.update(op=Op.RD_GPR, columns=0, gpr=0, address=0)
     return tuple(fields.values())
 
