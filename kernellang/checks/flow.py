@@ -157,9 +157,8 @@ class Flow:
         if mask is not None:
             varies = [size > 1 for size in without_repeats(index.values).shape]
             steps = zip(varies, op.dst.shape, op.dst.strides, strict=True)
-            rows = (
-                axis for axis, (moves, size, step) in enumerate(steps) if moves or abs(step) * (size - 1) >= index.scale
-            )
+            pitch = abs(index.scale)
+            rows = (axis for axis, (moves, size, step) in enumerate(steps) if moves or abs(step) * (size - 1) >= pitch)
             labels = np.maximum(labels, _by_element(mask).min(axis=tuple(rows), keepdims=True))
             # Indices may repeat, so of other garbage only what goes with the last of them is sure to stay.
             label = int(mask.labels[tuple(-1 if moves else slice(None) for moves in varies)].max())

@@ -71,9 +71,13 @@ _NOWHERE = Patch(EMPTY, 0)
 def _patch(views: list[View]) -> Patch:
     if not views:
         return _NOWHERE
-    lowest = min([0 if min(view.strides) < 0 else view.offset * view.dtype.itemsize for view in views])
+    lowest = min([0 if _runs_backwards(view) else view.offset * view.dtype.itemsize for view in views])
     top = lowest // regions.row_bytes(views[0].storage)
     return Patch(cover(views, top), top)
+
+
+def _runs_backwards(view: View) -> bool:
+    return min(view.strides) < 0 or (view.index is not None and view.index.scale < 0)
 
 
 class Reach(NamedTuple):

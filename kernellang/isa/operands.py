@@ -131,13 +131,14 @@ def _with_index(builder: Builder, role: str, tensor: NkiTensor, dynamic: Dynamic
         values = shared_indices(builder, role, values, 32 if builder.instruction.engine == "tensor" else 16, shape)
     storage, size = tensor.storage, tensor.dtype.itemsize
     limit = dynamic.length
-    if dynamic.scale > 0:
+    if step := abs(dynamic.scale):
         row = storage.partition_bytes // size
-        if storage.space in ON_CHIP and dynamic.scale < row:
-            room = row - tensor.offset % row - extent(shape[1:], strides[1:])[1]
+        if storage.space in ON_CHIP and step < row:
+            start, length, (low, high) = tensor.offset % row, row, extent(shape[1:], strides[1:])
         else:
-            room = storage.nbytes // size - tensor.offset - extent(shape, strides)[1]
-        limit = min(limit, (room - 1) // dynamic.scale + 1)
+            start, length, (low, high) = tensor.offset, storage.nbytes // size, extent(shape, strides)
+        room = length - 1 - start - high if dynamic.scale > 0 else start + low
+        limit = min(limit, room // step + 1)
     return View(storage, tensor.dtype, shape, strides, tensor.offset, Index(values, dynamic.scale, limit))
 
 

@@ -175,3 +175,22 @@ def test_cores_that_zero_all_of_a_tensor_and_scatter_to_different_rows_race():
         return out
 
     assert [finding.code for finding in kl.check(spread[2], np.zeros((2, 2, 1), np.int32))] == ["race"]
+
+
+def test_a_run_time_offset_may_count_backwards_as_far_as_the_tensors_start():
+    @kl.jit
+    def mark(x, start):
+        rows = x.ap([[-4500, 5], [1, 4500]], 4 * 4500)
+        nl.store(rows[nl.ds(nl.load(start), 1), nl.ds(8 * nl.program_id(0), 8)], nl.ones((1, 8), nl.float32))
+        return x
+
+    @kl.jit
+    def read(x, start):
+        rows = x.ap([[-6, 10], [1, 6]], 54)
+        return stored(nl.load(rows.ap([[-6, 2], [1, 6]], scalar_offset=nl.load(start))))
+
+    marked = mark[2](np.zeros((5, 4500), np.float32), np.int32([[1]]))
+    assert_array_equal(np.argwhere(marked), [[3, column] for column in range(16)])
+    assert_array_equal(read(TABLE, np.int32([[8]])), TABLE[1::-1])
+    with refused("out-of-bounds", "0 to 8", at="return stored"):
+        read(TABLE, np.int32([[9]]))
