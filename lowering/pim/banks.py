@@ -1,0 +1,127 @@
+"""The devices of one system at run time: their rows, their activation tables, and the arrays that stay there."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from backends.pim.device import Device
+from backends.pim.instructions import Array, Cfr, Op, configure, isr, join
+from backends.pim.system import COLUMNS, System
+from backends.pim.timing import traffic
+from kernellang.errors import Finding, KernelError
+from kernellang.ir.scalars import Expr
+from lowering.pim.functions import table_of
+from lowering.pim.gemv import ZEROS
+from lowering.pim.layout import ceil_div
+from lowering.pim.sources import Source
+from lowering.pim.tiling import Tiling
+
+
+class Rows:
+    """The rows of one device, each across all its channels and banks. The first gap that fits is taken."""
+
+    def __init__(self, count: int) -> None:
+        self._gaps = [(0, count)]
+
+    @property
+    def free(self) -> int:
+        return sum(stop - start for start, stop in self._gaps)
+
+    def take(self, count: int) -> int | None:
+        for position, (start, stop) in enumerate(self._gaps):
+            if stop - start >= count:
+                self._gaps[position : position + 1] = [(start + count, stop)] * (start + count < stop)
+                return start
+        return None
+
+    def give_back(self, start: int, count: int) -> None:
+        gaps, stop = self._gaps, start + count
+        position = bisect.bisect(gaps, (start, stop))
+        if position < len(gaps) and gaps[position][0] == stop:
+            stop = gaps.pop(position)[1]
+        if position and gaps[position - 1][1] == start:
+            position -= 1
+            start = gaps.pop(position)[0]
+        gaps.insert(position, (start, stop))
+
+
+@dataclass(eq=False)
+class Allocation:
+    """Rows that are given back when this object goes. `first_rows` is by device."""
+
+    first_rows: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class ResidentArray:
+    """The host keeps the array for its own operations. Each matrix that products read from it is also in the banks."""
+
+    array: Array
+    in_banks: dict[tuple[Source, Tiling], Allocation] = field(default_factory=dict)
+
+    def read(self) -> Array:
+        return self.array.copy()
+
+
+def table_writes(mask: int, number: int) -> Array:
+    """Loads a table from the first 64 words of host memory."""
+    fill = isr(Op.WR_AFLUT, mask=mask, gpr=ZEROS, columns=COLUMNS)
+    return join(isr(Op.WR_GPR, gpr=ZEROS, columns=COLUMNS), configure(Cfr.TABLE, number), fill)
+
+
+class Board:
+    """Hold `lock` to use it. `written_words` counts all that the host has written to the banks so far."""
+
+    def __init__(self, system: System) -> None:
+        self.system = system
+        self.lock = threading.RLock()
+        self.written_words = 0
+        self.device = functools.cache(functools.partial(Device, system))
+        self._rows = [Rows(system.rows) for _ in range(system.devices)]
+        self._tables: dict[tuple[int, int], Expr] = {}
+        self._dropped: list[tuple[int, int, int]] = []  # the collector may add to it at any moment, in any thread
+
+    def allocate(self, rows: dict[int, int], name: str) -> Allocation:
+        """That many rows on each of those devices, for what an error calls `name`."""
+        while self._dropped:
+            device, first, count = self._dropped.pop()
+            self.device(device).release(self._every_channel(device), first, count)
+            self._rows[device].give_back(first, count)
+        allocation = Allocation()
+        for device, count in rows.items():
+            start = self._rows[device].take(count)
+            if start is None:
+                raise KernelError(self._full(device, count, name))
+            allocation.first_rows[device] = start
+            weakref.finalize(allocation, self._dropped.append, (device, start, count))
+        return allocation
+
+    def _full(self, device: int, count: int, name: str) -> Finding:
+        system, free = self.system, self._rows[device].free
+        enough = max(ceil_div(system.channels * (system.rows - free + count), system.rows), system.channels + 1)
+        apart = ", but not side by side" * (free >= count)
+        return Finding(
+            code="out-of-memory",
+            message=f"{name} needs {count:,} rows of each bank, and other matrices leave {free:,} free{apart}",
+            help=f"delete device arrays that are no longer needed, or use about {enough} channels",
+        )
+
+    def write(self, device: int, instructions: Array, host: Array) -> None:
+        """Runs instructions that put host data into the banks."""
+        self.device(device).run(instructions, host)
+        self.written_words += traffic(instructions[instructions["op"] == Op.WR_MEM])[0]
+
+    def hold_table(self, device: int, number: int, activation: Expr) -> None:
+        if self._tables.get((device, number)) != activation:
+            table = np.array(table_of(self.system, activation))
+            self.device(device).run(table_writes(self._every_channel(device), number), table)
+            self._tables[device, number] = activation
+
+    def _every_channel(self, device: int) -> int:
+        return (1 << self.system.channels_of(device)) - 1

@@ -1,0 +1,185 @@
+"""The modelled cost of one call. Host and devices take turns, and the devices work at the same time."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from backends.pim import instructions as isa
+from backends.pim.analytical import estimate
+from backends.pim.controller import simulate
+from backends.pim.instructions import isr, join, repeat
+from backends.pim.system import BANKS, LANES, WORD_BYTES, System
+from backends.pim.timing import Timing, traffic
+from kernellang.ir.ops import Loop, Op
+from kernellang.ir.source import Site
+from kernellang.runtime.profile import LineCost, Profile
+from lowering.pim.compiler import Lowered
+from lowering.pim.host_cost import counted, host_seconds, other_seconds
+from lowering.pim.products import Product
+from lowering.pim.streams import DEVICE_OPS, Stream, Streams, in_order
+from lowering.pim.tiling import write_cost
+from lowering.pim.updates import Update
+
+SIMULATED = 300_000
+"""The most instructions, and words of ordinary access, for which the controller times the whole call."""
+
+LOADING, LINK, HOST = "weight loading", "host link", "host"
+_PHASES = {"input": "input", "compute": "compute", "readback": "read-back"}
+Key = TypeVar("Key", bound=Hashable)
+
+
+class _Step(NamedTuple):
+    """One operation, all its trips together. `slowest` is the device that the host waits for, and `total` is all."""
+
+    op: Op
+    trips: int
+    cycles: collections.Counter[str]
+    slowest: Timing
+    total: Timing
+
+
+def _whole_numbers(shares: Mapping[Key, float], total: int) -> dict[Key, int]:
+    """Integers in those proportions that add up to `total`."""
+    scale = total / (sum(shares.values()) or 1)
+    ends = [round(end * scale) for end in itertools.accumulate(shares.values(), initial=0.0)]
+    return {key: stop - start for key, (start, stop) in zip(shares, itertools.pairwise(ends), strict=True)}
+
+
+def _sites(op: Op) -> dict[Site, float]:
+    """The share of each source line in an operation."""
+    if type(op) is not Product:
+        return {op.instruction.site: 1.0}
+    work: collections.Counter[Site] = collections.Counter()
+    for matmul in op.matmuls:
+        work[matmul.instruction.site] += matmul.dst.size * matmul.moving.shape[0]
+    return {site: amount / work.total() for site, amount in work.items()}
+
+
+def _banked_words(stream: Stream, *ops: isa.Op) -> int:
+    return traffic(stream.instructions[np.isin(stream.instructions["op"], ops)])[0]
+
+
+class _Timer:
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered, self._system = lowered, lowered.system
+        streams = Streams(lowered)
+        self.trips: dict[Op, int] = {op: n for op, n in counted(lowered.schedule) if isinstance(op, DEVICE_OPS) and n}
+        self.streams = {op: list(streams.of(op)) for op in self.trips}
+        self._estimates: dict[Hashable, Timing] = {}
+
+    def _estimate(self, stream: Stream) -> Timing:
+        key = (stream.device, stream.instructions.tobytes(), stream.repeats)
+        if key not in self._estimates:
+            self._estimates[key] = estimate(self._system, stream.instructions, stream.device, stream.repeats)
+        return self._estimates[key]
+
+    def step(self, op: Op) -> _Step:
+        trips, zero = self.trips[op], Timing.zero(self._system)
+        timings: dict[int, Timing] = {}
+        cycles: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        for stream in self.streams[op]:
+            timing = self._estimate(stream) * trips
+            timings[stream.device] = timings.get(stream.device, zero) + timing
+            phases = {_PHASES[name]: count for name, count in timing.phases.items()}
+            cycles[stream.device].update({LOADING: timing.cycles} if stream.writes_banks else phases)
+        slowest = max(timings, key=lambda device: timings[device].seconds, default=0)
+        return _Step(op, trips, cycles[slowest], timings.get(slowest, zero), sum(timings.values(), zero))
+
+    def simulated(self) -> Timing | None:
+        """The controller's timing of the whole trace, where that is one trace and not too long."""
+        size = sum(
+            self.trips[op] * (len(each.instructions) * each.repeats + _banked_words(each, isa.Op.WR_MEM, isa.Op.RD_MEM))
+            for op, streams in self.streams.items()
+            for each in streams
+        )
+        if not 0 < size <= SIMULATED or self._system.devices > 1:
+            return None
+        parts = (
+            repeat(each.placed(), each.repeats) for op in in_order(self._lowered.schedule) for each in self.streams[op]
+        )
+        return simulate(self._system, join(*parts, isr(isa.Op.EOC)))
+
+
+def _load_seconds(lowered: Lowered) -> float:
+    system = lowered.system
+    return sum(max(write_cost(system, each.layout).seconds for each in tiling) for tiling in lowered.lasting.values())
+
+
+def _notes(lowered: Lowered, steps: list[_Step]) -> list[str]:
+    notes = []
+    if not steps:
+        notes.append(f"nothing runs on the device: {why_idle(lowered)}")
+    if any(type(op) is Loop and op.trips is None for op, _ in counted(lowered.schedule)):
+        notes.append("a device loop whose length is known only at run time counts as one pass")
+    return notes
+
+
+def why_idle(lowered: Lowered) -> str:
+    if lowered.system.offload == "never":
+        return 'offload is "never"'
+    return "the host is the faster for every product" if lowered.hosted else "the kernel has no product to offload"
+
+
+def _idle_joules(system: System, steps: list[_Step], seconds: float) -> float:
+    """The devices' standby while the host works."""
+    return seconds * system.channels * system.closed_milliwatts * 1e-3 if steps else 0.0
+
+
+def profile(target: str, lowered: Lowered) -> Profile:
+    system, timer = lowered.system, _Timer(lowered)
+    steps = [timer.step(op) for op in timer.trips]
+    estimated = sum(step.slowest.cycles for step in steps)
+    simulated = timer.simulated()
+    total = simulated or sum((step.total for step in steps), Timing.zero(system))
+    cycles = simulated.cycles if simulated else estimated
+    per_cycle = cycles / max(estimated, 1) / system.hertz
+
+    nodes: dict[str, float] = collections.defaultdict(float, other_seconds(system, lowered.recovered))
+    host_only, hosted, host_multiply_adds = sum(nodes.values()), set(lowered.hosted), 0
+    for op, trips in counted(lowered.recovered):
+        if type(op) is Product:
+            seconds = trips * host_seconds(system, op, op.count)
+            host_only += seconds
+            if op in hosted:
+                nodes[op.instruction.node] += seconds
+                host_multiply_adds += trips * op.extent.size * op.count
+    on_host, on_link = sum(nodes.values()), 0.0
+
+    phases = collections.Counter(dict.fromkeys((LOADING, *_PHASES.values()), 0))
+    lines: dict[tuple[str, int], float] = collections.defaultdict(float)
+    for op, trips, spent, slowest, _ in steps:
+        link = (
+            slowest.link_seconds + (type(op) is not Update) * trips * system.link_latency * 1e-6
+        )  # nothing waits for a write
+        on_link += link
+        nodes[op.instruction.node] += link + slowest.cycles * per_cycle
+        phases.update(spent)
+        for site, share in _sites(op).items():
+            lines[site.file, site.line] += share * slowest.cycles
+    breakdown = _whole_numbers(phases, cycles)
+    multiply_adds = sum(trips * op.extent.size * op.count for op, trips, *_ in steps if type(op) is Product)
+    written = sum(step.trips * _banked_words(each, isa.Op.WR_MEM) for step in steps for each in timer.streams[step.op])
+    return Profile(
+        target=target,
+        seconds=cycles / system.hertz + on_link + on_host,
+        cycles=cycles,
+        host_seconds=on_host,
+        joules=total.joules + on_host * system.host_watts + _idle_joules(system, steps, on_host),
+        breakdown=breakdown,
+        lines=[LineCost(file=file, line=line, cycles=n) for (file, line), n in _whole_numbers(lines, cycles).items()],
+        peak_share=multiply_adds * system.t_ccd / (cycles * system.channels * BANKS * LANES) if cycles else None,
+        load_seconds=_load_seconds(lowered),
+        host_only_seconds=host_only,
+        nodes={node: seconds for node, seconds in nodes.items() if node},
+        times={**{name: count / system.hertz for name, count in breakdown.items()}, LINK: on_link, HOST: on_host},
+        device_multiply_adds=multiply_adds,
+        host_multiply_adds=host_multiply_adds,
+        written_bytes=written * WORD_BYTES,
+        gpr_additions=total.added_words * LANES,
+        notes=_notes(lowered, steps),
+    )

@@ -1,0 +1,75 @@
+"""The instructions of one call in order, for the trace and for timing. They are those that the runner issues."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from backends.pim import instructions as isa
+from backends.pim.instructions import Array, isr, join
+from kernellang.ir.ops import Loop, Op
+from lowering.pim.compiler import Lowered
+from lowering.pim.gemv import matrix_writes, relocated
+from lowering.pim.multiplies import Multiply
+from lowering.pim.products import Lasting, Product
+from lowering.pim.tiling import instructions_of
+from lowering.pim.updates import Update, word_writes
+
+DEVICE_OPS = (Product, Multiply, Update)
+
+
+class Stream(NamedTuple):
+    """`instructions` run `repeats` times on one device, with their rows counted from `first_row`."""
+
+    device: int
+    first_row: int
+    instructions: Array
+    repeats: int = 1
+    writes_banks: bool = False
+
+    def placed(self) -> Array:
+        return relocated(self.instructions, self.first_row)
+
+
+class Streams:
+    """Rows are given out as on devices that hold nothing else, and a scatter's indices are taken to count up from 0."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+        self._working: collections.Counter[int] = collections.Counter()
+        self._first_rows: dict[tuple[Lasting, int], int] = {}
+        for matrix, tiling in lowered.lasting.items():
+            for share in tiling:
+                self._first_rows[matrix, share.device] = self._working[share.device]
+                self._working[share.device] += share.layout.rows
+
+    def of(self, op: Op) -> Iterator[Stream]:
+        sync = isr(isa.Op.SYNC)
+        if type(op) is Product:
+            for share, gemv in op.gemvs(self._lowered.tables):
+                if isinstance(op.matrix, Lasting):
+                    row = self._first_rows[op.matrix, share.device]
+                else:
+                    row = self._working[share.device]
+                    yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
+                yield Stream(share.device, row, instructions_of(self._lowered.system, gemv), op.count)
+        elif type(op) is Multiply:
+            yield Stream(0, self._working[0], op.spread.writes(), writes_banks=True)
+            yield Stream(0, self._working[0], op.spread.products())
+        elif type(op) is Update:
+            for source, tiling in op.matrices:
+                for device, writes, _ in word_writes(source, tiling, op.addresses(None)):
+                    row = self._first_rows[Lasting(op.written.storage, source), device]
+                    yield Stream(device, row, join(writes, sync), writes_banks=True)
+
+
+def in_order(body: Sequence[Op]) -> Iterator[Op]:
+    """The device's operations with loops unrolled. One whose length is known only at run time makes one pass."""
+    for op in body:
+        if type(op) is Loop:
+            inner = list(in_order(op.body))
+            for _ in range((1 if op.trips is None else op.trips) if inner else 0):
+                yield from inner
+        elif isinstance(op, DEVICE_OPS):
+            yield op

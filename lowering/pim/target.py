@@ -1,0 +1,117 @@
+"""pim and pim-fpga as targets."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from backends.pim.instructions import Array
+from backends.pim.system import System, describe_system
+from kernellang.callsite import refuse
+from kernellang.checks.watch import compile_watched
+from kernellang.ir.dtypes import DTYPES, DType
+from kernellang.ir.program import Program
+from kernellang.runtime.device import Hint, Placement, Section
+from kernellang.runtime.machine import Executable, Machine
+from kernellang.runtime.options import Options
+from kernellang.runtime.profile import Profile
+from kernellang.runtime.targets import target
+from lowering.pim import profiling, reports
+from lowering.pim import sections as binary
+from lowering.pim.banks import Board, ResidentArray
+from lowering.pim.compiler import Lowered
+from lowering.pim.products import Tilings
+from lowering.pim.runner import Runner
+
+_MOST_CORES = 8
+
+
+def _residents(program: Program, inputs: Sequence[Any], donated: Collection[int]) -> list[ResidentArray]:
+    """A host array is resident for one call, so its matrices are written to the banks each time."""
+    residents = []
+    for number, (each, buffer) in enumerate(zip(inputs, program.arguments, strict=True)):
+        resident = each if isinstance(each, ResidentArray) else ResidentArray(each)
+        in_place = resident is each and number in donated
+        residents.append(ResidentArray(resident.read()) if buffer.written and not in_place else resident)
+    return residents
+
+
+class PimProgram:
+    def __init__(self, device: PimDevice, lowered: Lowered, options: Options) -> None:
+        self._device, self._lowered, self._options = device, lowered, options
+
+    def compile(self, program: Program, options: Options) -> Runner:
+        """As a machine does, for the checks that watch values: they run a copy of the program with prints in it."""
+        lowered = self._lowered if program is self._lowered.program else self._device.lower(program)
+        return Runner(self._device.board, lowered, options)
+
+    @functools.cached_property
+    def _runner(self) -> Executable:
+        return compile_watched(cast(Machine, self), self._lowered.program, self._options)
+
+    def run(self, inputs: Sequence[Any], donated: Collection[int]) -> Sequence[ResidentArray]:
+        return self._runner(_residents(self._lowered.program, inputs, donated))
+
+    def sections(self) -> dict[str, Section]:
+        return binary.write(self._lowered.tilings)
+
+    def stages(self) -> dict[str, Callable[[], str]]:
+        names = ["assembly", *(f"assembly-{device}" for device in range(1, self._lowered.system.devices))]
+        traces = {name: functools.partial(reports.assembly, self._lowered, device) for device, name in enumerate(names)}
+        return {"products": functools.partial(reports.products, self._lowered), **traces}
+
+    def placement(self) -> list[Placement]:
+        return reports.placement(self._lowered)
+
+    def profile(self) -> Profile:
+        return profiling.profile(self._device.name, self._lowered)
+
+
+class PimDevice:
+    def __init__(self, name: str, system: System) -> None:
+        self.name, self.board = name, Board(system)
+
+    def put(self, array: Array, dtype: DType, name: str) -> ResidentArray:
+        """A layout depends on the product, so the array reaches the banks in the first call that multiplies by it."""
+        return ResidentArray(array.copy())
+
+    def lower(self, program: Program, tilings: Tilings | None = None) -> Lowered:
+        lowered = Lowered(program, self.board.system, tilings)
+        lowered.require_room()
+        return lowered
+
+    def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> PimProgram:
+        if hints:
+            message = f"{self.name} lays out whole matrices, so the hint for {hints[0].trigger!r} cannot apply"
+            refuse("bad-hint", message, f'force a tiling with kl.target("{self.name}", tiling="row-major")')
+        return PimProgram(self, self.lower(program), options)
+
+    def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> PimProgram:
+        return PimProgram(self, self.lower(program, binary.read(sections, self.board.system)), options)
+
+
+_devices: weakref.WeakValueDictionary[System, PimDevice] = weakref.WeakValueDictionary()
+_devices_lock = threading.Lock()
+
+
+class PimMachine:
+    takes_jax = False
+    precise = True
+
+    def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
+        self.description = system = describe_system(name, overrides, origin)
+        self.max_cores = min(_MOST_CORES, system.channels)
+        self.rules = target("trn3").machine.rules
+        # Whatever a product's type, its operands, its partial sums and its result are each rounded to BF16.
+        floats = (dtype for dtype in DTYPES.values() if dtype.kind == "float" and system.offload != "never")
+        self.tolerance = dict.fromkeys(floats, 3e-2)
+        with _devices_lock:
+            self.device = _devices.setdefault(system, PimDevice(name, system))
+
+    def compile(self, program: Program, options: Options) -> Executable:
+        runner = Runner(self.device.board, self.device.lower(program), options)
+        return lambda inputs: [output.array for output in runner(_residents(program, inputs, ()))]

@@ -1,0 +1,136 @@
+"""Divides a stack of matrices among the devices, and chooses each share's layout and order by the analytical model."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from backends.pim.analytical import estimate, estimate_load
+from backends.pim.instructions import Array
+from backends.pim.system import BANKS, LANES, System
+from backends.pim.timing import Timing
+from lowering.pim.gemv import ORDERS, ROW_MAJOR, Gemv
+from lowering.pim.layout import Extent, Layout, ceil_div
+
+# Splitting the inputs rounds each part's sum to BF16 before the GPR adds them, so it has to win by a margin.
+_SPLIT_MARGIN = 1.05
+# With this many groups, filling the idle banks of the last one cannot gain that margin.
+_MANY_GROUPS = 20
+
+
+class Share(NamedTuple):
+    """The part of a stack that one device holds: the layout's extent, from that matrix and that output on."""
+
+    device: int
+    first_matrix: int
+    first_output: int
+    layout: Layout
+    order: str
+
+    def live(self, extent: Extent) -> Extent:
+        """What it has of the stack's corner of that extent."""
+        matrices, outputs, _ = self.layout.extent
+        return Extent(
+            max(0, min(matrices, extent.matrices - self.first_matrix)),
+            max(0, min(outputs, extent.outputs - self.first_output)),
+            extent.inputs,
+        )
+
+    @property
+    def span(self) -> tuple[slice, slice]:
+        matrices, outputs, _ = self.layout.extent
+        return (
+            slice(self.first_matrix, self.first_matrix + matrices),
+            slice(self.first_output, self.first_output + outputs),
+        )
+
+    def __str__(self) -> str:
+        layout = self.layout
+        splits = f", inputs split {layout.splits} ways" * (layout.splits > 1)
+        abreast = f", {layout.abreast} matrices abreast" * (layout.abreast > 1)
+        return f"{self.order}{splits}{abreast} on {layout.channels} channel{'s' * (layout.channels > 1)}"
+
+
+Tiling = tuple[Share, ...]
+
+
+def divided(system: System, extent: Extent) -> Iterator[tuple[int, int, int, Extent]]:
+    """Each device with its first matrix, its first output and its extent: whole matrices if they go evenly."""
+    by_matrix = extent.matrices % system.devices == 0 and system.channels == system.devices * system.channels_of(0)
+    units, size = (extent.matrices, 1) if by_matrix else (ceil_div(extent.outputs, BANKS), BANKS)
+    ends = itertools.accumulate(map(system.channels_of, range(system.devices)), initial=0)
+    bounds = [ceil_div(units * channels, system.channels) * size for channels in ends]
+    for device, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        if start < stop and by_matrix:
+            yield device, start, 0, extent._replace(matrices=stop - start)
+        elif start < stop:
+            yield device, 0, start, extent._replace(outputs=min(stop, extent.outputs) - start)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tiling(system: System, extent: Extent, may_split: bool) -> Tiling:
+    """It does not depend on the vectors, so all the programs that use a resident matrix agree on its layout."""
+    shares = []
+    for device, first_matrix, first_output, part in divided(system, extent):
+        best = _best(system, system.channels_of(device), part, may_split)
+        shares.append(Share(device, first_matrix, first_output, best.layout, best.order))
+    return tuple(shares)
+
+
+@functools.lru_cache(maxsize=4096)
+def _best(system: System, channels: int, extent: Extent, may_split: bool) -> Gemv:
+    layouts = list(dict.fromkeys(_layouts(channels, extent)))
+    whole = [layout for layout in layouts if layout.splits == 1]
+    split = [layout for layout in layouts if layout.splits > 1 and may_split]
+    if system.tiling == "split":
+        layouts = split or whole
+    else:
+        is_free = system.tiling == "auto" and min(layout.rounds * layout.groups for layout in whole) < _MANY_GROUPS
+        layouts = whole + split * is_free
+    candidates = [Gemv(layout, order, extent) for layout in layouts for order in _orders(system, layout)]
+    return min(
+        candidates, key=lambda gemv: vector_cost(system, gemv).seconds * _SPLIT_MARGIN ** (gemv.layout.splits > 1)
+    )
+
+
+def _orders(system: System, layout: Layout) -> tuple[str, ...]:
+    if system.tiling in ORDERS:
+        return (system.tiling,)
+    return ORDERS if len(layout.chunks) > 1 and layout.groups > system.accumulators else (ROW_MAJOR,)
+
+
+def _layouts(channels: int, extent: Extent) -> Iterator[Layout]:
+    banked, words = ceil_div(extent.outputs, BANKS), ceil_div(extent.inputs, LANES)
+    for teams in sorted({channels // width for width in range(1, channels + 1)}):
+        abreast = ceil_div(extent.matrices, ceil_div(extent.matrices, teams))
+        for splits in (1, ceil_div(words, ceil_div(words, teams // abreast))):
+            groups = ceil_div(banked, channels // (abreast * splits))
+            yield Layout(extent, abreast, splits, ceil_div(banked, groups))
+
+
+@functools.lru_cache(maxsize=4096)
+def vector_cost(system: System, gemv: Gemv) -> Timing:
+    return estimate(system, gemv.instructions(system))
+
+
+@functools.lru_cache(maxsize=256)
+def instructions_of(system: System, gemv: Gemv) -> Array:
+    return gemv.instructions(system)
+
+
+@functools.lru_cache(maxsize=4096)
+def write_cost(system: System, layout: Layout) -> Timing:
+    costs = (estimate_load(system, layout.channels, rows, columns * n) for _, rows, columns, n in layout.chunks)
+    return sum(costs, Timing.zero(system))
+
+
+def product_seconds(system: System, tiling: Tiling, extent: Extent, vectors: int, writes_matrix: bool) -> float:
+    """The time from handing the work over to having the results. The devices work at the same time."""
+
+    def seconds(share: Share) -> float:
+        writing = write_cost(system, share.layout).seconds if writes_matrix else 0.0
+        return writing + vectors * vector_cost(system, Gemv(share.layout, share.order, share.live(extent))).seconds
+
+    return system.link_latency * 1e-6 + max(seconds(share) for share in tiling if share.live(extent).size)
