@@ -1,0 +1,99 @@
+"""Attention"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+import stdlib_kernels as kernels
+from lowering.graph.operators.arrays import apply, concatenate, iota, merged, on_axis, pad, where
+from lowering.graph.operators.indexing import within
+from lowering.graph.operators.table import Operation, rule
+from lowering.graph.values import Value
+
+
+def _by_head(x: Value, heads: int | None) -> Value:
+    """[batch, heads, tokens, size]."""
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3 or not heads:
+        raise ValueError("an operand needs 4 axes, or 3 and its number of heads")
+    return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).moveaxis(2, 1)
+
+
+def _restricted(mask: Value | None, allowed: Value) -> Value:
+    return allowed if mask is None else mask & allowed if mask.dtype == bool else where(allowed, mask, -math.inf)
+
+
+@rule("Attention")
+def attention(
+    op: Operation,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int,
+    softcap: float,
+    qk_matmul_output_mode: int,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+    scale: float | None = None,
+    softmax_precision: int = ir.DataType.FLOAT,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> Any:
+    """Flash attention, unless it has a soft cap, gives its scores, or narrows its softmax."""
+    if softcap or op.wants(3) or softmax_precision != ir.DataType.FLOAT or not (query.size and key.size):
+        return NotImplemented
+    q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+    offset: Value | int = 0  # the keys before the first query
+    if past_key is not None and past_value is not None:
+        k, v, offset = concatenate([past_key, k], 2), concatenate([past_value, v], 2), past_key.shape[2]
+    (batch, heads, queries, size), keys = q.shape, k.shape[2]
+    if k.shape[:3] != v.shape[:3] or (batch, size) != (k.shape[0], k.shape[3]) or heads % k.shape[1]:
+        raise ValueError("the queries, keys and values do not fit each other")
+    if mask is not None:
+        mask = mask if mask.dtype == bool or "float" in mask.dtype.name else mask.astype(np.float32)
+        widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
+        mask = pad(mask, widths, False if mask.dtype == bool else -math.inf)
+    column = iota(op.graph, keys, 3, 4)
+    length = None
+    if lengths is not None:
+        lengths = on_axis(within(lengths.broadcast_to([batch]), 0, keys, "nonpad_kv_seqlen"), 0, 4)
+        offset = lengths - queries if past_key is None else offset
+        if batch == 1 and mask is None and past_key is None and max(left_window_size, right_window_size) < 0:
+            length = lengths.reshape([1])
+        else:
+            mask = _restricted(mask, column < lengths)
+    row = iota(op.graph, queries, 2, 4) + offset
+    # The kernel's own diagonal ends at the last key. With a mask it is not used, as rows with no key must be found.
+    causal = bool(is_causal) and mask is None and (length is not None or offset == keys - queries)
+    causal &= max(left_window_size, right_window_size) < 0
+    if is_causal and not causal:
+        mask = _restricted(mask, column <= row)
+    if left_window_size >= 0:
+        mask = _restricted(mask, column >= row - min(left_window_size, keys + queries))
+    if right_window_size >= 0:
+        mask = _restricted(mask, column <= row + min(right_window_size, keys + queries))
+    if mask is not None:
+        mask.broadcast_to([batch, heads, queries, keys])
+    like = ((batch, heads, queries, v.shape[3]), q.dtype)
+    y = op.graph.call(kernels.attention, q, k, v, causal, mask, scale, length, like=like)
+    if mask is not None:
+        y = _unless_blind(y, op.graph.reduce("max", mask, [-1], keepdims=True))
+    elif lengths is not None:
+        y = _unless_blind(y, row >= 0 if causal else lengths > 0)
+    return y if query.ndim == 4 else merged(y.moveaxis(1, 2), 2), k, v
+
+
+def _unless_blind(y: Value, best: Value) -> Value:
+    """Zero for a query whose best key is masked out."""
+    sees = best if best.dtype == bool else apply("not_equal", best, -math.inf)
+    return y if sees.data is not None and sees.data.all() else where(sees, y, 0)

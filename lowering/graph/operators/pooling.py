@@ -1,0 +1,145 @@
+"""Pooling"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import stdlib_kernels as kernels
+from lowering.graph.builder import Unsupported
+from lowering.graph.operators.arrays import apply, full, iota, merged, on_axis, pad, widened
+from lowering.graph.operators.indexing import gather_elements, scattered, within
+from lowering.graph.operators.reductions import argmax
+from lowering.graph.operators.table import Operation, ints, rule
+from lowering.graph.operators.windows import Sizes, Windows, explicit_padding, per_axis, windows
+from lowering.graph.values import Value
+
+
+def _windows(
+    x: Value,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    ceil_mode: int = 0,
+) -> Windows:
+    if x.ndim > 5:
+        raise Unsupported("there are more than 3 spatial axes")
+    return windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+
+
+def _pooled(kernel: Any, x: Value, at: Windows, **options: Any) -> Value:
+    like = ((*x.shape[:2], *at.outputs), x.dtype)
+    return x.graph.call(kernel, x, at.taps, at.strides, at.reach, at.dilations, like=like, **options)
+
+
+@rule("MaxPool")
+def max_pool(op: Operation, x: Value, *, storage_order: int, **attributes: Any) -> tuple[Value, ...]:
+    """Up to 3 spatial axes."""
+    at = _windows(x, **attributes)
+    largest = _pooled(kernels.max_pool, x, at)
+    if not op.wants(1):
+        return (largest,)
+    area, rank = math.prod(x.shape[2:]), x.ndim - 2
+    numbers = np.arange(area, dtype=np.int32).reshape(x.shape[2:], order="F" if storage_order else "C")
+    places = merged(at.view(op.graph.constant(numbers), -1), rank)
+    values = merged(at.view(x, 0), x.ndim)
+    wins = (apply("equal", values, largest[..., None]) | apply("not_equal", values, values)) & (places >= 0)
+    first = argmax(wins.astype(np.float32), x.ndim).reshape([-1, *at.outputs]).moveaxis(0, -1)
+    chosen = gather_elements(op, places, first, axis=-1).moveaxis(-1, 0)
+    indices = chosen + iota(op.graph, chosen.shape[0], 0, rank + 1) * area
+    return largest, indices.reshape(largest.shape).astype(np.int64)
+
+
+@rule("AveragePool")
+def average_pool(op: Operation, x: Value, *, count_include_pad: int, **attributes: Any) -> Value:
+    """Up to 3 spatial axes."""
+    at = _windows(x, **attributes)
+    means = _pooled(kernels.average_pool, x, at, count_padding=bool(count_include_pad))
+    if count_include_pad:  # what ceil_mode adds beyond the model's own padding is never counted
+        for axis, ((before, after), (_, reach)) in enumerate(zip(at.padding, at.reach, strict=True)):
+            if reach > after:
+                taps = (
+                    np.arange(at.outputs[axis])[:, None] * at.strides[axis]
+                    + np.arange(at.taps[axis]) * at.dilations[axis]
+                )
+                shares = (taps < before + x.shape[2 + axis] + after).mean(axis=1)
+                means = widened(means) * on_axis(op.graph.constant(1 / shares, np.float32), 2 + axis, x.ndim)
+    return means.astype(x.dtype)
+
+
+def _powers(x: Value, p: int) -> Value:
+    return apply("power", apply("abs", widened(x)), p)
+
+
+def _root(x: Value, p: int) -> Value:
+    return apply("sqrt", x) if p == 2 else apply("power", x, 1 / p)
+
+
+@rule("LpPool")
+def lp_pool(op: Operation, x: Value, *, p: int, **attributes: Any) -> Value:
+    """Up to 3 spatial axes."""
+    at = _windows(x, **attributes)
+    means = _pooled(kernels.average_pool, _powers(x, p), at, count_padding=True)
+    return _root(means * math.prod(at.taps), p).astype(x.dtype)
+
+
+@rule("GlobalAveragePool")
+def global_average_pool(op: Operation, x: Value) -> Value:
+    return op.graph.reduce("mean", x, range(2, x.ndim), keepdims=True)
+
+
+@rule("GlobalMaxPool")
+def global_max_pool(op: Operation, x: Value) -> Value:
+    return op.graph.reduce("max", x, range(2, x.ndim), keepdims=True)
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(op: Operation, x: Value, *, p: int) -> Value:
+    return _root(op.graph.reduce("sum", _powers(x, p), range(2, x.ndim), keepdims=True), p).astype(x.dtype)
+
+
+@rule("MaxUnpool")
+def max_unpool(
+    op: Operation,
+    x: Value,
+    indices: Value,
+    shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Value:
+    """The indices count in the shape that the attributes give; `output_shape` pads that at its ends."""
+    rank = x.ndim - 2
+    sizes = (np.array(x.shape[2:]) - 1) * per_axis(strides, rank, "strides") + per_axis(
+        kernel_shape, rank, "kernel_shape"
+    )
+    inferred = [*x.shape[:2], *(sizes - np.sum(explicit_padding(pads, rank), axis=1)).tolist()]
+    zeros = full(op.graph, [math.prod(inferred)], 0, x.dtype)
+    result = scattered(zeros, within(indices, 0, zeros.size - 1), x).reshape(inferred)
+    wanted = inferred if shape is None else ints(shape, "output_shape")
+    return pad(result, [(0, size - have) for size, have in zip(wanted, inferred, strict=True)])
+
+
+@rule("Col2Im")
+def col2im(
+    op: Operation,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Value:
+    sizes = ints(image_shape, "image_shape")
+    at, area = windows(sizes, ints(block_shape, "block_shape"), strides, dilations, pads), math.prod(sizes)
+    places = at.view(iota(op.graph, area).reshape(sizes), area).reshape([math.prod(at.outputs), -1])
+    blocks = x.reshape([x.shape[0], -1, places.shape[1], places.shape[0]]).transpose([3, 2, 0, 1])
+    sums = scattered(full(op.graph, [area + 1, *blocks.shape[2:]], 0, x.dtype), places, blocks, "add")
+    return sums[:area].moveaxis(0, 2).reshape([*blocks.shape[2:], *sizes])
