@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import itertools
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,24 +13,42 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
 from kernellang.errors import KernelError
 from kernellang.ir.dtypes import DType, float32, int32, uint32
-from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, row_major
-from kernellang.ir.ops import Copy, Instruction, Iota, Map, Matmul, Reduce
+from kernellang.ir.memory import SCRATCH, Buffer, View
+from kernellang.ir.ops import Copy, Iota, Map, Matmul, Reduce
 from kernellang.ir.scalars import Expr
 from lowering.spatial import formulas, matmul, tree
 from lowering.spatial.fetching import Fetcher, Input, Tile, Units
 from lowering.spatial.formulas import Term
 from lowering.spatial.graph import ONES, bits_of
 from lowering.spatial.lanes import LANES, NOTHING, UNIT_ROWS, Array, ranked
-from lowering.spatial.layouts import QUAD, Layout, Pattern, column_layout, domain, occupancy, pattern_of, places
+from lowering.spatial.layouts import (
+    Layout,
+    Pattern,
+    column_layout,
+    domain,
+    in_columns,
+    pattern_of,
+)
 from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLocalMemoryError
 from lowering.spatial.lookup import look_up
 from lowering.spatial.moves import Mover
 from lowering.spatial.paging import Paging
+from lowering.spatial.products import Multiplier, result_rows
 from lowering.spatial.row_gather import Table, gather_pieces
 from lowering.spatial.scheduler import Scheduler
-from lowering.spatial.tasks import CheckIndex, GatherRows, Lookup, Task, is_in_dram, source_of, views_of
+from lowering.spatial.tasks import (
+    CheckIndex,
+    GatherRows,
+    Lookup,
+    Scale,
+    ScaledMatmul,
+    Task,
+    is_in_dram,
+    source_of,
+    views_of,
+)
 from lowering.spatial.transfers import STRIPED, Home, Region, Transfers
-from lowering.spatial.watches import Kind, Watch, maximum_homes, observe
+from lowering.spatial.watches import Watch, maximum_homes, observe, watch_at
 
 _FEW_OPERANDS = 4
 
@@ -76,7 +93,7 @@ class Generator:
         self._fetcher = Fetcher(self.memory, mover, self._transfers)
         self._chip, self._layouts, self._tensors, self._own = chip, layouts, tensors, own
         self._tiles: dict[Buffer, Tile] = {}
-        self._observed: dict[Tile, set[tuple[Watch, Pattern]]] = defaultdict(set)
+        self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile)
 
     def run(self, tasks: Sequence[Task], kept_in_dram: Collection[Buffer]) -> None:
         last_use = {view.storage: task for task in tasks for view in views_of(task.op)}
@@ -107,7 +124,10 @@ class Generator:
         op = task.op
         if type(op) is Map:
             self._map(op, task.cores)
-        elif type(op) is Matmul:
+        elif type(op) is Scale:
+            with self.memory.scope():
+                self._multiplier.scale(op, task.cores)
+        elif type(op) is Matmul or type(op) is ScaledMatmul:
             with self.memory.scope():
                 self._multiply(op, task.cores)
         elif type(op) is Reduce:
@@ -137,13 +157,12 @@ class Generator:
         return self._tiles[storage]
 
     def _discard(self, tile: Tile) -> None:
-        self._observed.pop(tile, None)
+        self._multiplier.forget(tile)
         for block in tile.segments.values():
             self.memory.free(block)
 
     def _input(self, view: View) -> Input:
-        tile = self._tile(view.storage)
-        return Input(tile, pattern_of(view).of(places(tile.layout)).reshape(-1))
+        return self._tile(view.storage).input(pattern_of(view))
 
     def _map(self, op: Map, cores: tuple[int, ...]) -> None:
         terms = []
@@ -190,7 +209,7 @@ class Generator:
 
     def _note_write(self, tile: Tile, cores: tuple[int, ...]) -> None:
         tile.written.update(cores)
-        self._observed.pop(tile, None)
+        self._multiplier.forget(tile)
 
     def _long_words(self, operand: Input | Array, elements: Array) -> list[int]:
         if not isinstance(operand, Input):
@@ -199,7 +218,7 @@ class Generator:
 
     def _reduce(self, op: Reduce, cores: tuple[int, ...]) -> None:
         """The result is a new tile, whose rows are those of any one column of the source in column layout."""
-        tile, source, elements = self._tile(op.dst.storage), self._input(op.src), _in_columns(op.src.shape)
+        tile, source, elements = self._tile(op.dst.storage), self._input(op.src), in_columns(op.src.shape)
         for start in range(0, len(elements), SEGMENT):
             wanted = elements[start : start + SEGMENT]
             with self.memory.scope():
@@ -249,65 +268,27 @@ class Generator:
                 fetcher.send(units, positions, long_words)
 
     def _check_index(self, op: CheckIndex, cores: tuple[int, ...]) -> None:
-        tile, watch = self._tile(op.values.storage), _watch("index", op.instruction, op.indexed, op.limit, cores)
+        tile, watch = self._tile(op.values.storage), watch_at(op.instruction, "index", op.indexed, op.limit, cores)
         elements, values = domain(tile.layout, pattern_of(op.values)).elements, self._input(op.values)
         for start in range(0, len(elements), SEGMENT):
             with self.memory.scope():
                 rows = self._fetcher.fetch_or_zero(values, elements[start : start + SEGMENT])
                 observe(self._fetcher, watch, self.maxima, self._fetcher.long_words(rows))
 
-    def _factor(self, op: Matmul, role: str, view: View, cores: tuple[int, ...]) -> Array:
-        """An operand in column layout, padded with zeros, as the addresses of its quads: [column, band]."""
-        tile, fetcher = self._tile(view.storage), self._fetcher
-        rows = fetcher.fetch_or_zero(self._input(view), _in_columns(view.shape))
-        if not _are_quads(rows):
-            together = self.memory.temporary(len(rows))
-            fetcher.mover.copy(rows.tolist(), together.tolist())
-            rows = together
-        in_halves = matmul.precision_of(op.stationary.dtype, op.moving.dtype) == "h"
-        sighting = _watch("half" if in_halves else "single", op.instruction, role, 0, cores), pattern_of(view)
-        if sighting not in self._observed[tile]:
-            self._observed[tile].add(sighting)
-            observe(fetcher, sighting[0], self.maxima, rows[::2].tolist())
-        return rows[::QUAD].reshape(-(-view.shape[1] // matmul.MAX_ROWS), -1)
-
-    def _multiply(self, op: Matmul, cores: tuple[int, ...]) -> None:
-        tile, rows = self._tile(op.dst.storage), self._result_rows(op.dst, cores)
+    def _multiply(self, op: Matmul | ScaledMatmul, cores: tuple[int, ...]) -> None:
+        tile = self._tile(op.dst.storage)
+        rows = result_rows(tile, op.dst, cores)
         if rows is None:
             sums = Buffer(op.dst.shape, float32, SCRATCH, op.instruction.site, op.instruction.core).whole()
             if op.accumulate:
                 self._map(Map(op.instruction, sums, 0, (op.dst,), uint32), cores)
             with self.memory.scope():
-                self._multiply(Matmul(op.instruction, sums, op.stationary, op.moving, op.accumulate), cores)
+                self._multiply(dataclasses.replace(op, dst=sums), cores)
             self._map(Map(op.instruction, op.dst, 0, (sums,), uint32), cores)
             self._discard(self._tiles.pop(sums.storage))
             return
-        stationary = self._factor(op, "stationary", op.stationary, cores)[0]
-        moving = self._factor(op, "moving", op.moving, cores)
-        result = self._fetcher.pinned(tile, rows, writes=True)[::QUAD].reshape(len(moving), -1)
-        precision = matmul.precision_of(op.stationary.dtype, op.moving.dtype)
-        matmul.multiply(self._fetcher.mover, precision, stationary, moving, result, op.accumulate)
+        self._multiplier.multiply(op, rows, cores)
         self._note_write(tile, cores)
-
-    def _result_rows(self, dst: View, cores: tuple[int, ...]) -> Array | None:
-        """The rows of the tile, if a product can write straight into them."""
-        tile, elements = self._tile(dst.storage), _in_columns(dst.shape)
-        if not tile.written.issubset(cores):
-            return None
-        if tile.layout == column_layout(dst.shape) and pattern_of(dst) == pattern_of(dst.storage.whole()):
-            return np.arange(len(elements))
-        table = np.where(elements == NOTHING, NOTHING, self._input(dst).places[elements])
-        rows: Array = table.max(axis=1) // LANES
-        in_place = ((table == rows[:, None] * LANES + np.arange(LANES)) | (table == NOTHING)).all() and _are_quads(rows)
-        compact = len(np.unique(rows // SEGMENT)) <= len(rows) // SEGMENT + 2
-        return rows if in_place and compact and occupancy(tile.layout)[rows].sum() == dst.size else None
-
-
-def _watch(kind: Kind, at: Instruction, subject: str, limit: int, cores: tuple[int, ...]) -> Watch:
-    # Two calls of one helper may work at different scales, and the larger must not hide the smaller.
-    callers = [f"{site.code.co_name}:{site.line}" for site in at.site.stack()][1:] if kind == "half" else []
-    name = f"{at.name}, called from {' from '.join(callers)}" if callers else at.name
-    return Watch(kind, at.site.file, at.site.line, name, subject, limit, cores)
 
 
 def _reach(paging: Paging, pattern: Pattern, writes: bool) -> tuple[list[Home], Array, bool]:
@@ -328,17 +309,3 @@ def _can_join(homes: list[Home], members: Mapping[int, list[Home]], writes: bool
     return len(homes) == len(model) and all(
         one == other or STRIPED not in (one.group, other.group) for one, other in pairs
     )
-
-
-@functools.lru_cache(maxsize=32)
-def _in_columns(shape: Shape) -> Array:
-    """The element at each [row, lane] of a matrix in column layout."""
-    layout = column_layout(shape)
-    elements = np.full(layout.rows * LANES, NOTHING, np.int32)
-    elements[places(layout)] = Pattern(shape, row_major(shape), 0).addresses()
-    return elements.reshape(-1, LANES)
-
-
-def _are_quads(rows: Array) -> bool:
-    quads = rows.reshape(-1, QUAD)
-    return bool((quads[:, 0] % QUAD == 0).all() and (quads == quads[:, :1] + np.arange(QUAD)).all())

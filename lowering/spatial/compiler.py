@@ -29,6 +29,7 @@ from lowering.spatial.paging import Paging, long_words_of
 from lowering.spatial.plan_layouts import apply_hints, plan_layouts
 from lowering.spatial.plan_pages import plan_pages
 from lowering.spatial.prefetch import prefetch
+from lowering.spatial.prescale import prescale
 from lowering.spatial.ramp import ramp
 from lowering.spatial.refusals import find_refusals, refuse_all
 from lowering.spatial.tasks import Task, is_in_dram
@@ -94,7 +95,7 @@ def _generate(
     tasks: Sequence[Task],
     chip: Chip,
     cores: int,
-    layouts: Mapping[Buffer, Layout],
+    layouts: dict[Buffer, Layout],
     pagings: Mapping[Buffer, Paging],
     areas: list[Area],
     kept_in_dram: Collection[Buffer],
@@ -106,7 +107,7 @@ def _generate(
     # The last four areas grow as the code is written, so they start far apart and are closed up afterwards.
     own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(4)))
     generator = Generator(chip, cores, layouts, tensors, own)
-    generator.run(tasks, kept_in_dram)
+    generator.run(prescale(tasks, layouts), kept_in_dram)
     areas = areas + _own_areas(generator, chip, areas)
     if (needed := sum(area.length for area in areas)) > chip.dram_size:
         message = f"the kernel needs {8 * needed:,} bytes in a group's DRAM, which has {8 * chip.dram_size:,}"

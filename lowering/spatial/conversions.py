@@ -16,7 +16,7 @@ _WHOLE = float(1 << _MANTISSA)
 """From here on every single is a whole number, and up to twice this its low bits count by ones."""
 ROUNDER = 1.5 * _WHOLE
 """Adding it rounds a small number of either sign to a whole one, and leaves that in the low bits."""
-_DROPPED_BITS = {dtypes.bfloat16: 16, dtypes.tfloat32: 13}
+DROPPED_BITS = {dtypes.bfloat16: 16, dtypes.tfloat32: 13}
 """For the types that have a single's exponents."""
 
 
@@ -42,7 +42,7 @@ def narrow(value: Word, dtype: DType) -> Word:
         return _to_integer(value, dtype)
     if dtype is dtypes.float32:
         return value
-    if dropped := _DROPPED_BITS.get(dtype):
+    if dropped := DROPPED_BITS.get(dtype):
         return alu("add", alu("add", (value >> dropped) & 1, (1 << dropped - 1) - 1), value) & -1 << dropped
     form = ml_dtypes.finfo(dtype.numpy)
     magnitude = minimum(abs(value), 2 * float(form.max))

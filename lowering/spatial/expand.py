@@ -32,9 +32,19 @@ class Expanded(NamedTuple):
 
 def expand(tasks: Sequence[Task]) -> Expanded:
     result = Expanded([], {}, {}, [])
+    computed: set[Buffer] = set()
+    """The buffers that may hold a NaN, which a product's own addition would lose."""
     for task in tasks:
+        op, stage = task.op, Stage(task, result.tasks, result.layouts, result.tables)
+        if type(op) is not ops.Matmul and op.reads():
+            computed.update(view.storage for view in op.writes())
         try:
-            _expand(Stage(task, result.tasks, result.layouts, result.tables), task.op)
+            if type(op) is ops.Matmul and op.accumulate and op.dst.storage in computed:
+                product = stage.tile(op.dst.shape)
+                _multiply(stage, ops.Matmul(op.instruction, product, op.stationary, op.moving, False))
+                stage.map(op.dst, ("add", 0, 1), op.dst, product)
+            else:
+                _expand(stage, op)
         except indexing.TooCostlyError as problem:
             result.refusals.append((task.op.instruction, str(problem)))
     return result

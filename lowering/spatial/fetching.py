@@ -13,7 +13,7 @@ from kernellang.ir.memory import Buffer
 from lowering.spatial import formulas
 from lowering.spatial.graph import ONES
 from lowering.spatial.lanes import L1B, LANES, MAB, NOTHING, UNIT_ROWS, Array, distinct_rows, round_up
-from lowering.spatial.layouts import Layout
+from lowering.spatial.layouts import Layout, Pattern, places
 from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory
 from lowering.spatial.moves import LM_WORDS, Mover
 from lowering.spatial.routing import Crossing, Pick, Route, Router
@@ -33,6 +33,9 @@ class Tile:
     layout: Layout
     segments: dict[int, Block] = field(default_factory=dict)
     written: set[int] = field(default_factory=set)
+
+    def input(self, pattern: Pattern) -> Input:
+        return Input(self, pattern.of(places(self.layout)).reshape(-1))
 
     def segment(self, number: int) -> Block:
         if number not in self.segments:
@@ -103,10 +106,10 @@ class Fetcher:
                 self._copy(self._held(source, parts[start : start + SEGMENT // size], size, rows), result)
         return np.where(rows == NOTHING, NOTHING, result)
 
-    def pinned(self, tile: Tile, rows: Array, writes: bool) -> Array:
+    def pinned(self, tile: Tile, rows: Array, writes: bool, apart_from: int | None = None) -> Array:
         """The tile's own rows, never a copy."""
         numbers, positions = np.unique(rows // SEGMENT, return_inverse=True)
-        starts = np.array([self.memory.pin(tile.segment(number), writes) for number in numbers.tolist()])
+        starts = np.array([self.memory.pin(tile.segment(number), writes, apart_from) for number in numbers.tolist()])
         addresses: Array = starts[positions] + rows % SEGMENT
         return addresses
 

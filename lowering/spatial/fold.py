@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer, Shape, View, permuted, reshaped, sliced
 from kernellang.ir.ops import Reduce
+from lowering.spatial import nans
 from lowering.spatial.lanes import L1BS, MABS
 from lowering.spatial.layouts import Layout, column_layout, row_layout
 from lowering.spatial.staging import Stage
@@ -32,7 +33,20 @@ def fold(tasks: Sequence[Task], layouts: dict[Buffer, Layout]) -> list[Task]:
 
 
 def _fold(stage: Stage, op: Reduce) -> None:
-    src, function, compute = op.src, op.function, op.compute
+    if op.compute is not float32 or op.function not in nans.UNCHECKED:
+        stage.map(op.dst, 0, _folded(stage, op, op.function, op.function), compute=op.compute)
+        return
+    result = _folded(stage, op, op.function, nans.UNCHECKED[op.function])
+    if op.src.dtype.kind != "float":
+        stage.map(op.dst, 0, result)
+        return
+    # A minimum finds a NaN for free, and a sum is NaN as well if it is plus infinity in spite of a minus infinity.
+    expr = (nans.CARRY, 0, ("add", 0, 1) if op.function == "add" else 1)
+    stage.map(op.dst, expr, result, _folded(stage, op, "minimum", "minimum"))
+
+
+def _folded(stage: Stage, op: Reduce, function: str, of_pairs: str) -> View:
+    src, compute = op.src, op.compute
     in_columns = stage.layouts[src.storage] == column_layout(src.storage.shape)
     by_tree = compute is float32 and src.dtype.kind == "float" and function in TREE_FUNCTIONS
 
@@ -50,7 +64,7 @@ def _fold(stage: Stage, op: Reduce) -> None:
             if size < 2 * half:
                 stage.map(folded, 0, sliced(view, axis, 0, half), compute=compute)
             pairs = sliced(view, axis, 0, size - half), sliced(view, axis, half, size - half)
-            stage.map(sliced(folded, axis, 0, size - half), (function, 0, 1), *pairs, compute=compute)
+            stage.map(sliced(folded, axis, 0, size - half), (of_pairs, 0, 1), *pairs, compute=compute)
             view = folded
         return view
 
@@ -64,4 +78,4 @@ def _fold(stage: Stage, op: Reduce) -> None:
                 Reduce(op.instruction, src, function, matrix if in_columns else permuted(matrix, (1, 0)), compute)
             )
         src = halve(axis, 1)
-    stage.map(op.dst, 0, src, compute=compute)
+    return src

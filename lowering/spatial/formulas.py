@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
-from kernellang.ir.dtypes import DTYPES, DType, float32, int32
+from kernellang.ir.dtypes import DTYPES, DType, float32, int32, uint32
 from kernellang.ir.scalars import Expr, decompose
-from lowering.spatial import conversions, functions
-from lowering.spatial.graph import Graph, Word, alu, select
+from lowering.spatial import conversions, functions, nans
+from lowering.spatial.graph import Graph, alu, select
 from lowering.spatial.vector import Formula
+
+T = TypeVar("T")
 
 _RECODINGS: functions.Table = {
     f"{recode.__name__} {dtype}": functools.partial(recode, dtype=dtype)
@@ -25,10 +28,18 @@ class Term(NamedTuple):
     word: int = 0
 
 
-def _table(compute: DType) -> functions.Table:
-    if compute is float32:
-        return functions.FLOAT
-    return (functions.SIGNED if compute is int32 else functions.UNSIGNED) | _RECODINGS
+_INTEGER = {int32: functions.SIGNED | _RECODINGS, uint32: functions.UNSIGNED | _RECODINGS}
+
+
+def _evaluate(
+    expr: Expr, table: Mapping[str, Callable[..., T]], operands: Sequence[T], constant: Callable[..., T]
+) -> T:
+    def build(node: Expr) -> T:
+        if isinstance(node, int):
+            return operands[node]
+        return constant(node[1]) if node[0] == "const" else table[node[0]](*map(build, node[1:]))
+
+    return build(decompose(expr, table))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -37,24 +48,23 @@ def formula(expr: Expr, spelling: str, terms: tuple[Term, ...], compute: DType, 
 
     `spelling` is the expression's repr, which unlike the expression tells -0.0 from 0.0 in the cache.
     """
-    graph, table, in_floats = Graph(), _table(compute), compute is float32
-    operands, inputs = [], 0
+    graph, words, inputs = Graph(), [], 0
     for term in terms:
         if term.dtype is None:
-            operands.append(graph.word(term.word))
+            words.append(graph.word(term.word))
             continue
-        word = alu("add", graph.input(inputs), term.word) if term.word else graph.input(inputs)
-        operands.append(conversions.widen(word, term.dtype) if in_floats else word)
+        words.append(alu("add", graph.input(inputs), term.word) if term.word else graph.input(inputs))
         inputs += 1
-
-    def build(node: Expr) -> Word:
-        if isinstance(node, int):
-            return operands[node]
-        if node[0] == "const":
-            return graph.word(float(node[1]) if in_floats else int(node[1]))
-        return table[node[0]](*map(build, node[1:]))
-
-    result = (conversions.narrow if in_floats else conversions.low_bits)(build(decompose(expr, table)), dtype)
+    if compute is float32:
+        reals = [
+            nans.constant(word) if term.dtype is None else nans.widened(word, term.dtype)
+            for word, term in zip(words, terms, strict=True)
+        ]
+        real = _evaluate(expr, nans.FUNCTIONS, reals, lambda value: nans.constant(graph.word(float(value))))
+        result = nans.narrowed(real, dtype)
+    else:
+        word = _evaluate(expr, _INTEGER[compute], words, lambda value: graph.word(int(value)))
+        result = conversions.low_bits(word, dtype)
     return Formula(select(graph.input(inputs + 1), result, graph.input(inputs)) if merges else result)
 
 

@@ -1,7 +1,7 @@
 """The IR's scalar functions, built from what the chip has: multiply-add, a 5-bit `rsqrt`, and operations on bits.
 
-The chip has no NaN, so outside its domain a function gives an infinity, which at least shows. The chip's infinity times
-zero is zero, which several of these rely on.
+Outside its domain a function gives an infinity, which `nans` replaces. The chip's infinity times zero is zero, which
+several of these rely on.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ from lowering.spatial.graph import (
 )
 
 _MANTISSA = SINGLE.mantissa_bits
-_LARGEST = float(np.finfo(np.float32).max)
-_LARGEST_ANGLE = 2.0**20
+LARGEST = float(np.finfo(np.float32).max)
+LARGEST_ANGLE = 2.0**20
 """Beyond it the count of half turns is too coarse."""
 _EXACT_FACTOR = ONES << 5 & ONES
 """The multiplier skips the product of the five lowest bits, so it is exact if one factor has none of them."""
@@ -63,8 +63,8 @@ def _less_multiple(value: Word, count: Word, period: float, parts: int) -> Word:
     return value
 
 
-def _is_infinite(value: Word) -> Word:
-    return less(_LARGEST, abs(value))
+def is_infinite(value: Word) -> Word:
+    return less(LARGEST, abs(value))
 
 
 def reciprocal(value: Word) -> Word:
@@ -78,13 +78,13 @@ def reciprocal(value: Word) -> Word:
 def divide(dividend: Word, divisor: Word) -> Word:
     # The reciprocal of a very large divisor would underflow.
     scale = select(less(2.0**64, abs(divisor)), 2.0**-32, 1.0)
-    undefined = is_zero(abs(divisor)) | _is_infinite(dividend)
+    undefined = is_zero(abs(divisor)) | is_infinite(dividend)
     infinity = ((dividend ^ divisor) & SIGN) | math.inf
     dividend, divisor = dividend * scale, with_sign_of(abs(divisor) * scale, divisor)
     inverse = reciprocal(divisor)
     quotient = dividend * inverse
     return select(
-        undefined | _is_infinite(quotient), infinity, fma(fma(-divisor, quotient, dividend), inverse, quotient)
+        undefined | is_infinite(quotient), infinity, fma(fma(-divisor, quotient, dividend), inverse, quotient)
     )
 
 
@@ -97,13 +97,13 @@ def _inverse_root(value: Word) -> Word:
 
 def rsqrt(value: Word) -> Word:
     inside = select(less(0.0, value), _inverse_root(value), math.inf)
-    return select(less(_LARGEST, value), 0.0, inside)
+    return select(less(LARGEST, value), 0.0, inside)
 
 
 def sqrt(value: Word) -> Word:
     inverse = _inverse_root(value)
     root = value * inverse
-    outside = _is_infinite(value) | less(value, 0.0)
+    outside = is_infinite(value) | less(value, 0.0)
     return select(outside, math.inf, fma(fma(-root, root, value), inverse * 0.5, root))
 
 
@@ -129,7 +129,7 @@ def log(value: Word) -> Word:
     rest = alu("sub", value, power << _MANTISSA) - 1.0
     near_one = fma(_fitted(_log_curve, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8, rest), rest * rest, rest)
     result = select(less(0.0, value), fma(small_integer_to_float(power), math.log(2), near_one), -math.inf)
-    return select(less(_LARGEST, value) | less(value, 0.0), math.inf, result)
+    return select(less(LARGEST, value) | less(value, 0.0), math.inf, result)
 
 
 def log1p(value: Word) -> Word:
@@ -173,7 +173,7 @@ def _sine(value: Word, shift: float) -> Word:
     rest = _less_multiple(value, (turns - ROUNDER) - shift, math.pi, 3)
     square = rest * rest
     sine = fma(_fitted(_sine_ratio, 0.0, 3.0, 4, square) * square, rest, rest) ^ (turns << 31)
-    return select(less(_LARGEST_ANGLE, abs(value)), math.inf, sine)
+    return select(less(LARGEST_ANGLE, abs(value)), math.inf, sine)
 
 
 def _arctan_ratio(square: float) -> float:
@@ -190,8 +190,8 @@ def arctan(value: Word) -> Word:
 
 def power(base: Word, exponent: Word) -> Word:
     half = exponent * 0.5
-    result = exp(exponent * log(abs(base))) ^ (base & less(floor(half), half) & SIGN)
-    return select(less(base, 0.0) & less(floor(exponent), exponent), math.inf, result)
+    is_odd = less(floor(half), half) & is_zero(floor(exponent) ^ exponent)
+    return exp(exponent * log(abs(base))) ^ (base & is_odd & SIGN)
 
 
 def fmod(dividend: Word, divisor: Word) -> Word:

@@ -81,7 +81,7 @@ class Launcher:
             refuse_nan(given, tensor.dtype, f"argument {name}" if tensor.data is None else name)
             return board.upload(given, paging, name)
         if area.blank:
-            unwritten = np.nan if tensor.dtype.kind == "float" else UNWRITTEN_INTEGER
+            unwritten = -np.nan if tensor.dtype.kind == "float" else UNWRITTEN_INTEGER
             return board.upload(np.full(tensor.size, unwritten, tensor.dtype.numpy), paging, name)
         return Stored(paging, board.allocator.allocate(area.length, name))
 

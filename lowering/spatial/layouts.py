@@ -182,6 +182,15 @@ def domain(layout: Layout, pattern: Pattern) -> Domain:
     return Domain(rows, elements.reshape(-1, LANES), int(occupancy(layout)[rows].sum()) > len(within))
 
 
+@functools.lru_cache(maxsize=32)
+def in_columns(shape: Shape) -> Array:
+    """The element at each [row, lane] of a matrix in column layout."""
+    layout = column_layout(shape)
+    elements = np.full(layout.rows * LANES, NOTHING, np.int32)
+    elements[places(layout)] = np.arange(math.prod(shape))
+    return elements.reshape(-1, LANES)
+
+
 def parse_layout(text: str, shape: Shape) -> Layout:
     """The layout of a tile of this shape. Raises ValueError, with the reason, if there is no such layout."""
     compact = "".join(text.split())

@@ -20,7 +20,7 @@ SEGMENT = 256
 """Rows of a tile that are allocated, and spilled, together."""
 
 # What it costs to take a granule. Within each class, the one that was used longest ago is cheapest.
-_SAME_PORT, _UNBROKEN, _CONSTANT, _LIVE, _PINNED = (1 << rank for rank in range(40, 45))
+_UNBROKEN, _SAME_PORT, _CONSTANT, _LIVE, _PINNED = (1 << rank for rank in range(40, 45))
 
 
 class OutOfLocalMemoryError(Exception):
@@ -82,9 +82,9 @@ class LocalMemory:
             elif not block.pins:
                 self._mark(block, block, _LIVE if block.table is None else _CONSTANT)
 
-    def pin(self, block: Block, writes: bool = False) -> int:
+    def pin(self, block: Block, writes: bool = False, apart_from: int | None = None) -> int:
         """The block's address, after bringing it back if it was spilled."""
-        address = self._place(block, lm0=False) if block.address is None else block.address
+        address = self._place(block, False, apart_from) if block.address is None else block.address
         self._mark(block, block, _PINNED)
         block.pins += 1
         block.dirty |= writes

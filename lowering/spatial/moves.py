@@ -5,6 +5,7 @@ An address here is a word of LM0, or of LM1 counted on from the end of LM0.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -66,10 +67,20 @@ class Mover:
     def __init__(self, scheduler: Scheduler) -> None:
         self.issue = scheduler.issue
         self.registers = Ring(0, REGISTER_WORDS)
+        self._upper: dict[int, Ring] = {}
         quarter = _CHIP.l1bm_size // 4
         self.l1_down, self.l1_up = Ring(0, quarter), Ring(quarter, quarter)
         self.l1_matrices = Ring(2 * quarter, 2 * quarter)
         self.l2 = Ring(0, _CHIP.l2bm_size, wraps=True)
+
+    @contextlib.contextmanager
+    def registers_from(self, start: int) -> Iterator[None]:
+        """Keeps passing values out of the lower registers, so that they need not wait for what still uses those."""
+        ring, self.registers = self.registers, self._upper.setdefault(start, Ring(start, REGISTER_WORDS - start))
+        try:
+            yield
+        finally:
+            self.registers = ring
 
     def _deliver(self, make: Callable[[isa.Local], object], source: isa.Local, target: isa.Local) -> None:
         """A local memory has one port, so a move within it goes through a register."""

@@ -72,6 +72,41 @@ class GatherRows(Op):
         return (self.dst,)
 
 
+@dataclass(slots=True, eq=False)
+class Scale(Op):
+    """Fills two new tiles from a product's operand: its block floats, and the powers of two that divided it."""
+
+    blocks: View
+    scales: View
+    operand: View
+    is_stationary: bool
+
+    def reads(self) -> Sequence[View]:
+        return (self.operand,)
+
+    def writes(self) -> Sequence[View]:
+        return (self.blocks, self.scales)
+
+
+@dataclass(slots=True, eq=False)
+class ScaledMatmul(Op):
+    """A `Matmul` of what `Scale` made of its operands."""
+
+    dst: View
+    stationary: View
+    stationary_scale: View
+    moving: View
+    moving_scales: View
+    accumulate: bool
+
+    def reads(self) -> Sequence[View]:
+        factors = (self.stationary, self.stationary_scale, self.moving, self.moving_scales)
+        return (*factors, self.dst) if self.accumulate else factors
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
 def is_in_dram(buffer: Buffer) -> bool:
     """L2Bs reach each other only through DRAM, so whatever cores share lives there too."""
     return buffer.space in HBM or buffer.core is None or buffer.data is not None

@@ -19,7 +19,7 @@ from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Operand, Print
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from kernellang.runtime.machine import UNWRITTEN_INTEGER
-from lowering.spatial.graph import bits_of
+from lowering.spatial.nans import NAN
 from lowering.spatial.tasks import bare, is_in_dram, views_of, with_views
 
 _FOLDED = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
@@ -76,7 +76,7 @@ def _passes(body: Sequence[Op]) -> Iterator[Op]:
 def _with_marked_tiles(ops: Sequence[Op], tiles: set[Buffer]) -> Iterator[Op]:
     """A tile that may be read unwritten starts as on the other targets, not as what its memory last held.
 
-    The chip takes that NaN for an infinity, which a product refuses, so padding on its way to one starts as zero.
+    A product refuses a NaN, so padding on its way to one starts as zero.
     """
     factors: set[Buffer] = set()
     for op in reversed(ops) if tiles else ():
@@ -87,7 +87,7 @@ def _with_marked_tiles(ops: Sequence[Op], tiles: set[Buffer]) -> Iterator[Op]:
     for op in ops:
         for storage in dict.fromkeys(view.storage for view in views_of(op) if view.storage in tiles):
             tiles = tiles - {storage}
-            word = bits_of(float("nan")) if storage.dtype.kind == "float" else UNWRITTEN_INTEGER
+            word = NAN if storage.dtype.kind == "float" else UNWRITTEN_INTEGER
             yield Map(op.instruction, storage.whole(), 0, (0 if storage in factors else word,), uint32)
         yield op
 

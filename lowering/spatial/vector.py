@@ -151,6 +151,11 @@ class VectorUnit:
             for chain in chains:
                 self._mover.issue(*[self._expression(value, first, operands, chains[-1][-1]) for value in chain])
 
+    def constant(self, file: str, word: int) -> isa.Local:
+        """An operand that holds until the next formula is applied."""
+        self._load([word])
+        return _register(file, self._constants[word], 0)
+
     def _flag(self, cores: tuple[int, ...]) -> None:
         """A logical operation flags a result of zero."""
         others = ONES - sum(1 << core for core in cores)

@@ -10,6 +10,7 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
 from backends.spatial.formats import HALF, SINGLE
 from kernellang.errors import Finding
+from kernellang.ir.ops import Instruction
 from lowering.spatial import formulas
 from lowering.spatial.fetching import Fetcher
 from lowering.spatial.lanes import UNIT_ROWS
@@ -21,7 +22,8 @@ _LARGEST_HALF = HALF.value(HALF.infinity - 1)
 _SMALLEST_FULL_BLOCK = 2.0 ** (1 - HALF.bias + HALF.mantissa_bits)
 """Below this, values that still count beside the largest one are flushed to zero."""
 
-Kind = Literal["index", "half", "single"]
+Kind = Literal["index", "half", "narrow", "single"]
+"""Only binaries of the first version have `half`. Their products take bfloat16 unscaled."""
 
 
 class Watch(NamedTuple):
@@ -45,9 +47,10 @@ class Watch(NamedTuple):
             advice = "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip"
             return self._at("out-of-bounds", message, advice) if largest >= self.limit else None
         magnitude = SINGLE.value(largest >> 1)
-        if self.kind == "single":
-            message = f"the {self.subject} operand holds an infinity, which the chip's block floats cannot multiply"
-            return self._at("unsupported", message, "use a large finite value") if math.isinf(magnitude) else None
+        if self.kind != "half":
+            message = f"the {self.subject} operand holds an infinity or NaN, which block floats cannot multiply"
+            code = "unsupported" if self.kind == "single" else "half-range"
+            return self._at(code, message, "use a large finite value") if math.isinf(magnitude) else None
         if magnitude == 0 or _SMALLEST_FULL_BLOCK <= magnitude <= _LARGEST_HALF / 2:
             return None
         message = (
@@ -58,6 +61,10 @@ class Watch(NamedTuple):
 
     def _at(self, code: str, message: str, advice: str) -> Finding:
         return Finding(code=code, message=f"{self.instruction}: {message}", file=self.file, line=self.line, help=advice)
+
+
+def watch_at(at: Instruction, kind: Kind, subject: str, limit: int, cores: tuple[int, ...]) -> Watch:
+    return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores)
 
 
 def maximum_homes(chip: Chip, watch: Watch, position: int) -> Homes:

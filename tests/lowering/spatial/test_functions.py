@@ -51,21 +51,3 @@ def test_narrowing_rounds_and_saturates_as_numpy_does(dtype):
         else:
             expected = x.astype(dtype.numpy).astype(np.float64)
     assert_array_equal(on_tiles(lambda tile: nl.copy(tile, dtype), x).astype(np.float64), expected)
-
-
-@pytest.mark.parametrize(
-    ("name", "points"),
-    [
-        ("log", [-1]),
-        ("sqrt", [-1]),
-        ("rsqrt", [-1]),
-        ("sin", [1e9]),
-        ("divide", [0, 0]),
-        ("divide", [INFINITY, INFINITY]),
-        ("power", [-2, 0.5]),
-        ("fmod", [1, 0]),
-    ],
-)
-def test_outside_its_domain_a_function_gives_an_infinity(name, points):
-    with kl.options(checks={"unsupported": "off"}):
-        assert np.isinf(on_tiles(getattr(nl, name), *np.float32(points).reshape(-1, 1, 1)))

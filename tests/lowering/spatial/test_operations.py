@@ -74,13 +74,6 @@ def test_a_matmul_takes_and_fills_slices_that_are_not_aligned():
     assert_allclose(on_tiles(body, left, right), expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("scale", [1e12, 1e-12])
-def test_a_half_precision_operand_outside_the_chips_range_is_reported(scale):
-    left = normal(16, 16, dtype=ml_dtypes.bfloat16)
-    with refused("half-range", "moving operand", at="nl.matmul"):
-        on_tiles(lambda a, b: nl.matmul(a, b, transpose_x=True), left, (left * scale).astype(left.dtype))
-
-
 @pytest.mark.parametrize("layout", ["row", "column"])
 @pytest.mark.parametrize(("name", "function"), [("add", np.sum), ("maximum", np.max)])
 def test_reductions_along_both_axes_match_numpy_in_both_layouts(layout, name, function):
@@ -245,26 +238,6 @@ def test_run_time_offsets_into_rows_and_batches_match_numpy():
     expected = x[7:107, 0:150:2], x[7:107, 77:227:2], batches[7, :, ::-1]
     for result, wanted in zip(kernel(x, batches, np.array([[7]], np.int32)), expected, strict=True):
         assert_array_equal(result, wanted)
-
-
-def test_an_infinite_matmul_operand_is_reported():
-    left, right = normal(16, 4), normal(16, 4)
-    right[3, 1] = -np.inf
-    with refused("unsupported", "moving operand holds an infinity", at="nl.matmul"):
-        on_tiles(lambda a, b: nl.matmul(a, b, transpose_x=True), left, right)
-
-
-def test_an_ordinary_call_of_a_helper_does_not_hide_another_that_is_out_of_range():
-    def product(a, b):
-        return nl.matmul(a, b, transpose_x=True)
-
-    def body(a, tiny):
-        first = product(a, a)
-        return first, product(a, tiny)
-
-    left = normal(16, 16, dtype=ml_dtypes.bfloat16)
-    with refused("half-range", "called from body", at="nl.matmul"):
-        on_tiles(body, left, (left * 1e-12).astype(left.dtype))
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-4), (ml_dtypes.bfloat16, 1e-2)])

@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
@@ -12,7 +12,6 @@ def test_random_kernels_match_jax_and_write_only_their_own_memory(case):
     kernel, inputs = case.kernel(), case.inputs()
     with kl.target("jax"):
         references = kernel(*inputs)
-    assume(not any(np.isnan(reference.astype(np.float32)).any() for reference in references))
     with kl.options(checks={"overwrite": "error"}):
         results = kernel(*inputs)
     for step, result, reference in zip(case.steps, results, references, strict=True):
@@ -21,5 +20,5 @@ def test_random_kernels_match_jax_and_write_only_their_own_memory(case):
             assert_array_equal(result, reference, str(step))
         else:
             in_halves = step.name == "matmul" and step.choice % 3
-            bound = (1e-2 if in_halves else 1e-4) * np.abs(reference).max()
+            bound = (1e-2 if in_halves else 1e-4) * np.abs(reference[np.isfinite(reference)]).max(initial=0)
             assert_allclose(result, reference, rtol=0, atol=bound, err_msg=str(step))

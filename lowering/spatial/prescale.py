@@ -1,0 +1,55 @@
+"""Splits the scaling of each bfloat16 operand from its products, so that they share it.
+
+    a = load; b = load; c = a.T @ b      ->      a = load; A = scale a; b = load; B = scale b; c = A.T @ B
+
+A stationary operand is scaled as soon as it exists, because its scale has to travel up the tree and back.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from backends.spatial.chip import PES
+from kernellang.ir.dtypes import bfloat16, uint32
+from kernellang.ir.memory import Buffer, View
+from kernellang.ir.ops import Matmul
+from lowering.spatial.layouts import QUAD, Layout, pattern_of, serial_layout
+from lowering.spatial.matmul import MAX_ROWS, precision_of
+from lowering.spatial.staging import Stage
+from lowering.spatial.tasks import Scale, ScaledMatmul, Task, source_of
+
+
+def prescale(tasks: Sequence[Task], layouts: dict[Buffer, Layout]) -> list[Task]:
+    """Adds the layouts of the tiles that it makes."""
+    before: list[list[Task]] = [[] for _ in tasks]
+    ready: dict[Buffer, int] = {}
+    known: dict[Buffer, dict[Hashable, Scale]] = defaultdict(dict)
+
+    def scaled(position: int, view: View, is_stationary: bool) -> tuple[View, View]:
+        task = tasks[position]
+        key = pattern_of(view), is_stationary, task.cores, source_of(task.op.instruction)
+        if key not in known[view.storage]:
+            stage = Stage(task, before[ready.get(view.storage, position) if is_stationary else position], layouts)
+            bands, columns = -(-view.shape[0] // (PES * QUAD)), -(-view.shape[1] // MAX_ROWS)
+            blocks, scales = stage.tile((1, columns * bands), uint32), stage.tile((1, columns), uint32)
+            layouts.update({each.storage: serial_layout(each.shape) for each in (blocks, scales)})
+            known[view.storage][key] = Scale(task.op.instruction, blocks, scales, view, is_stationary)
+            stage.emit(known[view.storage][key])
+        return known[view.storage][key].blocks, known[view.storage][key].scales
+
+    result = list(tasks)
+    for position, task in enumerate(tasks):
+        if type(op := task.op) is Matmul and _needs_scaling(op):
+            factors = (*scaled(position, op.stationary, True), *scaled(position, op.moving, False))
+            result[position] = Task(ScaledMatmul(op.instruction, op.dst, *factors, op.accumulate), task.cores)
+        for view in op.writes():
+            ready[view.storage] = position + 1
+            known.pop(view.storage, None)
+    return [each for scalings, task in zip(before, result, strict=True) for each in (*scalings, task)]
+
+
+def _needs_scaling(op: Matmul) -> bool:
+    """Every other narrow type fits the chip's half precision as it is."""
+    dtypes = op.stationary.dtype, op.moving.dtype
+    return precision_of(*dtypes) == "h" and bfloat16 in dtypes

@@ -1,0 +1,110 @@
+"""Brings bfloat16 operands into the range of the chip's half precision, by powers of two that are found at run time.
+
+    c += a.T @ b      ->      c += (s * t) * ((a / s).T @ (b / t))
+
+`s` is one number for the stationary tile, which every MAB receives. `t` belongs to a column, which lies in one MAB.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from backends.spatial import instructions as isa
+from backends.spatial.chip import CYCLES
+from backends.spatial.formats import HALF, SINGLE
+from lowering.spatial import tree
+from lowering.spatial.fetching import Fetcher
+from lowering.spatial.graph import Graph, alu, bits_of, maximum
+from lowering.spatial.lanes import UNIT_ROWS, Array
+from lowering.spatial.layouts import QUAD
+from lowering.spatial.moves import FORWARD_ONLY, Four, Mover, batches, in_memory, passa
+from lowering.spatial.vector import Formula
+
+_ALU, _T = isa.Register("aluf"), isa.Register("t")
+_TOP = HALF.bias - 3
+"""The highest exponent that a scaled element has before its roundings."""
+
+
+class Scaled(NamedTuple):
+    """Addresses of long words: `blocks[column, band]` are block floats, and `scales[column]` what divided them."""
+
+    blocks: Array
+    scales: list[int]
+
+
+def _scale(exponent_of_one: int) -> Formula:
+    """A largest element of 2^e becomes 2^(exponent_of_one + e/4).
+
+    Tiny operands are raised less so that `s * t` underflows only if their product does, which holds while the two
+    operands' `exponent_of_one` add up to less than a quarter of a single's bias.
+    """
+    largest, unit = Graph().input(0) & SINGLE.infinity, 1 << SINGLE.mantissa_bits
+    eased = alu("add", alu("sub", largest, largest >> 2), ((SINGLE.bias + 1) // 4 - exponent_of_one) * unit)
+    return Formula(maximum(eased, alu("sub", largest, _TOP * unit), "i") & SINGLE.infinity)
+
+
+# A whole tile is likelier to span a wide range than one column is.
+_OF_A_TILE, _OF_A_COLUMN = _scale(22), _scale(9)
+
+
+def _steps(table: Array) -> Iterator[tuple[Four, list[Four]]]:
+    """Each step takes four columns of a [column, position] table, or else several positions of each.
+
+    Gives the column of each cycle, and for each step each cycle's position.
+    """
+    for _, numbers in batches(table[:, 0].tolist(), range(len(table))):
+        parts, length = CYCLES // len(set(numbers)), table.shape[1]
+        steps = [
+            tuple((first + cycle % parts) % length for cycle in range(CYCLES)) for first in range(0, length, parts)
+        ]
+        yield tuple(numbers[cycle // parts] for cycle in range(CYCLES)), steps
+
+
+def find_largest(fetcher: Fetcher, long_words: Array, targets: list[int]) -> None:
+    """Gives each target, in all the PEs of a MAB, the exponent of the largest element of a column of `long_words`.
+
+    A column lies in one local memory. The T register leaves the register files' ports to a product that runs beside.
+    """
+    mover = fetcher.mover
+    for columns, steps in _steps(long_words):
+        for positions in steps:
+            words = in_memory(tuple(long_words[columns, positions].tolist()))
+            # Doubling a word drops its sign.
+            if positions is steps[0]:
+                mover.issue(isa.Alu("add", "i", (words, words), (_T,)))
+            else:
+                doubled = isa.Alu("add", "i", (words, words), FORWARD_ONLY)
+                mover.issue(doubled, isa.Alu("max", "i", (_ALU, _T), (_T,), unsigned=True))
+        for distance in (1, 2)[: columns.count(columns[0]) // 2]:
+            first = mover.registers.take(UNIT_ROWS)
+            mover.issue(passa(_T, isa.local("s", first)))
+            partner = isa.Local("s", tuple(first + 2 * (cycle ^ distance) for cycle in range(CYCLES)))
+            mover.issue(isa.Alu("max", "i", (_T, partner), (_T,), unsigned=True))
+        # A block float's exponent is the largest in its MAB.
+        mover.issue(
+            isa.Alu("lsr", "i", (_T, fetcher.vector.constant("s", 1)), FORWARD_ONLY, unsigned=True),
+            isa.Alu("bfn", "g", (_ALU,), (in_memory(tuple(targets[column] for column in columns)),)),
+        )
+
+
+def scale(fetcher: Fetcher, quads: Array, largest: list[int], whole_tile: bool, result: Scaled) -> None:
+    """`largest` is what `find_largest` left."""
+    mover = fetcher.mover
+    if whole_tile:
+        tree.reduce_mabs(mover, "maximum", largest, largest)
+    fetcher.vector.apply(_OF_A_TILE if whole_tile else _OF_A_COLUMN, [largest], result.scales)
+    for columns, steps in _steps(quads):
+        scales = in_memory(tuple(result.scales[column] for column in columns))
+        mover.issue(isa.Alu("sub", "i", (fetcher.vector.constant("s", 2 * bits_of(1.0)), scales), (_T,)))
+        for bands in steps:
+            scaled = mover.registers.take(CYCLES * QUAD)
+            for half in (0, 2):
+                singles = in_memory(tuple((quads[columns, bands] + half).tolist()))
+                mover.issue(isa.Mau("mul", "f", (singles, _T), (isa.local("r", scaled + half, 2, QUAD),)))
+            to_halves(mover, isa.local("r", scaled, QUAD), in_memory(tuple(result.blocks[columns, bands].tolist())))
+
+
+def to_halves(mover: Mover, quads: isa.Local, target: isa.Local) -> None:
+    rounded = isa.Local(quads.memory, quads.addresses, QUAD, convert="r")
+    mover.issue(isa.Alu("bfn", "h", (rounded,), (target,), mantissa_bits=HALF.mantissa_bits))

@@ -1,0 +1,95 @@
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from tests.tiles import into, normal, on_tiles, refused, stored
+
+POINTS = [-np.inf, -2.5, -1, 0, 1, 2, np.inf, np.nan]
+
+
+def on_nans(body, *arrays):
+    """An argument cannot hold NaN, so the chip makes them, as the roots of negative numbers."""
+
+    def with_nans(*tiles):
+        return body(*(nl.add(tile, nl.sqrt(sign)) for tile, sign in zip(tiles[::2], tiles[1::2], strict=True)))
+
+    pairs = [(np.where(np.isnan(each), 0, each), -np.isnan(each).astype(np.float32)) for each in arrays]
+    return on_tiles(with_nans, *itertools.chain(*pairs))
+
+
+@pytest.fixture(autouse=True)
+def _quiet():
+    with np.errstate(all="ignore"):
+        yield
+
+
+def test_functions_of_one_argument_give_nan_where_numpy_does():
+    x = np.float32([POINTS])
+    names = ["log", "sqrt", "exp", "tanh", "sin", "cos", "arctan", "abs", "negative", "floor", "sign", "reciprocal"]
+    results = on_nans(lambda tile: tuple(getattr(nl, name)(tile) for name in names), x)
+    for name, result in zip(names, results, strict=True):
+        assert_allclose(result, getattr(np, name)(x), rtol=1e-6, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["add", "subtract", "multiply", "divide", "maximum", "minimum", "power", "fmod", "less", "equal", "not_equal"],
+)
+def test_functions_of_two_arguments_give_nan_where_numpy_does(name):
+    left, right = np.meshgrid(np.float32(POINTS), np.float32(POINTS))
+    with kl.options(checks={"unsupported": "off"}):
+        result = on_nans(getattr(nl, name), left, right)
+    assert_allclose(result, getattr(np, name)(left, right), rtol=1e-6)
+
+
+def test_a_nan_that_is_masked_off_leaves_no_trace():
+    x = normal(8, 40)
+    result = on_tiles(lambda tile: nl.where(nl.greater(tile, 0.0, dtype=nl.uint8), nl.log(tile), tile), x)
+    assert_allclose(result, np.where(x > 0, np.log(x), x), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("layout", ["row", "column"])
+@pytest.mark.parametrize(("name", "function"), [("sum", np.sum), ("max", np.max), ("min", np.min), ("prod", np.prod)])
+def test_reductions_keep_a_nan_and_find_opposite_infinities(name, function, layout):
+    @kl.jit
+    def kernel(x, signs):
+        tile = nl.ndarray(x.shape, x.dtype, name="data")
+        tile[...] = nl.add(nl.load(x), nl.sqrt(nl.load(signs)))
+        return stored(getattr(nl, name)(tile, axis=1, keepdims=True))
+
+    x = np.ones((64, 150), np.float32)
+    x[:, [3, 140]] = list(itertools.product(POINTS, POINTS))
+    arguments = np.where(np.isnan(x), 0, x), -np.isnan(x).astype(np.float32)
+    result = kl.compile(kernel, *arguments, hints=[{"trigger": "data", "layout": layout}])(*arguments)
+    assert_array_equal(np.asarray(result), function(x, axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize("dtype", [nl.bfloat16, nl.float16, nl.float8_e5m2, nl.int32])
+def test_a_nan_survives_narrowing_to_a_float_and_is_zero_as_an_integer(dtype):
+    result = on_tiles(lambda tile: nl.copy(nl.sqrt(tile), dtype), np.float32([[4, -4]]))
+    assert_array_equal(result.astype(np.float32), [[2, 0 if dtype is nl.int32 else np.nan]])
+
+
+def test_a_nan_passes_from_one_program_to_the_next():
+    x = np.array([[4, -4]], ml_dtypes.bfloat16)
+    roots = kl.compile(kl.jit(lambda x: stored(nl.sqrt(nl.load(x)))), x)(x)
+    result = kl.compile(kl.jit(lambda x: stored(nl.relu(nl.load(x)))), roots)(roots)
+    assert_array_equal(np.asarray(result).astype(np.float32), [[2, np.nan]])
+
+
+def test_a_product_keeps_a_nan_that_it_adds_to_and_reports_one_in_an_operand():
+    def body(x):
+        total = into(x.shape, nl.float32, nisa.tensor_copy, nl.sqrt(x), buffer=nl.psum)
+        nisa.nc_matmul(total, x, x, accumulate=True)
+        return total
+
+    x = normal(8, 8)
+    assert_allclose(on_tiles(body, x), np.sqrt(x) + x.T @ x, atol=1e-3)
+    with refused("unsupported", "NaN", at="nl.matmul"):
+        on_tiles(lambda x: nl.matmul(x, nl.sqrt(x), transpose_x=True), x)
