@@ -114,15 +114,20 @@ def _start(track: Any, rules: Any, cycle: int, command: int, banks: range, row: 
 def _resume(track: Any, rules: Any, command: int, start: int) -> int:
     """When an ISR goes on after the next refresh, which closes the rows that it then has to open again."""
     track.refreshes += 1
-    due, stall = track.refreshes * rules.refresh, rules.channel[Command.REFab.value, command]
+    due, pace = track.refreshes * rules.refresh, rules.channel[command, command]
     count, opening = _openings(rules, command)
+    latest = due - 1 - (due - 1 - start) % pace
+    resumed = max(due, start)
     if due > track.opened if count else _any_open(track):
-        stall += rules.channel[Command.PREA.value, Command.REFab.value] + opening
-        stall += rules.channel[command, Command.PREA.value] - 1 if due > start else 0
+        if due > start:
+            resumed = max(due, latest + rules.channel[command, Command.PREA.value])
+        elif count and start == track.opened + opening:
+            resumed = max(due, track.opened + rules.channel[rules.opener[command], Command.PREA.value])
+        resumed += rules.channel[Command.PREA.value, Command.REFab.value] + opening
         track.counts[Command.PREA.value] += 1
         track.counts[rules.opener[command]] += count
     _close(track)
-    return int(max(due, start) + stall)
+    return int(resumed + rules.channel[Command.REFab.value, command])
 
 
 @compiled

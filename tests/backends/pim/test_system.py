@@ -1,0 +1,45 @@
+import pytest
+
+from backends.pim.system import load_system
+from kernellang.errors import KernelError
+
+
+def test_the_shipped_systems_are_the_published_ones():
+    chip, board = load_system("pim"), load_system("pim-fpga")
+    assert (chip.channels, chip.hertz, chip.accumulators, chip.refresh) == (32, 2e9, 1, True)
+    assert (board.channels, board.hertz, board.cycles("t_rp"), board.cycles("t_ccd")) == (4, 2.5e8, 4, 2)
+
+
+@pytest.mark.parametrize(("channels", "shares"), [(1, [1]), (32, [32]), (37, [32, 5]), (128, [32] * 4)])
+def test_every_32_channels_are_a_device(channels, shares):
+    system = load_system(channels=channels)
+    assert [system.channels_of(device) for device in range(system.devices)] == shares
+
+
+def test_a_machine_file_changes_its_base_and_overrides_change_it(tmp_path):
+    path = tmp_path / "board.toml"
+    path.write_bytes(b'\xef\xbb\xbfbase = "pim-fpga"\r\naccumulators = 2\r\nchannels = 3\r\n')
+    system = load_system(path, channels=2)
+    assert (system.pin_rate, system.accumulators, system.channels) == (2, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('base = "pim"\nchanels = 4', "unknown key 'chanels' .did you mean 'channels'"),
+        ('base = "pim"\nchannels = 0', "channels = 0"),
+        ('base = "pim"\nscheduling = "random"', "scheduling = 'random'"),
+        ('base = "pim"\ntable_range = 10', "table_range must be a power of two"),
+        ('base = "pim"\ntable_steps = 64', "for a table to fit in a row"),
+        ('base = "pim"\nwrite_low = 30', "write_low must lie below write_high"),
+        ('base = "pim"\nt_rcd_mac = 4000', "t_refi must exceed"),
+        ('base = "spatial"', 'needs base = "pim" or base = "pim-fpga"'),
+        ("base = ", "line 1|end of document"),
+    ],
+)
+def test_a_bad_machine_file_gets_its_key(tmp_path, text, complaint):
+    path = tmp_path / "bad.toml"
+    path.write_text(text)
+    with pytest.raises(KernelError, match=complaint) as caught:
+        load_system(path)
+    assert (caught.value.code, caught.value.file) == ("bad-machine", str(path))
