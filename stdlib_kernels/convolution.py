@@ -1,0 +1,232 @@
+"""Convolution as a sum of shifted matrix products, with the channels on the partitions."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from stdlib_kernels.arguments import Tensor, TileFunction, as_activation, as_dtype, as_int, check_floats, refuse, wider
+from stdlib_kernels.output import Output
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, length, tiles
+from stdlib_kernels.transfers import load
+from stdlib_kernels.views import move_axis, stepped
+from stdlib_kernels.window_geometry import Axis, my_share, paddings, per_axis, sliding_axes, spatial_rank
+from stdlib_kernels.windows import Ranges, Sweep, Window, cover, largest_box
+
+_RESIDENT_BYTES = 64 * 1024
+"""Weights that take no more of a partition than this are loaded once for all pixels."""
+_SPATIAL_DEPTH = 16
+"""On the spatial chip a product costs in proportion to its depth, down to this."""
+
+
+@kl.jit
+def conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: Any = None,
+    operand_dtype: Any = None,
+    out: Tensor | None = None,
+    epilogue: TileFunction | None = None,
+    extras: Sequence[Tensor] = (),
+) -> Tensor:
+    """The cross-correlation of `x` [N, C, *spatial] with `w` [O, C / groups, *kernel], as in torch and ONNX.
+
+    `padding` is one integer, or for each axis an integer or (before, after).
+    """
+    _check(x, w, groups)
+    if w.shape[1] * groups != x.shape[1]:
+        refuse(f"x has {x.shape[1]} channels, and w of shape {w.shape} takes {w.shape[1] * groups}", _ORDER)
+    axes = sliding_axes(x, w.shape[2:], stride, padding, dilation)
+    shape = (x.shape[0], w.shape[0], *(axis.outputs for axis in axes))
+    result = Output(out, shape, wider(x.dtype, w.dtype), epilogue, extras)
+    _convolve(result, x, w.reshape_dim(0, (groups, -1)), bias, axes, activation, operand_dtype)
+    return result.tensor
+
+
+@kl.jit
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    output_padding: Any = 0,
+    activation: Any = None,
+    operand_dtype: Any = None,
+    out: Tensor | None = None,
+    epilogue: TileFunction | None = None,
+    extras: Sequence[Tensor] = (),
+) -> Tensor:
+    """The gradient of `conv` by its input. `w` is [C, O / groups, *kernel], and `padding` crops the result.
+
+    The outputs at one remainder of the stride meet only some of the taps. Each such phase is a convolution of stride 1
+    with those taps reversed, so no zeros are inserted or multiplied.
+    """
+    rank = _check(x, w, groups)
+    if w.shape[0] != x.shape[1]:
+        refuse(f"x has {x.shape[1]} channels, and w of shape {w.shape} takes {w.shape[0]}", _ORDER)
+    strides, gaps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
+    ends = zip(paddings(padding, rank), per_axis(output_padding, rank, "output_padding", 0), strict=True)
+    sizes, phases = [], []
+    for size, taps, step, gap, ((before, after), added) in zip(
+        x.shape[2:], w.shape[2:], strides, gaps, ends, strict=True
+    ):
+        sizes.append((size - 1) * step + (taps - 1) * gap + 1 - before - after + added)
+        phases.append(list(_phases(Axis(size, sizes[-1], taps, step, gap, before))))
+    if min(sizes) < 1:
+        refuse(f"padding of {padding} leaves a result of size {tuple(sizes)}", "here padding crops: use less")
+    result = Output(out, (x.shape[0], w.shape[1] * groups, *sizes), wider(x.dtype, w.dtype), epilogue, extras)
+    for phase in itertools.product(*phases):
+        outputs, kernel, axes = zip(*phase, strict=True)
+        weights = move_axis(w.reshape_dim(0, (groups, -1)), 2, 1)
+        for axis, taps in enumerate(kernel):
+            weights = stepped(weights, 3 + axis, taps or range(1))
+        _convolve(result[(slice(None), slice(None), *outputs)], x, weights, bias, axes, activation, operand_dtype)
+    return result.tensor
+
+
+_ORDER = "w is [outputs, inputs / groups, *kernel] for conv, and [inputs, outputs / groups, *kernel] for conv_transpose"
+
+
+def _check(x: Tensor, w: Tensor, groups: int) -> int:
+    check_floats(x=x, w=w)
+    if w.ndim != spatial_rank(x) + 2:
+        refuse(f"x has shape {x.shape} and w has shape {w.shape}", _ORDER)
+    if as_int(groups, "groups") < 1 or w.shape[0] % groups:
+        refuse(f"w of shape {w.shape} does not divide into {groups} groups", _ORDER)
+    return x.ndim - 2
+
+
+def _phases(axis: Axis) -> Iterator[tuple[slice, range, Axis]]:
+    """For each remainder of a transposed axis: its outputs, the taps that reach them, and the convolution of those."""
+    period = axis.stride // math.gcd(axis.stride, axis.dilation)
+    for phase in range(min(axis.stride, axis.outputs)):
+        reaching = (
+            tap for tap in reversed(range(axis.taps)) if (phase + axis.before - tap * axis.dilation) % axis.stride == 0
+        )
+        last = next(reaching, -1)
+        taps, before = range(last, -1, -period), (last * axis.dilation - phase - axis.before) // axis.stride
+        outputs, gap = ceil_div(axis.outputs - phase, axis.stride), period * axis.dilation // axis.stride
+        yield slice(phase, None, axis.stride), taps, Axis(axis.size, outputs, len(taps), 1, gap, before)
+
+
+def _convolve(
+    result: Output, x: Tensor, w: Tensor, bias: Tensor | None, axes: Sequence[Axis], activation: Any, operand_dtype: Any
+) -> None:
+    """`w` is [groups, outputs, inputs, *kernel]. This gives each core its share, with the channels first."""
+    groups, outputs, inputs = w.shape[:3]
+    if bias is not None:
+        check_floats(bias=bias)
+        if bias.shape != (groups * outputs,):
+            refuse(f"bias has shape {bias.shape}", f"give one value for each of the {groups * outputs} output channels")
+    finish = functools.partial(_finisher, bias, as_activation(activation))
+    dtype = wider(x.dtype, w.dtype) if operand_dtype is None else as_dtype(operand_dtype)
+    depthwise = inputs == 1 and groups > outputs
+    share = my_share(x.shape[0], groups if groups > 1 else outputs, axes, 1 if groups > 1 and not depthwise else None)
+    if share is None:
+        return
+    x = move_axis(x[share.images], 1, 0)
+    result = result[share.images, :, share.rows].apply(lambda view: move_axis(view, 1, 0))
+    w = w.expand_dim(3)  # the one tap of the images' axis
+    if depthwise:
+        sweep = Sweep(share.axes, WIDTH, nl.float32.itemsize)
+        for span, copy in itertools.product(tiles(share.channels, PARTITIONS), range(outputs)):
+            channels = slice(span.start * outputs + copy, span.stop * outputs, outputs)
+            _scale_and_add(result[channels], x[span], w[span, copy, 0], sweep, finish(channels))
+        return
+    sweep = Sweep(share.axes, WIDTH if is_spatial() else nl.tile_size.gemm_moving_fmax, dtype.itemsize)
+    # Half of a NeuronCore's PSUM is left for the next block, so that the tensor engine need not wait for this one's stores.
+    banks = nl.tile_size.psum_num_banks // (1 if is_spatial() else 2)
+    slab = PARTITIONS * (banks // ceil_div(sweep.width, nl.tile_size.psum_fmax))
+    for group in range(groups)[share.channels if groups > 1 else slice(1)]:
+        for span in tiles(outputs if groups > 1 else share.channels, slab):
+            channels = tiles(slice(group * outputs + span.start, group * outputs + span.stop), PARTITIONS)
+            targets = [(result[each], finish(each)) for each in channels]
+            _multiply(targets, x[nl.ds(group * inputs, inputs)], move_axis(w[group, span], 0), sweep, dtype)
+
+
+def _finisher(bias: Tensor | None, activation: Any, channels: slice) -> TileFunction:
+    """The function that adds the bias of these channels to their sums, and applies the activation, into SBUF."""
+    column = None if bias is None else load(bias[channels], nl.float32, columns=0)
+
+    def finish(sums: Tensor) -> Tensor:
+        tile = nl.ndarray(sums.shape, nl.float32)
+        nisa.activation(tile, activation or nl.copy, sums, bias=column)
+        return tile
+
+    return finish
+
+
+def _multiply(
+    targets: Sequence[tuple[Output, TileFunction]], x: Tensor, w: Tensor, sweep: Sweep, dtype: nl.DType
+) -> None:
+    """One group's `x` [inputs, images, *spatial] and `w` [inputs, *taps, outputs], with a target for 128 outputs."""
+    steps = [
+        (span, box, _bundles(box, length(span))) for span in tiles(x.shape[0], PARTITIONS) for box in sweep.tap_boxes
+    ]
+
+    def load_weights(first: int, taps: Ranges) -> Tensor:
+        return load(w[(slice(first, min(first + PARTITIONS, w.shape[0])), *_slices(taps))], dtype)
+
+    fit = sum(len(bundles) for *_, bundles in steps) * w.shape[-1] * dtype.itemsize <= _RESIDENT_BYTES
+    weights_of: Callable[[int, Ranges], Tensor] = functools.cache(load_weights) if fit else load_weights
+    for block in sweep.blocks:
+        allocate = nl.ndarray if steps else nl.zeros
+        sums = [allocate((target.shape[0], sweep.columns(block)), nl.float32, nl.psum) for target, _ in targets]
+        for span, box, bundles in steps:
+            window = sweep.load(x[span], block, box, 0.0, dtype)
+            for taps in bundles:
+                pixels, weights = _stack(window, taps), weights_of(span.start, taps)
+                for total, outputs in zip(sums, tiles(w.shape[-1], PARTITIONS), strict=True):
+                    nisa.nc_matmul(total, weights[:, outputs], pixels)
+        for total, (target, finish) in zip(sums, targets, strict=True):
+            sweep.store(target, block, finish(total))
+
+
+def _bundles(box: Ranges, channels: int) -> list[Ranges]:
+    """The taps in bundles that go into one product. Few channels would leave most of the partitions idle."""
+    most = 1 if is_spatial() and channels >= _SPATIAL_DEPTH else PARTITIONS // channels
+    return cover(box, largest_box([len(taps) for taps in box], lambda bundle: math.prod(bundle) <= most))
+
+
+def _stack(window: Window, taps: Ranges) -> Tensor:
+    """The moving operand, [channels * taps, outputs]."""
+    view, depth = window.under(taps), window.tile.shape[0] * math.prod(map(len, taps))
+    if depth == view.shape[0] and (view.is_contiguous() or not is_spatial()):
+        return view
+    stacked = nl.ndarray((depth, view.size // depth), view.dtype)
+    nisa.dma_copy(stacked, view)
+    return stacked
+
+
+def _scale_and_add(result: Output, x: Tensor, w: Tensor, sweep: Sweep, finish: TileFunction) -> None:
+    """A depthwise convolution has nothing to contract: each tap scales the shifted window by a column of `w`."""
+
+    def load_weights(box: Ranges) -> Tensor:
+        return load(w[(slice(None), *_slices(box))], nl.float32, columns=len(box))
+
+    weights_of = functools.cache(load_weights) if len(sweep.tap_boxes) == 1 else load_weights
+    for block in sweep.blocks:
+        total = nl.zeros((x.shape[0], sweep.columns(block)), nl.float32)
+        for box in sweep.tap_boxes:
+            window, weights = sweep.load(x, block, box, 0.0, nl.float32), weights_of(box)
+            for number, tap in enumerate(cover(box, [1] * len(box))):
+                nisa.scalar_tensor_tensor(total, window.under(tap), nl.multiply, weights[:, number], nl.add, total)
+        sweep.store(result, block, finish(total))
+
+
+def _slices(box: Ranges) -> list[slice]:
+    return [slice(each.start, each.stop) for each in box]

@@ -1,0 +1,130 @@
+"""Layer, RMS and batch normalisation. The variance is taken about the mean, so a large mean costs no accuracy."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Sequence
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from stdlib_kernels.arguments import Tensor, TileFunction, check_floats, refuse
+from stdlib_kernels.blocks import my_rows
+from stdlib_kernels.long_rows import RESIDENT, Rows, shifted
+from stdlib_kernels.output import Output
+from stdlib_kernels.tiling import PARTITIONS, my_box, tiles
+from stdlib_kernels.transfers import load
+from stdlib_kernels.views import broadcast, move_axis
+
+
+@kl.jit
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float = 1e-5,
+    out: Tensor | None = None,
+    epilogue: TileFunction | None = None,
+    extras: Sequence[Tensor] = (),
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis."""
+    check_floats(x=x)
+    return _normalise_rows(Output(out, x.shape, x.dtype, epilogue, extras), x, weight, bias, eps, centred=True)
+
+
+@kl.jit
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    out: Tensor | None = None,
+    epilogue: TileFunction | None = None,
+    extras: Sequence[Tensor] = (),
+) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * weight` over the last axis."""
+    check_floats(x=x)
+    return _normalise_rows(Output(out, x.shape, x.dtype, epilogue, extras), x, weight, None, eps, centred=False)
+
+
+def _normalise_rows(
+    result: Output, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool
+) -> Tensor:
+    _check(x.shape[-1], eps, weight=weight, bias=bias)
+    stages = [(op, vector) for op, vector in ((nl.multiply, weight), (nl.add, bias)) if vector is not None]
+
+    def spread(stage: int, start: int, height: int, width: int) -> Tensor:
+        """An engine cannot broadcast over the partitions, so the DMA repeats the vector in each."""
+        return load(broadcast(stages[stage][1][start : start + width], (height, width)))
+
+    vector_of = functools.cache(spread) if x.shape[-1] <= RESIDENT // 4 else spread
+    for target, block in my_rows(result, x):
+        rows = Rows(block)
+        shift = rows.negated_mean() if centred else None
+        scale = _inverse_root(rows.sum_of(nl.square, shift), rows.length, eps)
+        for key, tile in rows:
+            tile = nl.multiply(tile, scale) if shift is None else shifted(tile, shift, nl.multiply, scale)
+            for stage, (op, _) in enumerate(stages):
+                nisa.tensor_tensor(tile, tile, vector_of(stage, key[1].start, *tile.shape), op)
+            target[key].store(tile)
+    return result.tensor
+
+
+@kl.jit
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
+    eps: float = 1e-5,
+    out: Tensor | None = None,
+    epilogue: TileFunction | None = None,
+    extras: Sequence[Tensor] = (),
+) -> Tensor:
+    """Normalises each channel of `x` [N, C, ...] by the given statistics, or by the batch's own (biased) ones."""
+    check_floats(x=x)
+    if x.ndim < 2:
+        refuse(f"x has shape {x.shape}", "it is [images, channels, ...]")
+    if (mean is None) != (variance is None):
+        refuse("only one of mean and variance is given", "give both, or neither to use the batch's")
+    _check(x.shape[1], eps, weight=weight, bias=bias, mean=mean, variance=variance)
+    result = Output(out, x.shape, x.dtype, epilogue, extras)
+    # The batch's statistics need all images of a channel on one core.
+    mine = my_box(x.shape[:2], (x.shape[0] if mean is None else 1, 1))
+    if mine is None:
+        return result.tensor
+    for channels in tiles(mine[1], PARTITIONS):
+        rows = Rows(move_axis(x[mine[0], channels], 1, 0), x.ndim - 1)
+        target = result[mine[0], channels].apply(lambda view: move_axis(view, 1, 0))
+        if mean is None or variance is None:
+            shift = rows.negated_mean()
+            scale = _inverse_root(rows.sum_of(nl.square, shift), rows.length, eps)
+        else:
+            shift, scale = nl.negative(_column(mean[channels])), _inverse_root(_column(variance[channels]), 1, eps)
+        scale = scale if weight is None else nl.multiply(scale, _column(weight[channels]))
+        offset = None if bias is None else _column(bias[channels])
+        for key, tile in rows:
+            tile = shifted(tile, shift, nl.multiply, scale)
+            target[key].store(tile if offset is None else nl.add(tile, offset))
+    return result.tensor
+
+
+def _column(vector: Tensor) -> Tensor:
+    return load(vector, nl.float32, columns=0)
+
+
+def _inverse_root(sums: Tensor, count: int, eps: float) -> Tensor:
+    variance = nl.ndarray(sums.shape, nl.float32)
+    nisa.tensor_scalar(variance, sums, nl.multiply, 1 / count, op1=nl.add, operand1=eps)
+    return nl.rsqrt(variance)
+
+
+def _check(size: int, eps: float, **vectors: Tensor | None) -> None:
+    if not isinstance(eps, numbers.Real) or not eps >= 0:
+        refuse(f"eps is {eps!r}", "it is a Python number, zero or more")
+    for name, vector in vectors.items():
+        if vector is not None:
+            check_floats(**{name: vector})
+            if vector.shape != (size,):
+                refuse(f"{name} has shape {vector.shape}", f"it has one value for each feature: shape ({size},)")

@@ -1,0 +1,132 @@
+"""Max and average pooling. Both fold a window one axis after the other: 3x3 takes four operations, not eight."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from stdlib_kernels.arguments import Tensor, TileFunction, check_floats, check_tensors
+from stdlib_kernels.output import Output
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, tiles
+from stdlib_kernels.views import broadcast, move_axis
+from stdlib_kernels.window_geometry import Axis, my_share, per_axis, sliding_axes, spatial_rank
+from stdlib_kernels.windows import Sweep, Window
+
+_FEW_TAPS = 4
+
+
+@kl.jit
+def max_pool(
+    x: Tensor,
+    window: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    out: Tensor | None = None,
+    epilogue: TileFunction | None = None,
+    extras: Sequence[Tensor] = (),
+) -> Tensor:
+    """The largest value in each window of `x` [N, C, *spatial]. The stride defaults to the window. NaN wins."""
+    check_tensors(x=x)
+    axes = _axes(x, window, stride, padding, dilation)
+    result = Output(out, (*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype, epilogue, extras)
+    if x.dtype.kind == "float":
+        _pool(result, x, axes, nl.maximum, -math.inf, nl.float32)
+    else:
+        lowest = np.iinfo(x.dtype.numpy).min if x.dtype.kind == "int" else 0
+        _pool(result, x, axes, nl.maximum, lowest, nl.uint32 if x.dtype == nl.uint32 else nl.int32)
+    return result.tensor
+
+
+@kl.jit
+def average_pool(
+    x: Tensor,
+    window: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    count_padding: bool = False,
+    out: Tensor | None = None,
+    epilogue: TileFunction | None = None,
+    extras: Sequence[Tensor] = (),
+) -> Tensor:
+    """The mean of each window. Padding counts as zeros with `count_padding`; a window of padding alone gives 0."""
+    check_floats(x=x)
+    axes = _axes(x, window, stride, padding, dilation)
+    result = Output(out, (*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype, epilogue, extras)
+    counts = [np.full(1, axis.taps) if count_padding else _taps_inside(axis) for axis in axes]
+    scales = (1 / np.maximum(functools.reduce(np.multiply.outer, counts), 1)).astype(np.float32)
+    if np.ptp(scales):
+        _pool(result, x, axes, nl.add, 0.0, nl.float32, broadcast(nl.shared_constant(scales), result.shape))
+    else:
+        _pool(result, x, axes, nl.add, 0.0, nl.float32, float(scales.flat[0]))
+    return result.tensor
+
+
+def _axes(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any) -> list[Axis]:
+    sizes = per_axis(window, spatial_rank(x), "window")
+    return sliding_axes(x, sizes, sizes if stride is None else stride, padding, dilation)
+
+
+def _taps_inside(axis: Axis) -> Any:
+    """For each output, how many of its taps are not padding."""
+    first = np.arange(axis.outputs) * axis.stride - axis.before
+    below, within = (np.clip(-((first - bound) // axis.dilation), 0, axis.taps) for bound in (0, axis.size))
+    return within - below
+
+
+def _pool(
+    result: Output,
+    x: Tensor,
+    axes: Sequence[Axis],
+    op: Any,
+    padding: float,
+    dtype: nl.DType,
+    scales: Tensor | float | None = None,
+) -> None:
+    share = my_share(x.shape[0], x.shape[1], axes)
+    if share is None:
+        return
+    sweep = Sweep(share.axes, WIDTH, dtype.itemsize)
+    for channels in tiles(share.channels, PARTITIONS):
+
+        def mine(view: Tensor, rows: slice = share.rows, channels: slice = channels) -> Tensor:
+            return move_axis(view[share.images, channels, rows], 1, 0)
+
+        source, target = mine(x, slice(None)), result.apply(mine)
+        for block in sweep.blocks:
+            parts = (_fold(sweep.load(source, block, box, padding, dtype), op) for box in sweep.tap_boxes)
+            tile = functools.reduce(op, parts)
+            if scales is not None:
+                tile = nl.multiply(
+                    tile, scales if isinstance(scales, float) else sweep.load_outputs(mine(scales), block)
+                )
+            sweep.store(target, block, tile)
+
+
+def _fold(window: Window, op: Any) -> Tensor:
+    """Each pass sees the tile as [channels, outer, one axis, inner], and leaves only that axis's outputs."""
+    tile, outer = window.tile, 1
+    for reach in window.reaches:
+        channels, pitch = tile.shape
+        inner = pitch // (outer * reach.extent)
+        if reach.extent > reach.outputs or reach.taps > 1:
+            outputs = [[reach.extent * inner, outer], [reach.stride * inner, reach.outputs], [1, inner]]
+            view = tile.ap([[pitch, channels], *outputs, [reach.dilation * inner, reach.taps]])
+            tile = nl.ndarray((channels, view.size // channels // reach.taps), tile.dtype)
+            if reach.taps == 1:
+                nisa.tensor_copy(tile, view)
+            elif reach.taps > _FEW_TAPS and tile.dtype == nl.float32:  # a reduction would round large integers
+                nisa.tensor_reduce(tile, op, view, axis=4)
+            else:
+                for tap in range(1, reach.taps):
+                    nisa.tensor_tensor(tile, view[..., 0] if tap == 1 else tile, view[..., tap], op)
+        outer *= reach.outputs
+    return tile

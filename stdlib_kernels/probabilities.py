@@ -1,0 +1,71 @@
+"""Softmax and cross entropy. Each row's maximum is taken off first, so that no exponential overflows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from stdlib_kernels.arguments import Tensor, TileFunction, as_axis, check_floats, check_tensors, refuse
+from stdlib_kernels.blocks import my_rows, view_each
+from stdlib_kernels.long_rows import Rows, apply_and_sum, reciprocal, shifted
+from stdlib_kernels.output import Output, result_tensor
+from stdlib_kernels.transfers import load, store
+from stdlib_kernels.views import move_axis
+
+_EXACT_IN_FLOAT32 = 1 << 24
+
+
+@kl.jit
+def softmax(
+    x: Tensor,
+    axis: int = -1,
+    log: bool = False,
+    out: Tensor | None = None,
+    epilogue: TileFunction | None = None,
+    extras: Sequence[Tensor] = (),
+) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `axis`, or with `log` its logarithm."""
+    check_floats(x=x)
+    axis = as_axis(axis, x.ndim)
+    result = Output(out, x.shape, x.dtype, epilogue, extras)
+    for target, block in my_rows(*view_each([result, x], lambda view: move_axis(view, axis))):
+        rows = Rows(block)
+        shift = rows.negated_maximum()
+        # A row of several pieces needs their sum first, and computes its exponentials twice rather than keep them.
+        total = rows.sum_of(nl.exp, shift) if log or len(rows.keys) > 1 else None
+        for key, tile in rows:
+            if log:
+                target[key].store(shifted(tile, shift, nl.subtract, nl.log(total)))
+            else:
+                powers, sums = apply_and_sum(nl.exp, tile, shift)
+                target[key].store(nl.multiply(powers, reciprocal(sums if total is None else total)))
+    return result.tensor
+
+
+@kl.jit
+def cross_entropy(logits: Tensor, labels: Tensor, out: Tensor | None = None) -> Tensor:
+    """`-log_softmax(logits)[label]` for each row of `logits` [..., classes].
+
+    A label that is no class, such as torch's -100, marks a row to ignore: its loss is 0.
+    """
+    check_floats(logits=logits)
+    check_tensors(labels=labels)
+    logits = logits if logits.ndim > 1 else logits.expand_dim(0)
+    if labels.dtype.kind != "int" or labels.shape != logits.shape[:-1]:
+        refuse(f"labels is {labels.dtype}{list(labels.shape)}", f"give integers of shape {logits.shape[:-1]}")
+    if logits.shape[-1] > _EXACT_IN_FLOAT32:
+        refuse(f"{logits.shape[-1]:,} classes are over the limit of {_EXACT_IN_FLOAT32:,}", "use softmax and gather")
+    out = result_tensor(out, labels.shape, logits.dtype)
+    for block, wanted, target in my_rows(logits, labels.expand_dim(-1), out.expand_dim(-1)):
+        rows, label = Rows(block), load(wanted, nl.float32)
+        shift, chosen = rows.negated_maximum(), nl.zeros_like(label)
+        for (_, span), tile in rows:
+            classes = nl.ndarray(tile.shape, nl.float32)
+            nisa.iota(classes, [[1, tile.shape[1]]], span.start)
+            # A select, since a product with the mask would turn a logit of minus infinity into NaN.
+            chosen = nl.add(chosen, nl.sum(nl.where(nl.equal(classes, label), tile, 0.0), axis=1))
+        loss = nl.subtract(nl.log(rows.sum_of(nl.exp, shift)), nl.add(chosen, shift))
+        store(target, nl.where(nl.logical_and(nl.greater_equal(label, 0), nl.less(label, rows.length)), loss, 0.0))
+    return out

@@ -1,0 +1,92 @@
+"""From the arguments of a convolution or a pooling to its axes, and from those to each core's share."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stdlib_kernels.arguments import Tensor, as_int, refuse
+from stdlib_kernels.tiling import PARTITIONS, is_spatial, length, my_box
+
+_SPATIAL_BAND = 16
+"""The channels that the spatial chip computes at once."""
+
+
+class Axis(NamedTuple):
+    """Output i reads input `i * stride + tap * dilation - before`, which is padding unless it is in `range(size)`."""
+
+    size: int
+    outputs: int
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    def part(self, outputs: slice) -> Axis:
+        return self._replace(outputs=length(outputs), before=self.before - outputs.start * self.stride)
+
+
+class Share(NamedTuple):
+    """One core's images, channels, and outputs along the first spatial axis. `axes` starts with its images."""
+
+    images: slice
+    channels: slice
+    rows: slice
+    axes: list[Axis]
+
+
+def spatial_rank(x: Tensor) -> int:
+    if not 3 <= x.ndim <= 5:
+        refuse(f"x has shape {x.shape}", "it is [images, channels, *spatial], with 1, 2 or 3 spatial axes")
+    return x.ndim - 2
+
+
+def per_axis(value: Any, rank: int, name: str, least: int = 1) -> list[int]:
+    """An integer for each spatial axis, from one for all or one for each."""
+    sizes = [as_int(size, name) for size in _spread(value, rank, name)]
+    if min(sizes) < least:
+        refuse(f"{name} is {value}", f"it must be at least {least}")
+    return sizes
+
+
+def paddings(padding: Any, rank: int) -> list[list[int]]:
+    """[before, after] for each spatial axis. A negative amount crops."""
+    return [
+        [as_int(end, "padding") for end in _spread(ends, 2, "padding")] for ends in _spread(padding, rank, "padding")
+    ]
+
+
+def _spread(value: Any, count: int, name: str) -> Sequence[Any]:
+    if isinstance(value, numbers.Integral):
+        return [value] * count
+    if not isinstance(value, tuple | list) or len(value) != count:
+        refuse(
+            f"{name} has {value!r} where an integer or {count} entries belong", "give an entry for each spatial axis"
+        )
+    return value
+
+
+def sliding_axes(x: Tensor, window: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Axis]:
+    rank, axes = len(window), []
+    steps = zip(per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation"), strict=True)
+    for size, taps, (step, gap), (before, after) in zip(
+        x.shape[2:], window, steps, paddings(padding, rank), strict=True
+    ):
+        span, padded = (taps - 1) * gap + 1, before + size + after
+        if span > padded:
+            refuse(f"a window that spans {span} does not fit in an axis of {padded}, padding included", "pad it more")
+        axes.append(Axis(size, (padded - span) // step + 1, taps, step, gap, before))
+    return axes
+
+
+def my_share(images: int, channels: int, axes: Sequence[Axis], grain: int | None = None) -> Share | None:
+    """Cores take whole images where they can, so that each reads only what it wrote in the layer before."""
+    rows = axes[0].outputs
+    # Cores with different rows have different padding, and on the spatial chip they would take turns.
+    grains = (1, grain or _SPATIAL_BAND, rows) if is_spatial() else (1, grain or PARTITIONS, 1)
+    mine = my_box((images, channels, rows), grains)
+    if mine is None:
+        return None
+    count = length(mine[0])
+    return Share(mine[0], mine[1], mine[2], [Axis(count, count), axes[0].part(mine[2]), *axes[1:]])

@@ -1,0 +1,224 @@
+"""Sliding windows, for convolution and pooling: which inputs a block of outputs needs, and where they lie in a tile.
+
+Tensors here are [channels, images, *spatial]. Channels lie on the partitions, and the images count as one more axis,
+whose window has a single tap. Padding is never stored: a tile is filled, and the part that exists is loaded over it.
+
+On the spatial chip a tile's columns are dealt over 128 MABs, so a shift by one column moves every element. There each
+axis is cut into patches, and a tile is [channels, *position in the patch, lane] with a lane for each patch. Taps and
+strides then move by whole rounds of lanes, which are addresses. Elsewhere an axis is one patch, and there is one lane.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import kernellang.isa as nisa
+import kernellang.language as nl
+from stdlib_kernels.arguments import Tensor
+from stdlib_kernels.output import Output, call_on_tiles
+from stdlib_kernels.tiling import ceil_div, is_spatial
+from stdlib_kernels.transfers import load_into, store
+from stdlib_kernels.window_geometry import Axis
+
+Ranges = tuple[range, ...]
+
+_LANES = 128
+_WINDOW_BYTES = 72 * 1024
+
+
+class Reach(NamedTuple):
+    """An axis of a loaded window: output i and tap k meet at position `i * stride + k * dilation` of `extent`."""
+
+    extent: int
+    outputs: int
+    stride: int
+    taps: int
+    dilation: int
+
+
+class Window(NamedTuple):
+    """`tile` is [channels, *extents, lanes], flattened to two dimensions. It serves these `taps`."""
+
+    tile: Tensor
+    reaches: tuple[Reach, ...]
+    taps: Ranges
+
+    def under(self, taps: Ranges) -> Tensor:
+        """The view [channels, *taps, *outputs, lanes], without the dimensions of size 1."""
+        channels, pitch = self.tile.shape
+        head, along_taps, along_outputs, offset = [pitch, channels], [], [], 0
+        for reach, loaded, chosen in zip(self.reaches, self.taps, taps, strict=True):
+            pitch //= reach.extent
+            along_taps.append([pitch * reach.dilation, len(chosen)])
+            along_outputs.append([pitch * reach.stride, reach.outputs])
+            offset += pitch * reach.dilation * (chosen.start - loaded.start)
+        return _view(self.tile, head, [*along_taps, *along_outputs, [1, pitch]], offset)
+
+
+class Sweep:
+    """A walk over all outputs in `blocks` of at most `width` columns, and over all taps in `tap_boxes`."""
+
+    def __init__(self, axes: Sequence[Axis], width: int, itemsize: int) -> None:
+        self.axes, self._slots = tuple(axes), _slots(axes)
+        self.lanes = math.prod(self._slots)
+        # Patches of a power of two stay in their lanes from layer to layer, strides of 2 included.
+        self._patch = [
+            axis.outputs if slots == 1 else _power_of_two(ceil_div(axis.outputs, slots))
+            for axis, slots in zip(axes, self._slots, strict=True)
+        ]
+        room, taps, single = _WINDOW_BYTES // itemsize // self.lanes, [axis.taps for axis in axes], [1] * len(axes)
+
+        def area(outputs: Sequence[int], taps: Sequence[int]) -> int:
+            return math.prod(reach.extent for reach, _ in self._reaches(outputs, taps))
+
+        tap_box = largest_box([count or 1 for count in taps], lambda box: 2 * area(single, box) <= room)
+        block = largest_box(
+            self._patch, lambda box: math.prod(box) * self.lanes <= width and area(box, tap_box) <= room
+        )
+        self.blocks, self.tap_boxes = cover([*map(range, self._patch)], block), cover([*map(range, taps)], tap_box)
+        self.width = self.columns(self.blocks[0])
+
+    def columns(self, block: Ranges) -> int:
+        return math.prod(map(len, block)) * self.lanes
+
+    def load(self, x: Tensor, block: Ranges, taps: Ranges, padding: float, dtype: nl.DType) -> Window:
+        """The inputs that these taps of these outputs read."""
+        reaches, steps = zip(*self._reaches([*map(len, block)], [*map(len, taps)]), strict=True)
+        runs, padded = [], False
+        for axis, patch, outputs, chosen, reach, step in zip(
+            self.axes, self._patch, block, taps, reaches, steps, strict=True
+        ):
+            first = outputs.start * axis.stride + chosen.start * axis.dilation - axis.before
+            patches = ceil_div(axis.outputs, patch)
+            runs.append(_runs(range(first, first + reach.extent * step, step), axis.size, patches, patch * axis.stride))
+            padded |= sum(len(run.positions) * len(run.patches) for run in runs[-1]) < reach.extent * patches
+        extents = [reach.extent for reach in reaches]
+        # A DMA that converts would close up the idle lanes, so with several lanes the whole tile is converted instead.
+        tile = nl.ndarray((x.shape[0], math.prod(extents) * self.lanes), dtype if self.lanes == 1 else x.dtype)
+        if padded:
+            nisa.memset(tile, padding)
+        for on_chip, in_hbm in self._pieces(tile, extents, x, runs):
+            load_into(on_chip, in_hbm)
+        return Window(tile if tile.dtype == dtype else nl.copy(tile, dtype), reaches, taps)
+
+    def load_outputs(self, x: Tensor, block: Ranges) -> Tensor:
+        """A block of a tensor that is shaped like the result."""
+        if not any(stride for stride, size in x.get_pattern()[1:] if size > 1):
+            return nl.load(x.ap([x.get_pattern()[0], [1, 1]])).broadcast(1, self.columns(block))
+        tile = nl.ndarray((x.shape[0], self.columns(block)), x.dtype)
+        for on_chip, in_hbm in self._output_pieces(tile, x, block):
+            load_into(on_chip, in_hbm)
+        return tile
+
+    def store(self, result: Output, block: Ranges, tile: Tensor) -> None:
+        out, *extras = result.views
+        if result.epilogue is not None:
+            tile = call_on_tiles(result.epilogue, [tile, *(self.load_outputs(x, block) for x in extras)], tile.shape)
+        if not tile.is_contiguous() or nl.is_psum(tile.buffer) or (self.lanes > 1 and tile.dtype != out.dtype):
+            tile = nl.copy(tile, out.dtype)
+        for on_chip, in_hbm in self._output_pieces(tile, out, block):
+            store(in_hbm, on_chip)
+
+    def _reaches(self, outputs: Sequence[int], taps: Sequence[int]) -> Iterator[tuple[Reach, int]]:
+        """Each with the step between the inputs that are loaded, since a stride may skip some."""
+        for number, (axis, count, chosen) in enumerate(zip(self.axes, outputs, taps, strict=True), 1):
+            stride, dilation = axis.stride * (count > 1), axis.dilation * (chosen > 1)
+            # Along the last axis, a DMA is faster with the skipped inputs than without.
+            step = 1 if number == len(self.axes) and self.lanes == 1 else math.gcd(stride, dilation) or 1
+            extent = ((count - 1) * stride + (chosen - 1) * dilation) // step + 1
+            yield Reach(extent, count, stride // step, chosen, dilation // step), step
+
+    def _output_pieces(self, tile: Tensor, tensor: Tensor, block: Ranges) -> Iterator[tuple[Tensor, Tensor]]:
+        runs = [
+            _runs(outputs, axis.outputs, ceil_div(axis.outputs, patch), patch)
+            for axis, patch, outputs in zip(self.axes, self._patch, block, strict=True)
+        ]
+        return self._pieces(tile, [*map(len, block)], tensor, runs)
+
+    def _pieces(
+        self, tile: Tensor, extents: Sequence[int], tensor: Tensor, runs: Sequence[Sequence[_Run]]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Matching views of a tile and of a tensor in HBM, one pair for each choice of a run on every axis."""
+        pitches = [math.prod(extents[axis + 1 :]) * self.lanes for axis in range(len(extents))]
+        lanes = [math.prod(self._slots[:axis]) for axis in range(len(extents))]
+        for piece in itertools.product(*runs):
+            near, far, near_start, far_start = [], [], 0, 0
+            for run, pitch, lane, stride in zip(piece, pitches, lanes, tensor.strides[1:], strict=True):
+                near += [[lane, len(run.patches)], [pitch, len(run.positions)]]
+                far += [[stride * run.pitch, len(run.patches)], [stride * run.step, len(run.positions)]]
+                near_start += lane * run.patches.start + pitch * run.positions.start
+                far_start += stride * run.start
+            yield (
+                _view(tile, tile.get_pattern()[0], near, near_start),
+                _view(tensor, tensor.get_pattern()[0], far, far_start),
+            )
+
+
+class _Run(NamedTuple):
+    """`positions` of a tile in some `patches`. The tensor has them from `start`, `step` and `pitch` apart."""
+
+    positions: range
+    patches: range
+    start: int
+    step: int
+    pitch: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _runs(wanted: range, size: int, patches: int, pitch: int) -> tuple[_Run, ...]:
+    """Patch p wants the indices `p * pitch + wanted`. These are the ones in `range(size)`, the largest run first."""
+
+    def having(index: int) -> range:
+        return range(max(0, -(index // pitch)), min(patches, -((index - size) // pitch)))
+
+    runs, position = [], 0
+    for holders, indices in itertools.groupby(wanted, having):
+        positions = range(position, position + len(list(indices)))
+        if holders:
+            runs.append(_Run(positions, holders, holders.start * pitch + wanted[position], wanted.step, pitch))
+        position = positions.stop
+    return tuple(sorted(runs, key=lambda run: -len(run.patches)))
+
+
+def _slots(axes: Sequence[Axis]) -> tuple[int, ...]:
+    """The lanes of each axis. The images take the lowest digit of a lane's number, and the last axis the highest."""
+    if not is_spatial() or len(axes) > 3:  # an engine takes four free dimensions, and the lanes are one
+        return (1,) * len(axes)
+    # The spatial axes share 64 lanes equally, and a long one takes those that a short one leaves.
+    wanted = [_power_of_two(axis.outputs) for axis in axes[1:]]
+    spatial = [min(count, _LANES // 2 // min(8, math.prod(wanted) // count)) for count in wanted]
+    return (_LANES // math.prod(spatial), *spatial)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _view(tensor: Tensor, first: list[int], pattern: list[list[int]], offset: int) -> Tensor:
+    return tensor.ap([first, *([pair for pair in pattern if pair[1] > 1] or [[1, 1]])], offset)
+
+
+def largest_box(shape: Sequence[int], fits: Callable[[list[int]], bool]) -> list[int]:
+    """Cuts the outer axes, into nearly equal parts, until the box fits or is a single element."""
+    box = list(shape)
+
+    def is_too_large(axis: int, count: int) -> bool:
+        return not fits([*box[:axis], count, *box[axis + 1 :]])
+
+    for axis, size in enumerate(shape):
+        if fits(box):
+            break
+        most = bisect.bisect(range(1, size), False, key=functools.partial(is_too_large, axis))
+        box[axis] = ceil_div(size, ceil_div(size, max(1, most)))
+    return box
+
+
+def cover(space: Sequence[range], box: Sequence[int]) -> list[Ranges]:
+    """The boxes of that size which cover the space, ragged at the far edges."""
+    cuts = ([span[at : at + size] for at in range(0, len(span), size)] for span, size in zip(space, box, strict=True))
+    return list(itertools.product(*cuts))
