@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import bisect
 import collections
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernellang.ir import regions
-from kernellang.ir.memory import HBM, Buffer, Shape, View, is_whole
+from kernellang.ir.memory import HBM, Buffer, Shape, View, is_whole, reshaped
 from kernellang.ir.regions import Region
 
 _NEIGHBOURS = 64  # how many copies are tried for an address at which none starts
@@ -26,6 +27,16 @@ def box(view: View, start: Shape, shape: Shape) -> View:
     """The part of a view that has this first element and this shape."""
     offset = view.offset + sum(first * stride for first, stride in zip(start, view.strides, strict=True))
     return View(view.storage, view.dtype, shape, view.strides, offset)
+
+
+def in_shape(view: View, shape: Shape) -> View:
+    """The view under that shape if its strides allow, as they always do where axes are only split."""
+    same = reshaped(view, shape)
+    return view if same is None else same
+
+
+def _split(size: int, inner: int) -> Shape:
+    return (size // inner, inner) if 1 < inner < size and size % inner == 0 else (size,)
 
 
 class Touched:
@@ -204,22 +215,34 @@ class Origins:
                     waiting.append((further, (*source.shape[:axis], shape[axis] - taken, *shape[axis + 1 :])))
 
     def origin(self, view: View) -> View:
-        """The one view that all of its values were copied from, or else itself."""
-        first = self._corner(view)
-        if first is None or first.shape == view.shape:
-            return view if first is None else first
+        """The one view that all of its values were copied from, or else itself.
+
+        Where an axis was gathered from several, the origin has those in its place.
+        """
+        finer, first = view, self._corner(view)
+        while first is not None and first.shape != finer.shape:
+            shape = tuple(itertools.chain.from_iterable(map(_split, finer.shape, first.shape)))
+            if shape == finer.shape:
+                first = self._continued(finer, first)
+                break
+            finer = in_shape(finer, shape)
+            first = self._corner(finer)
+        return view if first is None else in_shape(first, view.shape)
+
+    def _continued(self, view: View, first: View) -> View | None:
+        """The origin of a view that several copies filled, if their sources go on from `first` in one pattern."""
         strides = list(first.strides)
         for axis, size in enumerate(view.shape):
             if first.shape[axis] == 1 < size:
                 second = self._corner(View(view.storage, view.dtype, (), (), view.offset + view.strides[axis]))
                 if second is None:
-                    return view
+                    return None
                 strides[axis] = second.offset - first.offset
         whole = View(first.storage, first.dtype, view.shape, tuple(strides), first.offset)
         for start, source in self.pieces(view):
             if source is None or source.storage is not whole.storage:
-                return view
+                return None
             steps = zip(source.shape, source.strides, strides, strict=True)
             if source.offset != box(whole, start, ()).offset or any(n > 1 and got != want for n, got, want in steps):
-                return view
+                return None
         return whole

@@ -147,7 +147,7 @@ class _Merger:
 
     def _stacks(self, cells: Sequence[Cell]) -> Iterator[list[tuple[Rectangle, list[Lasting | None]]]]:
         stacks: dict[Hashable, list[tuple[Rectangle, list[Lasting | None]]]] = collections.defaultdict(list)
-        for rectangle in rectangles_of(cells, self._lasting):
+        for rectangle in rectangles_of(cells):
             homes = [found and Lasting(*found) for found in (source_of(s, self._lasting) for s in rectangle.sides)]
             first = rectangle.cells[0][0]
             kind = (first.terms[0].instruction.node, first.activation, first.bias is None, rectangle.shape)

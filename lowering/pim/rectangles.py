@@ -43,9 +43,13 @@ class Strip(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Cell:
-    """The terms of a sum that one product can take. `fused` are the maps that it does too, and `result` its value."""
+    """The terms of a sum that one product can take.
+
+    `homes` are the lasting buffers of its two sides, `fused` the maps that it does too, and `result` its value.
+    """
 
     terms: list[Term]
+    homes: tuple[Buffer | None, ...]
     bias: View | None = None
     activation: Expr | None = None
     fused: Sequence[Op] = ()
@@ -66,31 +70,47 @@ class Rectangle:
         return left, right, sum(span.inputs.count for span in self.sides[0][0].spans)
 
 
-def cells_of(terms: Iterable[Term], lasting: Container[Buffer]) -> list[Cell]:
+def cells_of(terms: Sequence[Term], lasting: Container[Buffer]) -> list[Cell]:
     """Divides a sum by level, and by the `lasting` buffers that it reads, since each has its own place in the banks."""
+    sides = [[_home(term.operands[side], lasting) for term in terms] for side in (0, 1)]
+    for own, other in (sides, sides[::-1]):
+        if None not in own and None in other and len(set(other)) == 2:  # vectors of which only some are an argument's
+            other[:] = [None] * len(terms)
     parts: dict[tuple[int, Buffer | None, Buffer | None], list[Term]] = collections.defaultdict(list)
-    for term in terms:
-        left, right = (view.storage if view.storage in lasting else None for view in term.operands)
+    for term, left, right in zip(terms, *sides, strict=True):
         parts[term.level, left, right].append(term)
     for (_, left, right), part in parts.items():
         if left is not None or right is not None:
             part.sort(key=lambda term: term.operands[left is None].offset)
-    return [Cell(part) for part in parts.values()]
+    return [Cell(part, key[1:]) for key, part in parts.items()]
+
+
+def _home(view: View, lasting: Container[Buffer]) -> Buffer | None:
+    return view.storage if view.storage in lasting else None
+
+
+def _input_runs(view: View) -> list[Run]:
+    offsets = [view.offset]
+    for size, stride in zip(view.shape[:-2], view.strides, strict=False):
+        offsets = [offset + step * stride for offset in offsets for step in range(size)]
+    count = view.shape[-2]
+    return [Run(offset, count, view.strides[-2] * (count > 1)) for offset in offsets]
 
 
 def _strip(terms: Sequence[Term], side: int) -> Strip:
     spans: list[Span] = []
+    outputs = terms[0].operands[side].shape[-1]
     for term in terms:
-        view = term.operands[side]
-        (count, outputs), (stride, output_stride) = view.shape, view.strides
-        run = Run(view.offset, count, stride * (count > 1))
-        span = Span(view.storage, term.epochs[side], run, output_stride * (outputs > 1))
-        if spans and (last := spans[-1])._replace(inputs=run) == span:
-            joined = joined_stride(last.inputs, run)
-            if joined is not None:
-                span = span._replace(inputs=Run(last.inputs.offset, spans.pop().inputs.count + count, joined))
-        spans.append(span)
-    return Strip(terms[0].operands[side].shape[1], tuple(spans))
+        view, epoch = term.operands[side], term.epochs[side]
+        stride = view.strides[-1] * (outputs > 1)
+        for run in _input_runs(view):
+            last = spans[-1] if spans else None
+            if last and (last.storage, last.epoch, last.stride) == (view.storage, epoch, stride):
+                joined = joined_stride(last.inputs, run)
+                if joined is not None:
+                    run = Run(last.inputs.offset, spans.pop().inputs.count + run.count, joined)
+            spans.append(Span(view.storage, epoch, run, stride))
+    return Strip(outputs, tuple(spans))
 
 
 def _joined(first: Strip, second: Strip) -> Strip | None:
@@ -126,14 +146,13 @@ def _lined_up(strips: Iterable[Strip]) -> tuple[list[Strip], dict[Strip, int]]:
     return merged, starts
 
 
-def rectangles_of(cells: Iterable[Cell], lasting: Container[Buffer]) -> list[Rectangle]:
+def rectangles_of(cells: Iterable[Cell]) -> list[Rectangle]:
     partners: dict[tuple[Hashable, Strip], dict[Strip, list[Cell]]] = collections.defaultdict(dict)
     for cell in cells:
         first = cell.terms[0]
-        homes = [view.storage if view.storage in lasting else None for view in first.operands]
         left, right, bias = _strip(cell.terms, 0), _strip(cell.terms, 1), _addresses(cell.bias)
         for attempt in range(len(partners) + 1):  # equal products with unequal biases are computed apart
-            kind = (first.instruction.node, cell.activation, bias is None, *homes, attempt)
+            kind = (first.instruction.node, cell.activation, bias is None, cell.homes, attempt)
             twins = partners[kind, left].setdefault(right, [])
             if not twins or _addresses(twins[0].bias) == bias:
                 twins.append(cell)
@@ -166,7 +185,7 @@ def source_of(side: Sequence[Strip], lasting: Container[Buffer]) -> tuple[Buffer
     outputs, inputs = [], set()
     for strip in side:
         first = strip.spans[0]
-        if any(span.stride != first.stride for span in strip.spans):
+        if any(span.storage is not buffer or span.stride != first.stride for span in strip.spans):
             return None
         outputs.append(Run(first.inputs.offset - origin, strip.outputs, first.stride))
         inputs.add(tuple(run._replace(offset=run.offset - first.inputs.offset) for _, _, run, _ in strip.spans))

@@ -21,12 +21,15 @@ from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Map, Matmul, Op,
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from lowering.pim.functions import split_activation
-from lowering.pim.origins import Origins, box
+from lowering.pim.origins import Origins, box, in_shape
 
 
 @dataclass(slots=True, eq=False)
 class Term(Op):
-    """One matmul, with its operands traced to their origins and those origins' epochs."""
+    """One matmul, with its operands traced to their origins and those origins' epochs.
+
+    An operand's last axis is its outputs. Its inputs may take several, as a convolution's channels and taps do.
+    """
 
     matmul: Matmul
     operands: list[View]
@@ -160,6 +163,7 @@ class SumFinder:
         if not _keeps_bf16(dst, src):
             return []
         origin = self.origins.origin(src)
+        dst = in_shape(dst, origin.shape)
         if dst.storage.space in HBM:  # a whole tensor is a better origin than the tiles that it was stored from
             return [(dst, origin)] if self._is_fixed(origin.storage) and origin.storage is not self._zero else []
         if origin is src and (pieces := self._pieces_of_sums(src)):
@@ -196,7 +200,8 @@ class SumFinder:
         operands = []
         for view in (op.stationary, op.moving):
             origin = self.origins.origin(view)
-            operands.append(view if origin.storage in self._sums else origin)
+            is_matrix = origin.ndim == 2 or (origin.shape[-1] == view.shape[1] and self._is_fixed(origin.storage))
+            operands.append(origin if is_matrix and origin.storage not in self._sums else view)
         term = Term(op.instruction, op, operands, list(map(self.origins.pin, operands)))
         total, before = Sum(op=op, term=term), list[Op]()
         if op.accumulate and not self._absorb(total, op.dst):
@@ -213,7 +218,7 @@ class SumFinder:
             total.addends += other.addends
             total.bias = other.bias if total.bias is None else total.bias
             return True
-        is_vector = 1 in origin.shape or 0 in origin.strides
+        is_vector = origin.shape == view.shape and (1 in origin.shape or 0 in origin.strides)
         if total.bias is None and is_vector and self._is_fixed(origin.storage):
             total.bias = origin
             return True

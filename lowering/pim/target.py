@@ -101,6 +101,7 @@ _devices_lock = threading.Lock()
 class PimMachine:
     takes_jax = False
     precise = True
+    tolerance_is_for_products = True
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = system = describe_system(name, overrides, origin)

@@ -111,8 +111,14 @@ def _layouts(channels: int, extent: Extent) -> Iterator[Layout]:
 
 
 @functools.lru_cache(maxsize=4096)
-def vector_cost(system: System, gemv: Gemv) -> Timing:
-    return estimate(system, gemv.instructions(system))
+def vector_cost(system: System, gemv: Gemv, vectors: int = 1) -> Timing:
+    """Whether the layout fits in the banks is a later question, and so must not be refused here."""
+    return estimate(_with_room(system), instructions_of(system, gemv), repeats=vectors)
+
+
+@functools.lru_cache(maxsize=64)
+def _with_room(system: System) -> System:
+    return system.model_copy(update={"rows": 2**31 - 1})
 
 
 @functools.lru_cache(maxsize=256)
@@ -122,7 +128,9 @@ def instructions_of(system: System, gemv: Gemv) -> Array:
 
 @functools.lru_cache(maxsize=4096)
 def write_cost(system: System, layout: Layout) -> Timing:
-    costs = (estimate_load(system, layout.channels, rows, columns * n) for _, rows, columns, n in layout.chunks)
+    costs = (
+        estimate_load(_with_room(system), layout.channels, rows, columns * n) for _, rows, columns, n in layout.chunks
+    )
     return sum(costs, Timing.zero(system))
 
 
@@ -131,6 +139,6 @@ def product_seconds(system: System, tiling: Tiling, extent: Extent, vectors: int
 
     def seconds(share: Share) -> float:
         writing = write_cost(system, share.layout).seconds if writes_matrix else 0.0
-        return writing + vectors * vector_cost(system, Gemv(share.layout, share.order, share.live(extent))).seconds
+        return writing + vector_cost(system, Gemv(share.layout, share.order, share.live(extent)), vectors).seconds
 
     return system.link_latency * 1e-6 + max(seconds(share) for share in tiling if share.live(extent).size)

@@ -85,6 +85,6 @@ def attend(keys, values, query, key, value, position, live):
         for tokens in tiles(live):
             scores = nl.ndarray((length(tokens), 1), nl.float32, buffer=nl.psum)
             nisa.nc_matmul(scores, nl.load(keys[head, tokens].permute((1, 0))), nl.load(query[head]))
-            nisa.nc_matmul(total, nl.load(values[head, tokens]), nl.sign(scores))
+            nisa.nc_matmul(total, nl.load(values[head, tokens]), nl.sign(scores, values.dtype))
         nl.store(out[head], nl.copy(total))
     return out

@@ -1,0 +1,213 @@
+import concurrent.futures
+import json
+import re
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import kernellang as kl
+import kernellang.language as nl
+from backends.pim.arithmetic import to_bf16
+from backends.pim.controller import simulate
+from backends.pim.trace import parse_file
+from kernellang.runtime.container import read_sections, write_sections
+from kernellang.runtime.device import Section
+from lowering.pim.banks import Rows
+from tests.lowering.pim.subjects import attend, linear, shaped, small
+from tests.tiles import normal, refused, stored
+
+SAMPLE = Path(__file__).parents[2] / "runtime" / "binaries" / "format1-pim.klb"
+
+
+def written_bytes(call):
+    board = kl.target().device.board
+    before = board.written_words
+    call()
+    return 32 * (board.written_words - before)
+
+
+def test_resident_weights_are_written_once_and_host_arrays_on_every_call():
+    w, x = small(512, 1024), small(1024, 1, seed=1)
+    resident = kl.device_put(w)
+    assert [written_bytes(lambda: linear(resident, x)) for _ in range(2)] == [2 * w.size, 0]
+    assert written_bytes(lambda: linear[3](resident, small(1024, 2))) == 0  # another program finds the same layout
+    assert [written_bytes(lambda: linear(w, x)) for _ in range(2)] == [2 * w.size] * 2
+    w[3] = 0
+    assert_array_equal(linear(w, x), w @ x)
+
+
+def test_changing_one_weight_in_a_bank_changes_the_result():
+    w, x = small(512, 1024), np.ones((1024, 1), np.float32)
+    resident = kl.device_put(w)
+    before = np.asarray(linear(resident, x))
+    (allocation,) = resident.memory.resident.in_banks.values()
+    kl.target().device.board.device(0).row(channel=2, bank=5, row=allocation.first_rows[0])[7] = to_bf16(w[37, 7] + 8)
+    assert_array_equal(np.asarray(linear(resident, x)) - before, 8.0 * (np.arange(512) == 37)[:, None])
+
+
+def test_weights_that_do_not_fit_say_how_many_channels_would_do():
+    arrays = shaped(1000, 2048), shaped(2048, 1)
+    with pytest.raises(kl.KernelError, match="out-of-memory") as caught:
+        kl.compile(linear, *arrays, target=kl.target("pim", channels=2, rows=16))
+    channels = int(re.search(r"(\d+) channels would do", str(caught.value))[1])
+    assert channels == 8  # 4 MB at half a megabyte a channel
+    kl.compile(linear, *arrays, target=kl.target("pim", channels=channels, rows=16))
+
+
+def test_rows_are_freed_with_their_array():
+    w, x = small(48, 1024), small(1024, 1, seed=1)
+    with kl.target("pim", channels=1, rows=4):
+        first, second = kl.device_put([w, -w])
+        linear(first, x)
+        with pytest.raises(kl.KernelError, match=r"w needs 3 rows(.|\n)*2 channels"):
+            linear(second, x)
+        del first
+        assert_array_equal(np.asarray(linear(second, x)), -w @ x)
+
+
+def test_freed_rows_join_their_neighbours():
+    rows = Rows(9)
+    assert [rows.take(3) for _ in range(4)] == [0, 3, 6, None]
+    for start in (6, 0, 3):
+        rows.give_back(start, 3)
+    assert rows.take(9) == 0
+
+
+def test_threads_share_the_device():
+    w, vectors = small(300, 200), [small(200, 1, seed=seed) for seed in range(8)]
+    compiled = kl.compile(linear, w, vectors[0])
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: np.asarray(compiled(w, x)), vectors))
+    assert_array_equal(results, [w @ x for x in vectors])
+
+
+@pytest.mark.parametrize("channels", [5, 64])
+def test_a_cache_stays_in_the_banks_from_one_length_to_the_next(channels):
+    heads, capacity, size = 3, 1280, 24
+    keys, values = small(heads, capacity, size), small(heads, capacity, size, seed=1)
+    profiles, written = [], []
+    with kl.target("pim", channels=channels):
+        caches = kl.device_put([keys, values])
+        for step, (position, live) in enumerate([(5, 64), (63, 64), (200, 256), (1100, 1280), (9, 64)]):
+            query, key, value = small(heads, size, 1, seed=step), small(heads, size, seed=7), small(heads, size, seed=8)
+            keys[:, position], values[:, position] = key, value
+            arrays = (*caches, query, key, value, np.array([[position]], np.int32))
+            compiled = kl.compile(attend, *arrays, kwargs={"live": live}, donate=(0, 1))
+            written.append(written_bytes(lambda: compiled(*arrays, live=live)))  # noqa: B023
+            expected = values[:, :live].mT @ np.sign(keys[:, :live] @ query)
+            assert_array_equal(np.asarray(compiled(*arrays, live=live)), expected)
+            profiles.append(compiled.profile())
+    assert_array_equal(np.asarray(caches[0]), keys)
+    words = heads * (2 + size)  # a key is two words of one bank, and a value one word in each of `size` banks
+    assert set(written[1:]) == {profile.written_bytes for profile in profiles} == {32 * words}
+    assert profiles[0].cycles < profiles[2].cycles < profiles[3].cycles
+
+
+def test_a_program_that_only_writes_an_array_does_not_leave_its_banks_stale():
+    @kl.jit
+    def negate(w):
+        nl.store(w, nl.negative(nl.load(w)))
+
+    w, x = small(100, 90), small(90, 1, seed=1)
+    resident = kl.device_put(w)
+    linear(resident, x)
+    kl.compile(negate, resident, donate=0)(resident)
+    assert_array_equal(np.asarray(linear(resident, x)), -w @ x)
+
+
+def test_the_trace_takes_the_profiles_cycles(tmp_path):
+    heads = [shaped(2, 256, 32)] * 2 + [shaped(2, 32, 1)] + [shaped(2, 32)] * 2 + [shaped(1, 1, dtype=np.int32)]
+    programs = [
+        kl.compile(linear, shaped(700, 1500), shaped(1500, 3), shaped(700, 1), nl.gelu),
+        kl.compile(attend, *heads, 128, donate=(0, 1)),
+    ]
+    for compiled in programs:
+        (tmp_path / "kernel.trace").write_text(compiled.assembly)
+        system, profile = compiled.target.machine.description, compiled.profile()
+        assert simulate(system, parse_file(tmp_path / "kernel.trace", system)[0]).cycles == profile.cycles
+        assert sum(profile.breakdown.values()) == sum(line.cycles for line in profile.lines) == profile.cycles
+        assert sum(profile.times.values()) == pytest.approx(profile.seconds)
+
+
+def test_a_profile_from_shapes_allocates_no_data():
+    kl.profile(linear, shaped(128, 128), shaped(128, 1))
+    tracemalloc.start()
+    profile = kl.profile(linear, shaped(4096, 2048), shaped(2048, 1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    weight_bytes, system = 2 * 4096 * 2048, kl.target().machine.description
+    assert peak < weight_bytes / 2
+    assert (profile.device_multiply_adds, profile.host_multiply_adds, profile.written_bytes) == (4096 * 2048, 0, 0)
+    assert profile.host_only_seconds == pytest.approx(weight_bytes / system.host_bandwidth / 1e9, rel=0.01)
+    assert profile.load_seconds > weight_bytes / system.link_bandwidth / 1e9
+    assert profile.joules > 0
+
+
+def test_never_offloading_is_the_hosts_time_and_trn3s_values():
+    w, x = normal(300, 200), normal(200, 4, seed=1)
+    compiled = kl.compile(linear, w, x, target=kl.target("pim", offload="never"))
+    assert_array_equal(np.asarray(compiled(w, x)), np.asarray(kl.compile(linear, w, x, target="trn3")(w, x)))
+    profile = compiled.profile()
+    assert (profile.cycles, profile.host_multiply_adds) == (0, 300 * 200 * 4)
+    assert profile.seconds == pytest.approx(kl.profile(linear, w, x).host_only_seconds)
+
+
+def test_auto_leaves_batches_from_the_stated_size_to_the_host():
+    def compiled(batch):
+        machine = kl.target("pim", offload="auto", host_gflops=20000.0)
+        return kl.compile(linear, shaped(1024, 1024), shaped(1024, batch), target=machine)
+
+    batch = int(re.search(r"the host wins from a batch of (\d+)", compiled(1).stages["products"])[1])
+    below, at = compiled(batch - 1), compiled(batch)
+    assert below.profile().seconds < 1.01 * below.profile().host_only_seconds
+    assert {record.where for record in below.placement if "matmul" in record.op} == {"device"}
+    assert {record.where for record in at.placement} == {"host"}
+    assert "the host is the faster" in str(at.profile())
+
+
+def test_a_kernel_with_nothing_to_offload_says_so():
+    compiled = kl.compile(kl.jit(lambda x: stored(nl.exp(nl.load(x)))), shaped(8, 8))
+    assert "no product to offload" in str(compiled.profile())
+    assert "no product to offload" in compiled.assembly
+
+
+def test_hints_are_refused():
+    with refused("bad-hint", "tiling="):
+        kl.compile(linear, shaped(8, 8), shaped(8, 1), hints=[{"trigger": "w", "location": "dram"}])
+
+
+def test_a_binary_keeps_its_machine_and_its_instructions(tmp_path):
+    w, x = small(300, 2000), small(2000, 2, seed=1)
+    compiled = kl.compile(linear[2], w, x, target=kl.target("pim", channels=5, accumulators=2))
+    compiled.save(tmp_path / "linear.klb")
+    loaded = kl.load(tmp_path / "linear.klb")
+    assert_array_equal(np.asarray(loaded(w, x)), w @ x)
+    assert (loaded.assembly, loaded.profile().cycles) == (compiled.assembly, compiled.profile().cycles)
+
+
+def test_a_binary_of_the_first_version_still_runs():
+    w, x, bias = small(40, 200), small(200, 1, seed=1), small(40, 1, seed=2)
+    assert_array_equal(np.asarray(kl.load(SAMPLE)(w, x, bias)), np.maximum(w @ x + bias, 0))
+
+
+@pytest.mark.parametrize(
+    ("section", "words"),
+    [
+        (Section(2, b"[]"), "version 2"),
+        (Section(1, b"{"), "no tilings"),
+        (
+            Section(
+                1,
+                json.dumps([{"extent": [1, 40, 200], "may_split": True, "shares": [[9, 9, 1, "row-major"]]}]).encode(),
+            ),
+            "cannot hold",
+        ),
+    ],
+)
+def test_a_bad_section_is_refused(tmp_path, section, words):
+    write_sections(tmp_path / "bad.klb", {**read_sections(SAMPLE), "pim-tilings": section})
+    with pytest.raises(kl.KernelError, match=f"bad-binary.*{words}"):
+        kl.load(tmp_path / "bad.klb")
