@@ -33,8 +33,8 @@ from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLoca
 from lowering.spatial.lookup import look_up
 from lowering.spatial.moves import Mover
 from lowering.spatial.paging import Paging
+from lowering.spatial.pieces import Table, gather_pieces, scatter_pieces
 from lowering.spatial.products import Multiplier, result_rows
-from lowering.spatial.row_gather import Table, gather_pieces
 from lowering.spatial.scheduler import Scheduler
 from lowering.spatial.tasks import (
     CheckIndex,
@@ -42,6 +42,7 @@ from lowering.spatial.tasks import (
     Lookup,
     Scale,
     ScaledMatmul,
+    ScatterRows,
     Task,
     is_in_dram,
     source_of,
@@ -54,8 +55,11 @@ _FEW_OPERANDS = 4
 
 
 class Tensor(NamedTuple):
+    """It lies `offset` long words into its area, where `region` starts."""
+
     paging: Paging
     region: Region
+    offset: int
 
 
 class Workspaces(NamedTuple):
@@ -63,6 +67,7 @@ class Workspaces(NamedTuple):
 
     tables: Region
     spills: Region
+    spare: Region
     bases: Region
     maxima: Region
 
@@ -89,7 +94,7 @@ class Generator:
         self._transfers = Transfers(chip, self.scheduler, mover)
         self.memory = LocalMemory(chip, cores, self._transfers, own.tables, own.spills)
         self.maxima: dict[Watch, Block] = {}
-        self.reads_bases = False
+        self.reads_bases = self.scatters = False
         self._fetcher = Fetcher(self.memory, mover, self._transfers)
         self._chip, self._layouts, self._tensors, self._own = chip, layouts, tensors, own
         self._tiles: dict[Buffer, Tile] = {}
@@ -137,11 +142,15 @@ class Generator:
             look_up(self._fetcher, result, self._input(op.table), self._input(op.indices), op.table.shape[1])
             self._note_write(result, task.cores)
         elif type(op) is GatherRows:
-            result, (paging, region) = self._tile(op.dst.storage), self._tensors[op.table.storage]
-            table, self.reads_bases = Table(region, self._own.bases, paging.is_packed), True
+            result, table = self._tile(op.dst.storage), self._table(op.table)
             with self.memory.scope():
                 gather_pieces(self._fetcher, self._transfers, result, table, self._input(op.pieces), task.cores)
             self._note_write(result, task.cores)
+        elif type(op) is ScatterRows:
+            source, table, self.scatters = self._tile(op.src.storage), self._table(op.table), True
+            (core,), numbers = task.cores, self._input(op.pieces)
+            with self.memory.scope():
+                scatter_pieces(self._fetcher, self._transfers, source, table, numbers, core, self._own.spare)
         elif type(op) is CheckIndex:
             self._check_index(op, task.cores)
         elif type(op) is Copy and is_in_dram(op.dst.storage):
@@ -155,6 +164,10 @@ class Generator:
         if storage not in self._tiles:
             self._tiles[storage] = Tile(storage, self._layouts.get(storage) or column_layout(storage.shape))
         return self._tiles[storage]
+
+    def _table(self, view: View) -> Table:
+        (paging, region, offset), self.reads_bases = self._tensors[view.storage], True
+        return Table(region, offset, paging.is_packed, self._own.bases)
 
     def _discard(self, tile: Tile) -> None:
         self._multiplier.forget(tile)
@@ -236,7 +249,7 @@ class Generator:
         accesses: list[tuple[_Access, dict[int, list[Home]]]] = []
         known: dict[tuple[Buffer, Pattern], tuple[list[Home], Array, bool]] = {}
         for core, form in zip(task.cores, task.of_each_core(view), strict=True):
-            paging, region = self._tensors[form.storage]
+            paging, region, _ = self._tensors[form.storage]
             if (key := (form.storage, pattern_of(form))) not in known:
                 known[key] = _reach(paging, key[1], writes)
             homes, local, shared = known[key]

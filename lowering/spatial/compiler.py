@@ -17,7 +17,7 @@ from kernellang.ir.source import Site
 from kernellang.runtime.device import Hint, Placement
 from kernellang.runtime.options import Options
 from lowering.spatial.align import align
-from lowering.spatial.codegen import Generator, Tensor, Workspaces
+from lowering.spatial.codegen import Generator, Workspaces
 from lowering.spatial.expand import expand
 from lowering.spatial.fold import fold
 from lowering.spatial.image import Area, Image, TileRecord
@@ -26,6 +26,7 @@ from lowering.spatial.layouts import Layout
 from lowering.spatial.local_memory import slot_length
 from lowering.spatial.matmul import precision_of
 from lowering.spatial.paging import Paging, long_words_of
+from lowering.spatial.plan_areas import AreaPlan, plan_areas
 from lowering.spatial.plan_layouts import apply_hints, plan_layouts
 from lowering.spatial.plan_pages import plan_pages
 from lowering.spatial.prefetch import prefetch
@@ -55,9 +56,9 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     tasks = prefetch(fold(expanded.tasks, layouts))
     of_the_host = host_tensors(program, unrolled)
     pagings = plan_pages(tasks, layouts, expanded.tables, of_the_host, chip)
-    areas = _tensor_areas(pagings, of_the_host, unrolled.blank)
+    plan = plan_areas(tasks, pagings, of_the_host, unrolled.blank)
     placements = [_placement(task, layouts, kept_in_dram) for task in aligned.tasks]
-    return _generate(tasks, chip, cores, layouts, pagings, areas, kept_in_dram, placements), unrolled
+    return _generate(tasks, chip, cores, layouts, plan, kept_in_dram, placements), unrolled
 
 
 def compile_relayout(source: Paging, target: Paging, chip: Chip) -> Image:
@@ -70,25 +71,8 @@ def compile_relayout(source: Paging, target: Paging, chip: Chip) -> Image:
         layouts[storage], tile = page.layout, View(storage, source.dtype, *page.tile)
         tasks.append(Task(Copy(instruction, tile, View(old, source.dtype, *page.tensor)), (0,)))
         tasks.append(Task(Copy(instruction, View(new, source.dtype, *page.tensor), tile), (0,)))
-    pagings = {old: source, new: target}
-    return _generate(prefetch(tasks), chip, 1, layouts, pagings, _tensor_areas(pagings, [old, new], ()), (), [])
-
-
-def _tensor_areas(
-    pagings: Mapping[Buffer, Paging], of_the_host: Sequence[Buffer], blank: Collection[Buffer]
-) -> list[Area]:
-    areas, start = [], 0
-    for tensor, paging in pagings.items():
-        length = round_up(paging.length, UNIT)
-        if tensor in of_the_host:
-            areas.append(Area(tensor.label, "host", start, length, paging, tensor in blank))
-        elif tensor.data is not None:
-            units = paging.pack(tensor.data)
-            areas.append(Area(tensor.label, "constant", start, length, homes=tuple(paging.homes), units=units))
-        else:
-            areas.append(Area(tensor.label, "scratch", start, length))
-        start += length
-    return areas
+    plan = plan_areas(tasks, {old: source, new: target}, [old, new], ())
+    return _generate(prefetch(tasks), chip, 1, layouts, plan, (), [])
 
 
 def _generate(
@@ -96,16 +80,13 @@ def _generate(
     chip: Chip,
     cores: int,
     layouts: dict[Buffer, Layout],
-    pagings: Mapping[Buffer, Paging],
-    areas: list[Area],
+    plan: AreaPlan,
     kept_in_dram: Collection[Buffer],
     placements: list[Placement],
 ) -> Image:
-    tensors = {
-        tensor: Tensor(pagings[tensor], Region(number, areas[number].start)) for number, tensor in enumerate(pagings)
-    }
-    # The last four areas grow as the code is written, so they start far apart and are closed up afterwards.
-    own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(4)))
+    areas, tensors = plan
+    # The last areas grow as the code is written, so they start far apart and are closed up afterwards.
+    own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(_OWN_AREAS)))
     generator = Generator(chip, cores, layouts, tensors, own)
     generator.run(prescale(tasks, layouts), kept_in_dram)
     areas = areas + _own_areas(generator, chip, areas)
@@ -126,10 +107,11 @@ def _generate(
 
 
 _FAR_APART = 1 << 40
+_OWN_AREAS = len(Workspaces._fields)
 
 
 def _own_areas(generator: Generator, chip: Chip, before: Sequence[Area]) -> list[Area]:
-    start, listed = sum(area.length for area in before), round_up(len(before), 2 * UNIT) // 2
+    start, listed = sum(area.length for area in before), round_up(len(before) + _OWN_AREAS, 2 * UNIT) // 2
     memory, step = generator.memory, pitch(STRIPED, chip.groups)
     units = long_words_of(np.concatenate([np.zeros((0, LANES), np.uint32), *memory.tables]))
     homes = tuple(Home(STRIPED, unit * step) for unit in range(len(units)))
@@ -138,8 +120,9 @@ def _own_areas(generator: Generator, chip: Chip, before: Sequence[Area]) -> list
     )
     spills = Area("spills", "scratch", tables.start + tables.length, memory.spill_length)
     watched = len(generator.maxima) * slot_length(chip, UNIT_ROWS)
-    bases = Area("addresses of the areas", "bases", spills.start + spills.length, listed * generator.reads_bases)
-    return [tables, spills, bases, Area("watched maxima", "maxima", bases.start + bases.length, watched)]
+    spare = Area("pieces that a scatter skips", "scratch", spills.start + spills.length, UNIT * generator.scatters)
+    bases = Area("addresses of the areas", "bases", spare.start + spare.length, listed * generator.reads_bases)
+    return [tables, spills, spare, bases, Area("watched maxima", "maxima", bases.start + bases.length, watched)]
 
 
 def _matrix_cycles(op: Matmul) -> float:

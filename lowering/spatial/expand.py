@@ -16,6 +16,7 @@ from kernellang.ir.scalars import Expr, const
 from lowering.spatial import indexing
 from lowering.spatial.layouts import Layout, serial_layout
 from lowering.spatial.matmul import MAX_DEPTH, MAX_ROWS, widest
+from lowering.spatial.plan_tables import plan_tables
 from lowering.spatial.refusals import Refusal
 from lowering.spatial.staging import Stage, Tables, overlaps, repeated
 from lowering.spatial.tasks import Task, is_in_dram
@@ -31,7 +32,7 @@ class Expanded(NamedTuple):
 
 
 def expand(tasks: Sequence[Task]) -> Expanded:
-    result = Expanded([], {}, {}, [])
+    result = Expanded([], {}, plan_tables(tasks), [])
     computed: set[Buffer] = set()
     """The buffers that may hold a NaN, which a product's own addition would lose."""
     for task in tasks:

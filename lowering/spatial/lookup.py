@@ -13,7 +13,7 @@ from lowering.spatial.layouts import domain, pattern_of
 from lowering.spatial.local_memory import SEGMENT
 from lowering.spatial.vector import Formula
 
-_AT_ONCE = 2 * SEGMENT
+AT_ONCE = 2 * SEGMENT
 """Entries of a table that a PE holds together."""
 
 
@@ -30,8 +30,8 @@ def look_up(fetcher: Fetcher, result: Tile, table: Input, indices: Input, limit:
     memory, mover = fetcher.memory, fetcher.mover
     rows, elements, _ = domain(result.layout, pattern_of(result.storage.whole()))
     partitions = elements.max(axis=0) // result.layout.shape[1]
-    for first in range(0, limit, _AT_ONCE):
-        entries = np.arange(first, min(first + _AT_ONCE, limit))
+    for first in range(0, limit, AT_ONCE):
+        entries = np.arange(first, min(first + AT_ONCE, limit))
         offset, choice = _formulas(first, len(entries))
         with memory.scope():
             area = memory.temporary(len(entries), lm0=True).tolist()

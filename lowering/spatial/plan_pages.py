@@ -3,8 +3,8 @@
     cores 0 to 7 load x[128 c : 128 c + 128], and all load w      ->      x: a page in each core's group;  w: striped
 
 A page lies in the group of the core that reaches it first. If cores of several groups read it together, and nothing
-writes the tensor, it is striped over the groups, from where one broadcast serves them all. A table whose rows
-are gathered is one page in linear layout, at the start of its area in group 0.
+writes the tensor, it is striped over the groups, from where one broadcast serves them all. A table
+is one page in linear layout, at the start of its area in group 0.
 """
 
 from __future__ import annotations

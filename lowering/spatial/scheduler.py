@@ -33,6 +33,10 @@ class Placed(NamedTuple):
     region: int | None = None
 
 
+def is_indirect(transfer: isa.Transfer) -> bool:
+    return transfer.source.indirect or transfer.destination.indirect
+
+
 class Scheduler:
     def __init__(self, chip: Chip) -> None:
         self.origin: isa.Source | None = None
@@ -95,8 +99,8 @@ class Scheduler:
         """Starts transfers that touch different L2Bs, as early as they can go, and awaits each where it will end."""
         routes = [route_of(transfer, self._chip) for transfer in batch]
         ready = max(map(self._ready, routes))
-        if batch[0].source.indirect:
-            # It may read any address, so it runs alone.
+        if is_indirect(batch[0]):
+            # It may reach any address, so it runs alone.
             ready = max(ready, self._last_use[ADDRESS_TABLE] + REACH, max(self._awaited) + 1)
         for transfer, route in zip(batch, routes, strict=True):
             slot = self._transfer_count % MAX_TAG
@@ -114,7 +118,7 @@ class Scheduler:
             self._waits[wait], self._awaited[slot] = slot + 1, wait
             self._origins.setdefault(wait, self.origin)
             self._record(route, wait)
-            if transfer.source.indirect:
+            if is_indirect(transfer):
                 self._last_use[ADDRESS_TABLE], self._next_issue = wait, wait + 1
 
     def _pieces(self, route: Route, written: bool) -> tuple[list[int], list[tuple[str, int, int]]]:
@@ -160,9 +164,7 @@ class Scheduler:
                 origin = self._origins[step] if step in self._origins else started[0][0].origin
                 program.append(Placed(isa.Step(repeat=idle, origin=origin)))
             for transfer, region in started:
-                in_dram = (
-                    "dram" in (transfer.source.memory, transfer.destination.memory) and not transfer.source.indirect
-                )
+                in_dram = "dram" in (transfer.source.memory, transfer.destination.memory) and not is_indirect(transfer)
                 program.append(
                     Placed(relocated(transfer, shifts.get(region, 0)), region) if in_dram else Placed(transfer)
                 )

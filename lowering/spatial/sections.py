@@ -23,11 +23,12 @@ from lowering.spatial.lanes import NOTHING, UNIT, UNIT_ROWS
 from lowering.spatial.layouts import Pattern, parse_layout
 from lowering.spatial.local_memory import slot_length
 from lowering.spatial.paging import Page, Paging
+from lowering.spatial.scheduler import is_indirect
 from lowering.spatial.transfers import STRIPED, Home, pitch
 from lowering.spatial.watches import Watch
 
-VERSION = 1
-_NAMES = ("instructions", "map", "constants")
+_VERSIONS = {"instructions": 1, "map": 2, "constants": 1}
+"""Version 2 of the map adds a kind of watch, and goes with instructions that may write through the address table."""
 _LARGEST_TILE = 1 << 28
 
 
@@ -73,7 +74,7 @@ def write(image: Image) -> dict[str, Section]:
     )
     constants = b"".join(area.units.astype("<u8").tobytes() for area in image.areas if area.units is not None)
     contents = encode(image.instructions), record.model_dump_json().encode(), zlib.compress(constants, 1)
-    return {name: Section(VERSION, each) for name, each in zip(_NAMES, contents, strict=True)}
+    return {name: Section(version, each) for (name, version), each in zip(_VERSIONS.items(), contents, strict=True)}
 
 
 def _area_record(area: Area) -> _AreaRecord:
@@ -99,12 +100,12 @@ def _refuse(message: str, advice: str = "compile the kernel and save it again") 
 
 
 def read(sections: Mapping[str, Section], of_the_host: Sequence[Buffer], chip: Chip) -> Image:
-    for name in _NAMES:
+    for name, newest in _VERSIONS.items():
         if name not in sections:
             _refuse(f"the binary lacks the section {name!r}")
-        if sections[name].version != VERSION:
+        if not 1 <= sections[name].version <= newest:
             _refuse(
-                f"the section {name!r} has version {sections[name].version}, and this release reads {VERSION}",
+                f"the section {name!r} has version {sections[name].version}, and this release reads up to {newest}",
                 "upgrade kernellang",
             )
     instructions = decode(sections["instructions"].contents)
@@ -181,8 +182,7 @@ def _check_transfers(image: Image, chip: Chip) -> None:
     for position, instruction in enumerate(image.instructions):
         if not isinstance(instruction, isa.Transfer):
             continue
-        _require(not instruction.destination.indirect, "a transfer writes through the address table")
-        if instruction.source.indirect:
+        if is_indirect(instruction):
             continue
         for span in (span for span in route_of(instruction, chip)[:2] if span.memory == "dram"):
             _require(image.relocations.get(position, len(image.areas)) < len(image.areas), "a relocation is missing")

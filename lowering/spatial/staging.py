@@ -1,7 +1,7 @@
 """Brings operands into plain tiles, for the pass in `expand`.
 
-What it emits is an operation on tiles, a `Copy` between a tile and DRAM of one type, or `GatherRows`. No view has a
-run-time index or another type than its storage, and a `Map` reads what it overwrites only in the same place.
+What it emits is an operation on tiles, a `Copy` between a tile and DRAM of one type, or a move of pieces. No view has
+a run-time index or another type than its storage, and a `Map` reads what it overwrites only in the same place.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from lowering.spatial.layouts import Layout, Pattern, pattern_of
 from lowering.spatial.tasks import Task, is_in_dram, is_injective, moved
 
 Tables = dict[Buffer, Pattern]
-"""The tensors whose rows are gathered through the address table, each with those rows."""
+"""The tensors that are reached through the address table, each with its rows."""
 
 
 def without_repeats(view: View) -> View:
@@ -50,6 +50,12 @@ class Stage:
 
     def emit(self, op: Op, in_dram: dict[View, tuple[View, ...]] | None = None) -> None:
         self._tasks.append(Task(op, self._task.cores, in_dram or {}))
+
+    def each_core(self) -> list[Stage]:
+        """For work on tiles that the cores cannot share."""
+        return [
+            Stage(Task(self._task.op, (core,)), self._tasks, self.layouts, self.tables) for core in self._task.cores
+        ]
 
     def tile(self, shape: Shape, dtype: DType = float32) -> View:
         return Buffer(shape, dtype, SCRATCH, self.instruction.site, self.instruction.core).whole()

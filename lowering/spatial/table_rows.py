@@ -1,29 +1,38 @@
-"""Rewrites a gather from DRAM whose index chooses rows, so that the chip's address table can fetch them.
+"""Rewrites a gather or scatter whose index chooses rows in DRAM, so that the chip's address table can move them.
 
     t = x[i, 40:50]      ->      n = 4 * i + 1;  pieces = GatherRows(x, n);  t = pieces[:, 8:18]
 
-Here a row of `x` has 4 pieces of 32 words, and the second holds the wanted columns.
+Here a row of `x` has 4 pieces of 32 words, and the second holds the wanted columns. Rows are padded to whole pieces.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from backends.spatial.chip import PIECE
 from backends.spatial.links import STAGED_LONG_WORDS
-from kernellang.ir.dtypes import uint32
-from kernellang.ir.memory import Index, View, extent, restrided, sliced
-from kernellang.ir.ops import Iota
+from kernellang.ir.dtypes import DType, uint32
+from kernellang.ir.memory import Index, Shape, View, extent, restrided, sliced
+from kernellang.ir.ops import Iota, Operand
+from kernellang.ir.scalars import Expr, const
 from lowering.spatial.lanes import LANES
 from lowering.spatial.layouts import MAX_ROWS, Pattern, linear_layout, pattern_of, row_pitch
 from lowering.spatial.paging import is_packed
 from lowering.spatial.staging import Stage
-from lowering.spatial.tasks import GatherRows, is_in_dram
+from lowering.spatial.tasks import NO_PIECE, GatherRows, ScatterRows
 
-_ENTRIES = 2 * STAGED_LONG_WORDS
+ENTRIES = 2 * STAGED_LONG_WORDS
 """Pieces for which one `l2bmdars` has entries."""
-_PIECE_NUMBER = ("add", ("add", ("multiply", ("minimum", 0, 1), 2), 3), ("minimum", 4, 5))
+_MOST_PADDING = 8
+"""Times its own size that a table of short rows may take."""
+_PIECE_NUMBER = (
+    "where",
+    ("minimum", ("less", 0, 1), ("less", 4, 5)),
+    ("add", ("add", ("multiply", 0, 2), 3), 4),
+    const(NO_PIECE),
+)
 
 
 class Rows(NamedTuple):
@@ -38,54 +47,83 @@ class Rows(NamedTuple):
     width: int
 
 
-def _per_piece(packed: bool) -> int:
-    return PIECE * (4 if packed else 2)
+def per_piece(dtype: DType) -> int:
+    return PIECE * (4 if is_packed(dtype) else 2)
 
 
-def find_rows(stage: Stage, src: View, values: View, index: Index) -> Rows | None:
-    """None if this gather is of another kind, or if its tensor is already laid out in rows of another length."""
-    tensor, strides, packed = src.storage, pattern_of(src).strides, is_packed(src.dtype)
-    if not is_in_dram(tensor) or any(values.strides[1:]) or index.scale <= 0 or strides[0] < 0:
+def pieces_in(width: int, dtype: DType) -> int:
+    """Of a row in linear layout, with its padding."""
+    return row_pitch(width, is_packed(dtype)) // per_piece(dtype)
+
+
+def find_rows(view: View, index: Index) -> Rows | None:
+    """None if this gather or scatter is of another kind."""
+    tensor, strides, packed = view.storage, pattern_of(view).strides, is_packed(view.dtype)
+    if any(pattern_of(index.values).strides[1:]) or index.scale <= 0 or strides[0] < 0:
         return None
-    length, (low, high) = math.gcd(index.scale, strides[0]), extent(src.shape[1:], strides[1:])
-    row, first = divmod(src.offset + low, length)
-    column, end = first - first % _per_piece(packed), first + high - low + 1
+    length, (low, high) = math.gcd(index.scale, strides[0]), extent(view.shape[1:], strides[1:])
+    row, first = divmod(view.offset + low, length)
+    column, end = first - first % per_piece(view.dtype), first + high - low + 1
     table = Pattern((tensor.size // length, length), (length, 1), 0)
     usable = (
         end <= length
         and tensor.size % length == 0
-        and row_pitch(end - column, packed) <= _ENTRIES * _per_piece(packed)
+        and pieces_in(end - column, view.dtype) <= ENTRIES
+        and row_pitch(length, packed) <= _MOST_PADDING * length
         and linear_layout(table.shape, packed).rows <= MAX_ROWS
         # A page leaves out a long word that holds nothing, as the partner of a lone packed element would.
         and not (packed and length % (4 * LANES) == 1)
     )
-    return (
-        Rows(table, row, column, end - column) if usable and stage.tables.setdefault(tensor, table) == table else None
-    )
+    return Rows(table, row, column, end - column) if usable else None
 
 
-def gather_rows(stage: Stage, found: View, src: View, values: View, index: Index, rows: Rows) -> None:
-    length, packed, strides = rows.table.shape[1], is_packed(src.dtype), pattern_of(src).strides
-    size = _per_piece(packed)
-    pitch, pieces = row_pitch(length, packed) // size, row_pitch(rows.width, packed) // size
-    step, skipped = strides[0] // length * pitch, src.offset - rows.row * length - rows.column
-    for top in range(0, src.shape[0], _ENTRIES // pieces):
-        count = min(_ENTRIES // pieces, src.shape[0] - top)
-        numbers, arrived = stage.tile((1, count * pieces), uint32), stage.tile((count, rows.width), src.dtype)
-        stage.layouts[numbers.storage] = linear_layout(numbers.shape, packed=False)
-        stage.layouts[arrived.storage] = linear_layout(arrived.shape, packed)
-        # An index out of range, and the padding of a row, must still name pieces of the table.
-        stage.map(
-            restrided(numbers, (count, pieces), (pieces, 1)),
+def piece_numbers(stage: Stage, shape: Shape, expr: Expr, *operands: Operand) -> View:
+    """The entries for a tile of `shape[0]` rows, each of `shape[1]` pieces."""
+    numbers = stage.tile((1, math.prod(shape)), uint32)
+    stage.layouts[numbers.storage] = linear_layout(numbers.shape, packed=False)
+    stage.map(restrided(numbers, shape, (shape[1], 1)), expr, *operands, compute=uint32)
+    return numbers
+
+
+def linear_tile(stage: Stage, shape: Shape, dtype: DType) -> View:
+    tile = stage.tile(shape, dtype)
+    stage.layouts[tile.storage] = linear_layout(shape, is_packed(dtype))
+    return tile
+
+
+def _rounds(stage: Stage, view: View, values: View, index: Index, rows: Rows) -> Iterator[tuple[int, View, View, View]]:
+    """For each filling of the address table: its first position, the entries, the pieces, and the view in those."""
+    length, strides, size = rows.table.shape[1], pattern_of(view).strides, per_piece(view.dtype)
+    pitch, pieces = pieces_in(length, view.dtype), pieces_in(rows.width, view.dtype)
+    step, skipped = strides[0] // length * pitch, view.offset - rows.row * length - rows.column
+    for top in range(0, view.shape[0], ENTRIES // pieces):
+        count = min(ENTRIES // pieces, view.shape[0] - top)
+        numbers = piece_numbers(
+            stage,
+            (count, pieces),
             _PIECE_NUMBER,
             restrided(values, (count, pieces), (values.strides[0], 0), top * values.strides[0]),
-            index.limit - 1,
+            index.limit,
             index.scale // length * pitch,
             Iota((step, 0), rows.row * pitch + rows.column // size + top * step),
             Iota((0, 1), 0),
-            (rows.width - 1) // size,
-            compute=uint32,
+            -(-rows.width // size),
         )
-        stage.emit(GatherRows(stage.instruction, arrived, View(src.storage, src.dtype, *rows.table), numbers))
-        wanted = restrided(arrived, (count, *src.shape[1:]), (rows.width, *strides[1:]), skipped)
-        stage.copy(sliced(found, 0, top, count), wanted)
+        width = min(-(-rows.width // size) * size, length - rows.column)
+        held = linear_tile(stage, (count, width), view.dtype)
+        yield top, numbers, held, restrided(held, (count, *view.shape[1:]), (width, *strides[1:]), skipped)
+
+
+def gather_rows(stage: Stage, found: View, src: View, values: View, index: Index, rows: Rows) -> None:
+    for top, numbers, held, wanted in _rounds(stage, src, values, index, rows):
+        stage.emit(GatherRows(stage.instruction, held, src.storage.whole(), numbers))
+        stage.copy(sliced(found, 0, top, held.shape[0]), wanted)
+
+
+def scatter_rows(stage: Stage, dst: View, src: View, values: View, index: Index, rows: Rows) -> None:
+    """Pieces are written in order, so of equal indices the last wins."""
+    for top, numbers, held, given in _rounds(stage, dst, values, index, rows):
+        if given.size < held.size:
+            stage.emit(GatherRows(stage.instruction, held, dst.storage.whole(), numbers))
+        stage.copy(given, sliced(src, 0, top, held.shape[0]))
+        stage.emit(ScatterRows(stage.instruction, dst.storage.whole(), held, numbers))

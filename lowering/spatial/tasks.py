@@ -14,6 +14,8 @@ from kernellang.ir.memory import HBM, Buffer, Index, View
 from kernellang.ir.ops import Instruction, Op
 from kernellang.ir.source import Site
 
+NO_PIECE = 0xFFFFFFFF
+
 
 @dataclass(slots=True, eq=False)
 class Task:
@@ -58,7 +60,7 @@ class Lookup(Op):
 class GatherRows(Op):
     """Fills the new tile `dst`, piece by piece, from `table` in DRAM. Both, and `pieces`, are in linear layout.
 
-    `pieces` is one row of uint32: for each piece of `dst`, the number of a piece of the table.
+    `pieces` is one row of uint32: for each piece of `dst`, the number of a piece of the table, or NO_PIECE for any.
     """
 
     dst: View
@@ -70,6 +72,21 @@ class GatherRows(Op):
 
     def writes(self) -> Sequence[View]:
         return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
+class ScatterRows(Op):
+    """The inverse of `GatherRows`, on one core. The pieces go in order, and those numbered NO_PIECE nowhere."""
+
+    table: View
+    src: View
+    pieces: View
+
+    def reads(self) -> Sequence[View]:
+        return (self.src, self.pieces)
+
+    def writes(self) -> Sequence[View]:
+        return (self.table,)
 
 
 @dataclass(slots=True, eq=False)

@@ -9,11 +9,12 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES, PIECE, Chip
 from backends.spatial.links import STAGED_LONG_WORDS
 from lowering.spatial.lanes import UNIT, UNIT_ROWS
-from lowering.spatial.moves import Mover, in_memory
+from lowering.spatial.moves import Mover, batches, in_memory
 from lowering.spatial.scheduler import Scheduler
 
 STRIPED = -1
 """In place of a group: dealt over all the DRAMs, from where one transfer reaches every L2B."""
+_INDIRECT = isa.Place("dram", 0, 0, indirect=True)
 
 
 class Home(NamedTuple):
@@ -56,10 +57,7 @@ class Transfers:
     def send(self, region: Region, homes: Homes, long_words: Sequence[int]) -> None:
         """The four long words of each unit lie in one local memory."""
         for first, count in self._runs(homes):
-            staged, size = self._mover.l2.take(count * UNIT), count * UNIT
-            for unit in range(count):
-                start = (first + unit) * CYCLES
-                self._mover.collect(in_memory(tuple(long_words[start : start + CYCLES])), staged + unit * UNIT)
+            staged, size = self._collected(long_words[first * CYCLES : (first + count) * CYCLES]), count * UNIT
             wanted = _relocated(region, homes, first)
             for core, home in wanted.items():
                 if home.group == STRIPED:
@@ -68,11 +66,8 @@ class Transfers:
                 stores = [isa.Transfer("p", size, near, far) for far, near in self._pairs(homed, staged)]
                 self._scheduler.transfer(stores, region.number)
 
-    def gather(self, region: Region, core: int, entries: isa.Local, pieces: int, units: int) -> int:
-        """Fetches one core's pieces from group 0, whose address table only its own L2Bs can fill.
-
-        Gives the L2BM address of the units. `pieces`, like every transfer's size, makes whole blocks.
-        """
+    def fill_address_table(self, region: Region, core: int, entries: isa.Local, pieces: int) -> None:
+        """That of group 0, which only its own L2Bs can fill. `pieces` makes whole blocks."""
         staged, scheduler = self._mover.l2.take(UNIT), self._scheduler
         self._mover.collect(entries, staged)
         group, side = divmod(core, self._chip.l2bs_per_group)
@@ -83,10 +78,32 @@ class Transfers:
         scheduler.issue(isa.StageAddresses(staged, side, 0))
         for _ in range(0, pieces, CYCLES):
             scheduler.issue(isa.WriteAddresses())
-        arrival, table = self._mover.l2.take(units * UNIT), isa.Place("dram", 0, 0, indirect=True)
-        fetch = isa.Transfer("p", pieces * PIECE, table, self._l2bm(core, arrival), pieces_per_entry=1)
-        scheduler.transfer([fetch], region.number)
-        return arrival
+
+    def gather(self, region: Region, core: int, pieces: int, long_words: Sequence[int]) -> None:
+        """Fetches one core's pieces from group 0."""
+        staged = self._mover.l2.take(len(long_words) // CYCLES * UNIT)
+        fetch = isa.Transfer("p", pieces * PIECE, _INDIRECT, self._l2bm(core, staged), pieces_per_entry=1)
+        self._scheduler.transfer([fetch], region.number)
+        for unit, (four,) in enumerate(batches(long_words)):
+            self._mover.deal(staged + unit * UNIT, in_memory(four))
+
+    def scatter(self, region: Region, core: int, pieces: int, long_words: Sequence[int]) -> None:
+        source = self._l2bm(core, self._collected(long_words))
+        store = isa.Transfer("p", pieces * PIECE, source, _INDIRECT, pieces_per_entry=1)
+        self._scheduler.transfer([store], region.number)
+
+    def reduce(self, region: Region, address: int, reduction: isa.Reduction, long_words: Sequence[int]) -> None:
+        """Combines all the L2Bs' units on their way to DRAM, where the result is striped."""
+        source, size = isa.Place("l2bm", self._collected(long_words)), len(long_words) // CYCLES * UNIT
+        target = isa.Place("dram", region.start + address)
+        self._scheduler.transfer([isa.Transfer("r", size, source, target, reduction=reduction)], region.number)
+
+    def _collected(self, long_words: Sequence[int]) -> int:
+        """The address in L2BM of these units."""
+        staged = self._mover.l2.take(len(long_words) // CYCLES * UNIT)
+        for unit, start in enumerate(range(0, len(long_words), CYCLES)):
+            self._mover.collect(in_memory(tuple(long_words[start : start + CYCLES])), staged + unit * UNIT)
+        return staged
 
     def _stripe(self, region: Region, source: isa.Place, address: int, size: int) -> None:
         """Only a PDM can deal one stream over the DRAMs."""

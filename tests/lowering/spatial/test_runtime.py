@@ -149,7 +149,7 @@ def edited_map(edit):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda sections: {**sections, "map": Section(2, b"")}, "version 2"),
+        (lambda sections: {**sections, "map": Section(3, b"")}, "version 3"),
         (lambda sections: {"map": sections["map"]}, "lacks"),
         (lambda sections: {**sections, "map": Section(1, b"{")}, "damaged"),
         (lambda sections: {**sections, "constants": Section(1, b"x" * 9)}, "damaged"),
