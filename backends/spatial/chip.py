@@ -60,6 +60,8 @@ class Chip(Description):
     cross_link_rate: Positive
     transfer_latency: Annotated[int, Field(ge=0, le=10**9)]
     transfer_interval: Annotated[int, Field(ge=0, le=10**9)]
+    host_gb_per_s: Positive
+    host_latency_us: Annotated[float, Field(ge=0, le=1e9)]
 
     supply_volts: Positive
     minimum_volts: Annotated[float, Field(ge=0)]

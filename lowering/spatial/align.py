@@ -15,8 +15,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from kernellang.ir.memory import SCRATCH, Buffer, View
-from kernellang.ir.ops import Barrier, Iota, Op
-from lowering.spatial.tasks import Task, is_in_dram, moved, source_of, views_of, with_views
+from kernellang.ir.ops import Barrier, Iota, Op, with_views
+from lowering.spatial.tasks import Task, is_in_dram, moved, source_of, views_of
 
 
 class Aligned(NamedTuple):

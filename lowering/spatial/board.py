@@ -55,15 +55,17 @@ class Board:
     def download(self, stored: Stored) -> Array:
         return stored.paging.unpack(read_units(self.emulator.dram, stored.allocation.address, stored.paging.homes))
 
-    def relaid(self, stored: Stored, paging: Paging, name: str) -> Stored:
-        """A copy in another paging, made by a program on the chip."""
-        key = paging.dtype, stored.paging.key, paging.key
-        program = self._relayouts.pop(key, None) or Loaded(
-            compile_relayout(stored.paging, paging, self.chip), self.chip
-        )
+    def relayout(self, source: Paging, target: Paging) -> Loaded:
+        key = target.dtype, source.key, target.key
+        program = self._relayouts.pop(key, None) or Loaded(compile_relayout(source, target, self.chip), self.chip)
         self._relayouts[key] = program
         if len(self._relayouts) > _RELAYOUTS_KEPT:
             del self._relayouts[next(iter(self._relayouts))]
+        return program
+
+    def relaid(self, stored: Stored, paging: Paging, name: str) -> Stored:
+        """A copy in another paging, made by a program on the chip."""
+        program = self.relayout(stored.paging, paging)
         result = Stored(paging, self.allocator.allocate(paging.length, name))
         self.launch(program, [stored.allocation, result.allocation])
         program.constants.clear()
@@ -125,6 +127,12 @@ class ResidentArray:
             if self._unpacked:
                 return self._unpacked[0].reshape(self.shape).copy()
             return self.board.download(self._copies[0]).reshape(self.shape)
+
+    def relaid_from(self, paging: Paging) -> Paging | None:
+        """The paging from which `stored_as` would have to copy it."""
+        if self._unpacked or any(stored.paging is paging or stored.paging.key == paging.key for stored in self._copies):
+            return None
+        return self._copies[0].paging
 
     def stored_as(self, paging: Paging, name: str) -> Stored:
         if self._unpacked:

@@ -43,6 +43,7 @@ from lowering.spatial.tasks import (
     Scale,
     ScaledMatmul,
     ScatterRows,
+    SumCores,
     Task,
     is_in_dram,
     source_of,
@@ -151,6 +152,8 @@ class Generator:
             (core,), numbers = task.cores, self._input(op.pieces)
             with self.memory.scope():
                 scatter_pieces(self._fetcher, self._transfers, source, table, numbers, core, self._own.spare)
+        elif type(op) is SumCores:
+            self._sum_cores(op, task.cores)
         elif type(op) is CheckIndex:
             self._check_index(op, task.cores)
         elif type(op) is Copy and is_in_dram(op.dst.storage):
@@ -265,13 +268,7 @@ class Generator:
 
     def _store(self, access: _Access, tile: Input) -> None:
         units, fetcher = access.units, self._fetcher
-        count, at_once = len(next(iter(units.homes.values()))), SEGMENT // units.unit_rows
-        elements = np.full(count * units.unit_rows * LANES, NOTHING, np.int32)
-        elements[access.places] = np.arange(len(access.places))
-        for first in range(0, count, at_once):
-            positions = range(first, min(first + at_once, count))
-            rows = np.arange(positions.start * units.unit_rows, positions.stop * units.unit_rows)
-            wanted = elements.reshape(-1, LANES)[rows]
+        for positions, rows, wanted in _in_parts(access, SEGMENT // units.unit_rows):
             with self.memory.scope():
                 long_words = self._long_words(tile, wanted)
                 if access.shared:
@@ -279,6 +276,19 @@ class Generator:
                     fetcher.vector.apply(formulas.MERGED, [long_words, old, fetcher.mask(wanted)], old)
                     long_words = old
                 fetcher.send(units, positions, long_words)
+
+    def _sum_cores(self, op: SumCores, cores: tuple[int, ...]) -> None:
+        """Every L2B of the chip takes part, so the others send the value that changes nothing."""
+        (access,), vector = self._accesses(Task(op, cores[:1]), op.dst, writes=True), self._fetcher.vector
+        reduction, neutral = tree.TREE_FUNCTIONS[op.function]
+        for positions, rows, wanted in _in_parts(access, self._transfers.longest_run):
+            with self.memory.scope():
+                long_words = self._long_words(self._input(op.src), wanted)
+                leaving = self.memory.temporary(len(rows), apart_from=long_words[0])[::2].tolist()
+                vector.apply(formulas.filled_with(neutral), [], leaving)
+                vector.apply(formulas.SAME, [long_words], leaving, cores)
+                address = access.units.homes[cores[0]][positions.start].address
+                self._transfers.reduce(access.units.region, address, reduction, leaving)
 
     def _check_index(self, op: CheckIndex, cores: tuple[int, ...]) -> None:
         tile, watch = self._tile(op.values.storage), watch_at(op.instruction, "index", op.indexed, op.limit, cores)
@@ -302,6 +312,17 @@ class Generator:
             return
         self._multiplier.multiply(op, rows, cores)
         self._note_write(tile, cores)
+
+
+def _in_parts(access: _Access, at_once: int) -> Iterator[tuple[range, Array, Array]]:
+    """So many units at a time: their positions, their rows, and the element that each [row, lane] takes."""
+    count, unit_rows = len(next(iter(access.units.homes.values()))), access.units.unit_rows
+    elements = np.full(count * unit_rows * LANES, NOTHING, np.int32)
+    elements[access.places] = np.arange(len(access.places))
+    for first in range(0, count, at_once):
+        positions = range(first, min(first + at_once, count))
+        rows = np.arange(positions.start * unit_rows, positions.stop * unit_rows)
+        yield positions, rows, elements.reshape(-1, LANES)[rows]
 
 
 def _reach(paging: Paging, pattern: Pattern, writes: bool) -> tuple[list[Home], Array, bool]:

@@ -18,6 +18,7 @@ from kernellang.runtime.device import Hint, Placement
 from kernellang.runtime.options import Options
 from lowering.spatial.align import align
 from lowering.spatial.codegen import Generator, Workspaces
+from lowering.spatial.core_sums import sum_across_cores
 from lowering.spatial.expand import expand
 from lowering.spatial.fold import fold
 from lowering.spatial.image import Area, Image, TileRecord
@@ -52,9 +53,10 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     expanded = expand(aligned.tasks)
     refuse_all(refusals + expanded.refusals)
     hinted, kept_in_dram = apply_hints(hints, program, aligned.shared_as)
-    layouts = plan_layouts(expanded.tasks, expanded.layouts | hinted)
-    tasks = prefetch(fold(expanded.tasks, layouts))
     of_the_host = host_tensors(program, unrolled)
+    summed = sum_across_cores(expanded.tasks, of_the_host)
+    layouts = plan_layouts(summed, expanded.layouts | hinted)
+    tasks = prefetch(fold(summed, layouts))
     pagings = plan_pages(tasks, layouts, expanded.tables, of_the_host, chip)
     plan = plan_areas(tasks, pagings, of_the_host, unrolled.blank)
     placements = [_placement(task, layouts, kept_in_dram) for task in aligned.tasks]
@@ -144,7 +146,7 @@ def _tile_records(
 def _placement(task: Task, layouts: Mapping[Buffer, Layout], kept_in_dram: Collection[Buffer]) -> Placement:
     instruction, (dst,) = task.op.instruction, task.op.writes()
     return Placement(
-        node=str(instruction.site),
+        node=instruction.node or str(instruction.site),
         op=instruction.name,
         where="device",
         location="dram" if is_in_dram(dst.storage) or dst.storage in kept_in_dram else "lm",

@@ -40,8 +40,8 @@ def _fold(stage: Stage, op: Reduce) -> None:
     if op.src.dtype.kind != "float":
         stage.map(op.dst, 0, result)
         return
-    # A minimum finds a NaN for free, and a sum is NaN as well if it is plus infinity in spite of a minus infinity.
-    expr = (nans.CARRY, 0, ("add", 0, 1) if op.function == "add" else 1)
+    # A minimum finds a NaN with no check.
+    expr = nans.SUM if op.function == "add" else (nans.CARRY, 0, 1)
     stage.map(op.dst, expr, result, _folded(stage, op, "minimum", "minimum"))
 
 

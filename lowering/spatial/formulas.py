@@ -83,4 +83,6 @@ def padded_with(value: float) -> Formula:
     return Formula(select(_SECOND, _FIRST, value))
 
 
-ZERO = Formula(_GRAPH.word(0))
+@functools.cache
+def filled_with(value: float) -> Formula:
+    return Formula(_GRAPH.word(value))

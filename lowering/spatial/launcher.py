@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from lowering.spatial.compiler import host_tensors
 from lowering.spatial.image import Area, Image
 from lowering.spatial.paging import read_units, words_of
 from lowering.spatial.unroll import Unrolled
+from lowering.spatial.uploads import upload_seconds
 from lowering.spatial.watches import maximum_homes
 
 
@@ -40,12 +42,10 @@ class Launcher:
 
     def run(self, inputs: Sequence[Any], donated: Collection[int]) -> list[ResidentArray]:
         board, areas = self._board, self.loaded.image.areas
-        in_place = {
-            number: array
-            for number, array in enumerate(inputs)
-            if number in donated and isinstance(array, ResidentArray) and sum(each is array for each in inputs) == 1
-        }
+        in_place = _in_place(inputs, donated)
         with board.lock:
+            if self._options.level("relayout") in ("error", "warn"):
+                self._report_relayouts(inputs)
             stored = {
                 tensor: self._prepare(
                     tensor, area, inputs[number] if number < len(inputs) else None, number in in_place
@@ -68,6 +68,20 @@ class Launcher:
         for finding in findings:
             self._options.report(finding)
         return [results[tensor] for tensor in self._program.outputs]
+
+    def _relayouts(self, inputs: Sequence[Any]) -> Iterator[tuple[Area, Loaded]]:
+        for given, area in zip(inputs, self.loaded.image.areas, strict=False):
+            if isinstance(given, ResidentArray) and area.paging and (source := given.relaid_from(area.paging)):
+                yield area, self._board.relayout(source, area.paging)
+
+    def _report_relayouts(self, inputs: Sequence[Any]) -> None:
+        for area, program in self._relayouts(inputs):
+            cycles = program.executable.timing.cycles
+            message = (
+                f"{area.name} lies in another layout than this program wants, and the copy takes {cycles:,} cycles"
+            )
+            advice = "load it in the tiles, and on the cores, that stored it"
+            self._options.report(self._program.site.finding("relayout", message, advice))
 
     def _prepare(self, tensor: Buffer, area: Area, given: Any, in_place: bool) -> Stored:
         board, paging, name = self._board, area.paging, area.name
@@ -115,6 +129,31 @@ class Launcher:
     def placement(self) -> list[Placement]:
         return list(self.loaded.image.placements)
 
-    def profile(self) -> Profile:
-        packed = sum(tensor.nbytes for tensor in (*self._program.arguments, *self._program.outputs))
-        return reports.profile(self._name, self.loaded.image, self.loaded.executable, packed)
+    def profile(self, inputs: Sequence[Any] = (), donated: Collection[int] = ()) -> Profile:
+        """The arguments are those of `run`, for the copies that resident arrays would need first."""
+        board, areas, arguments = self._board, self.loaded.image.areas, self._program.arguments
+        with board.lock:
+            copies = [program for _, program in self._relayouts(inputs)]
+            for number, (given, tensor, area) in enumerate(zip(inputs, arguments, areas, strict=False)):
+                kept = isinstance(given, ResidentArray) and number not in _in_place(inputs, donated)
+                if kept and tensor.written and area.paging:
+                    copies.append(board.relayout(area.paging, area.paging))
+        uploaded = [area.paging.homes for area in areas[: len(arguments)] if area.paging]
+        profile = reports.profile(
+            self._name, self.loaded.image, self.loaded.executable, [each.executable for each in copies]
+        )
+        return dataclasses.replace(
+            profile,
+            packed_bytes=sum(tensor.nbytes for tensor in (*arguments, *self._program.outputs)),
+            load_seconds=sum(
+                upload_seconds(homes, board.chip) for homes in (*uploaded, *(area.homes for area in areas))
+            ),
+        )
+
+
+def _in_place(inputs: Sequence[Any], donated: Collection[int]) -> dict[int, ResidentArray]:
+    return {
+        number: array
+        for number, array in enumerate(inputs)
+        if number in donated and isinstance(array, ResidentArray) and sum(each is array for each in inputs) == 1
+    }

@@ -25,6 +25,8 @@ UNCHECKED = {name: f"unchecked {name}" for name in ("add", "maximum")}
 """The chip's own operations, whose result is never NaN."""
 CARRY = "carry"
 """Its first argument, or NaN where its second is."""
+SUM = (CARRY, 0, ("add", 0, 1))
+"""From an unchecked sum and the least of its terms: also NaN if it is plus infinity in spite of a minus infinity."""
 
 
 class Real(NamedTuple):

@@ -19,7 +19,7 @@ from kernellang.ir.ops import Copy
 from lowering.spatial.layouts import Layout, Pattern, linear_layout, pattern_of
 from lowering.spatial.paging import MAX_PLACES, Page, Paging
 from lowering.spatial.staging import Tables
-from lowering.spatial.tasks import Task, is_in_dram
+from lowering.spatial.tasks import SumCores, Task, is_in_dram
 from lowering.spatial.transfers import STRIPED, Home
 
 
@@ -46,6 +46,9 @@ def plan_pages(
         for tensor, rows in tables.items():
             layout = linear_layout(rows.shape, pagings[tensor].is_packed)
             pagings[tensor].add(Page(rows, layout, Pattern(rows.shape, row_major(rows.shape), 0), Home(0, 0)))
+        for sums in (task.op for task in tasks if type(task.op) is SumCores):
+            whole = pattern_of(sums.dst)
+            pagings[sums.dst.storage].add(Page(whole, layouts[sums.src.storage], whole, Home(STRIPED, 0)))
         for task, op in copies:
             in_dram, tile = sides(op)
             readers: dict[Buffer, dict[Pattern, list[int]]] = defaultdict(lambda: defaultdict(list))

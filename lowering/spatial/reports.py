@@ -95,7 +95,8 @@ def _activity(instruction: isa.Instruction) -> str:
     )
 
 
-def profile(target: str, image: Image, executable: Executable, packed_bytes: int) -> Profile:
+def profile(target: str, image: Image, executable: Executable, copies: Sequence[Executable]) -> Profile:
+    """`copies` are the programs that relay its arguments first."""
     timing, chip = executable.timing, executable.chip
     breakdown: Counter[str] = Counter({ramp.COMMENT: 0})
     lines: Counter[isa.Source] = Counter()
@@ -106,17 +107,19 @@ def profile(target: str, image: Image, executable: Executable, packed_bytes: int
         if instruction.origin:
             lines[instruction.origin] += cycles
     links = {f"{name} link": cycles for name, cycles in timing.link_cycles.items() if name.startswith("dram")}
-    total = max(timing.cycles, 1)
+    timings = [timing, *(each.timing for each in copies)]
+    if copies:
+        breakdown["relayout"] = sum(each.cycles for each in timings[1:])
+    total = max(breakdown.total(), 1)
     busy = {name: cycles / total for name, cycles in (timing.unit_cycles | links).items()}
     return Profile(
         target=target,
-        seconds=timing.seconds,
-        cycles=timing.cycles,
-        joules=timing.joules,
+        seconds=sum(each.seconds for each in timings),
+        cycles=breakdown.total(),
+        joules=sum(each.joules for each in timings),
         breakdown=dict(breakdown.most_common()),
         lines=[LineCost(file=origin.file, line=origin.line, cycles=cycles) for origin, cycles in lines.items()],
         busy=busy,
         limit=max(busy, key=busy.__getitem__, default=None),
         peak_share=image.matrix_cycles / (total * chip.mabs),
-        packed_bytes=packed_bytes,
     )

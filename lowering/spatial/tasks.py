@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
 
 from backends.spatial.instructions import Source
 from kernellang.ir.memory import HBM, Buffer, Index, View
@@ -90,6 +89,21 @@ class ScatterRows(Op):
 
 
 @dataclass(slots=True, eq=False)
+class SumCores(Op):
+    """Folds the cores' tiles `src` with `function` on their way to the new tensor `dst`. Both are whole, of float32."""
+
+    dst: View
+    function: str
+    src: View
+
+    def reads(self) -> Sequence[View]:
+        return (self.src,)
+
+    def writes(self) -> Sequence[View]:
+        return (self.dst,)
+
+
+@dataclass(slots=True, eq=False)
 class Scale(Op):
     """Fills two new tiles from a product's operand: its block floats, and the powers of two that divided it."""
 
@@ -135,15 +149,6 @@ def views_of(op: Op) -> Iterator[View]:
         yield view
         if view.index is not None:
             yield view.index.values
-
-
-def with_views(op: Op, change: Callable[[View], View]) -> Op:
-    def changed(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(changed, value))
-        return change(value) if isinstance(value, View) else value
-
-    return type(op)(*(changed(getattr(op, each.name)) for each in dataclasses.fields(op)))
 
 
 def bare(view: View) -> View:

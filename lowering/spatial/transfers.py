@@ -43,6 +43,8 @@ def pitch(group: int, groups: int) -> int:
 class Transfers:
     def __init__(self, chip: Chip, scheduler: Scheduler, mover: Mover) -> None:
         self._chip, self._scheduler, self._mover = chip, scheduler, mover
+        self.longest_run = chip.l2bm_size // 2 // UNIT
+        """Units that one transfer moves: half of L2BM, so that two can alternate."""
 
     def receive(self, region: Region, homes: Homes, address: int) -> None:
         """To consecutive rows of local memory. Cores that take a striped unit must all take the same one."""
@@ -112,8 +114,8 @@ class Transfers:
         self._scheduler.transfer([isa.Transfer("d", size, pdm, isa.Place("dram", address))], region.number)
 
     def _runs(self, homes: Homes) -> Iterator[tuple[int, int]]:
-        """Runs of units that are consecutive for every core. One takes at most half of L2BM, so two can alternate."""
-        longest, total = self._chip.l2bm_size // 2 // UNIT, len(next(iter(homes.values())))
+        """Runs of units that are consecutive for every core."""
+        longest, total = self.longest_run, len(next(iter(homes.values())))
         first = 0
         for unit in range(1, total + 1):
             if (

@@ -15,12 +15,12 @@ from kernellang.errors import KernelError
 from kernellang.ir.dtypes import int32, uint32
 from kernellang.ir.lifetimes import maybe_unwritten
 from kernellang.ir.memory import SHARED_HBM, Buffer, View
-from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Operand, Print
+from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Operand, Print, with_views
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from kernellang.runtime.machine import UNWRITTEN_INTEGER
 from lowering.spatial.nans import NAN
-from lowering.spatial.tasks import bare, is_in_dram, views_of, with_views
+from lowering.spatial.tasks import bare, is_in_dram, views_of
 
 _FOLDED = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 _EXACT = 1 << 24

@@ -77,7 +77,7 @@ def observe(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], long_wor
     address = fetcher.memory.pin(maxima.setdefault(watch, Block(UNIT_ROWS)), writes=True)
     kept = tuple(range(address, address + UNIT_ROWS, 2))
     if is_new:
-        fetcher.vector.apply(formulas.ZERO, [], kept)
+        fetcher.vector.apply(formulas.filled_with(0.0), [], kept)
     running = isa.local("r", mover.registers.take(UNIT_ROWS))
     mover.issue(passa(in_memory(kept), running))
     for (four,) in batches(long_words):

@@ -69,6 +69,77 @@ def test_a_ring_of_cores_exchanges_tiles():
     assert_array_equal(kernel[5](x), np.roll(x, 1, axis=0))
 
 
+@kl.jit
+def through_hbm(x, spoil=False):
+    core, cores, parts, out = nl.program_id(0), nl.num_programs(0), like(x), like(x[0])
+    nl.store(parts[core], nl.sqrt(nl.load(x[core])))
+    if spoil and core == 1:
+        nl.store(parts[1, :1], nl.zeros((1, x.shape[2]), x.dtype))
+    nisa.core_barrier(parts, tuple(range(cores)))
+    if core == 0:
+        total = nl.zeros(x.shape[1:], nl.float32)
+        for other in range(cores):
+            nisa.tensor_tensor(total, total, nl.load(parts[other]), nl.add)
+        nl.store(out, total)
+    return out
+
+
+@pytest.mark.parametrize(("cores", "width"), [(3, 20), (8, 300)])
+def test_partial_sums_in_hbm_are_added_by_a_reducing_transfer(cores, width):
+    x = np.abs(normal(cores, 128, width))
+    x[1, 2, 3], x[2, 5, 5] = -1, np.inf
+    compiled = kl.compile(through_hbm[cores], x)
+    with np.errstate(invalid="ignore"):
+        assert_allclose(np.asarray(compiled(x)), np.sqrt(x).sum(axis=0), rtol=1e-6)
+    assert "mvrffadd" in compiled.assembly and "parts" not in compiled.stages["memory"]
+
+
+def test_a_partial_sum_that_was_changed_in_hbm_is_added_as_it_then_is():
+    x = np.abs(normal(4, 8, 9))
+    parts = np.sqrt(x)
+    parts[1, 0] = 0
+    assert_allclose(through_hbm[4](x, spoil=True), parts.sum(axis=0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("distances", [(1, 2, 4), (1,) * 7])
+def test_tiles_that_are_exchanged_and_added_go_by_a_reducing_transfer(distances):
+    @kl.jit
+    def kernel(x):
+        core, out = nl.program_id(0), like(x)
+        total = passed = nl.load(x[core])
+        for distance in distances:
+            received = nl.ndarray(total.shape, total.dtype)
+            nisa.sendrecv(passed, received, (core + distance) % 8, (core - distance) % 8, 0)
+            total = nl.add(total, received)
+            passed = received if len(distances) == 7 else total
+        nl.store(out[core], total)
+        return out
+
+    x = normal(8, 6, 7)
+    compiled = kl.compile(kernel[8], x)
+    assert_allclose(np.asarray(compiled(x)), np.broadcast_to(x.sum(axis=0), x.shape), atol=1e-6)
+    assert compiled.assembly.count("mvrffadd") == 1
+
+
+def test_intermediate_tensors_share_dram_by_lifetime():
+    @kl.jit
+    def kernel(x, layers):
+        core, first = nl.program_id(0), None
+        for _ in range(layers):
+            y = like(x)
+            nl.store(y[core], nl.add(nl.load(x[1 - core]), 1.0))
+            nisa.core_barrier(y, (0, 1))
+            x, first = y, y if first is None else first
+        out = like(x)
+        nl.store(out[core], nl.subtract(nl.load(x[core]), nl.load(first[core])))
+        return out
+
+    x = normal(2, 5, 5)
+    short, long = (kl.compile(kernel[2], x, kwargs={"layers": layers}) for layers in (5, 11))
+    assert_allclose(np.asarray(long(x)), np.full(x.shape, 10), rtol=1e-6)
+    assert short.stages["memory"].split("\n\n")[0] == long.stages["memory"].split("\n\n")[0]
+
+
 @pytest.mark.parametrize(("column_shares", "broadcast"), [(1, "mvb/"), (2, "mvb2/")])
 def test_shared_operands_are_broadcast(column_shares, broadcast):
     left, right = normal(128, 1024, dtype=ml_dtypes.bfloat16), normal(128, 256, seed=1, dtype=ml_dtypes.bfloat16)

@@ -198,7 +198,12 @@ def test_all_unsupported_lines_are_listed_at_once():
 
 @pytest.mark.parametrize(
     ("cores", "height", "width", "dtype"),
-    [(1, 3000, 96, np.float32), (3, 70, 5, ml_dtypes.bfloat16), (2, 9, 2100, ml_dtypes.bfloat16), (8, 5000, 1, np.int16)],
+    [
+        (1, 3000, 96, np.float32),
+        (3, 70, 5, ml_dtypes.bfloat16),
+        (2, 9, 2100, ml_dtypes.bfloat16),
+        (8, 5000, 1, np.int16),
+    ],
 )
 def test_rows_of_a_table_come_through_the_address_table(cores, height, width, dtype):
     @kl.jit

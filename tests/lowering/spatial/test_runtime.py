@@ -105,6 +105,22 @@ def test_an_array_passes_to_a_program_with_another_layout_without_touching_the_h
     assert_array_equal(np.asarray(result), np.broadcast_to((x[:, 1:] + x[:, :-1]).T, (4, 29, 20)))
 
 
+def test_a_relayout_counts_in_the_profile_of_the_call_that_needs_it():
+    (between,) = built(shifted, X).run([X], ())
+    launcher = built(kl.jit(lambda x: stored(nl.load(x.permute((1, 0))))), X[:, 1:])
+    plain, first = launcher.profile(), launcher.profile([between])
+    assert first.cycles == plain.cycles + first.breakdown["relayout"] > plain.cycles
+    launcher.run([between], ())
+    assert launcher.profile([between]) == plain
+
+
+def test_the_upload_takes_as_long_as_the_hosts_link_needs():
+    x = np.zeros((128, 2048), np.float32)
+    slow = kl.target("spatial", host_gb_per_s=1, host_latency_us=0)
+    profile = kl.profile(kl.jit(lambda x: stored(nl.load(x))), x, target=slow)
+    assert profile.load_seconds == pytest.approx(x.nbytes / 1e9)
+
+
 @pytest.mark.parametrize("donate", [(), (0,)])
 def test_a_resident_argument_changes_only_if_it_is_donated(donate):
     @kl.jit
