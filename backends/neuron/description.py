@@ -11,6 +11,11 @@ from kernellang.machine_file import Description
 
 FILES = Path(__file__).parent
 
+Rate = Annotated[float, Field(ge=1e-3, le=1e6)]
+Cost = Annotated[float, Field(ge=0, le=1e9)]
+Share = Annotated[float, Field(ge=1e-3, le=1)]
+Bytes = Annotated[int, Field(ge=1, le=1 << 30)]
+
 
 class NeuronCore(Description):
     generation: Literal[2, 3, 4]
@@ -23,8 +28,49 @@ class NeuronCore(Description):
     hbm_gibibytes: Annotated[int, Field(ge=1)]
     precise: bool
 
+    tensor_gigahertz: Rate
+    vector_gigahertz: Rate
+    scalar_gigahertz: Rate
+    gpsimd_gigahertz: Rate
+    least_cycles: Cost
+    dependence_cycles: Cost
+    float32_matmul_factor: Rate
+    float32_transpose_factor: Rate
+    vector_copy_speedup: Rate
+    vector_speedup: Rate
+    scalar_copy_speedup: Rate
+    exponential_speedup: Rate
+    reciprocal_cycles: Cost
+    bn_aggr_cycles: Cost
+    indexed_copy_cycles: Cost
+    gpsimd_start_cycles: Cost
+    gpsimd_function_cycles: Cost
+    topk_cycles: Cost
+    wide_stride_bytes: Bytes
+    wide_stride_factor: Rate
+    shared_ports: bool
+
+    dma_engines: Literal[1, 2, 4, 8, 16, 32, 64, 128]
+    dma_bytes_per_nanosecond: Rate
+    dma_start_nanoseconds: Cost
+    dma_issue_nanoseconds: Cost
+    dma_least_run_bytes: Bytes
+    dma_short_run_bytes: Bytes
+    dma_full_run_bytes: Bytes
+    dma_short_run_share: Share
+    dma_transpose_hbm_share: Share
+    dma_transpose_sbuf_share: Share
+    hbm_bytes_per_nanosecond: Rate
+
+    spill_slack_share: Annotated[float, Field(ge=0, le=0.5)]
+    launch_nanoseconds: Cost
+    sequencer_nanoseconds: Cost
+    run_time_trips: Annotated[int, Field(ge=0, le=1 << 32)]
+
     @model_validator(mode="after")
-    def _leaves_room(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.sbuf_reserved_bytes >= self.sbuf_bytes:
             raise ValueError("sbuf_reserved_bytes must be below sbuf_bytes")
+        if not self.dma_least_run_bytes <= self.dma_short_run_bytes < self.dma_full_run_bytes:
+            raise ValueError("dma_least_run_bytes, dma_short_run_bytes and dma_full_run_bytes must rise in that order")
         return self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from kernellang.ir.program import Program
 from kernellang.runtime.arrays import Array, dtype_of, to_carrier
 from kernellang.runtime.device import Device, Hint, Placement, Section
 from kernellang.runtime.device_array import DeviceArray, Memory
+from kernellang.runtime.machine import Executable
 from kernellang.runtime.options import Options
 from kernellang.runtime.ports import narrowed
 from kernellang.runtime.profile import Profile
@@ -67,7 +69,15 @@ class _HostProgram:
     def __init__(self, target: Target, program: Program, options: Options) -> None:
         self._target = target
         self._program = program
-        self._executable = compile_watched(target.machine, program, options)
+        self._options = options
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        """Made for the first run, since a profile has no use for it."""
+        from kernellang.runtime.launch import collector_paused  # which imports this module
+
+        with collector_paused():
+            return compile_watched(self._target.machine, self._program, self._options)
 
     def run(self, inputs: Sequence[Any], donated: Collection[int]) -> list[_Held]:
         given = zip(inputs, self._program.arguments, strict=True)
@@ -95,4 +105,5 @@ class _HostProgram:
         return list(dict.fromkeys(records))
 
     def profile(self) -> Profile:
-        return Profile(target=self._target.name)
+        timed: Callable[[Program], Profile] | None = getattr(self._target.machine, "profile", None)
+        return timed(self._program) if timed else Profile(target=self._target.name)

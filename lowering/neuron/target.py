@@ -9,9 +9,13 @@ from typing import Any
 from backends.neuron.description import FILES, NeuronCore
 from kernellang.ir.program import Program
 from kernellang.machine_file import describe
+from kernellang.runtime.launch import collector_paused
 from kernellang.runtime.machine import Executable, Rules
 from kernellang.runtime.options import Options
+from kernellang.runtime.profile import Profile
+from lowering.neuron import reports
 from lowering.neuron.plan import Plan
+from lowering.neuron.timeline import Timeline, timeline_of
 
 
 class NeuronMachine:
@@ -34,3 +38,10 @@ class NeuronMachine:
 
     def compile(self, program: Program, options: Options) -> Executable:
         return Plan(program, self.precise, options)
+
+    def timeline(self, program: Program) -> Timeline:
+        with collector_paused():
+            return timeline_of(program, self.description)
+
+    def profile(self, program: Program) -> Profile:
+        return reports.profile(self.timeline(program), self.description)

@@ -1,0 +1,91 @@
+"""A schedule as the instructions that the machine issues, each with the memory that it reads and writes.
+
+The IR spells one instruction as several operations joined by scratch buffers, and adds operations that no engine
+performs, such as copies between placed tiles that are the same memory. Those drop out here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernellang.ir.memory import SCRATCH, Buffer, View
+from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Op, Print
+
+
+@dataclass(slots=True, eq=False)
+class Issue:
+    instruction: Instruction
+    ops: list[Op]
+    reads: Sequence[View]
+    writes: Sequence[View]
+
+
+@dataclass(slots=True, eq=False)
+class LoopEnd:
+    loop: Loop
+
+
+Step = Issue | Barrier | Loop | LoopEnd
+
+
+def is_message(buffer: Buffer) -> bool:
+    return buffer.space is SCRATCH and buffer.core is None
+
+
+def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[Step]:
+    """The schedule, flat. A loop's body stands once, between its `Loop` and `LoopEnd`, unless it never runs."""
+    steps: list[Step] = []
+    ops: list[Op] = []
+    for op in schedule:
+        if ops and (op.instruction is not ops[0].instruction or type(op) is Loop or _sends(ops[-1])):
+            steps.append(_issue(ops))
+            ops = []
+        if type(op) is Loop:
+            runs = run_time_trips if op.trips is None else op.trips
+            steps += [op, *(steps_of(op.body, run_time_trips) if runs else ()), LoopEnd(op)]
+        elif type(op) is Barrier:
+            steps += [_issue(ops), op] if ops else [op]
+            ops = []
+        elif type(op) is not Print and op.instruction.name not in ("nl.ndarray", "nl.device_print"):
+            ops.append(op)
+    return [*steps, _issue(ops)] if ops else steps
+
+
+def _sends(op: Op) -> bool:
+    return type(op) is Copy and is_message(op.dst.storage)
+
+
+def _issue(ops: list[Op]) -> Issue:
+    last = ops[-1]
+    if len(ops) == 1:
+        reads, writes = last.reads(), last.writes()
+        if SCRATCH not in [view.storage.space for view in (*reads, *writes)]:
+            return Issue(last.instruction, ops, reads, writes)
+    ops = [op for op in ops if op is last or not _joins_aliases(op)]
+    written: dict[Buffer, list[View]] = {}
+    inputs = []
+    for op in ops:
+        inputs += [view for view in op.reads() if view.storage not in written and _lasts(view.storage)]
+        for view in op.writes():
+            written.setdefault(view.storage, []).append(view)
+    outputs = [view for buffer, views in written.items() if _lasts(buffer) for view in views]
+    return Issue(last.instruction, ops, inputs, outputs)
+
+
+def _lasts(buffer: Buffer) -> bool:
+    """Whether it is memory, a register or a message. An engine's own state needs no waiting for."""
+    return buffer.space is not SCRATCH or buffer.core is None or buffer.name == "register"
+
+
+def _joins_aliases(op: Op) -> bool:
+    if type(op) is not Copy or op.dst.storage.space is not op.src.storage.space:
+        return False
+    return None not in (op.dst.storage.address, op.src.storage.address) and corner(op.dst) == corner(op.src)
+
+
+def corner(view: View) -> tuple[int, int]:
+    """The partition and the byte of an on-chip view's first element. A tile that is not placed starts at (0, 0)."""
+    top, left = view.storage.address or (0, 0)
+    row, column = divmod(view.offset * view.dtype.itemsize, view.storage.partition_bytes)
+    return top + row, left + column

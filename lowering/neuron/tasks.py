@@ -1,0 +1,217 @@
+"""A program as tasks for the engines, with what each waits for: data, room on chip, barriers and device loops.
+
+All engines meet at the end of a device loop's pass. So every pass takes as long as the first, which alone is timed.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Sequence
+
+from backends.neuron.description import NeuronCore
+from backends.neuron.engines import LATER_PASSES, LAUNCH, SYNC, Engines, Work
+from kernellang.ir.memory import HBM, ON_CHIP, SBUF, SHARED_HBM, Buffer, Space, is_whole
+from kernellang.ir.ops import Barrier, Instruction, Loop, Map, Op, Reduce
+from kernellang.ir.program import Program
+from lowering.neuron.costs import compute_work
+from lowering.neuron.issues import Issue, LoopEnd, Step, corner, steps_of
+from lowering.neuron.loads import sink_loads
+from lowering.neuron.residency import NOTHING, Memory, Move, Tracked
+from lowering.neuron.transfers import transfer_work
+from lowering.passes.hazards import Accesses, Geometry
+
+_FLOAT32_BYTES = 4
+
+
+class Tasks:
+    """Times the program as it is made.
+
+    `origins` has the instruction of each task that is more than a join, and `passes` how often a range of tasks runs.
+    """
+
+    def __init__(self, program: Program, machine: NeuronCore) -> None:
+        cores = range(len(program.cores))
+        self.engines = Engines(machine, len(cores))
+        self.origins: dict[int, Instruction] = {}
+        self.passes: list[tuple[int, int, int]] = []
+        self.moves: list[Move] = []
+        self.unbounded: list[Instruction] = []
+        self.memories = {
+            (core, space): Memory(machine, space, core, self.engines, self.moves) for core in cores for space in ON_CHIP
+        }
+        self._machine = machine
+        self._tracked: dict[Buffer, Tracked] = {}
+        self._geometries: dict[Hashable, Geometry] = collections.defaultdict(Geometry)
+        self._placed: dict[tuple[int | None, Space], Accesses] = collections.defaultdict(lambda: Accesses(Geometry()))
+        self._in_psum: set[Buffer] = set()
+        self._carried: dict[Loop, list[Tracked]] = {}
+        self._works: dict[Hashable, tuple[Work, ...]] = {}
+        self._control = Work(SYNC, machine.sequencer_nanoseconds)
+        self._barriers = [NOTHING for _ in cores]
+        self._shared_users: list[list[int]] = [[] for _ in cores]  # since the core's last barrier
+        steps = sink_loads(steps_of(program.schedule, machine.run_time_trips))
+        self._find_uses(steps)
+        self._pause(machine.launch_nanoseconds, LAUNCH, Instruction("launch", "sync", program.site, 0))
+        self._follow(steps)
+        self.origins.update((task, instruction) for task, instruction, _ in self.moves)
+
+    def _find_uses(self, steps: Sequence[Step]) -> None:
+        tracked = self._tracked
+        loops: list[tuple[int, dict[Tracked, None]]] = []
+        broadcasts = []
+        for position, step in enumerate(steps):
+            if type(step) is Issue:
+                for views in (step.reads, step.writes):
+                    for view in views:
+                        buffer = view.storage
+                        tile = tracked.get(buffer)
+                        if tile is None:
+                            if buffer.space in HBM and (views is step.writes or not buffer.written):
+                                continue  # only a tensor that is both written and read orders anything
+                            tile = self._track(buffer)
+                        uses = tile.uses
+                        if not uses or uses[-1] != position:
+                            if uses and tile.memory and views is step.writes and is_whole(view):
+                                tile.memory.overwrites.add((tile, position))
+                            uses.append(position)
+                            if loops and tile.memory and uses[0] < loops[-1][0]:
+                                loops[-1][1][tile] = None
+                if step.instruction.name == "nl.broadcast_to" and step.instruction.engine == "tensor":
+                    broadcasts.append(step.writes[0].storage)
+            elif type(step) is Loop:
+                loops.append((position, {}))
+            elif type(step) is LoopEnd:
+                self._carried[step.loop] = carried = list(loops.pop()[1])
+                for tile in carried:
+                    tile.uses.append(position)
+                    if loops and tile.uses[0] < loops[-1][0]:
+                        loops[-1][1][tile] = None
+        # A product with ones lands in PSUM. If it fits a bank and the vector engine alone reads it, it is read there.
+        for buffer in broadcasts:
+            readers = [steps[position] for position in tracked[buffer].uses[1:]]
+            fits = buffer.size // buffer.shape[0] * _FLOAT32_BYTES <= self._machine.psum_bank_bytes
+            if fits and len(readers) == 1 and type(readers[0]) is Issue and readers[0].instruction.engine == "vector":
+                self._in_psum.add(buffer)
+
+    def _track(self, buffer: Buffer) -> Tracked:
+        if buffer.address is not None:
+            accesses = self._placed[buffer.core, buffer.space]
+        else:
+            accesses = Accesses(self._geometries[buffer.shape, buffer.dtype.itemsize, buffer.space in ON_CHIP])
+        memory = self.memories[buffer.core or 0, buffer.space] if buffer.space in ON_CHIP else None
+        self._tracked[buffer] = tile = Tracked(buffer, accesses, memory)
+        return tile
+
+    def _follow(self, steps: Sequence[Step]) -> None:
+        engines = self.engines
+        loops: list[tuple[int, float, list[Tracked]]] = []
+        for position, step in enumerate(steps):
+            if type(step) is Issue:
+                self._issue(step, position)
+            elif type(step) is Barrier:
+                self._meet(step)
+            elif type(step) is Loop:
+                engines.drain()
+                resident = [tile for tile in self._carried[step] if tile.memory and tile in tile.memory.resident]
+                loops.append((len(engines.works), engines.now, resident))
+            elif type(step) is LoopEnd:
+                self._end_loop(step.loop, position, *loops.pop())
+        engines.drain()
+
+    def _issue(self, issue: Issue, position: int) -> None:
+        instruction = issue.instruction
+        tracked, engines, core = self._tracked, self.engines, instruction.core
+        join = engines.join
+        after: list[int] = []
+        accessed = []
+        shared = False
+        for writing, views in enumerate((issue.reads, issue.writes)):
+            for view in views:
+                buffer = view.storage
+                shared = shared or (buffer.space is SHARED_HBM and buffer.written)
+                tile = tracked.get(buffer)
+                if tile is None:
+                    continue
+                if tile.memory is not None and tile not in tile.memory.resident:
+                    tile.memory.admit(tile, position, instruction)
+                after.append(tile.gate)
+                accesses = tile.accesses
+                pattern = accesses.geometry.pattern(view, writing == 1)
+                after += accesses.before_write(pattern, join) if writing else accesses.before_read(pattern, join)
+                accessed.append((tile, pattern, writing))
+        if shared:
+            after.append(self._barriers[core])
+        first = len(engines.works)
+        for work in self._work(issue):
+            after = [engines.add(work, core, set(after))]
+            self.origins[after[0]] = instruction
+        task = join(after)
+        if shared:
+            self._shared_users[core].append(task)
+        for tile, pattern, writing in accessed:
+            if writing:
+                tile.accesses.note_write(pattern, task)
+                tile.saved = NOTHING
+            else:
+                tile.accesses.note_read(pattern, task)
+        for tile, _, _ in accessed:
+            if tile.memory is not None and tile.done < len(tile.uses) and tile.uses[tile.done] == position:
+                if tile.holder == NOTHING:
+                    tile.holder = min(first, task)
+                tile.last = task
+                tile.memory.passed(tile)
+
+    def _work(self, issue: Issue) -> tuple[Work, ...]:
+        instruction = issue.instruction
+        if instruction.engine == "sync":
+            return (self._control,)
+        key: list[Hashable] = [instruction.name, instruction.engine, len(issue.reads), *map(_function, issue.ops)]
+        is_transfer = instruction.engine == "dma"
+        for view in (*issue.reads, *issue.writes):
+            buffer, index = view.storage, view.index
+            key += view.shape, view.strides, view.dtype, id(buffer.space), index and index.values.strides
+            if is_transfer and buffer.space is SBUF:
+                key += buffer.shape, corner(view)[0] if view.offset or buffer.address else 0
+            elif self._in_psum:
+                key.append(buffer in self._in_psum)
+        works = self._works.get(frozen := tuple(key))
+        if works is None:
+            machine = self._machine
+            works = transfer_work(machine, issue) if is_transfer else compute_work(machine, issue, self._in_psum)
+            self._works[frozen] = works
+        return works
+
+    def _meet(self, barrier: Barrier) -> None:
+        """A barrier orders the accesses to shared tensors. Work on chip, and loads of what nothing writes, go on."""
+        after = [task for core in barrier.cores for task in (self._barriers[core], *self._shared_users[core])]
+        task = self.engines.add(self._control, barrier.instruction.core, after)
+        self.origins[task] = barrier.instruction
+        for core in barrier.cores:
+            self._barriers[core], self._shared_users[core] = task, []
+
+    def _end_loop(self, loop: Loop, position: int, first: int, began: float, resident: list[Tracked]) -> None:
+        engines = self.engines
+        for tile in resident:  # the next pass expects on chip what this one found there
+            if tile.memory and tile not in tile.memory.resident:
+                tile.memory.admit(tile, position, loop.instruction)
+        engines.drain()
+        trips = self._machine.run_time_trips if loop.trips is None else loop.trips
+        if loop.trips is None:
+            self.unbounded.append(loop.instruction)
+        if trips > 1:
+            self.passes.append((first, len(engines.works), trips))
+            self._pause((trips - 1) * (engines.now - began), LATER_PASSES, loop.instruction)
+        for tile in self._carried[loop]:
+            assert tile.memory is not None
+            tile.memory.passed(tile)
+
+    def _pause(self, nanoseconds: float, purpose: int, instruction: Instruction) -> None:
+        self.origins[self.engines.add(Work(SYNC, nanoseconds, purpose=purpose), 0, ())] = instruction
+        self.engines.drain()
+
+
+def _function(op: Op) -> Hashable:
+    """What an operation's cost depends on, apart from its views."""
+    if type(op) is Map:
+        return op.expr or op.operands == (0,)
+    return op.function if type(op) is Reduce else type(op).__name__
