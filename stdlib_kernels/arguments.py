@@ -15,7 +15,7 @@ Tensor = nl.NkiTensor
 Shape = tuple[int, ...]
 TileFunction = Callable[..., Tensor]
 
-_ACTIVATIONS = (
+ACTIVATIONS = (
     *("relu", "gelu", "gelu_apprx_tanh", "gelu_apprx_sigmoid", "silu", "sigmoid", "tanh", "softplus", "mish"),
     *("erf", "exp", "log", "sqrt", "rsqrt", "reciprocal", "square", "abs", "sign", "copy"),
 )
@@ -68,8 +68,8 @@ def as_activation(activation: Any) -> Any:
     if activation is None:
         return None
     name = activation if isinstance(activation, str) else getattr(activation, "operator", None)
-    if name not in _ACTIVATIONS:
-        advice = f"use one of {', '.join(_ACTIVATIONS)}, or pass any other function as epilogue="
+    if name not in ACTIVATIONS:
+        advice = f"use one of {', '.join(ACTIVATIONS)}, or pass any other function as epilogue="
         refuse(f"{name or activation!r} is not an activation", advice)
     return getattr(nl, name)
 

@@ -9,7 +9,17 @@ from typing import NamedTuple
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Shape
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, even_tiles, is_spatial, length, shares, turns
+from stdlib_kernels.tiling import (
+    PARTITIONS,
+    WIDTH,
+    ceil_div,
+    even_tiles,
+    is_spatial,
+    length,
+    shares,
+    turns,
+    usual_share,
+)
 
 LONGEST_LOAD = 4096
 """Elements of each partition that one DMA brings in."""
@@ -17,6 +27,7 @@ _SIZES = (128, 256, 512, 1024, 2048, 4096)
 _EPILOGUE_TILES, _FINISHING_TILES = 12, 3
 # Weights that rank the plans, as numbers of elements loaded.
 _MATMUL_COST, _PARTIAL_SUM_COST = 4096, 0.25
+_EXCHANGE_CYCLES = 30_000  # and one more for each element; fitted to two products in a row
 
 
 class Blocking(NamedTuple):
@@ -70,11 +81,12 @@ def choose_blocking(whole: Blocking, itemsize: int, has_epilogue: bool) -> Block
     return min(costs, key=costs.__getitem__, default=Blocking(PARTITIONS, PARTITIONS, PARTITIONS))
 
 
-def spatial_plan(shape: Shape, itemsize: int) -> tuple[bool, Shape]:
+def spatial_plan(shape: Shape, depth: int, itemsize: int) -> tuple[bool, Shape]:
     """For a result [*batch, M, N]: whether to swap the operands, and the shape of each core's share of it.
 
     A stationary tile streams in bands of 16 rows, and takes as long for any moving width up to 1,024. A core loads
-    its own panels, but a panel that all cores share comes in one broadcast.
+    its own panels, but a panel that all cores share comes in one broadcast. A result that is not divided as other
+    kernels divide theirs has to change cores afterwards, and for that the cores take turns.
     """
 
     def cycles(box: Shape, swap: bool) -> float:
@@ -83,7 +95,11 @@ def spatial_plan(shape: Shape, itemsize: int) -> tuple[bool, Shape]:
         product = ceil_div(stationary, 16) * 64 * max(1, moving / 1024) * (3 if itemsize == 4 else 1)
         parts = zip((rows, columns), shape[-2:], strict=True)
         loads = sum(200 + size * itemsize * (0.5 if size == whole and len(shape) == 2 else 2) for size, whole in parts)
-        return math.prod(batch) * (max(product, loads) + min(product, loads) / 4)
+        return math.prod(batch) * ceil_div(depth, PARTITIONS) * (max(product, loads) + min(product, loads) / 4)
 
-    plans = itertools.product((False, True), list(shares(shape, (1,) * len(shape), nl.num_programs(0))))
-    return min(plans, key=lambda plan: sum(cycles(box, plan[0]) for box in turns(plan[1], shape, True)))
+    def total(plan: tuple[bool, Shape]) -> float:
+        swap, share = plan
+        exchange = 0 if share == usual_share(shape) else _EXCHANGE_CYCLES + math.prod(shape)
+        return exchange + sum(cycles(box, swap) for box in turns(share, shape, True))
+
+    return min(itertools.product((False, True), list(shares(shape, (1,) * len(shape), nl.num_programs(0)))), key=total)

@@ -81,7 +81,7 @@ def matmul(
     sides += [broadcast(x, (*batch, *x.shape[-2:])) for x in (left, right)]
     matrices = _fold_batch(_fold_batch(_Matrices(*merge_rows(sides, columns=2))).swapped()).swapped()
 
-    op, (swap, box) = as_activation(activation), _divide(matrices.result, dtype)
+    op, (swap, box) = as_activation(activation), _divide(matrices.result, depth, dtype)
     if box is not None:
         mine = matrices.part(*box).swapped() if swap else matrices.part(*box)
         asked = (block_n, block_m, block_k) if swap else (block_m, block_n, block_k)
@@ -217,11 +217,11 @@ def _fold_batch(matrices: _Matrices) -> _Matrices:
     return _Matrices(result, bias, _swapped(rows_first), right.select(last, 0))
 
 
-def _divide(result: Output, dtype: nl.DType) -> tuple[bool, tuple[slice, ...] | None]:
+def _divide(result: Output, depth: int, dtype: nl.DType) -> tuple[bool, tuple[slice, ...] | None]:
     """Whether the operands swap places, so that the result is made transposed, and this core's box of the result."""
     *batch, rows, columns = shape = result.shape
     if is_spatial():
-        swap, share = spatial_plan(shape, dtype.itemsize)
+        swap, share = spatial_plan(shape, depth, dtype.itemsize)
         return swap, box_of_core(share, shape)
     down, across = map(abs, result.views[0].strides[-2:])
     return rows > 1 and (columns == 1 or down < across), my_box(shape, (*[1] * len(batch), PARTITIONS, PARTITIONS // 2))

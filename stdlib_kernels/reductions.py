@@ -31,7 +31,7 @@ def reduce(
     epilogue: TileFunction | None = None,
     extras: Sequence[Tensor] = (),
 ) -> Tensor:
-    """The "sum", "mean", "prod", "max" or "min" over `axes` (default: all). Integer sums and products wrap at 32 bits."""
+    """The "sum", "mean", "prod", "max" or "min" over `axes` (default: all). Integers wrap at 32 bits."""
     check_tensors(x=x)
     if not isinstance(op, str) or op not in OPERATORS:
         refuse(f"{op!r} is not a reduction", f"use one of {', '.join(map(repr, OPERATORS))}")

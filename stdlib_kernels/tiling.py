@@ -66,7 +66,12 @@ def spans(shape: Sequence[int], limit: int) -> Iterator[tuple[Box, slice]]:
 
 def my_box(shape: Sequence[int], grain: Sequence[int] | None = None) -> Box | None:
     """This core's part of an index space, or None if it has none. Each axis is cut at multiples of its `grain`."""
-    return box_of_core(_share(tuple(shape), tuple(grain or [1] * len(shape)), nl.num_programs(0), is_spatial()), shape)
+    return box_of_core(usual_share(shape, grain), shape)
+
+
+def usual_share(shape: Sequence[int], grain: Sequence[int] | None = None) -> Shape:
+    """The shape of the first core's part."""
+    return _share(tuple(shape), tuple(grain or [1] * len(shape)), nl.num_programs(0), is_spatial())
 
 
 def box_of_core(share: Sequence[int], shape: Sequence[int]) -> Box | None:

@@ -1,30 +1,11 @@
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    **{name: getattr(jax.nn, name) for name in ("relu", "silu", "sigmoid", "softplus", "mish")},
-    **{
-        name: getattr(jnp, name)
-        for name in ("tanh", "exp", "log", "sqrt", "reciprocal", "square", "abs", "sign", "copy")
-    },
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_apprx_tanh": jax.nn.gelu,
-    "gelu_apprx_sigmoid": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "erf": jax.lax.erf,
-    "rsqrt": jax.lax.rsqrt,
-}
-
-
-def activate(x: Array, activation: Any) -> Array:
-    """`activation` is None, a name or an `nl` function."""
-    return x if activation is None else ACTIVATIONS[getattr(activation, "__name__", activation)](x)
+from stdlib_kernels.reference.activations import activate
 
 
 def matmul(

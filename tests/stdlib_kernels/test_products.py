@@ -5,6 +5,7 @@ import kernellang as kl
 import kernellang.language as nl
 import stdlib_kernels as sk
 from stdlib_kernels import reference
+from stdlib_kernels.arguments import ACTIVATIONS
 from tests.stdlib_kernels.layouts import (
     FLOATS,
     assert_close,
@@ -47,7 +48,7 @@ def test_any_blocking_gives_the_same_product(random):
     assert_close(launch(random, sk.matmul, a, b, **blocks), a @ b)
 
 
-@pytest.mark.parametrize("activation", [*reference.products.ACTIVATIONS, nl.gelu])
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, nl.gelu])
 def test_gemv_applies_each_activation_as_the_reference_does(activation):
     random = np.random.default_rng(0)
     w, x, bias = (random.random(shape, np.float32) / 8 for shape in ((20, 130), 130, 20))

@@ -1,0 +1,72 @@
+"""The library's matmul at MiniLM's shapes and a large one: CPU time on trn3, and modelled cycles on the spatial chip."""
+
+import sys
+import time
+
+import ml_dtypes
+import numpy as np
+
+import kernellang as kl
+import kernellang.language as nl
+from kernellang.ir import ops
+from stdlib_kernels import matmul
+
+TOKENS, HEADS, SIZE = 128, 12, 32
+
+
+def heads(x):
+    return x.reshape((TOKENS, HEADS, SIZE)).permute((1, 0, 2))
+
+
+@kl.jit
+def scores(q, k):
+    return matmul(heads(q), heads(k), transpose_b=True)
+
+
+@kl.jit
+def context(weights, v):
+    out = nl.ndarray(v.shape, v.dtype, buffer=nl.shared_hbm)
+    matmul(weights, heads(v), out=heads(out))
+    return out
+
+
+def numpy_heads(x):
+    return x.reshape(TOKENS, HEADS, SIZE).transpose(1, 0, 2)
+
+
+CASES = {
+    "128x384x384": (matmul, np.matmul, (128, 384), (384, 384), np.float32),
+    "128x384x1536": (matmul, np.matmul, (128, 384), (384, 1536), np.float32),
+    "128x1536x384": (matmul, np.matmul, (128, 1536), (1536, 384), np.float32),
+    "scores": (scores, lambda q, k: numpy_heads(q) @ numpy_heads(k).mT, (128, 384), (128, 384), np.float32),
+    "context": (context, lambda p, v: p @ numpy_heads(v), (12, 128, 128), (128, 384), np.float32),
+    "2048^3": (matmul, np.matmul, (2048, 2048), (2048, 2048), ml_dtypes.bfloat16),
+}
+
+
+def best_time(function, *arguments):
+    times = []
+    for _ in range(8):
+        start = time.process_time()
+        function(*arguments)
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def main(chosen):
+    random = np.random.default_rng(0)
+    for name in chosen:
+        kernel, plain, *shapes, dtype = CASES[name]
+        wide = [random.standard_normal(shape, np.float32) for shape in shapes]
+        arguments = [x.astype(dtype) for x in wide]
+        count = len({op.instruction for op in ops.walk(kl.trace(kernel, *arguments).schedule)})
+        ours, numpys = best_time(kernel, *arguments), best_time(plain, *wide)
+        profile = kl.profile(kernel[8], *arguments, target="spatial")
+        print(
+            f"{name:13} trn3: {count:4} instructions, {ours * 1e3:6.2f} ms, {ours / numpys:4.1f}x NumPy   "
+            f"spatial: {profile.cycles:7,} cycles, {profile.peak_share:5.1%} of peak"
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or CASES)
