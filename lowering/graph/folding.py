@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+import kernellang as kl
 from kernellang.ir.dtypes import find_dtype
 from kernellang.runtime.arrays import Array
 from lowering.graph.builder import Graph, Like, Unsupported, carrier
 from lowering.graph.scalars import SCALARS
 from lowering.graph.steps import Map, Step, replace_values, values_in
-from lowering.graph.values import Number, Value
+from lowering.graph.values import Number, Tensor, Value
 
 # A result that outgrows both its operands and this is made on the device, and not stored in the program.
 _LARGEST_TABLE = 1 << 18
+_STEPWISE = ("round", "floor", "ceil", "trunc")
 _REDUCERS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "prod": np.prod, "max": np.max, "min": np.min}
 _COMBINERS = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -36,7 +37,7 @@ def _pad(x: Array, widths: Any, value: Number = 0, mode: Any = "constant") -> An
     return np.pad(x, widths, constant_values=value) if mode == "constant" else np.pad(x, widths, mode)
 
 
-# The library's kernels that shape arithmetic and the preparation of weights are made of.
+# The kernels that shape arithmetic and the preparation of weights are made of, for any dtype. Any other is launched.
 _KERNELS: dict[str, Callable[..., Any]] = {
     "concatenate": lambda xs, axis=0: np.concatenate(xs, axis),
     "gather": lambda table, indices: table[indices],
@@ -44,7 +45,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "cumsum": lambda x, axis=-1: np.cumsum(_widened(x), axis),
     "argmax": lambda x, axis=-1: np.argmax(_widened(x), axis),
-    "matmul": lambda a, b: np.matmul(_widened(a), _widened(b)),
+    "matmul": lambda a, b, operand_dtype=None: np.matmul(_widened(a), _widened(b)),
 }
 
 
@@ -52,6 +53,7 @@ class FoldingGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
         self._reached: Value | None = None
+        self._maps: dict[Tensor, Map] = {}
 
     def map(self, function: str, *operands: Value | Number, dtype: Any = None) -> Value:
         values = values_in(operands)
@@ -61,6 +63,8 @@ class FoldingGraph(Graph):
             dtype = typed[-1] if typed and not SCALARS[function].predicate else bool
         if not math.prod(shape):
             return self.constant(np.empty(shape, dtype))
+        if function in _STEPWISE or (function == "cast" and np.dtype(dtype).kind in "iu"):
+            self._round_quotients(values[0].tensor)
         if not _known(values):
             return super().map(function, *operands, dtype=dtype)
         arrays = replace_values(operands, _distinct)
@@ -73,6 +77,14 @@ class FoldingGraph(Graph):
                 result = np.asarray(SCALARS[function].on_constants(*(_widened(each) for each in arrays))).astype(dtype)
         return self.constant(result, name=_name(values)).broadcast_to(shape)
 
+    def _round_quotients(self, tensor: Tensor) -> None:
+        """Has the divisions that lead to a tensor rounded correctly, as its last bit is about to decide a whole step."""
+        left = [tensor]
+        while left:
+            if (step := self._maps.pop(left.pop(), None)) is not None:
+                step.function = "divide_rounded" if step.function == "divide" else step.function
+                left += [value.tensor for value in step.reads()]
+
     def reduce(self, op: str, x: Value, axes: Sequence[int] | None = None, keepdims: bool = False) -> Value:
         if x.data is None or not x.size:
             return super().reduce(op, x, axes, keepdims)
@@ -80,24 +92,28 @@ class FoldingGraph(Graph):
             result = _REDUCERS[op](_widened(x.data), axes if axes is None else tuple(axes), keepdims=keepdims)
             return self.constant(np.asarray(result).astype(x.dtype))
 
-    def call(self, kernel: Callable[..., Any], *args: Any, like: Like, **kwargs: Any) -> Value:
-        folded = self._folded(kernel, args, kwargs, like)
-        return super().call(kernel, *args, like=like, **kwargs) if folded is None else folded
+    def call_several(self, kernel: Callable[..., Any], *args: Any, like: Sequence[Like], **kwargs: Any) -> list[Value]:
+        return self._folded(kernel, args, kwargs, like) or super().call_several(kernel, *args, like=like, **kwargs)
 
     def update(self, kernel: Callable[..., Any], x: Value, *args: Any, **kwargs: Any) -> Value:
-        folded = self._folded(kernel, (x, *args), kwargs, (x.shape, x.dtype))
-        return super().update(kernel, x, *args, **kwargs) if folded is None else folded
+        folded = self._folded(kernel, (x, *args), kwargs, [(x.shape, x.dtype)])
+        return folded[0] if folded else super().update(kernel, x, *args, **kwargs)
 
-    def _folded(self, kernel: Any, args: Any, kwargs: dict[str, Any], like: Like) -> Value | None:
-        if not math.prod(like[0]):
-            return self.constant(np.empty(*like))
-        values, function = values_in(args), _KERNELS.get(kernel.__name__)
-        if function is None or not _known(values) or not _worth_storing(*like, values):
-            return None
-        options = {name: value for name, value in kwargs.items() if name in inspect.signature(function).parameters}
+    def _folded(self, kernel: Any, args: Any, kwargs: dict[str, Any], like: Sequence[Like]) -> list[Value]:
+        """The results, if they are constants."""
+        if not any(math.prod(shape) for shape, _ in like):
+            return [self.constant(np.empty(*each)) for each in like]
+        values = values_in(args)
+        if not _known(values) or not _worth_storing(*like[0], values):
+            return []
         with np.errstate(all="ignore"):
-            result = np.asarray(function(*replace_values(args, lambda value: value.data), **options))
-            return self.constant(result.astype(like[1], copy=False).reshape(like[0]), name=_name(values))
+            if function := _KERNELS.get(kernel.__name__):
+                results = function(*replace_values(args, lambda value: value.data), **kwargs)
+            else:
+                with kl.target("trn3"):
+                    results = kernel(*replace_values(args, _carried), **kwargs)
+            pairs = zip(results if len(like) > 1 else [results], like, strict=True)
+            return [self.constant(np.reshape(x, shape), dtype, _name(values)) for x, (shape, dtype) in pairs]
 
     def forbid(self, fault: Value, message: str) -> None:
         if self._reached is not None:
@@ -123,6 +139,7 @@ class FoldingGraph(Graph):
             if value.size and value.data is not None:
                 _check_fits(_distinct(value), value.dtype)
         if isinstance(step, Map):
+            self._maps[step.results[0]] = step
             dtype = wide[0].dtype if wide else step.results[0].dtype
             if dtype.kind in "iu" and dtype.itemsize == 8:
                 _check_fits(np.array([each for each in step.operands if isinstance(each, int)], object), dtype)
@@ -134,6 +151,14 @@ def _check_fits(data: Array, dtype: np.dtype[Any]) -> None:
     outside = data[(data < limits.min) | (data > limits.max)]
     if outside.size:
         raise Unsupported(f"{dtype} is carried as {carrier(dtype)}, which cannot hold the constant {outside[0]}")
+
+
+def _carried(value: Value) -> Array:
+    if not value.size:
+        raise Unsupported(f"an operand of shape {value.shape} is empty")
+    if value.dtype.kind in "iu":
+        _check_fits(_distinct(value), value.dtype)
+    return np.array(value.data, carrier(value.dtype).numpy, ndmin=1)
 
 
 def _known(values: Sequence[Value]) -> bool:

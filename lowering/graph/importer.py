@@ -79,7 +79,7 @@ class _Walk:
         scope = _Scope(main.opset_imports)
         for value in main.inputs:
             if (name := str(value.name)) in fixed:
-                scope.values[value] = self.graph.constant(fixed[name], name=name)
+                scope.values[value] = self.graph.constant(fixed[name])
             elif not value.is_initializer():
                 try:
                     scope.values[value] = self.graph.input(name, *schemas.declared(value))
@@ -199,6 +199,10 @@ class _Walk:
             results = rule.apply(operation, operands, given, schemas.defaults(schema))
             if results is not NotImplemented:
                 return results
+        elif not schemas.has_body(schema) and not schemas.is_random(schema) and all(map(_is_constant, operands)):
+            arrays = schemas.evaluated(node, scope.opsets, operands, attributes)
+            if all(isinstance(each, np.ndarray) and each.dtype.kind not in "OUS" for each in arrays):
+                return [self.graph.constant(each) for each in arrays]
         attributes = {**schemas.default_attributes(schema), **attributes}
         function = schemas.body(node, schema, scope.opsets, operands, attributes)
         return self._function(function, operands, attributes, scope)
@@ -235,6 +239,10 @@ class _Walk:
 
 def _is_kernel(node: ir.Node) -> bool:
     return (node.domain, node.op_type) == (KERNEL_DOMAIN, "Kernel")
+
+
+def _is_constant(operand: Any) -> bool:
+    return operand is None or (isinstance(operand, Value) and operand.data is not None)
 
 
 def _is_wanted(value: ir.Value) -> bool:

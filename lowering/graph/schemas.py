@@ -127,6 +127,10 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [each.as_graph() for each in graphs if not each.is_ref()]
 
 
+def is_random(schema: OpSchema) -> bool:
+    return "seed" in schema.attributes
+
+
 def has_body(schema: Any) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
@@ -144,12 +148,7 @@ def body(
     version = max((each for each in versions if each <= opset), default=min(versions))
     if schema.has_function:
         return _parsed(schema.get_function_with_opset_version(version))
-    inputs = ["" if each is None else f"input{place}" for place, each in enumerate(operands)]
-    outputs = [f"output{place}" if value.name else "" for place, value in enumerate(node.outputs)]
-    proto = onnx.helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
-    for name, attribute in attributes.items():
-        proto.attribute.append(ir.serde.serialize_attribute(attribute))
-        proto.attribute[-1].name = name
+    proto = _detached(node, operands, attributes)
     types = [_type(each).SerializeToString() for each in operands]
     try:
         text = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
@@ -158,6 +157,30 @@ def body(
     if not text:
         raise Unsupported(f"ONNX gives no definition of {node.op_type} for these operands and attributes")
     return _parsed(text)
+
+
+def evaluated(
+    node: ir.Node, opsets: Mapping[str, int], operands: Sequence[Value | None], attributes: Mapping[str, ir.Attr]
+) -> list[Any]:
+    """The results of a node of constants, by ONNX's reference."""
+    from onnx.reference import ReferenceEvaluator
+
+    proto = _detached(node, operands, attributes)
+    feeds = {name: np.array(each.data) for name, each in zip(proto.input, operands, strict=True) if each is not None}
+    try:
+        return list(ReferenceEvaluator(proto, opsets=dict(opsets)).run(None, feeds))
+    except (RuntimeError, TypeError, ImportError) as problem:
+        raise Unsupported(f"{no_rule(node)}, and ONNX cannot fold it: {problem}") from None
+
+
+def _detached(node: ir.Node, operands: Sequence[Any], attributes: Mapping[str, ir.Attr]) -> onnx.NodeProto:
+    inputs = ["" if each is None else f"input{place}" for place, each in enumerate(operands)]
+    outputs = [f"output{place}" if value.name else "" for place, value in enumerate(node.outputs)]
+    proto = onnx.helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
+    for name, attribute in attributes.items():
+        proto.attribute.append(ir.serde.serialize_attribute(attribute))
+        proto.attribute[-1].name = name
+    return proto
 
 
 def _type(operand: Any) -> onnx.TypeProto:
@@ -170,4 +193,7 @@ def _type(operand: Any) -> onnx.TypeProto:
 
 @functools.lru_cache(maxsize=64)
 def _parsed(text: bytes) -> ir.Function:
-    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
+    proto = onnx.FunctionProto.FromString(text)
+    made = {*proto.input, *(name for node in proto.node for name in node.output)}
+    proto.input.extend(name for name in proto.output if name not in made)  # so that an output left out is absent
+    return ir.serde.deserialize_function(proto)

@@ -13,7 +13,10 @@ from lowering.graph.operators import (
     products,
     recurrent,
     reductions,
+    resizing,
+    sampling,
     shapes,
+    spectra,
 )
 from lowering.graph.operators.table import RULES
 
@@ -27,6 +30,9 @@ TOPICS = (
     products,
     convolution,
     pooling,
+    resizing,
+    sampling,
+    spectra,
     normalization,
     attention,
     recurrent,

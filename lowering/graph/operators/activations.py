@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import stdlib_kernels as kernels
 from lowering.graph.builder import Unsupported
-from lowering.graph.operators.arrays import apply, checked, clip, full, iota, merged, where, widened
+from lowering.graph.operators.arrays import apply, checked, clip, full, in_float32, iota, merged, where
 from lowering.graph.operators.reductions import argmax
 from lowering.graph.operators.table import Operation, axis_of, one_of, rule
 from lowering.graph.values import Value
@@ -29,6 +31,7 @@ def softplus(op: Operation, x: Value) -> Value:
 
 
 @rule("Softsign")
+@in_float32
 def softsign(op: Operation, x: Value) -> Value:
     return x / (apply("abs", x) + 1)
 
@@ -50,21 +53,25 @@ def prelu(op: Operation, x: Value, slope: Value) -> Value:
 
 
 @rule("Elu")
+@in_float32
 def elu(op: Operation, x: Value, *, alpha: float = 1.0) -> Value:
     return where(x < 0, apply("expm1", x) * alpha, x)
 
 
 @rule("Selu")
+@in_float32
 def selu(op: Operation, x: Value, *, alpha: float, gamma: float) -> Value:
     return elu(op, x, alpha=alpha) * gamma
 
 
 @rule("Celu")
+@in_float32
 def celu(op: Operation, x: Value, *, alpha: float) -> Value:
     return where(x < 0, apply("expm1", x / alpha) * alpha, x)
 
 
 @rule("HardSigmoid")
+@in_float32
 def hard_sigmoid(op: Operation, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return clip(x * alpha + beta, 0, 1)
 
@@ -75,9 +82,15 @@ def thresholded_relu(op: Operation, x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @rule("Shrink")
+@in_float32
 def shrink(op: Operation, x: Value, *, bias: float, lambd: float) -> Value:
-    wide = widened(x)
-    return where(wide < -lambd, wide + bias, where(wide > lambd, wide - bias, 0)).astype(x.dtype)
+    return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))
+
+
+@rule("Mish")
+@in_float32
+def mish(op: Operation, x: Value) -> Value:
+    return x * apply("tanh", apply("softplus", x))
 
 
 def _along(op: Operation, x: Value, axis: int, function: Callable[[Value, int], Value]) -> Value:
@@ -89,13 +102,29 @@ def _along(op: Operation, x: Value, axis: int, function: Callable[[Value, int], 
 
 
 @rule("Softmax")
-def softmax(op: Operation, x: Value, *, axis: int, log: bool = False) -> Value:
-    return _along(op, x, axis, lambda x, axis: op.graph.call(kernels.softmax, x, axis, log, like=(x.shape, x.dtype)))
+def softmax(op: Operation, x: Value, *, axis: int) -> Value:
+    """In float16 it rounds after each step of ONNX's definition."""
+
+    def probabilities(x: Value, axis: int) -> Value:
+        if x.dtype != np.float16 or x.shape[axis] > np.finfo(np.float16).max.item():  # the sum could overflow
+            return op.graph.call(kernels.softmax, x, axis, like=(x.shape, x.dtype))
+        powers = apply("exp", x - op.graph.reduce("max", x, [axis], keepdims=True))
+        return powers / op.graph.reduce("sum", powers, [axis], keepdims=True)
+
+    return _along(op, x, axis, probabilities)
 
 
 @rule("LogSoftmax")
+@in_float32
 def log_softmax(op: Operation, x: Value, *, axis: int) -> Value:
-    return softmax(op, x, axis=axis, log=True)
+    def logarithms(x: Value, axis: int) -> Value:
+        # The largest term of the sum is 1. Leaving it out keeps a logarithm near zero, which is a small loss, accurate.
+        shifted = x - op.graph.reduce("max", x, [axis], keepdims=True)
+        top = apply("equal", shifted, 0).astype(x.dtype)
+        ties, rest = (op.graph.reduce("sum", each, [axis], True) for each in (top, apply("exp", shifted) - top))
+        return shifted - apply("log1p", ties - 1 + rest)
+
+    return _along(op, x, axis, logarithms)
 
 
 @rule("Hardmax")

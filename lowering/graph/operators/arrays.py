@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,17 @@ def is_float(x: Value) -> bool:
 def widened(x: Value) -> Value:
     """In the type that a rule of several steps computes in, so that it rounds once."""
     return x if x.dtype == np.float64 else x.astype(np.float32)
+
+
+def in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
+    """For a rule of several steps: its float operands are widened, and its result has the dtype of the first."""
+
+    @functools.wraps(function)
+    def rule(op: Any, x: Value, *others: Any, **attributes: Any) -> Value:
+        wide = (widened(each) if isinstance(each, Value) and is_float(each) else each for each in others)
+        return function(op, widened(x), *wide, **attributes).astype(x.dtype)
+
+    return rule
 
 
 def apply(function: str, *operands: Value | Number, dtype: Any = None) -> Value:

@@ -45,12 +45,13 @@ def attention(
     q_num_heads: int | None = None,
     kv_num_heads: int | None = None,
     scale: float | None = None,
-    softmax_precision: int = ir.DataType.FLOAT,
+    softmax_precision: int | None = None,
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> Any:
-    """Flash attention, unless it has a soft cap, gives its scores, or narrows its softmax."""
-    if softcap or op.wants(3) or softmax_precision != ir.DataType.FLOAT or not (query.size and key.size):
+    """Flash attention, unless it has a soft cap, gives its scores, or takes its softmax in float16 or float64."""
+    precision = softmax_precision or ir.DataType.from_numpy(query.dtype)
+    if softcap or op.wants(3) or precision in (ir.DataType.FLOAT16, ir.DataType.DOUBLE) or not query.size * key.size:
         return NotImplemented
     q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
     offset: Value | int = 0  # the keys before the first query

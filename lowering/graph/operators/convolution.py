@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import stdlib_kernels as kernels
+from kernellang.ir.dtypes import float32
 from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import merged, on_axis, widened
 from lowering.graph.operators.conversions import quantized
@@ -44,13 +45,15 @@ def conv(
     kernel_shape: Sizes = None,
     pads: Sizes = None,
     strides: Sizes = None,
+    exact: bool = False,
 ) -> Value:
     """Up to 3 spatial axes."""
     _check_groups(w, group)
     _check(x, w, bias, w.shape[1] * group, w.shape[0], kernel_shape)
     at = windows(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     like = ((x.shape[0], w.shape[0], *at.outputs), x.dtype)
-    return op.graph.call(kernels.conv, x, w, bias, at.strides, at.padding, at.dilations, group, like=like)
+    options = {"operand_dtype": float32} if exact else {}
+    return op.graph.call(kernels.conv, x, w, bias, at.strides, at.padding, at.dilations, group, like=like, **options)
 
 
 @rule("ConvTranspose")
@@ -99,7 +102,9 @@ def _integer_conv(op: Operation, x: Value, w: Value, x_zero: Value | None, w_zer
     x, w = centred(x, x_zero), centred(w, None if w_zero is None else on_axis(w_zero, 0, w.ndim))
     grouped, step = x.reshape([x.shape[0], group, w.shape[1], *x.shape[2:]]), EXACT_TERMS // taps
     parts = [slice(start, start + step) for start in range(0, w.shape[1], step)]
-    sums = [conv(op, merged(grouped[:, :, part], 1, 3), w[:, part], **at).astype(np.int32) for part in parts]
+    sums = [
+        conv(op, merged(grouped[:, :, part], 1, 3), w[:, part], exact=True, **at).astype(np.int32) for part in parts
+    ]
     return sum(sums[1:], sums[0])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import stdlib_kernels as kernels
 from lowering.graph.builder import Unsupported
-from lowering.graph.operators.arrays import apply, merged, on_axis, where, widened
+from lowering.graph.operators.arrays import apply, in_float32, merged, on_axis, where, widened
 from lowering.graph.operators.conversions import dtype_of
 from lowering.graph.operators.table import Operation, axis_of, one_of, rule
 from lowering.graph.operators.windows import windows
@@ -95,16 +95,16 @@ def instance_normalization(op: Operation, x: Value, scale: Value, bias: Value, *
 
 
 @rule("LpNormalization")
+@in_float32
 def lp_normalization(op: Operation, x: Value, *, axis: int, p: int) -> Value:
     one_of("p", p, (1, 2))
-    wide = widened(x)
-    total = op.graph.reduce("sum", apply("abs", wide) if p == 1 else wide * wide, [axis], keepdims=True)
-    return (wide / where(apply("equal", total, 0), 1, total if p == 1 else apply("sqrt", total))).astype(x.dtype)
+    total = op.graph.reduce("sum", apply("abs", x) if p == 1 else x * x, [axis], keepdims=True)
+    return x / where(apply("equal", total, 0), 1, total if p == 1 else apply("sqrt", total))
 
 
 @rule("LRN")
+@in_float32
 def lrn(op: Operation, x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
-    wide = widened(x)
     at = windows(x.shape[1:2], [size], None, None, None, "SAME_UPPER")
-    means = op.graph.reduce("mean", at.view((wide * wide).moveaxis(1, -1), 0), [-1]).moveaxis(-1, 1)
-    return (wide * apply("power", means * alpha + bias, -beta)).astype(x.dtype)
+    means = op.graph.reduce("mean", at.view((x * x).moveaxis(1, -1), 0), [-1]).moveaxis(-1, 1)
+    return x * apply("power", means * alpha + bias, -beta)

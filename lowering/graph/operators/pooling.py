@@ -10,7 +10,7 @@ import numpy as np
 
 import stdlib_kernels as kernels
 from lowering.graph.builder import Unsupported
-from lowering.graph.operators.arrays import apply, full, iota, merged, on_axis, pad, widened
+from lowering.graph.operators.arrays import apply, full, iota, merged, on_axis, widened
 from lowering.graph.operators.indexing import gather_elements, scattered, within
 from lowering.graph.operators.reductions import argmax
 from lowering.graph.operators.table import Operation, ints, rule
@@ -57,18 +57,17 @@ def max_pool(op: Operation, x: Value, *, storage_order: int, **attributes: Any) 
 
 @rule("AveragePool")
 def average_pool(op: Operation, x: Value, *, count_include_pad: int, **attributes: Any) -> Value:
-    """Up to 3 spatial axes."""
+    """Up to 3 spatial axes. Where `ceil_mode` takes a window past the padding, that part is not counted, as in torch
+    and ONNX Runtime. ONNX's reference counts it, so a dilated window of that kind is refused."""
     at = _windows(x, **attributes)
-    means = _pooled(kernels.average_pool, x, at, count_padding=bool(count_include_pad))
-    if count_include_pad:  # what ceil_mode adds beyond the model's own padding is never counted
-        for axis, ((before, after), (_, reach)) in enumerate(zip(at.padding, at.reach, strict=True)):
-            if reach > after:
-                taps = (
-                    np.arange(at.outputs[axis])[:, None] * at.strides[axis]
-                    + np.arange(at.taps[axis]) * at.dilations[axis]
-                )
-                shares = (taps < before + x.shape[2 + axis] + after).mean(axis=1)
-                means = widened(means) * on_axis(op.graph.constant(1 / shares, np.float32), 2 + axis, x.ndim)
+    if not count_include_pad or at.reach == at.padding:
+        return _pooled(kernels.average_pool, x, at, count_padding=bool(count_include_pad))
+    if max(at.dilations) > 1:
+        raise Unsupported("ONNX and ONNX Runtime disagree on count_include_pad where ceil_mode passes the padding")
+    means = _pooled(kernels.average_pool, widened(x), at, count_padding=True)
+    for axis, (size, taps) in enumerate(zip(x.shape[2:], at.taps, strict=True)):
+        counted = np.minimum(taps, size + sum(at.padding[axis]) - np.arange(at.outputs[axis]) * at.strides[axis])
+        means = means * on_axis(op.graph.constant(taps / counted, np.float32), 2 + axis, x.ndim)
     return means.astype(x.dtype)
 
 
@@ -114,16 +113,12 @@ def max_unpool(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Value:
-    """The indices count in the shape that the attributes give; `output_shape` pads that at its ends."""
     rank = x.ndim - 2
-    sizes = (np.array(x.shape[2:]) - 1) * per_axis(strides, rank, "strides") + per_axis(
-        kernel_shape, rank, "kernel_shape"
-    )
-    inferred = [*x.shape[:2], *(sizes - np.sum(explicit_padding(pads, rank), axis=1)).tolist()]
-    zeros = full(op.graph, [math.prod(inferred)], 0, x.dtype)
-    result = scattered(zeros, within(indices, 0, zeros.size - 1), x).reshape(inferred)
-    wanted = inferred if shape is None else ints(shape, "output_shape")
-    return pad(result, [(0, size - have) for size, have in zip(wanted, inferred, strict=True)])
+    steps, taps = per_axis(strides, rank, "strides"), per_axis(kernel_shape, rank, "kernel_shape")
+    sizes = (np.array(x.shape[2:]) - 1) * steps + taps - np.sum(explicit_padding(pads, rank), axis=1)
+    wanted = [*x.shape[:2], *sizes] if shape is None else ints(shape, "output_shape")
+    zeros = full(op.graph, [math.prod(wanted)], 0, x.dtype)
+    return scattered(zeros, within(indices, 0, zeros.size - 1), x).reshape(wanted)
 
 
 @rule("Col2Im")

@@ -5,15 +5,20 @@ from __future__ import annotations
 import math
 import string
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import stdlib_kernels as kernels
-from lowering.graph.operators.arrays import checked, is_float, merged, widened
+from kernellang.ir.dtypes import float32
+from lowering.graph.builder import Unsupported
+from lowering.graph.operators.arrays import apply, checked, full, in_float32, iota, is_float, merged, where, widened
 from lowering.graph.operators.conversions import quantized
+from lowering.graph.operators.reductions import argmax
 from lowering.graph.operators.table import Operation, rule
 from lowering.graph.values import Value
 
+_LARGEST_DETERMINANT = 64
 EXACT_TERMS = 256
 """This many products of differences of 8-bit integers add up to less than 2**24, so float32 holds their sum."""
 
@@ -26,14 +31,14 @@ def _with_vectors(a: Value, b: Value, product: Callable[[Value, Value], Value]) 
     return result[..., slice(None) if a.ndim > 1 else 0, slice(None) if b.ndim > 1 else 0]
 
 
-def _of_matrices(a: Value, b: Value) -> Value:
+def _of_matrices(a: Value, b: Value, **options: Any) -> Value:
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if not is_float(a) or not a.shape[-1]:  # the tensor engine has no integers
         return a.graph.reduce("sum", a[..., None, :] * b.moveaxis(-1, -2)[..., None, :, :], [-1])
     if math.prod(b.shape[:-2]) == 1:
         a, b = merged(a, 0, -1), b.reshape(b.shape[-2:])
-        return a.graph.call(kernels.matmul, a, b, like=((a.shape[0], shape[-1]), a.dtype)).reshape(shape)
-    return a.graph.call(kernels.matmul, a, b, like=(shape, a.dtype))
+        return a.graph.call(kernels.matmul, a, b, like=((a.shape[0], shape[-1]), a.dtype), **options).reshape(shape)
+    return a.graph.call(kernels.matmul, a, b, like=(shape, a.dtype), **options)
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -86,7 +91,7 @@ def mat_mul_integer(
 ) -> Value:
     def product(a: Value, b: Value) -> Value:
         parts = [slice(start, start + EXACT_TERMS) for start in range(0, max(a.shape[-1], 1), EXACT_TERMS)]
-        sums = [_of_matrices(a[..., part], b[..., part, :]).astype(np.int32) for part in parts]
+        sums = [_of_matrices(a[..., part], b[..., part, :], operand_dtype=float32).astype(np.int32) for part in parts]
         return sum(sums[1:], sums[0])
 
     return _with_vectors(centred(a, None if a_zero is None else _per_row(a_zero)), centred(b, b_zero), product)
@@ -153,6 +158,24 @@ def _contracted(a: Value, b: Value, summed: list[int]) -> Value:
     return product.reshape([1 if axis in summed else shape[axis] for axis in order]).transpose(
         np.argsort(order).tolist()
     )
+
+
+@rule("Det")
+@in_float32
+def det(op: Operation, x: Value) -> Value:
+    """Gaussian elimination, unrolled, for up to 64 rows."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError("the matrices are not square")
+    if x.shape[-1] > _LARGEST_DETERMINANT:
+        raise Unsupported(f"the matrices have more than {_LARGEST_DETERMINANT} rows")
+    product = full(op.graph, (*x.shape[:-2], 1, 1), 1, x.dtype)
+    while size := x.shape[-1]:
+        is_pivot = apply("equal", argmax(apply("abs", x[..., :1]), x.ndim - 2), iota(op.graph, size, -2, x.ndim))
+        row = op.graph.reduce("sum", where(is_pivot, x, 0), [-2], keepdims=True)
+        pivot, others = row[..., :1], where(is_pivot, x[..., :1, :], x)[..., 1:, :]
+        product = product * where(is_pivot[..., :1, :], pivot, -pivot)
+        x = others[..., 1:] - others[..., :1] / where(apply("equal", pivot, 0), 1, pivot) * row[..., 1:]
+    return product[..., 0, 0]
 
 
 @rule("Einsum")

@@ -34,7 +34,8 @@ def _row(on_constants: Any, on_floats: Any = None, on_words: Any = None, on_bool
 
     def on_tiles(*operands: Any, dtype: Any) -> Any:
         if dtype.kind == "float":
-            return on_floats(*map(floats.widened, operands))
+            result = on_floats(*map(floats.widened, operands))
+            return result if dtype == nl.float32 else nl.copy(result, dtype=dtype)  # as if nothing were fused
         if dtype.kind == "bool":
             return on_bools(*operands, dtype=dtype)
         if on_words is None:
@@ -101,6 +102,7 @@ SCALARS: dict[str, Scalar] = {
     "subtract": _row(np.subtract, nl.subtract, nl.subtract),
     "multiply": _row(np.multiply, nl.multiply, nl.multiply, nl.logical_and),
     "divide": _row(_divide_constants, floats.divide, integers.divide),  # integers round toward zero
+    "divide_rounded": _row(_divide_constants, floats.divide_rounded, integers.divide),
     "fmod": _row(np.fmod, floats.fmod, integers.fmod),  # has the sign of the dividend
     "mod": _row(np.mod, floats.mod, integers.mod),  # has the sign of the divisor
     "power": _row(_power_of_constants, floats.power, integers.power),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,9 +46,18 @@ def _scaled(x: Tile, factor: Any, then: Any, other: Tile, swapped: bool = False)
 
 
 def divide(x: Any, y: Any) -> Tile:
-    """A product with the reciprocal, corrected by its remainder, so that it is exact where the quotient is."""
+    """A product with the reciprocal, corrected by its remainder: within two units, and exact where the quotient is."""
     if not is_tile(y) and 1 / _FAR < abs(y) < _FAR:
         return _divide_by_number(widened(x), float(np.float32(y)))
+    return _divide(x, y, lambda x, y, quotient: nl.subtract(nl.multiply(quotient, y), x), _DAMPING)
+
+
+def divide_rounded(x: Any, y: Any) -> Tile:
+    """The same with an exact remainder, which rounds as IEEE division does."""
+    return _divide(x, y, _exact_excess, 1.0)
+
+
+def _divide(x: Any, y: Any, excess_of: Callable[[Tile, Tile, Tile], Tile], share: float) -> Tile:
     x, y = _tiles(x, y)
     if not y.get_pattern()[1][0]:
         y = y[:, :1]
@@ -55,9 +66,22 @@ def divide(x: Any, y: Any) -> Tile:
     x, y = nl.multiply(x, scale), nl.multiply(y, scale)
     inverse = nl.reciprocal(y)
     quotient = nl.multiply(x, inverse)
-    excess = nl.multiply(nl.subtract(nl.multiply(quotient, y), x), inverse)
+    excess = nl.multiply(excess_of(x, y, quotient), inverse)
     ordinary = _below(nl.abs(excess), nl.abs(quotient))  # not so for a zero, an infinity or a NaN
-    return nl.where(ordinary, _scaled(excess, -_DAMPING, nl.add, quotient), quotient)
+    return nl.where(ordinary, _scaled(excess, -share, nl.add, quotient), quotient)
+
+
+def _exact_excess(x: Tile, y: Tile, quotient: Tile) -> Tile:
+    """quotient * y - x, from halves of 12 bits, whose products are exact."""
+
+    def halves(whole: Tile) -> tuple[Tile, Tile]:
+        high = nl.bitwise_and(whole.view(nl.uint32), 0xFFFFF000).view(nl.float32)
+        return high, nl.subtract(whole, high)
+
+    excess = nl.negative(x)
+    for left, right in itertools.product(halves(quotient), halves(y)):
+        excess = nl.add(excess, nl.multiply(left, right))
+    return excess
 
 
 def _divide_by_number(x: Tile, y: float) -> Tile:
