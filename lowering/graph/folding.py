@@ -78,7 +78,7 @@ class FoldingGraph(Graph):
         return self.constant(result, name=_name(values)).broadcast_to(shape)
 
     def _round_quotients(self, tensor: Tensor) -> None:
-        """Has the divisions that lead to a tensor rounded correctly, as its last bit is about to decide a whole step."""
+        """The last bit of this tensor is about to decide a whole step, so divisions before it must be exact."""
         left = [tensor]
         while left:
             if (step := self._maps.pop(left.pop(), None)) is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 import stdlib_kernels as kernels
 from lowering.graph.builder import Unsupported
-from lowering.graph.operators.arrays import apply, checked, clip, full, in_float32, iota, merged, where
+from lowering.graph.operators.arrays import apply, checked, clip, full, in_float32, iota, merged, where, widened
 from lowering.graph.operators.reductions import argmax
 from lowering.graph.operators.table import Operation, axis_of, one_of, rule
 from lowering.graph.values import Value
@@ -109,7 +109,7 @@ def softmax(op: Operation, x: Value, *, axis: int) -> Value:
         if x.dtype != np.float16 or x.shape[axis] > np.finfo(np.float16).max.item():  # the sum could overflow
             return op.graph.call(kernels.softmax, x, axis, like=(x.shape, x.dtype))
         powers = apply("exp", x - op.graph.reduce("max", x, [axis], keepdims=True))
-        return powers / op.graph.reduce("sum", powers, [axis], keepdims=True)
+        return powers / op.graph.reduce("sum", widened(powers), [axis], keepdims=True).astype(x.dtype)
 
     return _along(op, x, axis, probabilities)
 
