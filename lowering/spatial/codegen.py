@@ -105,7 +105,7 @@ class Generator:
         last_use = {view.storage: task for task in tasks for view in views_of(task.op)}
         for task in tasks:
             instruction = task.op.instruction
-            self.scheduler.origin = source_of(instruction)
+            self.scheduler.origin, self.scheduler.node = source_of(instruction), instruction.node
             try:
                 self._lower(task)
             except OutOfLocalMemoryError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -105,6 +106,7 @@ def _generate(
         tiles=_tile_records(layouts, generator.memory.history),
         placements=placements,
         matrix_cycles=sum(len(task.cores) * _matrix_cycles(task.op) for task in tasks if type(task.op) is Matmul),
+        nodes=[(node, len(list(run))) for node, run in itertools.groupby(placed.node for placed in program)],
     )
 
 

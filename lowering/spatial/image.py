@@ -46,7 +46,10 @@ class TileRecord(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """`relocations` gives the area of the transfer at each position. `matrix_cycles` are those of one MAB at peak."""
+    """`relocations` gives the area of the transfer at each position. `matrix_cycles` are those of one MAB at peak.
+
+    `nodes` divides the instructions of a model into runs: the name of each run's node, and its length.
+    """
 
     instructions: list[isa.Instruction]
     relocations: dict[int, int]
@@ -55,3 +58,4 @@ class Image:
     tiles: list[TileRecord]
     placements: list[Placement]
     matrix_cycles: float
+    nodes: list[tuple[str, int]]

@@ -31,7 +31,7 @@ def ramp(program: Sequence[Placed], chip: Chip) -> list[Placed]:
             for _ in range(_PATIENCE):
                 if timeline.volts_if(step) >= floor:
                     break
-                result.append(Placed(isa.Step(comment=COMMENT, origin=step.origin)))
+                result.append(Placed(isa.Step(comment=COMMENT, origin=step.origin), placed.node))
                 timeline.add(result[-1].instruction)
         timeline.add(step)
         result.append(placed)

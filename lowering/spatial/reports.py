@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from backends.spatial import instructions as isa
@@ -106,6 +107,10 @@ def profile(target: str, image: Image, executable: Executable, copies: Sequence[
         breakdown["waiting for transfers"] += stalled
         if instruction.origin:
             lines[instruction.origin] += cycles
+    nodes: dict[str, float] = defaultdict(float)
+    costs = iter(timing.instruction_cycles)
+    for node, length in image.nodes:
+        nodes[node] += sum(itertools.islice(costs, min(length, len(image.instructions)))) / (chip.clock_mhz * 1e6)
     links = {f"{name} link": cycles for name, cycles in timing.link_cycles.items() if name.startswith("dram")}
     timings = [timing, *(each.timing for each in copies)]
     if copies:
@@ -119,6 +124,7 @@ def profile(target: str, image: Image, executable: Executable, copies: Sequence[
         joules=sum(each.joules for each in timings),
         breakdown=dict(breakdown.most_common()),
         lines=[LineCost(file=origin.file, line=origin.line, cycles=cycles) for origin, cycles in lines.items()],
+        nodes={node: seconds for node, seconds in nodes.items() if node},
         busy=busy,
         limit=max(busy, key=busy.__getitem__, default=None),
         peak_share=image.matrix_cycles / (total * chip.mabs),

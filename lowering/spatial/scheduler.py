@@ -27,9 +27,10 @@ _WINDOW = 4096
 
 
 class Placed(NamedTuple):
-    """An instruction, and for a transfer the DRAM region whose address it holds."""
+    """An instruction, its node of a model, and for a transfer the DRAM region whose address it holds."""
 
     instruction: isa.Instruction
+    node: str = ""
     region: int | None = None
 
 
@@ -40,17 +41,18 @@ def is_indirect(transfer: isa.Transfer) -> bool:
 class Scheduler:
     def __init__(self, chip: Chip) -> None:
         self.origin: isa.Source | None = None
-        """The line that the next instructions come from."""
+        self.node = ""
+        """The line, and the node of a model, that the next instructions come from."""
         self._chip = chip
         self._steps: dict[int, list[isa.Expression]] = defaultdict(list)
-        self._origins: dict[int, isa.Source | None] = {}
+        self._origins: dict[int, tuple[isa.Source | None, str]] = {}
         self._marked: dict[str, int] = defaultdict(int)
         """For each resource, bit `n` is step `n + self._base`."""
         self._base = -REACH
         self._too_soon = [-1] * CELLS
         """For each cell, the last cycle at which a read would come too soon after its write."""
         self._last_use = [-1] * CELLS
-        self._transfers: dict[int, list[tuple[isa.Transfer, int]]] = defaultdict(list)
+        self._transfers: dict[int, list[tuple[isa.Transfer, int, str]]] = defaultdict(list)
         self._waits: dict[int, int] = {}
         self._awaited = [-1] * MAX_TAG
         self._transfer_count = 0
@@ -79,7 +81,7 @@ class Scheduler:
         step += (~taken & (taken + 1)).bit_length() - 1
         for expression, (slots, reads, writes) in zip(chain, demands, strict=True):
             self._steps[step].append(expression)
-            self._origins.setdefault(step, self.origin)
+            self._origins.setdefault(step, (self.origin, self.node))
             for resource, pattern in slots.marks:
                 marked[resource] |= pattern << step - self._base - REACH
             for cell, _ in reads:
@@ -107,7 +109,7 @@ class Scheduler:
             self._transfer_count += 1
             start = max(ready, self._next_issue, self._awaited[slot] + 1)
             self._next_issue = start - (-self._chip.transfer_interval // CYCLES)
-            self._transfers[start].append((replace(transfer, tag=slot + 1, origin=self.origin), region))
+            self._transfers[start].append((replace(transfer, tag=slot + 1, origin=self.origin), region, self.node))
             ports = route.ports()
             end = max(CYCLES * start, *(self._port_free[port] for port in ports))
             end += self._chip.transfer_latency + route.data_cycles(self._chip)
@@ -116,7 +118,7 @@ class Scheduler:
             while wait in self._waits:
                 wait += 1
             self._waits[wait], self._awaited[slot] = slot + 1, wait
-            self._origins.setdefault(wait, self.origin)
+            self._origins.setdefault(wait, (self.origin, self.node))
             self._record(route, wait)
             if is_indirect(transfer):
                 self._last_use[ADDRESS_TABLE], self._next_issue = wait, wait + 1
@@ -160,17 +162,17 @@ class Scheduler:
             # A wait stalls for as long as it must, so only the idle steps that a hazard may need stay before it.
             idle = min(step - done, REACH) if step in self._waits else step - done
             started = self._transfers.get(step, [])
+            origin, node = self._origins.get(step) or (started[0][0].origin, started[0][2])
             if idle:
-                origin = self._origins[step] if step in self._origins else started[0][0].origin
-                program.append(Placed(isa.Step(repeat=idle, origin=origin)))
-            for transfer, region in started:
-                in_dram = "dram" in (transfer.source.memory, transfer.destination.memory) and not is_indirect(transfer)
-                program.append(
-                    Placed(relocated(transfer, shifts.get(region, 0)), region) if in_dram else Placed(transfer)
-                )
+                program.append(Placed(isa.Step(repeat=idle, origin=origin), node))
+            for transfer, region, owner in started:
+                if "dram" in (transfer.source.memory, transfer.destination.memory) and not is_indirect(transfer):
+                    program.append(Placed(relocated(transfer, shifts.get(region, 0)), owner, region))
+                else:
+                    program.append(Placed(transfer, owner))
             done = step
             if step in self._origins:
                 expressions = tuple(self._steps.get(step, ()))
-                program.append(Placed(isa.Step(expressions, self._waits.get(step), origin=self._origins[step])))
+                program.append(Placed(isa.Step(expressions, self._waits.get(step), origin=origin), node))
                 done += 1
         return program

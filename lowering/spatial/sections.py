@@ -28,7 +28,7 @@ from lowering.spatial.transfers import STRIPED, Home, pitch
 from lowering.spatial.watches import Watch
 
 _VERSIONS = {"instructions": 1, "map": 2, "constants": 1}
-"""Version 2 of the map adds a kind of watch, and goes with instructions that may write through the address table."""
+"""Version 2 of the map adds `nodes` and a kind of watch."""
 _LARGEST_TILE = 1 << 28
 
 
@@ -61,6 +61,7 @@ class _MapRecord(_Record):
     tiles: list[TileRecord]
     placements: list[Placement]
     matrix_cycles: float
+    nodes: list[tuple[str, pydantic.NonNegativeInt]] = []
 
 
 def write(image: Image) -> dict[str, Section]:
@@ -71,6 +72,7 @@ def write(image: Image) -> dict[str, Section]:
         tiles=image.tiles,
         placements=image.placements,
         matrix_cycles=image.matrix_cycles,
+        nodes=image.nodes,
     )
     constants = b"".join(area.units.astype("<u8").tobytes() for area in image.areas if area.units is not None)
     contents = encode(image.instructions), record.model_dump_json().encode(), zlib.compress(constants, 1)
@@ -120,6 +122,7 @@ def read(sections: Mapping[str, Section], of_the_host: Sequence[Buffer], chip: C
             record.tiles,
             record.placements,
             record.matrix_cycles,
+            record.nodes,
         )
         _check_transfers(image, chip)
     except (ValueError, TypeError, OverflowError, zlib.error) as problem:
