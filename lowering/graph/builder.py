@@ -141,7 +141,7 @@ class Graph:
 
     def forbid(self, fault: Value, message: str) -> None:
         """A run in which any element of the bool `fault` is true ends in an error with that message."""
-        flag = self.reduce("max", fault.astype(np.int32))
+        flag = self.reduce("max", fault.astype(np.float32))
         self.requirements.append((flag, f"node {self.node.name} ({self.node.op}): {message}"))
 
     def _tensor(self, shape: Sequence[int], dtype: Any) -> Tensor:

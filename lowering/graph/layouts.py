@@ -33,10 +33,14 @@ class Layouts:
 
     def stored(self, value: Value) -> Value:
         """The view, with the strides that it has in memory."""
-        order = self.orders.get(value.tensor)
-        found = value if order is None else _under(value, order)
-        assert found is not None
+        found = self.strided(value)
+        assert found is not None, "every view that a launch takes is allowed for"
         return found
+
+    def strided(self, value: Value) -> Value | None:
+        """As `stored`, or None for a reshape that only passes data on, and that the chosen order does not allow."""
+        order = self.orders.get(value.tensor)
+        return value if order is None else _under(value, order)
 
 
 def plan_layouts(launches: Sequence[Launch], row_major_only: Collection[Tensor], choices: Choices) -> Layouts:
@@ -56,7 +60,7 @@ def plan_layouts(launches: Sequence[Launch], row_major_only: Collection[Tensor],
         for name, value in launch.named_reads():
             wishes[value.tensor].append((value, wished_axis(launch, name, value, layouts)))
     for tensor, view in choices.orders.items():
-        if fastest_axis(view) != fastest_axis(layouts.stored(view)) and tensor not in layouts.orders:
+        if tensor not in layouts.orders and not view.is_whole:
             choices.unmet(tensor, "it is an input, or is changed in place, and so is row-major")
     return layouts
 

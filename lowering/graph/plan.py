@@ -88,9 +88,11 @@ def make_plan(
     used = {value.tensor for launch in launches for value in launch.reads()} | stored | set(donated.values())
     used.update(owners.values())
     arguments = {name: tensor for name, tensor in inputs.items() if tensor in used}
+    names = {*inputs, *imported.fixed}
     for tensor in weights:
-        while tensor.name in arguments or tensor.name in inputs:
-            tensor.name = f"{tensor.name.partition('#')[0]}#{len(arguments)}" + "#" * tensor.name.count("#")
+        while tensor.name in names:
+            tensor.name += f"#{len(names)}"
+        names.add(tensor.name)
         arguments[tensor.name] = tensor
     return Plan(
         launches=launches,

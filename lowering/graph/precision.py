@@ -1,6 +1,7 @@
 """`precision="16"`: matrix operands, and the edges that follow from a product, are bfloat16. Sums stay float32.
 
-Masks, positions and an optimiser's state come before any product, and stay as they are. So do the model's outputs.
+Masks, positions and an optimiser's state come before any product, and stay as they are. So do the model's outputs,
+and a product whose rule names its own `operand_dtype`, as that of integers does.
 """
 
 from __future__ import annotations
@@ -21,9 +22,9 @@ def narrow(launches: Sequence[Launch], kept: Collection[Tensor]) -> set[Tensor]:
     for launch in launches:
         operands = matrix_operands(launch)
         read = list(launch.named_reads())
-        if launch.updates or isinstance(launch.kernel, UserKernel):
+        if launch.updates or isinstance(launch.kernel, UserKernel) or "operand_dtype" in launch.arguments:
             exact.update(launch.results(), (value.tensor for _, value in read))
-        if any(name in operands and value.dtype == np.float32 for name, value in read):
+        elif any(name in operands and value.dtype == np.float32 for name, value in read):
             launch.arguments["operand_dtype"] = bfloat16
         read_otherwise.update(value.tensor for name, value in read if name not in operands)
         floats = [tensor for tensor in launch.results() if tensor.dtype == np.float32]

@@ -40,7 +40,8 @@ def placement(imported: Imported, plan: Plan, on_chip: Collection[Tensor]) -> li
             location = "constant" if value.data is not None else CHIP if tensor in fused else "unused"
             if location != "constant" and tensor in stored:
                 location = CHIP if tensor in on_chip else DRAM
-                layout, dtype = layout_text(plan.layouts.stored(value)), str(plan.dtype(tensor))
+                view = plan.layouts.strided(value)
+                layout, dtype = None if view is None else layout_text(view), str(plan.dtype(tensor))
             elif location == CHIP:
                 dtype = str(carrier(value.dtype))
             records.append(

@@ -48,9 +48,9 @@ def place_weights(launches: Sequence[Launch], layouts: Layouts) -> list[Tensor]:
 def _converted(value: Value, dtype: np.dtype[np.generic], launch: Launch) -> Array:
     data = value.data
     assert data is not None
-    converted = np.ascontiguousarray(data, dtype)
+    converted = np.asarray(data, dtype, order="C")
     if data.dtype.kind in "iu" and data.dtype != dtype and not np.array_equal(converted, data):
-        node, wide = launch.nodes[0], data[converted.reshape(data.shape) != data].flat[0]
+        node, wide = launch.nodes[0], data[converted != data].flat[0]
         message = f"node {node.name} ({node.op}) computes with the constant {wide}, which does not fit in {dtype}"
         refuse("unsupported", message, f"{data.dtype} is carried as {dtype} on the device")
     return converted
