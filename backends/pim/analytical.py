@@ -25,7 +25,8 @@ def estimate(system: System, instructions: Array, device: int = 0, repeats: int 
     channels, rules = system.channels_of(device), rules_of(system)
     firsts, sizes = alike_channels(program, channels)
     engine, tracks = np.zeros(1, ENGINE), np.zeros(len(firsts), TRACK)
-    tracks["first"], tracks["last"], tracks["rows"] = firsts, -(2**40), -1
+    tracks["first"], tracks["rows"] = firsts, -1
+    tracks["last"] = tracks["opened"] = -(2**40)
 
     def tally(part: Array, trips: int = 1) -> Array:
         """Follows more trips, and returns the cycles of each phase, the counts and the open cycles so far."""

@@ -27,6 +27,7 @@ TRACK = np.dtype(
         ("room", np.int64),  # requests that the queue can take before the cycle `resumed`
         ("resumed", np.int64),
         ("opened", np.int64),  # when the latest row was opened
+        ("opener", np.int64),  # by which command
         ("register_mode", np.int64),
         ("refreshes", np.int64),
         ("open_cycles", np.int64),
@@ -101,7 +102,7 @@ def _start(track: Any, rules: Any, cycle: int, command: int, banks: range, row: 
     if opens:
         count, cycles = _openings(rules, command)
         cycle += closes * _gap(rules, closer, opener)
-        track.opened = max(cycle, track.opened + rules.channel[opener, opener] * overlaps)
+        track.opened, track.opener = max(cycle, track.opened + rules.channel[track.opener, opener]), opener
         track.counts[closer] += closes
         track.counts[opener] += count
         cycle = track.opened + cycles
@@ -166,7 +167,7 @@ def _place(track: Any, rules: Any, cycle: int, command: int, bank: int, row: int
         accepted = max(accepted, end - pace * rules.depth + 1)
     elif not spacing and count <= rules.depth < count + track.columns:
         accepted = max(accepted, before - pace * (rules.depth - count) + 1)
-    elif not spacing and count > rules.depth:
+    elif not spacing and count > rules.depth:  # then that one was issued just before the refresh
         accepted = max(accepted, due - rules.refresh - pace * (rules.depth - left))
 
     for other in banks:

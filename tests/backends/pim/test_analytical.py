@@ -37,6 +37,17 @@ def test_the_traces_are_within_two_percent_but_for_random_ordinary_traffic(clock
             assert estimate(system, program).cycles == pytest.approx(simulate(system, program).cycles, rel=0.02), path
 
 
+@pytest.mark.parametrize("channels", [5, 32])
+def test_a_short_element_wise_product_is_within_two_percent(clock, channels):
+    system, cells = load_system(channels=channels, **clock), {"mask": 2**channels - 1, "columns": 2}
+    writes, reads = (
+        isr(Op.WR_MEM, bank=[0, 4, 8, 12, 1, 5, 9, 13], **cells),
+        isr(Op.RD_MEM, bank=[2, 6, 10, 14], **cells),
+    )
+    program = join(writes, isr(Op.SYNC), isr(Op.EWMUL, **cells), isr(Op.SYNC), reads)
+    assert estimate(system, program).cycles == pytest.approx(simulate(system, program).cycles, rel=0.02)
+
+
 @pytest.mark.parametrize("repeats", [0, 2, 3000])
 def test_repeats_cost_what_the_repeated_program_does(clock, repeats):
     system, body = load_system(channels=4, **clock), join(isr(Op.WR_GPR, columns=48), gemv(200, 768, 4))
