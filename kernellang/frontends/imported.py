@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +15,15 @@ class Imported:
 
     `positional` and `constants` are as in `Interface`. `result` is what the source returns, with an `Output` for each
     output of the model. With `by_name`, one dict can stand for the keywords. `native` is the source as a function of
-    the same arguments, run by its own framework, which `framework` names.
+    the same arguments, run by its own framework, which `framework` names. `inner_values` takes arrays
+    by input name and names of ONNX values, and gives those of the values that the reference can compute.
     """
 
     model: Model
     positional: list[str]
     result: Any
     native: Callable[..., Any]
+    inner_values: Callable[[Mapping[str, Any], Collection[str]], Mapping[str, Any]]
     framework: str
     constants: dict[str, str] = field(default_factory=dict)
     by_name: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,7 @@ def import_onnx(
         positional=list(inputs),
         result={value.name: Output(number, ()) for number, value in enumerate(graph.outputs)},
         native=native,
+        inner_values=functools.partial(run_onnx, model),
         framework="ONNX Runtime",
         by_name=True,
     )

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from kernellang.callsite import refuse, user_site
@@ -22,6 +23,17 @@ from kernellang.tracing.trace import start_launch, trace_call
 
 # Results are of the first of these kinds that is among the arguments.
 _RESULT_KINDS: tuple[arrays.Kind, ...] = ("tracer", "device", "torch", "jax")
+_kept: ContextVar[bool] = ContextVar("kernellang kernels kept", default=False)
+
+
+@contextlib.contextmanager
+def kernels_kept() -> Iterator[None]:
+    """While a function is traced for `kl.compile`, a launch under tracers will run on the target after all."""
+    token = _kept.set(True)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
 
 
 def launch(call: Call) -> Any:
@@ -46,6 +58,8 @@ def _run_on_host(
     entry: cache.Entry, chosen: Target, options: Options, given: list[Any], kind: arrays.Kind
 ) -> list[Any]:
     program = entry.trace.program
+    if kind == "tracer" and _kept.get():
+        return binding.run_on_host(program, target("jax").machine.compile(program, options), given, True, kind)
     if kind == "tracer" and not chosen.machine.takes_jax:
         if chosen.device is not None and not entry.executables.keys() - {chosen}:
             message = f"under JAX tracers the kernel runs as JAX code, so the emulator of {chosen.name} does not run"

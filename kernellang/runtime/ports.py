@@ -57,7 +57,13 @@ def narrowed(array: Array, label: str) -> Array:
 
 def with_scalars_as_arrays(value: Any) -> Any:
     """A copy of the tree in which each NumPy scalar is an array with no dimensions."""
-    return replace_leaves(value, "", lambda leaf, path: np.asarray(leaf) if isinstance(leaf, np.generic) else None)
+
+    def leaf(value: Any, path: str) -> Any:
+        if isinstance(value, np.generic) and not isinstance(value, np.character):
+            return np.asarray(value)
+        return None if arrays.kind_of(value) is None else value
+
+    return replace_leaves(value, "", leaf)
 
 
 def by_name(args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

@@ -37,8 +37,12 @@ def import_model(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         from kernellang.frontends.onnx_model import import_onnx
 
         return import_onnx(source, args, kwargs)
-    advice = "give a kernel, a function, a torch module, or an ONNX model or its path"
-    refuse("unsupported", f"a {type(source).__name__} cannot be compiled", advice)
+    if not callable(source):
+        advice = "give a kernel, a function, a torch module, or an ONNX model or its path"
+        refuse("unsupported", f"a {type(source).__name__} cannot be compiled", advice)
+    from kernellang.frontends.jax_function import import_function
+
+    return import_function(source, args, kwargs)
 
 
 def compile_model(

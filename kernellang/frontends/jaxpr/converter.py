@@ -1,0 +1,278 @@
+"""Walks a jaxpr. Calls are inlined, loops unrolled, and both sides of a branch computed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import onnx_ir as ir
+from jax.extend import core
+
+from kernellang.callsite import is_ours, user_site
+from kernellang.errors import KernelError
+from kernellang.frontends.jaxpr import elementwise, indexing, layout, products, reductions, windows
+from kernellang.frontends.jaxpr.recipes import Recipes
+from kernellang.frontends.jaxpr.terms import NoRule, Term, Writer, stack, unstack
+from kernellang.frontends.model import KERNEL_DOMAIN
+from kernellang.ir.program import Program
+from kernellang.ir.source import Site
+from kernellang.runtime.arrays import Array
+
+OPSET = 26
+MAX_STEPS = 200_000
+_RULES = {**elementwise.RULES, **layout.RULES, **reductions.RULES, **products.RULES, **windows.RULES, **indexing.RULES}
+_CALLS = ("jit", "call", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+_LIBRARIES = tuple(os.path.join(os.path.dirname(str(module.__file__)), "") for module in (jax, np))
+_STANDARD_LIBRARY = tuple(
+    os.path.join(os.path.dirname(os.__file__), name) for name in ("contextlib.py", "functools.py")
+)
+_MISSING = "missing"  # the domain of the nodes that stand for what has no rule, until it is known whether they matter
+_KERNEL_GRADIENT = "wrap the kernel in jax.custom_vjp, with a kernel or JAX code for its backward pass"
+_RANDOM = "draw random numbers outside the function, and pass them as an argument"
+
+
+class Converter:
+    def __init__(self) -> None:
+        self.writer, self.recipes = Writer(), Recipes()
+        self.kernels: list[Program] = []
+        self._faults: dict[ir.Node, tuple[str, Site]] = {}
+        self._effects: list[ir.Node] = []
+        self._constants: dict[int, tuple[Any, Term]] = {}
+        self._site, self._in_library, self._steps = user_site(), False, 0
+
+    def constant(self, contents: Any) -> Term:
+        """A copy, which becomes a weight if a node reads it."""
+        if id(contents) not in self._constants:
+            aval = jax.typeof(contents)
+            if _is_plain(aval):
+                term = self.writer.constant(contents, aval.dtype)
+                assert term.value.const_value is not None
+                self.recipes.give(term, term.value.const_value.numpy())
+                term.known = term.value.const_value.numpy
+            else:
+                (term,) = self._stand_ins(f"a constant of type {aval.dtype}", [], [aval])
+                self.recipes.give(term, contents)
+            self._constants[id(contents)] = contents, term
+        return self._constants[id(contents)][1]
+
+    def call(self, jaxpr: Any, arguments: Sequence[Term]) -> list[Term]:
+        constants = list(map(self.constant, getattr(jaxpr, "consts", ())))
+        jaxpr = jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
+        terms = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+
+        def read(atom: Any) -> Term:
+            if isinstance(atom, core.Literal):
+                return self.constant(np.asarray(atom.val, atom.aval.dtype) if np.isscalar(atom.val) else atom.val)
+            return terms[atom]
+
+        outer = self._site, self._in_library
+        for equation in jaxpr.eqns:
+            self._site, self._in_library = outer
+            self._enter(equation)
+            terms.update(zip(equation.outvars, self._convert(equation, list(map(read, equation.invars))), strict=True))
+        self._site, self._in_library = outer
+        return list(map(read, jaxpr.outvars))
+
+    def _enter(self, equation: Any) -> None:
+        """JAX traces each of its own functions once, so the lines within one are those of its first caller."""
+        if not self._in_library and equation.source_info.traceback is not None:
+            frames = zip(*equation.source_info.traceback.raw_frames(), strict=True)
+            self._site = next((Site(*frame) for frame in frames if is_users(frame[0].co_filename)), self._site)
+        self._label(equation.primitive.name)
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            message = f"with its loops unrolled, the function has more than {MAX_STEPS:,} operations"
+            advice = "compile the loop's body, and call it in a Python loop with donate="
+            raise KernelError(self._site.finding("too-many-instructions", message, advice))
+
+    def _label(self, primitive: str) -> None:
+        file, line = self._site.file, self._site.line
+        self.writer.label = f"{os.path.basename(file)}:{line}/{primitive}"
+        self.writer.metadata = {"file": file, "line": str(line)}
+
+    def _convert(self, equation: Any, operands: list[Term]) -> list[Term]:
+        primitive, params, avals = equation.primitive, equation.params, [each.aval for each in equation.outvars]
+
+        def compute(*contents: Any) -> Sequence[Any]:
+            results = primitive.bind(*contents, **primitive.get_bind_params(params))
+            return results if primitive.multiple_results else [results]
+
+        is_constant = self.recipes.are_constant(operands) and not equation.effects
+        try:
+            if is_constant and primitive.name == "jit" and not all(_is_plain(each.aval) for each in equation.invars):
+                raise NoRule
+            if (structured := self._structured(primitive.name, params, operands, avals)) is not None:
+                return structured
+            return self._derived(self._by_rule(equation, operands), compute, operands)
+        except NoRule as problem:
+            reason = primitive.name + (f" ({problem})" if str(problem) else "")
+        if is_constant:
+            with jax.core.eval_context():
+                return list(map(self.constant, compute(*map(self.recipes.constant, operands))))
+        results = self._stand_ins(reason, operands, avals)
+        if equation.effects:
+            self._effects.append(self.writer.nodes[-1])
+        return results
+
+    def _by_rule(self, equation: Any, operands: list[Term]) -> list[Term]:
+        name, params, avals = equation.primitive.name, equation.params, [each.aval for each in equation.outvars]
+        if strange := [each.aval for each in (*equation.invars, *equation.outvars) if not _is_plain(each.aval)]:
+            raise NoRule(_RANDOM if name.startswith("random") else f"of {strange[0].str_short()}")
+        if name == "kernellang_launch":
+            return self._launch(params["program"], operands, params["batches"])
+        if name == "empty2" or (avals and not any(aval.size for aval in avals)):
+            return [self.writer.constant(0, aval.dtype).broadcast(aval.shape) for aval in avals]
+        if name == "iota":
+            shape, axis = params["shape"], params["dimension"]
+            line = np.arange(shape[axis]).reshape([-1] + [1] * (len(shape) - axis - 1))
+            return [self.writer.constant(line, params["dtype"]).broadcast(shape)]
+        if name not in _RULES or (operands and not any(term.size for term in operands)):
+            raise NoRule(_RANDOM if name.startswith(("random", "rng", "threefry")) else "")
+        results = _RULES[name](*operands, **params)
+        results = results if isinstance(results, list) else [results]
+        assert [(term.shape, term.dtype) for term in results] == [(aval.shape, aval.dtype) for aval in avals], equation
+        return results
+
+    def _derived(self, terms: Sequence[Term], compute: Callable[..., Any], operands: Sequence[Term]) -> list[Term]:
+        results = [dataclasses.replace(term) for term in terms]
+        self.recipes.add(compute, operands, results)
+        for term in results:
+            term.known = functools.partial(self._known, term)
+            if not term.size:
+                self.recipes.give(term, np.zeros(term.shape, term.dtype))
+        return results
+
+    def _known(self, term: Term) -> Array | None:
+        return np.asarray(self.recipes.constant(term)) if self.recipes.are_constant([term]) else None
+
+    def _stand_ins(self, reason: str, operands: Sequence[Term], avals: Sequence[Any]) -> list[Term]:
+        like = [(getattr(aval, "shape", ()), aval.dtype if _is_plain(aval) else np.float32) for aval in avals]
+        results = self.writer.several("Missing", operands, like, _MISSING)
+        self._faults[self.writer.nodes[-1]] = reason, self._site
+        return results
+
+    def _structured(self, name: str, params: Any, operands: list[Term], avals: Sequence[Any]) -> list[Term] | None:
+        if name in _CALLS:
+            (jaxpr,) = core.jaxprs_in_params(params)
+            file = jaxpr.debug_info.func_filename or ""
+            if is_ours(file):  # JAX has put the derivative of the kernel's lowering in place of the launch
+                reason = f"the derivative of the kernel {params.get('name', '')}: {_KERNEL_GRADIENT}"
+                return self._stand_ins(reason, operands, avals)
+            self._in_library |= name == "jit" and file.startswith(_LIBRARIES)
+            return self.call(params.get("jaxpr") or params["call_jaxpr"], operands)
+        if name == "cond":
+            return self._branch(params["branches"], operands[0], operands[1:])
+        if name == "scan":
+            return self._scan(operands, avals, **params)
+        return self._while(operands, **params) if name == "while" else None
+
+    def _branch(self, branches: Sequence[Any], which: Term, operands: list[Term]) -> list[Term]:
+        if (known := which.known()) is not None:
+            return self.call(branches[min(max(int(known), 0), len(branches) - 1)], operands)
+        outcomes = [self.call(branch, operands) for branch in branches]
+        self._label("cond")
+        return [
+            self._derived([elementwise.select(which, *cases)], lambda n, *each: [each[int(n)]], [which, *cases])[0]
+            for cases in zip(*outcomes, strict=True)
+        ]
+
+    def _scan(
+        self, operands: list[Term], avals: Sequence[Any], *, jaxpr: Any, length: int, reverse: bool, **params: Any
+    ) -> list[Term]:
+        fixed, carried = params["num_consts"], params["num_carry"]
+        if length * max(len(jaxpr.eqns), 1) > MAX_STEPS:
+            raise NoRule(f"its {length:,} passes unroll to more than {MAX_STEPS:,} operations")
+        carry, rows = operands[fixed : fixed + carried], {}
+        slices = [self._derived(unstack(each, 0), list, [each]) for each in operands[fixed + carried :]]
+        for step in reversed(range(length)) if reverse else range(length):
+            results = self.call(jaxpr, [*operands[:fixed], *carry, *(each[step] for each in slices)])
+            carry, rows[step] = results[:carried], results[carried:]
+        self._label("scan")
+        columns = zip(*(rows[step] for step in range(length)), strict=True)
+        stacked = [self._derived([stack(column, 0)], lambda *parts: [np.stack(parts)], column)[0] for column in columns]
+        return [*carry, *(stacked or (self.constant(np.zeros(aval.shape, aval.dtype)) for aval in avals[carried:]))]
+
+    def _while(
+        self, operands: list[Term], *, cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int
+    ) -> list[Term]:
+        fixed, carry = operands[cond_nconsts:][:body_nconsts], operands[cond_nconsts + body_nconsts :]
+        while True:
+            goes_on = self.call(cond_jaxpr, [*operands[:cond_nconsts], *carry])[0].known()
+            if goes_on is None or goes_on.ndim:
+                raise NoRule("the number of its passes depends on the arguments; lax.scan takes a constant length")
+            if not goes_on:
+                return carry
+            carry = self.call(body_jaxpr, [*fixed, *carry])
+            self._steps += 1
+
+    def _launch(self, program: Program, operands: Sequence[Term], batches: Sequence[Sequence[bool]]) -> list[Term]:
+        """Under `vmap`, the kernel is launched for each example."""
+        if batches:
+            parts = {place: unstack(term, 0) for place, term in enumerate(operands) if batches[0][place]}
+            examples = (
+                dict(enumerate(operands)) | dict(zip(parts, row, strict=True))
+                for row in zip(*parts.values(), strict=True)
+            )
+            launches = [self._launch(program, list(example.values()), batches[1:]) for example in examples]
+            return [stack(column, 0) for column in zip(*launches, strict=True)]
+        if program not in self.kernels:
+            self.kernels.append(program)
+        self._label(program.name)
+        like = [(buffer.shape, buffer.dtype.numpy) for buffer in program.outputs]
+        return self.writer.several("Kernel", operands, like, KERNEL_DOMAIN, number=self.kernels.index(program))
+
+    def finish(self, name: str, inputs: Sequence[Term], results: dict[str, Term]) -> ir.Model:
+        """The model, without the nodes that no result needs. Refuses at once all that has no rule."""
+        outputs = []
+        self.writer.metadata = {}
+        for self.writer.label, term in results.items():
+            outputs.append(term.op("Identity", shape=term.shape).value)
+        needed, nodes = dict.fromkeys(outputs), []
+        for node in reversed(self.writer.nodes):
+            if node in self._effects or any(value in needed for value in node.outputs):
+                nodes.append(node)
+                needed |= dict.fromkeys(filter(None, node.inputs))
+            else:
+                node.resize_inputs(0)
+        nodes.reverse()
+        self._refuse_faults(name, nodes)
+        graph = ir.Graph(
+            [term.value for term in inputs],
+            outputs,
+            nodes=nodes,
+            initializers=[value for value in reversed(needed) if value.const_value is not None],
+            opset_imports={"": OPSET, **({KERNEL_DOMAIN: 1} if self.kernels else {})},
+            name=name,
+        )
+        return ir.Model(graph, ir_version=12, producer_name="kernellang")
+
+    def _refuse_faults(self, name: str, nodes: Sequence[ir.Node]) -> None:
+        faults = [self._faults[node] for node in nodes if node in self._faults]
+        notes = list(dict.fromkeys(site.note(reason) for reason, site in faults))
+        if notes:
+            listed = ", ".join(dict.fromkeys(note.label.partition(" (")[0].partition(":")[0] for note in notes))
+            advice = "write these in other terms, or as a @kl.jit kernel, or compute them outside the function"
+            raise KernelError(
+                faults[0][1].finding("unsupported", f"{name} cannot be compiled: it uses {listed}", advice, *notes)
+            )
+
+
+def _is_plain(aval: Any) -> bool:
+    """Random keys, complex numbers, tokens and references are not."""
+    dtype = getattr(aval, "dtype", None)
+    return (
+        isinstance(aval, jax.core.ShapedArray)
+        and isinstance(dtype, np.dtype)
+        and dtype.kind != "c"
+        and dtype.itemsize > 0
+    )
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    return not is_ours(file) and not file.startswith(_LIBRARIES + _STANDARD_LIBRARY)

@@ -1,0 +1,89 @@
+"""Matrix products and convolutions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernellang.frontends.jaxpr.terms import Rule, Term, stack
+from kernellang.frontends.jaxpr.windows import taps, window_counts
+
+
+def _operands(x: Term, y: Term, result: Any) -> tuple[Term, Term, np.dtype[Any]]:
+    """ONNX computes in the one type of both operands, so they widen to the result's."""
+    dtype = np.dtype(result or x.dtype)
+    widest = max((dtype, x.dtype, y.dtype), key=lambda each: (each.kind not in "iub", each.itemsize))
+    common = np.dtype(np.int32) if widest.kind in "iub" else widest
+    return x.cast(common), y.cast(common), dtype
+
+
+def _matmul(x: Term, y: Term) -> Term:
+    return x * y if x.shape[-1] == 1 else x.op("MatMul", y, shape=(*x.shape[:-1], y.shape[-1]))
+
+
+def _dot(x: Term, y: Term, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any) -> Term:
+    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
+    x, y, dtype = _operands(x, y, preferred_element_type)
+    x_free = [axis for axis in range(x.ndim) if axis not in (*x_summed, *x_batch)]
+    y_free = [axis for axis in range(y.ndim) if axis not in (*y_summed, *y_batch)]
+    batch, rows, columns = ([t.shape[a] for a in axes] for t, axes in ((x, x_batch), (x, x_free), (y, y_free)))
+    depth = math.prod(x.shape[axis] for axis in x_summed)
+    if not depth:
+        return x.writer.constant(0, dtype).broadcast((*batch, *rows, *columns))
+    left = x.transpose((*x_batch, *x_free, *x_summed)).reshape((*batch, math.prod(rows), depth))
+    right = y.transpose((*y_batch, *y_summed, *y_free)).reshape((*batch, depth, math.prod(columns)))
+    return _matmul(left, right).reshape((*batch, *rows, *columns)).cast(dtype)
+
+
+def _convolve(
+    x: Term,
+    w: Term,
+    *,
+    window_strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    dimension_numbers: Any,
+    feature_group_count: int,
+    batch_group_count: int,
+    preferred_element_type: Any,
+    **_: Any,
+) -> Term:
+    x, w, dtype = _operands(x, w, preferred_element_type)
+    x, w = x.transpose(dimension_numbers.lhs_spec), w.transpose(dimension_numbers.rhs_spec)
+    groups = feature_group_count * batch_group_count
+    if batch_group_count > 1:  # each group of the batch becomes a group of channels
+        batch, channels, *extent = x.shape
+        apart = x.reshape((groups, batch // groups, channels, *extent)).transpose((1, 0, *range(2, x.ndim + 1)))
+        x = apart.reshape((batch // groups, groups * channels, *extent))
+    spread = [(low, high, step - 1) for (low, high), step in zip(padding, lhs_dilation, strict=True)]
+    padded = [size + low + high + (size - 1) * gap for size, (low, high, gap) in zip(x.shape[2:], spread, strict=True)]
+    counts = window_counts(padded, w.shape[2:], window_strides, rhs_dilation)
+    shape = (x.shape[0], w.shape[0], *counts)
+    if math.prod(counts) < math.prod(w.shape[2:]) or not counts:
+        # So it is for a weight's gradient. The roles of the window and the result swap, so that there are few taps.
+        x = x.pad(0, [(0, 0, 0)] * 2 + spread)
+        patches = stack(
+            taps(x, (1, 1, *counts), (1, 1, *rhs_dilation), (1, 1, *window_strides), (*x.shape[:2], *w.shape[2:])), 0
+        )
+        result = _patch_products(patches, w, groups).reshape(shape)
+    else:
+        x = x.pad(0, [(0, 0, 0)] * 2 + [(min(low, 0), min(high, 0), gap) for low, high, gap in spread])
+        pads = [max(pair[side], 0) for side in (0, 1) for pair in padding]
+        steps = {"strides": list(window_strides), "dilations": list(rhs_dilation), "kernel_shape": list(w.shape[2:])}
+        result = x.op("Conv", w, shape=shape, pads=pads, group=groups, **steps)
+    return result.transpose(np.argsort(dimension_numbers.out_spec).tolist()).cast(dtype)
+
+
+def _patch_products(patches: Term, w: Term, groups: int) -> Term:
+    """From [positions, batch, channels, *window] to [batch, groups, features of a group, positions]."""
+    (positions, batch), features, depth = patches.shape[:2], w.shape[0] // groups, math.prod(w.shape[1:])
+    left = patches.reshape((positions * batch, groups, depth)).transpose((1, 0, 2))
+    products = _matmul(left, w.reshape((groups, features, depth)).transpose((0, 2, 1)))
+    return products.reshape((groups, positions, batch, features)).transpose((2, 0, 3, 1))
+
+
+RULES: dict[str, Rule] = {"dot_general": _dot, "conv_general_dilated": _convolve}

@@ -1,0 +1,63 @@
+"""How JAX itself would compute a term: for constants that the converter must know, and for `kl.compare`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from kernellang.frontends.jaxpr.terms import Term
+
+
+@dataclass(eq=False)
+class _Recipe:
+    compute: Callable[..., Sequence[Any]]
+    operands: Sequence[Term]
+    results: Sequence[Term]
+
+
+class Recipes:
+    def __init__(self) -> None:
+        self._recipes: dict[Term, _Recipe] = {}
+        self._constant: set[Term] = set()
+        self._contents: dict[Term, Any] = {}
+
+    def give(self, term: Term, contents: Any) -> None:
+        self._constant.add(term)
+        self._contents[term] = contents
+
+    def add(self, compute: Callable[..., Sequence[Any]], operands: Sequence[Term], results: Sequence[Term]) -> None:
+        self._recipes |= dict.fromkeys(results, _Recipe(compute, operands, results))
+        if self.are_constant(operands):
+            self._constant.update(results)
+
+    def are_constant(self, terms: Sequence[Term]) -> bool:
+        return self._constant.issuperset(terms)
+
+    def constant(self, term: Term) -> Any:
+        return self._evaluate([term], self._contents)[0]
+
+    def evaluate(self, wanted: Sequence[Term], inputs: dict[Term, Any]) -> list[Any]:
+        return self._evaluate(wanted, self._contents | inputs)
+
+    def by_value(self) -> dict[str, Term]:
+        """The terms that have a recipe, by the names of their ONNX values."""
+        return {str(term.value.name): term for term in reversed(self._recipes)}
+
+    def _evaluate(self, wanted: Sequence[Term], contents: dict[Term, Any]) -> list[Any]:
+        """An unrolled loop is far deeper than Python's stack."""
+        pending = list(wanted)
+        with jax.enable_x64(False), jax.core.eval_context():
+            while pending:
+                if pending[-1] in contents:
+                    pending.pop()
+                    continue
+                recipe = self._recipes[pending[-1]]
+                missing = [term for term in recipe.operands if term not in contents]
+                pending += missing
+                if not missing:
+                    computed = recipe.compute(*(contents[term] for term in recipe.operands))
+                    contents.update(zip(recipe.results, computed, strict=True))
+        return [contents[term] for term in wanted]
