@@ -1,11 +1,11 @@
-"""Convolution as a sum of shifted matrix products, with the channels on the partitions."""
+"""Convolution and its transpose: their arguments, and each core's share. The sums are in `tap_sums.py`."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import kernellang as kl
@@ -13,16 +13,13 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, as_activation, as_dtype, as_int, check_floats, refuse, wider
 from stdlib_kernels.output import Output
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, length, tiles
+from stdlib_kernels.tap_sums import multiply, scale_and_add
+from stdlib_kernels.tiling import PARTITIONS, ceil_div, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.views import move_axis, stepped
 from stdlib_kernels.window_geometry import Axis, my_share, paddings, per_axis, sliding_axes, spatial_rank
-from stdlib_kernels.windows import Ranges, Sweep, Window, cover, largest_box
 
-_RESIDENT_BYTES = 64 * 1024
-"""Weights that take no more of a partition than this are loaded once for all pixels."""
-_SPATIAL_DEPTH = 16
-"""On the spatial chip a product costs in proportion to its depth, down to this."""
+_ORDER = "w is [outputs, inputs / groups, *kernel] for conv, and [inputs, outputs / groups, *kernel] for conv_transpose"
 
 
 @kl.jit
@@ -98,9 +95,6 @@ def conv_transpose(
     return result.tensor
 
 
-_ORDER = "w is [outputs, inputs / groups, *kernel] for conv, and [inputs, outputs / groups, *kernel] for conv_transpose"
-
-
 def _check(x: Tensor, w: Tensor, groups: int) -> int:
     check_floats(x=x, w=w)
     if w.ndim != spatial_rank(x) + 2:
@@ -132,7 +126,10 @@ def _convolve(
         check_floats(bias=bias)
         if bias.shape != (groups * outputs,):
             refuse(f"bias has shape {bias.shape}", f"give one value for each of the {groups * outputs} output channels")
-    finish = functools.partial(_finisher, bias, as_activation(activation))
+    # With no epilogue, the instruction that applies the activation rounds to the result's type as well.
+    finish = functools.partial(
+        _finisher, bias, as_activation(activation), nl.float32 if result.epilogue else result.tensor.dtype
+    )
     dtype = wider(x.dtype, w.dtype) if operand_dtype is None else as_dtype(operand_dtype)
     depthwise = inputs == 1 and groups > outputs
     share = my_share(x.shape[0], groups if groups > 1 else outputs, axes, 1 if groups > 1 and not depthwise else None)
@@ -142,91 +139,24 @@ def _convolve(
     result = result[share.images, :, share.rows].apply(lambda view: move_axis(view, 1, 0))
     w = w.expand_dim(3)  # the one tap of the images' axis
     if depthwise:
-        sweep = Sweep(share.axes, WIDTH, nl.float32.itemsize)
         for span, copy in itertools.product(tiles(share.channels, PARTITIONS), range(outputs)):
             channels = slice(span.start * outputs + copy, span.stop * outputs, outputs)
-            _scale_and_add(result[channels], x[span], w[span, copy, 0], sweep, finish(channels))
-        return
-    sweep = Sweep(share.axes, WIDTH if is_spatial() else nl.tile_size.gemm_moving_fmax, dtype.itemsize)
-    # Half of a NeuronCore's PSUM is left for the next block, so that the tensor engine need not wait for this one's stores.
-    banks = nl.tile_size.psum_num_banks // (1 if is_spatial() else 2)
-    slab = PARTITIONS * (banks // ceil_div(sweep.width, nl.tile_size.psum_fmax))
-    for group in range(groups)[share.channels if groups > 1 else slice(1)]:
-        for span in tiles(outputs if groups > 1 else share.channels, slab):
-            channels = tiles(slice(group * outputs + span.start, group * outputs + span.stop), PARTITIONS)
-            targets = [(result[each], finish(each)) for each in channels]
-            _multiply(targets, x[nl.ds(group * inputs, inputs)], move_axis(w[group, span], 0), sweep, dtype)
+            scale_and_add(result, channels, x[span], w[span, copy, 0], share.axes, finish)
+    elif groups > 1:
+        for group in range(groups)[share.channels]:
+            source = x[nl.ds(group * inputs, inputs)]
+            multiply(result, nl.ds(group * outputs, outputs), source, move_axis(w[group], 0), share.axes, finish, dtype)
+    else:
+        multiply(result, share.channels, x, move_axis(w[0, share.channels], 0), share.axes, finish, dtype)
 
 
-def _finisher(bias: Tensor | None, activation: Any, channels: slice) -> TileFunction:
+def _finisher(bias: Tensor | None, activation: Any, dtype: nl.DType, channels: slice) -> TileFunction:
     """The function that adds the bias of these channels to their sums, and applies the activation, into SBUF."""
     column = None if bias is None else load(bias[channels], nl.float32, columns=0)
 
     def finish(sums: Tensor) -> Tensor:
-        tile = nl.ndarray(sums.shape, nl.float32)
+        tile = nl.ndarray(sums.shape, dtype)
         nisa.activation(tile, activation or nl.copy, sums, bias=column)
         return tile
 
     return finish
-
-
-def _multiply(
-    targets: Sequence[tuple[Output, TileFunction]], x: Tensor, w: Tensor, sweep: Sweep, dtype: nl.DType
-) -> None:
-    """One group's `x` [inputs, images, *spatial] and `w` [inputs, *taps, outputs], with a target for 128 outputs."""
-    steps = [
-        (span, box, _bundles(box, length(span))) for span in tiles(x.shape[0], PARTITIONS) for box in sweep.tap_boxes
-    ]
-
-    def load_weights(first: int, taps: Ranges) -> Tensor:
-        return load(w[(slice(first, min(first + PARTITIONS, w.shape[0])), *_slices(taps))], dtype)
-
-    fit = sum(len(bundles) for *_, bundles in steps) * w.shape[-1] * dtype.itemsize <= _RESIDENT_BYTES
-    weights_of: Callable[[int, Ranges], Tensor] = functools.cache(load_weights) if fit else load_weights
-    for block in sweep.blocks:
-        allocate = nl.ndarray if steps else nl.zeros
-        sums = [allocate((target.shape[0], sweep.columns(block)), nl.float32, nl.psum) for target, _ in targets]
-        for span, box, bundles in steps:
-            window = sweep.load(x[span], block, box, 0.0, dtype)
-            for taps in bundles:
-                pixels, weights = _stack(window, taps), weights_of(span.start, taps)
-                for total, outputs in zip(sums, tiles(w.shape[-1], PARTITIONS), strict=True):
-                    nisa.nc_matmul(total, weights[:, outputs], pixels)
-        for total, (target, finish) in zip(sums, targets, strict=True):
-            sweep.store(target, block, finish(total))
-
-
-def _bundles(box: Ranges, channels: int) -> list[Ranges]:
-    """The taps in bundles that go into one product. Few channels would leave most of the partitions idle."""
-    most = 1 if is_spatial() and channels >= _SPATIAL_DEPTH else PARTITIONS // channels
-    return cover(box, largest_box([len(taps) for taps in box], lambda bundle: math.prod(bundle) <= most))
-
-
-def _stack(window: Window, taps: Ranges) -> Tensor:
-    """The moving operand, [channels * taps, outputs]."""
-    view, depth = window.under(taps), window.tile.shape[0] * math.prod(map(len, taps))
-    if depth == view.shape[0] and (view.is_contiguous() or not is_spatial()):
-        return view
-    stacked = nl.ndarray((depth, view.size // depth), view.dtype)
-    nisa.dma_copy(stacked, view)
-    return stacked
-
-
-def _scale_and_add(result: Output, x: Tensor, w: Tensor, sweep: Sweep, finish: TileFunction) -> None:
-    """A depthwise convolution has nothing to contract: each tap scales the shifted window by a column of `w`."""
-
-    def load_weights(box: Ranges) -> Tensor:
-        return load(w[(slice(None), *_slices(box))], nl.float32, columns=len(box))
-
-    weights_of = functools.cache(load_weights) if len(sweep.tap_boxes) == 1 else load_weights
-    for block in sweep.blocks:
-        total = nl.zeros((x.shape[0], sweep.columns(block)), nl.float32)
-        for box in sweep.tap_boxes:
-            window, weights = sweep.load(x, block, box, 0.0, nl.float32), weights_of(box)
-            for number, tap in enumerate(cover(box, [1] * len(box))):
-                nisa.scalar_tensor_tensor(total, window.under(tap), nl.multiply, weights[:, number], nl.add, total)
-        sweep.store(result, block, finish(total))
-
-
-def _slices(box: Ranges) -> list[slice]:
-    return [slice(each.start, each.stop) for each in box]

@@ -94,7 +94,9 @@ def _pool(
     share = my_share(x.shape[0], x.shape[1], axes)
     if share is None:
         return
-    sweep = Sweep(share.axes, WIDTH, dtype.itemsize)
+    # Not every float type holds the padding of a maximum, and only 32-bit integers are compared exactly.
+    loaded = x.dtype if x.dtype in (nl.bfloat16, nl.float16) else dtype
+    sweep = Sweep(share.axes, WIDTH, loaded.itemsize)
     for channels in tiles(share.channels, PARTITIONS):
 
         def mine(view: Tensor, rows: slice = share.rows, channels: slice = channels) -> Tensor:
@@ -102,7 +104,7 @@ def _pool(
 
         source, target = mine(x, slice(None)), result.apply(mine)
         for block in sweep.blocks:
-            parts = (_fold(sweep.load(source, block, box, padding, dtype), op) for box in sweep.tap_boxes)
+            parts = (_fold(sweep.load(source, block, box, padding, loaded), op, dtype) for box in sweep.tap_boxes)
             tile = functools.reduce(op, parts)
             if scales is not None:
                 tile = nl.multiply(
@@ -111,7 +113,7 @@ def _pool(
             sweep.store(target, block, tile)
 
 
-def _fold(window: Window, op: Any) -> Tensor:
+def _fold(window: Window, op: Any, dtype: nl.DType) -> Tensor:
     """Each pass sees the tile as [channels, outer, one axis, inner], and leaves only that axis's outputs."""
     tile, outer = window.tile, 1
     for reach in window.reaches:
@@ -120,13 +122,13 @@ def _fold(window: Window, op: Any) -> Tensor:
         if reach.extent > reach.outputs or reach.taps > 1:
             outputs = [[reach.extent * inner, outer], [reach.stride * inner, reach.outputs], [1, inner]]
             view = tile.ap([[pitch, channels], *outputs, [reach.dilation * inner, reach.taps]])
-            tile = nl.ndarray((channels, view.size // channels // reach.taps), tile.dtype)
+            tile = nl.ndarray((channels, view.size // channels // reach.taps), dtype)
             if reach.taps == 1:
                 nisa.tensor_copy(tile, view)
-            elif reach.taps > _FEW_TAPS and tile.dtype == nl.float32:  # a reduction would round large integers
+            elif reach.taps > _FEW_TAPS and dtype == nl.float32:  # a reduction would round large integers
                 nisa.tensor_reduce(tile, op, view, axis=4)
             else:
                 for tap in range(1, reach.taps):
                     nisa.tensor_tensor(tile, view[..., 0] if tap == 1 else tile, view[..., tap], op)
         outer *= reach.outputs
-    return tile
+    return tile if tile.dtype == dtype else nl.copy(tile, dtype)

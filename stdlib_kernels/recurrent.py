@@ -95,7 +95,7 @@ def lstm(
     operand_dtype: Any = None,
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """As `torch.nn.LSTM`, with the gates i, f, g, o and the sum of its two biases. Gives every h, and the last h and c."""
+    """As `torch.nn.LSTM`, with the gates i, f, g, o and its two biases summed. Gives every h, the last h and c."""
 
     def cell(layer: _Layer, gate_input: Callable[[int], Tensor], h: Tensor, c: Tensor) -> list[Tensor]:
         state, functions = layer.operand(h), (nl.sigmoid, nl.sigmoid, nl.tanh, nl.sigmoid)

@@ -28,7 +28,8 @@ from stdlib_kernels.window_geometry import Axis
 Ranges = tuple[range, ...]
 
 _LANES = 128
-_WINDOW_BYTES = 72 * 1024
+_WINDOW_BYTES, _PATCHED_BYTES = 48 * 1024, 112 * 1024
+"""The most that a window takes of each partition. With a halo around every patch it needs more."""
 
 
 class Reach(NamedTuple):
@@ -42,26 +43,30 @@ class Reach(NamedTuple):
 
 
 class Window(NamedTuple):
-    """`tile` is [channels, *extents, lanes], flattened to two dimensions. It serves these `taps`."""
+    """`tile` is [channels, *extents, lanes], flattened to two dimensions. It serves these `outputs` and `taps`."""
 
     tile: Tensor
     reaches: tuple[Reach, ...]
+    outputs: Ranges
     taps: Ranges
 
-    def under(self, taps: Ranges) -> Tensor:
-        """The view [channels, *taps, *outputs, lanes], without the dimensions of size 1."""
-        channels, pitch = self.tile.shape
-        head, along_taps, along_outputs, offset = [pitch, channels], [], [], 0
-        for reach, loaded, chosen in zip(self.reaches, self.taps, taps, strict=True):
+    def under(self, outputs: Ranges, taps: Ranges) -> Tensor:
+        """For some of them, the view [channels, *taps, *outputs, lanes], without the dimensions of size 1."""
+        pitch, along_taps, along_outputs, offset = self.tile.shape[1], [], [], 0
+        for axis, reach in enumerate(self.reaches):
             pitch //= reach.extent
-            along_taps.append([pitch * reach.dilation, len(chosen)])
-            along_outputs.append([pitch * reach.stride, reach.outputs])
-            offset += pitch * reach.dilation * (chosen.start - loaded.start)
-        return _view(self.tile, head, [*along_taps, *along_outputs, [1, pitch]], offset)
+            along_taps.append([pitch * reach.dilation, len(taps[axis])])
+            along_outputs.append([pitch * reach.stride, len(outputs[axis])])
+            offset += pitch * reach.dilation * (taps[axis].start - self.taps[axis].start)
+            offset += pitch * reach.stride * (outputs[axis].start - self.outputs[axis].start)
+        return _view(self.tile, self.tile.get_pattern()[:1], [*along_taps, *along_outputs, [1, pitch]], offset)
 
 
 class Sweep:
-    """A walk over all outputs in `blocks` of at most `width` columns, and over all taps in `tap_boxes`."""
+    """A walk over all outputs in `blocks` of at most `width` columns, and over all taps in `tap_boxes`.
+
+    The window of a block and a box of taps fits in SBUF, at `itemsize` bytes an element.
+    """
 
     def __init__(self, axes: Sequence[Axis], width: int, itemsize: int) -> None:
         self.axes, self._slots = tuple(axes), _slots(axes)
@@ -71,23 +76,34 @@ class Sweep:
             axis.outputs if slots == 1 else _power_of_two(ceil_div(axis.outputs, slots))
             for axis, slots in zip(axes, self._slots, strict=True)
         ]
-        room, taps, single = _WINDOW_BYTES // itemsize // self.lanes, [axis.taps for axis in axes], [1] * len(axes)
-
-        def area(outputs: Sequence[int], taps: Sequence[int]) -> int:
-            return math.prod(reach.extent for reach, _ in self._reaches(outputs, taps))
-
-        tap_box = largest_box([count or 1 for count in taps], lambda box: 2 * area(single, box) <= room)
-        block = largest_box(
-            self._patch, lambda box: math.prod(box) * self.lanes <= width and area(box, tap_box) <= room
-        )
-        self.blocks, self.tap_boxes = cover([*map(range, self._patch)], block), cover([*map(range, taps)], tap_box)
+        self._room = (_PATCHED_BYTES if self.lanes > 1 else _WINDOW_BYTES) // itemsize // self.lanes
+        taps, single = [axis.taps for axis in axes], [1] * len(axes)
+        self._taps = largest_box([count or 1 for count in taps], lambda box: 2 * self._area(single, box) <= self._room)
+        self._block = largest_box(self._patch, lambda box: math.prod(box) * self.lanes <= width and self._fits(box))
+        self.blocks = cover([*map(range, self._patch)], self._block)
+        self.tap_boxes = cover([*map(range, taps)], self._taps)
         self.width = self.columns(self.blocks[0])
+
+    def regions(self) -> list[tuple[Ranges, list[Ranges]]]:
+        """The blocks in groups that can share one window, so that their common inputs are loaded once."""
+
+        def outputs(counts: Sequence[int]) -> list[int]:
+            return [min(count * size, most) for count, size, most in zip(counts, self._block, self._patch, strict=True)]
+
+        counts = largest_box([*map(ceil_div, self._patch, self._block)], lambda box: self._fits(outputs(box)))
+        return [(region, cover(region, self._block)) for region in cover([*map(range, self._patch)], outputs(counts))]
+
+    def _fits(self, outputs: Sequence[int]) -> bool:
+        return self._area(outputs, self._taps) <= self._room
+
+    def _area(self, outputs: Sequence[int], taps: Sequence[int]) -> int:
+        return math.prod(reach.extent for reach, _ in self._reaches(outputs, taps))
 
     def columns(self, block: Ranges) -> int:
         return math.prod(map(len, block)) * self.lanes
 
-    def load(self, x: Tensor, block: Ranges, taps: Ranges, padding: float, dtype: nl.DType) -> Window:
-        """The inputs that these taps of these outputs read."""
+    def load(self, x: Tensor, block: Ranges, taps: Ranges, padding: float, dtype: nl.DType, depth: int = 0) -> Window:
+        """The inputs that these taps of these outputs read. Its channels may be several axes, padded to `depth`."""
         reaches, steps = zip(*self._reaches([*map(len, block)], [*map(len, taps)]), strict=True)
         runs, padded = [], False
         for axis, patch, outputs, chosen, reach, step in zip(
@@ -97,14 +113,15 @@ class Sweep:
             patches = ceil_div(axis.outputs, patch)
             runs.append(_runs(range(first, first + reach.extent * step, step), axis.size, patches, patch * axis.stride))
             padded |= sum(len(run.positions) * len(run.patches) for run in runs[-1]) < reach.extent * patches
-        extents = [reach.extent for reach in reaches]
+        channels, extents = math.prod(x.shape[: -len(block)]), [reach.extent for reach in reaches]
         # A DMA that converts would close up the idle lanes, so with several lanes the whole tile is converted instead.
-        tile = nl.ndarray((x.shape[0], math.prod(extents) * self.lanes), dtype if self.lanes == 1 else x.dtype)
-        if padded:
+        shape = (max(channels, depth), math.prod(extents) * self.lanes)
+        tile = nl.ndarray(shape, dtype if self.lanes == 1 else x.dtype)
+        if padded or channels < depth:
             nisa.memset(tile, padding)
-        for on_chip, in_hbm in self._pieces(tile, extents, x, runs):
+        for on_chip, in_hbm in self._pieces(tile[:channels], extents, x, runs):
             load_into(on_chip, in_hbm)
-        return Window(tile if tile.dtype == dtype else nl.copy(tile, dtype), reaches, taps)
+        return Window(tile if tile.dtype == dtype else nl.copy(tile, dtype), reaches, block, taps)
 
     def load_outputs(self, x: Tensor, block: Ranges) -> Tensor:
         """A block of a tensor that is shaped like the result."""
@@ -148,14 +165,14 @@ class Sweep:
         lanes = [math.prod(self._slots[:axis]) for axis in range(len(extents))]
         for piece in itertools.product(*runs):
             near, far, near_start, far_start = [], [], 0, 0
-            for run, pitch, lane, stride in zip(piece, pitches, lanes, tensor.strides[1:], strict=True):
+            for run, pitch, lane, stride in zip(piece, pitches, lanes, tensor.strides[-len(runs) :], strict=True):
                 near += [[lane, len(run.patches)], [pitch, len(run.positions)]]
                 far += [[stride * run.pitch, len(run.patches)], [stride * run.step, len(run.positions)]]
                 near_start += lane * run.patches.start + pitch * run.positions.start
                 far_start += stride * run.start
             yield (
-                _view(tile, tile.get_pattern()[0], near, near_start),
-                _view(tensor, tensor.get_pattern()[0], far, far_start),
+                _view(tile, tile.get_pattern()[:1], near, near_start),
+                _view(tensor, tensor.get_pattern()[: -len(runs)], far, far_start),
             )
 
 
@@ -199,8 +216,8 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _view(tensor: Tensor, first: list[int], pattern: list[list[int]], offset: int) -> Tensor:
-    return tensor.ap([first, *([pair for pair in pattern if pair[1] > 1] or [[1, 1]])], offset)
+def _view(tensor: Tensor, channels: list[list[int]], pattern: list[list[int]], offset: int) -> Tensor:
+    return tensor.ap([*channels, *([pair for pair in pattern if pair[1] > 1] or [[1, 1]])], offset)
 
 
 def largest_box(shape: Sequence[int], fits: Callable[[list[int]], bool]) -> list[int]:

@@ -23,11 +23,12 @@ def conv(
     activation: Any = None,
     operand_dtype: Any = None,
 ) -> jax.Array:
-    rank = x.ndim - 2
+    rank, (images, weights) = x.ndim - 2, _operands(x, w, operand_dtype)
     y = lax.conv_general_dilated(
-        *_operands(x, w, operand_dtype),
+        lax.pad(images, 0.0, [(0, 0, 0)] * 2 + [(*ends, 0) for ends in _ends(padding, rank)]),
+        weights,
         _each(stride, rank),
-        _ends(padding, rank),
+        "VALID",
         rhs_dilation=_each(dilation, rank),
         feature_group_count=groups,
         precision="highest",

@@ -136,3 +136,10 @@ def test_bad_arguments_are_named():
     assert_refused("spans 9 does not fit", conv, x, w, dilation=4)
     assert_refused("x has shape", max_pool, shaped(8, 8), 2)
     assert_refused("must be a float", average_pool, shaped(1, 4, 8, dtype="int32"), 2)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [((7, 7), 2, 3), ((3, 4), (2, 1), [(0, 1), (2, -1)])])
+def test_a_strided_first_layer_is_right_on_the_spatial_chip(kernel, stride, padding):
+    random = np.random.default_rng(0)
+    x, w = values(random, (2, 3, 18, 12)), values(random, (5, 3, *kernel))
+    check(random, "conv", x, w, stride=stride, padding=padding, machine=("spatial", 1))
