@@ -1,8 +1,9 @@
-"""The library's matmul at MiniLM's shapes and a large one: CPU time on trn3, and modelled cycles on the spatial chip."""
+"""The library's matmul at MiniLM's shapes and at large ones: CPU time on trn3, and modelled time on two chips."""
 
 import sys
 import time
 
+import jax
 import ml_dtypes
 import numpy as np
 
@@ -68,5 +69,15 @@ def main(chosen):
         )
 
 
+def tensor_engine_share():
+    """At the size of AWS's matmul tutorial, whose last kernel takes its first operand transposed."""
+    for transposed in (True, False):
+        shapes = ((8192, 4096) if transposed else (4096, 8192), (8192, 8192))
+        arguments = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+        profile = kl.profile(matmul, *arguments, kwargs={"transpose_a": transposed}, target="trn1")
+        print(f"4096x8192x8192, transpose_a={transposed}: {profile.peak_share:.1%} of trn1's peak, modelled")
+
+
 if __name__ == "__main__":
     main(sys.argv[1:] or CASES)
+    tensor_engine_share()

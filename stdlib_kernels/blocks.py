@@ -57,9 +57,9 @@ def my_elements(*views: Tensor, width: int = WIDTH) -> Iterator[tuple[list[Tenso
     last = memory_order(owned[0], range(owned[0].ndim))[-1]
     merged = merge_rows(owned, columns=0)
     shape = merged[0].shape
-    crossing = [axis for axis in map(fastest_axis, merged) if axis is not None and axis < len(shape) - 1]
     # A broadcast column is contiguous along the rows too, but there is nothing in it to transpose.
-    crossing = [axis for axis in crossing if any(fastest_axis(view) == axis and view.strides[-1] for view in merged)]
+    fastest = [fastest_axis(view) for view in merged if view.strides[-1]]
+    crossing = [axis for axis in fastest if axis is not None and axis < len(shape) - 1]
     if crossing and min(shape[crossing[0]], shape[-1]) >= SHORTEST_TRANSPOSE:
         parts = [(merged, crossing[0] + 1)]
     else:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import kernellang.isa as nisa
 import kernellang.language as nl
-from stdlib_kernels.arguments import Shape
+from stdlib_kernels.arguments import Shape, Tensor
 from stdlib_kernels.tiling import (
     PARTITIONS,
     WIDTH,
@@ -23,10 +23,13 @@ from stdlib_kernels.tiling import (
 
 LONGEST_LOAD = 4096
 """Elements of each partition that one DMA brings in."""
+_SHORTEST_CHAIN = 4
+"""With fewer matmuls to each partial sum, the vector engine cannot add them up as fast as they come."""
 _SIZES = (128, 256, 512, 1024, 2048, 4096)
-_EPILOGUE_TILES, _FINISHING_TILES = 12, 3
+_EPILOGUE_TILES, _FINISHING_TILES = 12, 4
 # Weights that rank the plans, as numbers of elements loaded.
 _MATMUL_COST, _PARTIAL_SUM_COST = 4096, 0.25
+_FULL_RUN_BYTES, _SHORT_RUN_RATE, _TRANSPOSE_RATE = 4096, 0.4, 0.5
 _EXCHANGE_CYCLES = 30_000  # and one more for each element; fitted to two products in a row
 
 
@@ -47,37 +50,49 @@ def moving_width() -> int:
     return WIDTH if nisa.get_nc_version() >= nisa.nc_version.gen4 else nl.tile_size.gemm_moving_fmax
 
 
-def elements_loaded(whole: Blocking, block: Blocking) -> tuple[int, int]:
+def load_costs(left: Tensor, right: Tensor, block: Blocking) -> tuple[float, float]:
     """With the blocks taken row by row, and column by column. A panel that the next block needs too is kept."""
-    left, right = whole.rows * whole.depth, whole.columns * whole.depth
-    down, across = ceil_div(whole.rows, block.rows), ceil_div(whole.columns, block.columns)
-    if block.depth < whole.depth:
-        return (left * across + right * down,) * 2
-    return left + right * (down if across > 1 else 1), right + left * (across if down > 1 else 1)
+    lefts, rights = _cost_of_a_pass(left, block.depth, block.rows), _cost_of_a_pass(right, block.depth, block.columns)
+    down, across = ceil_div(left.shape[-1], block.rows), ceil_div(right.shape[-1], block.columns)
+    if block.depth < left.shape[-2]:
+        return (lefts * across + rights * down,) * 2
+    return lefts + rights * (down if across > 1 else 1), rights + lefts * (across if down > 1 else 1)
 
 
-def choose_blocking(whole: Blocking, itemsize: int, has_epilogue: bool) -> Blocking:
+def is_turned(operand: Tensor) -> bool:
+    """Whether a [..., K, width] operand is contiguous along K, so that loading it takes a transpose."""
+    return abs(operand.strides[-2]) < abs(operand.strides[-1])
+
+
+def _cost_of_a_pass(operand: Tensor, depth: int, width: int) -> float:
+    run = (depth if is_turned(operand) else width) * operand.dtype.itemsize
+    rate = min(1.0, max(run / _FULL_RUN_BYTES, _SHORT_RUN_RATE)) * (_TRANSPOSE_RATE if is_turned(operand) else 1)
+    return operand.shape[-2] * operand.shape[-1] / rate
+
+
+def choose_blocking(left: Tensor, right: Tensor, dtype: nl.DType, has_epilogue: bool) -> Blocking:
     """The blocks that load the least, with room in SBUF for the next panels while these are multiplied."""
+    whole = Blocking(left.shape[-1], right.shape[-1], left.shape[-2])
     if is_spatial():  # sums stay where they are, and the operands stream past them
         columns = length(even_tiles(ceil_div(whole.columns, PARTITIONS), WIDTH // PARTITIONS)[0]) * PARTITIONS
         banks = ceil_div(min(columns, whole.columns), nl.tile_size.psum_bank_fmax)
         return Blocking(nl.tile_size.psum_num_banks // banks * PARTITIONS, columns, PARTITIONS)
-    costs = {}
+    costs, staging = {}, 0 if left.dtype == right.dtype == dtype else LONGEST_LOAD
     for height, width in itertools.product(reversed(_SIZES), repeat=2):
         block = Blocking(min(height, whole.rows), min(width, whole.columns), whole.depth)
         tile = min(block.columns, moving_width())
-        temporaries = tile * (_EPILOGUE_TILES if has_epilogue else _FINISHING_TILES) + block.columns + LONGEST_LOAD
+        temporaries = tile * (_EPILOGUE_TILES if has_epilogue else _FINISHING_TILES) + staging
         room = nl.tile_size.total_available_sbuf_size - 4 * temporaries
-        panels = 2 * itemsize * (block.rows + block.columns)
+        panels = 2 * dtype.itemsize * (block.rows + block.columns)
         sums = 0.0
         if ceil_div(whole.depth, PARTITIONS) * panels > room:
             steps = (room - 4 * ceil_div(block.rows, PARTITIONS) * block.columns) // panels
-            if steps < 1:
+            if steps < _SHORTEST_CHAIN:
                 continue
             block = block._replace(depth=steps * PARTITIONS)
             sums = whole.rows * whole.columns * ceil_div(whole.depth, block.depth) * _PARTIAL_SUM_COST
         matmuls = math.prod(map(ceil_div, whole, (PARTITIONS, tile, PARTITIONS)))
-        costs[block] = min(elements_loaded(whole, block)) + sums + matmuls * _MATMUL_COST
+        costs[block] = min(load_costs(left, right, block)) + sums + matmuls * _MATMUL_COST
     return min(costs, key=costs.__getitem__, default=Blocking(PARTITIONS, PARTITIONS, PARTITIONS))
 
 

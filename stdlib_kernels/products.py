@@ -31,7 +31,8 @@ from stdlib_kernels.product_plans import (
     LONGEST_LOAD,
     Blocking,
     choose_blocking,
-    elements_loaded,
+    is_turned,
+    load_costs,
     moving_width,
     spatial_plan,
 )
@@ -85,7 +86,7 @@ def matmul(
     if box is not None:
         mine = matrices.part(*box).swapped() if swap else matrices.part(*box)
         asked = (block_n, block_m, block_k) if swap else (block_m, block_n, block_k)
-        chosen = choose_blocking(mine.sizes, dtype.itemsize, epilogue is not None)
+        chosen = choose_blocking(mine.left, mine.right, dtype, epilogue is not None)
         product = _Product(dtype, Blocking(*map(_block_size, asked, chosen, mine.sizes)), bias is not None, op)
         for index in itertools.product(*map(range, mine.left.shape[:-2])):
             product.multiply(mine.part(*index, slice(None), slice(None)))
@@ -145,7 +146,7 @@ class _Product:
     def multiply(self, matrices: _Matrices) -> None:
         whole = matrices.sizes
         blocks = list(itertools.product(tiles(whole.rows, self.block.rows), tiles(whole.columns, self.block.columns)))
-        by_rows, by_columns = elements_loaded(whole, self.block)
+        by_rows, by_columns = load_costs(matrices.left, matrices.right, self.block)
         if by_columns <= by_rows:
             blocks.sort(key=lambda block: block[1].start)
         for m, n in blocks:
@@ -173,6 +174,8 @@ class _Product:
         """A tile for each 128 of K. One DMA brings in several, side by side."""
         depth, width = matrix.shape
         whole, together = depth - depth % PARTITIONS, max(1, LONGEST_LOAD // width)
+        if is_turned(matrix) and matrix.dtype == self.dtype:  # its runs lie along K, and it needs no staging
+            together = depth
         panel = []
         for k in tiles(whole, together * PARTITIONS):
             stacked = load(move_axis(matrix[k].reshape_dim(0, (-1, PARTITIONS)), 1, 0), self.dtype, columns=2)

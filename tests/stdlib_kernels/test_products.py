@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -83,3 +84,11 @@ def test_large_products_do_not_spill(target, m, k, n):
     fused = {"bias": residual[0], "activation": "gelu", "epilogue": nl.add, "extras": (residual,)}
     for dtype in (None, nl.bfloat16):
         assert kl.check(sk.matmul, a, b, kwargs={**fused, "operand_dtype": dtype}, target=target) == []
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_a_large_product_keeps_the_tensor_engine_as_busy_as_the_tutorials_best_kernel(transposed):
+    """AWS measured 85% on trn1 at this size."""
+    shapes = ((8192, 4096) if transposed else (4096, 8192), (8192, 8192))
+    operands = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+    assert kl.profile(sk.matmul, *operands, kwargs={"transpose_a": transposed}, target="trn1").peak_share > 0.85
