@@ -11,6 +11,7 @@ from kernellang.errors import KernelError
 from kernellang.ir.ops import Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
+from lowering.pim.chains import chained
 from lowering.pim.host_cost import host_wins
 from lowering.pim.layout import ceil_div
 from lowering.pim.multiplies import Multiply, with_multiplies
@@ -66,10 +67,10 @@ class Lowered:
     def _divided(self) -> Sequence[Op]:
         if self.system.offload == "never":
             return self.program.schedule
-        if self.system.offload == "capable":
-            return list(with_multiplies(self.recovered, self.system.channels_of(0)))
-        matmuls = {matmul for product in self.hosted for matmul in product.matmuls}
-        return recover_products(self.program, self.system, matmuls, self.tilings) if matmuls else self.recovered
+        if matmuls := {matmul for product in self.hosted for matmul in product.matmuls}:
+            return recover_products(self.program, self.system, matmuls, self.tilings)
+        body = chained(self.recovered, self.program.outputs, self.system)
+        return list(with_multiplies(body, self.system.channels_of(0))) if self.system.offload == "capable" else body
 
     def _rows_needed(self, system: System) -> int:
         """In the fullest device, if the same matrices were tiled for that system."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from lowering.pim.layout import Extent, Layout, ceil_div, padded
 ROW_MAJOR, COLUMN_MAJOR = ORDERS = ("row-major", "column-major")
 ZEROS = DEVICE_CHANNELS
 """The first words of the GPR are never written, and clear the accumulators."""
+SMALLEST_GPR = 256
+"""The words with which any product can work."""
 
 
 def matrix_writes(layout: Layout) -> Iterator[Array]:
@@ -33,11 +36,11 @@ def relocated(instructions: Array, first_row: int) -> Array:
     return moved
 
 
-def for_each_block(instructions: Array, count: int, words: int) -> Array:
-    """The instructions for `count` blocks of host memory that follow one another."""
-    if count == 1:
-        return instructions
-    return repeat(instructions, count, address=words * np.isin(instructions["op"], (Op.WR_GPR, Op.RD_GPR)))
+class Held(NamedTuple):
+    """A batch in the GPR: the first vector's word, and the words from one vector to the next."""
+
+    start: int
+    stride: int
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class Gemv:
     """`live` is the corner of the layout that takes part. `table` is the number of the activation's table.
 
     The block is the vectors as [rounds, teams, depth], the bias as [rounds, groups, channels], and the results as
-    [rounds, groups, abreast, width], all in words.
+    [rounds, groups, abreast, width], all in words. It lacks vectors that are `fed` from the GPR, and results that are
+    only `kept` there.
     """
 
     layout: Layout
@@ -53,6 +57,9 @@ class Gemv:
     live: Extent
     biased: bool = False
     table: int | None = None
+    fed: Held | None = None
+    kept: Held | None = None
+    returns: bool = True
 
     @property
     def rounds(self) -> int:
@@ -68,7 +75,7 @@ class Gemv:
 
     @property
     def bias_start(self) -> int:
-        return self.rounds * self.layout.teams * self.depth
+        return 0 if self.fed else self.rounds * self.layout.teams * self.depth
 
     @property
     def results_start(self) -> int:
@@ -76,15 +83,16 @@ class Gemv:
 
     @property
     def words(self) -> int:
-        return self.results_start + self.rounds * self.groups * self.layout.abreast * self.layout.width
+        return self.results_start + self.returns * self.rounds * self.groups * self.layout.abreast * self.layout.width
 
-    def blocks(self, vectors: Array, bias: Array | None) -> Array:
+    def blocks(self, count: int, vectors: Array | None, bias: Array | None) -> Array:
         """A block for each vector, from BF16 vectors [matrices, count, inputs] and bias [matrices, count, outputs]."""
-        layout, count, stacked = self.layout, vectors.shape[1], self.rounds * self.layout.abreast
+        layout, stacked = self.layout, self.rounds * self.layout.abreast
         blocks = np.zeros((count, self.words * LANES), np.uint16)
-        parts = padded(vectors, (stacked, count, layout.splits * self.depth * LANES))
-        parts = parts.reshape(self.rounds, layout.abreast, count, layout.splits, -1).transpose(2, 0, 3, 1, 4)
-        blocks[:, : self.bias_start * LANES] = parts.reshape(count, -1)
+        if vectors is not None:
+            parts = padded(vectors, (stacked, count, layout.splits * self.depth * LANES))
+            parts = parts.reshape(self.rounds, layout.abreast, count, layout.splits, -1).transpose(2, 0, 3, 1, 4)
+            blocks[:, : self.bias_start * LANES] = parts.reshape(count, -1)
         if bias is not None:
             parts = padded(bias, (stacked, count, self.groups * layout.width * BANKS))
             parts = parts.reshape(self.rounds, layout.abreast, count, self.groups, -1).transpose(2, 0, 3, 1, 4)
@@ -103,6 +111,16 @@ class Gemv:
         """For a layout that starts at row 0, and a block at address 0."""
         return _Writer(self, system).write()
 
+    def for_batch(self, instructions: Array, count: int) -> Array:
+        """One vector's instructions, for `count` blocks that follow one another in host memory."""
+        if count == 1:
+            return instructions
+        op, gpr = instructions["op"], np.zeros(len(instructions), int)
+        for held in sorted(held for held in (self.fed, self.kept) if held):
+            gpr[instructions["gpr"] >= held.start] = held.stride
+        address = np.where(op == Op.EWADD, gpr, self.words * np.isin(op, (Op.WR_GPR, Op.RD_GPR)))
+        return repeat(instructions, count, gpr=gpr, address=address)
+
 
 def _turning(outer: int, inner: int) -> Iterator[tuple[int, int]]:
     for step in range(outer):
@@ -111,14 +129,20 @@ def _turning(outer: int, inner: int) -> Iterator[tuple[int, int]]:
 
 
 class _Writer:
-    """The GPR holds the zeros, then a round's vectors or else one chunk of them, then the sums of a band of groups."""
+    """The GPR holds the zeros, then a round's vectors or else one chunk of them, then the sums of a band of groups.
+
+    What is `fed` and `kept` lies above all of that.
+    """
 
     def __init__(self, gemv: Gemv, system: System) -> None:
         self._gemv, self._layout, self._accumulators = gemv, gemv.layout, system.accumulators
         vectors = gemv.layout.teams * gemv.depth
-        self._streams = vectors > system.gpr_words // 2
-        self._sums = ZEROS + (COLUMNS if self._streams else vectors)
-        self._band = (system.gpr_words - self._sums) // gemv.layout.channels
+        room = min(held.start if held else system.gpr_words for held in (gemv.fed, gemv.kept))
+        self._streams = vectors > room // 2 and not gemv.fed
+        self._sums = ZEROS + (0 if gemv.fed else COLUMNS if self._streams else vectors)
+        self._band = (room - self._sums) // gemv.layout.channels
+        if gemv.kept:
+            self._sums, self._band = gemv.kept.start, gemv.groups
         self._all = (1 << gemv.layout.channels) - 1
         self._written: list[tuple[int, ...]] = []
         self._round = self._first_group = 0
@@ -126,9 +150,9 @@ class _Writer:
 
     def _emit(
         self, op: Op, *, mask: int = 0, columns: int = 1, gpr: int = 0, address: int = 0, accumulator: int = 0,
-        row: int = 0, column: int = 0,
+        row: int = 0, column: int = 0, buffer: int = 0,
     ) -> None:  # fmt: skip
-        self._written.append((op, 0, column, 0, 0, accumulator, columns, row, mask, gpr, address))
+        self._written.append((op, 0, column, 0, buffer, accumulator, columns, row, mask, gpr, address))
 
     def write(self) -> Array:
         gemv, layout = self._gemv, self._layout
@@ -137,7 +161,7 @@ class _Writer:
         for self._round in range(gemv.rounds):
             present = gemv.live.matrices - self._round * layout.abreast
             self._teams = [team for team in range(layout.teams) if team % layout.abreast < present]
-            if not self._streams:
+            if not self._streams and not gemv.fed:
                 words = layout.teams * gemv.depth
                 self._emit(Op.WR_GPR, gpr=ZEROS, columns=words, address=self._round * words)
             for first in range(0, gemv.groups, self._band):
@@ -157,13 +181,12 @@ class _Writer:
         self._multiply(batches)
         words = channels // self._layout.splits
         address = gemv.results_start + position * words
-        if words == channels:
-            self._emit(Op.RD_GPR, gpr=self._sums, columns=len(groups) * words, address=address)
-            return
-        for batch in batches:
+        for batch in batches if words < channels else ():
             self._add_splits(batch, words)
-        for number, group in enumerate(groups):
-            self._emit(Op.RD_GPR, gpr=self._slot(group), columns=words, address=address + number * words)
+        together = len(groups) if words == channels else 1
+        for number in range(0, len(groups) * gemv.returns, together):
+            gpr = self._slot(groups[number])
+            self._emit(Op.RD_GPR, gpr=gpr, columns=together * words, address=address + number * words)
 
     def _multiply(self, batches: list[range]) -> None:
         gemv, chunks = self._gemv, ceil_div(self._gemv.depth, COLUMNS)
@@ -193,13 +216,21 @@ class _Writer:
         return sum(((1 << busy) - 1) << team * width for team in self._teams)
 
     def _fill_buffers(self, chunk: int, columns: int) -> None:
-        layout, depth = self._layout, self._gemv.depth
+        layout, depth, fed = self._layout, self._gemv.depth, self._gemv.fed
         for team in self._teams:
             word = team * depth + chunk * COLUMNS
             if self._streams:
                 self._emit(Op.WR_GPR, gpr=ZEROS, columns=columns, address=self._round * layout.teams * depth + word)
             mask = ((1 << layout.width) - 1) << team * layout.width
-            self._emit(Op.WR_GB, mask=mask, columns=columns, gpr=ZEROS + (0 if self._streams else word))
+            if fed is None:
+                self._emit(Op.WR_GB, mask=mask, columns=columns, gpr=ZEROS + (0 if self._streams else word))
+                continue
+            # The last split may reach past the vector, where the GPR holds anything.
+            present = max(0, min(columns, self._gemv.live.inputs // LANES - word))
+            if present:
+                self._emit(Op.WR_GB, mask=mask, columns=present, gpr=fed.start + word)
+            if present < columns:
+                self._emit(Op.WR_GB, mask=mask, columns=columns - present, buffer=present)
 
     def _start_sums(self, batch: range, mask: int, from_zero: bool) -> None:
         for accumulator, group in enumerate(batch):

@@ -20,7 +20,7 @@ from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr, substitute
-from lowering.pim.gemv import Gemv
+from lowering.pim.gemv import Gemv, Held
 from lowering.pim.layout import Extent
 from lowering.pim.levels import in_levels, keep_operands
 from lowering.pim.pruning import Pruner
@@ -43,6 +43,7 @@ class Product(Op):
     """`result[b, n] = activation(matrix[b] @ vectors[b, n] + bias[b, n])`, for the `extent` corner of the matrices.
 
     A matrix that is a view is written to the banks on every call. It stands for `matmuls` and the `fused` maps.
+    In a chain, the vectors are `fed` from the GPR and the results `kept` there, and the host may have no use for them.
     """
 
     result: View
@@ -54,12 +55,16 @@ class Product(Op):
     tiling: Tiling
     matmuls: list[Matmul]
     fused: list[Op]
+    fed: Held | None = None
+    kept: Held | None = None
+    returns: bool = True
 
     def reads(self) -> Sequence[View]:
-        return [view for view in (self.vectors, self.bias, self.matrix) if isinstance(view, View)]
+        inputs = (None if self.fed else self.vectors, self.bias, self.matrix)
+        return [view for view in inputs if isinstance(view, View)]
 
     def writes(self) -> Sequence[View]:
-        return (self.result,)
+        return (self.result,) * self.returns
 
     @property
     def count(self) -> int:
@@ -71,7 +76,12 @@ class Product(Op):
         table = None if self.activation is None else tables[self.activation]
         for share in self.tiling:
             if (live := share.live(self.extent)).size:
-                yield share, Gemv(share.layout, share.order, live, self.bias is not None, table)
+                yield (
+                    share,
+                    Gemv(
+                        share.layout, share.order, live, self.bias is not None, table, self.fed, self.kept, self.returns
+                    ),
+                )
 
 
 class _LastingBuffers:

@@ -12,7 +12,7 @@ import numpy as np
 from backends.pim import instructions as isa
 from backends.pim.analytical import estimate
 from backends.pim.controller import simulate
-from backends.pim.instructions import isr, join, repeat
+from backends.pim.instructions import isr, join
 from backends.pim.system import BANKS, LANES, WORD_BYTES, System
 from backends.pim.timing import Timing, traffic
 from kernellang.ir.ops import Loop, Op
@@ -23,7 +23,6 @@ from lowering.pim.host_cost import counted, host_seconds, other_seconds
 from lowering.pim.products import Product
 from lowering.pim.streams import DEVICE_OPS, Stream, Streams, in_order
 from lowering.pim.tiling import write_cost
-from lowering.pim.updates import Update
 
 SIMULATED = 300_000
 """The most instructions, and words of ordinary access, for which the controller times the whole call."""
@@ -99,9 +98,7 @@ class _Timer:
         )
         if not 0 < size <= SIMULATED or self._system.devices > 1:
             return None
-        parts = (
-            repeat(each.placed(), each.repeats) for op in in_order(self._lowered.schedule) for each in self.streams[op]
-        )
+        parts = (each.placed() for op in in_order(self._lowered.schedule) for each in self.streams[op])
         return simulate(self._system, join(*parts, isr(isa.Op.EOC)))
 
 
@@ -130,6 +127,21 @@ def _idle_joules(system: System, steps: list[_Step], seconds: float) -> float:
     return seconds * system.channels * system.closed_milliwatts * 1e-3 if steps else 0.0
 
 
+def _host_work(lowered: Lowered) -> tuple[dict[str, float], float, int]:
+    """The host's seconds by node, those that it would take alone, and the multiply-adds that are left to it."""
+    system, hosted = lowered.system, set(lowered.hosted)
+    alone, multiply_adds = sum(other_seconds(system, lowered.recovered).values()), 0
+    nodes = other_seconds(system, lowered.recovered if hosted else lowered.schedule)
+    for op, trips in counted(lowered.recovered):
+        if type(op) is Product:
+            seconds = trips * host_seconds(system, op, op.count)
+            alone += seconds
+            if op in hosted:
+                nodes[op.instruction.node] += seconds
+                multiply_adds += trips * op.extent.size * op.count
+    return nodes, alone, multiply_adds
+
+
 def profile(target: str, lowered: Lowered) -> Profile:
     system, timer = lowered.system, _Timer(lowered)
     steps = [timer.step(op) for op in timer.trips]
@@ -139,23 +151,14 @@ def profile(target: str, lowered: Lowered) -> Profile:
     cycles = simulated.cycles if simulated else estimated
     per_cycle = cycles / max(estimated, 1) / system.hertz
 
-    nodes: dict[str, float] = collections.defaultdict(float, other_seconds(system, lowered.recovered))
-    host_only, hosted, host_multiply_adds = sum(nodes.values()), set(lowered.hosted), 0
-    for op, trips in counted(lowered.recovered):
-        if type(op) is Product:
-            seconds = trips * host_seconds(system, op, op.count)
-            host_only += seconds
-            if op in hosted:
-                nodes[op.instruction.node] += seconds
-                host_multiply_adds += trips * op.extent.size * op.count
+    nodes, host_only, host_multiply_adds = _host_work(lowered)
     on_host, on_link = sum(nodes.values()), 0.0
 
     phases = collections.Counter(dict.fromkeys((LOADING, *_PHASES.values()), 0))
     lines: dict[tuple[str, int], float] = collections.defaultdict(float)
     for op, trips, spent, slowest, _ in steps:
-        link = (
-            slowest.link_seconds + (type(op) is not Update) * trips * system.link_latency * 1e-6
-        )  # nothing waits for a write
+        waits = trips if op.writes() else 0  # the host waits only for results
+        link = slowest.link_seconds + waits * system.link_latency * 1e-6
         on_link += link
         nodes[op.instruction.node] += link + slowest.cycles * per_cycle
         phases.update(spent)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 
 from kernellang.ir.memory import Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Loop, Op, walk
@@ -19,11 +19,14 @@ def _pattern(view: View) -> Hashable:
 
 
 class Pruner:
-    """`shared` gathers the last steps of the sums that are needed twice, which the device must not compute twice."""
+    """What writes `outputs` stays, and so do the `pinned` operations.
 
-    def __init__(self, outputs: Iterable[Buffer]) -> None:
+    `shared` gathers the last steps of the sums that are needed twice, which the device must not compute twice.
+    """
+
+    def __init__(self, outputs: Iterable[Buffer], pinned: Container[Op] = ()) -> None:
         self.shared: set[Op] = set()
-        self._kept = set(outputs)
+        self._kept, self._pinned = set(outputs), pinned
         self._read: dict[Buffer, set[Hashable]] = {}
         self._taken: set[Sum] = set()
         self._terms: set[Op] = set()
@@ -66,7 +69,7 @@ class Pruner:
     def _is_needed(self, op: Op) -> bool:
         if type(op) is Term:
             return op in self._terms
-        if not op.writes() or (type(op) is Copy and (op.src.index or op.dst.index)):
+        if not op.writes() or op in self._pinned or (type(op) is Copy and (op.src.index or op.dst.index)):
             return True  # an index may be out of range, and then leaves the destination as it was
         dst = op.writes()[0]
         patterns = self._read.get(dst.storage)

@@ -37,7 +37,8 @@ def _describe(op: Op) -> str:
     name = op.matrix.buffer.label if isinstance(op.matrix, Lasting) else "a computed matrix"
     words = [f"{name} [{f'{matrices} x ' * (matrices > 1)}{outputs} x {inputs}]"]
     words.append(f"times {op.count} vector{'s' * (op.count > 1)}" + ", plus bias" * (op.bias is not None))
-    return " ".join(words) + ("" if op.activation is None else f", then {name_of(op.activation)}")
+    activation = "" if op.activation is None else f", then {name_of(op.activation)}"
+    return " ".join(words) + activation + ", kept in the GPR" * bool(op.kept)
 
 
 def _heading(op: Op) -> str:
@@ -70,7 +71,7 @@ def placement(lowered: Lowered) -> list[Placement]:
 def products(lowered: Lowered) -> str:
     """Each recovered product: where it runs, and the batch from which the host is the faster."""
     hosted, lines = set(lowered.hosted), []
-    for op in products_in(lowered.recovered):
+    for op in products_in(lowered.recovered if hosted else lowered.schedule):
         batch = break_even(lowered.system, op)
         verdict = "the device wins large batches" if batch is None else f"the host wins from a batch of {batch:,}"
         lines.append(f"{_heading(op)}\n    {'on the host' if op in hosted else _tiling(op)}; {verdict}")
@@ -84,7 +85,7 @@ def assembly(lowered: Lowered, device: int) -> str:
     @functools.cache
     def text(op: Op) -> str:
         own = (stream for stream in streams.of(op) if stream.device == device)
-        body = "".join(export(stream.placed()).removesuffix(_END) * stream.repeats for stream in own)
+        body = "".join(export(stream.placed()).removesuffix(_END) for stream in own)
         return body and f"# {_heading(op)}\n{body}"
 
     def lines() -> Iterator[str]:

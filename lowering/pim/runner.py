@@ -21,7 +21,7 @@ from kernellang.runtime.options import Options
 from lowering.neuron.plan import Plan
 from lowering.pim.banks import Allocation, Board, ResidentArray
 from lowering.pim.compiler import Lowered, rows_of
-from lowering.pim.gemv import Gemv, for_each_block, matrix_writes, relocated
+from lowering.pim.gemv import Gemv, matrix_writes, relocated
 from lowering.pim.multiplies import Multiply
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import Tiling, instructions_of
@@ -84,7 +84,8 @@ class Runner:
                 result = self._mailbox[: op.result.size].reshape(shape)
                 compute: Callable[..., None] = self._product if type(op) is Product else self._multiply
                 yield Print(op.instruction, tuple(op.reads()), functools.partial(compute, op, result))
-                yield Copy(op.instruction, op.result, View(mailbox, float32, shape, row_major(shape), 0))
+                for view in op.writes():
+                    yield Copy(op.instruction, view, View(mailbox, float32, shape, row_major(shape), 0))
             else:
                 yield op
 
@@ -127,18 +128,21 @@ class Runner:
         else:
             allocation = self._working
             self._write(op.tiling, allocation, inputs[-1])
-        vectors, bias = to_bf16(inputs[0]), None if op.bias is None else _bias_bits(inputs[1])
+        vectors = None if op.fed else to_bf16(inputs[0])
+        bias = None if op.bias is None else _bias_bits(inputs[0 if op.fed else 1])
         for share, gemv in op.gemvs(self._lowered.tables):
             matrices, outputs = share.span
             if op.activation is not None and gemv.table is not None:
                 self._board.hold_table(share.device, gemv.table, op.activation)
-            blocks = gemv.blocks(vectors[matrices], None if bias is None else bias[matrices, :, outputs])
+            own_vectors = None if vectors is None else vectors[matrices]
+            blocks = gemv.blocks(op.count, own_vectors, None if bias is None else bias[matrices, :, outputs])
             body = self._instructions(op, gemv, share.device, allocation.first_rows[share.device])
-            step = max(1, _AT_ONCE // len(body))
-            for start in range(0, len(blocks), step):
+            step = op.count if op.fed or op.kept else max(1, _AT_ONCE // len(body))
+            for start in range(0, op.count, step):
                 some = blocks[start : start + step]
-                self._board.device(share.device).run(for_each_block(body, len(some), gemv.words), some)
-            result[matrices, :, outputs] = from_bf16(gemv.results(blocks))
+                self._board.device(share.device).run(gemv.for_batch(body, len(some)), some)
+            if op.returns:
+                result[matrices, :, outputs] = from_bf16(gemv.results(blocks))
 
     def _instructions(self, op: Product, gemv: Gemv, device: int, first_row: int) -> Array:
         known = self._relocated.get((op, device))

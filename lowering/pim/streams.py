@@ -10,7 +10,7 @@ from backends.pim import instructions as isa
 from backends.pim.instructions import Array, isr, join
 from kernellang.ir.ops import Loop, Op
 from lowering.pim.compiler import Lowered
-from lowering.pim.gemv import matrix_writes, relocated
+from lowering.pim.gemv import Gemv, matrix_writes, relocated
 from lowering.pim.multiplies import Multiply
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import instructions_of
@@ -20,16 +20,18 @@ DEVICE_OPS = (Product, Multiply, Update)
 
 
 class Stream(NamedTuple):
-    """`instructions` run `repeats` times on one device, with their rows counted from `first_row`."""
+    """`instructions` for one device, with their rows counted from `first_row`. Those of a `gemv` run `repeats` times."""
 
     device: int
     first_row: int
     instructions: Array
     repeats: int = 1
+    gemv: Gemv | None = None
     writes_banks: bool = False
 
     def placed(self) -> Array:
-        return relocated(self.instructions, self.first_row)
+        instructions = relocated(self.instructions, self.first_row)
+        return self.gemv.for_batch(instructions, self.repeats) if self.gemv else instructions
 
 
 class Streams:
@@ -53,7 +55,7 @@ class Streams:
                 else:
                     row = self._working[share.device]
                     yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
-                yield Stream(share.device, row, instructions_of(self._lowered.system, gemv), op.count)
+                yield Stream(share.device, row, instructions_of(self._lowered.system, gemv), op.count, gemv)
         elif type(op) is Multiply:
             yield Stream(0, self._working[0], op.spread.writes(), writes_banks=True)
             yield Stream(0, self._working[0], op.spread.products())

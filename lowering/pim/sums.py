@@ -74,10 +74,25 @@ def scratch(instruction: Instruction, shape: Shape, name: str) -> View:
     return buffer.whole()
 
 
-def _keeps_bf16(dst: View, src: View) -> bool:
-    """Whether a copy's result rounds to the same BF16 as its source."""
+def copied_view(op: Op) -> View | None:
+    """What an operation copies, if its result rounds to the same BF16 as that does."""
+    if type(op) is Copy:
+        dst, src = op.dst, op.src
+    elif type(op) is Map and type(op.expr) is int and op.compute is float32 and op.dst.dtype.kind == "float":
+        dst, operand = op.dst, op.operands[op.expr]
+        if not isinstance(operand, View):
+            return None
+        src = operand
+    else:
+        return None
     plain = all(view.index is None and view.dtype is view.storage.dtype for view in (dst, src))
-    return plain and src.dtype.kind != "packed" and dst.dtype in (src.dtype, float32, bfloat16) and dst.size > 0
+    keeps = src.dtype.kind != "packed" and dst.dtype in (src.dtype, float32, bfloat16)
+    return src if plain and keeps and dst.size else None
+
+
+def _clears_a_tile(op: Map) -> bool:
+    is_zero = type(op.expr) is int and isinstance(value := op.operands[op.expr], float | int) and value == 0
+    return is_zero and op.dst.dtype.kind == "float" and op.dst.storage.space not in HBM
 
 
 def _like(view: View, whole: View) -> tuple[int | None, ...] | None:
@@ -146,22 +161,16 @@ class SumFinder:
 
     def _follow(self, op: Op) -> None:
         copies: list[tuple[View, View]] = []
-        if type(op) is Copy:
-            copies = self._copies(op.dst, op.src)
-        elif type(op) is Map and type(op.expr) is int and op.compute is float32:
-            value = op.operands[op.expr]
-            if isinstance(value, View):
-                copies = self._copies(op.dst, value) if op.dst.dtype.kind == "float" else []
-            elif value == 0 and op.dst.dtype.kind == "float" and op.dst.storage.space not in HBM:
-                copies = [(op.dst, View(self._zero, float32, op.dst.shape, (0,) * op.dst.ndim, 0))]
+        if (source := copied_view(op)) is not None:
+            copies = self._copies(op.writes()[0], source)
+        elif type(op) is Map and _clears_a_tile(op):
+            copies = [(op.dst, View(self._zero, float32, op.dst.shape, (0,) * op.dst.ndim, 0))]
         for view in op.writes():
             self.origins.write(view)
         for dst, src in copies:
             self.origins.record(dst, src)
 
     def _copies(self, dst: View, src: View) -> list[tuple[View, View]]:
-        if not _keeps_bf16(dst, src):
-            return []
         origin = self.origins.origin(src)
         dst = in_shape(dst, origin.shape)
         if dst.storage.space in HBM:  # a whole tensor is a better origin than the tiles that it was stored from

@@ -47,7 +47,7 @@ def test_gemvs_are_right_and_no_slower_than_cents(outputs, inputs, channels):
         assert simulate(system, gemv.instructions(system)).cycles <= cycles
         for writes, packed in zip(matrix_writes(gemv.layout), gemv.layout.packed(w[None]), strict=True):
             device.run(writes, packed)
-        blocks = gemv.blocks(to_bf16(x)[None, None], None)
+        blocks = gemv.blocks(1, to_bf16(x)[None, None], None)
         device.run(gemv.instructions(system), blocks)
         assert_array_equal(from_bf16(gemv.results(blocks))[0, 0], expected)
 
