@@ -11,7 +11,7 @@ test: .venv/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not torch"
 
 test-torch: .venv/installed
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet "$(TORCH)" "transformers>=5"
 	$(BIN)/pytest -q -m torch
 
 lint: .venv/installed
