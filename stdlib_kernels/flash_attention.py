@@ -7,7 +7,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, as_dtype, as_int, check_floats, check_tensors, common_shape, refuse, wider
 from stdlib_kernels.long_rows import apply_and_sum, reciprocal, transposed_pieces
 from stdlib_kernels.output import result_tensor
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, ceil_div, is_spatial, my_box, tiles
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, my_box, tiles
 from stdlib_kernels.transfers import load, load_operand, store
 from stdlib_kernels.views import broadcast, move_axis
 
@@ -47,59 +47,77 @@ def attention(
     `causal` lets the last query see the last of them. A query that sees no key gives zeros.
     """
     leading, heads = _check(q, k, v, mask, scale, length)
-    out = result_tensor(out, (*leading, q.shape[-2], v.shape[-1]), wider(q.dtype, wider(k.dtype, v.dtype)))
-    dtype = wider(q.dtype, wider(k.dtype, v.dtype)) if operand_dtype is None else as_dtype(operand_dtype)
+    widest, tokens = wider(q.dtype, wider(k.dtype, v.dtype)), q.shape[-2]
+    out = result_tensor(out, (*leading, tokens, v.shape[-1]), widest)
+    dtype = widest if operand_dtype is None else as_dtype(operand_dtype)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    tokens, keys = q.shape[-2], k.shape[-2] if length is None or isinstance(length, Tensor) else length
-    live = length if isinstance(length, Tensor) else None
 
-    def grouped(x: Tensor, width: int, name: str) -> Tensor:
+    def grouped(x: Tensor, width: int, name: str = "q") -> Tensor:
         """As [..., heads of k, the heads of q that share one, tokens, width]."""
         return broadcast(x, (*leading, tokens, width), name).reshape((*leading[:-1], heads, -1, tokens, width))
 
     # Read from HBM like any other row, a query's distance from the last takes the same instructions on every core.
-    lags = nl.shared_constant(np.arange(1 - tokens, 1, dtype=np.float32)[:, None]) if causal and tokens > 1 else None
-    lags = None if lags is None else grouped(lags, 1, "lags")
+    lags = None
+    if causal and tokens > 1:
+        lags = grouped(nl.shared_constant(np.arange(1 - tokens, 1, dtype=np.float32)[:, None]), 1)
     mask = None if mask is None else grouped(mask, k.shape[-2], "mask")
-    q, result = grouped(q, q.shape[-1], "q"), grouped(out, v.shape[-1], "out")
-    k, v = (broadcast(x, (*q.shape[:-3], *x.shape[-2:]))[..., :keys, :] for x in (k, v))
+    q, result = grouped(q, q.shape[-1]), grouped(out, v.shape[-1])
+    k, v = (broadcast(x, (*q.shape[:-3], *x.shape[-2:])) for x in (k, v))
     mine = my_box(q.shape[:-1], (*[1] * (q.ndim - 2), PARTITIONS))
     if mine is None:
         return out
-    # The scores, their mask and the keys and values of one block all fit in SBUF, however large the heads.
-    per_key = ceil_div(k.shape[-1], PARTITIONS) + v.shape[-1] / PARTITIONS
-    fitting = int(_RESIDENT_BYTES / dtype.itemsize / per_key)
-    blocks = tiles(keys, min(WIDTH, max(1, fitting // PARTITIONS) * PARTITIONS))
-    for head in itertools.product(*(range(span.start, span.stop) for span in mine[:-2])):
-        loader = functools.partial(_load_block, k[head], v[head], live, dtype)
-        operands_of: Callable[[int, int], Operands] = functools.cache(loader) if keys <= fitting else loader
-        for box in boxes(q[(*head, *mine[-2:])].shape[:2], PARTITIONS):
-            rows = (
-                *head,
-                *(
-                    slice(own.start + span.start, own.start + span.stop)
-                    for own, span in zip(mine[-2:], box, strict=True)
-                ),
-            )
-            queries = [load(move_axis(q[rows][..., span], 2, 0), dtype, 2) for span in tiles(q.shape[-1], PARTITIONS)]
-            height = queries[0].shape[1]
-            ends = keys if live is None else _in_each_row(live, height)
-            ends = ends if lags is None else nl.add(load(lags[rows]), ends)
-            # Every query here sees `fewest` keys, and none more than `most`.
-            fewest, most = (keys - tokens + at if causal else keys for at in (rows[-1].start + 1, rows[-1].stop))
-            running = _RunningSoftmax()
-            for block in (block for block in blocks if not block.start or block.start < most):
-                key_tiles, value_tiles = operands_of(block.start, block.stop)
-                width = min(block.stop - block.start, ceil_div(max(most - block.start, 1), PARTITIONS) * PARTITIONS)
-                scores = _product(queries, [tile[:, :width] for tile in key_tiles], scale)
-                if mask is not None:
-                    bias = load_operand(mask[rows][..., nl.ds(block.start, width)])
-                    scores = nl.add(scores, bias) if bias.dtype.kind == "float" else nl.where(bias, scores, -math.inf)
-                if live is not None or block.start + width > fewest:
-                    scores = nl.where(nl.less(_positions(scores.shape, block.start), ends), scores, -math.inf)
-                running.add(scores, value_tiles[: ceil_div(width, PARTITIONS)])
-            store(result[rows], running.result())
+    *of_heads, group, own = mine
+    for index in itertools.product(*(range(span.start, span.stop) for span in of_heads)):
+        head = _Head(k[index], v[index], length, dtype)
+        # A tile takes few tokens from several heads, as when decoding, or else many tokens from one.
+        for shared in tiles(group, max(1, PARTITIONS // (own.stop - own.start))):
+            for span in tiles(own, PARTITIONS):
+                rows = (*index, shared, span)
+                lag = None if lags is None else _Lags(load(lags[rows]), span.start + 1 - tokens, span.stop - tokens)
+                store(result[rows], head.attend(q[rows], scale, None if mask is None else mask[rows], lag))
     return out
+
+
+class _Lags(NamedTuple):
+    """For each query of a causal tile, minus the number of live keys that it may not see; and the extremes of that."""
+
+    column: Tensor
+    first: int
+    last: int
+
+
+class _Head:
+    """The keys and values of one head, in blocks that fit in SBUF beside their scores."""
+
+    def __init__(self, k: Tensor, v: Tensor, length: int | Tensor | None, dtype: nl.DType) -> None:
+        self._live, self._dtype = length if isinstance(length, Tensor) else None, dtype
+        self._keys = len(k) if length is None or isinstance(length, Tensor) else int(length)
+        fitting = int(_RESIDENT_BYTES / dtype.itemsize / (ceil_div(k.shape[1], PARTITIONS) + v.shape[1] / PARTITIONS))
+        self._blocks = tiles(self._keys, min(WIDTH, max(1, fitting // PARTITIONS) * PARTITIONS))
+        loader = functools.partial(_load_block, k, v, self._live, dtype)
+        self._operands: Callable[[int, int], Operands] = functools.cache(loader) if self._keys <= fitting else loader
+
+    def attend(self, q: Tensor, scale: float, mask: Tensor | None, lags: _Lags | None) -> Tensor:
+        """The result for `q` [heads, tokens, size], whose first two axes fill at most the partitions."""
+        queries = [load(move_axis(q[..., span], 2, 0), self._dtype, 2) for span in tiles(q.shape[2], PARTITIONS)]
+        ends = self._keys if self._live is None else _in_each_row(self._live, queries[0].shape[1])
+        ends = ends if lags is None else nl.add(lags.column, ends)
+        # Every query here sees the first `fewest` keys, and none sees more than `most`.
+        fewest = 0 if self._live is not None else self._keys + (lags.first if lags else 0)
+        most = max(1, self._keys + (lags.last if lags else 0))
+        running = _RunningSoftmax()
+        for block in (block for block in self._blocks if block.start < most):
+            keys, values = self._operands(block.start, block.stop)
+            pieces = ceil_div(min(block.stop, most) - block.start, PARTITIONS)
+            width = min(block.stop - block.start, pieces * PARTITIONS)
+            scores = _product(queries, [tile[:, :width] for tile in keys], scale)
+            if mask is not None:
+                bias = load_operand(mask[..., nl.ds(block.start, width)])
+                scores = nl.add(scores, bias) if bias.dtype.kind == "float" else nl.where(bias, scores, -math.inf)
+            if block.start + width > fewest:
+                scores = nl.where(nl.less(_positions(scores.shape, block.start), ends), scores, -math.inf)
+            running.add(scores, values[:pieces])
+        return running.result()
 
 
 class _RunningSoftmax:
