@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import ENGINES, GPSIMD, PSUM_PORT, SBUF_PORT, SCALAR, TENSOR, VECTOR, Work
-from kernellang.ir import dtypes
+from kernellang.ir import dtypes, regions
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, Buffer, View, is_contiguous
-from kernellang.ir.ops import Copy, Map, Matmul, Reduce
+from kernellang.ir.ops import Copy, Map, Matmul, Op, Reduce
 from kernellang.ir.scalars import Expr
 from lowering.neuron.issues import Issue
 
@@ -48,8 +48,23 @@ def engine_work(core: NeuronCore, engine: int, cycles: float, uses_sbuf: bool, u
     return Work(engine, cycles / clock, ports if core.shared_ports else range(0), **more)
 
 
+def fills_with_zero(op: Op) -> bool:
+    return type(op) is Map and op.expr == 0 and isinstance(op.operands[0], int | float) and op.operands[0] == 0
+
+
 def _length(view: View) -> int:
     return math.prod(view.shape[1:])
+
+
+def _covered(views: list[View]) -> int:
+    """The most elements of a partition of one tile. The IR may split an operand into several views, or broadcast it."""
+    touched: dict[tuple[Buffer, int], regions.Region] = {}
+    for view in views:
+        key = view.storage, view.dtype.itemsize
+        if view.index is None:
+            touched[key] = regions.union(touched.get(key, regions.EMPTY), regions.footprint(view, key[1]))
+    indexed = [_length(view) for view in views if view.index is not None]
+    return max([*indexed, *(columns.bit_count() for region in touched.values() for columns in region)], default=0)
 
 
 class _Operands:
@@ -60,6 +75,8 @@ class _Operands:
         self.outputs = [view for view in issue.writes if view.storage.space in ON_CHIP]
         self.tiles = self.inputs + self.outputs
         self.length = max(map(_length, self.tiles), default=0)
+        if len(issue.ops) > 1 and issue.instruction.name not in _TWO_TILES:
+            self.length = max(_covered(self.inputs), _covered(self.outputs))
         self.streams = [view for view in self.inputs if _length(view) > 1 and any(view.strides[1:])]
         self.reads_psum = any(view.storage.space is PSUM or view.storage in in_psum for view in self.inputs)
         self.uses_psum = self.reads_psum or any(view.storage.space is PSUM for view in self.outputs)
@@ -98,7 +115,7 @@ def _stream_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float
     if issue.instruction.engine == "scalar":
         return length / core.scalar_copy_speedup if halves and name in _COPIES else length
     if name in _FILLS or (name == "assignment" and not operands.inputs):
-        return length / 2 if halves and type(first) is Map and first.operands == (0,) else length
+        return length / 2 if halves and fills_with_zero(first) else length
     if name in _REDUCTIONS:
         return length / 2 if bfloats and _applied(issue) in (["add"], ["maximum"]) else length
     if name in _COMPOSITES:

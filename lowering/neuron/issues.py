@@ -6,6 +6,7 @@ performs, such as copies between placed tiles that are the same memory. Those dr
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,10 +16,13 @@ from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Op, Print
 
 @dataclass(slots=True, eq=False)
 class Issue:
+    """`views` are the `reads` and then the `writes`."""
+
     instruction: Instruction
     ops: list[Op]
     reads: Sequence[View]
     writes: Sequence[View]
+    views: Sequence[View]
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +31,7 @@ class LoopEnd:
 
 
 Step = Issue | Barrier | Loop | LoopEnd
+_space = operator.attrgetter("storage.space")
 
 
 def is_message(buffer: Buffer) -> bool:
@@ -38,15 +43,14 @@ def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[Step]:
     steps: list[Step] = []
     ops: list[Op] = []
     for op in schedule:
-        if ops and (op.instruction is not ops[0].instruction or type(op) is Loop or _sends(ops[-1])):
+        if ops and (op.instruction is not ops[0].instruction or type(op) in (Loop, Barrier) or _sends(ops[-1])):
             steps.append(_issue(ops))
             ops = []
         if type(op) is Loop:
             runs = run_time_trips if op.trips is None else op.trips
             steps += [op, *(steps_of(op.body, run_time_trips) if runs else ()), LoopEnd(op)]
         elif type(op) is Barrier:
-            steps += [_issue(ops), op] if ops else [op]
-            ops = []
+            steps.append(op)
         elif type(op) is not Print and op.instruction.name not in ("nl.ndarray", "nl.device_print"):
             ops.append(op)
     return [*steps, _issue(ops)] if ops else steps
@@ -60,8 +64,9 @@ def _issue(ops: list[Op]) -> Issue:
     last = ops[-1]
     if len(ops) == 1:
         reads, writes = last.reads(), last.writes()
-        if SCRATCH not in [view.storage.space for view in (*reads, *writes)]:
-            return Issue(last.instruction, ops, reads, writes)
+        views = (*reads, *writes)
+        if SCRATCH not in map(_space, views):
+            return Issue(last.instruction, ops, reads, writes, views)
     ops = [op for op in ops if op is last or not _joins_aliases(op)]
     written: dict[Buffer, list[View]] = {}
     inputs = []
@@ -69,8 +74,8 @@ def _issue(ops: list[Op]) -> Issue:
         inputs += [view for view in op.reads() if view.storage not in written and _lasts(view.storage)]
         for view in op.writes():
             written.setdefault(view.storage, []).append(view)
-    outputs = [view for buffer, views in written.items() if _lasts(buffer) for view in views]
-    return Issue(last.instruction, ops, inputs, outputs)
+    outputs = [view for buffer, listed in written.items() if _lasts(buffer) for view in listed]
+    return Issue(last.instruction, ops, inputs, outputs, inputs + outputs)
 
 
 def _lasts(buffer: Buffer) -> bool:

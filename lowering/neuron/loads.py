@@ -28,7 +28,7 @@ def sink_loads(steps: Sequence[Step]) -> list[Step]:
             waiting.setdefault(step.writes[0].storage, []).append(step)
             continue
         else:
-            for view in (*step.reads, *step.writes):
+            for view in step.views:
                 if view.storage not in used:
                     used.add(view.storage)
                     result += waiting.pop(view.storage, ())

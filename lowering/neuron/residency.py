@@ -11,6 +11,7 @@ import collections
 import functools
 import itertools
 import math
+from collections.abc import Hashable
 from heapq import heappop, heappush
 
 from backends.neuron.description import NeuronCore
@@ -33,16 +34,17 @@ class Tracked:
 
     `uses` are the steps that use it, of which `done` are past.
     `gate` is the task after which it has its room, and `saved` the task that spilled its present contents.
-    `holder` and `last` are the first and the latest task of its present stay.
+    `holder` and `last` are the first and the latest task of its present stay. `place` is where instructions find it.
     """
 
-    __slots__ = ("accesses", "area", "buffer", "done", "gate", "holder", "last", "memory", "saved", "uses")
+    __slots__ = ("accesses", "area", "buffer", "done", "gate", "holder", "last", "memory", "place", "saved", "uses")
 
-    def __init__(self, buffer: Buffer, accesses: Accesses, memory: Memory | None) -> None:
+    def __init__(self, buffer: Buffer, accesses: Accesses, memory: Memory | None, area: int) -> None:
         self.buffer = buffer
         self.accesses = accesses
         self.memory = memory
-        self.area = 0 if memory is None else memory.area(buffer)
+        self.area = area
+        self.place: Hashable = memory
         self.uses: list[int] = []
         self.done = 0
         self.gate = self.saved = self.holder = self.last = NOTHING

@@ -10,11 +10,11 @@ from collections.abc import Hashable, Sequence
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import LATER_PASSES, LAUNCH, SYNC, Engines, Work
-from kernellang.ir.memory import HBM, ON_CHIP, SBUF, SHARED_HBM, Buffer, Space, is_whole
+from kernellang.ir.memory import HBM, ON_CHIP, SHARED_HBM, Buffer, is_whole
 from kernellang.ir.ops import Barrier, Instruction, Loop, Map, Op, Reduce
 from kernellang.ir.program import Program
-from lowering.neuron.costs import compute_work
-from lowering.neuron.issues import Issue, LoopEnd, Step, corner, steps_of
+from lowering.neuron.costs import compute_work, fills_with_zero
+from lowering.neuron.issues import Issue, LoopEnd, Step, steps_of
 from lowering.neuron.loads import sink_loads
 from lowering.neuron.residency import NOTHING, Memory, Move, Tracked
 from lowering.neuron.transfers import transfer_work
@@ -41,8 +41,8 @@ class Tasks:
         }
         self._machine = machine
         self._tracked: dict[Buffer, Tracked] = {}
-        self._geometries: dict[Hashable, Geometry] = collections.defaultdict(Geometry)
-        self._placed: dict[tuple[int | None, Space], Accesses] = collections.defaultdict(lambda: Accesses(Geometry()))
+        self._kinds: dict[Hashable, tuple[Geometry, Memory | None, int]] = {}
+        self._placed: dict[Memory | None, Accesses] = collections.defaultdict(lambda: Accesses(Geometry()))
         self._in_psum: set[Buffer] = set()
         self._carried: dict[Loop, list[Tracked]] = {}
         self._works: dict[Hashable, tuple[Work, ...]] = {}
@@ -61,21 +61,20 @@ class Tasks:
         broadcasts = []
         for position, step in enumerate(steps):
             if type(step) is Issue:
-                for views in (step.reads, step.writes):
-                    for view in views:
-                        buffer = view.storage
-                        tile = tracked.get(buffer)
-                        if tile is None:
-                            if buffer.space in HBM and (views is step.writes or not buffer.written):
-                                continue  # only a tensor that is both written and read orders anything
-                            tile = self._track(buffer)
-                        uses = tile.uses
-                        if not uses or uses[-1] != position:
-                            if uses and tile.memory and views is step.writes and is_whole(view):
-                                tile.memory.overwrites.add((tile, position))
-                            uses.append(position)
-                            if loops and tile.memory and uses[0] < loops[-1][0]:
-                                loops[-1][1][tile] = None
+                reads = len(step.reads)
+                for number, view in enumerate(step.views):
+                    buffer = view.storage
+                    tile = tracked.get(buffer)
+                    if tile is None:
+                        # Of the tensors, only one that is both written and read orders anything.
+                        if buffer.space not in HBM or (buffer.written and number < reads):
+                            self._track(buffer).uses.append(position)
+                    elif tile.memory and tile.uses[-1] != position:
+                        tile.uses.append(position)
+                        if number >= reads and is_whole(view):
+                            tile.memory.overwrites.add((tile, position))
+                        if loops and tile.uses[0] < loops[-1][0]:
+                            loops[-1][1][tile] = None
                 if step.instruction.name == "nl.broadcast_to" and step.instruction.engine == "tensor":
                     broadcasts.append(step.writes[0].storage)
             elif type(step) is Loop:
@@ -92,14 +91,16 @@ class Tasks:
             fits = buffer.size // buffer.shape[0] * _FLOAT32_BYTES <= self._machine.psum_bank_bytes
             if fits and len(readers) == 1 and type(readers[0]) is Issue and readers[0].instruction.engine == "vector":
                 self._in_psum.add(buffer)
+                tracked[buffer].place = "left in PSUM"
 
     def _track(self, buffer: Buffer) -> Tracked:
-        if buffer.address is not None:
-            accesses = self._placed[buffer.core, buffer.space]
-        else:
-            accesses = Accesses(self._geometries[buffer.shape, buffer.dtype.itemsize, buffer.space in ON_CHIP])
-        memory = self.memories[buffer.core or 0, buffer.space] if buffer.space in ON_CHIP else None
-        self._tracked[buffer] = tile = Tracked(buffer, accesses, memory)
+        key = (buffer.shape, buffer.dtype, id(buffer.space), buffer.core)  # an enum's own hash is slow
+        if key not in self._kinds:
+            memory = self.memories[buffer.core or 0, buffer.space] if buffer.space in ON_CHIP else None
+            self._kinds[key] = Geometry(), memory, memory.area(buffer) if memory else 0
+        geometry, memory, area = self._kinds[key]
+        accesses = Accesses(geometry) if buffer.address is None else self._placed[memory]
+        self._tracked[buffer] = tile = Tracked(buffer, accesses, memory, area)
         return tile
 
     def _follow(self, steps: Sequence[Step]) -> None:
@@ -119,33 +120,38 @@ class Tasks:
         engines.drain()
 
     def _issue(self, issue: Issue, position: int) -> None:
-        instruction = issue.instruction
-        tracked, engines, core = self._tracked, self.engines, instruction.core
-        join = engines.join
-        after: list[int] = []
+        instruction, engines, tracked = issue.instruction, self.engines, self._tracked
+        core, join, reads = instruction.core, engines.join, len(issue.reads)
+        after: set[int] = set()
         accessed = []
         shared = False
-        for writing, views in enumerate((issue.reads, issue.writes)):
-            for view in views:
-                buffer = view.storage
-                shared = shared or (buffer.space is SHARED_HBM and buffer.written)
-                tile = tracked.get(buffer)
-                if tile is None:
-                    continue
-                if tile.memory is not None and tile not in tile.memory.resident:
-                    tile.memory.admit(tile, position, instruction)
-                after.append(tile.gate)
-                accesses = tile.accesses
-                pattern = accesses.geometry.pattern(view, writing == 1)
-                after += accesses.before_write(pattern, join) if writing else accesses.before_read(pattern, join)
-                accessed.append((tile, pattern, writing))
-        if shared:
-            after.append(self._barriers[core])
+        alike: list[Hashable] = [instruction.name, instruction.engine, reads, *map(_function, issue.ops)]
+        for number, view in enumerate(issue.views):
+            buffer = view.storage
+            if buffer.space is SHARED_HBM and buffer.written:
+                shared = True
+                after.add(self._barriers[core])
+            tile = tracked.get(buffer)
+            if tile is None:
+                alike += view.shape, view.strides, view.dtype, view.index and view.index.values.strides
+                continue
+            if tile.memory is not None and tile not in tile.memory.resident:
+                tile.memory.admit(tile, position, instruction)
+            accesses, writing = tile.accesses, number >= reads
+            pattern = accesses.geometry.pattern(view, writing)
+            after.add(tile.gate)
+            after.update(accesses.before_write(pattern, join) if writing else accesses.before_read(pattern, join))
+            accessed.append((tile, pattern, writing))
+            alike += pattern.form, view.dtype, tile.place
+        works = self._works.get(key := tuple(alike))
+        if works is None:
+            works = self._works[key] = self._work(issue)
         first = len(engines.works)
-        for work in self._work(issue):
-            after = [engines.add(work, core, set(after))]
-            self.origins[after[0]] = instruction
-        task = join(after)
+        for work in works:
+            task = engines.add(work, core, after)
+            self.origins[task], after = instruction, {task}
+        if not works:
+            task = join([NOTHING, *after])
         if shared:
             self._shared_users[core].append(task)
         for tile, pattern, writing in accessed:
@@ -155,31 +161,18 @@ class Tasks:
             else:
                 tile.accesses.note_read(pattern, task)
         for tile, _, _ in accessed:
-            if tile.memory is not None and tile.done < len(tile.uses) and tile.uses[tile.done] == position:
+            if tile.memory is not None and tile.last != task:
                 if tile.holder == NOTHING:
-                    tile.holder = min(first, task)
+                    tile.holder = first
                 tile.last = task
                 tile.memory.passed(tile)
 
     def _work(self, issue: Issue) -> tuple[Work, ...]:
-        instruction = issue.instruction
-        if instruction.engine == "sync":
+        if issue.instruction.engine == "sync":
             return (self._control,)
-        key: list[Hashable] = [instruction.name, instruction.engine, len(issue.reads), *map(_function, issue.ops)]
-        is_transfer = instruction.engine == "dma"
-        for view in (*issue.reads, *issue.writes):
-            buffer, index = view.storage, view.index
-            key += view.shape, view.strides, view.dtype, id(buffer.space), index and index.values.strides
-            if is_transfer and buffer.space is SBUF:
-                key += buffer.shape, corner(view)[0] if view.offset or buffer.address else 0
-            elif self._in_psum:
-                key.append(buffer in self._in_psum)
-        works = self._works.get(frozen := tuple(key))
-        if works is None:
-            machine = self._machine
-            works = transfer_work(machine, issue) if is_transfer else compute_work(machine, issue, self._in_psum)
-            self._works[frozen] = works
-        return works
+        if issue.instruction.engine == "dma":
+            return transfer_work(self._machine, issue)
+        return compute_work(self._machine, issue, self._in_psum)
 
     def _meet(self, barrier: Barrier) -> None:
         """A barrier orders the accesses to shared tensors. Work on chip, and loads of what nothing writes, go on."""
@@ -213,5 +206,5 @@ class Tasks:
 def _function(op: Op) -> Hashable:
     """What an operation's cost depends on, apart from its views."""
     if type(op) is Map:
-        return op.expr or op.operands == (0,)
+        return op.expr or fills_with_zero(op)
     return op.function if type(op) is Reduce else type(op).__name__

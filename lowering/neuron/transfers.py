@@ -39,8 +39,8 @@ def _ends(issue: Issue) -> list[tuple[View, View]]:
     ]
     if len(copies) == len(issue.ops):
         return [(op.dst, op.src) for op in copies]
-    indices = [view.index.values for view in (*issue.reads, *issue.writes) if view.index is not None]
-    sources = [view for view in issue.reads if view.storage.space is not SCRATCH and view not in indices]
+    indices = {id(view.index.values) for view in issue.views if view.index is not None}
+    sources = [view for view in issue.reads if view.storage.space is not SCRATCH and id(view) not in indices]
     return [(dst, src) for dst in issue.writes[-1:] for src in sources or [dst] if src.size == dst.size]
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from kernellang.ir import regions
-from kernellang.ir.memory import View, is_whole
+from kernellang.ir.memory import ON_CHIP, View, is_whole
 
 _FEW = 4
 
@@ -24,13 +24,15 @@ _FEW = 4
 class Pattern:
     """Some bytes, as read or as written. `conflicts` are the patterns that overlap it, where one of the two writes.
 
-    `rows` and `columns` bound it, and the bits of `pieces` count from their starts.
+    `rows` and `columns` bound it, and the bits of `pieces` count from their starts. Patterns with the same `form`
+    differ only in their columns or, in HBM, in where they lie.
     """
 
     rows: range
     columns: range
     pieces: list[tuple[int, int]]
     whole: bool
+    form: object
     conflicts: set[Pattern] = field(default_factory=set)
 
     def overlaps(self, other: Pattern) -> bool:
@@ -82,23 +84,32 @@ class Geometry:
 
     def __init__(self) -> None:
         self._patterns: dict[Hashable, Pattern] = {}
+        self._forms: dict[Hashable, object] = {}
         self._read, self._written = _Grid(), _Grid()
 
     def pattern(self, view: View, writing: bool) -> Pattern:
         storage, index = view.storage, view.index
         key: Hashable = (view.shape, view.strides, view.offset, view.dtype.itemsize, writing)
         if index is not None or storage.address is not None:
-            key = (key, index and (index.scale, index.limit), storage.address, storage.partition_bytes)
+            key = (
+                key,
+                index and (index.scale, index.limit, index.values.strides),
+                storage.address,
+                storage.partition_bytes,
+            )
         return self._patterns.get(key) or self._add(key, view, writing)
 
     def _add(self, key: Hashable, view: View, writing: bool) -> Pattern:
         region, address = regions.footprint(view, 1), view.storage.address
         (top, left), rows, columns = address or (0, 0), _span(region.values()), _span(region)
+        partition = top + rows.start if view.storage.space in ON_CHIP else 0
+        form = (view.shape, view.strides, view.storage.shape, partition, view.index and view.index.values.strides)
         self._patterns[key] = new = Pattern(
             range(top + rows.start, top + rows.stop),
             range(left + columns.start, left + columns.stop),
             [(down >> rows.start, across >> columns.start) for across, down in region.items()],
             address is None and is_whole(view),
+            self._forms.setdefault(form, object()),
         )
         (self._written if writing else self._read).add(new)
         for other in self._written.near(new) + (self._read.near(new) if writing else []):
@@ -123,10 +134,10 @@ class Accesses:
         self._readers: dict[Pattern, list[int]] = {}
         self._joined: dict[Pattern, int] = {}
 
-    def before_read(self, pattern: Pattern, join: Join) -> list[int]:
+    def before_read(self, pattern: Pattern, join: Join) -> Iterable[int]:
         writers = self._writers
-        if len(writers) <= _FEW:
-            return [task for other, task in writers.items() if other in pattern.conflicts]
+        if len(writers) <= _FEW and pattern.conflicts.issuperset(writers):
+            return writers.values()
         if pattern not in self._joined:
             tasks = [writers[other] for other in writers.keys() & pattern.conflicts]
             if len(tasks) <= _FEW:
