@@ -11,7 +11,10 @@ def random_view(rng, array, value):
             order = rng.permutation(array.ndim).tolist()
             array, value = array.transpose(order), value.transpose(order)
         elif kind == 1:
-            key = (*[slice(None)] * axis, slice(int(rng.integers(array.shape[axis])), None, int(rng.choice([1, 2, -1]))))
+            key = (
+                *[slice(None)] * axis,
+                slice(int(rng.integers(array.shape[axis])), None, int(rng.choice([1, 2, -1]))),
+            )
             array, value = array[key], value[key]
         elif kind == 2:
             array, value = np.broadcast_to(array, (2, *array.shape)), value.broadcast_to((2, *value.shape))
