@@ -32,7 +32,8 @@ def test_a_layer_norm_that_is_written_out_is_one_kernel():
 def test_splitting_and_joining_heads_copies_nothing():
     text = """g (float[40, 32] x) => (float[40, 32] y) {
         p = MatMul(x, w)  h = Reshape(p, heads)  q = Transpose<perm=[1,0,2]>(h)  k = Transpose<perm=[1,2,0]>(h)
-        s = MatMul(q, k)  o = MatMul(s, q)  t = Transpose<perm=[1,0,2]>(o)  j = Reshape(t, joined)  y = MatMul(j, w) }"""
+        s = MatMul(q, k)  o = MatMul(s, q)  t = Transpose<perm=[1,0,2]>(o)  j = Reshape(t, joined)
+        y = MatMul(j, w) }"""
     assert kernels(checked(model_of(text, w=normal(32, 32), heads=[40, 4, 8], joined=[40, 32]))) == ["matmul"] * 4
 
 
