@@ -12,8 +12,8 @@ import numpy as np
 
 import kernellang as kl
 from kernellang.errors import Finding, KernelError
-from kernellang.ir.dtypes import DType
 from kernellang.runtime.arrays import Array
+from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.files import write_atomically
 from kernellang.tracing.trees import named_arrays
 
@@ -24,15 +24,21 @@ def emulate_binary(
     """Gives the lines to print, and the report that `--json` prints in their place."""
     compiled = kl.load(file)
     compiled = compiled.for_target(kl.target(target or compiled.target, **overrides))
-    buffers = {buffer.name: buffer for buffer in compiled.trace.program.arguments}
-    given = {
-        name: _as(array, buffers[name].dtype) if name in buffers else array for name, array in _read(inputs).items()
+    ports = compiled.signatures()
+    given = {name: _as(array, ports[name].dtype) if name in ports else array for name, array in _read(inputs).items()}
+    result = compiled.run_named(given)
+    by_name = isinstance(compiled, CompiledModel) and compiled.by_name
+    results = {
+        name: np.asarray(array) for name, array in (result if by_name else named_arrays(result, "result")).items()
     }
-    results = {name: np.asarray(array) for name, array in named_arrays(compiled.run_named(given), "result").items()}
-    results |= {name: given[name] for name, buffer in buffers.items() if buffer.written}
+    if not isinstance(compiled, CompiledModel):
+        results |= {buffer.name: given[buffer.name] for buffer in compiled.trace.program.arguments if buffer.written}
     if outputs is not None:
         archive = io.BytesIO()
-        np.savez(archive, allow_pickle=False, **results)
+        with zipfile.ZipFile(archive, "w") as members:  # np.savez takes the names "file" and "allow_pickle" for its own
+            for name, array in results.items():
+                with members.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
         write_atomically(outputs, archive.getvalue())
     profile = compiled.profile()
     described = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()}
@@ -52,6 +58,6 @@ def _read(path: Path | None) -> dict[str, Array]:
         raise KernelError(finding) from None
 
 
-def _as(array: Array, dtype: DType) -> Array:
+def _as(array: Array, dtype: np.dtype[Any]) -> Array:
     """`np.savez` keeps the bits of bfloat16 and the 8-bit floats, but not the name of their type."""
-    return array.view(dtype.host) if array.dtype == np.dtype((np.void, dtype.itemsize)) else array
+    return array.view(dtype) if array.dtype == np.dtype((np.void, dtype.itemsize)) else array

@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from kernellang.cli.compile import compile
 from kernellang.cli.demo import demo
 from kernellang.cli.emulate import emulate
 from kernellang.cli.explain import explain
@@ -18,11 +19,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 @app.callback()
 def _commands() -> None:
-    """Run and check tile kernels with no hardware."""
+    """Run and check tile kernels and models with no hardware."""
 
 
 app.command()(demo)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
+app.command()(compile)
 app.command()(inspect)
 app.command()(emulate)
 app.command()(explain)

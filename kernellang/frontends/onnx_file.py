@@ -31,7 +31,7 @@ def read_onnx(source: Any) -> tuple[str, ir.Model]:
         try:
             model = ir.from_proto(_at_a_known_opset(proto, path))
         except ir.serde.SerdeError as problem:
-            _corrupt(path, _first_cause(problem))
+            _corrupt(path, first_cause(problem))
         ir.external_data.set_base_dir(model.graph, path.parent if path else Path.cwd())
     name_nodes(model)
     _check_edges(model, path)
@@ -47,7 +47,7 @@ def _corrupt(path: Path | None, reason: str) -> NoReturn:
     _bad_file(path, f"{path.name if path else 'the model'} is corrupt: {reason}")
 
 
-def _first_cause(problem: BaseException) -> str:
+def first_cause(problem: BaseException) -> str:
     while problem.__cause__ is not None:
         problem = problem.__cause__
     return str(problem).strip().partition("\n")[0]
@@ -101,7 +101,7 @@ def _check_nodes(proto: onnx.ModelProto, path: Path | None) -> None:
                 onnx.checker.check_node(node, context)
             except (onnx.checker.ValidationError, UnicodeDecodeError) as problem:
                 if "deprecated" not in str(problem):
-                    _corrupt(path, f"node {node.name or node.op_type!r}: {_first_cause(problem)}")
+                    _corrupt(path, f"node {node.name or node.op_type!r}: {first_cause(problem)}")
 
 
 def _at_a_known_opset(proto: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
@@ -174,4 +174,4 @@ def _in_memory(tensor: ir.TensorProtocol, path: Path | None) -> ir.TensorProtoco
         tensor.release()
         return loaded
     except (ValueError, TypeError, OSError, AssertionError) as problem:
-        _corrupt(path, f"the tensor {tensor.name!r} cannot be read: {_first_cause(problem)}")
+        _corrupt(path, f"the tensor {tensor.name!r} cannot be read: {first_cause(problem)}")

@@ -1,4 +1,4 @@
-"""A compiled kernel as the sections of a binary, and back."""
+"""A compiled kernel or model as the sections of a binary, and back."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.ir import serial
+from kernellang.runtime import model_sections
 from kernellang.runtime.compiled import Compiled, Interface
+from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.container import bad_binary, check_version, read_sections, write_sections
 from kernellang.runtime.device import Section
 from kernellang.runtime.host_device import device_of
@@ -39,6 +41,8 @@ def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
         refuse("too-many-instructions", "this trace is too large to save", "use larger tiles, or nl.fori_loop")
     contents = {"interface": json.dumps(interface).encode(), "ir": zlib.compress(text), "ir-constants": constants}
     ours = {name: Section(_VERSIONS[name], contents[name]) for name in _VERSIONS}
+    if isinstance(compiled, CompiledModel):
+        ours |= model_sections.model_sections(compiled)
     write_sections(path, {**compiled.built.sections(), **ours})
 
 
@@ -46,7 +50,8 @@ def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Compiled:
     """What `compiled.save(path)` wrote, for the machine that it was compiled for. No code in the file is run."""
     sections = read_sections(path)
-    for name, newest in _VERSIONS.items():
+    is_model = "model" in sections
+    for name, newest in (_VERSIONS | model_sections.VERSIONS if is_model else _VERSIONS).items():
         if name not in sections:
             bad_binary(path, f"the file has no section {name!r}")
         check_version(path, f"the section {name!r}", sections[name].version, newest)
@@ -61,10 +66,12 @@ def load(path: str | os.PathLike[str]) -> Compiled:
             interface = Interface(**{field.name: stored[field.name] for field in dataclasses.fields(Interface)})
             options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=int(stored["max_trips"]))
             target = described_target(stored["target"], stored["machine"])
+            more = model_sections.model_fields(program, sections) if is_model else {}
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError, zlib.error) as problem:
             bad_binary(path, f"the file's contents are not a compiled kernel: {problem!r}")
         built = device_of(target).load(program, sections, options)
-    return Compiled(target=target, trace=trace, interface=interface, options=options, built=built)
+    kind = CompiledModel if is_model else Compiled
+    return kind(target=target, trace=trace, interface=interface, options=options, built=built, **more)
 
 
 def _plain_result(value: Any) -> Any:
@@ -75,7 +82,7 @@ def _plain_result(value: Any) -> Any:
     if isinstance(value, dict):
         return {"dict": [[_plain_result(name), _plain_result(item)] for name, item in value.items()]}
     if value is not None and not isinstance(value, int | float | str):
-        message = f"the kernel returns a {type(value).__name__}, which a binary cannot hold"
+        message = f"it returns a {type(value).__name__}, which a binary cannot hold"
         refuse("bad-result", message, "return tensors, numbers and text, in tuples, lists or dicts")
     return value
 

@@ -11,7 +11,7 @@ import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.runtime import arrays, binding
@@ -85,6 +85,7 @@ class Compiled:
     interface: Interface
     options: Options
     built: DeviceProgram
+    _kind: ClassVar[str] = "kernel"
 
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +102,7 @@ class Compiled:
         for name, value in given.items():
             if constants.get(name) != constant_text(value):
                 compiled = f"as {constants[name]}" if name in constants else "with no such argument"
-                self._refuse(f"argument {name} is {constant_text(value)}, and the kernel was compiled {compiled}")
+                self._refuse(f"argument {name} is {constant_text(value)}, and the {self._kind} was compiled {compiled}")
         return named
 
     def signatures(self) -> dict[str, Port]:
@@ -172,7 +173,7 @@ class Compiled:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file that `kl.load` runs without the kernel's source."""
+        """Writes one file that `kl.load` runs without the source."""
         from kernellang.runtime.binary import save
 
         save(self, path)

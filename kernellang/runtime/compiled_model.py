@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class CompiledModel(Compiled):
     precision: str | None
     onnx_text: Callable[[], str]
     origin: Origin | None = None
+    _kind: ClassVar[str] = "model"
     _weights: dict[str, Resident] = field(default_factory=dict, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
@@ -125,12 +126,18 @@ class CompiledModel(Compiled):
             message = f"arguments {names[first]} and {names[second]} overlap in memory, and one of them is donated"
             refuse("bad-argument", message, "pass a copy of one")
 
+    def host_weights(self) -> Iterator[tuple[Buffer, Array]]:
+        for buffer in self.trace.program.arguments:
+            if buffer.name not in self.inputs:
+                yield buffer, self._carrier(self.plan.weights[buffer.name], buffer, f"the weight {buffer.name}")
+
     def _resident_weights(self) -> Mapping[str, Resident]:
         with self._lock:
-            for buffer in self.trace.program.arguments:
-                if buffer.name not in self.inputs and buffer.name not in self._weights:
-                    host = self._carrier(self.plan.weights[buffer.name], buffer, f"the weight {buffer.name}")
-                    self._weights[buffer.name] = device_of(self.target).put(host, buffer.dtype, buffer.name)
+            if not self._weights:
+                put = device_of(self.target).put
+                self._weights.update(
+                    {each.name: put(host, each.dtype, each.name) for each, host in self.host_weights()}
+                )
         return self._weights
 
     def _input(self, array: Any, buffer: Buffer) -> Any:
@@ -164,10 +171,10 @@ class CompiledModel(Compiled):
             found.setdefault(record.node, []).append(record)
         return [_merged(record, found.get(record.node, [])) for record in self.plan.placement]
 
-    def for_target(self, target: Target) -> Compiled:
+    def for_target(self, target: Target) -> CompiledModel:
         """The model planned anew for another target. One from a binary keeps its plan, which must suit the target."""
         if self.origin is None or target == self.target:
-            return super().for_target(target)
+            return cast(CompiledModel, super().for_target(target))
         return self.origin.recompile(target=target)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kernellang.errors import excerpt
 from kernellang.ir.memory import Shape
 from kernellang.tools.blame import Parting
+from kernellang.tools.departure import Departure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,7 @@ class Comparison:
 
     title: str
     rows: list[Row]
-    _find_parting: Callable[[], Parting | None]
+    _find_parting: Callable[[], Parting | Departure | str | None]
     _parting_is_cheap: bool
 
     @property
@@ -84,12 +85,12 @@ class Comparison:
         if not self.ok:
             raise AssertionError(str(self))
 
-    def first_divergence(self) -> Parting | None:
-        """Where two targets disagree, the first instruction at which they part. It runs the kernel again."""
-        return self._parting
+    def first_divergence(self) -> Parting | Departure | None:
+        """The first instruction at which two targets part, or a model's first wrong node. It runs the subject again."""
+        return None if isinstance(self._parting, str) else self._parting
 
     @functools.cached_property
-    def _parting(self) -> Parting | None:
+    def _parting(self) -> Parting | Departure | str | None:
         return self._find_parting()
 
     def __str__(self) -> str:
@@ -102,7 +103,9 @@ class Comparison:
         if not self._parting_is_cheap:
             lines += ["", "The targets disagree: .first_divergence() finds the instruction at which they part."]
         elif parting := self._parting:
-            lines += ["", str(parting), *excerpt(parting.file, parting.line)]
+            lines += ["", str(parting)]
+            if not isinstance(parting, str) and parting.file is not None:
+                lines += excerpt(parting.file, parting.line)
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.callsite import refuse, user_facing
+from kernellang.frontends.sources import import_source
 from kernellang.runtime import arrays, launch, targets
 from kernellang.runtime.compiled import Compiled, Interface, constant_text
 from kernellang.runtime.device import Hint
@@ -21,7 +22,7 @@ from kernellang.runtime.options import current_options
 from kernellang.runtime.ports import with_scalars_as_arrays
 from kernellang.runtime.profile import Profile
 from kernellang.tools.donation import donated_groups
-from kernellang.tools.model_compilation import compile_model, import_model
+from kernellang.tools.model_compilation import compile_model
 from kernellang.tracing.call import Call, array_signature
 from kernellang.tracing.kernel import Kernel, as_call
 from kernellang.tracing.trees import replace_leaves
@@ -56,6 +57,8 @@ def compile(
     if isinstance(hints, Mapping | str | os.PathLike):
         refuse("bad-hint", f"hints is {hints!r}", "give a list of records")
     chosen_hints = list(map(as_hint, hints or ()))
+    if isinstance(source, Compiled):
+        refuse("unsupported", f"{source!r} is compiled already", "call it, or move it with .for_target(kl.target(...))")
     kernel, bound = source, 0
     while isinstance(kernel, functools.partial):
         bound += len(kernel.args)
@@ -63,7 +66,7 @@ def compile(
     if not isinstance(kernel, Kernel):
         donate = donate if isinstance(donate, int | str | Mapping) else list(donate or ())
         with targets.target(target) as chosen:
-            imported = import_model(source, sample, kwargs or {})
+            imported = import_source(source, sample, kwargs or {})
         return compile_model(
             imported, target=chosen, cores=cores, precision=precision, donate=donate, hints=chosen_hints
         )

@@ -37,7 +37,7 @@ def pair_donated(
     groups = donated_groups(donate, imported.positional, list(inputs))
     if not groups:
         return {}
-    outputs, numbers = find_outputs(), _numbers(imported)
+    outputs, numbers = find_outputs(), output_numbers(imported.result, imported.by_name)
     named = dict(zip(groups, donate.values(), strict=False)) if isinstance(donate, Mapping) else {}
     pairs: dict[int, str] = {}
 
@@ -64,11 +64,10 @@ def pair_donated(
     return pairs
 
 
-def _numbers(imported: Imported) -> dict[str, int]:
-    if imported.by_name:
-        return {name: output.number for name, output in imported.result.items()}
+def output_numbers(result: Any, by_name: bool) -> dict[str, int]:
+    """The number of each output, by its ONNX name or else by its path in the result."""
+    if by_name:
+        return {name: output.number for name, output in result.items()}
     found: dict[str, Output] = {}
-    replace_leaves(
-        imported.result, "result", lambda leaf, path: found.setdefault(path, leaf) if type(leaf) is Output else None
-    )
+    replace_leaves(result, "result", lambda leaf, path: found.setdefault(path, leaf) if type(leaf) is Output else None)
     return {path: output.number for path, output in found.items()}

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernellang.callsite import refuse
@@ -22,27 +20,6 @@ from kernellang.runtime.plugins import load_plugin
 from kernellang.runtime.targets import Target
 from kernellang.tools.donation import pair_donated
 from kernellang.tracing.trace import Trace
-
-
-def is_onnx(source: Any) -> bool:
-    classes = [
-        getattr(sys.modules.get(module), name, bytes) for module, name in (("onnx", "ModelProto"), ("onnx_ir", "Model"))
-    ]
-    return isinstance(source, (str, os.PathLike, bytes, bytearray, memoryview, *classes))
-
-
-def import_model(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
-    """Each front end is imported when it is needed, and its framework with it."""
-    if is_onnx(source):
-        from kernellang.frontends.onnx_model import import_onnx
-
-        return import_onnx(source, args, kwargs)
-    if not callable(source):
-        advice = "give a kernel, a function, a torch module, or an ONNX model or its path"
-        refuse("unsupported", f"a {type(source).__name__} cannot be compiled", advice)
-    from kernellang.frontends.jax_function import import_function
-
-    return import_function(source, args, kwargs)
 
 
 def compile_model(

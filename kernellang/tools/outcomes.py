@@ -49,6 +49,10 @@ class Run(Outcome):
     cores: int = 1
 
 
+class NoLaunch(Exception):
+    """The function launches no kernel on arrays, so it is a model."""
+
+
 class Subject:
     """What is compared, with its arguments: a kernel, a compiled kernel, or a function that launches kernels."""
 
@@ -107,9 +111,12 @@ class Subject:
                 raise
             self.function = Kernel(function)  # it calls instructions itself, so it is a kernel without its decorator
             return self.run(target)
+        except (TypeError, AttributeError, IndexError) as problem:  # JAX code need not run on NumPy's arrays
+            if launches or isinstance(function, Kernel | Compiled):
+                raise
+            raise NoLaunch from problem
         if not launches or any(arrays.kind_of(array) == "tracer" for launch in launches for array in launch.given):
-            message = f"{self.name} launches no kernel on {target.name}, so there is nothing to test there"
-            refuse("unsupported", message, "pass a kernel, or a function that calls one outside jax.jit")
+            raise NoLaunch
         origins, written = _origins(launches, results, copies)
         changed = self._changed(copies) | _on_host({name: copies[name] for name in written})
         whole = {view.storage: name for name, (_, view) in origins.items() if name in copies}

@@ -57,6 +57,7 @@ class Writer:
         name = self._name(self.label)
         results = [self.term(name + f"#{place}" * (len(like) > 1), *each) for place, each in enumerate(like)]
         values, outputs = [term.value for term in inputs], [term.value for term in results]
+        attrs = {key: np.asarray(value).tolist() for key, value in attrs.items()}  # JAX has NumPy's integers in places
         node = ir.node(op, values, attrs, domain=domain, outputs=outputs, name=name, metadata_props=dict(self.metadata))
         self.nodes.append(node)
         return results

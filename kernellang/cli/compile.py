@@ -1,0 +1,145 @@
+"""`kernellang compile`: an ONNX file to a binary."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import kernellang as kl
+from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
+from kernellang.cli.inspect import describe
+from kernellang.errors import Finding, KernelError
+from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.runtime.device import Hint
+from kernellang.tools.compilation import as_hint
+from kernellang.tools.model_compilation import compile_model
+
+
+def compile(
+    model: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The binary to write. Default: MODEL.klb, in this folder.")
+    ] = None,
+    target: TargetFlag = None,
+    shapes: Annotated[
+        list[str] | None, typer.Option("--shape", metavar="NAME=1x3x32x32", help="The shape of an input that is open.")
+    ] = None,
+    precision: Annotated[str | None, typer.Option(help="16 narrows matrix operands and edges.")] = None,
+    hints: Annotated[Path | None, typer.Option(help="A JSON file with a list of hints.")] = None,
+    cores: Annotated[int | None, typer.Option(help="The number of logical cores. Default: all.")] = None,
+    settings: SetFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compile an ONNX model to a binary, and say what runs where."""
+    chosen, output = kl.target(target, **overrides(settings)), output or Path(f"{model.stem}.klb")
+    if not output.resolve().parent.is_dir() or output.is_dir() or output.resolve() == model.resolve():
+        raise typer.BadParameter(f"{output} must be a file of its own, in a folder that exists", param_hint="--output")
+    given, records = dict(map(_shape, shapes or ())), _read_hints(hints) if hints else []
+    with _progress_bar() as progress, _without_a_line():
+        progress(f"reading {model.name}", 0, 1)
+        from kernellang.frontends.onnx_model import import_onnx
+
+        imported = import_onnx(model, (), {}, given)
+        compiled = compile_model(
+            imported, target=chosen, cores=cores, precision=precision, hints=records, progress=progress
+        )
+        progress(f"writing {output.name}", 0, 1)
+        compiled.save(output)
+    if as_json:
+        typer.echo(json.dumps(_report(compiled, output), indent=2))
+    else:
+        typer.echo("\n".join(_summary(compiled, output)))
+
+
+def _shape(flag: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = (part.strip() for part in flag.rpartition("="))
+    if not name or not re.fullmatch(r"([0-9]+(\s*[xX,]\s*[0-9]+)*)?", sizes):
+        raise typer.BadParameter(f"{flag!r} is not like NAME=1x3x32x32", param_hint="--shape")
+    return name, tuple(map(int, re.findall("[0-9]+", sizes)))
+
+
+def _read_hints(path: Path) -> list[Hint]:
+    advice = 'write a JSON list such as [{"trigger": "Softmax", "location": "dram"}]'
+    try:
+        records = json.loads(path.read_bytes())
+        if not isinstance(records, list):
+            raise ValueError("it holds no list")
+        return list(map(as_hint, records))
+    except (OSError, ValueError, RecursionError) as problem:
+        message, line = f"cannot read the hints: {problem}", getattr(problem, "lineno", None)
+        raise KernelError(Finding(code="bad-hint", message=message, file=str(path), line=line, help=advice)) from None
+    except KernelError as error:
+        raise KernelError(dataclasses.replace(error.finding, file=str(path), line=None)) from None
+
+
+@contextlib.contextmanager
+def _without_a_line() -> Iterator[None]:
+    """No line of Python called for the model, so an error names none."""
+    try:
+        yield
+    except KernelError as error:
+        if error.file == __file__:
+            error.carry(dataclasses.replace(error.finding, file=None, line=None))
+        raise
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """On a terminal only, and gone at the end."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        tasks: dict[str, progress.TaskID] = {}
+
+        def tell(phase: str, done: int, total: int) -> None:
+            if phase not in tasks:
+                for earlier in tasks.values():
+                    bar.update(earlier, completed=1, total=1)
+                tasks[phase] = bar.add_task(phase, total=None)
+            bar.update(tasks[phase], completed=done, total=total if total > 1 else None)
+
+        yield tell
+
+
+def _report(compiled: CompiledModel, output: Path) -> dict[str, Any]:
+    return {
+        "file": str(output),
+        "bytes": output.stat().st_size,
+        **describe(compiled),
+        "profile": compiled.profile().to_dict(),
+    }
+
+
+def _summary(compiled: CompiledModel, output: Path) -> list[str]:
+    counts = collections.Counter((record.op, record.where, record.location) for record in compiled.placement)
+    table = [
+        ("operator", "runs on", "result in", "nodes"),
+        *((*key, str(count)) for key, count in counts.most_common()),
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    rows = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    cores, seconds = len(compiled.trace.program.cores), compiled.profile().seconds
+    timing = [] if seconds is None else [f"modelled time of one call: {seconds * 1e6:,.2f} us"]
+    return [
+        f"{compiled} on {cores} core(s)",
+        "",
+        *rows,
+        "",
+        *timing,
+        f"wrote {output} ({output.stat().st_size:,} bytes)",
+    ]

@@ -1,0 +1,86 @@
+"""Which front end takes a source. Each is imported when it is needed, and its framework with it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kernellang.callsite import refuse
+from kernellang.errors import KernelError
+from kernellang.frontends.imported import Imported
+from kernellang.tracing.trees import named_arrays
+
+
+def _is_a(source: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
+
+
+def is_onnx(source: Any) -> bool:
+    is_file = isinstance(source, str | os.PathLike | bytes | bytearray | memoryview)
+    return is_file or _is_a(source, "onnx", "ModelProto") or _is_a(source, "onnx_ir", "Model")
+
+
+def is_module(source: Any) -> bool:
+    return _is_a(source, "torch.nn", "Module")
+
+
+def import_source(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
+    """A function is traced by the framework of its sample and, if that fails, by the other.
+
+    The order matters: `x.transpose(0, 1)` and `x.var()` work in both, and mean different things.
+    """
+    if is_onnx(source):
+        from kernellang.frontends.onnx_model import import_onnx
+
+        return import_onnx(source, args, kwargs)
+    if not callable(source):
+        advice = "give a kernel, a function, a torch module, or an ONNX model or its path"
+        refuse("unsupported", f"a {type(source).__name__} cannot be compiled", advice)
+    leaves = named_arrays((tuple(args), dict(kwargs)), "").values()
+    if is_module(source) or any(_is_a(leaf, "torch", "Tensor") for leaf in leaves):
+        return _by_torch_first(source, args, kwargs)
+    try:
+        return _by_jax(source, args, kwargs)
+    except (TypeError, AttributeError):
+        if "torch" not in sys.modules or (imported := _by_torch(source, args, kwargs)[0]) is None:
+            raise
+        return imported
+
+
+def _by_jax(source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
+    from kernellang.frontends.jax_function import import_function
+
+    return import_function(source, args, kwargs)
+
+
+def _by_torch(
+    source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Imported | None, Any]:
+    """The model, or else why torch could not trace it."""
+    from kernellang.frontends.torch_module import NotTraced, import_torch
+
+    try:
+        return import_torch(source, args, kwargs), None
+    except NotTraced as problem:
+        return None, problem.__cause__
+
+
+def _by_torch_first(source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
+    imported, problem = _by_torch(source, args, kwargs)
+    if imported is not None:
+        return imported
+    if not is_module(source):
+        try:
+            return _by_jax(source, args, kwargs)
+        except KernelError:
+            raise
+        except Exception:  # it is a torch function after all, so torch's reason is the one to give
+            pass
+    reason = (problem.finding.message if isinstance(problem, KernelError) else str(problem)).strip().partition("\n")[0]
+    advice = "it must run on this sample, with no choice that depends on data, and call kernels only from JAX code"
+    try:
+        refuse("unsupported", f"torch cannot trace it: {type(problem).__name__}: {reason}", advice)
+    except KernelError as error:
+        raise error from problem

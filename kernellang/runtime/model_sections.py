@@ -1,0 +1,74 @@
+"""What a binary holds of a model besides its program: the plan, the weights and the texts of the first stages."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kernellang.frontends.model import PlannedModel, Result
+from kernellang.ir.program import Program
+from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.runtime.device import Placement, Section
+from kernellang.runtime.ports import Port
+
+VERSIONS = {"model": 1, "model-stages": 1, "model-weights": 1}
+_MAX_TEXT_BYTES = 1 << 30
+
+
+def model_sections(compiled: CompiledModel) -> dict[str, Section]:
+    plan = compiled.plan
+    about = {
+        "inputs": [[name, port.shape, port.dtype.name] for name, port in compiled.inputs.items()],
+        "by_name": compiled.by_name,
+        "replaced": list(compiled.replaced.items()),
+        "precision": compiled.precision,
+        "fixed": [[name, array.tolist(), array.dtype.name] for name, array in plan.fixed.items()],
+        "results": [[each.number, each.shape, np.dtype(each.dtype).name] for each in plan.results],
+        "requirements": plan.requirements,
+        "placement": [dataclasses.asdict(record) for record in plan.placement],
+    }
+    texts = json.dumps({"onnx": compiled.onnx_text(), "graph": plan.text})
+    contents = {
+        "model": json.dumps(about).encode(),
+        "model-stages": zlib.compress(texts.encode()),
+        "model-weights": b"".join(array.reshape(-1).view(np.uint8).data for _, array in compiled.host_weights()),
+    }
+    return {name: Section(VERSIONS[name], contents[name]) for name in VERSIONS}
+
+
+def model_fields(program: Program, sections: Mapping[str, Section]) -> dict[str, Any]:
+    """The fields that `CompiledModel` adds to `Compiled`. Senseless contents raise what `json` and `zlib` do."""
+    about = json.loads(sections["model"].contents)
+    texts = json.loads(zlib.decompressobj().decompress(sections["model-stages"].contents, _MAX_TEXT_BYTES))
+    inputs = {name: Port(tuple(shape), np.dtype(dtype)) for name, shape, dtype in about["inputs"]}
+    weights, stored, start = {}, sections["model-weights"].contents, 0
+    for buffer in program.arguments:
+        if buffer.name not in inputs:
+            weights[buffer.name] = np.frombuffer(stored, buffer.dtype.numpy, buffer.size, start).reshape(buffer.shape)
+            start += buffer.nbytes
+    if start != len(stored):
+        raise ValueError("the weights are not those of the program")
+    plan = PlannedModel(
+        program=program,
+        weights=weights,
+        fixed={name: np.array(values, dtype) for name, values, dtype in about["fixed"]},
+        results=[Result(number, tuple(shape), np.dtype(dtype)) for number, shape, dtype in about["results"]],
+        exposed={},
+        requirements=[(int(number), str(message)) for number, message in about["requirements"]],
+        text=texts["graph"],
+        placement=[Placement(**record) for record in about["placement"]],
+        tile_hints=(),
+    )
+    return {
+        "plan": plan,
+        "inputs": inputs,
+        "by_name": bool(about["by_name"]),
+        "replaced": dict(about["replaced"]),
+        "precision": about["precision"],
+        "onnx_text": texts["onnx"].__str__,
+    }

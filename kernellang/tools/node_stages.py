@@ -1,0 +1,44 @@
+"""The part of each stage that belongs to one node of a model."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import re
+
+from kernellang.errors import Finding, KernelError
+from kernellang.runtime.compiled import Compiled, Stages
+from kernellang.runtime.compiled_model import CompiledModel
+
+
+def node_stages(compiled: Compiled, node: str) -> Stages:
+    """Nodes that were fused share their kernel and its IR. A machine's instructions interleave, so none are given."""
+    if not isinstance(compiled, CompiledModel):
+        raise KernelError(Finding(code="bad-option", message="this is a kernel, and only a model has nodes"))
+    names = [record.node for record in compiled.plan.placement]
+    if node not in names:
+        close = difflib.get_close_matches(node, names, n=3)
+        advice = f"did you mean {' or '.join(close)}?" if close else "the stage onnx names them all"
+        raise KernelError(Finding(code="bad-option", message=f"the model has no node {node!r}", help=advice))
+    launches = [text for text in compiled.plan.text.split("\n\n")[1:] if _is_for(text, node)]
+    sharing = {name for name in names for text in launches if name in text and _is_for(text, name)}
+    is_shown = functools.cache(lambda site: site.node in sharing)
+
+    def onnx() -> str:
+        pattern = rf"^ +\d+ \|  # {re.escape(node)}\n.*(\n {{6,}}.*)*"
+        return "\n".join(match[0] for match in re.finditer(pattern, compiled.onnx_text(), re.MULTILINE))
+
+    def ir() -> str:
+        program = compiled.trace.program
+        cores = [[op for op in body if is_shown(op.instruction.site)] for body in program.cores]
+        return str(dataclasses.replace(program, cores=cores, arguments=[], returned=[])).removesuffix("\nreturn")
+
+    idle = f"no kernel runs for {node}: it is a view, a constant or unused"
+    return Stages(
+        {"onnx": onnx, "graph": lambda: "\n\n".join(launches) or idle, "ir": ir if launches else idle.__str__}
+    )
+
+
+def _is_for(launch: str, node: str) -> bool:
+    return re.search(rf"( for|\),) {re.escape(node)} \(", launch.partition("\n")[0]) is not None
