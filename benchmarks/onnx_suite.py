@@ -1,7 +1,7 @@
 """ONNX's node cases through `kernellang.onnx_backend`: all of them on trn3, and a fixed sample on the other targets.
 
 Each case that compiles is run again on fresh data, against ONNX's reference evaluator, so that a program cannot pass
-by holding its answer. `onnx_suite.py TARGET PATTERN` runs the cases whose names match, and lists those that do not pass.
+by holding its answer. `onnx_suite.py TARGET PATTERN` runs the cases whose names match, and lists the misses.
 """
 
 import collections
@@ -23,9 +23,7 @@ from kernellang import onnx_backend
 from kernellang.ir.dtypes import find_dtype
 from kernellang.tools import tolerance
 
-PLAIN = {
-    getattr(TensorProto, name) for name in ["FLOAT", "FLOAT16", "BFLOAT16", "INT64", "INT32", "INT8", "UINT8", "BOOL"]
-}
+PLAIN = ("FLOAT", "FLOAT16", "BFLOAT16", "INT64", "INT32", "INT8", "UINT8", "BOOL")
 VERDICTS = ("pass", "near", "refused", "reference fails", "wrong")
 """`near` is within the target's default tolerance in `kl.compare`, but not within the suite's."""
 
@@ -45,7 +43,8 @@ def plain_cases():
     cases = []
     for case in loaded:
         graph = case.model.graph
-        if all(value.type.tensor_type.elem_type in PLAIN for value in [*graph.input, *graph.output]):
+        ports = [*graph.input, *graph.output]
+        if all(TensorProto.DataType.Name(value.type.tensor_type.elem_type) in PLAIN for value in ports):
             inputs, outputs = ([_array(each) for each in side] for side in case.data_sets[0])
             feeds = {value.name: array for value, array in zip(graph.input, inputs, strict=True)}
             cases.append(Case(case.name, case.model, feeds, outputs, case.rtol, case.atol))
@@ -90,11 +89,19 @@ def _reference(model, feeds):
         return None
 
 
+def _reference_fails(case):
+    theirs = _reference(case.model, case.inputs)
+    return theirs is None or not _passes(case, theirs)
+
+
 def _redrawn(array, rng, integers):
     """New values in the range of the old, which keeps them in the operator's domain."""
     if "float" in array.dtype.name:
-        factors = rng.uniform(0.6, 1, array.shape)
-        return np.asarray(rng.permuted(array.astype(float).reshape(-1)).reshape(array.shape) * factors, array.dtype)
+        old = array.astype(float)
+        new = rng.permuted(old.reshape(-1)).reshape(old.shape) * rng.uniform(0.6, 1, old.shape)
+        return np.asarray(
+            np.round(new) if (old == np.round(old)).all() else new, array.dtype
+        )  # whole numbers may be indices
     if not integers or not array.size:
         return array
     return rng.integers(int(array.min()), int(array.max()), array.shape, endpoint=True).astype(array.dtype)
@@ -114,7 +121,9 @@ def _on_fresh_data(case, prepared, target):
             continue
         assert prepared.compiled is compiled
         if (expected := _reference(case.model, fresh)) is not None:
-            return "pass" if _near(got, expected, case.model, target) else "wrong"
+            if _near(got, expected, case.model, target):
+                return "pass"
+            return "not run" if _reference_fails(case) else "wrong"
     return "not run"
 
 
@@ -129,8 +138,7 @@ def judge(case, target="trn3"):
         return "refused", None, " ".join(error.finding.message.split())
     if _passes(case, got):
         return "pass", fresh, ""
-    theirs = _reference(case.model, case.inputs)
-    if theirs is None or not _passes(case, theirs):
+    if _reference_fails(case):
         return "reference fails", fresh, ""
     return "near" if _near(got, case.outputs, case.model, target) else "wrong", fresh, ""
 

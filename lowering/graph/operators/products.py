@@ -100,7 +100,7 @@ def mat_mul_integer(
 @rule("QLinearMatMul")
 def q_linear_mat_mul(op: Operation, *operands: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
-    factor = widened(_per_row(a_scale)) * widened(b_scale) / widened(scale)
+    factor = widened(_per_row(a_scale) * b_scale / scale)
     sums = mat_mul_integer(op, a, b, a_zero, b_zero)
     return quantized(widened(sums) * factor, zero, zero.dtype).reshape(sums.shape)
 

@@ -147,7 +147,8 @@ def power(x: Any, y: Any) -> Tile:
 def nearest(x: Tile) -> Tile:
     """Halves go to the even side, as in a conversion to an integer."""
     size = nl.abs(x)
-    return nl.where(_below(size, 2.0**23), nl.multiply(nl.copy(size, dtype=nl.int32), nl.sign(x)), x)
+    fractional = _below(nl.floor(size), size)
+    return nl.where(fractional, nl.multiply(nl.copy(size, dtype=nl.int32), nl.sign(x)), x)
 
 
 def _over(x: Any, y: Tile) -> Tile:
