@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,22 +17,27 @@ from kernellang.ir.memory import SCRATCH, Buffer, View
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Reduce
 from kernellang.ir.scalars import Expr
 from lowering.spatial import formulas, matmul, tree
-from lowering.spatial.fetching import Fetcher, Input, Tile, Units
+from lowering.spatial.accesses import Access, Tensor, find_accesses
+from lowering.spatial.fetching import Fetcher, Input, Tile
 from lowering.spatial.formulas import Term
 from lowering.spatial.graph import ONES, bits_of
-from lowering.spatial.lanes import LANES, NOTHING, UNIT_ROWS, Array, ranked
+from lowering.spatial.lanes import NOTHING, UNIT_ROWS, Array
 from lowering.spatial.layouts import (
+    Domain,
     Layout,
     Pattern,
     column_layout,
     domain,
+    domain_of,
     in_columns,
     pattern_of,
+    serial_layout,
 )
 from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLocalMemoryError
+from lowering.spatial.local_tensors import LocalTensor
 from lowering.spatial.lookup import look_up
 from lowering.spatial.moves import Mover
-from lowering.spatial.paging import Paging
+from lowering.spatial.paging import sides
 from lowering.spatial.pieces import Table, gather_pieces, scatter_pieces
 from lowering.spatial.products import Multiplier, result_rows
 from lowering.spatial.scheduler import Scheduler
@@ -49,18 +54,10 @@ from lowering.spatial.tasks import (
     source_of,
     views_of,
 )
-from lowering.spatial.transfers import STRIPED, Home, Region, Transfers
+from lowering.spatial.transfers import Region, Transfers
 from lowering.spatial.watches import Watch, maximum_homes, observe, watch_at
 
 _FEW_OPERANDS = 4
-
-
-class Tensor(NamedTuple):
-    """It lies `offset` long words into its area, where `region` starts."""
-
-    paging: Paging
-    region: Region
-    offset: int
 
 
 class Workspaces(NamedTuple):
@@ -73,12 +70,10 @@ class Workspaces(NamedTuple):
     maxima: Region
 
 
-class _Access(NamedTuple):
-    """Cores that reach DRAM alike. `shared` says whether the units hold other elements as well."""
-
-    units: Units
-    places: Array
-    shared: bool
+class _Target(NamedTuple):
+    tile: Tile
+    domain: Domain
+    dtype: DType
 
 
 class Generator:
@@ -88,6 +83,7 @@ class Generator:
         cores: int,
         layouts: Mapping[Buffer, Layout],
         tensors: Mapping[Buffer, Tensor],
+        local: Mapping[Buffer, LocalTensor],
         own: Workspaces,
     ) -> None:
         self.scheduler = Scheduler(chip)
@@ -98,7 +94,12 @@ class Generator:
         self.reads_bases = self.scatters = False
         self._fetcher = Fetcher(self.memory, mover, self._transfers)
         self._chip, self._layouts, self._tensors, self._own = chip, layouts, tensors, own
-        self._tiles: dict[Buffer, Tile] = {}
+        self._local = local
+        self._tiles = {
+            tensor: Tile(tensor, serial_layout((1, len(each.occupancy) // 2))) for tensor, each in local.items()
+        }
+        self._products: set[Tile] = set()
+        """The tiles that only matrix products have written."""
         self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile)
 
     def run(self, tasks: Sequence[Task], kept_in_dram: Collection[Buffer]) -> None:
@@ -156,12 +157,34 @@ class Generator:
             self._sum_cores(op, task.cores)
         elif type(op) is CheckIndex:
             self._check_index(op, task.cores)
+        elif type(op) is Copy and sides(op)[0].storage in self._local:
+            self._copy_locally(task, op)
         elif type(op) is Copy and is_in_dram(op.dst.storage):
-            for access in self._accesses(task, op.dst, writes=True):
+            for access in find_accesses(self._tensors, task, op.dst, writes=True):
                 self._store(access, self._input(op.src))
         elif type(op) is Copy:
-            for units, source_places, _ in self._accesses(task, op.src, writes=False):
-                self._compute(op.dst, 0, [Term(uint32)], [Input(units, source_places)], uint32, tuple(units.homes))
+            for units, source_places, _ in find_accesses(self._tensors, task, op.src, writes=False):
+                self._compute(
+                    self._target(op.dst), 0, [Term(uint32)], [Input(units, source_places)], uint32, tuple(units.homes)
+                )
+
+    def _copy_locally(self, task: Task, op: Copy) -> None:
+        view = sides(op)[0]
+        tile, local = self._tiles[view.storage], self._local[view.storage]
+        if view is op.dst:
+            target, source = (
+                _Target(tile, domain_of(local.places_of(view), local.occupancy), view.dtype),
+                self._input(op.src),
+            )
+        else:
+            target, source = self._target(op.dst), Input(tile, local.places_of(view))
+        self._compute(target, 0, [Term(uint32)], [source], uint32, task.cores)
+        for number in local.last_uses.get(task, ()):
+            self.memory.free(tile.segments.pop(number))
+
+    def _target(self, view: View) -> _Target:
+        tile = self._tile(view.storage)
+        return _Target(tile, domain(tile.layout, pattern_of(view)), view.dtype)
 
     def _tile(self, storage: Buffer) -> Tile:
         if storage not in self._tiles:
@@ -173,6 +196,7 @@ class Generator:
         return Table(region, offset, paging.is_packed, self._own.bases)
 
     def _discard(self, tile: Tile) -> None:
+        self._products.discard(tile)
         self._multiplier.forget(tile)
         for block in tile.segments.values():
             self.memory.free(block)
@@ -185,18 +209,18 @@ class Generator:
         inputs: list[Input | Array] = []
         for operand in op.operands:
             if isinstance(operand, View):
-                terms.append(Term(operand.dtype))
+                terms.append(Term(operand.dtype, is_finite=self._tile(operand.storage) in self._products))
                 inputs.append(self._input(operand))
             elif isinstance(operand, Iota):
                 terms.append(Term(int32, operand.offset & ONES))
                 inputs.append(Pattern(op.dst.shape, operand.strides, 0).addresses())
             else:
                 terms.append(Term(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
-        self._compute(op.dst, op.expr, terms, inputs, op.compute, cores)
+        self._compute(self._target(op.dst), op.expr, terms, inputs, op.compute, cores)
 
     def _compute(
         self,
-        dst: View,
+        target: _Target,
         expr: Expr,
         terms: list[Term],
         inputs: Sequence[Input | Array],
@@ -204,16 +228,19 @@ class Generator:
         cores: tuple[int, ...],
     ) -> None:
         """An input that is an array is a constant for each element. One in DRAM is only ever copied."""
-        tile, fetcher = self._tile(dst.storage), self._fetcher
-        rows, elements, shared = domain(tile.layout, pattern_of(dst))
+        (tile, (rows, elements, shared), dtype), fetcher = target, self._fetcher
         merges, masked = shared and bool(tile.written), None if tile.written.issubset(cores) else cores
-        formula = formulas.formula(expr, repr(expr), tuple(terms), compute, dst.dtype, merges)
+        formula = formulas.formula(expr, repr(expr), tuple(terms), compute, dtype, merges)
         starts = np.flatnonzero(
             np.diff(rows // (SEGMENT if len(inputs) <= _FEW_OPERANDS else SEGMENT // 8), prepend=-1)
         )
         for part in itertools.starmap(slice, itertools.pairwise([*starts, len(rows)])):
             with self.memory.scope():
-                addresses = fetcher.pinned(tile, rows[part], writes=True)
+                # A local memory has one port, and cannot be read just after a write.
+                source = (
+                    inputs[0].address(int(elements[part].max())) if inputs and isinstance(inputs[0], Input) else None
+                )
+                addresses = fetcher.pinned(tile, rows[part], writes=True, apart_from=source)
                 first = inputs[0] if inputs and not merges else None
                 if isinstance(first, Input) and fetcher.load(first, elements[part], addresses, masked):
                     continue
@@ -225,6 +252,7 @@ class Generator:
 
     def _note_write(self, tile: Tile, cores: tuple[int, ...]) -> None:
         tile.written.update(cores)
+        self._products.discard(tile)
         self._multiplier.forget(tile)
 
     def _long_words(self, operand: Input | Array, elements: Array) -> list[int]:
@@ -247,28 +275,9 @@ class Generator:
                 tree.reduce_mabs(self._fetcher.mover, op.function, long_words, targets)
         self._note_write(tile, cores)
 
-    def _accesses(self, task: Task, view: View, writes: bool) -> Iterator[_Access]:
-        """Divides the cores into sets that one sequence of instructions can serve."""
-        accesses: list[tuple[_Access, dict[int, list[Home]]]] = []
-        known: dict[tuple[Buffer, Pattern], tuple[list[Home], Array, bool]] = {}
-        for core, form in zip(task.cores, task.of_each_core(view), strict=True):
-            paging, region, _ = self._tensors[form.storage]
-            if (key := (form.storage, pattern_of(form))) not in known:
-                known[key] = _reach(paging, key[1], writes)
-            homes, local, shared = known[key]
-            for access, members in accesses:
-                alike = access.units.region == region and access.shared == shared
-                if alike and _can_join(homes, members, writes) and np.array_equal(access.places, local):
-                    members[core] = homes
-                    break
-            else:
-                members = {core: homes}
-                accesses.append((_Access(Units(region, members, paging.unit_rows), local, shared), members))
-        return (access for access, _ in accesses)
-
-    def _store(self, access: _Access, tile: Input) -> None:
+    def _store(self, access: Access, tile: Input) -> None:
         units, fetcher = access.units, self._fetcher
-        for positions, rows, wanted in _in_parts(access, SEGMENT // units.unit_rows):
+        for positions, rows, wanted in access.in_parts(SEGMENT // units.unit_rows):
             with self.memory.scope():
                 long_words = self._long_words(tile, wanted)
                 if access.shared:
@@ -279,9 +288,9 @@ class Generator:
 
     def _sum_cores(self, op: SumCores, cores: tuple[int, ...]) -> None:
         """Every L2B of the chip takes part, so the others send the value that changes nothing."""
-        (access,), vector = self._accesses(Task(op, cores[:1]), op.dst, writes=True), self._fetcher.vector
+        (access,), vector = find_accesses(self._tensors, Task(op, cores[:1]), op.dst, writes=True), self._fetcher.vector
         reduction, neutral = tree.TREE_FUNCTIONS[op.function]
-        for positions, rows, wanted in _in_parts(access, self._transfers.longest_run):
+        for positions, rows, wanted in access.in_parts(self._transfers.longest_run):
             with self.memory.scope():
                 long_words = self._long_words(self._input(op.src), wanted)
                 leaving = self.memory.temporary(len(rows), apart_from=long_words[0])[::2].tolist()
@@ -310,36 +319,8 @@ class Generator:
             self._map(Map(op.instruction, op.dst, 0, (sums,), uint32), cores)
             self._discard(self._tiles.pop(sums.storage))
             return
+        is_pure = not tile.written or tile in self._products
         self._multiplier.multiply(op, rows, cores)
         self._note_write(tile, cores)
-
-
-def _in_parts(access: _Access, at_once: int) -> Iterator[tuple[range, Array, Array]]:
-    """So many units at a time: their positions, their rows, and the element that each [row, lane] takes."""
-    count, unit_rows = len(next(iter(access.units.homes.values()))), access.units.unit_rows
-    elements = np.full(count * unit_rows * LANES, NOTHING, np.int32)
-    elements[access.places] = np.arange(len(access.places))
-    for first in range(0, count, at_once):
-        positions = range(first, min(first + at_once, count))
-        rows = np.arange(positions.start * unit_rows, positions.stop * unit_rows)
-        yield positions, rows, elements.reshape(-1, LANES)[rows]
-
-
-def _reach(paging: Paging, pattern: Pattern, writes: bool) -> tuple[list[Home], Array, bool]:
-    unit_places = paging.unit_rows * LANES
-    unit, within = np.divmod(pattern.of(paging.places).reshape(-1), unit_places)
-    units, position = ranked(unit)
-    local = position * unit_places + within
-    shared = writes and sum(paging.occupancy[each] for each in units) > len(ranked(local)[0])
-    return [paging.homes[each] for each in units], local, shared
-
-
-def _can_join(homes: list[Home], members: Mapping[int, list[Home]], writes: bool) -> bool:
-    """A broadcast gives every L2B the same unit, and cores that write to one unit must take turns."""
-    if writes and any(not set(homes).isdisjoint(others) for others in members.values()):
-        return False
-    model = next(iter(members.values()))
-    pairs = zip(homes, model, strict=False)
-    return len(homes) == len(model) and all(
-        one == other or STRIPED not in (one.group, other.group) for one, other in pairs
-    )
+        if is_pure:
+            self._products.add(tile)

@@ -26,6 +26,7 @@ from lowering.spatial.image import Area, Image, TileRecord
 from lowering.spatial.lanes import LANES, UNIT, UNIT_ROWS, round_up
 from lowering.spatial.layouts import Layout
 from lowering.spatial.local_memory import slot_length
+from lowering.spatial.local_tensors import LocalTensor, find_local_tensors
 from lowering.spatial.matmul import precision_of
 from lowering.spatial.paging import Paging, long_words_of
 from lowering.spatial.plan_areas import AreaPlan, plan_areas
@@ -35,7 +36,7 @@ from lowering.spatial.prefetch import prefetch
 from lowering.spatial.prescale import prescale
 from lowering.spatial.ramp import ramp
 from lowering.spatial.refusals import find_refusals, refuse_all
-from lowering.spatial.tasks import Task, is_in_dram
+from lowering.spatial.tasks import SumCores, Task, is_in_dram, views_of
 from lowering.spatial.transfers import STRIPED, Home, Region, pitch
 from lowering.spatial.unroll import Unrolled, unroll
 
@@ -58,10 +59,13 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     summed = sum_across_cores(expanded.tasks, of_the_host)
     layouts = plan_layouts(summed, expanded.layouts | hinted)
     tasks = prefetch(fold(summed, layouts))
-    pagings = plan_pages(tasks, layouts, expanded.tables, of_the_host, chip)
+    sums = [task.op.dst.storage for task in tasks if type(task.op) is SumCores]
+    local = find_local_tensors(tasks, layouts, {*of_the_host, *unrolled.blank, *expanded.tables, *sums})
+    in_dram = [task for task in tasks if not any(view.storage in local for view in views_of(task.op))]
+    pagings = plan_pages(in_dram, layouts, expanded.tables, of_the_host, chip)
     plan = plan_areas(tasks, pagings, of_the_host, unrolled.blank)
-    placements = [_placement(task, layouts, kept_in_dram) for task in aligned.tasks]
-    return _generate(tasks, chip, cores, layouts, plan, kept_in_dram, placements), unrolled
+    placements = [_placement(task, layouts, local, kept_in_dram) for task in aligned.tasks]
+    return _generate(tasks, chip, cores, layouts, plan, local, kept_in_dram, placements), unrolled
 
 
 def compile_relayout(source: Paging, target: Paging, chip: Chip) -> Image:
@@ -75,7 +79,7 @@ def compile_relayout(source: Paging, target: Paging, chip: Chip) -> Image:
         tasks.append(Task(Copy(instruction, tile, View(old, source.dtype, *page.tensor)), (0,)))
         tasks.append(Task(Copy(instruction, View(new, source.dtype, *page.tensor), tile), (0,)))
     plan = plan_areas(tasks, {old: source, new: target}, [old, new], ())
-    return _generate(prefetch(tasks), chip, 1, layouts, plan, (), [])
+    return _generate(prefetch(tasks), chip, 1, layouts, plan, {}, (), [])
 
 
 def _generate(
@@ -84,13 +88,14 @@ def _generate(
     cores: int,
     layouts: dict[Buffer, Layout],
     plan: AreaPlan,
+    local: Mapping[Buffer, LocalTensor],
     kept_in_dram: Collection[Buffer],
     placements: list[Placement],
 ) -> Image:
     areas, tensors = plan
     # The last areas grow as the code is written, so they start far apart and are closed up afterwards.
     own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(_OWN_AREAS)))
-    generator = Generator(chip, cores, layouts, tensors, own)
+    generator = Generator(chip, cores, layouts, tensors, local, own)
     generator.run(prescale(tasks, layouts), kept_in_dram)
     areas = areas + _own_areas(generator, chip, areas)
     if (needed := sum(area.length for area in areas)) > chip.dram_size:
@@ -145,13 +150,17 @@ def _tile_records(
     return [TileRecord(*key, tuple(sorted(places))) for key, places in found.items()]
 
 
-def _placement(task: Task, layouts: Mapping[Buffer, Layout], kept_in_dram: Collection[Buffer]) -> Placement:
+def _placement(
+    task: Task, layouts: Mapping[Buffer, Layout], local: Collection[Buffer], kept_in_dram: Collection[Buffer]
+) -> Placement:
     instruction, (dst,) = task.op.instruction, task.op.writes()
     return Placement(
         node=instruction.node or str(instruction.site),
         op=instruction.name,
         where="device",
-        location="dram" if is_in_dram(dst.storage) or dst.storage in kept_in_dram else "lm",
+        location="dram"
+        if (is_in_dram(dst.storage) and dst.storage not in local) or dst.storage in kept_in_dram
+        else "lm",
         layout=str(layouts[dst.storage]) if dst.storage in layouts else None,
         dtype=str(dst.dtype),
     )

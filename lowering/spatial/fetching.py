@@ -62,6 +62,12 @@ class Input(NamedTuple):
     source: Tile | Units
     places: Array
 
+    def address(self, element: int) -> int | None:
+        """That of the segment which holds an element, if it is in local memory now."""
+        segments = self.source.segments if isinstance(self.source, Tile) else {}
+        block = segments.get(int(self.places[element]) // LANES // SEGMENT)
+        return block and block.address
+
 
 class Fetcher:
     """Addresses that it returns stay valid until the current scope of `memory` ends."""

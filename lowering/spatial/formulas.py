@@ -22,10 +22,14 @@ _RECODINGS: functions.Table = {
 
 
 class Term(NamedTuple):
-    """An operand: the next input, of `dtype`, plus the integer `word`. With no type, just the bits `word`."""
+    """An operand: the next input, of `dtype`, plus the integer `word`. With no type, just the bits `word`.
+
+    One that `is_finite` needs no checks for NaN.
+    """
 
     dtype: DType | None
     word: int = 0
+    is_finite: bool = False
 
 
 _INTEGER = {int32: functions.SIGNED | _RECODINGS, uint32: functions.UNSIGNED | _RECODINGS}
@@ -57,7 +61,7 @@ def formula(expr: Expr, spelling: str, terms: tuple[Term, ...], compute: DType, 
         inputs += 1
     if compute is float32:
         reals = [
-            nans.constant(word) if term.dtype is None else nans.widened(word, term.dtype)
+            nans.constant(word) if term.dtype is None else nans.widened(word, term.dtype, term.is_finite)
             for word, term in zip(words, terms, strict=True)
         ]
         real = _evaluate(expr, nans.FUNCTIONS, reals, lambda value: nans.constant(graph.word(float(value))))

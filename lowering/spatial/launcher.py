@@ -34,6 +34,7 @@ class Launcher:
         self._board, self._name, self._program, self._options = board, name, program, options
         self._tensors, self._printouts = host_tensors(program, unrolled), unrolled.printouts
         self._guarded = options.level("overwrite") in ("error", "warn")
+        self._notes: list[str] = []
         timing, chip = self.loaded.executable.timing, board.chip
         if timing.undervolted:
             message = f"the supply falls to {timing.lowest_volts:.3f} V, below its minimum of {chip.minimum_volts} V"
@@ -44,8 +45,7 @@ class Launcher:
         board, areas = self._board, self.loaded.image.areas
         in_place = _in_place(inputs, donated)
         with board.lock:
-            if self._options.level("relayout") in ("error", "warn"):
-                self._report_relayouts(inputs)
+            self._notes = [_relayout_note(area, program) for area, program in self._relayouts(inputs)]
             stored = {
                 tensor: self._prepare(
                     tensor, area, inputs[number] if number < len(inputs) else None, number in in_place
@@ -73,15 +73,6 @@ class Launcher:
         for given, area in zip(inputs, self.loaded.image.areas, strict=False):
             if isinstance(given, ResidentArray) and area.paging and (source := given.relaid_from(area.paging)):
                 yield area, self._board.relayout(source, area.paging)
-
-    def _report_relayouts(self, inputs: Sequence[Any]) -> None:
-        for area, program in self._relayouts(inputs):
-            cycles = program.executable.timing.cycles
-            message = (
-                f"{area.name} lies in another layout than this program wants, and the copy takes {cycles:,} cycles"
-            )
-            advice = "load it in the tiles, and on the cores, that stored it"
-            self._options.report(self._program.site.finding("relayout", message, advice))
 
     def _prepare(self, tensor: Buffer, area: Area, given: Any, in_place: bool) -> Stored:
         board, paging, name = self._board, area.paging, area.name
@@ -144,11 +135,17 @@ class Launcher:
         )
         return dataclasses.replace(
             profile,
+            notes=[] if copies else self._notes,
             packed_bytes=sum(tensor.nbytes for tensor in (*arguments, *self._program.outputs)),
             load_seconds=sum(
                 upload_seconds(homes, board.chip) for homes in (*uploaded, *(area.homes for area in areas))
             ),
         )
+
+
+def _relayout_note(area: Area, program: Loaded) -> str:
+    cycles = program.executable.timing.cycles
+    return f"the latest call first copied {area.name} into another layout, in {cycles:,} more cycles"
 
 
 def _in_place(inputs: Sequence[Any], donated: Collection[int]) -> dict[int, ResidentArray]:

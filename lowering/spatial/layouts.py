@@ -174,12 +174,17 @@ class Domain(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def domain(layout: Layout, pattern: Pattern) -> Domain:
-    long_word, within = np.divmod(pattern.of(places(layout)).reshape(-1), 2 * LANES)
+    return domain_of(pattern.of(places(layout)).reshape(-1), occupancy(layout))
+
+
+def domain_of(wanted: Array, held: Array) -> Domain:
+    """Of elements at the places `wanted`, in rows of which each holds `held` elements."""
+    long_word, within = np.divmod(wanted, 2 * LANES)
     touched, position = ranked(long_word)
     elements = np.full(len(touched) * 2 * LANES, NOTHING, np.int32)
     elements[position * 2 * LANES + within] = np.arange(len(within))
     rows = (2 * touched[:, None] + np.arange(2)).reshape(-1)
-    return Domain(rows, elements.reshape(-1, LANES), int(occupancy(layout)[rows].sum()) > len(within))
+    return Domain(rows, elements.reshape(-1, LANES), int(held[rows].sum()) > len(within))
 
 
 @functools.lru_cache(maxsize=32)

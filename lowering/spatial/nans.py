@@ -48,7 +48,9 @@ def constant(word: Word) -> Real:
     return Real(word, None, abs(SINGLE.value(word.constant)))
 
 
-def widened(word: Word, dtype: dtypes.DType) -> Real:
+def widened(word: Word, dtype: dtypes.DType, is_finite: bool) -> Real:
+    if is_finite:
+        return Real(word, None, LARGEST)
     return Real(word, word) if dtype.kind == "float" else Real(conversions.widen(word, dtype), None, 2.0**32)
 
 

@@ -16,10 +16,12 @@ import numpy as np
 from backends.spatial.chip import PIECE
 from backends.spatial.memory import PagedMemory
 from kernellang.ir.dtypes import DType, bfloat16
-from kernellang.ir.memory import Shape, row_major
+from kernellang.ir.memory import Shape, View, row_major
+from kernellang.ir.ops import Copy
 from lowering.spatial.lanes import L1BS, LANES, MABS, NOTHING, UNIT, UNIT_ROWS, Array, ranked
 from lowering.spatial.layouts import Layout, Pattern, places, row_layout
 from lowering.spatial.local_memory import SEGMENT
+from lowering.spatial.tasks import is_in_dram
 from lowering.spatial.transfers import STRIPED, Home, pitch
 
 MAX_PLACES = 2**31 - 1
@@ -28,6 +30,11 @@ _HALF = np.uint32(16)
 
 def is_packed(dtype: DType) -> bool:
     return dtype is bfloat16
+
+
+def sides(copy: Copy) -> tuple[View, View]:
+    """The view of DRAM and the view of the tile."""
+    return (copy.dst, copy.src) if is_in_dram(copy.dst.storage) else (copy.src, copy.dst)
 
 
 class Page(NamedTuple):

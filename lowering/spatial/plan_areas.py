@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kernellang.ir.memory import Buffer
-from lowering.spatial.codegen import Tensor
+from lowering.spatial.accesses import Tensor
 from lowering.spatial.image import Area
 from lowering.spatial.lanes import UNIT, round_up
 from lowering.spatial.paging import Paging

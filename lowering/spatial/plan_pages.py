@@ -14,18 +14,13 @@ from collections.abc import Mapping, Sequence
 
 from backends.spatial.chip import Chip
 from kernellang.errors import KernelError
-from kernellang.ir.memory import Buffer, View, row_major
+from kernellang.ir.memory import Buffer, row_major
 from kernellang.ir.ops import Copy
 from lowering.spatial.layouts import Layout, Pattern, linear_layout, pattern_of
-from lowering.spatial.paging import MAX_PLACES, Page, Paging
+from lowering.spatial.paging import MAX_PLACES, Page, Paging, sides
 from lowering.spatial.staging import Tables
-from lowering.spatial.tasks import SumCores, Task, is_in_dram
+from lowering.spatial.tasks import SumCores, Task
 from lowering.spatial.transfers import STRIPED, Home
-
-
-def sides(copy: Copy) -> tuple[View, View]:
-    """The view of DRAM and the view of the tile."""
-    return (copy.dst, copy.src) if is_in_dram(copy.dst.storage) else (copy.src, copy.dst)
 
 
 def plan_pages(

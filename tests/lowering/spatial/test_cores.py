@@ -91,7 +91,7 @@ def test_partial_sums_in_hbm_are_added_by_a_reducing_transfer(cores, width):
     compiled = kl.compile(through_hbm[cores], x)
     with np.errstate(invalid="ignore"):
         assert_allclose(np.asarray(compiled(x)), np.sqrt(x).sum(axis=0), rtol=1e-6)
-    assert "mvrffadd" in compiled.assembly and "parts" not in compiled.stages["memory"]
+    assert "mvrffadd" in compiled.assembly
 
 
 def test_a_partial_sum_that_was_changed_in_hbm_is_added_as_it_then_is():
@@ -138,6 +138,25 @@ def test_intermediate_tensors_share_dram_by_lifetime():
     short, long = (kl.compile(kernel[2], x, kwargs={"layers": layers}) for layers in (5, 11))
     assert_allclose(np.asarray(long(x)), np.full(x.shape, 10), rtol=1e-6)
     assert short.stages["memory"].split("\n\n")[0] == long.stages["memory"].split("\n\n")[0]
+
+
+@pytest.mark.parametrize(("neighbour", "stays"), [(0, True), (1, False)])
+def test_a_tensor_stays_in_local_memory_if_each_core_reads_only_what_it_wrote(neighbour, stays):
+    @kl.jit
+    def kernel(x):
+        core, between, out = nl.program_id(0), like(x), like(x[:, :100, :85])
+        for top in (0, 100):
+            nl.store(between[core, top : top + 100], nl.negative(nl.load(x[core, top : top + 100])))
+        nl.store(between[core, 60:70, 5:9], nl.zeros((10, 4), x.dtype))
+        nisa.core_barrier(between, (0, 1, 2))
+        nl.store(out[core], nl.load(between[(core + neighbour) % 3, 50:150, 5::7]))
+        return out
+
+    x = normal(3, 200, 600, dtype=ml_dtypes.bfloat16)
+    compiled, expected = kl.compile(kernel[3], x), -np.roll(x, -neighbour, axis=0)
+    expected[:, 60:70, 5:9] = 0
+    assert_array_equal(np.asarray(compiled(x)), expected[:, 50:150, 5::7])
+    assert ("intermediate tensors" not in compiled.stages["memory"]) == stays
 
 
 @pytest.mark.parametrize(("column_shares", "broadcast"), [(1, "mvb/"), (2, "mvb2/")])

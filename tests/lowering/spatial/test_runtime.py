@@ -23,6 +23,7 @@ from tests.tiles import normal, stored
 
 X = normal(20, 30)
 BF16 = ml_dtypes.bfloat16
+SAMPLES = Path(__file__).parents[2] / "runtime" / "binaries"
 
 
 @kl.jit
@@ -78,6 +79,20 @@ def test_a_binary_of_the_first_format_still_runs():
     assert_array_equal(np.asarray(result), x[:, 1:] + x[:, :-1])
 
 
+def test_a_binary_with_unscaled_products_still_runs_and_watches_their_range():
+    gram, x = kl.load(SAMPLES / "map1-spatial.klb"), np.arange(12).reshape(3, 4)
+    assert_array_equal(np.asarray(gram(x.astype(BF16))), x.T @ x)
+    with pytest.raises(kl.KernelError, match="half-precision products need it between"):
+        gram((x * 1e-12).astype(BF16))
+
+
+def test_a_binary_with_the_second_map_still_scales_and_scatters():
+    x, indices, expected = np.arange(12).reshape(3, 4) * 2.0**-50, [7, 0, 8, 2], np.ones((9, 4), np.float32)
+    result = kl.load(SAMPLES / "map2-spatial.klb")(expected.copy(), np.int32(indices)[:, None], x.astype(BF16))
+    expected[indices] = x.T @ x
+    assert_array_equal(np.asarray(result), expected)
+
+
 def test_a_thousand_launches_leak_no_device_memory():
     compiled = kl.compile(kl.jit(lambda x: stored(nl.load(x))), X[:2, :2])
     value = compiled(X[:2, :2])
@@ -111,7 +126,9 @@ def test_a_relayout_counts_in_the_profile_of_the_call_that_needs_it():
     plain, first = launcher.profile(), launcher.profile([between])
     assert first.cycles == plain.cycles + first.breakdown["relayout"] > plain.cycles
     launcher.run([between], ())
-    assert launcher.profile([between]) == plain
+    again = launcher.profile([between])
+    assert again.cycles == plain.cycles
+    assert f"copied x into another layout, in {first.breakdown['relayout']:,} more cycles" in str(again)
 
 
 def test_the_upload_takes_as_long_as_the_hosts_link_needs():
