@@ -24,10 +24,11 @@ CODES = {
     "nan": "On request: an instruction made a NaN or an infinity from inputs that had none.",
     "precision-loss": "On request: an integer lost bits on its way through float32.",
     "out-of-domain": "On request: an activation was given a value outside the range that the hardware's fit covers.",
-    "half-range": "A 16-bit matmul operand lies outside the range of the spatial chip's half precision.",
+    "half-range": "A 16-bit matmul operand on the spatial chip holds an infinity or NaN.",
     "out-of-memory": "The device's DRAM cannot hold an array or a launch.",
     "undervoltage": "The spatial chip's modelled supply falls below its minimum.",
     "overwrite": "On request: a program on the spatial chip wrote outside the memory that it was given.",
+    "relayout": "On request: a device array had to be copied into another layout before a launch on the spatial chip.",
     "syntax": "A line of assembly cannot be read.",
     "misaligned": "An address or a size in assembly is not a multiple of what its instruction needs.",
     "step-conflict": "Two expressions of assembly cannot share a step.",
@@ -44,4 +45,4 @@ CODES = {
 
 # These cost time on every launch, so they are off until `kl.options` asks for them.
 WATCHED = ("nan", "precision-loss", "out-of-domain")
-ON_REQUEST = (*WATCHED, "overwrite")
+ON_REQUEST = (*WATCHED, "overwrite", "relayout")

@@ -9,7 +9,9 @@ import typer
 from kernellang.cli.compile import compile
 from kernellang.cli.demo import demo
 from kernellang.cli.emulate import emulate
+from kernellang.cli.estimate import estimate
 from kernellang.cli.explain import explain
+from kernellang.cli.generate import generate
 from kernellang.cli.inspect import inspect
 from kernellang.cli.run import run
 from kernellang.errors import KernelError
@@ -27,6 +29,8 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 app.command()(compile)
 app.command()(inspect)
 app.command()(emulate)
+app.command()(generate)
+app.command()(estimate)
 app.command()(explain)
 
 

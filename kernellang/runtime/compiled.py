@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 from kernellang.callsite import refuse, user_facing
+from kernellang.ir.memory import Buffer
 from kernellang.runtime import arrays, binding
-from kernellang.runtime.device import DeviceProgram, Placement
+from kernellang.runtime.device import DeviceProgram, Placement, Resident
+from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options
 from kernellang.runtime.ports import Port
@@ -161,8 +163,23 @@ class Compiled:
     def placement(self) -> list[Placement]:
         return self.built.placement()
 
-    def profile(self) -> Profile:
-        return dataclasses.replace(self.built.profile(), target=self.target.name)
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """With the arguments of a call, it includes any copies that the device would first make of resident ones."""
+        timed: Callable[..., Profile] = self.built.profile
+        given = self.named_arguments(args, kwargs) if args or kwargs else {}
+        if not given or not inspect.signature(timed).parameters:
+            return dataclasses.replace(timed(), target=self.target.name)
+        buffers = self.trace.program.arguments
+        inputs = [self._resident(given.get(buffer.name), buffer) for buffer in buffers]
+        donated = [number for number, buffer in enumerate(buffers) if buffer.name in self.interface.donated]
+        return dataclasses.replace(timed(inputs, donated), target=self.target.name)
+
+    def _resident(self, array: Any, buffer: Buffer) -> Resident | None:
+        """The array's memory, if the program can take that as it is."""
+        is_here = isinstance(array, DeviceArray) and array.memory.target == self.target
+        return (
+            array.memory.resident if is_here and (array.held, array.size) == (buffer.dtype.host, buffer.size) else None
+        )
 
     def for_target(self, target: Target) -> Compiled:
         """The same trace, compiled for another target. It keeps the operand rules that it was traced under."""

@@ -141,9 +141,8 @@ class CompiledModel(Compiled):
         return self._weights
 
     def _input(self, array: Any, buffer: Buffer) -> Any:
-        if isinstance(array, DeviceArray) and array.memory.target == self.target and array.held == buffer.dtype.host:
-            return array.memory.resident
-        return self._carrier(array, buffer, f"argument {buffer.name}")
+        resident = self._resident(array, buffer)
+        return self._carrier(array, buffer, f"argument {buffer.name}") if resident is None else resident
 
     @staticmethod
     def _carrier(array: Any, buffer: Buffer, label: str) -> Array:

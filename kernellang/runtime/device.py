@@ -69,7 +69,11 @@ class DeviceProgram(Protocol):
     def placement(self) -> list[Placement]: ...
 
     def profile(self) -> Profile:
-        """The modelled cost of one run. It takes no data."""
+        """The modelled cost of one run. It takes no data.
+
+        A device that may have to move a resident array first also takes the arguments of `run`, both optional. There,
+        an input that is no `Resident` stands for one that would be uploaded.
+        """
 
 
 class Device(Protocol):

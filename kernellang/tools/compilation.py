@@ -25,7 +25,7 @@ from kernellang.tools.donation import donated_groups
 from kernellang.tools.model_compilation import compile_model
 from kernellang.tracing.call import Call, array_signature
 from kernellang.tracing.kernel import Kernel, as_call
-from kernellang.tracing.trees import replace_leaves
+from kernellang.tracing.trees import named_arrays, replace_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,5 +139,9 @@ def profile(
 ) -> Profile:
     """The modelled cost of one call of what `kl.compile` takes or gives. Nothing runs, so shapes will do."""
     if isinstance(f, Compiled):
-        return f.for_target(targets.target(target or f.target)).profile()
-    return compile(f, *args, target=target, kwargs=kwargs).profile()
+        compiled = f.for_target(targets.target(target or f.target))
+    else:
+        compiled = compile(f, *args, target=target, kwargs=kwargs)
+    given = named_arrays((args, dict(kwargs or {})), "").values()
+    any_resident = any(isinstance(array, DeviceArray) for array in given) and not isinstance(f, functools.partial)
+    return compiled.profile(*args, **(kwargs or {})) if any_resident else compiled.profile()

@@ -11,7 +11,7 @@ import numpy as np
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Buffer, View
-from kernellang.ir.ops import Copy, Loop, Matmul, Op
+from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.targets import Target
@@ -42,7 +42,9 @@ def relative_errors(program: Program, target: Target) -> dict[Buffer, float]:
         moves = type(op) is Copy and op.src.dtype is dst.dtype
         rounding = relative([dst.dtype], target) if target.machine.precise and not moves else 0.0
         # A machine with arithmetic of its own may round the operands of a product as well.
-        factors = (op.stationary, op.moving) if type(op) is Matmul else ()
+        factors: tuple[View, ...] = (op.stationary, op.moving) if type(op) is Matmul else ()
+        if type(op) is Map and dst.dtype is dtypes.bfloat16:  # in-memory arithmetic takes these as well
+            factors = (dst,)
         return max([rounding, *(target.tolerance.get(view.dtype, 0.0) for view in factors)])
 
     def follow(body: Sequence[Op]) -> bool:
@@ -61,8 +63,9 @@ def relative_errors(program: Program, target: Target) -> dict[Buffer, float]:
 
 
 def relative(types: Iterable[DType | None], target: Target) -> float:
-    """The default `rtol`: that of the coarsest of these types on that target."""
-    tables = (_RELATIVE, target.tolerance)
+    """The default `rtol`: that of the coarsest of these types on that target, where no product is involved."""
+    only_products = getattr(target.machine, "tolerance_is_for_products", False)
+    tables = (_RELATIVE,) if only_products else (_RELATIVE, target.tolerance)
     return max((table.get(dtype, 0.0) for dtype in types if dtype is not None for table in tables), default=0.0)
 
 

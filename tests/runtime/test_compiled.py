@@ -100,7 +100,7 @@ def test_other_arguments_are_refused_by_name(args, words):
 @pytest.mark.parametrize(
     ("source", "keywords", "code"),
     [
-        (np.add, {}, "unsupported"),
+        (7, {}, "unsupported"),
         (add_into[2], {"cores": 1}, "bad-launch"),
         (add_into, {"donate": ["sum"]}, "bad-argument"),
         (add_into, {"hints": [{"layout": "((4:1))"}]}, "bad-hint"),

@@ -135,8 +135,7 @@ def test_a_function_that_launches_kernels_is_compared_whole():
     wrong = kl.compare(twice, X, reference=lambda x: x**4, targets=["jax"]).rows[0].mismatch
     assert (wrong.ranges, wrong.core) == ("[1:2, 0:8, 4:8]", 1) and kl.compare(twice, X)
     for function in (jnp.square, jax.jit(twice)):
-        with refused("unsupported", "launches no kernel"):
-            kl.compare(function, X)
+        assert "against itself, run natively" in str(comparison := kl.compare(function, X)) and comparison
 
 
 def test_an_added_mask_does_not_widen_the_tolerance():

@@ -1,0 +1,86 @@
+"""`kernellang estimate`: the modelled speed of a language model, from its configuration alone."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+from rich.console import Console
+
+from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
+from kernellang.cli.generate import PrecisionFlag
+from kernellang.runtime import targets
+
+Number = TypeVar("Number", int, float)
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "channels": ("channels", str),
+    "pin_rate": ("Gb/s", "{:g}".format),
+    "context": ("context", "{:,}".format),
+    "tokens_per_second": ("tokens/s", "{:,.1f}".format),
+    "tokens_per_second_without_link": ("without link", "{:,.1f}".format),
+    "host_only_tokens_per_second": ("host alone", "{:,.1f}".format),
+    "joules": ("mJ/token", lambda joules: f"{joules * 1e3:,.1f}"),
+    "block_cycles": ("cycles/block", "{:,}".format),
+    "memory_share": ("banks used", "{:.0%}".format),
+}
+
+
+def estimate(
+    model: Annotated[str, typer.Argument(help="gpt3-13b, llama2-7b, a config.json, a folder or a hub name.")],
+    context: Annotated[
+        list[str] | None, typer.Option(metavar="N,...", help="Lengths of context. By default the model's longest.")
+    ] = None,
+    channels: Annotated[list[str] | None, typer.Option(metavar="N,...", help="Numbers of channels.")] = None,
+    pin_rate: Annotated[list[str] | None, typer.Option(metavar="N,...", help="Rates in Gb/s a pin.")] = None,
+    divide: Annotated[
+        Literal["matrices", "layers"], typer.Option(help="What the devices divide among them, beyond 32 channels.")
+    ] = "matrices",
+    plot: Annotated[Path | None, typer.Option(help="A .png, .svg or .pdf file to draw the rates in.")] = None,
+    precision: PrecisionFlag = None,
+    target: TargetFlag = "pim",
+    settings: SetFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a token of a language model from its configuration, with no weights."""
+    from kernellang.models.checkpoint import Checkpoint  # these import JAX, which other commands do without
+    from kernellang.models.configuration import BUILT_IN, configuration_of
+    from kernellang.models.estimates import PLOT_SUFFIXES, estimates, save_plot
+
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise typer.BadParameter(f"its name must end in one of {', '.join(PLOT_SUFFIXES)}", param_hint="--plot")
+    lists = {"channels": _numbers(channels, int, "--channels"), "pin_rate": _numbers(pin_rate, float, "--pin-rate")}
+    grid: dict[str, Sequence[Any]] = {key: values for key, values in lists.items() if values}
+    contexts, machine = _numbers(context, int, "--context"), targets.target(target, **overrides(settings))
+    table = None if Path(model).exists() else BUILT_IN.get(model.lower())
+    configuration = configuration_of(table, model) if table else Checkpoint(model).configuration()
+    contexts, rows = contexts or [configuration.context], []
+    with Console(stderr=True).status("timing") as status:
+        for row in estimates(configuration, machine, contexts, grid, by_layers=divide == "layers", precision=precision):
+            rows.append(row)
+            status.update(f"timing, with {len(rows)} done")
+    report = {"model": model, "target": machine.name, "divide": divide, "rows": rows}
+    typer.echo(json.dumps(report, indent=2) if as_json else f"{model}, modelled on {machine.name}\n{_table(rows)}")
+    if plot:
+        save_plot({model: rows}, plot)
+
+
+def _numbers(flags: Sequence[str] | None, kind: type[Number], name: str) -> list[Number]:
+    try:
+        return list(dict.fromkeys(kind(part) for flag in flags or () for part in flag.split(",")))
+    except ValueError:
+        raise typer.BadParameter("give numbers with commas between them", param_hint=name) from None
+
+
+def _table(rows: Sequence[dict[str, Any]]) -> str:
+    columns = [
+        [title, *("" if row[key] is None else text(row[key]) for row in rows)]
+        for key, (title, text) in _COLUMNS.items()
+        if any(row[key] is not None for row in rows)
+    ]
+    aligned = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+    remarks = ["", *("" if row["fits"] else "  does not fit" for row in rows)]
+    return "\n".join("  ".join(cells).rstrip() + remark for *cells, remark in zip(*aligned, remarks, strict=True))

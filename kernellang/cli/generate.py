@@ -1,0 +1,110 @@
+"""`kernellang generate`: continue a prompt with a language model, and say what that costs."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import typer
+from rich.console import Console
+from rich.markup import escape
+
+from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
+from kernellang.runtime import targets
+
+PrecisionFlag = Annotated[
+    Literal["16", "32"] | None,
+    typer.Option(help="The bits of the matrices and the KV cache. By default 16 on pim, and 32 elsewhere."),
+]
+_INTERRUPTED = 130
+_STOPS = {
+    "max-tokens": "stopped at --max-tokens",
+    "end-of-text": "the model ended its text",
+    "context": "the model's context is full",
+    "interrupted": "interrupted",
+}
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder, of the GPT-2 or Llama family.")],
+    prompt: Annotated[str, typer.Option(help="The text to continue.")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 32,
+    chat: Annotated[bool, typer.Option("--chat", help="Put the prompt in the model's chat template.")] = False,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token; more samples.")] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample from this much of the probability.")] = 1.0,
+    seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
+    precision: PrecisionFlag = None,
+    target: TargetFlag = None,
+    settings: SetFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Continue a prompt with a language model. Streams the text, then prints the modelled speed and energy."""
+    from kernellang.models.checkpoint import Checkpoint  # these import JAX, which other commands do without
+    from kernellang.models.generation import Generation, Sampling
+
+    machine, began = targets.target(target, **overrides(settings)), time.perf_counter()
+    with Console(stderr=True).status("reading the model") as status:
+        run = Generation(
+            Checkpoint(model),
+            prompt,
+            machine,
+            max_tokens=max_tokens,
+            chat=chat,
+            precision=precision,
+            progress=lambda doing: status.update(escape(doing)),
+        )
+    pieces, loaded = [], time.perf_counter()
+    try:
+        for piece in run.stream(Sampling(temperature=temperature, top_p=top_p, seed=seed)):
+            pieces.append(piece)
+            if not as_json:
+                typer.echo(piece, nl=False)
+    except KeyboardInterrupt:
+        run.stop = "interrupted"
+    report = {
+        "model": model,
+        "target": machine.name,
+        "precision": run.programs.precision,
+        "text": "".join(pieces),
+        "tokens": run.tokens,
+        "prompt_tokens": len(run.prompt),
+        "stop": run.stop,
+        **run.mean_step().figures(),
+        "prompt_seconds": run.prompt_cost.seconds,
+        "steps": [{"cycles": step.cycles, "written_bytes": step.written_bytes} for step in run.steps],
+        "wall_seconds": {"start_up": loaded - began, "generation": time.perf_counter() - loaded},
+    }
+    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(["\n", *_summary(report)]))
+    if run.stop == "interrupted":
+        raise typer.Exit(_INTERRUPTED)
+
+
+def _summary(report: dict[str, Any]) -> Iterator[str]:
+    wall, seconds = report["wall_seconds"], report["seconds"]
+    yield f"{len(report['tokens']):,} new tokens after a prompt of {report['prompt_tokens']:,}; {_STOPS[report['stop']]}"
+    if seconds is not None:
+        yield f"modelled on {report['target']}, at {report['precision']} bits:"
+        yield from (f"  {label:20}  {value}" for label, value in _rows(report))
+    elif report["steps"]:
+        yield f"{report['target']} has no timing model"
+    yield f"wall time: {wall['start_up']:,.1f} s to start, and {wall['generation']:,.1f} s to generate"
+
+
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    seconds = report["seconds"]
+    yield "tokens per second", f"{report['tokens_per_second']:,.1f}"
+    if report["joules"] is not None:
+        yield "energy per token", f"{report['joules'] * 1e3:,.3f} mJ"
+    yield "time per token", f"{seconds * 1e6:,.1f} us"
+    for label, key in (("device", "device_seconds"), ("host link", "link_seconds"), ("host", "host_seconds")):
+        if report[key] is not None and report["host_seconds"] is not None:
+            yield f"  {label}", f"{report[key] * 1e6:,.1f} us ({report[key] / seconds:.0%})"
+    if (alone := report["host_only_seconds"]) is not None:
+        yield "host-only baseline", f"{1 / alone:,.1f} tokens per second ({alone / seconds:,.2f} times as long)"
+    if report["share_in_banks"] is not None:
+        yield "multiply-adds", f"{report['share_in_banks']:.1%} in the banks"
+        yield "written to the banks", f"{report['written_bytes']:,.0f} bytes per token"
+    if report["prompt_seconds"] is not None:
+        yield "prompt, not included", f"{report['prompt_seconds'] * 1e6:,.1f} us"

@@ -1,0 +1,78 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import kernellang as kl
+from tests.tiles import normal, refused
+
+pytestmark = pytest.mark.torch
+X = normal(4, 6)
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    return torch
+
+
+def test_a_module_keeps_its_call_and_its_weights_are_a_copy(torch, capfd):
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.GELU(), torch.nn.LayerNorm(8))
+
+        def forward(self, batch, linear=None, scale=1.0):
+            hidden = self.body(batch["x"]) * scale + linear
+            return {"hidden": hidden, "rest": [hidden.argmax(1), None, batch["x"]]}
+
+    net, x = Net(), torch.tensor(X)
+    compiled = kl.compile(net, {"x": x}, kwargs={"linear": x[:, :1], "scale": 2.0})
+    expected = net({"x": x}, x[:, :1], 2.0)
+    assert kl.compare(compiled, {"x": X}, X[:, :1], 2.0) and capfd.readouterr() == ("", "")
+    net.body[0].weight.data.zero_()
+    result = compiled({"x": x}, X[:, :1])
+    assert_allclose(result["hidden"], expected["hidden"].detach(), atol=1e-5)
+    assert torch.equal(torch.from_dlpack(result["rest"][0]), expected["rest"][0]) and result["rest"][1] is None
+    assert_allclose(result["rest"][2], X)
+    assert any(record.node.startswith("body.2/LayerNormalization") for record in compiled.placement)
+
+
+def test_recurrent_and_convolutional_modules_agree_with_torch(torch):
+    nn = torch.nn
+    assert kl.compare(nn.LSTM(6, 5, 2), torch.tensor(X)[:, None])
+    assert kl.compare(nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(True)).eval(), X[None, None])
+
+
+def test_a_function_is_traced_by_the_framework_that_it_is_written_for(torch):
+    x = torch.tensor(X)
+    assert_allclose(kl.compile(lambda d: {"out": d["x"].transpose(0, 1) * 2}, {"x": x})({"x": x})["out"], 2 * X.T)
+    for function, sample in ((jnp.tanh, x), (lambda x: np.tanh(x), x), (lambda x: torch.tanh(x), X)):
+        assert_allclose(kl.compile(function, sample)(sample), np.tanh(X), rtol=1e-5)
+
+
+def test_training_mode_is_refused_where_it_matters(torch):
+    for layer, words in ((torch.nn.Dropout(), "dropout"), (torch.nn.BatchNorm1d(6), "batch_norm")):
+        with refused("unsupported", "training mode", words, ".eval()"):
+            kl.compile(torch.nn.Sequential(layer), X)
+    assert kl.compare(torch.nn.Dropout(0.0), X)
+
+
+def test_what_torch_cannot_trace_or_export_is_named(torch):
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            return x + self.calls.add_(1)
+
+    for source, words in [
+        (Counter(), "changes its own calls"),
+        (torch.nn.Linear(5, 2), "torch cannot trace it"),
+        (lambda x: x if torch.sum(x) > 0 else -x, "data-dependent"),
+        (lambda x: torch.special.zeta(x, x), "zeta"),
+    ]:
+        with refused("unsupported", words):
+            kl.compile(source, torch.tensor(X))
