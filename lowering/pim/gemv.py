@@ -22,6 +22,7 @@ ZEROS = DEVICE_CHANNELS
 """The first words of the GPR are never written, and clear the accumulators."""
 SMALLEST_GPR = 256
 """The words with which any product can work."""
+_HAS_ROW = np.array([op in (Op.MAC_ABK, Op.EWMUL, Op.WR_MEM, Op.RD_MEM) for op in sorted(Op)])
 
 
 def matrix_writes(layout: Layout) -> Iterator[Array]:
@@ -32,7 +33,7 @@ def matrix_writes(layout: Layout) -> Iterator[Array]:
 
 def relocated(instructions: Array, first_row: int) -> Array:
     moved = instructions.copy()
-    moved["row"][np.isin(moved["op"], (Op.MAC_ABK, Op.EWMUL, Op.WR_MEM, Op.RD_MEM))] += first_row
+    moved["row"][_HAS_ROW[moved["op"]]] += first_row
     return moved
 
 
@@ -118,7 +119,7 @@ class Gemv:
         op, gpr = instructions["op"], np.zeros(len(instructions), int)
         for held in sorted(held for held in (self.fed, self.kept) if held):
             gpr[instructions["gpr"] >= held.start] = held.stride
-        address = np.where(op == Op.EWADD, gpr, self.words * np.isin(op, (Op.WR_GPR, Op.RD_GPR)))
+        address = np.where(op == Op.EWADD, gpr, self.words * ((op == Op.WR_GPR) | (op == Op.RD_GPR)))
         return repeat(instructions, count, gpr=gpr, address=address)
 
 

@@ -93,11 +93,7 @@ def host_wins(system: System, product: Product, count: int) -> bool:
 
 
 def break_even(system: System, product: Product) -> int | None:
-    """The batch from which on the host is the faster, if there is one.
-
-    Past one vector, the device's time is a line and the host's is flat and then a line, so they cross once at most
-    unless the host starts out ahead and ends up behind.
-    """
+    """The batch at which the host overtakes, if it does: it reads the matrix once, and the banks once a vector."""
     if not host_wins(system, product, _LARGEST_BATCH):
         return None
     low, high = 0, _LARGEST_BATCH

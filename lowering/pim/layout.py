@@ -103,7 +103,7 @@ class Layout:
         """The channel, bank, row and column of the words that hold inputs `16 * word` and on."""
         (round_, team), (split, word) = np.divmod(matrix, self.abreast), np.divmod(word, self.depth)
         group, lane = np.divmod(output, BANKS * self.width)
-        first_row, _, columns, per_row = np.array(self.chunks)[word // COLUMNS].T
+        first_row, _, columns, per_row = np.array(self.chunks).T[:, word // COLUMNS]
         row, place = np.divmod(round_ * self.groups + group, per_row)
         channel = (split * self.abreast + team) * self.width + lane // BANKS
         return channel, lane % BANKS, first_row + row, place * columns + word % COLUMNS

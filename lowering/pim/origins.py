@@ -17,6 +17,7 @@ from kernellang.ir.memory import HBM, Buffer, Shape, View, is_whole, reshaped
 from kernellang.ir.regions import Region
 
 _NEIGHBOURS = 64  # how many copies are tried for an address at which none starts
+_SEARCHED = 256  # of more copies than this, a write that overlaps some forgets all
 
 
 def footprint(view: View) -> Region:
@@ -132,11 +133,13 @@ class _Contents:
         same = self.copies.get(view.offset)
         if same and view.index is None and (same.dst.shape, same.dst.strides) == (view.shape, view.strides):
             lost = [view.offset]
-        elif self.ever.meets(view):
+        elif not self.ever.meets(view):
+            return
+        elif len(self.copies) > _SEARCHED:
+            lost = self.starts[::-1]
+        else:
             region = footprint(view)
             lost = [start for start, each in self.copies.items() if regions.intersect(region, footprint(each.dst))]
-        else:
-            return
         for start in lost:
             del self.copies[start], self.starts[bisect.bisect_left(self.starts, start)]
 
@@ -177,6 +180,7 @@ class Origins:
 
     def write(self, view: View) -> None:
         storage = view.storage
+        assert storage.written, "epochs and pruning follow only the buffers that say they are written"
         if storage in self._pinned and self._pinned[storage].meets(view):
             self.end_epoch(storage)
         if storage in self._contents:

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
+from kernellang.ir import regions
 from kernellang.ir.memory import Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Loop, Op, walk
+from kernellang.ir.regions import EMPTY, Region
+from lowering.pim.origins import footprint
 from lowering.pim.sums import Sum, Take, Term
-
-
-def _pattern(view: View) -> Hashable:
-    """Equal for views of the same elements, in whatever order their axes come."""
-    if view.index is not None:
-        return None
-    axes = sorted([(stride, size) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1])
-    return view.dtype, view.offset, *axes
 
 
 class Pruner:
@@ -27,7 +22,7 @@ class Pruner:
     def __init__(self, outputs: Iterable[Buffer], pinned: Container[Op] = ()) -> None:
         self.shared: set[Op] = set()
         self._kept, self._pinned = set(outputs), pinned
-        self._read: dict[Buffer, set[Hashable]] = {}
+        self._read: dict[Buffer, Region | None] = {}  # what is read before it is next written; None is all
         self._taken: set[Sum] = set()
         self._terms: set[Op] = set()
 
@@ -46,24 +41,22 @@ class Pruner:
 
     def _note_reads(self, views: Iterable[View]) -> None:
         for view in views:
-            self._read.setdefault(view.storage, set()).add(_pattern(view))
+            if view.storage.written and (read := self._read.get(view.storage, EMPTY)) is not None:
+                self._read[view.storage] = None if is_whole(view) else regions.union(read, footprint(view))
 
     def _loop(self, loop: Loop) -> Loop:
         """A pass may read what the pass before it wrote, and a loop that never runs overwrites nothing."""
-        before, self._read = self._read, {}
         inside = {view.storage for op in walk(loop.body) for view in (*op.reads(), *op.writes())}
-        carried = {buffer for buffer in inside if before.get(buffer)} | {view.storage for view in loop.conditions}
-        taken, terms = self._taken, self._terms
+        carried = (inside & self._read.keys()) | {view.storage for view in loop.conditions}
+        outer = self._read, self._taken, self._terms
         while True:
-            self._read = {buffer: {None} for buffer in carried}
-            self._taken, self._terms = set(), set()
+            self._read, self._taken, self._terms = dict.fromkeys(carried), set(), set()
             body = self.prune(loop.body)
-            needed = {buffer for buffer, patterns in self._read.items() if patterns}
-            if needed <= carried:
+            if self._read.keys() <= carried:
                 break
-            carried |= needed
-        self._read, self._taken, self._terms = before, taken, terms
-        self._read.update({buffer: {None} for buffer in carried})
+            carried |= self._read.keys()
+        self._read, self._taken, self._terms = outer
+        self._read.update(dict.fromkeys(carried))
         return dataclasses.replace(loop, body=body)
 
     def _is_needed(self, op: Op) -> bool:
@@ -72,14 +65,17 @@ class Pruner:
         if not op.writes() or op in self._pinned or (type(op) is Copy and (op.src.index or op.dst.index)):
             return True  # an index may be out of range, and then leaves the destination as it was
         dst = op.writes()[0]
-        patterns = self._read.get(dst.storage)
-        if not patterns:
-            return dst.storage in self._kept
+        storage = dst.storage
+        if storage in self._kept or storage not in self._read:
+            return storage in self._kept
+        read = self._read.pop(storage)
         if is_whole(dst):
-            patterns.clear()
-        else:
-            patterns.discard(_pattern(dst))
-        return True
+            return True
+        read = regions.everything(storage, storage.grain) if read is None else read
+        written = footprint(dst)
+        if left := regions.subtract(read, written):
+            self._read[storage] = left
+        return bool(regions.intersect(read, written))
 
     def _gather_terms(self, take: Take) -> None:
         waiting, take.terms, take.steps = [take.sum], [], []

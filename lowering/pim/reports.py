@@ -29,7 +29,7 @@ def _tiling(product: Product) -> str:
 
 def _describe(op: Op) -> str:
     if type(op) is Update:
-        return f"update of {op.written.storage.label}"
+        return f"update of {op.buffer.label}"
     if type(op) is Multiply:
         return f"element-wise product of {op.result.size:,} values"
     assert type(op) is Product

@@ -25,7 +25,7 @@ from lowering.pim.gemv import Gemv, matrix_writes, relocated
 from lowering.pim.multiplies import Multiply
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import Tiling, instructions_of
-from lowering.pim.updates import Update, word_writes
+from lowering.pim.updates import Change, Update, word_writes
 
 _AT_ONCE = 1 << 16  # instructions in one run of the device
 _LARGEST_BF16 = from_bf16(np.array(0x7F7F, np.uint16))
@@ -54,6 +54,7 @@ class Runner:
         }
         self._residents: dict[Buffer, ResidentArray] = {}
         self._working = Allocation()
+        self._changed: dict[Buffer, list[Array]] = {}
         self._relocated: dict[tuple[Op, int], tuple[int, Array]] = {}
 
     @functools.cached_property
@@ -77,8 +78,10 @@ class Runner:
         for op in body:
             if type(op) is Loop:
                 yield dataclasses.replace(op, body=list(self._calling_out(op.body, mailbox)))
+            elif type(op) is Change:
+                yield Print(op.instruction, tuple(op.reads()), functools.partial(self._note_change, op))
             elif type(op) is Update:
-                yield Print(op.instruction, tuple(op.reads()), functools.partial(self._update, op))
+                yield Print(op.instruction, (), functools.partial(self._update, op))
             elif isinstance(op, Product | Multiply):
                 shape = op.result.shape
                 result = self._mailbox[: op.result.size].reshape(shape)
@@ -96,8 +99,12 @@ class Runner:
             try:
                 self._lay_out()
                 produced = self._plan([*(resident.array for resident in inputs), self._mailbox])
+            except BaseException:  # the run may have stopped between a write and its update
+                for buffer in (buffer for buffer in program.arguments if buffer.written):
+                    residents[buffer].in_banks.clear()
+                raise
             finally:
-                self._residents, self._working = {}, Allocation()
+                self._residents, self._working, self._changed = {}, Allocation(), {}
         residents |= zip(self._produced, map(ResidentArray, produced), strict=True)
         return [residents[buffer] for buffer in program.outputs]
 
@@ -158,10 +165,14 @@ class Runner:
         )
         result.reshape(-1)[...] = from_bf16(block[2, : result.size])
 
-    def _update(self, op: Update, indices: Sequence[Array]) -> None:
-        resident, addresses = self._residents[op.written.storage], op.addresses(indices[0] if indices else None)
+    def _note_change(self, op: Change, indices: Sequence[Array]) -> None:
+        self._changed.setdefault(op.written.storage, []).append(op.addresses(*indices))
+
+    def _update(self, op: Update, nothing: Sequence[Array]) -> None:
+        resident, addresses = self._residents[op.buffer], np.concatenate(self._changed[op.buffer])
         for source, tiling in op.matrices:
             first_rows = resident.in_banks[source, tiling].first_rows
             for device, writes, lanes in word_writes(source, tiling, addresses):
                 words = np.where(lanes < 0, np.uint16(0), _bits(resident.array.reshape(-1)[lanes]))
                 self._board.write(device, relocated(writes, first_rows[device]), words)
+        del self._changed[op.buffer]

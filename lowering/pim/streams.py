@@ -6,6 +6,8 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from backends.pim import instructions as isa
 from backends.pim.instructions import Array, isr, join
 from kernellang.ir.ops import Loop, Op
@@ -20,7 +22,7 @@ DEVICE_OPS = (Product, Multiply, Update)
 
 
 class Stream(NamedTuple):
-    """`instructions` for one device, with their rows counted from `first_row`. Those of a `gemv` run `repeats` times."""
+    """`instructions` for one device, with rows counted from `first_row`. Those of a `gemv` run `repeats` times."""
 
     device: int
     first_row: int
@@ -60,9 +62,10 @@ class Streams:
             yield Stream(0, self._working[0], op.spread.writes(), writes_banks=True)
             yield Stream(0, self._working[0], op.spread.products())
         elif type(op) is Update:
+            addresses = np.concatenate([change.addresses() for change in op.changes])
             for source, tiling in op.matrices:
-                for device, writes, _ in word_writes(source, tiling, op.addresses(None)):
-                    row = self._first_rows[Lasting(op.written.storage, source), device]
+                for device, writes, _ in word_writes(source, tiling, addresses):
+                    row = self._first_rows[Lasting(op.buffer, source), device]
                     yield Stream(device, row, join(writes, sync), writes_banks=True)
 
 

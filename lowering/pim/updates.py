@@ -1,6 +1,6 @@
 """Keeps a matrix in the banks equal to an argument that the program writes, such as a KV cache.
 
-    cache[position] = copy k    ->    cache[position] = copy k;  update cache[position]
+    cache[i] = copy k; product(cache, q)    ->    cache[i] = copy k; change cache[i]; update; product(cache, q)
 
 Only the words that hold a written element are sent, so the cost does not depend on the size of the matrix.
 """
@@ -27,30 +27,42 @@ from lowering.pim.tiling import Tiling
 
 
 @dataclass(slots=True, eq=False)
-class Update(Op):
-    """`written` has just changed, and may overlap those `matrices`. `indices` are its run-time indices."""
+class Change(Op):
+    """`written` has just been written. `indices` are its run-time indices."""
 
     written: View
     indices: View | None
-    matrices: list[tuple[Source, Tiling]]
+    _pattern: Array | None = None
 
     def reads(self) -> Sequence[View]:
         return () if self.indices is None else (self.indices,)
 
-    def addresses(self, indices: Array | None) -> Array:
-        """The elements of the buffer that were written. Without `indices`, a scatter is taken to start at 0."""
+    def addresses(self, indices: Array | None = None) -> Array:
+        """The elements of the buffer that were written. Without `indices`, those of a scatter count up from 0."""
         view, index = self.written, self.written.index
-        steps = np.indices(view.shape, sparse=True)
-        addresses = sum(
-            (step * stride for step, stride in zip(steps, view.strides, strict=True)), np.array(view.offset)
-        )
+        if self._pattern is None:
+            self._pattern = view.offset + np.tensordot(view.strides, np.indices(view.shape), 1)
+        addresses = self._pattern
         if index is not None and self.indices is not None:
             if indices is None:
                 indices = np.arange(self.indices.size).reshape(self.indices.shape) % index.limit
-            valid = np.broadcast_to((indices >= 0) & (indices.astype(np.int64) < index.limit), view.shape)
-            addresses = (addresses + indices.astype(np.int64) * index.scale)[valid]
+            indices = indices.astype(np.int64)
+            addresses = addresses + indices * index.scale
+            if indices.min() < 0 or indices.max() >= index.limit:
+                addresses = addresses[np.broadcast_to((indices >= 0) & (indices < index.limit), view.shape)]
         own, stored = view.dtype.itemsize, view.storage.dtype.itemsize
-        return (addresses.reshape(-1, 1) * own // stored + np.arange(ceil_div(own, stored))).ravel()
+        if own != stored:
+            addresses = addresses.reshape(-1, 1) * own // stored + np.arange(ceil_div(own, stored))
+        return addresses.ravel()
+
+
+@dataclass(slots=True, eq=False)
+class Update(Op):
+    """Brings those `changes` of one buffer to its `matrices` in the banks."""
+
+    buffer: Buffer
+    changes: list[Change]
+    matrices: dict[tuple[Source, Tiling], None]
 
 
 def word_writes(source: Source, tiling: Tiling, addresses: Array) -> Iterator[tuple[int, Array, Array]]:
@@ -83,16 +95,22 @@ def with_updates(body: Sequence[Op]) -> list[Op]:
             changing[op.matrix.buffer][op.matrix.source, op.tiling] = op.matrix.source.span
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
+        """Changes wait for the next product, so that a word which several tiles write is sent once."""
+        due: dict[Buffer, Update] = {}
         for op in ops:
+            if type(op) in (Product, Loop):
+                yield from due.values()
+                due.clear()
             yield dataclasses.replace(op, body=list(rewrite(op.body))) if type(op) is Loop else op
-            for view in op.writes():
-                if view.storage in changing:
-                    low, high = _span(view)
-                    met = [key for key, span in changing[view.storage].items() if span[0] <= high and low <= span[1]]
-                    if met:
-                        yield Update(
-                            op.instruction, view, indices_of(op) if type(op) is Copy and view.index else None, met
-                        )
+            for view in (view for view in op.writes() if view.storage in changing):
+                buffer, (low, high) = view.storage, _span(view)
+                if met := [key for key, span in changing[buffer].items() if span[0] <= high and low <= span[1]]:
+                    change = Change(op.instruction, view, indices_of(op) if type(op) is Copy and view.index else None)
+                    update = due.setdefault(buffer, Update(op.instruction, buffer, [], {}))
+                    update.changes.append(change)
+                    update.matrices.update(dict.fromkeys(met))
+                    yield change
+        yield from due.values()
 
     return list(rewrite(body))
 

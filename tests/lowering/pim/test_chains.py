@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -18,7 +20,7 @@ def layers(weights, biases, x, every=False):
 def network(sizes, batch):
     """Each output takes three inputs, so that all values stay exact."""
     generator, weights = np.random.default_rng(0), []
-    for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+    for inputs, outputs in itertools.pairwise(sizes):
         w = np.zeros((outputs, inputs), np.float32)
         for sign in (1, 1, -1):
             w[np.arange(outputs), generator.integers(inputs, size=outputs)] = sign

@@ -6,7 +6,7 @@ from scipy import special
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from tests.lowering.pim.subjects import BF16, length, linear, products_of, small, tiled, tiles
+from tests.lowering.pim.subjects import BF16, linear, products_of, small, tiled, tiles
 from tests.tiles import into, normal, stored
 
 
@@ -244,16 +244,14 @@ def test_prints_keep_their_order(capsys):
             nl.device_print("before", nl.load(x[:1]))
             total = nl.copy(matmul(nl.load(w[:, columns]), nl.load(x)))
             nl.device_print("after", total)
-        return stored(nl.copy(total[: length(columns)]))
+        return stored(total)
 
     kernel(np.full((8, 2), 3, np.float32), np.ones((8, 1), np.float32))
     assert capsys.readouterr().out.split() == ["before", "[[1.]]", "after", "[[24.]]"] * 2
 
 
-def test_the_nan_watch_names_the_product_that_made_one():
-    w = np.full((64, 16), np.inf, np.float32) * np.array([1, -1] * 8, np.float32)
-    w = np.clip(w, -3e38, 3e38)
-    arrays = w, np.full((16, 1), 1e10, np.float32)
+def test_the_nan_watch_names_the_product_that_overflowed():
+    arrays = np.full((64, 16), 1e30, np.float32), np.full((16, 1), 1e30, np.float32)
     with kl.options(nan=True), pytest.raises(kl.KernelError, match="nc_matmul"):
         linear(*kl.device_put(arrays))
 

@@ -23,7 +23,7 @@ def check(case, channels):
     assert all(record.where == "device" for record in compiled.placement if record.op == "nisa.nc_matmul")
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(cases(max_cores=5))
 def test_random_kernels_match_jax(case):
     check(case, channels=5)

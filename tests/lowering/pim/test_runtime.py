@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kernellang as kl
+import kernellang.isa as nisa
 import kernellang.language as nl
 from backends.pim.arithmetic import to_bf16
 from backends.pim.controller import simulate
@@ -104,6 +105,22 @@ def test_a_cache_stays_in_the_banks_from_one_length_to_the_next(channels):
     words = heads * (2 + size)  # a key is two words of one bank, and a value one word in each of `size` banks
     assert set(written[1:]) == {profile.written_bytes for profile in profiles} == {32 * words}
     assert profiles[0].cycles < profiles[2].cycles < profiles[3].cycles
+
+
+def test_a_run_that_stops_after_a_write_leaves_the_banks_right():
+    @kl.jit
+    def kernel(w, x, row):
+        nl.store(w[:1], nl.negative(nl.load(w[:1])))
+        nisa.dma_copy(w.ap([[90, 1], [1, 90]], scalar_offset=nl.load(row), indirect_dim=0), nl.load(w[1:2]))
+        return linear(w, x)
+
+    w, x = small(100, 90), small(90, 1, seed=1)
+    resident, compiled = kl.device_put(w), kl.compile(kernel, w, x, np.int32([[0]]), donate=0)
+    compiled(resident, x, np.int32([[5]]))
+    with refused("out-of-bounds", "index 100"):
+        compiled(resident, x, np.int32([[100]]))
+    assert_array_equal(np.asarray(linear(resident, x)), np.asarray(resident) @ x)
+    assert_array_equal(np.asarray(compiled(resident, x, np.int32([[7]]))), np.asarray(resident) @ x)
 
 
 def test_a_program_that_only_writes_an_array_does_not_leave_its_banks_stale():
