@@ -6,7 +6,6 @@ performs, such as copies between placed tiles that are the same memory. Those dr
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,7 +30,6 @@ class LoopEnd:
 
 
 Step = Issue | Barrier | Loop | LoopEnd
-_space = operator.attrgetter("storage.space")
 
 
 def is_message(buffer: Buffer) -> bool:
@@ -65,7 +63,10 @@ def _issue(ops: list[Op]) -> Issue:
     if len(ops) == 1:
         reads, writes = last.reads(), last.writes()
         views = (*reads, *writes)
-        if SCRATCH not in map(_space, views):
+        for view in views:
+            if view.storage.space is SCRATCH:
+                break
+        else:
             return Issue(last.instruction, ops, reads, writes, views)
     ops = [op for op in ops if op is last or not _joins_aliases(op)]
     written: dict[Buffer, list[View]] = {}

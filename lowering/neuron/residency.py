@@ -65,7 +65,7 @@ class Memory:
         size = machine.psum_banks * self._granule if space is PSUM else machine.sbuf_bytes - machine.sbuf_reserved_bytes
         self._size = self._room = QUADRANTS * size
         self._slack = 0
-        self._free = collections.deque([[self._room, NOTHING]])  # areas, each with the task that frees it
+        self._free = collections.deque([(self._room, NOTHING)])  # areas, each with the task that frees it
         self._victims: list[tuple[float, int, int, Tracked]] | None = None  # kept from the first spill on
         self._ties = itertools.count()
         self._move = functools.cache(functools.partial(_move_work, machine, space))
@@ -82,17 +82,24 @@ class Memory:
         self.resident[tile] = None
         if tile.buffer.address is not None:
             return
-        free, needed, previous = self._free, tile.area, []
-        while needed > 0 and free:
-            oldest = free[0]
-            previous.append(oldest[1])
-            needed -= oldest[0]
-            oldest[0] = -needed
-            if needed >= 0:
-                free.popleft()
-        tile.gate = self._engines.join(previous) if previous else NOTHING
+        tile.gate = self._take(tile.area)
         if tile.saved != NOTHING and (tile, step) not in self.overwrites:
             tile.gate = tile.holder = self._moved(tile, RELOAD, [tile.gate, tile.saved], instruction)
+
+    def _take(self, area: int) -> int:
+        """Takes free room, and gives the task after which it is free."""
+        free, previous = self._free, []
+        if len(free) > 1 and free[0][0] < area == free[1][0]:  # a scrap is left for a tile that has no exact fit
+            free[0], free[1] = free[1], free[0]
+        while area > 0 and free:
+            size, task = free.popleft()
+            if size == area and not previous:
+                return task
+            previous.append(task)
+            if size > area:
+                free.appendleft((size - area, task))
+            area -= size
+        return self._engines.join(previous) if previous else NOTHING
 
     def passed(self, tile: Tracked) -> None:
         """Call after each of a tile's uses."""
@@ -144,7 +151,7 @@ class Memory:
         else:
             users = tile.accesses.users() or [tile.gate]
             last = self._engines.join(users if tile.saved == NOTHING else [*users, tile.saved])
-            self._free.append([tile.area, last])
+            self._free.append((tile.area, last))
             if tile.done < len(tile.uses):
                 tile.accesses = Accesses(tile.accesses.geometry)
         if tile.holder != NOTHING:

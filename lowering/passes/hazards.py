@@ -171,7 +171,7 @@ class Accesses:
 
     def users(self) -> list[int]:
         """Tasks after which nothing uses the buffer."""
-        tasks = [task for readers in self._readers.values() for task in readers]
-        if tasks and len(self._writers) == 1 and next(iter(self._writers.values())) <= max(tasks):
-            return tasks
-        return [*tasks, *self._writers.values()]
+        writers, tasks = [*self._writers.values()], []
+        for readers in self._readers.values():
+            tasks += readers
+        return tasks if tasks and len(writers) == 1 and writers[0] <= max(tasks) else tasks + writers
