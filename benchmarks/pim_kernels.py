@@ -5,6 +5,7 @@ python benchmarks/pim_kernels.py [cycles] [batches] [speed]
 
 import sys
 import time
+from pathlib import Path
 
 import jax
 import ml_dtypes
@@ -17,18 +18,8 @@ from stdlib_kernels import gemv
 
 BF16 = ml_dtypes.bfloat16
 ACCUMULATORS = (1, 2, 32)
-# By outputs, inputs and channels: the cycles of the traces that CENT's GEMV emitter writes, on the public simulator.
-CENT = {
-    (4096, 4096, 32): (9664, 8784, 8124),
-    (11008, 4096, 32): (25680, 23260, 21060),
-    (4096, 11008, 32): (26288, 23868, 22053),
-    (12288, 4096, 32): (27968, 25328, 22908),
-    (4096, 4096, 8): (37120, 33600, 30300),
-    (11008, 4096, 8): (98896, 89436, 80636),
-    (4096, 11008, 8): (101024, 91344, 82269),
-    (12288, 4096, 8): (110336, 99776, 89876),
-    (128, 4096, 32): (None, None, None),
-}
+CENT = Path(__file__).parents[1] / "tests" / "lowering" / "pim" / "cent_cycles.csv"
+FEW_OUTPUTS = (128, 4096, 32, None, None, None)
 
 
 def operands(outputs, inputs):
@@ -43,7 +34,7 @@ def check(result, expected):
 
 def cycles():
     table = Table("ours / CENT's cycles", "channels", *(f"{count} accumulators" for count in ACCUMULATORS), "GPR adds")
-    for (outputs, inputs, channels), theirs in CENT.items():
+    for outputs, inputs, channels, *theirs in (*np.loadtxt(CENT, int, delimiter=",").tolist(), FEW_OUTPUTS):
         w, x = operands(outputs, inputs)
         cells, additions = [], []
         for accumulators, bound in zip(ACCUMULATORS, theirs, strict=True):

@@ -39,7 +39,8 @@ class Profile:
     `nodes` divides `seconds` by the nodes of a model.
 
     On a machine that shares the work with a host, `times` divides `seconds` by what they were spent on. `written_bytes`
-    go into the banks in every call, and `gpr_additions` counts the values that the GPR adds. `notes` are in words.
+    go into the banks in every call, and `gpr_additions` counts the values that the GPR adds. `memory_share` is what the
+    resident matrices take of the fullest device. `notes` are in words.
     """
 
     target: str
@@ -61,6 +62,7 @@ class Profile:
     host_multiply_adds: int | None = None
     written_bytes: int | None = None
     gpr_additions: int | None = None
+    memory_share: float | None = None
     notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
@@ -94,6 +96,7 @@ class Profile:
             ("multiply-adds on the host", self.host_multiply_adds, "{:,}".format),
             ("written to the banks", self.written_bytes, "{:,} bytes".format),
             ("additions in the GPR", self.gpr_additions, "{:,}".format),
+            ("share of the banks", self.memory_share, "{:.2%}".format),
         ]
         rows += [(label, text(value)) for label, value, text in optional if value is not None]
         slowest = sorted(self.nodes, key=self.nodes.__getitem__, reverse=True)[:_LINES_SHOWN]

@@ -13,6 +13,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from lowering.pim.chains import chained
 from lowering.pim.host_cost import host_wins
+from lowering.pim.integers import integer_matmuls
 from lowering.pim.layout import ceil_div
 from lowering.pim.multiplies import Multiply, with_multiplies
 from lowering.pim.products import Lasting, Product, Tilings, recover_products
@@ -41,6 +42,7 @@ class Lowered:
     def __init__(self, program: Program, system: System, tilings: Tilings | None = None) -> None:
         self.program, self.system = program, system
         self.tilings = Tilings(system) if tilings is None else tilings
+        self.of_integers = integer_matmuls(program.schedule)
         self.schedule = with_updates(self._divided())
         products = products_in(self.schedule)
         activations = dict.fromkeys(product.activation for product in products if product.activation is not None)
@@ -54,7 +56,7 @@ class Lowered:
     @functools.cached_property
     def recovered(self) -> list[Op]:
         """The schedule with every product in it, whoever computes it. The host's time is modelled on this."""
-        return recover_products(self.program, self.system, (), self.tilings)
+        return recover_products(self.program, self.system, self.of_integers, self.tilings)
 
     @functools.cached_property
     def hosted(self) -> list[Product]:
@@ -68,7 +70,7 @@ class Lowered:
         if self.system.offload == "never":
             return self.program.schedule
         if matmuls := {matmul for product in self.hosted for matmul in product.matmuls}:
-            return recover_products(self.program, self.system, matmuls, self.tilings)
+            return recover_products(self.program, self.system, matmuls | self.of_integers, self.tilings)
         body = chained(self.recovered, self.program.outputs, self.system)
         return list(with_multiplies(body, self.system.channels_of(0))) if self.system.offload == "capable" else body
 

@@ -15,10 +15,10 @@ from backends.pim.controller import simulate
 from backends.pim.instructions import isr, join
 from backends.pim.system import BANKS, LANES, WORD_BYTES, System
 from backends.pim.timing import Timing, traffic
-from kernellang.ir.ops import Loop, Op
+from kernellang.ir.ops import Loop, Matmul, Op
 from kernellang.ir.source import Site
 from kernellang.runtime.profile import LineCost, Profile
-from lowering.pim.compiler import Lowered
+from lowering.pim.compiler import Lowered, rows_of
 from lowering.pim.host_cost import counted, host_seconds, other_seconds
 from lowering.pim.products import Product
 from lowering.pim.streams import DEVICE_OPS, Stream, Streams, in_order
@@ -107,10 +107,20 @@ def _load_seconds(lowered: Lowered) -> float:
     return sum(max(write_cost(system, each.layout).seconds for each in tiling) for tiling in lowered.lasting.values())
 
 
+def _lasting_rows(lowered: Lowered) -> int:
+    """In the fullest device."""
+    rows: collections.Counter[int] = collections.Counter()
+    for tiling in lowered.lasting.values():
+        rows.update(rows_of(tiling))
+    return max(rows.values(), default=0)
+
+
 def _notes(lowered: Lowered, steps: list[_Step]) -> list[str]:
     notes = []
     if not steps:
         notes.append(f"nothing runs on the device: {why_idle(lowered)}")
+    if lowered.of_integers:
+        notes.append("products of integers run on the host, since BF16 would round them")
     if any(type(op) is Loop and op.trips is None for op, _ in counted(lowered.schedule)):
         notes.append("a device loop whose length is known only at run time counts as one pass")
     return notes
@@ -139,6 +149,8 @@ def _host_work(lowered: Lowered) -> tuple[dict[str, float], float, int]:
             if op in hosted:
                 nodes[op.instruction.node] += seconds
                 multiply_adds += trips * op.extent.size * op.count
+        elif type(op) is Matmul:
+            multiply_adds += trips * op.dst.size * op.moving.shape[0]
     return nodes, alone, multiply_adds
 
 
@@ -184,5 +196,6 @@ def profile(target: str, lowered: Lowered) -> Profile:
         host_multiply_adds=host_multiply_adds,
         written_bytes=written * WORD_BYTES,
         gpr_additions=total.added_words * LANES,
+        memory_share=_lasting_rows(lowered) / system.rows,
         notes=_notes(lowered, steps),
     )

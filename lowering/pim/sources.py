@@ -66,8 +66,8 @@ class Source(NamedTuple):
 
     def address(self, matrix: Array, output: Array, input_: Array) -> Array:
         """Where elements of an invertible source lie."""
-        within: Array = output * self.outputs[0].stride + input_ * self.inputs[0].stride
-        return within + np.take(self.offsets, matrix)
+        within = output * self.outputs[0].stride + input_ * self.inputs[0].stride
+        return np.asarray(within + np.take(self.offsets, matrix))
 
     def find(self, addresses: Array) -> tuple[Array, Array, Array]:
         """The matrices, outputs and inputs of all the elements at those addresses."""

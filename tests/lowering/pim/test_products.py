@@ -7,7 +7,7 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from tests.lowering.pim.subjects import BF16, linear, products_of, small, tiled, tiles
-from tests.tiles import into, normal, stored
+from tests.tiles import integers, into, normal, stored
 
 
 def matmul(left, right):
@@ -272,3 +272,15 @@ def test_default_tolerances_allow_for_bf16():
     w, x = normal(512, 2000), normal(2000, 4, seed=1)
     kl.compare(linear, w, x, reference=lambda w, x: w @ x).assert_ok()
     assert not kl.compare(linear, w, x, reference=lambda w, x: w[:, 16:] @ x[16:]).ok
+
+
+def test_a_product_of_integers_stays_exact_on_the_host():
+    @kl.jit
+    def kernel(left, right):
+        centred = nl.subtract(nl.load(left), 128, nl.float32)
+        return stored(nl.copy(matmul(centred, nl.copy(nl.load(right), nl.float32)), nl.int32))
+
+    left, right = integers(0, 256, 100, 90, dtype=np.uint8), integers(-128, 128, 100, 4, seed=1, dtype=np.int8)
+    assert_array_equal(kernel(left, right), (left.astype(int) - 128).T @ right)
+    profile = kl.profile(kernel, left, right)
+    assert (profile.device_multiply_adds, profile.host_multiply_adds) == (0, 100 * 90 * 4)

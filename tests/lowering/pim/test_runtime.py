@@ -160,6 +160,7 @@ def test_a_profile_from_shapes_allocates_no_data():
     assert (profile.device_multiply_adds, profile.host_multiply_adds, profile.written_bytes) == (4096 * 2048, 0, 0)
     assert profile.host_only_seconds == pytest.approx(weight_bytes / system.host_bandwidth / 1e9, rel=0.01)
     assert profile.load_seconds > weight_bytes / system.link_bandwidth / 1e9
+    assert profile.memory_share == weight_bytes / (32 * 512 * 2**20)
     assert profile.joules > 0
 
 

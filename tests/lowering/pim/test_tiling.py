@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -17,17 +19,7 @@ from lowering.pim.layout import Extent
 from lowering.pim.tiling import choose_tiling
 from tests.lowering.pim.subjects import linear, shaped, small, tiles
 
-# Cycles of the traces that CENT's GEMV emitter writes, on the public simulator, with 1, 2 and 32 accumulators.
-CENT = {
-    (4096, 4096, 32): (9664, 8784, 8124),
-    (11008, 4096, 32): (25680, 23260, 21060),
-    (4096, 11008, 32): (26288, 23868, 22053),
-    (12288, 4096, 32): (27968, 25328, 22908),
-    (4096, 4096, 8): (37120, 33600, 30300),
-    (11008, 4096, 8): (98896, 89436, 80636),
-    (4096, 11008, 8): (101024, 91344, 82269),
-    (12288, 4096, 8): (110336, 99776, 89876),
-}
+CENT = np.loadtxt(Path(__file__).with_name("cent_cycles.csv"), int, delimiter=",").tolist()
 
 
 def gemv_for(system, outputs, inputs):
@@ -36,12 +28,13 @@ def gemv_for(system, outputs, inputs):
     return Gemv(share.layout, share.order, extent)
 
 
-@pytest.mark.parametrize(("outputs", "inputs", "channels"), CENT)
-def test_gemvs_are_right_and_no_slower_than_cents(outputs, inputs, channels):
+@pytest.mark.parametrize("row", CENT, ids=str)
+def test_gemvs_are_right_and_no_slower_than_cents(row):
+    outputs, inputs, channels, *bounds = row
     pattern, x = small(257, inputs), small(inputs, seed=1)
     rows = np.arange(outputs) % len(pattern)
     w, expected = to_bf16(pattern)[rows], (pattern @ x)[rows]
-    for accumulators, cycles in zip((1, 2, 32), CENT[outputs, inputs, channels], strict=True):
+    for accumulators, cycles in zip((1, 2, 32), bounds, strict=True):
         system = load_system(channels=channels, accumulators=accumulators, refresh=False)
         gemv, device = gemv_for(system, outputs, inputs), Device(system)
         assert simulate(system, gemv.instructions(system)).cycles <= cycles
