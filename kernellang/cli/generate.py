@@ -83,7 +83,7 @@ def generate(
 
 def _summary(report: dict[str, Any]) -> Iterator[str]:
     wall, seconds = report["wall_seconds"], report["seconds"]
-    yield f"{len(report['tokens']):,} new tokens after a prompt of {report['prompt_tokens']:,}; {_STOPS[report['stop']]}"
+    yield f"{len(report['tokens']):,} tokens after a prompt of {report['prompt_tokens']:,}; {_STOPS[report['stop']]}"
     if seconds is not None:
         yield f"modelled on {report['target']}, at {report['precision']} bits:"
         yield from (f"  {label:20}  {value}" for label, value in _rows(report))

@@ -1,0 +1,103 @@
+"""The figures of docs/language-models.md.
+
+python benchmarks/language_models.py agreement [MODEL ...] [--target pim] [--tokens 512]    needs torch and transformers
+python benchmarks/language_models.py cent
+python benchmarks/language_models.py sweep [--plot docs/language-models.png]
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+import kernellang as kl
+from kernellang.models.checkpoint import Checkpoint
+from kernellang.models.configuration import BUILT_IN, configuration_of
+from kernellang.models.costs import Cost
+from kernellang.models.decoder import Decoder
+from kernellang.models.estimates import estimates, save_plot
+from kernellang.models.programs import Programs
+from kernellang.models.text import Tokenizer
+from kernellang.models.weights import Weights
+
+MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PROSE = " ".join(topics["objects"].split())  # "Objects, values and types", from Python's language reference
+CENT_CYCLES = 498_047
+SWEEPS = {"gpt3-13b": ([64, 128], [128, 512, 1024, 2048]), "llama2-7b": ([32, 64, 128], [128, 1024, 2048, 4096])}
+
+
+def shown(figures):
+    return " ".join(f"{key}={value:.5g}" for key, value in figures.items() if value is not None)
+
+
+def reference_logits(name, tokens, dtype):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float().numpy()
+
+
+def agreement(name, target, count):
+    """Every token is fed by a decoding step of its own, as in generation."""
+    checkpoint = Checkpoint(name)
+    model, tokens = checkpoint.configuration(), Tokenizer(checkpoint).encode(PROSE)[:count]
+    began = time.process_time()
+    decoder = Decoder(Programs(model, kl.target(target), len(tokens)), Weights(checkpoint, model))
+    steps = [decoder.step(tokens[0])]
+    started = time.process_time()
+    steps += map(decoder.step, tokens[1:])
+    rate = (len(tokens) - 1) / (time.process_time() - started)
+    print(f"{name} on {target}: {started - began:.1f} s of CPU to start, then {rate:.1f} tokens a second")
+
+    exact = reference_logits(name, tokens, "float32")
+    ours = np.array([logits for logits, _ in steps])
+    for label, logits in (("ours", ours), ("transformers in bfloat16", reference_logits(name, tokens, "bfloat16"))):
+        gaps = exact.max(1) - exact[np.arange(len(tokens)), logits.argmax(1)]
+        same = logits.argmax(1) == exact.argmax(1)
+        print(f"  {label}: the same token at {same.sum()} of {len(same)}; largest logit given up {gaps.max():.2g}")
+    costs = [cost for _, cost in steps]
+    print("  mean token:", shown((sum(costs, Cost()) * (1 / len(costs))).figures()))
+    print("  cycles of the first and the last token:", costs[0].cycles, costs[-1].cycles)
+    print("  bytes written for a token:", {cost.written_bytes for cost in costs})
+
+
+def cent():
+    target = kl.target("pim", channels=8, accumulators=32, refresh=False)
+    profile = Programs(configuration_of(BUILT_IN["llama2-7b"], "llama2-7b"), target, 1024).block(1, 1024).profile()
+    print(profile)
+    print(f"{profile.cycles:,} cycles, which is {profile.cycles / CENT_CYCLES:.3f} of CENT's {CENT_CYCLES:,}")
+
+
+def sweep(plot):
+    tables = {}
+    for name, (channels, contexts) in SWEEPS.items():
+        began, grid = time.process_time(), {"channels": channels, "pin_rate": [2.0, 16.0]}
+        tables[name] = list(estimates(configuration_of(BUILT_IN[name], name), kl.target("pim"), contexts, grid))
+        print(f"{name}: {len(tables[name])} points in {time.process_time() - began:.1f} s of CPU")
+        for row in tables[name]:
+            print(" ", shown(row))
+    if plot:
+        save_plot(tables, plot)
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # transformers would take kernels.py in this folder for the package of that name
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=["agreement", "cent", "sweep"])
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--target", default="pim")
+    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--plot", type=Path)
+    flags = parser.parse_args()
+    if flags.part == "agreement":
+        for name in flags.models:
+            agreement(name, flags.target, flags.tokens)
+    elif flags.part == "cent":
+        cent()
+    else:
+        sweep(flags.plot)

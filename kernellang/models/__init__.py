@@ -1,0 +1,1 @@
+"""Language models of the GPT-2 and Llama families, through the graph compiler."""

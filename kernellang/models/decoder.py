@@ -1,0 +1,69 @@
+"""A model on a device, with the caches of one sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernellang.models.costs import Cost, blocks_cost, token_cost
+from kernellang.models.programs import Programs
+from kernellang.models.weights import Weights
+from kernellang.runtime.arrays import Array
+from kernellang.tools.compilation import device_put
+
+_PROMPT_CHUNK = 64
+
+Progress = Callable[[str], None]
+
+
+class Decoder:
+    """The weights go to the device once. `length` counts the tokens in the caches."""
+
+    def __init__(self, programs: Programs, weights: Weights, progress: Progress = lambda doing: None) -> None:
+        self.programs, self._weights, self._progress = programs, weights, progress
+        self.length = 0
+        self._layers, self._caches = [], []
+        empty = np.zeros(programs.cache.shape, programs.cache.dtype)
+        for layer in range(programs.model.layers):
+            progress(f"loading layer {layer + 1} of {programs.model.layers}")
+            self._layers.append(self._put(weights.block(layer)))
+            self._caches.append(device_put([empty, empty], target=programs.target))
+        self._head = self._put(weights.head())
+
+    def _put(self, weights: Mapping[str, Array]) -> Any:
+        typed = {name: each.astype(self.programs.dtype(each.shape), "C", copy=False) for name, each in weights.items()}
+        return device_put(typed, target=self.programs.target)
+
+    def read(self, tokens: Sequence[int]) -> Cost:
+        """Adds tokens to the caches, many at a time, and computes no logits."""
+        cost = Cost()
+        for start in range(0, len(tokens), _PROMPT_CHUNK):
+            self._progress(f"reading the prompt, at token {start + 1} of {len(tokens) + 1}")
+            chunk = tokens[start : start + _PROMPT_CHUNK]
+            self._through_layers(chunk)
+            cost += blocks_cost(self.programs, len(chunk), self.length)
+        return cost
+
+    def step(self, token: int) -> tuple[Array, Cost]:
+        """Adds a token. The logits of the next are those of the model, less a constant."""
+        logits = self.programs.head(self._through_layers([token]), self._head)
+        return np.asarray(logits)[0], token_cost(self.programs, self.length)
+
+    def _through_layers(self, tokens: Sequence[int]) -> Any:
+        length = self.length + len(tokens)
+        assert length <= self.programs.capacity
+        block, x = self.programs.block(len(tokens), length), self._weights.embedded(tokens, self.length)
+        position, turns = device_put([np.array(self.length, np.int32), self._turns(length)], target=block.target)
+        for weights, caches in zip(self._layers, self._caches, strict=True):
+            x, *caches[:] = block(x, position, turns, weights, *caches)
+        self.length = length
+        return x
+
+    def _turns(self, length: int) -> Array | None:
+        model = self.programs.model
+        if model.rotary is None:
+            return None
+        angles = np.arange(self.length, length).reshape(-1, 1, 1, 1) * model.rotary.frequencies(model.head_size)
+        return np.array([np.cos(angles) * [[1], [1]], np.sin(angles) * [[-1], [1]]], np.float32)

@@ -1,0 +1,95 @@
+"""One run from a prompt to its continuation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernellang.errors import Finding, KernelError
+from kernellang.models.checkpoint import Checkpoint, bad_file
+from kernellang.models.costs import Cost
+from kernellang.models.decoder import Decoder, Progress
+from kernellang.models.programs import Programs
+from kernellang.models.room import require_room
+from kernellang.models.text import Continuation, Tokenizer
+from kernellang.models.weights import Weights
+from kernellang.runtime.arrays import Array
+from kernellang.runtime.targets import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Greedy at a temperature of zero. `top_p` keeps the fewest tokens whose probabilities add up to it."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def choose(self, logits: Array, random: np.random.Generator) -> int:
+        if not self.temperature:
+            return int(logits.argmax())
+        order = np.argsort(-logits, kind="stable")
+        totals = np.exp((logits[order].astype(np.float64) - logits.max()) / self.temperature).cumsum()
+        last = np.searchsorted(totals, self.top_p * totals[-1])
+        return int(order[np.searchsorted(totals, random.random() * totals[last])])
+
+
+class Generation:
+    """Making one checks the request and loads the model. `stop` says why `stream` ended, once it has.
+
+    `steps` has the cost of each token that was chosen, an end-of-text token included, which `tokens` leaves out.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        prompt: str,
+        target: Target,
+        *,
+        max_tokens: int,
+        chat: bool = False,
+        precision: str | None = None,
+        progress: Progress = lambda doing: None,
+    ) -> None:
+        model, self._tokenizer = checkpoint.configuration(), Tokenizer(checkpoint)
+        self.prompt = self._tokenizer.encode(prompt, chat)
+        if not 0 < len(self.prompt) <= model.context:
+            message = f"the prompt is {len(self.prompt):,} tokens, and {checkpoint.name} takes 1 to {model.context:,}"
+            advice = "shorten it, or use a model with a longer context" if self.prompt else "give some text"
+            raise KernelError(Finding(code="bad-argument", message=message, help=advice))
+        if max(self.prompt) >= model.vocabulary:
+            message = f"the tokenizer gives token {max(self.prompt):,}, and the model has {model.vocabulary:,} tokens"
+            bad_file(message, "use the tokenizer that belongs to this model")
+        self._count = min(max_tokens, model.context - len(self.prompt) + 1)
+        self._limit = "max-tokens" if self._count == max_tokens else "context"
+        self.programs = Programs(model, target, len(self.prompt) + self._count - 1, precision)
+        progress("compiling")
+        require_room(self.programs, "--set channels=")
+        progress("fetching the weights")
+        self._decoder = Decoder(self.programs, Weights(checkpoint, model), progress)
+        self.prompt_cost = self._decoder.read(self.prompt[:-1])
+        self.tokens: list[int] = []
+        self.steps: list[Cost] = []
+        self.stop: str | None = None
+
+    def stream(self, sampling: Sampling) -> Iterator[str]:
+        """The text in pieces, each of whole characters."""
+        text, random = Continuation(self._tokenizer, self.prompt), np.random.default_rng(sampling.seed)
+        token = self.prompt[-1]
+        while len(self.tokens) < self._count:
+            logits, cost = self._decoder.step(token)
+            if not np.isfinite(logits).all():
+                message = f"the logits after {self._decoder.length:,} tokens are not all finite"
+                raise KernelError(Finding(code="nan", message=message, help="look for a NaN in the weights"))
+            self.steps.append(cost)
+            if (token := sampling.choose(logits, random)) in self._tokenizer.ends:
+                break
+            self.tokens.append(token)
+            yield text.add(token)
+        self.stop = "end-of-text" if len(self.tokens) < self._count else self._limit
+        yield text.finish()
+
+    def mean_step(self) -> Cost:
+        return sum(self.steps, Cost()) * (1 / max(len(self.steps), 1))

@@ -1,0 +1,50 @@
+"""Whether all the layers of a model fit in the banks. It is settled from shapes, before any weight is fetched."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from kernellang.errors import Finding, KernelError
+from kernellang.models.costs import profile_of
+from kernellang.models.programs import Programs, has_banks
+from kernellang.runtime.targets import target
+
+_MOST_CHANNELS = 4096
+
+
+def fullest_share(programs: Programs, devices: int = 1) -> float:
+    """Of a device's memory, with the layers dealt out to that many targets like this one, and the head on the last."""
+    try:
+        compiled = programs.block(1, programs.capacity), programs.head
+    except KernelError as error:
+        if error.code != "out-of-memory":
+            raise
+        return math.inf
+    block, head = (profile_of(program).memory_share or 0.0 for program in compiled)
+    layers = programs.model.layers
+    return min(
+        max(last * block + head, math.ceil((layers - last) / (devices - 1)) * block if last < layers else 0)
+        for last in (range(layers + 1) if devices > 1 else [layers])
+    )
+
+
+def require_room(programs: Programs, flag: str) -> None:
+    """`flag` is how the command sets the channels."""
+    if not has_banks(programs.target) or (share := fullest_share(programs)) <= 1:
+        return
+    system: Any = programs.target.machine.description
+    advice, channels = "use a smaller model, or fewer tokens", 1 << int(system.channels).bit_length()
+    while channels <= _MOST_CHANNELS:
+        larger = target(programs.target, channels=channels)
+        may_fit = share == math.inf or share * system.channels < 2 * channels
+        if may_fit and fullest_share(Programs(programs.model, larger, programs.capacity, programs.precision)) <= 1:
+            advice = f"{channels} channels would do: add {flag}{channels}"
+            break
+        channels *= 2
+    need = "more than all" if share == math.inf else f"{math.ceil(share * 100)}%"
+    message = (
+        f"the model does not fit in {programs.target.name}: its weights and the caches for {programs.capacity:,} "
+        f"tokens need {need} of the banks"
+    )
+    raise KernelError(Finding(code="out-of-memory", message=message, help=advice))

@@ -1,0 +1,116 @@
+"""Text to tokens and back."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kernellang.errors import Finding, KernelError
+from kernellang.models.checkpoint import Checkpoint, bad_file, extra
+
+
+class Tokenizer:
+    """`ends` are the tokens that end a text."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._tokenizer = _load(checkpoint)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.ends = {*self._special("eos_token_id")}
+
+    def _special(self, key: str) -> list[int]:
+        given = (self._checkpoint.table("generation_config.json") or {}).get(key)
+        given = self._checkpoint.config.get(key) if given is None else given
+        return [token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int)]
+
+    def encode(self, prompt: str, chat: bool = False) -> list[int]:
+        """An empty prompt is the token that begins a text, if the model has one."""
+        try:
+            prompt.encode()
+        except UnicodeError:
+            message, advice = "the prompt holds bytes that are not text", "convert it to UTF-8"
+            raise KernelError(Finding(code="bad-argument", message=message, help=advice)) from None
+        text = self._as_chat(prompt) if chat else prompt
+        return self._tokenizer.encode(text, add_special_tokens=not chat).ids or self._special("bos_token_id")[:1]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens))
+
+    def _as_chat(self, prompt: str) -> str:
+        checkpoint = self._checkpoint
+        settings = checkpoint.table("tokenizer_config.json") or {}
+        template = checkpoint.text("chat_template.jinja") or settings.get("chat_template")
+        if isinstance(template, list):
+            template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+        if not isinstance(template, str):
+            bad_file(f"{checkpoint.name} has no chat template", "leave out --chat, or use an instruct model")
+
+        def raise_exception(message: str) -> NoReturn:
+            raise jinja2.TemplateError(message)
+
+        tokens = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key.endswith("_token") and value is not None
+        }
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        try:
+            return str(
+                environment.from_string(template).render(
+                    tokens,
+                    messages=[{"role": "user", "content": prompt}],
+                    add_generation_prompt=True,
+                    tools=None,
+                    documents=None,
+                    raise_exception=raise_exception,
+                    strftime_now=datetime.datetime.now().strftime,
+                )
+            )
+        except (jinja2.TemplateError, TypeError) as problem:
+            bad_file(f"the chat template of {checkpoint.name} fails: {problem}", "leave out --chat")
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    tokenizers = extra("tokenizers")
+    whole = checkpoint.text("tokenizer.json")
+    parts = [] if whole is not None else [checkpoint.find("vocab.json"), checkpoint.find("merges.txt")]
+    # Other families split their text in ways that these two files do not record.
+    if whole is None and (None in parts or checkpoint.config.get("model_type") != "gpt2"):
+        advice = "AutoTokenizer.from_pretrained(folder).save_pretrained(folder) of transformers writes one"
+        bad_file(f"{checkpoint.name} has no tokenizer.json", advice)
+    try:
+        if whole is not None:
+            return tokenizers.Tokenizer.from_str(whole)
+        tokenizer = tokenizers.ByteLevelBPETokenizer(*map(str, parts))
+    except Exception as problem:  # it raises nothing narrower
+        bad_file(f"cannot read the tokenizer of {checkpoint.name}: {problem}")
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer
+
+
+class Continuation:
+    """The text of new tokens. How a token reads depends on those before it, and a character may span several."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer, self._tokens = tokenizer, list(prompt)
+        self._given = len(tokenizer.decode(prompt))
+
+    def add(self, token: int) -> str:
+        """What is certain now, and was not before."""
+        self._tokens.append(token)
+        return self._new(self._tokenizer.decode(self._tokens).rstrip("\N{REPLACEMENT CHARACTER}"))
+
+    def finish(self) -> str:
+        return self._new(self._tokenizer.decode(self._tokens))
+
+    def _new(self, text: str) -> str:
+        new = text[self._given :]
+        self._given += len(new)
+        return new

@@ -1,0 +1,83 @@
+"""From the names and orientations in a checkpoint to those of `Configuration.block_shapes` and `head_shapes`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernellang.models.checkpoint import Checkpoint
+from kernellang.models.configuration import Configuration
+from kernellang.runtime.arrays import Array
+
+_GPT2 = {
+    "attention_norm": "ln_1",
+    "qkv": "attn.c_attn",
+    "out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+    "norm": "ln_f",
+}
+_LLAMA = {
+    "attention_norm": "input_layernorm",
+    "qkv": "self_attn.{}_proj",
+    "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "norm": "norm",
+}
+_HEAD = "lm_head.weight"
+
+
+class Weights:
+    """Reads a layer at a time, so that a model is never in memory twice."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Configuration) -> None:
+        self._checkpoint, self._model = checkpoint, model
+        prefix = "model." if model.is_llama else "transformer."
+        self._prefix = prefix * any(name.startswith(prefix) for name in checkpoint.tensor_files)
+
+    def block(self, layer: int) -> dict[str, Array]:
+        place = f"layers.{layer}." if self._model.is_llama else f"h.{layer}."
+        return {key: self._weight(place, key, shape) for key, shape in self._model.block_shapes().items()}
+
+    def head(self) -> dict[str, Array]:
+        """Taking the mean row from the head leaves softmax unchanged, and logits near zero, where BF16 is fine."""
+        shapes = self._model.head_shapes()
+        shape = shapes.pop("head")[::-1]
+        has_own = not self._model.tied or _HEAD in self._checkpoint.tensor_files
+        rows = (self._checkpoint.tensor(_HEAD, shape) if has_own else self._tokens).astype(np.float32)
+        rows -= rows.mean(0, np.float64).astype(np.float32)
+        return {"head": rows.T, **{key: self._weight("", key, shape) for key, shape in shapes.items()}}
+
+    def embedded(self, tokens: Sequence[int], position: int) -> Array:
+        rows = self._tokens[list(tokens)].astype(np.float32)
+        return rows if self._model.is_llama else rows + self._positions[position : position + len(tokens)]
+
+    @functools.cached_property
+    def _tokens(self) -> Array:
+        model = self._model
+        name = self._prefix + ("embed_tokens.weight" if model.is_llama else "wte.weight")
+        is_only_in_head = model.tied and name not in self._checkpoint.tensor_files
+        return self._checkpoint.tensor(_HEAD if is_only_in_head else name, (model.vocabulary, model.width))
+
+    @functools.cached_property
+    def _positions(self) -> Array:
+        table = self._checkpoint.tensor(f"{self._prefix}wpe.weight", (self._model.context, self._model.width))
+        return table.astype(np.float32)
+
+    def _weight(self, place: str, key: str, shape: tuple[int, ...]) -> Array:
+        model, module = self._model, key.removesuffix("_bias")
+        name = f"{self._prefix}{place}{(_LLAMA if model.is_llama else _GPT2)[module]}"
+        name += ".weight" if key == module else ".bias"
+        if not model.is_llama:
+            return self._checkpoint.tensor(name, shape)
+        if module != "qkv":
+            return self._checkpoint.tensor(name, shape[::-1]).T
+        heads = {"q": model.heads, "k": model.kv_heads, "v": model.kv_heads}
+        parts = [self._checkpoint.tensor(name.format(p), (n * model.head_size, *shape[:-1])) for p, n in heads.items()]
+        return np.concatenate(parts).T
