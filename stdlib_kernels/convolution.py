@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import kernellang as kl
-import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, as_activation, as_dtype, as_int, check_floats, refuse, wider
 from stdlib_kernels.output import Output
-from stdlib_kernels.tap_sums import multiply, scale_and_add
+from stdlib_kernels.tap_sums import Ending, multiply, scale_and_add
 from stdlib_kernels.tiling import PARTITIONS, ceil_div, tiles
-from stdlib_kernels.transfers import load
 from stdlib_kernels.views import move_axis, stepped
 from stdlib_kernels.window_geometry import Axis, my_share, paddings, per_axis, sliding_axes, spatial_rank
 
@@ -126,10 +123,7 @@ def _convolve(
         check_floats(bias=bias)
         if bias.shape != (groups * outputs,):
             refuse(f"bias has shape {bias.shape}", f"give one value for each of the {groups * outputs} output channels")
-    # With no epilogue, the instruction that applies the activation rounds to the result's type as well.
-    finish = functools.partial(
-        _finisher, bias, as_activation(activation), nl.float32 if result.epilogue else result.tensor.dtype
-    )
+    ending = Ending(bias, as_activation(activation))
     dtype = wider(x.dtype, w.dtype) if operand_dtype is None else as_dtype(operand_dtype)
     depthwise = inputs == 1 and groups > outputs
     share = my_share(x.shape[0], groups if groups > 1 else outputs, axes, 1 if groups > 1 and not depthwise else None)
@@ -141,22 +135,10 @@ def _convolve(
     if depthwise:
         for span, copy in itertools.product(tiles(share.channels, PARTITIONS), range(outputs)):
             channels = slice(span.start * outputs + copy, span.stop * outputs, outputs)
-            scale_and_add(result, channels, x[span], w[span, copy, 0], share.axes, finish)
+            scale_and_add(result, channels, x[span], w[span, copy, 0], share.axes, ending)
     elif groups > 1:
         for group in range(groups)[share.channels]:
             source = x[nl.ds(group * inputs, inputs)]
-            multiply(result, nl.ds(group * outputs, outputs), source, move_axis(w[group], 0), share.axes, finish, dtype)
+            multiply(result, nl.ds(group * outputs, outputs), source, move_axis(w[group], 0), share.axes, ending, dtype)
     else:
-        multiply(result, share.channels, x, move_axis(w[0, share.channels], 0), share.axes, finish, dtype)
-
-
-def _finisher(bias: Tensor | None, activation: Any, dtype: nl.DType, channels: slice) -> TileFunction:
-    """The function that adds the bias of these channels to their sums, and applies the activation, into SBUF."""
-    column = None if bias is None else load(bias[channels], nl.float32, columns=0)
-
-    def finish(sums: Tensor) -> Tensor:
-        tile = nl.ndarray(sums.shape, dtype)
-        nisa.activation(tile, activation or nl.copy, sums, bias=column)
-        return tile
-
-    return finish
+        multiply(result, share.channels, x, move_axis(w[0, share.channels], 0), share.axes, ending, dtype)

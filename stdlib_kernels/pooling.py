@@ -14,7 +14,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, check_floats, check_tensors
 from stdlib_kernels.output import Output
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, tiles
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, is_spatial, tiles
 from stdlib_kernels.views import broadcast, move_axis
 from stdlib_kernels.window_geometry import Axis, my_share, per_axis, sliding_axes, spatial_rank
 from stdlib_kernels.windows import Sweep, Window
@@ -97,12 +97,17 @@ def _pool(
     # Not every float type holds the padding of a maximum, and only 32-bit integers are compared exactly.
     loaded = x.dtype if x.dtype in (nl.bfloat16, nl.float16) else dtype
     sweep = Sweep(share.axes, WIDTH, loaded.itemsize)
+    is_global = dtype == nl.float32 and all(axis.is_whole() for axis in axes)
     for channels in tiles(share.channels, PARTITIONS):
 
         def mine(view: Tensor, rows: slice = share.rows, channels: slice = channels) -> Tensor:
             return move_axis(view[share.images, channels, rows], 1, 0)
 
         source, target = mine(x, slice(None)), result.apply(mine)
+        if is_global and is_spatial():
+            tile = _fold_images(source, op, padding, loaded)
+            target.store(tile if scales is None else nl.multiply(tile, scales))
+            continue
         for block in sweep.blocks:
             parts = (_fold(sweep.load(source, block, box, padding, loaded), op, dtype) for box in sweep.tap_boxes)
             tile = functools.reduce(op, parts)
@@ -132,3 +137,22 @@ def _fold(window: Window, op: Any, dtype: nl.DType) -> Tensor:
                     nisa.tensor_tensor(tile, view[..., 0] if tap == 1 else tile, view[..., tap], op)
         outer *= reach.outputs
     return tile if tile.dtype == dtype else nl.copy(tile, dtype)
+
+
+def _fold_images(x: Tensor, op: Any, padding: float, dtype: nl.DType) -> Tensor:
+    """Global pooling on the spatial chip, as [channels, images].
+
+    Each image is loaded into the lanes where the layer before left it, with padding in all others, so that a
+    reduction of whole rows folds it on the way up the tree.
+    """
+    channels, images, *sizes = x.shape
+    folded = nl.ndarray((channels, images), nl.float32)
+    for image in range(images):
+        alone = Axis(size=1, outputs=2, before=2 * image // images)
+        sweep = Sweep([alone, *(Axis(size, size) for size in sizes)], WIDTH, dtype.itemsize)
+        windows = (
+            sweep.load(x[:, nl.ds(image, 1)], block, sweep.tap_boxes[0], padding, dtype) for block in sweep.blocks
+        )
+        reduction = nl.sum if op is nl.add else nl.max
+        folded[:, image] = functools.reduce(op, (reduction(window.tile, 1, nl.float32) for window in windows))
+    return folded

@@ -23,6 +23,10 @@ class Axis(NamedTuple):
     dilation: int = 1
     before: int = 0
 
+    def is_whole(self) -> bool:
+        """Whether there is one window, of all the inputs and no padding."""
+        return (self.outputs, self.taps, self.dilation, self.before) == (1, self.size, 1, 0)
+
     def part(self, outputs: slice) -> Axis:
         return self._replace(outputs=length(outputs), before=self.before - outputs.start * self.stride)
 

@@ -143,3 +143,9 @@ def test_a_strided_first_layer_is_right_on_the_spatial_chip(kernel, stride, padd
     random = np.random.default_rng(0)
     x, w = values(random, (2, 3, 18, 12)), values(random, (5, 3, *kernel))
     check(random, "conv", x, w, stride=stride, padding=padding, machine=("spatial", 1))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("average_pool", (3, 20, 7, 7)), ("max_pool", (1, 5, 3, 2, 4))])
+def test_global_pooling_is_right_on_the_spatial_chip(name, shape):
+    random = np.random.default_rng(0)
+    check(random, name, values(random, shape) - 3, shape[2:], machine=("spatial", 1))
