@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kernellang.callsite import refuse
 from kernellang.checks import find_faults
 from kernellang.frontends.model import Model, PlannedModel, Request, Result
 from kernellang.ir.memory import ON_CHIP, Buffer
@@ -23,8 +22,6 @@ from lowering.graph.values import Tensor, Value
 
 
 def compile_graph(model: Model, request: Request) -> PlannedModel:
-    if request.precision not in (None, "16", "32"):
-        refuse("bad-option", f"precision is {request.precision!r}", 'use "16", or leave it out')
     request.progress("planning", 0, 1)
     with collector_paused():
         imported = import_model(model)

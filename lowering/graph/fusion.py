@@ -22,7 +22,7 @@ import stdlib_kernels as library
 from kernellang.ir.memory import is_contiguous
 from lowering.graph.builder import carrier
 from lowering.graph.formula import Applied, Folded, Formula, Given, Term
-from lowering.graph.launches import Launch, copy_launch, takes
+from lowering.graph.launches import Launch, takes
 from lowering.graph.splice import UserKernel
 from lowering.graph.steps import Call, Fold, Map, Node, Splice, Step
 from lowering.graph.values import Number, Tensor, Value
@@ -30,6 +30,7 @@ from lowering.graph.values import Number, Tensor, Value
 # Every operand of a fused function is a tile in SBUF at the same time.
 _MOST_INPUTS = 6
 _MOST_TERMS = 96
+_ACTIVATIONS = ("relu", "sigmoid", "tanh", "softplus", "gelu", "gelu_apprx_tanh")
 
 
 @dataclass
@@ -55,12 +56,13 @@ class _Group:
         def term(value: Value) -> Term:
             if value not in terms:
                 column = self.axis is not None and not value.strides[self.axis]
-                step = self.steps.get(value.tensor)
-                operands = tuple(
-                    term(each) if isinstance(each, Value) else each for each in self.operands.get(value, ())
-                )
+                step = None if value in inputs else self.steps[value.tensor]
+                read = () if step is None else self.operands[value]
+                operands = tuple(term(each) if isinstance(each, Value) else each for each in read)
                 if step is None:
                     terms[value] = Given(column, inputs.index(value))
+                elif isinstance(step, Map) and step.function == "copy" and isinstance(operands[0], Term):
+                    terms[value] = operands[0]
                 elif isinstance(step, Map):
                     terms[value] = Applied(column, step.function, operands, carrier(value.dtype))
                 else:
@@ -69,7 +71,7 @@ class _Group:
             return terms[value]
 
         term(self.root)
-        return Formula(list(terms.values()))
+        return Formula(list(dict.fromkeys(terms.values())))
 
 
 def fuse(steps: Sequence[Step], needed: Collection[Tensor], pinned: Collection[Tensor]) -> list[Launch]:
@@ -110,10 +112,11 @@ class _Fuser:
 
     def _over_inputs(self, group: _Group, **keywords: int) -> Launch:
         self.taken.update(group.steps.values())
-        inputs, steps = tuple(group.inputs), list(group.steps.values())
-        if all(isinstance(step, Map) and step.function == "copy" for step in steps):
-            return copy_launch(steps[0].node, group.root, inputs[0])
-        arguments = {"function": group.formula(inputs), "inputs": inputs, **keywords}
+        inputs = tuple(group.inputs)
+        formula = group.formula(inputs)
+        if len(formula.terms) == 1:
+            return Launch(group.nodes(), library.copy, {"x": inputs[0]}, (group.root,))
+        arguments = {"function": formula, "inputs": inputs, **keywords}
         return Launch(group.nodes(), library.rowwise if keywords else library.elementwise, arguments, (group.root,))
 
     def _grow(self, root: Value, axis: int | None) -> _Group:
@@ -164,7 +167,9 @@ class _Fuser:
             launch = _alone(step)
             out, *extras = (view for view in views if view is not None)
             launch.nodes += [node for node in group.nodes() if node != step.node]
-            launch.arguments |= {"epilogue": group.formula([fed, *others]), "extras": tuple(extras)}
+            formula = group.formula([_through_activation(launch, group, fed), *others])
+            if len(formula.terms) > 1:
+                launch.arguments |= {"epilogue": formula, "extras": tuple(extras)}
             launch.outs = (out,)
             self.taken.update((step, *group.steps.values()))
             return launch
@@ -197,6 +202,17 @@ def _takes_epilogue(step: Step) -> bool:
     if len(step.results) > 1 or carrier(step.results[0].dtype).kind != "float":
         return False
     return isinstance(step, Fold) or (isinstance(step, Call) and takes(step.kernel, "epilogue"))
+
+
+def _through_activation(launch: Launch, group: _Group, fed: Value) -> Value:
+    """Gives the kernel an activation that is all that reads its result, since it applies one on the way out of PSUM."""
+    first, *others = (value for value, operands in group.operands.items() if fed in operands)
+    step = group.steps[first.tensor]
+    is_free = takes(launch.kernel, "activation") and launch.arguments.get("activation") is None
+    if others or not is_free or not isinstance(step, Map) or step.function not in _ACTIVATIONS:
+        return fed
+    launch.arguments["activation"] = step.function
+    return first
 
 
 def _seen_from(fed: Value, value: Value) -> Value | None:

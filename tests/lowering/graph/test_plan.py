@@ -22,6 +22,11 @@ def test_a_bias_and_an_activation_become_the_products_epilogue():
     assert kernels(checked(mlp())) == ["matmul", "matmul", "softmax", "matmul"]
 
 
+def test_an_activation_that_comes_first_is_the_kernels_own():
+    text = "g (float[8, 8] x) => (float[8, 8] y) { a = MatMul(x, x)  r = Relu(a)  y = Add(r, x) }"
+    assert "epilogue = add\n" in checked(model_of(text)).stages["graph"]
+
+
 def test_a_layer_norm_that_is_written_out_is_one_kernel():
     text = """g (float[3, 50, 70] x) => (float[3, 50, 70] y) {
         m = ReduceMean(x, last)  d = Sub(x, m)  q = Mul(d, d)  v = ReduceMean(q, last)  e = Add(v, eps)  r = Sqrt(e)
