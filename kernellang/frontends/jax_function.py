@@ -95,6 +95,8 @@ def _trace(flat: Callable[..., Any], shapes: Sequence[Any], name: str) -> Any:
         raise
     except (TypeError, IndexError) as problem:
         known = next((words for kinds, words in _NEEDS_VALUES.items() if isinstance(problem, kinds)), None)  # type: ignore[arg-type]
+        if "JAX arrays are immutable" in str(problem):
+            known = "an array is changed in place, and a compiled function changes none", "write x = x.at[i].set(y)"
         if known is None:
             raise
         frames = [frame for frame in traceback.extract_tb(problem.__traceback__) if is_users(frame.filename)]

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,7 +32,8 @@ def read_onnx(source: Any) -> tuple[str, ir.Model]:
         proto = _parse(source, path)
         _check_nodes(proto, path)
         try:
-            model = ir.from_proto(_at_a_known_opset(proto, path))
+            with _quietly():  # it logs the faults that the checks below report
+                model = ir.from_proto(_at_a_known_opset(proto, path))
         except ir.serde.SerdeError as problem:
             _corrupt(path, first_cause(problem))
         ir.external_data.set_base_dir(model.graph, path.parent if path else Path.cwd())
@@ -37,6 +41,17 @@ def read_onnx(source: Any) -> tuple[str, ir.Model]:
     _check_edges(model, path)
     _load_tensors(model, path)
     return (path.stem if path else model.graph.name or "model"), model
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    logger = logging.getLogger("onnx_ir")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _bad_file(path: Path | None, message: str, help: str = _AGAIN) -> NoReturn:
@@ -95,8 +110,10 @@ def _check_nodes(proto: onnx.ModelProto, path: Path | None) -> None:
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = max(proto.ir_version, 3), {"": _opset(proto)}
     for node in proto.graph.node:
+        if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain, *node.input, *node.output)):
+            _corrupt(path, "a node has a name that is not text")
         nested = any(each.HasField("g") or each.HasField("t") for each in node.attribute)
-        if node.domain == "" and isinstance(node.op_type, str) and not nested and onnx.defs.has(node.op_type):
+        if node.domain == "" and not nested and onnx.defs.has(node.op_type):
             try:
                 onnx.checker.check_node(node, context)
             except (onnx.checker.ValidationError, UnicodeDecodeError) as problem:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import threading
@@ -22,6 +21,7 @@ from kernellang.runtime.compiled import Compiled, Stages
 from kernellang.runtime.device import Placement, Resident
 from kernellang.runtime.device_array import DeviceArray, Memory
 from kernellang.runtime.host_device import device_of, put_array
+from kernellang.runtime.model_placement import place_nodes
 from kernellang.runtime.ports import Port
 from kernellang.runtime.targets import Target
 from kernellang.tracing.trace import Output
@@ -163,12 +163,7 @@ class CompiledModel(Compiled):
     @property
     def placement(self) -> list[Placement]:
         """A record for each node. The target has the last word on where it runs."""
-        if self.target.device is None:
-            return list(self.plan.placement)
-        found: dict[str, list[Placement]] = {}
-        for record in self.built.placement():
-            found.setdefault(record.node, []).append(record)
-        return [_merged(record, found.get(record.node, [])) for record in self.plan.placement]
+        return place_nodes(self.plan, self.built.placement() if self.target.device else ())
 
     def for_target(self, target: Target) -> CompiledModel:
         """The model planned anew for another target. One from a binary keeps its plan, which must suit the target."""
@@ -191,12 +186,3 @@ def _update(donated: Any, new: DeviceArray) -> DeviceArray:
     if _can_change(donated):
         np.copyto(arrays.to_numpy(donated), np.asarray(new))
     return new
-
-
-def _merged(planned: Placement, records: Sequence[Placement]) -> Placement:
-    """A node runs on the device if any of its operations does. Only a machine with a host has matrices in banks."""
-    on_device = [record for record in records if record.where == "device"]
-    if records and not on_device:
-        return dataclasses.replace(planned, where=records[0].where)
-    banked = next((record for record in on_device if "bank" in record.location), None)
-    return dataclasses.replace(planned, where="device", layout=(banked or planned).layout) if records else planned

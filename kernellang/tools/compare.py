@@ -55,7 +55,7 @@ def compare(
         with contextlib.suppress(NoLaunch):
             runs = [subject.run(each) for each in chosen]
     if runs is None:
-        return compare_model(f, args, kwargs or {}, reference, chosen, Judge({}, rtol, atol))
+        return compare_model(f, args, kwargs or {}, reference, chosen, Judge({}, rtol, atol, "the model"))
     judge = Judge(subject.originals, rtol, atol)
     if reference is None:
         pairs = _pair_with_jax(subject, runs)

@@ -15,7 +15,7 @@ from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.targets import Target, target
 from kernellang.tools.comparison import Comparison
-from kernellang.tools.departure import default_rtols, first_departure
+from kernellang.tools.departure import default_tolerances, first_departure
 from kernellang.tools.donation import output_numbers
 from kernellang.tools.judge import Judge
 from kernellang.tools.model_compilation import compile_model
@@ -58,8 +58,16 @@ def compare_model(
 def _run(model: CompiledModel, feeds: Mapping[str, Array]) -> Run:
     results, _ = model.run_exposed({name: array.copy() for name, array in feeds.items()})
     numbers = output_numbers(model.trace.result, model.by_name)
-    rtols = default_rtols(model, {name: model.plan.results[number] for name, number in numbers.items()})
-    return Run({name: np.asarray(results[number]) for name, number in numbers.items()}, {}, model.target, rtols)
+    rtols, of_largest = default_tolerances(
+        model, {name: model.plan.results[number] for name, number in numbers.items()}
+    )
+    return Run(
+        {name: np.asarray(results[number]) for name, number in numbers.items()},
+        {},
+        model.target,
+        rtols,
+        of_largest=of_largest,
+    )
 
 
 def _called(reference: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -44,8 +44,14 @@ class Departure:
         )
 
 
-def default_rtols(compiled: CompiledModel, results: Mapping[str, Result]) -> dict[str, float]:
-    """That of the coarsest rounding on the way to each. The errors of a model's products add up as a random walk."""
+def default_tolerances(
+    compiled: CompiledModel, results: Mapping[str, Result]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """For each, `rtol` and `of_largest`, from the coarsest rounding on the way to it.
+
+    The errors of a model's products add up as a random walk. Each follows the largest terms of a sum, so it can be
+    large where they cancel.
+    """
     program, target = compiled.trace.program, compiled.target
     errors = tolerance.relative_errors(program, target)
     products = sum(record.op in _PRODUCTS for record in compiled.plan.placement)
@@ -53,9 +59,10 @@ def default_rtols(compiled: CompiledModel, results: Mapping[str, Result]) -> dic
 
     def rtol(result: Result) -> float:
         on_the_way = errors[program.outputs[result.number]] if math.prod(result.shape) else 0.0
-        return growth * max(on_the_way, tolerance.relative((dtype_of(np.dtype(result.dtype)), float32), target))
+        return max(on_the_way, tolerance.relative((dtype_of(np.dtype(result.dtype)), float32), target))
 
-    return {name: 0.0 if np.dtype(each.dtype).kind in "iub" else rtol(each) for name, each in results.items()}
+    rtols = {name: 0.0 if np.dtype(each.dtype).kind in "iub" else rtol(each) for name, each in results.items()}
+    return {name: growth * each for name, each in rtols.items()}, rtols if products > 1 else {}
 
 
 def first_departure(
@@ -70,11 +77,14 @@ def first_departure(
     except KernelError as error:
         return f"No node is named, since {error.finding.message}"
     _, values = exposing.run_exposed({name: np.array(array) for name, array in feeds.items()})
-    rtols = default_rtols(exposing, exposing.plan.exposed)
+    rtols, of_largest = default_tolerances(exposing, exposing.plan.exposed)
     nodes = {value.name: node for node in imported.model.onnx.graph for value in node.outputs}
     for name in (name for name in values if name in expected and name in nodes):
         got, wanted = np.asarray(values[name], np.float64), expected[name].astype(np.float64)
-        allowed = tolerance.choose(wanted, rtols[name] if rtol is None or not rtols[name] else rtol, atol)
+        if rtol is None or not rtols[name]:
+            allowed = tolerance.choose(wanted, rtols[name], atol, of_largest.get(name, 0.0))
+        else:
+            allowed = tolerance.choose(wanted, rtol, atol)
         errors, wrong = tolerance.excess(got, wanted.reshape(got.shape), allowed)
         if wrong.any():
             node, index = nodes[name], tolerance.worst(errors, wrong)

@@ -19,6 +19,7 @@ class Judge:
     originals: dict[str, Array]
     rtol: float | None
     atol: float | None
+    subject: str = "the kernel"
 
     def rows(self, run: Run, expected: Outcome) -> list[Row]:
         wanted, changed = expected.results, expected.changed
@@ -38,7 +39,7 @@ class Judge:
 
     def _row(self, run: Run, name: str, got: Array | None, expected: Array | None) -> Row:
         if got is None or expected is None:
-            sides = ("the reference", "the target") if got is None else ("the target", "the reference")
+            sides = ("the reference", self.subject) if got is None else (self.subject, "the reference")
             return Row(target=run.target.name, name=name, problem="{} gives it and {} does not".format(*sides))
         dtype = dtype_of(got.dtype)
         row = Row(
@@ -52,7 +53,7 @@ class Judge:
             of_types = tolerance.relative((dtype, dtype_of(expected.dtype), float32), run.target)
             rtol = max(of_types, run.rtols[name]) if is_float else 0.0
         got, expected = _as_numbers(got), _as_numbers(expected)
-        allowed = tolerance.choose(expected, rtol, self.atol)
+        allowed = tolerance.choose(expected, rtol, self.atol, run.of_largest.get(name, 0.0) * (self.rtol is None))
         errors, wrong = tolerance.excess(got, expected, allowed)
         row = dataclasses.replace(row, max_error=float(errors.max(initial=0)), rtol=allowed.rtol, atol=allowed.atol)
         if not wrong.any():

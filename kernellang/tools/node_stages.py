@@ -10,6 +10,7 @@ import re
 from kernellang.errors import Finding, KernelError
 from kernellang.runtime.compiled import Compiled, Stages
 from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.runtime.model_placement import launches
 
 
 def node_stages(compiled: Compiled, node: str) -> Stages:
@@ -21,8 +22,8 @@ def node_stages(compiled: Compiled, node: str) -> Stages:
         close = difflib.get_close_matches(node, names, n=3)
         advice = f"did you mean {' or '.join(close)}?" if close else "the stage onnx names them all"
         raise KernelError(Finding(code="bad-option", message=f"the model has no node {node!r}", help=advice))
-    launches = [text for text in compiled.plan.text.split("\n\n")[1:] if _is_for(text, node)]
-    sharing = {name for name in names for text in launches if name in text and _is_for(text, name)}
+    kernels = [(nodes, text) for nodes, text in launches(compiled.plan) if node in nodes]
+    sharing, graph = {name for nodes, _ in kernels for name in nodes}, "\n\n".join(text for _, text in kernels)
     is_shown = functools.cache(lambda site: site.node in sharing)
 
     def onnx() -> str:
@@ -35,10 +36,4 @@ def node_stages(compiled: Compiled, node: str) -> Stages:
         return str(dataclasses.replace(program, cores=cores, arguments=[], returned=[])).removesuffix("\nreturn")
 
     idle = f"no kernel runs for {node}: it is a view, a constant or unused"
-    return Stages(
-        {"onnx": onnx, "graph": lambda: "\n\n".join(launches) or idle, "ir": ir if launches else idle.__str__}
-    )
-
-
-def _is_for(launch: str, node: str) -> bool:
-    return re.search(rf"( for|\),) {re.escape(node)} \(", launch.partition("\n")[0]) is not None
+    return Stages({"onnx": onnx, "graph": lambda: graph or idle, "ir": lambda: ir() if graph else idle})

@@ -38,7 +38,7 @@ class Run(Outcome):
     """An outcome on a target. `origins` says which view of which program a name is, where a launch gave it as it is.
 
     `rtols` allows for the roundings on the way to each name. `returned` maps the results that are whole
-    arguments to those. `replay` is the only launch, with its inputs.
+    arguments to those. `replay` is the only launch, with its inputs. `of_largest` is as `tolerance.choose` takes it.
     """
 
     target: Target
@@ -47,6 +47,7 @@ class Run(Outcome):
     returned: dict[str, str] = field(default_factory=dict)
     replay: tuple[Program, list[Array]] | None = None
     cores: int = 1
+    of_largest: dict[str, float] = field(default_factory=dict)
 
 
 class NoLaunch(Exception):

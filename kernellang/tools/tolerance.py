@@ -69,18 +69,19 @@ def relative(types: Iterable[DType | None], target: Target) -> float:
     return max((table.get(dtype, 0.0) for dtype in types if dtype is not None for table in tables), default=0.0)
 
 
-def choose(expected: Array, rtol: float, atol: float | None = None) -> Tolerance:
-    """The default `atol` is `rtol` times the size of a typical expected value."""
-    return Tolerance(rtol, rtol * _typical_size(expected) if atol is None else atol)
+def choose(expected: Array, rtol: float, atol: float | None = None, of_largest: float = 0.0) -> Tolerance:
+    """The default `atol` is `rtol` times the size of a typical expected value, or `of_largest` times the largest."""
+    if atol is None:
+        sizes = _sizes(expected)
+        atol = max(rtol * float(np.quantile(sizes, 0.75)), of_largest * float(sizes.max())) if sizes.size else 0.0
+    return Tolerance(rtol, atol)
 
 
-def _typical_size(values: Array) -> float:
-    """The upper quartile of the magnitudes, without zeros, and without huge values near the largest: a mask's fill."""
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    if not sizes.size:
-        return 0.0
-    unmasked = sizes[sizes < max(_SMALLEST_FILL, 0.9 * sizes.max())]
-    return float(np.quantile(unmasked if unmasked.size else sizes, 0.75))
+def _sizes(values: Array) -> Array:
+    """The magnitudes, without zeros, and without huge values near the largest: a mask's fill."""
+    sizes: Array = np.abs(values[np.isfinite(values) & (values != 0)])
+    unmasked: Array = sizes[sizes < max(_SMALLEST_FILL, 0.9 * sizes.max(initial=0))]
+    return unmasked if unmasked.size else sizes
 
 
 def excess(got: Array, expected: Array, tolerance: Tolerance) -> tuple[Array, Array]:

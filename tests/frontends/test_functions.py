@@ -154,6 +154,7 @@ def test_nodes_are_named_for_their_lines():
     [
         (lambda x: x if x.sum() > 0 else -x, "traced-value", "lax.cond"),
         (lambda x: np.asarray(x), "traced-value", "np.asarray"),
+        (lambda x: x.__setitem__(0, 1), "traced-value", "x.at[i].set(y)"),
         (lambda x: x[x > 0], "traced-value", "np.where"),
         (lambda x: np.add(x, 1, out=np.ones_like(X)), "unsupported", "out="),
         (lambda x: stored(nl.load(x)), "unsupported", "@kl.jit"),
@@ -166,6 +167,13 @@ def test_nodes_are_named_for_their_lines():
 def test_a_function_that_cannot_be_traced_says_why(function, code, words):
     with refused(code, words):
         kl.compile(function, X)
+
+
+def test_the_placement_on_pim_says_which_nodes_the_host_runs():
+    w = normal(512, 512)
+    compiled = kl.compile(lambda x: np.exp(np.sin(x @ w + w[0])).sum(), w[:1], target="pim")
+    where = {record.op: record.where for record in compiled.placement}
+    assert [where[op] for op in ("MatMul", "Add", "Sin", "Exp", "ReduceSum")] == ["device"] * 2 + ["host"] * 3
 
 
 def test_threads_share_a_compiled_model():

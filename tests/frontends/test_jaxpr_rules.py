@@ -18,6 +18,7 @@ X, CUBE, IMAGES = normal(5, 6), normal(4, 5, 6, seed=1), normal(4, 7, 6, 4, seed
 EDGES = np.float32([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-9, -1e-9, 0.5, -0.5, 1.5, 2.5, -1, 7, 3e9, -3e9])
 INTEGERS = np.int32([-(2**31) + 1, -70, -7, -1, 0, 1, 2, 7, 31, 32, 2**31 - 1])
 TIES = np.float32([[1, np.nan, np.inf, 1, -np.inf, np.nan], [2, 2, 0, -3, 0, 2]])
+QUICK = {"xla_backend_optimization_level": 0}
 ROWS = np.int32([[0, 4, -1], [7, 4, -9]])
 
 
@@ -158,6 +159,8 @@ def test_onnx_runtime_gives_what_jax_does(case):
     imported = import_function(lambda *args: jax.tree.leaves(function(*args)), args, {})
     onnx.checker.check_model(onnx_ir.to_proto(imported.model.onnx), full_check=True)
     results = run_onnx(imported.model.onnx, dict(zip(imported.positional, args, strict=True)))
-    for (name, got), expected in zip(results.items(), jax.tree.leaves(jax.jit(function)(*args)), strict=True):
+    for (name, got), expected in zip(
+        results.items(), jax.tree.leaves(jax.jit(function, compiler_options=QUICK)(*args)), strict=True
+    ):
         scale = 1e-6 if case != "edges" else 0
         np.testing.assert_allclose(got, np.asarray(expected), rtol=2e-5, atol=scale, err_msg=name, strict=True)

@@ -55,7 +55,7 @@ class Converter:
                 self.recipes.give(term, term.value.const_value.numpy())
                 term.known = term.value.const_value.numpy
             else:
-                (term,) = self._stand_ins(f"a constant of type {aval.dtype}", [], [aval])
+                (term,) = self._stand_ins(f"a constant {aval.str_short()}", [], [aval])
                 self.recipes.give(term, contents)
             self._constants[id(contents)] = contents, term
         return self._constants[id(contents)][1]
