@@ -11,7 +11,6 @@ import numpy as np
 from backends.spatial import overwrite
 from backends.spatial.chip import PIECE, Chip
 from backends.spatial.emulator import Emulator, Executable, load
-from backends.spatial.links import STAGED_LONG_WORDS
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Shape
@@ -98,8 +97,7 @@ class Board:
             )
             for number, (area, each) in enumerate(zip(areas, allocations, strict=True))
         ]
-        if any(area.role == "bases" and area.length for area in areas):
-            regions.append(overwrite.Region("entries for the address table", 0, STAGED_LONG_WORDS, "pdm", group=0))
+        regions.append(overwrite.Region("data in transit", 0, min(self.chip.l2bm_size // 2, self.chip.pdm_size), "pdm"))
         overwrite.run_guarded(self.emulator, program.executable, regions, offsets)
         return allocations
 

@@ -22,6 +22,7 @@ from lowering.spatial.codegen import Generator, Workspaces
 from lowering.spatial.core_sums import sum_across_cores
 from lowering.spatial.expand import expand
 from lowering.spatial.fold import fold
+from lowering.spatial.fuse_maps import fuse_maps
 from lowering.spatial.image import Area, Image, TileRecord
 from lowering.spatial.lanes import LANES, UNIT, UNIT_ROWS, round_up
 from lowering.spatial.layouts import Layout
@@ -56,9 +57,10 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     refuse_all(refusals + expanded.refusals)
     hinted, kept_in_dram = apply_hints(hints, program, aligned.shared_as)
     of_the_host = host_tensors(program, unrolled)
-    summed = sum_across_cores(expanded.tasks, of_the_host)
-    layouts = plan_layouts(summed, expanded.layouts | hinted)
-    tasks = prefetch(fold(summed, layouts))
+    fixed = expanded.layouts | hinted
+    tasks = fuse_maps(sum_across_cores(expanded.tasks, of_the_host), fixed)
+    layouts = plan_layouts(tasks, fixed)
+    tasks = prefetch(fold(tasks, layouts))
     sums = [task.op.dst.storage for task in tasks if type(task.op) is SumCores]
     local = find_local_tensors(tasks, layouts, {*of_the_host, *unrolled.blank, *expanded.tables, *sums})
     in_dram = [task for task in tasks if not any(view.storage in local for view in views_of(task.op))]

@@ -66,7 +66,7 @@ class Input(NamedTuple):
         """That of the segment which holds an element, if it is in local memory now."""
         segments = self.source.segments if isinstance(self.source, Tile) else {}
         block = segments.get(int(self.places[element]) // LANES // SEGMENT)
-        return block and block.address
+        return block.address if block else None
 
 
 class Fetcher:

@@ -92,7 +92,14 @@ class Stage:
 
     def copy(self, dst: View, src: View) -> None:
         """Neither has a run-time index."""
-        if dst.dtype is not src.dtype:
+        near, far = (dst, src) if is_in_dram(src.storage) else (src, dst)
+        is_transfer = is_in_dram(far.storage) and not is_in_dram(near.storage) and is_injective(near)
+        if dst.dtype is not src.dtype and is_transfer and near.dtype is near.storage.dtype:
+            # In a tile like the one on the chip, the conversion moves no element to another PE.
+            between = View(self.tile(near.storage.shape, far.dtype).storage, far.dtype, *pattern_of(near))
+            self.copy(between, src)
+            self.copy(dst, between)
+        elif dst.dtype is not src.dtype:
             self.map(dst, 0, src)
         elif dst.dtype is not dst.storage.dtype:
             self._copy_as_other_type(dst, src)

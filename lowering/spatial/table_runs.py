@@ -28,12 +28,12 @@ _NOWHERE = 0xFFFF0000
 
 
 class Runs(NamedTuple):
-    """A view as `count` runs of `length` elements. A round moves `width` elements of each of `height` runs.
+    """A view as `number` runs of `length` elements. A round moves `width` elements of each of `height` runs.
 
     `collide` says whether the runs of one round of a scatter, which are then single elements, may share a piece.
     """
 
-    count: int
+    number: int
     length: int
     height: int
     width: int
@@ -41,7 +41,7 @@ class Runs(NamedTuple):
 
     @property
     def rounds(self) -> int:
-        return -(-self.count // self.height) * -(-self.length // self.width)
+        return -(-self.number // self.height) * -(-self.length // self.width)
 
 
 def find_runs(view: View, index: Index, writes: bool) -> Runs:
@@ -74,9 +74,9 @@ def _rounds(stage: Stage, tile: View, view: View, values: View, index: Index, ru
     addresses = stage.computed(shape, uint32, address, *operands, compute=uint32)
     piece: Expr = ("add", ("right_shift", 0, const(size.bit_length() - 1)), 1)
     inside: Expr = ("minimum", ("less", piece, 2), ("less", 1, 3))
-    for top in range(0, runs.count, runs.height):
+    for top in range(0, runs.number, runs.height):
         for left in range(0, runs.length, runs.width):
-            height, width = min(runs.height, runs.count - top), min(runs.width, runs.length - left)
+            height, width = min(runs.height, runs.number - top), min(runs.width, runs.length - left)
             moved = ("where", ("equal", 0, const(_NOWHERE)), 0, ("add", 0, 1))
             first = restrided(addresses, (height, 1), (1, 0), top)
             starts = stage.computed((height, 1), uint32, moved, first, left, compute=uint32)

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import ClassVar
 
 from backends.spatial.instructions import Source
 from kernellang.ir.memory import HBM, Buffer, Index, View
@@ -29,34 +30,41 @@ class Task:
 
 
 @dataclass(slots=True, eq=False)
-class CheckIndex(Op):
+class _ChipOp(Op):
+    """An operation of this target alone. It writes the fields named in `RESULTS`, and reads its other views."""
+
+    RESULTS: ClassVar[tuple[str, ...]] = ("dst",)
+
+    def reads(self) -> Sequence[View]:
+        values = (getattr(self, each.name) for each in dataclasses.fields(self) if each.name not in self.RESULTS)
+        return [value for value in values if isinstance(value, View)]
+
+    def writes(self) -> Sequence[View]:
+        return [getattr(self, name) for name in self.RESULTS]
+
+
+@dataclass(slots=True, eq=False)
+class CheckIndex(_ChipOp):
     """Has the host report, after the run, any of `values` that lies outside `range(limit)`."""
+
+    RESULTS = ()
 
     values: View
     limit: int
     indexed: str
 
-    def reads(self) -> Sequence[View]:
-        return (self.values,)
-
 
 @dataclass(slots=True, eq=False)
-class Lookup(Op):
+class Lookup(_ChipOp):
     """`dst[p, ...] = table[p, indices[p, ...]]`, for a new tile `dst`. An index out of range gives any entry."""
 
     dst: View
     table: View
     indices: View
 
-    def reads(self) -> Sequence[View]:
-        return (self.table, self.indices)
-
-    def writes(self) -> Sequence[View]:
-        return (self.dst,)
-
 
 @dataclass(slots=True, eq=False)
-class GatherRows(Op):
+class GatherRows(_ChipOp):
     """Fills the new tile `dst`, piece by piece, from `table` in DRAM. Both, and `pieces`, are in linear layout.
 
     `pieces` is one row of uint32: for each piece of `dst`, the number of a piece of the table, or NO_PIECE for any.
@@ -66,61 +74,41 @@ class GatherRows(Op):
     table: View
     pieces: View
 
-    def reads(self) -> Sequence[View]:
-        return (self.table, self.pieces)
-
-    def writes(self) -> Sequence[View]:
-        return (self.dst,)
-
 
 @dataclass(slots=True, eq=False)
-class ScatterRows(Op):
+class ScatterRows(_ChipOp):
     """The inverse of `GatherRows`, on one core. The pieces go in order, and those numbered NO_PIECE nowhere."""
+
+    RESULTS = ("table",)
 
     table: View
     src: View
     pieces: View
 
-    def reads(self) -> Sequence[View]:
-        return (self.src, self.pieces)
-
-    def writes(self) -> Sequence[View]:
-        return (self.table,)
-
 
 @dataclass(slots=True, eq=False)
-class SumCores(Op):
+class SumCores(_ChipOp):
     """Folds the cores' tiles `src` with `function` on their way to the new tensor `dst`. Both are whole, of float32."""
 
     dst: View
     function: str
     src: View
 
-    def reads(self) -> Sequence[View]:
-        return (self.src,)
-
-    def writes(self) -> Sequence[View]:
-        return (self.dst,)
-
 
 @dataclass(slots=True, eq=False)
-class Scale(Op):
+class Scale(_ChipOp):
     """Fills two new tiles from a product's operand: its block floats, and the powers of two that divided it."""
+
+    RESULTS = ("blocks", "scales")
 
     blocks: View
     scales: View
     operand: View
     is_stationary: bool
 
-    def reads(self) -> Sequence[View]:
-        return (self.operand,)
-
-    def writes(self) -> Sequence[View]:
-        return (self.blocks, self.scales)
-
 
 @dataclass(slots=True, eq=False)
-class ScaledMatmul(Op):
+class ScaledMatmul(_ChipOp):
     """A `Matmul` of what `Scale` made of its operands."""
 
     dst: View
@@ -131,11 +119,7 @@ class ScaledMatmul(Op):
     accumulate: bool
 
     def reads(self) -> Sequence[View]:
-        factors = (self.stationary, self.stationary_scale, self.moving, self.moving_scales)
-        return (*factors, self.dst) if self.accumulate else factors
-
-    def writes(self) -> Sequence[View]:
-        return (self.dst,)
+        return (*_ChipOp.reads(self), *[self.dst] * self.accumulate)
 
 
 def is_in_dram(buffer: Buffer) -> bool:

@@ -51,7 +51,8 @@ class Transfers:
         for first, count in self._runs(homes):
             staged = self._mover.l2.take(count * UNIT)
             wanted = _relocated(region, homes, first)
-            self._scheduler.transfer(self._loads(wanted, staged, count * UNIT), region.number)
+            for batch in self._loads(wanted, staged, count * UNIT):
+                self._scheduler.transfer(batch, region.number)
             for unit in range(count):
                 start = address + (first + unit) * UNIT_ROWS
                 self._mover.deal(staged + unit * UNIT, in_memory(tuple(range(start, start + UNIT_ROWS, 2))))
@@ -130,14 +131,19 @@ class Transfers:
         group, address = units[position - 1]
         return units[position] == (group, address + pitch(group, self._chip.groups))
 
-    def _loads(self, wanted: Mapping[int, Home], staged: int, size: int) -> list[isa.Transfer]:
+    def _loads(self, wanted: Mapping[int, Home], staged: int, size: int) -> list[list[isa.Transfer]]:
+        """Batches of transfers, each of which needs the one before."""
         group, address = next(iter(wanted.values()))
         everywhere = isa.Place("dram", address), isa.Place("l2bm", staged)
         if group == STRIPED:
-            return [isa.Transfer("b", size, *everywhere)]
+            return [[isa.Transfer("b", size, *everywhere)]]
         if len(wanted) > 1 and self._at_home(wanted):
-            return [isa.Transfer("b2", size, *everywhere)]
-        return [isa.Transfer("p", size, far, near) for far, near in self._pairs(wanted, staged)]
+            return [[isa.Transfer("b2", size, *everywhere)]]
+        if len(wanted) > 2 and len(set(wanted.values())) == 1 and size <= self._chip.pdm_size:
+            # From one group, only a PDM can broadcast.
+            dram, pdm = isa.Place("dram", address, group), isa.Place("pdm", 0, group)
+            return [[isa.Transfer("p", size, dram, pdm)], [isa.Transfer("b", size, pdm, everywhere[1])]]
+        return [[isa.Transfer("p", size, far, near) for far, near in self._pairs(wanted, staged)]]
 
     def _at_home(self, wanted: Mapping[int, Home]) -> bool:
         """Whether all these cores use one address, each in its own group's DRAM."""

@@ -159,6 +159,21 @@ def test_a_tensor_stays_in_local_memory_if_each_core_reads_only_what_it_wrote(ne
     assert ("intermediate tensors" not in compiled.stages["memory"]) == stays
 
 
+def test_what_each_core_stored_reaches_all_by_one_broadcast():
+    @kl.jit
+    def kernel(x):
+        core, between, out = nl.program_id(0), like(x), nl.ndarray((5, *x.shape), x.dtype, buffer=nl.shared_hbm)
+        nl.store(between[nl.ds(4 * core, 4)], nl.load(x[nl.ds(4 * core, 4)]))
+        nisa.core_barrier(between, tuple(range(5)))
+        nl.store(out[core], nl.load(between))
+        return out
+
+    x = normal(20, 300)
+    compiled = kl.compile(kernel[5], x)
+    assert_array_equal(np.asarray(compiled(x)), np.broadcast_to(x, (5, 20, 300)))
+    assert any(line.startswith("mvb/") and "$p0@" in line for line in compiled.assembly.splitlines())
+
+
 @pytest.mark.parametrize(("column_shares", "broadcast"), [(1, "mvb/"), (2, "mvb2/")])
 def test_shared_operands_are_broadcast(column_shares, broadcast):
     left, right = normal(128, 1024, dtype=ml_dtypes.bfloat16), normal(128, 256, seed=1, dtype=ml_dtypes.bfloat16)

@@ -34,6 +34,32 @@ def test_a_copy_reads_all_of_its_source_before_it_overwrites_it():
     assert_array_equal(on_tiles(body, x), np.concatenate([x[:, :3], x[:, :-3]], axis=1))
 
 
+def test_a_chain_of_maps_reads_its_operands_as_they_were_at_each_link():
+    def body(a, b):
+        total = nl.add(a, b)
+        nisa.tensor_scalar(a, a, nl.multiply, 3.0)
+        nisa.tensor_copy(b[:, 1:], nl.negative(b[:, :-1]))
+        return nl.relu(nl.subtract(nl.multiply(a, 0.5), total)), b
+
+    a, b = (integers(-9, 9, 8, 1500, seed=seed).astype(np.float32) for seed in (0, 1))
+    chained, shifted = on_tiles(body, a, b)
+    assert_array_equal(chained, np.maximum(1.5 * a - (a + b), 0))
+    assert_array_equal(shifted, np.concatenate([b[:, :1], -b[:, :-1]], axis=1))
+
+
+def test_a_transfer_converts_into_and_out_of_a_strided_view():
+    @kl.jit
+    def kernel(x):
+        tile, out = nl.zeros((8, 600), nl.float32), nl.ndarray((8, 300), nl.float16, buffer=nl.shared_hbm)
+        nisa.dma_copy(tile[:, 1::4], x)
+        nisa.dma_copy(out, tile[:, 1::2])
+        return out
+
+    x, expected = normal(8, 150, dtype=ml_dtypes.bfloat16), np.zeros((8, 300), np.float16)
+    expected[:, ::2] = x.astype(np.float32)
+    assert_array_equal(kernel(x), expected)
+
+
 def test_a_tensor_written_in_one_tiling_can_be_read_in_another():
     @kl.jit
     def kernel(x):
