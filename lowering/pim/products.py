@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from backends.pim.system import LANES, TABLES, System
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer, View
-from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op
+from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr, substitute
 from lowering.pim.gemv import Gemv, Held
@@ -96,13 +96,20 @@ class _LastingBuffers:
 
 def recover_products(program: Program, system: System, hosted: Collection[Op], tilings: Tilings) -> list[Op]:
     """The schedule with a `Product` in place of the matmuls, other than those that are `hosted`."""
-    closed: set[Op] = set()
+    closed: set[Op | Buffer] = set()
     while True:
         finder, pruner = SumFinder(program, hosted, closed), Pruner(program.outputs)
         body = pruner.prune(finder.rewrite(program.schedule))
-        if not pruner.shared:
+        undone = pruner.shared | _residuals(body)
+        if not undone:
             return _Merger(program, system, tilings, finder.origins.epochs).merge(body)
-        closed |= pruner.shared
+        closed |= undone
+
+
+def _residuals(body: Sequence[Op]) -> set[Buffer]:
+    """The biases that the host reads too. They are data, like a residual stream, and are not to be rounded."""
+    biases = {op.sum.bias.storage for op in walk(body) if type(op) is Take and op.sum.bias is not None}
+    return biases and biases & {view.storage for op in walk(body) if type(op) is not Term for view in op.reads()}
 
 
 class Tilings(dict[tuple[Extent, bool], Tiling]):

@@ -10,7 +10,7 @@ Every step of a sum gets a `Take`, and pruning drops those that nothing reads.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -113,9 +113,9 @@ def _turned(view: View, axes: tuple[int | None, ...]) -> View:
 
 
 class SumFinder:
-    """Matmuls in `hosted` stay as they are. A sum whose last step is in `closed` is not extended."""
+    """Matmuls in `hosted` stay as they are. No sum extends a step in `closed`, or takes a buffer in it as its bias."""
 
-    def __init__(self, program: Program, hosted: Container[Op], closed: Collection[Op]) -> None:
+    def __init__(self, program: Program, hosted: Container[Op], closed: Container[Op | Buffer]) -> None:
         self.origins = Origins()
         self._hosted, self._closed = hosted, closed
         self._cores = len(program.cores)
@@ -228,7 +228,7 @@ class SumFinder:
             total.bias = other.bias if total.bias is None else total.bias
             return True
         is_vector = origin.shape == view.shape and (1 in origin.shape or 0 in origin.strides)
-        if total.bias is None and is_vector and self._is_fixed(origin.storage):
+        if total.bias is None and is_vector and self._is_fixed(origin.storage) and origin.storage not in self._closed:
             total.bias = origin
             return True
         return False

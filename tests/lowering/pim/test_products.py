@@ -284,3 +284,13 @@ def test_a_product_of_integers_stays_exact_on_the_host():
     assert_array_equal(kernel(left, right), (left.astype(int) - 128).T @ right)
     profile = kl.profile(kernel, left, right)
     assert (profile.device_multiply_adds, profile.host_multiply_adds) == (0, 100 * 90 * 4)
+
+
+def test_a_residual_stream_is_not_taken_for_a_bias():
+    @kl.jit
+    def kernel(w, x):
+        stream = nl.load(x)
+        return stored(nl.add(matmul(nl.load(w), nl.sign(stream)), stream))
+
+    w, x = small(100, 100), normal(100, 1) * 1000
+    assert_array_equal(kernel(w, x), w.T @ np.sign(x) + x)
