@@ -52,8 +52,11 @@ def estimate(
 
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
         raise typer.BadParameter(f"its name must end in one of {', '.join(PLOT_SUFFIXES)}", param_hint="--plot")
-    lists = {"channels": _numbers(channels, int, "--channels"), "pin_rate": _numbers(pin_rate, float, "--pin-rate")}
-    grid: dict[str, Sequence[Any]] = {key: values for key, values in lists.items() if values}
+    lists: dict[str, Sequence[Any]] = {
+        "channels": _numbers(channels, int, "--channels"),
+        "pin_rate": _numbers(pin_rate, float, "--pin-rate"),
+    }
+    grid = {key: values for key, values in lists.items() if values}
     contexts, machine = _numbers(context, int, "--context"), targets.target(target, **overrides(settings))
     table = None if Path(model).exists() else BUILT_IN.get(model.lower())
     configuration = configuration_of(table, model) if table else Checkpoint(model).configuration()

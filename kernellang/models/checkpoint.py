@@ -12,12 +12,11 @@ import numpy as np
 import safetensors
 
 from kernellang.errors import Finding, KernelError
-from kernellang.ir.dtypes import bfloat16
 from kernellang.models.configuration import Configuration, configuration_of
 from kernellang.runtime.arrays import Array
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": bfloat16.numpy}
+_FLOATS = ("F64", "F32", "F16", "BF16")  # NumPy knows the last through ml_dtypes, which kernellang has imported
 _FETCH_AGAIN = "fetch the model's files again"
 
 
@@ -115,7 +114,7 @@ class Checkpoint:
         if tuple(found) != shape:
             message = f"{name} of {self.name} is {list(found)}, where its configuration says {list(shape)}"
             bad_file(message, "use the config.json that belongs to these weights")
-        return np.asarray(file.get_tensor(name), _FLOATS[dtype])
+        return np.asarray(file.get_tensor(name))
 
 
 def _opened(path: Path) -> Any:

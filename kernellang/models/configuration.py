@@ -35,7 +35,7 @@ class Rotary(BaseModel, frozen=True):
         plain: Array = self.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
         if self.rope_type == "llama3":
             turns = self.original_max_position_embeddings * plain / (2 * math.pi)
-            return plain * np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1 / self.factor, 1])
+            plain *= np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1 / self.factor, 1])
         return plain / self.factor if self.rope_type == "linear" else plain
 
 

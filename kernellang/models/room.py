@@ -33,18 +33,28 @@ def require_room(programs: Programs, flag: str) -> None:
     """`flag` is how the command sets the channels."""
     if not has_banks(programs.target) or (share := fullest_share(programs)) <= 1:
         return
-    system: Any = programs.target.machine.description
-    advice, channels = "use a smaller model, or fewer tokens", 1 << int(system.channels).bit_length()
-    while channels <= _MOST_CHANNELS:
-        larger = target(programs.target, channels=channels)
-        may_fit = share == math.inf or share * system.channels < 2 * channels
-        if may_fit and fullest_share(Programs(programs.model, larger, programs.capacity, programs.precision)) <= 1:
-            advice = f"{channels} channels would do: add {flag}{channels}"
-            break
-        channels *= 2
+    channels = _enough_channels(programs, share)
+    advice = f"{channels} channels would do: add {flag}{channels}" if channels else "use a smaller model or context"
     need = "more than all" if share == math.inf else f"{math.ceil(share * 100)}%"
     message = (
         f"the model does not fit in {programs.target.name}: its weights and the caches for {programs.capacity:,} "
         f"tokens need {need} of the banks"
     )
     raise KernelError(Finding(code="out-of-memory", message=message, help=advice))
+
+
+def _enough_channels(programs: Programs, share: float) -> int | None:
+    """A power of two. A matrix takes a whole row however many channels it has, so more of them may stop helping."""
+    system: Any = programs.target.machine.description
+    channels = 1 << int(system.channels).bit_length()
+    while channels <= _MOST_CHANNELS:
+        larger = Programs(
+            programs.model, target(programs.target, channels=channels), programs.capacity, programs.precision
+        )
+        before, share = share, fullest_share(larger)
+        if share <= 1:
+            return channels
+        if share == before < math.inf and channels >= 2 * system.channels:
+            break
+        channels *= 2
+    return None

@@ -1,6 +1,6 @@
 """A decoder's block and its output head, as JAX functions for the graph compiler.
 
-A product has its operands and its result in the type of its matrix. All else, the residual included, is float32.
+A product has its operands and its result in the type of its matrix. All else is float32.
 """
 
 from __future__ import annotations

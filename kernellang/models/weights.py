@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernellang.models.checkpoint import Checkpoint
+from kernellang.models.checkpoint import Checkpoint, bad_file
 from kernellang.models.configuration import Configuration
 from kernellang.runtime.arrays import Array
 
@@ -40,9 +40,15 @@ class Weights:
         self._checkpoint, self._model = checkpoint, model
         prefix = "model." if model.is_llama else "transformer."
         self._prefix = prefix * any(name.startswith(prefix) for name in checkpoint.tensor_files)
+        if any(name.startswith(self._prefix + self._place(model.layers)) for name in checkpoint.tensor_files):
+            message = f"the weights of {checkpoint.name} have more layers than the {model.layers} of its configuration"
+            bad_file(message, "use the config.json that belongs to these weights")
+
+    def _place(self, layer: int) -> str:
+        return f"layers.{layer}." if self._model.is_llama else f"h.{layer}."
 
     def block(self, layer: int) -> dict[str, Array]:
-        place = f"layers.{layer}." if self._model.is_llama else f"h.{layer}."
+        place = self._place(layer)
         return {key: self._weight(place, key, shape) for key, shape in self._model.block_shapes().items()}
 
     def head(self) -> dict[str, Array]:

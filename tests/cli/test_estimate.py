@@ -1,0 +1,83 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from kernellang.cli.main import app
+from kernellang.errors import KernelError
+from tests.models import checkpoints
+from tests.models.checkpoints import save
+
+
+@pytest.fixture
+def config(tmp_path):
+    (save(tmp_path, "gpt2") / "model.safetensors").unlink()
+    return tmp_path / "config.json"
+
+
+def invoke(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def rows(model, *flags):
+    return json.loads(invoke("estimate", model, "--json", *flags).stdout)["rows"]
+
+
+def test_it_gives_what_a_run_reports(tmp_path):
+    folder = save(tmp_path, "llama")
+    run = json.loads(invoke("generate", folder, "--target=pim", "--prompt=abc", "--max-tokens=1", "--json").stdout)
+    (row,) = rows(folder, "--context", 3)
+    assert all(row[key] == run[key] for key in ("seconds", "cycles", "joules", "host_only_seconds"))
+
+
+def test_it_covers_the_grid_and_draws_it(config, tmp_path):
+    found = rows(config, "--pin-rate", "2,16", "--context", 16, "--context", 96, "--plot", tmp_path / "rates.png")
+    assert [(row["pin_rate"], row["context"]) for row in found] == [(2, 16), (2, 96), (16, 16), (16, 96)]
+    assert found[1]["seconds"] > found[0]["seconds"] > found[2]["seconds"]
+    assert all(row["tokens_per_second_without_link"] > row["tokens_per_second"] for row in found)
+    width = checkpoints.WIDTH
+    block = 4 * width * width + 2 * width * checkpoints.INNER + 2 * width * 96
+    assert found[1]["device_multiply_adds"] == checkpoints.LAYERS * block + width * checkpoints.VOCABULARY
+    assert (tmp_path / "rates.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_block_of_llama2_takes_no_more_cycles_than_cents():
+    (row,) = rows(
+        "llama2-7b",
+        "--channels=8",
+        "--context=1024",
+        "--set=accumulators=32",
+        "--set=refresh=false",
+        "--set=rows=65536",
+    )
+    macs_alone = (4 * 4096 * 4096 + 3 * 4096 * 11008 + 2 * 4096 * 1024) * 2 / (8 * 16 * 16)
+    assert macs_alone < row["block_cycles"] <= 498_047
+
+
+def test_the_room_is_checked_for_all_layers_together(tmp_path):
+    """A channel holds 512 MiB, and these layers take 9 MiB each."""
+    deep = save(tmp_path, "gpt2", n_layer=80, n_embd=1024)
+    lines = invoke("estimate", deep, "--channels", "1,2").stdout.splitlines()
+    assert lines[-2].endswith("does not fit") and lines[-1].endswith("%")
+    with pytest.raises(KernelError, match=r"(?s)out-of-memory.*add --channels 2"):
+        rows(deep, "--channels", 1)
+
+
+def test_dividing_the_layers_adds_room_and_standby_but_no_speed(tmp_path):
+    one, two = rows(save(tmp_path, "gpt2", n_layer=100), "--channels", "32,64", "--divide", "layers")
+    assert two["seconds"] == one["seconds"]
+    assert two["memory_share"] == pytest.approx(one["memory_share"] / 2, rel=0.02)
+    assert two["joules"] - one["joules"] == pytest.approx(32 * 0.18315 * one["seconds"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--context", 97], "give 1 to 96"),
+        (["--channels", 40, "--divide", "layers"], "multiple of 32"),
+        (["--target", "jax"], "no timing model"),
+    ],
+)
+def test_what_cannot_be_timed_is_explained(config, flags, words):
+    with pytest.raises(KernelError, match=words):
+        rows(config, *flags)

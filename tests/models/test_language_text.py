@@ -1,0 +1,74 @@
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+
+from kernellang.models.checkpoint import Checkpoint
+from kernellang.models.generation import Sampling
+from kernellang.models.text import Continuation, Tokenizer
+from tests.models.checkpoints import END, byte_tokenizer, save
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save(tmp_path, "gpt2")
+
+
+def load(folder):
+    return Tokenizer(Checkpoint(str(folder)))
+
+
+def test_a_character_is_given_when_its_last_byte_has_come(folder):
+    tokenizer = load(folder)
+    text = Continuation(tokenizer, tokenizer.encode("ü "))
+    pieces = [text.add(token) for token in tokenizer.encode("é🙂a日")[:-1]]
+    assert [*pieces, text.finish()] == ["", "é", "", "", "", "🙂", "a", "", "", "\N{REPLACEMENT CHARACTER}"]
+
+
+def test_the_first_new_word_keeps_the_space_that_sentencepiece_strips_from_a_text(folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁good": 0, "▁day": 1}, "▁good"))
+    words.decoder = tokenizers.decoders.Metaspace()
+    words.save(str(folder / "tokenizer.json"))
+    assert Continuation(load(folder), [0]).add(1) == " day"
+
+
+def test_a_prompt_is_neither_cut_nor_padded_as_the_tokenizers_file_asks(folder):
+    saved = byte_tokenizer()
+    saved.enable_truncation(4)
+    saved.enable_padding(length=9)
+    saved.save(str(folder / "tokenizer.json"))
+    assert len(load(folder).encode("abcdef")) == 6
+
+
+def test_an_empty_prompt_is_the_beginning_of_a_text(folder):
+    assert load(folder).encode("") == [END]
+
+
+def test_gpt2s_older_tokenizer_files_give_the_same_tokens(folder):
+    (folder / "tokenizer.json").unlink()
+    byte_tokenizer().model.save(str(folder))
+    assert load(folder).encode("a é<|endoftext|>") == byte_tokenizer().encode("a é<|endoftext|>").ids
+
+
+def test_a_chat_template_gets_the_prompt_as_text(folder):
+    template = "{{ bos_token }}{% for m in messages %}\n[{{ m.role }}]{{ m.content }}{% endfor %}"
+    template += "{% if add_generation_prompt %}>{% endif %}"
+    settings = {"chat_template": template, "bos_token": {"content": "<|endoftext|>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load(folder).encode("{{ 1 }}", chat=True) == byte_tokenizer().encode("<|endoftext|>[user]{{ 1 }}>").ids
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (Sampling(), [0, 1, 0]),
+        (Sampling(temperature=1), [0.1, 0.6, 0.3]),
+        (Sampling(temperature=0.5), [1 / 46, 36 / 46, 9 / 46]),
+        (Sampling(temperature=1, top_p=0.8), [0, 2 / 3, 1 / 3]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_their_probabilities_say(sampling, expected):
+    random = np.random.default_rng(0)
+    drawn = [sampling.choose(np.log([0.1, 0.6, 0.3]), random) for _ in range(2000)]
+    np.testing.assert_allclose(np.bincount(drawn, minlength=3) / 2000, expected, atol=0.03)
