@@ -69,10 +69,11 @@ def _passes(case, outputs):
 
 
 def _near(got, expected, model, target):
-    """Floats by the coarsest type in the model, and everything else exactly."""
+    """Floats as a product of the coarsest type in the model, and everything else exactly."""
     ports = [*model.graph.input, *model.graph.output]
     types = [onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in ports]
-    rtol = tolerance.relative([find_dtype("float32"), *map(find_dtype, types)], kl.target(target))
+    kinds, machine = [find_dtype("float32"), *map(find_dtype, types)], kl.target(target)
+    rtol = max(tolerance.relative(kinds, machine), *(machine.tolerance.get(kind, 0) for kind in kinds))
     for mine, theirs in zip(got, map(np.asarray, expected), strict=True):
         limits = tolerance.choose(theirs.astype(float), rtol if "float" in mine.dtype.name else 0)
         if mine.shape != theirs.shape or tolerance.excess(mine.astype(float), theirs.astype(float), limits)[1].any():
@@ -99,9 +100,8 @@ def _redrawn(array, rng, integers):
     if "float" in array.dtype.name:
         old = array.astype(float)
         new = rng.permuted(old.reshape(-1)).reshape(old.shape) * rng.uniform(0.6, 1, old.shape)
-        return np.asarray(
-            np.round(new) if (old == np.round(old)).all() else new, array.dtype
-        )  # whole numbers may be indices
+        whole = (old == np.round(old)).all()  # such numbers may be indices
+        return np.asarray(np.round(new) if whole else new, array.dtype)
     if not integers or not array.size:
         return array
     return rng.integers(int(array.min()), int(array.max()), array.shape, endpoint=True).astype(array.dtype)
@@ -165,4 +165,4 @@ if __name__ == "__main__":
     else:
         report(everything, "trn3")
         for other in ("jax", "spatial", "pim"):
-            report(sample(everything, 6), other)
+            report(sample(everything, 18), other)

@@ -198,7 +198,7 @@ class _Walk:
             given = {name: self._attribute(attribute, scope) for name, attribute in attributes.items()}
             results = rule.apply(operation, operands, given, schemas.defaults(schema))
             if results is not NotImplemented:
-                return results
+                return list(results)
         elif not schemas.has_body(schema) and not schemas.is_random(schema) and all(map(_is_constant, operands)):
             arrays = schemas.evaluated(node, scope.opsets, operands, attributes)
             if all(isinstance(each, np.ndarray) and each.dtype.kind not in "OUS" for each in arrays):

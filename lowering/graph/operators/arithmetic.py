@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import apply, checked, is_float, where, widened
 from lowering.graph.operators.conversions import converted
 from lowering.graph.operators.table import Operation, one_of, rule
@@ -19,7 +20,6 @@ _PLAIN = {
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"{kind}{name}": f"bitwise_{name.lower()}" for kind in ("", "Bitwise") for name in ("And", "Or", "Xor")},
     "Not": "invert",
-    "BitwiseNot": "invert",
     "LessOrEqual": "less_equal",
 }
 _MAY_OVERFLOW = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Neg": "negative", "Abs": "abs"}
@@ -75,6 +75,13 @@ def power(op: Operation, x: Value, y: Value) -> Value:
     exact = apply("power", x, y.astype(x.dtype))  # float32 would round a large power
     whole = apply("equal", apply("trunc", y), y)
     return where(whole, exact, converted(power(op, widened(x), y), x.dtype))
+
+
+@rule("BitwiseNot")
+def bitwise_not(op: Operation, x: Value) -> Value:
+    if x.dtype == np.uint64 and x.data is None:
+        raise Unsupported("uint64 is carried in 32 bits, and no result would fit")
+    return ~x
 
 
 @rule("BitShift")

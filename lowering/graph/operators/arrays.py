@@ -98,7 +98,7 @@ def pad(x: Value, widths: Widths, value: Number = 0, mode: str = "constant") -> 
     if list(x.shape) == shape:
         return x
     if not x.size:
-        if mode != "constant" and math.prod(shape):
+        if mode != "constant" and 0 not in shape:
             raise ValueError(f"the mode {mode} cannot extend an empty axis")
         return full(x.graph, shape, value, x.dtype)
     grown = tuple((max(before, 0), max(after, 0)) for before, after in widths)

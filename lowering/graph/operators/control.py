@@ -24,6 +24,13 @@ def check_trips(count: int) -> None:
         raise Unsupported(f"it would be unrolled more than {MOST_TRIPS} times")
 
 
+def _settled(condition: Value, consequence: str) -> bool:
+    """A flag that the model takes as an input may be compiled in, but not the data that one is computed from."""
+    if condition.data is None and condition.tensor not in condition.graph.inputs:
+        raise Unsupported(f"{consequence} on the model's data")
+    return bool(known(condition, "condition").item())
+
+
 def _either(condition: Value, firsts: Sequence[Any], seconds: Sequence[Any]) -> list[Value] | None:
     """None where the two differ in form, so that the choice cannot wait for the run."""
     pairs = list(zip(firsts, seconds, strict=True))
@@ -44,7 +51,7 @@ def branch(op: Operation, condition: Value, *, then_branch: Body, else_branch: B
             seconds = else_branch()
         if (chosen := _either(condition, firsts, seconds)) is not None:
             return tuple(chosen)
-    return tuple(then_branch() if known(condition, "condition") else else_branch())
+    return tuple(then_branch() if _settled(condition, "the shapes of its results depend") else else_branch())
 
 
 def _stacked(rows: Sequence[Sequence[Value]], count: int) -> list[Value]:
@@ -60,7 +67,7 @@ def loop(op: Operation, trips: Value | None, going: Value | None = None, *state:
     scanned, watched = len(op.wanted) - len(state), going is not None
     alive = op.graph.constant(True) if going is None else going
     if alive.data is None and (scanned or limit is None):
-        alive = op.graph.constant(known(alive, "condition"))
+        alive = op.graph.constant(_settled(alive, "its number of trips depends")).reshape(alive.shape)
     rows = []
     for trip in itertools.count() if limit is None else range(limit):
         if alive.data is not None and not alive.data.item():
@@ -94,7 +101,7 @@ def scan(
     state, inputs = list(operands[:-num_scan_inputs]), list(operands[-num_scan_inputs:])
     for place, axis in enumerate(scan_input_axes):
         inputs[place] = inputs[place].moveaxis(axis_of(axis, inputs[place].ndim), 0)
-    for place in np.flatnonzero(scan_input_directions):
+    for place in np.flatnonzero(scan_input_directions).tolist():
         inputs[place] = flipped(inputs[place], 0)
     if len({each.shape[0] for each in inputs}) > 1:
         raise ValueError("the scanned inputs differ in length")
@@ -105,7 +112,7 @@ def scan(
         rows.append(results[len(state) :])
         state = results[: len(state)]
     outputs = _stacked(rows, len(op.wanted) - len(state))
-    for place in np.flatnonzero(scan_output_directions):
+    for place in np.flatnonzero(scan_output_directions).tolist():
         outputs[place] = flipped(outputs[place], 0)
     for place, axis in enumerate(scan_output_axes):
         outputs[place] = outputs[place].moveaxis(0, axis_of(axis, outputs[place].ndim))

@@ -18,7 +18,7 @@ _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "max", "min
 def within(index: Value, lowest: int, highest: int, role: str = "an index") -> Value:
     """As int32. One out of range is an error after the run, and until then must not lead outside a tensor."""
     index.graph.forbid((index < lowest) | (index > highest), f"{role} is outside the range {lowest} to {highest}")
-    return clip(index, lowest, highest).astype(np.int32)
+    return clip(index.astype(np.int32), lowest, highest)
 
 
 def _positions(index: Value, size: int) -> Value:

@@ -105,6 +105,6 @@ def lp_normalization(op: Operation, x: Value, *, axis: int, p: int) -> Value:
 @rule("LRN")
 @in_float32
 def lrn(op: Operation, x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
-    at = windows(x.shape[1:2], [size], None, None, None, "SAME_UPPER")
+    at = windows(x.shape[1:2], [size], auto_pad="SAME_UPPER")
     means = op.graph.reduce("mean", at.view((x * x).moveaxis(1, -1), 0), [-1]).moveaxis(-1, 1)
     return x * apply("power", means * alpha + bias, -beta)

@@ -12,24 +12,16 @@ import stdlib_kernels as kernels
 from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import apply, full, iota, merged, on_axis, widened
 from lowering.graph.operators.indexing import gather_elements, scattered, within
-from lowering.graph.operators.reductions import argmax
+from lowering.graph.operators.reductions import argmax, mean
 from lowering.graph.operators.table import Operation, ints, rule
 from lowering.graph.operators.windows import Sizes, Windows, explicit_padding, per_axis, windows
 from lowering.graph.values import Value
 
 
-def _windows(
-    x: Value,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
-    ceil_mode: int = 0,
-) -> Windows:
+def _windows(x: Value, kernel_shape: Sequence[int], **geometry: Any) -> Windows:
     if x.ndim > 5:
         raise Unsupported("there are more than 3 spatial axes")
-    return windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return windows(x.shape[2:], kernel_shape, **geometry)
 
 
 def _pooled(kernel: Any, x: Value, at: Windows, **options: Any) -> Value:
@@ -89,7 +81,7 @@ def lp_pool(op: Operation, x: Value, *, p: int, **attributes: Any) -> Value:
 
 @rule("GlobalAveragePool")
 def global_average_pool(op: Operation, x: Value) -> Value:
-    return op.graph.reduce("mean", x, range(2, x.ndim), keepdims=True)
+    return mean(x, tuple(range(2, x.ndim)))
 
 
 @rule("GlobalMaxPool")

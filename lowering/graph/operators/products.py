@@ -11,6 +11,7 @@ import numpy as np
 
 import stdlib_kernels as kernels
 from kernellang.ir.dtypes import float32
+from kernellang.runtime.targets import current_target
 from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import apply, checked, full, in_float32, iota, is_float, merged, where, widened
 from lowering.graph.operators.conversions import quantized
@@ -81,6 +82,16 @@ def centred(x: Value, zero: Value | None) -> Value:
     return widened(x) if zero is None else widened(x) - widened(zero)
 
 
+def exactly() -> dict[str, Any]:
+    """The options under which a matrix kernel keeps integers that are given to it as float32."""
+    target = current_target()
+    if target.tolerance.get(float32, 0) >= 2**-8:
+        raise Unsupported(
+            f'{target.name} rounds products to 16 bits, so integers would not be exact: set offload="never"'
+        )
+    return {"operand_dtype": float32}
+
+
 def _per_row(parameter: Value) -> Value:
     return parameter.reshape(()) if parameter.size == 1 else parameter[:, None] if parameter.ndim == 1 else parameter
 
@@ -91,7 +102,7 @@ def mat_mul_integer(
 ) -> Value:
     def product(a: Value, b: Value) -> Value:
         parts = [slice(start, start + EXACT_TERMS) for start in range(0, max(a.shape[-1], 1), EXACT_TERMS)]
-        sums = [_of_matrices(a[..., part], b[..., part, :], operand_dtype=float32).astype(np.int32) for part in parts]
+        sums = [_of_matrices(a[..., part], b[..., part, :], **exactly()).astype(np.int32) for part in parts]
         return sum(sums[1:], sums[0])
 
     return _with_vectors(centred(a, None if a_zero is None else _per_row(a_zero)), centred(b, b_zero), product)

@@ -21,6 +21,15 @@ from lowering.graph.values import Value
 Activation = Callable[[Value], Value]
 State = Sequence[Value]
 
+
+def _affine(op: Operation, x: Value, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return x * alpha + beta
+
+
+def _scaled_tanh(op: Operation, x: Value, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return apply("tanh", x * beta) * alpha
+
+
 # Each function, and the parameters that it takes from activation_alpha and activation_beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
     "relu": (functions.relu, ()),
@@ -32,8 +41,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
     "thresholdedrelu": (functions.thresholded_relu, ("alpha",)),
     "elu": (functions.elu, ("alpha",)),
     "hardsigmoid": (functions.hard_sigmoid, ("alpha", "beta")),
-    "affine": (lambda op, x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda op, x, alpha=1.0, beta=1.0: apply("tanh", x * beta) * alpha, ("alpha", "beta")),
+    "affine": (_affine, ("alpha", "beta")),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
 }
 
 

@@ -19,7 +19,10 @@ def _fold(op: str, x: Value, axes: Axes) -> Value:
     return x.graph.reduce(op, x, axes, keepdims=True)
 
 
-def _mean(x: Value, axes: Axes) -> Value:
+def mean(x: Value, axes: Axes) -> Value:
+    if is_float(x) and x.ndim == 4 and set(axes) == {2, 3} and x.size and min(x.shape[2:]) > 1:
+        # Pooling sums in the layout that a convolution leaves.
+        return x.graph.call(kernels.average_pool, x, x.shape[2:], like=((*x.shape[:2], 1, 1), x.dtype))
     if is_float(x):
         return _fold("mean", x, axes)
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
@@ -48,7 +51,7 @@ def _sum_of_squares(x: Value, axes: Axes) -> Value:
 _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "ReduceSum": _exact(lambda x, axes: _fold("sum", x, axes)),
     "ReduceProd": _exact(lambda x, axes: _fold("prod", x, axes)),
-    "ReduceMean": _mean,
+    "ReduceMean": mean,
     "ReduceMax": lambda x, axes: _fold("max", x, axes),
     "ReduceMin": lambda x, axes: _fold("min", x, axes),
     "ReduceL1": _exact(lambda x, axes: _fold("sum", apply("abs", x), axes)),

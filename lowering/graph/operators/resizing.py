@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from lowering.graph.operators.arrays import is_float, merged, on_axis, take, whe
 from lowering.graph.operators.table import Ints, Operation, axes_of, known, one_of, rule
 from lowering.graph.values import Value
 
-_NEAREST = {
+_NEAREST: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
     "round_prefer_ceil": lambda place: np.floor(place + 0.5),
     "floor": np.floor,
@@ -37,7 +37,7 @@ def _places(mode: str, size: int, width: float, count: int, region: Sequence[flo
     steps = np.arange(count, dtype=float)
     centres, (start, stop) = (steps + 0.5) * size / width, region
     across = steps * (size - 1) / max(count - 1, 1)
-    modes = {
+    modes: dict[str, Array] = {
         "half_pixel": centres - 0.5,
         "half_pixel_symmetric": centres - 0.5 + size / 2 * (1 - count / width),
         "pytorch_half_pixel": (centres - 0.5) * (count > 1),
@@ -107,12 +107,12 @@ def resize(
     if mode != "nearest" and not is_float(x):
         raise Unsupported("ONNX does not say how interpolated integers are rounded: cast them to float first")
     one_of("nearest_mode", nearest_mode or "floor", _NEAREST)
-    roi, scales, sizes, *_ = (*([None] * (op.version < 11)), *operands, None, None, None)
-    scales, sizes = (None if each is None else known(each, "scales or sizes") for each in (scales, sizes))
+    roi, *extents = [*([None] if op.version < 11 else []), *operands, None, None, None][:3]
+    scales, sizes = (None if each is None else known(each, "scales or sizes") for each in extents)
     chosen = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     widths, counts = _widths([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    regions = known(roi, "roi").astype(float).reshape(2, -1).T if crops else [(0, 1)] * len(chosen)
+    regions: Any = known(roi, "roi").astype(float).reshape(2, -1).T if crops else [(0, 1)] * len(chosen)
     y, outside = x if mode == "nearest" else widened(x), []
     for axis, width, count, region in zip(chosen, widths, counts, regions, strict=True):
         size = x.shape[axis]

@@ -112,8 +112,8 @@ def roi_align(
     samples = where(
         (inside[0] & inside[1])[..., None], op.graph.reduce("sum" if mode == "avg" else "max", terms, [0]), 0
     )
-    bins = samples.reshape([images.size, output_height, sampling_ratio, output_width, sampling_ratio, x.shape[1]])
-    return op.graph.reduce("mean" if mode == "avg" else "max", bins, [2, 4]).moveaxis(3, 1)
+    cells = samples.reshape([images.size, output_height, sampling_ratio, output_width, sampling_ratio, x.shape[1]])
+    return op.graph.reduce("mean" if mode == "avg" else "max", cells, [2, 4]).moveaxis(3, 1)
 
 
 @rule("DeformConv")

@@ -61,6 +61,6 @@ def stft(
     """A matrix product, for frames of up to 2,048."""
     size = x.shape[1] if window is None else window.size
     size = size if length is None else one_int(length, "frame_length")
-    at = windows(x.shape[1:2], [size], [one_int(step, "frame_step")], None, None)
+    at = windows(x.shape[1:2], [size], [one_int(step, "frame_step")])
     frames = at.view(x.moveaxis(2, 1), 0).moveaxis(1, 3)
     return _transform(frames if window is None else frames * window[:, None], size, 0, onesided)

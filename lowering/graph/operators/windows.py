@@ -54,9 +54,9 @@ def halves(total: int, more_after: bool) -> tuple[int, int]:
 def windows(
     sizes: Sequence[int],
     taps: Sequence[int],
-    strides: Sizes,
-    dilations: Sizes,
-    pads: Sizes,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> Windows:

@@ -134,6 +134,15 @@ def test_a_loop_stops_where_its_data_says(start):
     agrees(model, {"x": np.array(start, np.float32)})
 
 
+def test_data_is_not_compiled_in_to_settle_a_loop():
+    model = model_of(
+        """g(float x) => (y) { c = Less(x, top)  y = Loop("", c, x) <
+        body = b(int64 i, bool on, float v) => (bool go, float w) { w = Add(v, v)  go = Less(w, top) }> }""",
+        top=np.float32(20),
+    )
+    assert "depends on the model's data" in error_of("unsupported", kl.compile, model, {"x": np.array(1, np.float32)})
+
+
 def test_a_scan_follows_its_axes_and_directions():
     model = model_of("""g(float[3] h, float[3,5] x) => (last, y) { last, y = Scan(h, x) <
         num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[-1],
@@ -159,6 +168,14 @@ def test_a_local_function_takes_its_callers_attributes_and_name():
     x = normal(4)
     np.testing.assert_array_equal(results(model, {"x": x})["y"], np.where(x < 0, x / 8, x))
     assert [record.node for record in kl.compile(model).placement] == ["first", "second"]
+
+
+def test_integer_products_are_refused_where_they_would_be_rounded():
+    a, b = np.random.default_rng(0).integers(0, 256, (2, 64, 64), np.uint8)
+    with kl.target("pim"):
+        assert 'offload="never"' in error_of("unsupported", run, "MatMulInteger", 10, a, Const(b))
+    with kl.target("pim", offload="never"):
+        agrees(*node_model("MatMulInteger", 10, a, Const(b)))
 
 
 def test_integer_products_stay_exact_at_16_bits():

@@ -76,6 +76,8 @@ LARGER = [
     ),
     case("MaxPool", 12, IMAGE, outputs=2, kernel_shape=[2, 2], dilations=[2, 1], storage_order=1),
     case("AveragePool", 19, IMAGE, kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1),
+    case("GlobalAveragePool", 22, normal(1, 3, 300, 290) + 1),
+    case("ReduceMean", 18, normal(2, 140, 7, 7), [-1, -2], keepdims=0),
     case("LpPool", 18, IMAGE, kernel_shape=[3, 3], pads=[1] * 4, p=3),
     case("Col2Im", 18, normal(2, 12, 156), [12, 13], [3, 2], pads=[1, 1, 1, 0]),
     case("LRN", 13, normal(1, 140, 3, 3), size=5, alpha=0.1),
