@@ -18,7 +18,7 @@ from stdlib_kernels.arguments import Tensor, as_dtype, as_int, check_floats, che
 from stdlib_kernels.long_rows import apply_and_sum, reciprocal, transposed_pieces
 from stdlib_kernels.output import result_tensor
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, my_box, tiles
-from stdlib_kernels.transfers import load, load_operand, store
+from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, store
 from stdlib_kernels.views import broadcast, move_axis
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -115,7 +115,7 @@ class _Head:
                 bias = load_operand(mask[..., nl.ds(block.start, width)])
                 scores = nl.add(scores, bias) if bias.dtype.kind == "float" else nl.where(bias, scores, -math.inf)
             if block.start + width > fewest:
-                scores = nl.where(nl.less(_positions(scores.shape, block.start), ends), scores, -math.inf)
+                scores = _hide_later(scores, block.start, ends, fewest)
             running.add(scores, values[:pieces])
         return running.result()
 
@@ -130,7 +130,7 @@ class _RunningSoftmax:
         # A finite floor keeps a row that is masked entirely from computing infinity less infinity.
         largest = nl.maximum(nl.max(scores, axis=1), _LOWEST if self._state is None else self._state[0])
         weights, total = apply_and_sum(nl.exp, scores, nl.negative(largest), values[0].dtype)
-        weighted = _product(transposed_pieces(weights), values, 1.0)
+        weighted = _product(_transposed(weights), values, 1.0)
         if self._state is not None:
             decay = nl.exp(nl.subtract(self._state[0], largest))
             for new, old in zip((total, weighted), self._state[1:], strict=True):
@@ -142,6 +142,29 @@ class _RunningSoftmax:
         _, total, weighted = self._state
         # The largest score has the weight 1, so a smaller total means that there were no keys.
         return nl.multiply(weighted, reciprocal(nl.maximum(total, 0.5)))
+
+
+def _hide_later(scores: Tensor, first: int, ends: Tensor | int, seen_by_all: int) -> Tensor:
+    """Hides the keys from `ends` on. A NeuronCore goes over only those that some query cannot see."""
+    skipped = 0 if is_spatial() else max(seen_by_all - first, 0)
+    tail = scores[:, skipped:]
+    kept = nl.where(nl.less(_positions(tail.shape, first + skipped), ends), tail, -math.inf)
+    if not skipped:
+        return kept
+    nisa.tensor_copy(tail, kept)
+    return scores
+
+
+def _transposed(weights: Tensor) -> list[Tensor]:
+    """As `transposed_pieces`, but in one DMA of long runs. On trn1 the tensor engine would spread a query's NaN."""
+    height, width = weights.shape
+    whole = width - width % PARTITIONS
+    if is_spatial() or height < SHORTEST_TRANSPOSE or not whole:
+        return transposed_pieces(weights)
+    turned = nl.ndarray((PARTITIONS, whole // PARTITIONS, height), weights.dtype)
+    nisa.dma_transpose(turned, weights[:, :whole].reshape_dim(1, (-1, PARTITIONS)))
+    pieces = [turned[:, number] for number in range(turned.shape[1])]
+    return pieces if whole == width else [*pieces, *transposed_pieces(weights[:, whole:])]
 
 
 def _product(lefts: Sequence[Tensor], rights: Sequence[Tensor], scale: float) -> Tensor:

@@ -1,5 +1,7 @@
 """Runs a kernel of a neural network behind random views, and holds it against its JAX reference."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tests.stdlib_kernels.layouts import FLOATS, launch, pick, values
 # Against the largest result. The spatial chip's products keep 18 or 9 bits, and a PIM's are bfloat16.
 _TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 _OF_PRODUCTS = {"spatial": (1e-4, 2e-2), "pim": (2e-2, 2e-2)}
+_SLOW_MACHINES = (("jax", 3), ("pim", 2), ("spatial", 8))
 _WITH_EPILOGUE = (
     "softmax",
     "layer_norm",
@@ -25,10 +28,15 @@ _WITH_EPILOGUE = (
 )
 
 
-def cases(quick):
-    """Seeds, on random trn targets with sizes beyond a tile, and small on each of the slower targets."""
-    slow = [(100, ("jax", 3)), (101, ("spatial", 8)), (102, ("spatial", 2)), (103, ("pim", 2))]
-    return pytest.mark.parametrize(("seed", "machine"), [*((seed, None) for seed in range(quick)), *slow], ids=str)
+def cases(quick, *slow):
+    """Seeds on random trn targets, with sizes beyond a tile, and a small case on each `slow` target.
+
+    KERNELLANG_SEEDS multiplies their number, and then takes in every target.
+    """
+    times = int(os.environ.get("KERNELLANG_SEEDS", "1"))
+    machines = [machine for machine in _SLOW_MACHINES * times if times > 1 or machine[0] in slow]
+    listed = [*((seed, None) for seed in range(quick * times)), *enumerate(machines, 100)]
+    return pytest.mark.parametrize(("seed", "machine"), listed, ids=str)
 
 
 def maybe(random, value):

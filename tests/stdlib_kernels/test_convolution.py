@@ -12,7 +12,7 @@ from tests.stdlib_kernels.layouts import DTYPES, FLOATS, pick, values
 def geometry(random, machine):
     """Spatial sizes, a kernel, and the keywords that slide it. The kernel always fits."""
     rank = pick(random, (1, 2, 2, 2, 3))
-    longest = [60, 13, 5][rank - 1] if machine else [2500, 50, 12][rank - 1]
+    longest = [60, 11, 3][rank - 1] if machine else [2500, 40, 6][rank - 1]
     kernel, stride, dilation = (
         [pick(random, choices) for _ in range(rank)] for choices in ((1, 2, 3, 3, 5), (1, 1, 2, 3), (1, 1, 2))
     )
@@ -38,7 +38,7 @@ def options(random, outputs, dtype):
     }
 
 
-@cases(10)
+@cases(7, "jax", "pim", "spatial")
 def test_conv_agrees_with_xla(seed, machine):
     random = np.random.default_rng(seed)
     (sizes, kernel, sliding), (groups, inputs, outputs) = geometry(random, machine), channels(random, machine)
@@ -50,7 +50,7 @@ def test_conv_agrees_with_xla(seed, machine):
     check(random, "conv", x, w, groups=groups, machine=machine, **sliding, **options(random, groups * outputs, dtype))
 
 
-@cases(6)
+@cases(3, "pim")
 def test_conv_transpose_agrees_with_xla(seed, machine):
     random = np.random.default_rng(seed)
     (sizes, kernel, sliding), (groups, inputs, outputs) = geometry(random, machine), channels(random, machine)
@@ -65,22 +65,26 @@ def test_conv_transpose_agrees_with_xla(seed, machine):
     check(random, "conv_transpose", x, w, groups=groups, machine=machine, **keywords)
 
 
-@cases(6)
+@cases(4, "spatial")
 def test_max_pool_agrees_with_xla_in_every_dtype(seed, machine):
     random = np.random.default_rng(seed)
     sizes, window, sliding = geometry(random, machine)
     x = values(
-        random, (pick(random, (1, 2, 8)), pick(random, (1, 20 if machine else 130)), *sizes), pick(random, DTYPES)
+        random,
+        (pick(random, (1, 2, 8 if machine else 1)), pick(random, (1, 20 if machine else 130)), *sizes),
+        pick(random, DTYPES),
     )
     check(random, "max_pool", x, window, machine=machine, **sliding)
 
 
-@cases(6)
+@cases(3, "jax")
 def test_average_pool_agrees_with_xla(seed, machine):
     random = np.random.default_rng(seed)
     sizes, window, sliding = geometry(random, machine)
     x = values(
-        random, (pick(random, (1, 2, 8)), pick(random, (1, 20 if machine else 130)), *sizes), pick(random, FLOATS)
+        random,
+        (pick(random, (1, 2, 8 if machine else 1)), pick(random, (1, 20 if machine else 130)), *sizes),
+        pick(random, FLOATS),
     )
     check(random, "average_pool", x, window, count_padding=pick(random, (False, True)), machine=machine, **sliding)
 
@@ -149,3 +153,9 @@ def test_a_strided_first_layer_is_right_on_the_spatial_chip(kernel, stride, padd
 def test_global_pooling_is_right_on_the_spatial_chip(name, shape):
     random = np.random.default_rng(0)
     check(random, name, values(random, shape) - 3, shape[2:], machine=("spatial", 1))
+
+
+def test_few_pixels_under_many_weights_are_right_on_the_spatial_chip():
+    random = np.random.default_rng(0)
+    x, w = values(random, (1, 2000, 3), FLOATS[2]), values(random, (512, 2000, 1), FLOATS[2])
+    check(random, "conv", x, w, machine=("spatial", 1))

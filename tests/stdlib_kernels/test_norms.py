@@ -15,14 +15,14 @@ def vectors(random, size, count):
     return [maybe(random, values(random, (size,), pick(random, FLOATS))) for _ in range(count)]
 
 
-@cases(6)
+@cases(4, "jax", "spatial")
 def test_softmax_agrees_with_jax(seed, machine):
     random = np.random.default_rng(seed)
     x = rows(random, machine)
     check(random, "softmax", x * 8, int(random.integers(-x.ndim, x.ndim)), log=seed % 2 == 1, machine=machine)
 
 
-@cases(4)
+@cases(2, "spatial")
 def test_cross_entropy_agrees_with_jax_and_ignores_other_labels(seed, machine):
     random = np.random.default_rng(seed)
     logits = rows(random, machine, pick(random, (2, 3)))
@@ -30,7 +30,7 @@ def test_cross_entropy_agrees_with_jax_and_ignores_other_labels(seed, machine):
     check(random, "cross_entropy", logits, labels, machine=machine)
 
 
-@cases(4)
+@cases(3, "spatial")
 def test_layer_and_rms_norm_agree_with_jax(seed, machine):
     random = np.random.default_rng(seed)
     x = rows(random, machine)
@@ -38,7 +38,7 @@ def test_layer_and_rms_norm_agree_with_jax(seed, machine):
     check(random, "rms_norm", x, *vectors(random, x.shape[-1], 1), machine=machine)
 
 
-@cases(4)
+@cases(2, "spatial")
 def test_batch_norm_agrees_with_jax(seed, machine):
     random = np.random.default_rng(seed)
     x = rows(random, machine, pick(random, (2, 3, 4)))

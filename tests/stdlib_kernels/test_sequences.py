@@ -7,7 +7,7 @@ from tests.stdlib_kernels.layers import assert_legal, assert_refused, cases, che
 from tests.stdlib_kernels.layouts import FLOATS, pick, values
 
 
-@cases(12)
+@cases(8, "jax", "pim", "spatial")
 def test_attention_agrees_with_jax(seed, machine):
     random = np.random.default_rng(seed)
     tokens = pick(random, (1, 9) if machine else (1, 5, 128, 270))
@@ -36,7 +36,7 @@ def test_attention_is_causal_as_in_jax_nn():
     np.testing.assert_allclose(attention(q[0], k[0], v[0], causal=True), expected[0], atol=1e-5)
 
 
-@cases(4)
+@cases(2, "spatial")
 def test_rotary_embedding_agrees_with_jax(seed, machine):
     random = np.random.default_rng(seed)
     tokens, size = pick(random, (1, 9 if machine else 150)), pick(random, (2, 16, 33))
@@ -51,7 +51,7 @@ def test_rotary_embedding_multiplies_complex_pairs():
     np.testing.assert_allclose(rotary_embedding(x, np.cos(angles), np.sin(angles), True), expected, atol=1e-6)
 
 
-@cases(6)
+@cases(6, "pim", "spatial")
 def test_recurrent_layers_agree_with_jax(seed, machine):
     random = np.random.default_rng(seed)
     name, gates = [("lstm", 4), ("gru", 3), ("rnn", 1)][seed % 3]

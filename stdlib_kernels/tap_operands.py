@@ -1,0 +1,126 @@
+"""The operands of a convolution's matrix products: for a tap or a stack of taps, its weights and its pixels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import kernellang.isa as nisa
+import kernellang.language as nl
+from stdlib_kernels.arguments import Tensor
+from stdlib_kernels.phases import by_phases, has_few_phases, phased_weights, space_to_depth
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, is_spatial, length, tiles
+from stdlib_kernels.transfers import load
+from stdlib_kernels.views import move_axis
+from stdlib_kernels.window_geometry import SPATIAL_BAND, Axis
+from stdlib_kernels.windows import Ranges, Sweep, Window, cover, largest_box
+
+_RESIDENT_BYTES = 64 * 1024
+"""Weights that take no more of a partition than this are loaded once for all pixels."""
+_MOVING_WIDTH = nl.tile_size.gemm_moving_fmax
+_SHORT_STRIDE = 8
+
+Pairs = Iterator[tuple[Tensor, Tensor]]
+
+
+class Operands:
+    """Of `x` [inputs, images, *spatial] and `w` [inputs, *taps, outputs]. Each output is a sum of `products`."""
+
+    def __init__(self, x: Tensor, w: Tensor, axes: Sequence[Axis], dtype: nl.DType) -> None:
+        self._w, self._axes, self._dtype, self._phased = w, axes, dtype, has_few_phases(w, axes)
+        itemsize = dtype.itemsize + x.dtype.itemsize * (is_spatial() and x.dtype != dtype)
+        width = WIDTH if is_spatial() else _MOVING_WIDTH
+        self.sweep = sweep = Sweep([*map(by_phases, axes)] if self._phased else axes, width, itemsize)
+        parts = [space_to_depth(x, axes)] if self._phased else [x[inputs] for inputs in tiles(len(x), PARTITIONS)]
+        depths = [SPATIAL_BAND if self._phased else len(part) for part in parts]
+        self._steps = [
+            (part, box, taps)
+            for part, depth in enumerate(depths)
+            for box in sweep.tap_boxes
+            for taps in _bundles(box, depth, w.shape[-1])
+        ]
+        self.products = sum(1 if _stacks(depths[part]) else math.prod(map(len, taps)) for part, _, taps in self._steps)
+        # On the spatial chip a halo crosses the L1Bs, so blocks share a window where only one is needed at a time.
+        overlaps = any(axis.taps > axis.stride for axis in axes)
+        shares = is_spatial() and overlaps and len(parts) == len(sweep.tap_boxes) == 1
+        self._regions = sweep.regions() if shares else [(block, [block]) for block in sweep.blocks]
+
+        @functools.lru_cache(maxsize=1)
+        def window_of(part: int, region: Ranges, box: Ranges) -> Window:
+            return sweep.load(parts[part], region, box, 0.0, dtype, depths[part])
+
+        self._window_of = window_of
+
+    def of_each_block(self, outputs: slice) -> Iterator[tuple[Ranges, Pairs]]:
+        """Each block with its pairs of weights and pixels, which are loaded as they are taken."""
+        w = phased_weights(self._w[..., outputs], self._axes) if self._phased else self._w[..., outputs]
+        weights_of: Callable[[int, Ranges], list[Tensor]] = functools.partial(_weights, w, self._dtype)
+        if self.products * length(outputs) * self._dtype.itemsize <= _RESIDENT_BYTES:
+            weights_of = functools.cache(weights_of)
+
+        def pairs(region: Ranges, block: Ranges) -> Pairs:
+            for part, box, taps in self._steps:
+                window = self._window_of(part, region, box)
+                yield from zip(weights_of(part, taps), _pixels(window, block, taps), strict=True)
+
+        return ((block, pairs(region, block)) for region, blocks in self._regions for block in blocks)
+
+
+def _stacks(channels: int) -> bool:
+    """Whether several taps go into one product, one below the other. That takes a copy, but fills the partitions."""
+    return channels <= (PARTITIONS // 2 if is_spatial() else PARTITIONS // 8)
+
+
+def _bundles(box: Ranges, channels: int, outputs: int) -> list[Ranges]:
+    """The taps in bundles whose weights are one tile."""
+    together = 1 if is_spatial() else WIDTH // min(outputs, _MOVING_WIDTH)  # there small loads overlap better
+    most = PARTITIONS // channels if _stacks(channels) else together
+    return cover(box, largest_box([len(taps) for taps in box], lambda bundle: math.prod(bundle) <= most))
+
+
+def _pixels(window: Window, block: Ranges, taps: Ranges) -> Iterable[Tensor]:
+    """The moving operands of a bundle: the channels under each tap, by the outputs."""
+    views, dtype = [window.under(block, tap) for tap in single_taps(taps)], window.tile.dtype
+    if not _stacks(len(window.tile)) or len(views) == 1:
+        return (_stack([view], dtype) for view in views) if is_spatial() else views
+    if is_spatial():  # tap by tap, which keeps a channel in its PE
+        return [_stack(views, dtype)]
+    # One DMA stacks them channel by channel. It moves whole rows, and leaves a short stride to the tensor engine.
+    view, depth = window.under(block, taps), len(window.tile) * len(views)
+    *outer, (stride, count) = view.get_pattern()
+    step = stride if len(block[-1]) > 1 and stride <= _SHORT_STRIDE else 1
+    rows = view.ap([*outer, [stride // step, (count - 1) * step + 1]])
+    stacked = nl.ndarray((depth, rows.size // depth), dtype)
+    nisa.dma_copy(stacked, rows)
+    return [stacked if step == 1 else stacked.reshape((depth, -1, rows.shape[-1]))[:, :, ::step]]
+
+
+def _weights(w: Tensor, dtype: nl.DType, part: int, taps: Ranges) -> list[Tensor]:
+    """The stationary operands that match `_pixels`."""
+    if nl.is_sbuf(w.buffer):
+        return [_stack([w[(slice(None), *as_slices(tap))] for tap in single_taps(taps)], dtype)]
+    block = w[(tiles(len(w), PARTITIONS)[part], *as_slices(taps))]
+    if _stacks(len(block)):
+        return [load(move_axis(block, 0, -2) if is_spatial() else block, dtype)]
+    tile = load(block, dtype, columns=block.ndim - 1)
+    return [tile[:, span] for span in tiles(tile.shape[1], w.shape[-1])]
+
+
+def _stack(views: Sequence[Tensor], dtype: nl.DType) -> Tensor:
+    """One below the other."""
+    first, height = views[0], len(views[0])
+    if len(views) == 1 and first.is_contiguous() and first.dtype == dtype:
+        return first
+    stacked = nl.ndarray((len(views) * height, first.size // height), dtype)
+    for number, view in enumerate(views):
+        nisa.dma_copy(stacked[nl.ds(number * height, height)], view)
+    return stacked
+
+
+def single_taps(box: Ranges) -> list[Ranges]:
+    return cover(box, [1] * len(box))
+
+
+def as_slices(box: Ranges) -> list[slice]:
+    return [slice(each.start, each.stop) for each in box]
