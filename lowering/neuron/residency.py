@@ -88,7 +88,8 @@ class Memory:
 
     def _take(self, area: int) -> int:
         """Takes free room, and gives the task after which it is free."""
-        free, previous = self._free, []
+        free = self._free
+        previous: list[int] = []
         if len(free) > 1 and free[0][0] < area == free[1][0]:  # a scrap is left for a tile that has no exact fit
             free[0], free[1] = free[1], free[0]
         while area > 0 and free:
