@@ -19,6 +19,7 @@ from kernellang.frontends.model import Model
 from kernellang.frontends.numpy_style import numpy_takes_tracers
 from kernellang.runtime import arrays, launch, ports
 from kernellang.runtime.arrays import Array
+from kernellang.runtime.options import current_options
 from kernellang.tracing.trees import replace_leaves
 
 _NEEDS_VALUES = {
@@ -41,8 +42,15 @@ def import_function(function: Callable[..., Any], args: Sequence[Any], kwargs: M
 
     def flat(*tracers: Any) -> list[Any]:
         nonlocal skeleton, paths
-        skeleton, results = split_result(sample.call(function, tracers), name)
+        with numpy_takes_tracers() as superseded:
+            skeleton, results = split_result(sample.call(function, tracers), name)
         paths = list(results)
+        stale = [(path, superseded[id(each)][1]) for path, each in results.items() if id(each) in superseded]
+        if stale and "jax" not in map(arrays.kind_of, sample.arrays.values()):
+            path, site = stale[0]
+            message = f"NumPy would change {path} in place here, and the compiled function returns its old value"
+            advice = "return the new array, as in [p - g for p, g in zip(params, slopes)]"
+            current_options().report(site.finding("unsupported", message, advice, severity="warning"))
         return [each if arrays.kind_of(each) == "tracer" else _constant(each, path) for path, each in results.items()]
 
     with jax.enable_x64(False):
@@ -87,7 +95,7 @@ def _constant(array: Any, path: str) -> Array:
 
 def _trace(flat: Callable[..., Any], shapes: Sequence[Any], name: str) -> Any:
     try:
-        with numpy_takes_tracers(), launch.kernels_kept():
+        with launch.kernels_kept():
             return jax.make_jaxpr(flat)(*shapes)
     except KernelError as error:
         if error.code == "outside-kernel":
@@ -114,5 +122,5 @@ def _run_natively(function: Callable[..., Any], args: Sequence[Any], kwargs: Map
     try:
         return run(lambda array: array if arrays.kind_of(array) == "jax" else np.array(arrays.to_numpy(array)))
     except (TypeError, AttributeError, IndexError):
-        with numpy_takes_tracers():
+        with numpy_takes_tracers():  # for its use of jax.grad
             return run(lambda array: jnp.asarray(arrays.to_numpy(array)))

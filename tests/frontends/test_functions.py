@@ -58,6 +58,21 @@ def test_numpy_functions_take_traced_arguments_only_while_compiling():
         jax.jit(lambda x: np.exp(x))(X)
 
 
+def test_returning_an_array_that_numpy_would_have_changed_warns():
+    def rebinding(params):
+        params[0] -= 1
+        return params
+
+    def changing(params):
+        for each in params:
+            each -= 1
+        return params
+
+    assert_array_equal(kl.compile(rebinding, [X])([X]), [X - 1])
+    with pytest.warns(kl.KernelWarning, match=r"(?s)change result\[0\] in place.*each -= 1"):
+        kl.compile(changing, [X])
+
+
 def test_closed_over_arrays_are_copied_once():
     weights = W.copy()
     compiled = kl.compile(lambda x: x @ weights, X)
@@ -171,7 +186,7 @@ def test_a_function_that_cannot_be_traced_says_why(function, code, words):
 
 def test_the_placement_on_pim_says_which_nodes_the_host_runs():
     w = normal(512, 512)
-    compiled = kl.compile(lambda x: np.exp(np.sin(x @ w + w[0])).sum(), w[:1], target="pim")
+    compiled = kl.compile(lambda x: np.exp(np.sin(x @ w + w[0]) @ w).sum(), w[:1], target="pim")
     where = {record.op: record.where for record in compiled.placement}
     assert [where[op] for op in ("MatMul", "Add", "Sin", "Exp", "ReduceSum")] == ["device"] * 2 + ["host"] * 3
 
@@ -209,3 +224,17 @@ def test_the_manuals_example_runs():
     page, names = (Path(__file__).parents[2] / "docs/models.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert_allclose(names["scores"], np.full((8, 10), np.tanh(6.4)), rtol=1e-5)
+
+
+def test_a_profile_counts_the_relayout_of_a_resident_argument():
+    @kl.jit
+    def double(x, rows):
+        out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        for start in range(0, 128, rows):
+            nl.store(out[start : start + rows], nl.multiply(nl.load(x[start : start + rows]), 2))
+        return out
+
+    x = normal(128, 64)
+    with kl.target("spatial"):
+        resident = double(kl.device_put(x), 128)
+        assert kl.profile(double, resident, 32).cycles > kl.profile(double, x, 32).cycles

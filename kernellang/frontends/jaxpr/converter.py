@@ -66,7 +66,7 @@ class Converter:
         terms = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
 
         def read(atom: Any) -> Term:
-            if isinstance(atom, core.Literal):
+            if not isinstance(atom, core.Var):
                 return self.constant(np.asarray(atom.val, atom.aval.dtype) if np.isscalar(atom.val) else atom.val)
             return terms[atom]
 
