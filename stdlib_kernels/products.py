@@ -7,13 +7,14 @@ still, `right` is [K, N] and moves. A block of the result is summed from panels 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import (
+    Shape,
     Tensor,
     TileFunction,
     as_activation,
@@ -36,7 +37,7 @@ from stdlib_kernels.product_plans import (
     moving_width,
     spatial_plan,
 )
-from stdlib_kernels.tiling import PARTITIONS, box_of_core, is_spatial, length, my_box, tiles
+from stdlib_kernels.tiling import PARTITIONS, box_of_core, boxes, ceil_div, is_spatial, length, my_box, tiles
 from stdlib_kernels.transfers import load, load_operand
 from stdlib_kernels.views import broadcast, merged_sizes, move_axis, strided
 
@@ -88,8 +89,7 @@ def matmul(
         asked = (block_n, block_m, block_k) if swap else (block_m, block_n, block_k)
         chosen = choose_blocking(mine.left, mine.right, dtype, epilogue is not None)
         product = _Product(dtype, Blocking(*map(_block_size, asked, chosen, mine.sizes)), bias is not None, op)
-        for index in itertools.product(*map(range, mine.left.shape[:-2])):
-            product.multiply(mine.part(*index, slice(None), slice(None)))
+        product.multiply_batch(mine)
     return result.tensor
 
 
@@ -141,9 +141,30 @@ class _Product:
 
     def __init__(self, dtype: nl.DType, block: Blocking, has_bias: bool, activation: Any) -> None:
         self.dtype, self.block, self.has_bias, self.activation = dtype, block, has_bias, activation
-        self._kept: dict[str, tuple[Any, Any]] = {}
+        self._kept: dict[str, dict[Hashable, Any]] = {}
 
-    def multiply(self, matrices: _Matrices) -> None:
+    def multiply_batch(self, matrices: _Matrices) -> None:
+        batch, whole, block = matrices.left.shape[:-2], matrices.sizes, self.block
+        is_small = block.depth <= PARTITIONS and block[:2] == whole[:2]
+        together = LONGEST_LOAD // (max(whole[:2]) * ceil_div(whole.depth, block.depth)) if is_small else 1
+        for box in boxes(batch, together):
+            group = matrices.part(*box, slice(None), slice(None))
+            indices = list(itertools.product(*map(range, map(length, box))))
+            for role, stack in (("left", group.left), ("right", group.right)):
+                if stack[indices[0]].offset != stack[indices[-1]].offset:  # else one matrix serves them all
+                    self._load_together(role, stack, indices)
+            for index in indices:
+                self._multiply(group.part(*index, slice(None), slice(None)))
+
+    def _load_together(self, role: str, stack: Tensor, indices: list[Shape]) -> None:
+        """Small matrices, such as the heads of an attention layer, share a DMA and lie side by side in its tile."""
+        self._kept[role] = {}
+        for k in tiles(stack.shape[-2], self.block.depth):
+            tile = load(move_axis(stack[..., k, :], -2, 0), self.dtype, stack.ndim - 1)
+            for index, span in zip(indices, tiles(tile.shape[1], stack.shape[-1]), strict=True):
+                self._kept[role][_identity(stack[index][k])] = [tile[:, span]]
+
+    def _multiply(self, matrices: _Matrices) -> None:
         whole = matrices.sizes
         blocks = list(itertools.product(tiles(whole.rows, self.block.rows), tiles(whole.columns, self.block.columns)))
         by_rows, by_columns = load_costs(matrices.left, matrices.right, self.block)
@@ -192,10 +213,14 @@ class _Product:
         return activated
 
     def _keep(self, role: str, view: Tensor, load_from: Any) -> Any:
-        key = (view.offset, view.get_pattern())
-        if role not in self._kept or self._kept[role][0] != key:
-            self._kept[role] = key, load_from(view)
-        return self._kept[role][1]
+        key = _identity(view)
+        if key not in self._kept.get(role, ()):
+            self._kept[role] = {key: load_from(view)}
+        return self._kept[role][key]
+
+
+def _identity(view: Tensor) -> Hashable:
+    return view.offset, view.shape, view.strides
 
 
 def _swapped(x: Tensor) -> Tensor:

@@ -107,4 +107,8 @@ def turns(share: Shape, shape: Shape, one_stream: bool) -> list[Shape]:
 def _share(shape: Shape, grain: Shape, cores: int, one_stream: bool) -> Shape:
     times = {share: sum(map(math.prod, turns(share, shape, one_stream))) for share in shares(shape, grain, cores)}
     enough = _IMBALANCE * min(times.values())
-    return next(share for share, time in times.items() if time <= enough)
+    good = [share for share, time in times.items() if time <= enough]
+    if not one_stream:
+        return good[0]
+    # Changing cores is slowest there, and a cut through one axis is the likeliest to be a neighbouring kernel's too.
+    return min(good, key=lambda share: max(1, sum(1 < part < size for part, size in zip(share, shape, strict=True))))

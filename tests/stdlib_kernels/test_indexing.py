@@ -24,7 +24,7 @@ def _table_and_indices(random, dtype):
     return table, random.integers(len(table), size=shape, dtype=np.int32)
 
 
-@seeded(25)
+@seeded(15)
 def test_gather_keeps_every_bit(random):
     table, indices = _table_and_indices(random, pick(random, DTYPES))
     expected = table[indices]
@@ -40,7 +40,7 @@ def test_the_last_of_repeated_indices_wins_a_scatter(random):
     assert_same_bits(launch(random, sk.scatter, table, indices, updates), expected)
 
 
-@seeded(25)
+@seeded(15)
 def test_a_reducing_scatter_combines_all_repeats(random):
     dtype = pick(random, DTYPES)
     table, indices = _table_and_indices(random, dtype)

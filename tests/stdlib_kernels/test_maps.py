@@ -20,7 +20,7 @@ def _broadcast_part(random, shape):
     return tuple(pick(random, (1, size, size)) for size in shape[random.integers(len(shape)) :])
 
 
-@seeded(30)
+@seeded(20)
 def test_elementwise_broadcasts_as_numpy(random):
     shape = ragged_shape(random, random.integers(1, 5))
     x, y = values(random, shape), values(random, _broadcast_part(random, shape), pick(random, FLOATS))

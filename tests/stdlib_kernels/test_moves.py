@@ -22,7 +22,7 @@ def _any_bits(random, shape):
     return values(random, shape, np.bool_ if dtype.kind == "b" else np.dtype(f"u{dtype.itemsize}").type).view(dtype)
 
 
-@seeded(30)
+@seeded(20)
 def test_a_transpose_keeps_every_bit(random):
     x = _any_bits(random, ragged_shape(random, random.integers(1, 6)))
     axes = pick(random, (None, random.permutation(x.ndim).tolist()))

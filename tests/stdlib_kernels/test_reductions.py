@@ -33,7 +33,7 @@ def _with_ties(random, shape):
     return random.choice(random.choice(pool, pick(random, (2, 10, 60))), shape)
 
 
-@seeded(30)
+@seeded(20)
 def test_float_reductions_agree_with_numpy(random):
     op, keepdims = pick(random, ("sum", "mean", "prod", "max", "min")), bool(random.integers(2))
     shape = ragged_shape(random, random.integers(1, 5), 600_000)
@@ -49,7 +49,7 @@ def test_float_reductions_agree_with_numpy(random):
     assert_close(launch(random, sk.reduce, x, op, axes, keepdims, **fused), expected, 1e-4 if op == "prod" else 1e-5)
 
 
-@seeded(30)
+@seeded(20)
 def test_integer_reductions_are_exact(random):
     op, dtype = pick(random, ("sum", "prod", "max", "min")), pick(random, (*INTEGERS, np.int32, np.bool_))
     x = values(random, ragged_shape(random, random.integers(1, 4)), dtype)

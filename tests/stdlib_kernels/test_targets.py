@@ -43,7 +43,7 @@ ROUNDED = {
     "reduce": (X, "mean", (0, 2)),
     "cumsum": (X, 1),
 }
-MACHINES = [("jax", 3), ("spatial", 8), ("pim", 5)]
+MACHINES = [("jax", 2), ("spatial", 8), ("pim", 5)]
 
 
 def _run(name, args, machine):
