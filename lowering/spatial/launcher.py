@@ -45,7 +45,11 @@ class Launcher:
         board, areas = self._board, self.loaded.image.areas
         in_place = _in_place(inputs, donated)
         with board.lock:
-            self._notes = [_relayout_note(area, program) for area, program in self._relayouts(inputs)]
+            copies = [_describe_relayout(area, program) for area, program in self._relayouts(inputs)]
+            self._notes = [f"before the latest call, {copy}" for copy in copies]
+            for copy in copies:
+                advice = "load it in the tiles, and on the cores, that stored it"
+                self._options.report(self._program.site.finding("relayout", copy, advice))
             stored = {
                 tensor: self._prepare(
                     tensor, area, inputs[number] if number < len(inputs) else None, number in in_place
@@ -143,9 +147,9 @@ class Launcher:
         )
 
 
-def _relayout_note(area: Area, program: Loaded) -> str:
+def _describe_relayout(area: Area, program: Loaded) -> str:
     cycles = program.executable.timing.cycles
-    return f"the latest call first copied {area.name} into another layout, in {cycles:,} more cycles"
+    return f"{area.name} had to be copied into another layout, which takes {cycles:,} cycles"
 
 
 def _in_place(inputs: Sequence[Any], donated: Collection[int]) -> dict[int, ResidentArray]:

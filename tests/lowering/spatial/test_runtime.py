@@ -128,7 +128,7 @@ def test_a_relayout_counts_in_the_profile_of_the_call_that_needs_it():
     launcher.run([between], ())
     again = launcher.profile([between])
     assert again.cycles == plain.cycles
-    assert f"copied x into another layout, in {first.breakdown['relayout']:,} more cycles" in str(again)
+    assert f"x had to be copied into another layout, which takes {first.breakdown['relayout']:,}" in str(again)
 
 
 def test_the_upload_takes_as_long_as_the_hosts_link_needs():
