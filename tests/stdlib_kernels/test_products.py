@@ -11,6 +11,7 @@ from tests.stdlib_kernels.layouts import (
     FLOATS,
     assert_close,
     launch,
+    maybe_out,
     pick,
     ragged_shape,
     seeded,
