@@ -1,6 +1,6 @@
 """Times the trn3 and jax targets beside whole-array NumPy, jax.jit and Pallas's interpreter, in wall time.
 
-    python benchmarks/kernels.py [WORKLOAD ...] [--paths numpy,trn3,...]
+    python benchmarks/kernel_speed.py [WORKLOAD ...] [--paths numpy,trn3,...]
 
 Every path first runs a tiny input, so that a "first call" holds tracing, checks and compilation but no imports.
 A warm time is the best of several calls, taken in turn with the other paths. Every result is checked.
