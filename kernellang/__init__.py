@@ -2,7 +2,9 @@
 
 from kernellang import collectives, isa, language, typing
 from kernellang.errors import Finding, KernelError, KernelWarning
+from kernellang.interop.inference_session import InferenceSession
 from kernellang.interop.nki_alias import install_as_nki
+from kernellang.interop.to_pim import to_pim
 from kernellang.ir import dtypes as dtype
 from kernellang.runtime.binary import load
 from kernellang.runtime.device_array import DeviceArray
@@ -13,12 +15,16 @@ from kernellang.tools.compilation import compile, device_put, profile
 from kernellang.tools.inspection import check, trace
 from kernellang.tracing.cache import clear_cache
 from kernellang.tracing.kernel import jit, simulate
+from kernellang.tuning.autotune import autotune
+from kernellang.tuning.sweep import sweep
 
 __all__ = [
     "DeviceArray",
     "Finding",
+    "InferenceSession",
     "KernelError",
     "KernelWarning",
+    "autotune",
     "check",
     "clear_cache",
     "collectives",
@@ -34,7 +40,9 @@ __all__ = [
     "options",
     "profile",
     "simulate",
+    "sweep",
     "target",
+    "to_pim",
     "trace",
     "typing",
 ]

@@ -1,0 +1,223 @@
+"""`kl.InferenceSession`: ONNX Runtime's session, with providers for the PIM and the spatial chip."""
+
+from __future__ import annotations
+
+import collections
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernellang.callsite import refuse, user_facing
+from kernellang.errors import KernelError
+from kernellang.interop.families import family_target
+from kernellang.interop.run_report import Assignment, RunReport
+from kernellang.runtime import targets
+from kernellang.runtime.profile import Profile
+
+if TYPE_CHECKING:
+    from kernellang.interop.onnx_partition import Partitioner
+
+_CPU = "CPUExecutionProvider"
+_FAMILIES = {"PIMExecutionProvider": "pim", "AiMExecutionProvider": "pim", "SpatialExecutionProvider": "spatial"}
+_ERRORS_ONLY = 3  # of ONNX Runtime's log_severity_level
+_log = logging.getLogger("kernellang")
+
+
+class InferenceSession:
+    """The first of our providers takes the nodes that the graph compiler can build, and ONNX Runtime runs the rest.
+
+    A provider's options are `target`, `precision` and the keys of its machine. `report` tells of the latest
+    run: where each node went and why, and the modelled cost.
+    """
+
+    @user_facing
+    def __init__(
+        self,
+        model: Any,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        import onnx
+
+        if isinstance(model, onnx.ModelProto):
+            model = model.SerializeToString()
+        self._source = bytes(model) if isinstance(model, bytearray | memoryview) else model
+        if not isinstance(self._source, str | os.PathLike | bytes):
+            refuse("bad-argument", f"a {type(model).__name__} is no ONNX model", "give a path, bytes or a ModelProto")
+        self._options = sess_options
+        self.set_providers(providers, provider_options)
+
+    @user_facing
+    def set_providers(
+        self,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        import onnxruntime
+
+        from kernellang.interop.onnx_partition import Partitioner
+
+        chosen = _with_options(providers, provider_options)
+        first = next(name for name in chosen if name in _FAMILIES or name == _CPU)
+        ours = {first: chosen[first]} if first in _FAMILIES else {}
+        target, settings = _machine(first, chosen[first]) if ours else (None, {})
+        theirs = [pair for pair in chosen.items() if pair[0] not in _FAMILIES]
+        try:
+            self._whole = onnxruntime.InferenceSession(self._source, self._options, providers=theirs)
+        except Exception:
+            _explain_bad_file(self._source)
+            raise
+        self._ours, self._target_name, self._told = ours, target.name if target else _CPU, set[str]()
+        self._partitioner: Partitioner | None = None
+        self._obstacle = f"{_CPU} comes first among the providers"
+        self.report = RunReport(target=self._target_name, outsider=_CPU)
+        if unused := [name for name in chosen if name in _FAMILIES and name not in ours]:
+            self._tell(f"{first} comes first, so {' and '.join(unused)} will get no nodes")
+        if target:
+            try:
+                self._partitioner = Partitioner(self._source, first, target, settings, self._open_piece)
+            except KernelError as error:
+                self._obstacle = error.finding.message
+
+    def _open_piece(self, model: Any) -> Any:
+        import onnxruntime
+
+        options = self._options or onnxruntime.SessionOptions()
+        path, options.optimized_model_filepath = options.optimized_model_filepath, ""  # that file is the whole model's
+        try:
+            return onnxruntime.InferenceSession(model.SerializeToString(), options, self._whole.get_providers())
+        finally:
+            options.optimized_model_filepath = path
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
+        """The outputs in a list; all of them if `output_names` is None. ONNX Runtime raises for a bad input."""
+        reason, names = self._obstacle, [each.name for each in self.get_outputs()]
+        if self._partitioner:
+            try:
+                if unknown := set(output_names or ()) - {*names}:
+                    raise ValueError(f"the model has no output {min(unknown)}")
+                results, report = self._partitioner.run(output_names or names, self._checked(input_feed))
+            except Exception as problem:  # either ONNX Runtime raises its own error below, or the reason is told
+                reason = f"it cannot run in pieces: {type(problem).__name__}: {problem}".strip().partition("\n")[0]
+            else:
+                self._record(report)
+                return results
+        results = self._whole.run(output_names, input_feed, run_options)
+        whole = Assignment(node="the whole model", op="all", provider=_CPU, where="host", reason=reason)
+        self._record(RunReport(target=self._target_name, outsider=_CPU, placement=[whole]))
+        return results
+
+    def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Pieces take any shape, so the inputs are held to the model's own declarations here."""
+        import onnx
+
+        declared = {each.name: each for each in (*self.get_inputs(), *self.get_overridable_initializers())}
+        given = {each.name: None for each in self.get_inputs() if each.type.startswith("optional")} | dict(feeds)
+        for name in {each.name for each in self.get_inputs()} | given.keys():
+            kind, shape, value = declared[name].type, declared[name].shape, given[name]
+            if kind.startswith("tensor"):
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind[7:-1].upper()))
+                if not isinstance(value, np.ndarray):
+                    value = given[name] = np.asarray(value, dtype) if isinstance(value, list) else value.numpy()
+                sizes = zip(shape, value.shape, strict=bool(shape))
+                fits = all(size == found for size, found in sizes if isinstance(size, int))
+                if not fits or (value.dtype != dtype and (dtype.kind, value.dtype.kind) != ("O", "U")):
+                    raise ValueError(f"input {name} is {value.dtype}{list(value.shape)}, and not {kind}{shape}")
+        return given
+
+    def _record(self, report: RunReport) -> None:
+        self.report = report
+        left = collections.Counter((each.op, each.reason) for each in report.placement if each.provider == _CPU)
+        if left and self._ours:
+            parts = (f"{op}{f' x {count}' * (count > 1)} ({reason})" for (op, reason), count in left.items())
+            self._tell(f"these nodes ran in ONNX Runtime, not on {self._target_name}: {'; '.join(parts)}")
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told and getattr(self._options, "log_severity_level", 0) < _ERRORS_ONLY:
+            self._told.add(message)
+            _log.warning("kernellang: %s", message)
+
+    @property
+    def placement(self) -> list[Assignment]:
+        """A record for each node of the latest run."""
+        return self.report.placement
+
+    def profile(self) -> Profile:
+        """The modelled cost of the latest run, without the nodes that ONNX Runtime ran."""
+        return self.report.profile()
+
+    def get_providers(self) -> list[str]:
+        return [*self._ours, *self._whole.get_providers()]
+
+    def get_provider_options(self) -> dict[str, Any]:
+        return {**self._ours, **self._whole.get_provider_options()}
+
+    def get_inputs(self) -> Any:
+        return self._whole.get_inputs()
+
+    def get_outputs(self) -> Any:
+        return self._whole.get_outputs()
+
+    def get_overridable_initializers(self) -> Any:
+        return self._whole.get_overridable_initializers()
+
+    def get_modelmeta(self) -> Any:
+        return self._whole.get_modelmeta()
+
+    def get_session_options(self) -> Any:
+        return self._whole.get_session_options()
+
+
+def _with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) -> dict[str, dict[str, Any]]:
+    """The providers in order. As in ONNX Runtime, the CPU's is the last resort whether or not it is listed."""
+    import onnxruntime
+
+    if not providers:
+        is_spatial = targets.current_target().base.startswith("spatial")
+        providers = ["SpatialExecutionProvider" if is_spatial else "PIMExecutionProvider"]
+    entries = [providers] if isinstance(providers, str) else list(providers)
+    if options is not None and len(options) != len(entries):
+        refuse("bad-option", f"there are {len(entries)} providers and {len(options)} sets of options", "give one each")
+    chosen: dict[str, dict[str, Any]] = {}
+    for entry, apart in zip(entries, options or [{}] * len(entries), strict=True):
+        match (entry, {}) if isinstance(entry, str) else entry:
+            case (str(name), {**own}) if name in _FAMILIES or name in onnxruntime.get_all_providers():
+                chosen.setdefault(name, {**own, **apart})
+            case _:
+                advice = f"give {', '.join(_FAMILIES)} or one of ONNX Runtime's, alone or as (name, options)"
+                refuse("bad-option", f"{entry!r} is not a provider", advice)
+    chosen.setdefault(_CPU, {})
+    return chosen
+
+
+def _machine(provider: str, options: Mapping[str, Any]) -> tuple[targets.Target, dict[str, Any]]:
+    """The target, and the keywords of `kl.compile`."""
+    values = {key: _from_text(value) for key, value in options.items()}
+    name, precision = values.pop("target", None), values.pop("precision", None)
+    if precision not in (None, 16, 32):
+        refuse("bad-option", f"the precision of {provider} is {precision!r}", 'give "16", or leave it out')
+    return targets.target(family_target(_FAMILIES[provider], name, provider), **values), {"precision": precision}
+
+
+def _from_text(value: Any) -> Any:
+    """ONNX Runtime's users write every option as a string."""
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _explain_bad_file(source: Any) -> None:
+    """Raises where our reader can name the fault, such as a Git LFS pointer or missing external data."""
+    from kernellang.frontends.onnx_file import read_onnx
+
+    try:
+        read_onnx(source)
+    except KernelError as error:
+        if error.code == "bad-file":
+            raise

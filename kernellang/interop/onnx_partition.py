@@ -1,0 +1,126 @@
+"""Runs a model in pieces: on a target whatever the graph compiler takes, and the rest in ONNX Runtime.
+
+The pieces are found as the run goes, since a shape or an integer's size may be known only then.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from kernellang.errors import KernelError
+from kernellang.interop.onnx_pieces import Node, Piece, Pieces, value_obstacle
+from kernellang.interop.recent import Recent
+from kernellang.interop.run_report import Assignment, RunReport
+from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.runtime.targets import Target
+from kernellang.tools.compilation import compile
+
+CPU = "CPUExecutionProvider"
+_RUNS_KEPT = 4  # each program holds a copy of its weights
+
+Refusals = dict[Node, str]
+
+
+class Partitioner:
+    """`host_session` opens a model in ONNX Runtime, and `settings` are keywords of `kl.compile`."""
+
+    def __init__(
+        self,
+        source: Any,
+        provider: str,
+        target: Target,
+        settings: Mapping[str, Any],
+        host_session: Callable[[onnx.ModelProto], Any],
+    ) -> None:
+        self._pieces, self._provider, self._target, self._host_session = Pieces(source), provider, target, host_session
+        self._compile = functools.partial(compile, target=target, **settings)
+        self._made = Recent[Any](_RUNS_KEPT)
+
+    def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> tuple[list[Any], RunReport]:
+        pieces, values, report = self._pieces, dict(feeds), RunReport(target=self._target.name, outsider=CPU)
+        left = pieces.needed_for(outputs)
+        refused = {node: node.obstacle for node in left if node.obstacle}
+        obstacle = functools.cache(lambda name: value_obstacle(values[name]))
+        self._made.begin_round()
+
+        def takes(node: Node) -> bool:
+            for name in node.reads:
+                if name in values and (reason := obstacle(name)):
+                    refused.setdefault(node, reason)
+            return node not in refused
+
+        while left:
+            piece = pieces.next_piece(left, values, outputs, takes)
+            if not piece.nodes:
+                piece = pieces.next_piece(left, values, outputs, lambda node: not takes(node))
+                self._on_host(piece, values)
+                report.placement.extend(left_to_host(node.proto, refused[node]) for node in piece.nodes)
+            elif refusals := self._on_device(piece, values, report):
+                refused |= refusals
+                continue
+            done = set(piece.nodes)
+            left = [node for node in left if node not in done]
+        if weights := tuple(name for name in dict.fromkeys(outputs) if name not in values):
+            self._on_host(Piece((), (), weights), values)
+        return [np.array(values[n]) if isinstance(feeds.get(n), np.ndarray) else values[n] for n in outputs], report
+
+    def _on_host(self, piece: Piece, values: dict[str, Any]) -> None:
+        session = self._made.get(piece, lambda: self._host_session(self._pieces.as_model(piece, values)))
+        results = session.run(piece.outputs, {name: values[name] for name in piece.inputs})
+        values.update(zip(piece.outputs, results, strict=True))
+
+    def _on_device(self, piece: Piece, values: dict[str, Any], report: RunReport) -> Refusals:
+        """Runs the piece, or else gives the nodes that stand in the way."""
+        given = {name: values[name] for name in piece.inputs}
+        program = self._program(piece, given)
+        if isinstance(program, dict):
+            return program
+        try:
+            results = program(given)
+        except KernelError as error:  # this run's values, such as a NaN or a sum beyond 32 bits
+            return _blamed(piece, error)
+        values.update((name, np.asarray(results[name])) for name in piece.outputs)
+        where = {record.node: record.where for record in program.placement}
+        report.programs.append(program)
+        report.placement.extend(
+            Assignment(node=each.name, op=each.op_type, provider=self._provider, where=where[each.name])
+            for each in (node.proto for node in piece.nodes)
+        )
+        return {}
+
+    def _program(self, piece: Piece, given: Mapping[str, Any]) -> CompiledModel | Refusals:
+        def make() -> Any:
+            try:
+                return self._compile(self._pieces.as_model(piece, given), given)
+            except KernelError as error:
+                return _blamed(piece, error)
+
+        key = piece, tuple(array.shape for array in given.values())
+        program: CompiledModel | Refusals = self._made.get(key, make)
+        while not isinstance(program, dict) and (fixed := program.plan.fixed):
+            if all(np.array_equal(given[name], fixed[name], equal_nan=True) for name in fixed):
+                break
+            key = (*key, *(given[name].tobytes() for name in fixed))
+            program = self._made.get(key, make)
+        return program
+
+
+def left_to_host(node: Any, reason: str) -> Assignment:
+    return Assignment(node=node.name, op=node.op_type, provider=CPU, where="host", reason=reason)
+
+
+def _blamed(piece: Piece, error: KernelError) -> Refusals:
+    """The nodes that the error names, themselves or by a result, with their reasons. Failing that, all."""
+    finding, found = error.finding, Refusals()
+    for node in piece.nodes:
+        labels = [f"node {node.proto.name} ({node.proto.op_type})", *(f"output {name}:" for name in node.writes)]
+        for label in labels:
+            if label in finding.message:
+                found[node] = finding.message.partition(label)[2].partition("\n")[0].lstrip(": ")
+    reason = "; ".join(filter(None, [finding.message.partition("\n")[0], finding.help]))
+    return found or dict.fromkeys(piece.nodes, reason)

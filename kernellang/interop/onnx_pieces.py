@@ -1,0 +1,143 @@
+"""Cuts an ONNX model into pieces that run one after the other, each as a model of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
+
+from kernellang.frontends.onnx_file import read_onnx
+
+# The types that the device has and that ONNX Runtime exchanges as NumPy arrays.
+_CARRIED = {"float32", "float16", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """`reads` includes what its subgraphs take from outside. `obstacle` keeps it off the device for any input."""
+
+    proto: onnx.NodeProto
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
+class Piece:
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Pieces:
+    """A model's nodes, in order. `Constant` nodes count as weights, of which each piece gets those that it reads."""
+
+    def __init__(self, source: Any) -> None:
+        _, model = read_onnx(source)
+        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+        self._model = ir.to_proto(model)
+        graph = self._model.graph
+        self._types = {each.name: each.type for each in (*graph.value_info, *graph.input, *graph.output)}
+        self._initializers = {each.name: each for each in graph.initializer}
+        self._constants = {node.output[0]: node for node in graph.node if _is_constant(node)}
+        self.nodes = [self._node(node) for node in graph.node if not _is_constant(node)]
+
+    def _node(self, proto: onnx.NodeProto) -> Node:
+        reads, writes = tuple(dict.fromkeys(_reads(proto))), tuple(filter(None, proto.output))
+        computed = [name for name in (*reads, *writes) if name in self._types and not self.is_weight(name)]
+        obstacles = ["it has a subgraph" for _ in _subgraphs(proto)]
+        obstacles += filter(None, (_type_obstacle(self._types[name]) for name in computed))
+        return Node(proto, reads, writes, next(iter(obstacles), None))
+
+    def is_weight(self, name: str) -> bool:
+        return name in self._initializers or name in self._constants
+
+    def needed_for(self, outputs: Collection[str]) -> list[Node]:
+        wanted, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if wanted.intersection(node.writes):
+                nodes.append(node)
+                wanted.update(node.reads)
+        return nodes[::-1]
+
+    def next_piece(
+        self, left: Sequence[Node], values: Collection[str], outputs: Collection[str], takes: Callable[[Node], bool]
+    ) -> Piece:
+        """All the nodes that `takes` accepts, and that wait for no other kind. It has none if there are none."""
+        made, nodes, read_later = set[str](), [], set(outputs)
+        for node in left:
+            if all(name in made or name in values or self.is_weight(name) for name in node.reads) and takes(node):
+                nodes.append(node)
+                made.update(node.writes)
+            else:
+                read_later.update(node.reads)
+        inputs = dict.fromkeys(name for node in nodes for name in node.reads if name in values)
+        return Piece(tuple(nodes), tuple(inputs), tuple(n for node in nodes for n in node.writes if n in read_later))
+
+    def as_model(self, piece: Piece, values: Mapping[str, Any]) -> onnx.ModelProto:
+        """Its inputs have no shapes and its outputs no types, so that it serves for any shapes."""
+        whole = self._model
+        model = onnx.ModelProto(
+            ir_version=max(whole.ir_version, 4), opset_import=whole.opset_import, functions=whole.functions
+        )
+        reads = dict.fromkeys([*(name for node in piece.nodes for name in node.reads), *piece.outputs])
+        weights = [name for name in reads if name not in piece.inputs]
+        graph = model.graph
+        graph.name = whole.graph.name or "model"
+        graph.initializer.extend(self._initializers[name] for name in weights if name in self._initializers)
+        graph.node.extend(self._constants[name] for name in weights if name in self._constants)
+        graph.node.extend(node.proto for node in piece.nodes)
+        graph.input.extend(onnx.helper.make_value_info(name, self._type(name, values[name])) for name in piece.inputs)
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in piece.outputs)
+        return model
+
+    def _type(self, name: str, value: Any) -> onnx.TypeProto:
+        """ONNX cannot infer the types that follow from another vendor's operators."""
+        known = self._types.get(name, onnx.TypeProto())
+        if known.WhichOneof("value") not in (None, "tensor_type"):
+            return known
+        if isinstance(value, list):
+            return onnx.helper.make_sequence_type_proto(self._type("", value[0]))
+        element = known.tensor_type.elem_type or onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        return onnx.helper.make_tensor_type_proto(element, None)
+
+
+def value_obstacle(value: Any) -> str | None:
+    """Why the device cannot be given this value."""
+    if not isinstance(value, np.ndarray):
+        return "only tensors go to the device"
+    if value.dtype.name not in _CARRIED:
+        return f"it works on {'string' if value.dtype.kind in 'OUS' else value.dtype.name} values"
+    if value.itemsize == 8 and (value.astype(f"{value.dtype.kind}4") != value).any():
+        return "it reads integers that do not fit in the device's 32 bits"
+    return None
+
+
+def _type_obstacle(known: onnx.TypeProto) -> str | None:
+    if known.WhichOneof("value") not in (None, "tensor_type"):
+        return value_obstacle(None)
+    element = known.tensor_type.elem_type
+    return value_obstacle(np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(element))) if element else None
+
+
+def _is_constant(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for graph in _subgraphs(node):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [*(name for inner in graph.node for name in _reads(inner)), *(each.name for each in graph.output)]
+        yield from (name for name in used if name not in own)

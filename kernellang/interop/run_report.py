@@ -1,0 +1,75 @@
+"""What a drop-in did in one call: where each part ran, and the modelled cost of the device's programs."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernellang.runtime.compiled import Compiled
+from kernellang.runtime.profile import Profile
+
+_TOTALS = (
+    *("seconds", "cycles", "host_seconds", "joules", "host_only_seconds"),
+    *("device_multiply_adds", "host_multiply_adds", "written_bytes", "gpr_additions"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """`provider` ran the node. `where` is device or host, and `reason` says why the target did not take it."""
+
+    node: str
+    op: str
+    provider: str
+    where: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class RunReport:
+    """`programs` has the compiled programs in the order of their runs. `outsider` runs what they do not."""
+
+    target: str
+    outsider: str
+    placement: list[Assignment] = field(default_factory=list)
+    programs: list[Compiled] = field(default_factory=list)
+
+    def profile(self) -> Profile:
+        """The sum over the programs, with their arguments already on the device."""
+        runs = [(program.profile(), count) for program, count in collections.Counter(self.programs).items()]
+        totals: dict[str, Any] = {
+            name: sum(getattr(profile, name) * count for profile, count in runs)
+            for name in _TOTALS
+            if all(getattr(profile, name) is not None for profile, _ in runs)
+        }
+        for name in ("times", "breakdown"):
+            totals[name] = _merged((getattr(profile, name), count) for profile, count in runs)
+        left = sum(each.provider == self.outsider for each in self.placement)
+        notes = [f"not included: the {left} part{'s' * (left > 1)} that {self.outsider} ran"] if left else []
+        return Profile(target=self.target, notes=notes, **totals)
+
+    def __str__(self) -> str:
+        if not self.placement:
+            return f"nothing has run on {self.target} yet"
+        groups: dict[tuple[str, ...], list[str]] = {}
+        for each in self.placement:
+            groups.setdefault((each.provider, each.where, each.op, each.reason or ""), []).append(each.node)
+        rows = [("provider", "where", "operator", "nodes", "")]
+        for (provider, where, op, reason), nodes in sorted(groups.items()):
+            named = ", ".join(nodes) if len(nodes) <= 3 else f"{nodes[0]} and {len(nodes) - 1} more"
+            rows.append((provider, where, op, named, reason))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([*table, "", str(self.profile())])
+
+    __repr__ = __str__
+
+
+def _merged(tables: Iterable[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:
+    total: dict[str, Any] = {}
+    for table, count in tables:
+        for name, amount in table.items():
+            total[name] = total.get(name, 0) + amount * count
+    return total

@@ -1,0 +1,199 @@
+"""Linear layers and activations wait until something else needs their result, and then run as one program.
+
+    h = relu(fc1(x)); y = fc2(h); y.sum()      ->      y = program(x, w1, b1, w2, b2); y.sum()
+
+The module's own code runs once and unchanged. Each link holds a copy of what it reads, so later changes do not reach it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from kernellang.callsite import user_site
+from kernellang.errors import KernelError
+from kernellang.interop.torch_programs import Step, host_copy, product
+from kernellang.interop.torch_recurrent import Run
+from kernellang.runtime.arrays import Array
+
+_ABOUT_SHAPE = {"dim", "size", "numel", "__len__", "is_floating_point"}
+_PROPERTIES = {"shape", "ndim", "dtype", "device", "layout", "is_nested", "is_cuda", "requires_grad"}
+
+
+def _plain(op: str) -> Callable[..., tuple[str, bool]]:
+    return lambda inplace=False: (op, inplace)
+
+
+# From a call's other arguments: the ONNX operator, and whether it works in place.
+_ACTIVATIONS: dict[Any, Callable[..., tuple[str, bool]]] = {
+    **{
+        getattr(owner, name.lower()): _plain(name)
+        for name in ("Relu", "Sigmoid", "Tanh")
+        for owner in (torch, torch.Tensor, functional)
+    },
+    torch.relu_: lambda: ("Relu", True),
+    torch.Tensor.relu_: lambda: ("Relu", True),
+    functional.silu: _plain("Swish"),
+    functional.mish: _plain("Mish"),
+    functional.gelu: lambda approximate="none": (f'Gelu<approximate = "{approximate}">', False),
+    functional.leaky_relu: lambda negative_slope, inplace: (f"LeakyRelu<alpha = {float(negative_slope):e}>", inplace),
+    functional.elu: lambda alpha, inplace: (f"Elu<alpha = {float(alpha):e}>", inplace),
+}
+
+
+class _NoBackward(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[], Any], layer: str, *sources: Any) -> Any:
+        ctx.layer = layer
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        message = f"a backward pass reached {ctx.layer}, which ran on the PIM and has no gradient"
+        advice = "train the original module and give its state_dict() to load_state_dict, or freeze this layer's side"
+        raise KernelError(user_site().finding("unsupported", message, advice))
+
+
+def without_backward(make: Callable[[], Any], layer: str, sources: Sequence[Any]) -> Any:
+    """What `make` gives. It requires a gradient where torch's would, so that a backward pass fails and is not zero."""
+    return _NoBackward.apply(make, layer, *sources)
+
+
+@dataclass(eq=False)
+class _Link:
+    """`op` of `source`, or a product where it has `weights`. `readers` counts the links that follow from it."""
+
+    layer: str = ""
+    op: str = ""
+    source: _Link | None = None
+    weights: Mapping[str, Any] = field(default_factory=dict)
+    rows: Array | None = None
+    readers: int = 0
+
+
+class Waiting(torch.Tensor):  # type: ignore[misc]
+    """The result of a link. It has no data, so whatever reads it comes through one of the two methods below."""
+
+    chains: Chains
+    link: _Link
+    value: Any = None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        is_about = name in _ABOUT_SHAPE or (name == "__get__" and getattr(func.__self__, "__name__", "") in _PROPERTIES)
+        if is_about and is_waiting(args[0]):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        return _on_values(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _on_values(func, args, kwargs)
+
+
+def is_waiting(tensor: Any) -> bool:
+    return type(tensor) is Waiting and tensor.value is None
+
+
+def settled(tensor: Any) -> Any:
+    """The plain tensor that stands behind one of ours."""
+    if is_waiting(tensor):
+        tensor.value = tensor.chains.result(tensor)
+    return tensor.value if type(tensor) is Waiting else tensor
+
+
+def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(Waiting, settled, (args, kwargs or {}))
+    with torch._C.DisableTorchFunctionSubclass() if _are_ours(args) else contextlib.nullcontext():
+        return func(*args, **kwargs)
+
+
+def _are_ours(args: Sequence[Any]) -> bool:
+    """Whether a sequence of a kind that torch's trees do not enter still hides one, which dispatch will then find."""
+    return any(type(each) is Waiting for arg in args if isinstance(arg, list | tuple) for each in arg)
+
+
+class Chains:
+    """The links of one call of a module."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._held: dict[_Link, weakref.ref[Waiting]] = {}
+
+    def linear(self, layer: str, x: Any, weights: Mapping[str, Any], sources: Sequence[Any]) -> Any:
+        source = x.link if is_waiting(x) else _Link(rows=host_copy(settled(x)).reshape(-1, x.shape[-1]))
+        shape = (*x.shape[:-1], weights["w"].shape[0])
+        return self._waiting(_Link(layer, "Gemm", source, weights), shape, x.dtype, sources)
+
+    def activation(self, layer: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The result of a call that adds to a chain, or None for any other."""
+        if not args or not is_waiting(x := args[0]) or "out" in kwargs:
+            return None
+        if func is functional.dropout and not kwargs["training"]:
+            return x
+        if func not in _ACTIVATIONS or x.requires_grad > torch.is_grad_enabled():
+            return None
+        op, in_place = _ACTIVATIONS[func](*args[1:], **kwargs)
+        link = _Link(layer, op, x.link)
+        if not in_place:
+            return self._waiting(link, x.shape, x.dtype, [x])
+        self._held.pop(x.link, None)
+        return self._hold(x, link)
+
+    def _waiting(self, link: _Link, shape: Sequence[int], dtype: Any, sources: Sequence[Any]) -> Any:
+        tensor = without_backward(
+            lambda: Waiting._make_wrapper_subclass(Waiting, shape, dtype=dtype), link.layer, sources
+        )
+        return self._hold(tensor, link)
+
+    def _hold(self, tensor: Waiting, link: _Link) -> Any:
+        assert link.source is not None
+        link.source.readers += 1
+        tensor.chains, tensor.link, self._held[link] = self, link, weakref.ref(tensor)
+        return tensor
+
+    def result(self, tensor: Waiting) -> Any:
+        link, shape, dtype = tensor.link, tensor.shape, tensor.dtype
+        if link.rows is None:
+            self._compute(link)
+        rows = torch.from_numpy(link.rows)
+        with torch.inference_mode(False) if tensor.requires_grad else contextlib.nullcontext(), torch.enable_grad():
+            return without_backward(lambda: rows.reshape(shape).to(dtype, copy=True), link.layer, [tensor])
+
+    def _compute(self, last: _Link) -> None:
+        """Links on the way are results too if something else may read them, so that none runs twice."""
+        links = [last]
+        while (first := links[-1].source) is not None and first.rows is None:
+            links.append(first)
+        assert first is not None
+        steps, inputs, outputs = [], {"y0": first.rows}, {}
+        for number, link in enumerate(reversed(links), 1):
+            x, y = f"y{number - 1}", f"y{number}"
+            inputs |= {f"{name}{number}": array for name, array in link.weights.items()}
+            if link.weights:
+                steps.append(product(link.layer, y, x, f"w{number}", f"b{number}" if "b" in link.weights else None))
+            else:
+                steps.append(Step(link.layer, f"{y} = {link.op}({x})"))
+            if link is last or link.readers > 1 or (link in self._held and self._held[link]() is not None):
+                outputs[y] = link
+        for link, rows in zip(outputs.values(), self._run(steps, inputs, list(outputs)), strict=True):
+            link.rows, link.source = rows, None
+
+    def finish(self) -> None:
+        """Each tensor that outlives the call becomes a plain one, wherever it is kept."""
+        alive = [tensor for held in self._held.values() if (tensor := held()) is not None]
+        values = [settled(tensor) for tensor in reversed(alive)]
+        self._held.clear()
+        for tensor, value in zip(reversed(alive), values, strict=True):
+            alias = value.view_as(value) if value.requires_grad else value.detach()
+            # Autograd may hold it. It then stays one of ours, and goes on passing every call to its value.
+            with torch._C.DisableTorchFunctionSubclass(), contextlib.suppress(RuntimeError):
+                torch.utils.swap_tensors(tensor, alias)
