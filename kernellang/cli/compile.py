@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import kernellang as kl
-from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
+from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides, without_a_line
 from kernellang.cli.inspect import describe
 from kernellang.errors import Finding, KernelError
 from kernellang.runtime.compiled_model import CompiledModel
@@ -43,7 +43,7 @@ def compile(
     if not output.resolve().parent.is_dir() or output.is_dir() or output.resolve() == model.resolve():
         raise typer.BadParameter(f"{output} must be a file of its own, in a folder that exists", param_hint="--output")
     given, records = dict(map(_shape, shapes or ())), _read_hints(hints) if hints else []
-    with _progress_bar() as progress, _without_a_line():
+    with _progress_bar() as progress, without_a_line(__file__):
         progress(f"reading {model.name}", 0, 1)
         from kernellang.frontends.onnx_model import import_onnx
 
@@ -78,17 +78,6 @@ def _read_hints(path: Path) -> list[Hint]:
         raise KernelError(Finding(code="bad-hint", message=message, file=str(path), line=line, help=advice)) from None
     except KernelError as error:
         raise KernelError(dataclasses.replace(error.finding, file=str(path), line=None)) from None
-
-
-@contextlib.contextmanager
-def _without_a_line() -> Iterator[None]:
-    """No line of Python called for the model, so an error names none."""
-    try:
-        yield
-    except KernelError as error:
-        if error.file == __file__:
-            error.carry(dataclasses.replace(error.finding, file=None, line=None))
-        raise
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from kernellang.cli.explain import explain
 from kernellang.cli.generate import generate
 from kernellang.cli.inspect import inspect
 from kernellang.cli.run import run
+from kernellang.cli.sweep import sweep
 from kernellang.errors import KernelError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -31,6 +32,7 @@ app.command()(inspect)
 app.command()(emulate)
 app.command()(generate)
 app.command()(estimate)
+app.command()(sweep)
 app.command()(explain)
 
 

@@ -130,6 +130,22 @@ class Guards:
                 return False
         return all(state(owner) == before for state, owner, before in self._values)
 
+    def facts(self, text: Callable[[Any], str]) -> list[str]:
+        """All that is watched, as text that does not depend on the process. `text` describes constants and code."""
+
+        def fact(value: Any) -> str:
+            if type(value) in (tuple, frozenset):
+                items = list(map(fact, value))
+                return str(items if type(value) is tuple else sorted(items))
+            if type(value) in _ATOMS or isinstance(value, str | types.CodeType | np.generic | np.dtype):
+                return text(value)
+            return str(getattr(value, "__qualname__", None) or type(value).__qualname__)
+
+        bound = (f"{name} = {fact(value)}" for _, name, value in self._bindings)
+        members = (fact((frozenset if isinstance(owner, set) else tuple)(now)) for _, owner, now in self._members)
+        values = (fact(before) for state, _, before in self._values if state is not len)
+        return sorted([*bound, *members, *values])
+
     def _follow_words(self) -> None:
         """Watches what the words met so far can name. Walking that may bring up more words."""
         words, reflects = self._words, bool(self._words & _REFLECTION)

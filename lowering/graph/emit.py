@@ -11,9 +11,9 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from kernellang.errors import KernelError
 from kernellang.frontends.model import Request
-from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import Buffer, Shape
+from kernellang.ir.memory import Buffer
 from kernellang.ir.source import node_site
+from kernellang.runtime.ports import Port
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import current
 from kernellang.tracing.call import Call
@@ -25,12 +25,6 @@ from lowering.graph.steps import replace_values
 from lowering.graph.values import Tensor, Value
 
 _signature = functools.lru_cache(maxsize=256)(inspect.signature)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Shaped:
-    shape: Shape
-    dtype: DType
 
 
 def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchState, dict[Tensor, Buffer]]:
@@ -49,7 +43,7 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
         return [core.tensors[plan.owner(edge)] for edge in plan.outputs]
 
     model.__name__ = name
-    shapes = {key: _Shaped(tensor.shape or (1,), plan.dtype(tensor)) for key, tensor in plan.arguments.items()}
+    shapes = {key: Port(tensor.shape or (1,), plan.dtype(tensor).host) for key, tensor in plan.arguments.items()}
     call = Call(model, request.cores, (), shapes, takes_shapes=True)
     state = start_launch(call, request.target, request.options)
     state.site = node_site(name, 0)

@@ -1,0 +1,1 @@
+"""Searches by modelled time: over a kernel's constants, and over machines and shapes."""

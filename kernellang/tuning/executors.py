@@ -1,0 +1,90 @@
+"""Runs a sweep's points in local processes, on the user's Executor, or on a Dask cluster."""
+
+from __future__ import annotations
+
+import concurrent.futures as futures
+import contextlib
+import importlib.util
+import os
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import cloudpickle
+
+from kernellang.callsite import refuse
+from kernellang.tuning.job import failed, run_point
+
+_CONNECT_SECONDS = 10
+Finished = tuple[int, dict[str, Any], bool]
+"""A point's number, its row, and whether that is the point's own doing, and not the executor's."""
+
+
+def run_points(job: bytes, points: Mapping[int, Mapping[str, Any]], executor: Any) -> Generator[Finished]:
+    """`executor` is None or a number of local processes, an Executor, a Dask client, or a scheduler's address."""
+    packed = {number: cloudpickle.dumps(point) for number, point in points.items()}
+    if executor is None or (type(executor) is int and executor > 0):
+        yield from _locally(job, packed, executor)
+    elif isinstance(executor, str):
+        with _client(executor) as client:
+            yield from _on(client.get_executor(pure=False), job, packed)
+    elif hasattr(executor, "get_executor"):
+        yield from _on(executor.get_executor(pure=False), job, packed)
+    elif isinstance(executor, futures.Executor):
+        yield from _on(executor, job, packed)
+    else:
+        advice = "give a number of processes, a concurrent.futures.Executor, or a Dask client or scheduler address"
+        refuse("bad-option", f"executor is {executor!r}", advice)
+
+
+def _on(executor: futures.Executor, job: bytes, points: Mapping[int, bytes]) -> Generator[Finished]:
+    waiting: dict[futures.Future[dict[str, Any]], int] = {}
+    try:
+        for number, point in points.items():
+            try:
+                waiting[executor.submit(run_point, job, point)] = number
+            except futures.BrokenExecutor as problem:
+                yield number, failed(problem), False
+        for future in futures.as_completed(waiting):
+            try:
+                yield waiting[future], future.result(), True
+            except (Exception, futures.CancelledError) as problem:  # a point's own errors are in its row
+                yield waiting[future], failed(problem), False
+    finally:
+        for future in waiting:
+            future.cancel()
+
+
+def _locally(job: bytes, points: Mapping[int, bytes], processes: int | None) -> Generator[Finished]:
+    """A process that dies takes its pool's other points with it, so those run again, one at a time."""
+    import loky  # unlike multiprocessing, it does not run the user's script again in each process
+
+    workers, left = min(processes or loky.cpu_count(), len(points)), dict(points)
+    single_threaded = {name: os.environ.get(name, "1") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")}
+    while left:
+        pool, lost = loky.ProcessPoolExecutor(workers, env=single_threaded), {}
+        try:
+            with contextlib.closing(_on(pool, job, dict(left))) as finished:
+                for number, row, is_own in finished:
+                    if is_own:
+                        del left[number]
+                        yield number, row, True
+                    else:
+                        lost[number] = row
+        finally:
+            pool.shutdown(kill_workers=True)
+        if lost and workers == 1:
+            del left[min(lost)]
+            yield min(lost), lost[min(lost)], False
+        workers = 1
+
+
+def _client(address: str) -> Any:
+    if importlib.util.find_spec("distributed") is None:
+        refuse("bad-install", "a scheduler's address needs Dask, which is not installed", 'pip install ".[dask]"')
+    from distributed import Client
+
+    try:
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as problem:
+        reason = str(problem)
+    refuse("bad-option", f"no Dask scheduler answers at {address}: {reason}", "give one such as tcp://127.0.0.1:8786")

@@ -1,0 +1,58 @@
+"""A dict of candidates, and the points that it spans."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from kernellang.callsite import refuse
+
+MOST_POINTS = 100_000
+
+
+def points_of(grid: Any, name: str) -> list[dict[str, Any]]:
+    """Every combination, with the last key changing fastest."""
+    example = 'write it as {"tile": [128, 256]}'
+    if not isinstance(grid, Mapping) or not grid or not all(isinstance(key, str) for key in grid):
+        refuse("bad-option", f"{name} must map names to their candidates, not be {grid!r}", example)
+    axes = {}
+    for key, values in grid.items():
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            refuse("bad-option", f"{name}[{key!r}] is {values!r}, not a list of candidates", example)
+        listed = itertools.islice(values, MOST_POINTS + 1)
+        axes[key] = [each.item() if isinstance(each, np.generic) else each for each in listed]
+        if not axes[key]:
+            refuse("bad-option", f"{name}[{key!r}] has no candidates", example)
+    if math.prod(map(len, axes.values())) > MOST_POINTS:
+        refuse("bad-option", f"{name} has more than {MOST_POINTS:,} points", "search a coarser one first")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def failure_text(problem: BaseException) -> str:
+    """One line for a table."""
+    first = str(problem).strip().partition("\n")[0]
+    return first if first.startswith("error[") else f"{type(problem).__name__}: {first}".removesuffix(": ")
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Gives the function to call after each point. The bar shows on a terminal or in a notebook, and then goes."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (label, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
+    hidden = not (console.is_terminal or console.is_jupyter)
+    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task(label, total=total, completed=done)
+        yield lambda: bar.advance(task)
+
+
+def table_text(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

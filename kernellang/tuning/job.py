@@ -1,0 +1,210 @@
+"""What a sweep profiles, in a form that can go to another process: each point of a grid becomes one call."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from kernellang.callsite import refuse
+from kernellang.errors import KernelWarning
+from kernellang.frontends.sources import is_onnx
+from kernellang.ir.dtypes import find_dtype
+from kernellang.runtime import arrays, targets
+from kernellang.runtime.binary import load
+from kernellang.runtime.compiled import Compiled
+from kernellang.runtime.options import current_options, options
+from kernellang.runtime.ports import Port
+from kernellang.tools.compilation import compile, profile
+from kernellang.tracing.kernel import Kernel
+from kernellang.tracing.trees import replace_leaves
+from kernellang.tuning.grid import failure_text
+
+FIGURES = ("seconds", "cycles", "joules", "host_seconds", "load_seconds", "host_only_seconds", "peak_share", "limit")
+_SETTINGS = ("target", "cores", "precision")
+_SPEC = re.compile(r"\s*(\w+)\s*\[([\w\s,]*)\]\s*")
+_LARGEST_SENT = 1024  # elements: only a small array can decide a shape, and so the time
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """`source` is a binary's bytes where `is_binary`. `names` are those of `args`, as far as the source has them."""
+
+    source: Any
+    is_binary: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    names: tuple[str, ...]
+    keywords: frozenset[str]
+    machines: dict[Any, tuple[str, dict[str, Any]]]
+    options: dict[str, Any]
+
+    def row(self, point: Mapping[str, Any]) -> dict[str, Any]:
+        """The point's figures, or its error."""
+        try:
+            with warnings.catch_warnings(), options(**self.options):
+                warnings.simplefilter("ignore", KernelWarning)
+                cost = self._profile(point)
+        except Exception as problem:  # whatever the user's code raises belongs to this point alone
+            return failed(problem)
+        if cost.seconds is None:
+            return failed(ValueError(f"{cost.target} has no timing model"))
+        return {**{name: getattr(cost, name) for name in FIGURES}, "error": None}
+
+    def _profile(self, point: Mapping[str, Any]) -> Any:
+        label, description = self.machines[point.get("target")]
+        changes = {key: value for key, value in point.items() if key in description and key not in self.keywords}
+        target = targets.target(targets.described_target(label, description), **changes)
+        if self.is_binary:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "compiled").write_bytes(self.source)
+                return profile(load(Path(folder, "compiled")), target=target)
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for key in point.keys() & self.keywords:
+            if key in self.names[: len(args)]:
+                args[self.names.index(key)] = _in_place_of(args[self.names.index(key)], point[key])
+            else:
+                kwargs[key] = _in_place_of(kwargs.get(key), point[key])
+        args, kwargs = _with_shapes((args, kwargs), point)
+        source, settings = self.source, {key: point[key] for key in ("cores", "precision") if key in point}
+        if isinstance(source, Kernel) and "cores" in settings:
+            source = source[settings.pop("cores")]
+        return compile(source, *args, target=target, kwargs=kwargs, **settings).profile()
+
+
+def failed(problem: BaseException) -> dict[str, Any]:
+    return {**dict.fromkeys(FIGURES), "error": failure_text(problem)}
+
+
+def run_point(job: bytes, point: bytes) -> dict[str, Any]:
+    """What an executor is given. Its own pickling need not know lambdas, or functions from a notebook."""
+    return _unpacked(job).row(cloudpickle.loads(point))
+
+
+@functools.lru_cache(maxsize=1)
+def _unpacked(job: bytes) -> Job:
+    return cloudpickle.loads(job)  # type: ignore[no-any-return]
+
+
+def make_job(
+    source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], points: Sequence[dict[str, Any]], target: Any
+) -> Job:
+    """Changes the points too: targets become their names, and large arrays their shapes."""
+    while isinstance(source, functools.partial):
+        source, args, kwargs = source.func, (*source.args, *args), {**source.keywords, **kwargs}
+    if is_onnx(source) and len(args) == 1 and isinstance(args[0], Mapping):
+        args, kwargs = (), {**args[0], **kwargs}
+    own = source.target if isinstance(source, Compiled) else None
+    machines: dict[Any, tuple[str, dict[str, Any]]] = {}
+    for point in points:
+        chosen = targets.target(point.get("target") or target or own)
+        point.update(replace_leaves({key: point[key] for key in point if key != "target"}, "", _shrunk))
+        if "target" in point:
+            point["target"] = chosen.name
+        machines.setdefault(point.get("target"), (chosen.name, chosen.machine.description.model_dump()))
+    names, parameters = _parameters(source)
+    sizes = {size for value in _specs((args, kwargs, points)) for size in value if not size.isdigit()}
+    groups = {
+        "a key of the machine": {key for _, description in machines.values() for key in description}
+        - {"base", "format"},
+        "an argument": parameters | kwargs.keys(),
+        "a size": sizes,
+        "a setting": {"target"} if own else set(_SETTINGS),
+    }
+    _check_keys(points[0], groups)
+    if missing := sorted(sizes - points[0].keys()):
+        refuse("bad-option", f"the grid has no values for the size {missing[0]}", f'add "{missing[0]}": [...] to it')
+    for label, description in machines.values():
+        for key in points[0].keys() & groups["a key of the machine"] - description.keys():
+            refuse("bad-machine", f"{label} has no key {key!r}", "sweep that machine apart")
+    current = current_options()._asdict()
+    return Job(
+        source=_binary(source) if own else os.path.abspath(source) if isinstance(source, str | os.PathLike) else source,
+        is_binary=own is not None,
+        args=() if own else replace_leaves(tuple(args), "", _shrunk),
+        kwargs={} if own else replace_leaves(dict(kwargs), "", _shrunk),
+        names=names,
+        keywords=frozenset(groups["an argument"]),
+        machines=machines,
+        options={**current, "checks": dict(current["checks"])},
+    )
+
+
+def _check_keys(keys: Collection[str], groups: Mapping[str, Collection[str]]) -> None:
+    for key in keys:
+        meanings = [meaning for meaning, members in groups.items() if key in members]
+        if len(meanings) > 1 or key in (*FIGURES, "error"):
+            listed = " and ".join([*meanings, "a column of the result"][: max(len(meanings), 2)])
+            refuse("bad-option", f"the grid's key {key!r} is ambiguous: it is {listed}", "rename yours")
+        if not meanings:
+            known = sorted({member for members in groups.values() for member in members})
+            near = difflib.get_close_matches(key.lower(), known, n=1)
+            advice = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(known)}"
+            refuse("bad-option", f"the grid's key {key!r} is no key of the machine, argument or size", advice)
+
+
+def _parameters(source: Any) -> tuple[tuple[str, ...], set[str]]:
+    """The names of the positional parameters, and of all."""
+    if isinstance(source, Compiled) or not callable(source):
+        return (), set()
+    every = inspect.signature(getattr(source, "forward", source)).parameters.values()
+    named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return tuple(each.name for each in named if each.kind is not each.KEYWORD_ONLY), {each.name for each in named}
+
+
+def _binary(compiled: Compiled) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        compiled.save(Path(folder, "compiled"))
+        return Path(folder, "compiled").read_bytes()
+
+
+def _shrunk(leaf: Any, path: str) -> Any:
+    kind = arrays.kind_of(leaf)
+    if kind is None or (kind in ("numpy", "torch") and np.prod(leaf.shape) <= _LARGEST_SENT):
+        return None if kind is None else leaf
+    dtype = arrays.dtype_of(leaf.dtype)
+    return Port(tuple(leaf.shape), dtype.host if dtype else np.dtype(str(leaf.dtype).removeprefix("torch.")))
+
+
+def _in_place_of(old: Any, new: Any) -> Any:
+    """A tuple of sizes stands for an array like the sample's."""
+    is_shape = isinstance(new, tuple | list) and not isinstance(new, Port) and arrays.kind_of(old) is not None
+    return Port(tuple(new), old.dtype) if is_shape else new
+
+
+def _spec(value: Any) -> tuple[np.dtype[Any], list[str]] | None:
+    """The dtype and the sizes of a text such as "float32[128, n]"."""
+    if not isinstance(value, str) or len(value) > 200 or (match := _SPEC.fullmatch(value)) is None:
+        return None
+    name = match[1].lower()
+    dtype = np.dtype(name) if name in ("int64", "float64") else getattr(find_dtype(name), "host", None)
+    if dtype is None:
+        refuse("bad-argument", f"{value!r} does not start with a dtype", "write it as float32[128, n]")
+    return dtype, re.findall(r"\w+", match[2])
+
+
+def _specs(tree: Any) -> Iterator[list[str]]:
+    if (spec := _spec(tree)) is not None:
+        yield spec[1]
+    elif type(tree) in (tuple, list, dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from _specs(item)
+
+
+def _with_shapes(tree: Any, point: Mapping[str, Any]) -> Any:
+    if (spec := _spec(tree)) is not None:
+        return Port(tuple(int(size) if size.isdigit() else point[size] for size in spec[1]), spec[0])
+    if type(tree) is dict:
+        return {key: _with_shapes(item, point) for key, item in tree.items()}
+    return type(tree)(_with_shapes(item, point) for item in tree) if type(tree) in (tuple, list) else tree

@@ -1,0 +1,90 @@
+"""`kl.sweep`: profiles over a grid of machines, shapes and constants."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kernellang.callsite import refuse, user_facing
+from kernellang.runtime import arrays
+from kernellang.runtime.targets import TargetLike
+from kernellang.tuning.grid import points_of, progress_bar
+
+if TYPE_CHECKING:
+    from kernellang.tuning.job import Job
+    from kernellang.tuning.table import Sweep
+
+
+@user_facing
+def sweep(
+    f: Any,
+    *args: Any,
+    grid: Mapping[str, Sequence[Any]],
+    executor: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    target: TargetLike | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Sweep:
+    """Profiles what `kl.compile` takes or gives at each point of the grid. A point that fails is a row with an error.
+
+    grid: candidates for keys of the machine; for "target", "cores" and "precision"; for arguments by name, where a
+        tuple of sizes reshapes an array; and for the named sizes of arguments that are written as "bfloat16[m, 512]".
+    executor: a number of local processes (by default one for each CPU), any `concurrent.futures.Executor`, or a Dask
+        client or scheduler address.
+    out: a file for `Sweep.save`. With it, a sweep that was interrupted goes on where it stopped.
+    """
+    from kernellang.tuning.executors import run_points
+    from kernellang.tuning.job import make_job
+    from kernellang.tuning.journal import Journal, fingerprint
+    from kernellang.tuning.table import Sweep, checked_suffix
+
+    if out is not None:
+        checked_suffix(out)
+    points = points_of(grid, "grid")
+    job = make_job(f, args, kwargs or {}, points, target)
+    packed = _packed(job, points)
+    journal = Journal(None, "") if out is None else Journal(Path(out), fingerprint(job, points))
+    if journal.rows or journal.was_stale:
+        resumed = f"going on after {len(journal.rows)} of {len(points)} points"
+        print(f"{out}: {resumed if journal.rows else 'starting afresh, as the sweep has changed'}", file=sys.stderr)
+    left = {number: point for number, point in enumerate(points) if number not in journal.rows}
+    lost = {}
+    finished = run_points(packed, left, executor)
+    with progress_bar("sweeping", len(points), len(points) - len(left)) as advance, contextlib.closing(finished):
+        for number, row, is_own in finished:
+            if is_own:
+                journal.add(number, row)
+            else:
+                lost[number] = row
+            advance()
+    figures = journal.rows | lost
+    rows = [{key: _label(value) for key, value in point.items()} | figures[at] for at, point in enumerate(points)]
+    result = Sweep(list(grid), rows)
+    if out is not None:
+        result.save(out)
+        if not lost:  # else the next run tries those again, and only those
+            journal.discard()
+    return result
+
+
+def _packed(job: Job, points: Sequence[Mapping[str, Any]]) -> bytes:
+    import cloudpickle
+
+    try:
+        cloudpickle.dumps(points)
+        return bytes(cloudpickle.dumps(job))
+    except Exception as problem:  # an object may raise anything while it is pickled
+        reason = str(problem)
+    advice = "it must not refer to open files, locks, device arrays or compiled programs"
+    refuse("bad-argument", f"the source cannot be sent to another process: {reason}", advice)
+
+
+def _label(value: Any) -> Any:
+    """How a row shows an array or a function."""
+    if arrays.kind_of(value) is not None:
+        return f"{value.dtype}{list(value.shape)}"
+    return getattr(value, "__name__", value)

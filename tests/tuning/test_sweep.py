@@ -1,0 +1,162 @@
+import csv
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import kernellang as kl
+import kernellang.language as nl
+from kernellang.cli.main import app
+from stdlib_kernels import gemv
+from tests.lowering.graph.graphs import model_of
+
+X = np.ones((128, 64), np.float32)
+
+
+@pytest.fixture
+def here():
+    with ThreadPoolExecutor(1) as executor:
+        yield executor
+
+
+def make_kernel(fatal=None, once=None):
+    """Its process dies where `passes` is `fatal`; with `once`, only until that file exists."""
+
+    @kl.jit
+    def repeated(x, passes=1, note=""):
+        if passes == fatal and not (once and os.path.exists(once)):
+            once and open(once, "w").close()
+            os._exit(1)
+        out, tile = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm), nl.load(x)
+        for _ in range(passes):
+            tile = nl.exp(tile)
+        nl.store(out, tile)
+        return out
+
+    return repeated
+
+
+def test_rows_hold_the_profiles_of_machines_and_named_sizes(here):
+    grid = {"channels": [4, 0], "m": [64, 256]}
+    table = kl.sweep(gemv, "bfloat16[m, 512]", "bfloat16[512]", None, "relu", grid=grid, target="pim", executor=here)
+    for row in table.rows[:2]:
+        shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((row["m"], 512), (512,))]
+        cost = kl.profile(gemv, *shapes, None, "relu", target=kl.target("pim", channels=4))
+        assert (row["seconds"], row["cycles"], row["error"]) == (cost.seconds, cost.cycles, None)
+    assert [(row["channels"], row["m"]) for row in table.rows] == [(4, 64), (4, 256), (0, 64), (0, 256)]
+    assert all(row["error"].startswith("error[bad-machine]") for row in table.rows[2:])
+    (line,) = table.plot("m", "cycles", by="channels").axes[0].lines
+    assert list(line.get_ydata()) == [row["cycles"] for row in table.rows[:2]]
+
+
+def test_the_grid_may_vary_targets_cores_arguments_and_shapes(here):
+    kernel = make_kernel()
+    grid = {"target": ["trn1", "trn2"], "cores": [1, 2], "x": [(64, 8), (128, 512)], "passes": [3]}
+    rows = kl.sweep(kernel, X, grid=grid, executor=here).rows
+    assert rows[5]["cycles"] == kl.profile(kernel, np.ones((128, 512), np.float32), 3, target="trn2").cycles
+    assert rows[2]["error"].startswith("error[too-many-cores]")
+
+
+def test_models_and_compiled_programs_can_be_swept(here):
+    model = model_of("g (float[n, 8] x) => (float[n, 8] y) { y = Softmax(x) }")
+    (row,) = kl.sweep(model, {"x": "float32[n, 8]"}, grid={"n": [300]}, executor=here).rows
+    assert row["cycles"] == kl.profile(model, np.ones((300, 8), np.float32)).cycles
+    compiled = kl.compile(make_kernel(), X, target="trn1")
+    (row,) = kl.sweep(compiled, X, grid={"target": ["trn1"]}, executor=here).rows
+    assert row["cycles"] == compiled.profile().cycles
+
+
+def test_local_processes_take_lambdas_and_survive_a_point_that_kills_one(here):
+    kernel, grid = make_kernel(fatal=2), {"passes": [1, 2, 3]}
+    rows = kl.sweep(kl.jit(lambda x, passes: kernel(x, passes)), X, grid=grid, executor=2).rows
+    wanted = kl.sweep(make_kernel(), X, grid=grid, executor=here).rows
+    assert [rows[0], rows[2]] == [wanted[0], wanted[2]]
+    assert rows[1]["error"].startswith("TerminatedWorkerError")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dask_cluster_gives_the_same_table_when_a_worker_dies(here, tmp_path):
+    from distributed import LocalCluster
+
+    grid, marker = {"passes": [1, 2, 3, 4]}, str(tmp_path / "died")
+    where = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path)}
+    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, scheduler_kwargs=quiet, **where) as cluster:
+        rows = kl.sweep(make_kernel(3, marker), X, grid=grid, executor=cluster.scheduler_address).rows
+    assert os.path.exists(marker)
+    assert rows == kl.sweep(make_kernel(), X, grid=grid, executor=here).rows
+
+
+SCRIPT = """
+import os, sys
+from concurrent.futures import ThreadPoolExecutor
+import kernellang as kl, kernellang.language as nl
+
+WIDTH = {width}
+
+def helper(tile):
+    return nl.exp(tile[:, :WIDTH])
+
+@kl.jit
+def kernel(x, passes):
+    print("traced", passes, flush=True)
+    if passes == 3 and len(sys.argv) > 1:
+        import time; time.sleep(0.5); os._exit(1)
+    nl.store(x[:, :WIDTH], helper(nl.load(x)))
+
+kl.sweep(kernel, "float32[8, 8]", grid={{"passes": [1, 2, 3]}}, executor=ThreadPoolExecutor(1), out="table.csv")
+"""
+
+
+@pytest.mark.parametrize(("width", "traced"), [(4, ["3"]), (5, ["1", "2", "3"])])
+def test_an_interrupted_sweep_resumes_unless_what_its_kernel_reads_has_changed(tmp_path, width, traced):
+    def run(width, *flags):
+        (tmp_path / "script.py").write_text(SCRIPT.format(width=width))
+        return subprocess.run([sys.executable, "script.py", *flags], cwd=tmp_path, capture_output=True, text=True)
+
+    assert run(4, "stop").returncode == 1
+    assert run(width).stdout.split()[1::2] == traced
+    assert len((tmp_path / "table.csv").read_text().splitlines()) == 4
+    assert not (tmp_path / "table.csv.resume").exists()
+
+
+def test_text_stays_text_in_the_csv_the_plot_and_a_notebook(here, tmp_path):
+    notes = ["=1+1", 'a,"b"\nc', r"$\nonsense$", "<b>"]
+    table = kl.sweep(make_kernel(), X, grid={"note": notes}, executor=here, out=tmp_path / "t.csv")
+    with (tmp_path / "t.csv").open(newline="") as file:
+        assert [row["note"] for row in csv.DictReader(file)] == ["'=1+1", *notes[1:]]
+    table.save(tmp_path / "t.svg")
+    assert "<b>" not in table._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("args", "keywords", "said"),
+    [
+        ([X], {"grid": {"chanels": [1]}, "target": "pim"}, "did you mean 'channels'"),
+        (["float32[n, k]"], {"grid": {"n": [1]}}, "no values for the size k"),
+        (["float32[passes]"], {"grid": {"passes": [1]}}, "ambiguous"),
+        (["flaot32[n]"], {"grid": {"n": [1]}}, "does not start with a dtype"),
+        ([X], {"grid": {"target": ["pim", "trn1"], "channels": [1]}}, "trn1 has no key"),
+        ([X], {"grid": {"passes": [1]}, "out": "table.txt"}, "cannot be saved"),
+        ([X], {"grid": {"passes": [1]}, "out": "no/such/table.csv"}, "cannot write"),
+        ([X], {"grid": {"passes": [1]}, "executor": 0}, "executor is 0"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work(args, keywords, said):
+    with pytest.raises(kl.KernelError, match=said):
+        kl.sweep(make_kernel(), *args, **keywords)
+
+
+def test_the_command_writes_a_table_and_a_plot(tmp_path):
+    arguments = ["stdlib_kernels:softmax", "float32[n, 64]", "axis=-1", "--grid", "n=128, 1024", "--target", "trn2"]
+    result = CliRunner().invoke(app, ["sweep", *arguments, "--workers", "1", "-o", str(tmp_path / "t.csv")])
+    assert result.exit_code == 0, result.output
+    with (tmp_path / "t.csv").open() as file:
+        small, large = csv.DictReader(file)
+    assert int(small["cycles"]) < int(large["cycles"])
+    assert (tmp_path / "t.png").read_bytes().startswith(b"\x89PNG")
