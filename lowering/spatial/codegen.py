@@ -37,6 +37,7 @@ from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLoca
 from lowering.spatial.local_tensors import LocalTensor
 from lowering.spatial.lookup import look_up
 from lowering.spatial.moves import Mover
+from lowering.spatial.origins import origin_of
 from lowering.spatial.paging import sides
 from lowering.spatial.pieces import Table, gather_pieces, scatter_pieces
 from lowering.spatial.products import Multiplier, result_rows
@@ -51,7 +52,6 @@ from lowering.spatial.tasks import (
     SumCores,
     Task,
     is_in_dram,
-    source_of,
     views_of,
 )
 from lowering.spatial.transfers import Region, Transfers
@@ -106,7 +106,7 @@ class Generator:
         last_use = {view.storage: task for task in tasks for view in views_of(task.op)}
         for task in tasks:
             instruction = task.op.instruction
-            self.scheduler.origin, self.scheduler.node = source_of(instruction), instruction.node
+            self.scheduler.origin, self.scheduler.node = origin_of(instruction), instruction.node
             try:
                 self._lower(task)
             except OutOfLocalMemoryError:

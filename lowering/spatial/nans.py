@@ -45,6 +45,9 @@ class Real(NamedTuple):
 
 def constant(word: Word) -> Real:
     assert word.constant is not None
+    if word.constant & ~SIGN > SINGLE.infinity:
+        nan = word.graph.word(NAN)
+        return Real(nan, nan)
     return Real(word, None, abs(SINGLE.value(word.constant)))
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from kernellang.errors import KernelError
-from kernellang.ir.ops import Instruction, Loop, Map, Op, walk
-from kernellang.ir.scalars import Expr
+from kernellang.ir.ops import Instruction, Loop, Op, walk
 from lowering.spatial.tasks import views_of
 
 _RANDOM = ("nisa.rng", "nisa.rand", "nisa.dropout", "nisa.set_rng_seed", "nl.rand", "nl.dropout")
@@ -28,24 +26,14 @@ def find_refusals(schedule: Sequence[Op]) -> Iterator[Refusal]:
         elif name in _MICROSCALING or any(view.dtype.kind == "packed" for view in views_of(op)):
             yield op.instruction, "the chip has no MX formats"
         elif _holds_nan(op):
-            yield op.instruction, "a constant here is NaN, and the chip has none"
+            yield op.instruction, "a constant array here holds NaN, and the chip has none"
 
 
 def _holds_nan(op: Op) -> bool:
     for view in op.reads():
         if view.storage.data is not None and view.storage.dtype.kind == "float" and np.isnan(view.storage.data).any():
             return True
-    if type(op) is not Map:
-        return False
-    return any(isinstance(each, float) and math.isnan(each) for each in (*op.operands, *_constants(op.expr)))
-
-
-def _constants(expr: Expr) -> Iterator[float]:
-    if isinstance(expr, tuple) and expr[0] == "const":
-        yield expr[1]
-    elif isinstance(expr, tuple):
-        for argument in expr[1:]:
-            yield from _constants(argument)
+    return False
 
 
 def refuse_all(refusals: Sequence[Refusal]) -> None:

@@ -93,3 +93,14 @@ def test_a_product_keeps_a_nan_that_it_adds_to_and_reports_one_in_an_operand():
     assert_allclose(on_tiles(body, x), np.sqrt(x) + x.T @ x, atol=1e-3)
     with refused("unsupported", "NaN", at="nl.matmul"):
         on_tiles(lambda x: nl.matmul(x, nl.sqrt(x), transpose_x=True), x)
+
+
+@pytest.mark.parametrize("dtype", [nl.float32, nl.bfloat16])
+def test_a_nan_that_the_kernel_writes_spreads_only_where_it_is_chosen(dtype):
+    def body(tile):
+        filled = nl.where(nl.greater(tile, 0.0, dtype=nl.uint8), tile, nl.full(tile.shape, np.nan, dtype))
+        return nl.exp(filled), nl.add(tile, np.nan)
+
+    chosen, added = on_tiles(body, np.float32([[1, -1]]))
+    assert_allclose(chosen, [[np.e, np.nan]], rtol=1e-6)
+    assert np.isnan(added).all()

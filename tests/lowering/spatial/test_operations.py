@@ -213,12 +213,12 @@ def test_all_unsupported_lines_are_listed_at_once():
     @kl.jit
     def kernel(count):
         tile = nl.rand((4, 4), nl.float32)
-        nisa.memset(tile, float("nan"))
+        nisa.dma_copy(tile, nl.shared_constant(np.full((4, 4), np.nan, np.float32)))
         for _ in nl.dynamic_range(nisa.register_alloc(nl.load(count))):
             nisa.tensor_scalar(tile, tile, nl.add, 1.0)
         return stored(tile)
 
-    with refused("unsupported", "random", "NaN", "constant bounds", "nisa.memset(tile", at="nl.rand"):
+    with refused("unsupported", "random", "NaN", "constant bounds", "nisa.dma_copy(tile", at="nl.rand"):
         kernel(integers(1, 3, 1, 1))
 
 
