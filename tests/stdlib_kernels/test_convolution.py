@@ -65,7 +65,7 @@ def test_conv_transpose_agrees_with_xla(seed, machine):
     check(random, "conv_transpose", x, w, groups=groups, machine=machine, **keywords)
 
 
-@cases(4, "spatial")
+@cases(4)
 def test_max_pool_agrees_with_xla_in_every_dtype(seed, machine):
     random = np.random.default_rng(seed)
     sizes, window, sliding = geometry(random, machine)
@@ -77,7 +77,7 @@ def test_max_pool_agrees_with_xla_in_every_dtype(seed, machine):
     check(random, "max_pool", x, window, machine=machine, **sliding)
 
 
-@cases(3, "jax")
+@cases(3)
 def test_average_pool_agrees_with_xla(seed, machine):
     random = np.random.default_rng(seed)
     sizes, window, sliding = geometry(random, machine)
@@ -111,7 +111,7 @@ def test_nan_wins_in_max_pool():
 
 
 def test_a_weight_gradient_stacks_its_taps_on_the_partitions():
-    images, gradients = shaped(16, 8, 28, 28), shaped(32, 8, 28, 28)
+    images, gradients = shaped(3, 8, 28, 28), shaped(32, 8, 28, 28)  # few enough inputs for one window
     products = str(kl.trace(conv, images, gradients, kwargs={"padding": 1})).count("= matmul")
     assert 0 < products <= 1.2 * math.prod(gradients.shape[1:]) / 128
 
