@@ -1,5 +1,10 @@
 """The targets share no arithmetic, so their agreement on random kernels checks each against the other."""
 
+import configparser
+import tomllib
+from pathlib import Path
+
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,24 +12,59 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
 import kernellang.language as nl
+from kernellang.runtime import plugins
 from tests.kernel_strategies import FLOATS, INTEGERS, cases
-from tests.tiles import on_tiles
+from tests.tiles import normal, on_tiles
 
 SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 
+@pytest.fixture(scope="module")
+def fifth_target(tmp_path_factory):
+    """Puts the package in tests/fifth_target on the path with the entry points that it declares, as pip would."""
+    package, site = Path(__file__).with_name("fifth_target"), tmp_path_factory.mktemp("site")
+    project = tomllib.loads((package / "pyproject.toml").read_text())["project"]
+    (record := site / "kernellang_abacus-1.0.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: 1.0\n")
+    entries = configparser.ConfigParser()
+    entries.read_dict(project["entry-points"])
+    with (record / "entry_points.txt").open("w") as file:
+        entries.write(file)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(package)
+        patch.syspath_prepend(site)
+        plugins._entries.cache_clear()
+        yield "abacus"
+    plugins._entries.cache_clear()
+
+
 @settings(max_examples=60)
-@given(cases(max_cores=4))
-def test_the_numpy_plan_and_jax_agree_on_random_kernels(case):
+@given(case=cases(max_cores=4))
+def test_the_numpy_plan_and_a_fifth_target_agree_with_jax_on_random_kernels(fifth_target, case):
     kernel, inputs = case.kernel(), case.inputs()
-    with kl.target("trn3", logical_cores=4):
-        planned = kernel(*inputs)
     with kl.target("jax"):
         lowered = kernel(*inputs)
-    for step, ours, theirs in zip(case.steps, planned, lowered, strict=True):
-        assert ours.dtype == theirs.dtype
-        rtol, atol = (0, SMALLEST_NORMAL) if step.exact else (1e-5, 1e-5)
-        assert_allclose(ours.astype(np.float64), theirs.astype(np.float64), rtol, atol, err_msg=str(step))
+    for name in ("trn3", fifth_target):
+        with kl.target(name, logical_cores=4):
+            results = kernel(*inputs)
+        for step, ours, theirs in zip(case.steps, results, lowered, strict=True):
+            assert ours.dtype == theirs.dtype
+            rtol, atol = (0, SMALLEST_NORMAL) if step.exact else (1e-5, 1e-5)
+            assert_allclose(ours.astype(np.float64), theirs.astype(np.float64), rtol, atol, err_msg=f"{name}: {step}")
+
+
+def test_a_fifth_target_gets_models_binaries_and_profiles_with_no_work_of_its_own(fifth_target, tmp_path):
+    table, ids = normal(50, 8), np.int32([3, 49, 3])
+
+    def model(table, ids):
+        return jax.lax.top_k(jax.nn.softmax(table[ids] @ table.T), 2)
+
+    kl.compile(model, table, ids, target=fifth_target).save(tmp_path / "model.klb")
+    loaded = kl.load(tmp_path / "model.klb")
+    for got, wanted in zip(loaded(table, ids), model(table, ids), strict=True):
+        assert_allclose(got, wanted, rtol=1e-5)
+    faster = kl.profile(loaded, target=kl.target(fifth_target, megahertz=200.0))
+    assert faster.seconds == kl.profile(loaded).seconds / 2
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])

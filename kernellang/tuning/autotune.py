@@ -98,7 +98,8 @@ def _search(
             _refuse_all(trials, errors[0])
         trials.sort(key=lambda trial: np.inf if trial.seconds is None else trial.seconds)
         rng = np.random.default_rng(0)
-        judge = _Judge(kernel, *replace_leaves((args, given), "", lambda leaf, _: _filled(leaf, rng)), limits)
+        filled, keywords = replace_leaves((args, given), "", lambda leaf, _: _filled(leaf, rng))
+        judge = _Judge(kernel, filled, keywords, limits)
         check = "the reference"
         if reference is None:
             reference, check = judge.majority([trial for trial in trials if trial.problem is None])

@@ -104,7 +104,8 @@ def make_job(
     while isinstance(source, functools.partial):
         source, args, kwargs = source.func, (*source.args, *args), {**source.keywords, **kwargs}
     if is_onnx(source) and len(args) == 1 and isinstance(args[0], Mapping):
-        args, kwargs = (), {**args[0], **kwargs}
+        kwargs = {**args[0], **kwargs}
+        args = ()
     own = source.target if isinstance(source, Compiled) else None
     machines: dict[Any, tuple[str, dict[str, Any]]] = {}
     for point in points:

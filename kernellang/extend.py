@@ -1,0 +1,47 @@
+"""The IR and the target protocol, for a machine in a package of its own.
+
+Provisional: unlike the rest of the public API, these names may change in a later release.
+"""
+
+from kernellang.ir import ops
+from kernellang.ir.dtypes import DType
+from kernellang.ir.faults import cores_diverge, index_out_of_range, too_many_trips
+from kernellang.ir.memory import Buffer, Index, Space, View
+from kernellang.ir.program import Program
+from kernellang.ir.scalars import FUNCTIONS, Expr, decompose
+from kernellang.machine_file import Description, describe
+from kernellang.runtime.device import Device, DeviceProgram, Hint, Placement, Resident, Section
+from kernellang.runtime.machine import UNWRITTEN_INTEGER, Executable, Machine, Rules
+from kernellang.runtime.options import Options
+from kernellang.runtime.profile import LineCost, Profile
+
+__all__ = [
+    "FUNCTIONS",
+    "UNWRITTEN_INTEGER",
+    "Buffer",
+    "DType",
+    "Description",
+    "Device",
+    "DeviceProgram",
+    "Executable",
+    "Expr",
+    "Hint",
+    "Index",
+    "LineCost",
+    "Machine",
+    "Options",
+    "Placement",
+    "Profile",
+    "Program",
+    "Resident",
+    "Rules",
+    "Section",
+    "Space",
+    "View",
+    "cores_diverge",
+    "decompose",
+    "describe",
+    "index_out_of_range",
+    "ops",
+    "too_many_trips",
+]
