@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-torch lint
+.PHONY: demo test test-torch test-wheel lint
 
 demo: .venv/installed
 	@$(BIN)/kernellang demo
@@ -13,6 +13,9 @@ test: .venv/installed
 test-torch: .venv/installed
 	$(BIN)/pip install --quiet "$(TORCH)" "transformers>=5"
 	$(BIN)/pytest -q -m torch
+
+test-wheel: .venv/installed
+	tests/packaging/installed_wheel.sh
 
 lint: .venv/installed
 	$(BIN)/ruff check .
