@@ -15,13 +15,14 @@ from typing import Any, ClassVar, NoReturn
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.ir.memory import Buffer
+from kernellang.profiling.phases import Phase, Stopwatch
 from kernellang.runtime import arrays, binding
 from kernellang.runtime.device import DeviceProgram, Placement, Resident
 from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options
 from kernellang.runtime.ports import Port
-from kernellang.runtime.profile import Profile
+from kernellang.runtime.profile import Profile, Subject
 from kernellang.runtime.targets import Target
 from kernellang.tracing.trace import Trace
 from kernellang.tracing.trees import is_record_type, named_arrays
@@ -87,6 +88,7 @@ class Compiled:
     interface: Interface
     options: Options
     built: DeviceProgram
+    phases: Sequence[Phase] = ()
     _kind: ClassVar[str] = "kernel"
 
     @user_facing
@@ -167,12 +169,14 @@ class Compiled:
         """With the arguments of a call, it includes any copies that the device would first make of resident ones."""
         timed: Callable[..., Profile] = self.built.profile
         given = self.named_arguments(args, kwargs) if args or kwargs else {}
-        if not given or not inspect.signature(timed).parameters:
-            return dataclasses.replace(timed(), target=self.target.name)
-        buffers = self.trace.program.arguments
-        inputs = [self._resident(given.get(buffer.name), buffer) for buffer in buffers]
-        donated = [number for number, buffer in enumerate(buffers) if buffer.name in self.interface.donated]
-        return dataclasses.replace(timed(inputs, donated), target=self.target.name)
+        watch, program = Stopwatch("timing model"), self.trace.program
+        if given and inspect.signature(timed).parameters:
+            inputs = [self._resident(given.get(buffer.name), buffer) for buffer in program.arguments]
+            donated = [number for number, each in enumerate(program.arguments) if each.name in self.interface.donated]
+            timed = functools.partial(timed, inputs, donated)
+        profile, machine = timed(), self.target.machine.description.model_dump(mode="json")
+        subject = Subject(program, machine, (*self.phases, *watch.phases()))
+        return dataclasses.replace(profile, target=self.target.name, subject=subject)
 
     def _resident(self, array: Any, buffer: Buffer) -> Resident | None:
         """The array's memory, if the program can take that as it is."""
@@ -185,9 +189,9 @@ class Compiled:
         """The same trace, compiled for another target. It keeps the operand rules that it was traced under."""
         if target == self.target:
             return self
-        return dataclasses.replace(
-            self, target=target, built=device_of(target).build(self.trace.program, self.options, ())
-        )
+        watch = Stopwatch(f"lowering for {target.name}")
+        built = device_of(target).build(self.trace.program, self.options, ())
+        return dataclasses.replace(self, target=target, built=built, phases=watch.phases())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file that `kl.load` runs without the source."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import threading
@@ -15,6 +16,7 @@ from kernellang.callsite import refuse, user_facing
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import PlannedModel, Request, Result
 from kernellang.ir.memory import Buffer
+from kernellang.profiling.phases import Stopwatch
 from kernellang.runtime import arrays, binding, ports
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled import Compiled, Stages
@@ -169,7 +171,8 @@ class CompiledModel(Compiled):
         """The model planned anew for another target. One from a binary keeps its plan, which must suit the target."""
         if self.origin is None or target == self.target:
             return cast(CompiledModel, super().for_target(target))
-        return self.origin.recompile(target=target)
+        watch = Stopwatch(f"planning and lowering for {target.name}")
+        return dataclasses.replace(self.origin.recompile(target=target), phases=watch.phases())
 
 
 def _can_change(array: Any) -> bool:

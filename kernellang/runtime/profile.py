@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kernellang.callsite import refuse
-from kernellang.errors import short_path
+from kernellang.callsite import refuse, user_facing
+from kernellang.ir.program import Program
+from kernellang.profiling.phases import Phase
+from kernellang.profiling.record import Detail, Level, Roofline
+from kernellang.profiling.report import Report, SourceCost, report_of, version
+from kernellang.profiling.terminal import profile_text
 from kernellang.runtime.files import write_atomically
 
-_LINES_SHOWN = 10
 
+class Subject(NamedTuple):
+    """What was profiled, the parameters of its machine, and how long it took to compile."""
 
-def _microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:,.2f} us"
+    program: Program
+    machine: Mapping[str, Any]
+    phases: Sequence[Phase]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +48,9 @@ class Profile:
     On a machine that shares the work with a host, `times` divides `seconds` by what they were spent on. `written_bytes`
     go into the banks in every call, and `gpr_additions` counts the values that the GPR adds. `memory_share` is what the
     resident matrices take of the fullest device. `notes` are in words.
+    There `busy` is a share of `seconds`.
+
+    A target may give `detail`, which makes the timeline and all else that the views draw. `kl.profile` adds `subject`.
     """
 
     target: str
@@ -64,47 +74,102 @@ class Profile:
     gpr_additions: int | None = None
     memory_share: float | None = None
     notes: list[str] = field(default_factory=list)
+    detail: InitVar[Callable[[Program], Detail] | None] = None
+    subject: InitVar[Subject | None] = None
+
+    def __post_init__(self, detail: Callable[[Program], Detail] | None, subject: Subject | None) -> None:
+        # They are no fields, so that `==` and `asdict` pass them by. `dataclasses.replace` still hands them on.
+        vars(self).update(detail=detail, subject=subject)
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """All that the views show. It is worked out on first use, so the fields above cost nothing more."""
+        detail, subject = vars(self)["detail"], vars(self)["subject"]
+        if subject is None:
+            return report_of(self, None)
+        program, machine, phases = subject
+        known = {"name": program.name, "cores": len(program.cores), "machine": machine, "phases": phases}
+        return report_of(self, detail and detail(program), **known)
+
+    @property
+    def advice(self) -> list[str]:
+        """A sentence or two: what could save the most time or, if nothing could save a tenth, where the time goes."""
+        return self.report.advice
+
+    @property
+    def source(self) -> list[SourceCost]:
+        """The seconds of each line, the costliest first. A line that calls a helper is charged with it too."""
+        return self.report.source
+
+    @property
+    def roofline(self) -> Roofline | None:
+        return self.report.detail.roofline
+
+    @property
+    def memory(self) -> dict[str, Level]:
+        """For each memory, the bytes in use over time."""
+        return {level.name: level for level in self.report.detail.levels if level.unit == "B"}
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """The fields, and the report without its timeline and wall time, stamped with the version and the machine."""
+        report, roofline = self.report, self.roofline
+        position = roofline and {name: getattr(roofline, name) for name in ("intensity", "share", "bound")}
+        return dataclasses.asdict(self) | {
+            "version": version(),
+            "name": report.name,
+            "cores": report.cores,
+            "machine": dict(report.machine),
+            "source": list(map(dataclasses.asdict, self.source)),
+            "roofline": dataclasses.asdict(roofline) | position if roofline and position else None,
+            "memory": {
+                name: {"peak_bytes": int(level.values.max()), "capacity_bytes": int(level.bound)}
+                for name, level in self.memory.items()
+            },
+            "counts": {title: dict(counts) for title, counts in report.detail.counts.items()},
+            "advice": list(self.advice),
+        }
 
+    @user_facing
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes `to_dict()` to a `.json` file."""
-        if Path(path).suffix.lower() != ".json":
-            refuse("unsupported", f"a profile cannot be saved as {path}", "give a name that ends in .json")
-        write_atomically(path, json.dumps(self.to_dict(), indent=2).encode())
+        """Writes one self-contained page (`.html`), a Perfetto trace (`.pftrace`) or `to_dict()` (`.json`)."""
+        write_view(path, "profile.html", [self], self.to_dict, profile=self)
 
     def __str__(self) -> str:
-        if self.seconds is None or self.cycles is None:
-            return f"{self.target} has no timing model"
-        rows = [("modelled time", _microseconds(self.seconds))]
-        rows += [(f"  {name}", _microseconds(seconds)) for name, seconds in self.times.items()]
-        rows.append(("device cycles", f"{self.cycles:,}"))
-        rows += [(f"  {name}", f"{cycles:,}") for name, cycles in self.breakdown.items()]
-        if self.peak_share is not None:
-            rows.append(("share of peak", f"{self.peak_share:.1%}"))
-        if self.limit is not None:
-            rows.append(("limited by", f"{self.limit}, busy {self.busy[self.limit]:.0%}"))
-        if self.joules is not None:
-            rows.append(("energy", f"{self.joules * 1e3:,.3f} mJ"))
-        if self.packed_bytes is not None:
-            rows.append(("packed by the host", f"{self.packed_bytes:,} bytes"))
-        optional: list[tuple[str, Any, Callable[[Any], str]]] = [
-            ("on the host alone", self.host_only_seconds, _microseconds),
-            ("loading, not included", self.load_seconds, _microseconds),
-            ("multiply-adds on the device", self.device_multiply_adds, "{:,}".format),
-            ("multiply-adds on the host", self.host_multiply_adds, "{:,}".format),
-            ("written to the banks", self.written_bytes, "{:,} bytes".format),
-            ("additions in the GPR", self.gpr_additions, "{:,}".format),
-            ("share of the banks", self.memory_share, "{:.2%}".format),
-        ]
-        rows += [(label, text(value)) for label, value, text in optional if value is not None]
-        slowest = sorted(self.nodes, key=self.nodes.__getitem__, reverse=True)[:_LINES_SHOWN]
-        rows += [(node, _microseconds(self.nodes[node])) for node in slowest]
-        costliest = sorted(self.lines, key=lambda cost: -cost.cycles)[:_LINES_SHOWN]
-        rows += [(f"{short_path(cost.file)}:{cost.line}", f"{cost.cycles:,} cycles") for cost in costliest]
-        width = max(len(label) for label, _ in rows)
-        table = (f"{label:{width}}  {value}" for label, value in rows)
-        return "\n".join([f"profile on {self.target}", *table, *self.notes])
+        return profile_text(self)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from kernellang.profiling.page import render
+
+        return render("notebook_profile.html", profile=self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes the finished report, since a trace holds code and cannot be pickled."""
+        return vars(self) | {"report": self.report, "detail": None, "subject": None}
+
+
+def write_view(
+    path: str | os.PathLike[str],
+    template: str,
+    profiles: Sequence[Profile],
+    as_dict: Callable[[], Any],
+    /,
+    **shown: Any,
+) -> None:
+    """The view that the name asks for. Those that need a large library import it only now."""
+    match Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None:
+        case ".html" | ".htm":
+            from kernellang.profiling.page import render
+
+            contents = render(template, **shown).encode()
+        case ".pftrace" | ".perfetto-trace":
+            from kernellang.profiling.perfetto_trace import trace_of
+
+            contents = trace_of(profiles)
+        case ".json":
+            contents = json.dumps(as_dict(), indent=2).encode()
+        case _:
+            advice = "give a name that ends in .html, .pftrace or .json"
+            refuse("unsupported", f"a profile cannot be saved as {path}", advice)
+    write_atomically(path, contents)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kernellang.errors import excerpt
 from kernellang.ir.memory import Shape
+from kernellang.profiling.terminal import aligned
 from kernellang.tools.blame import Parting
 from kernellang.tools.departure import Departure
 
@@ -93,10 +94,11 @@ class Comparison:
     def _parting(self) -> Parting | Departure | str | None:
         return self._find_parting()
 
-    def __str__(self) -> str:
-        table = [["target", "result", "type", "max error", "rtol", "atol", ""], *(row.cells() for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [self.title, *("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)]
+    def _table(self) -> list[list[str]]:
+        return [["target", "result", "type", "max error", "rtol", "atol", ""], *(row.cells() for row in self.rows)]
+
+    def _diagnosis(self) -> list[str]:
+        lines = []
         for row in self.rows:
             if not row.ok:
                 lines += ["", *row.diagnosis()]
@@ -106,6 +108,18 @@ class Comparison:
             lines += ["", str(parting)]
             if not isinstance(parting, str) and parting.file is not None:
                 lines += excerpt(parting.file, parting.line)
-        return "\n".join(lines)
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join([self.title, *aligned(self._table()), *self._diagnosis()])
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from kernellang.profiling.page import render
+
+        headings, *cells = self._table()
+        rows = list(zip(self.rows, cells, strict=True))
+        return render(
+            "notebook_comparison.html", title=self.title, headings=headings, rows=rows, diagnosis=self._diagnosis()[1:]
+        )

@@ -7,12 +7,14 @@ import functools
 import inspect
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.frontends.sources import import_source
+from kernellang.profiling.phases import Stopwatch
+from kernellang.profiling.side_by_side import Profiles
 from kernellang.runtime import arrays, launch, targets
 from kernellang.runtime.compiled import Compiled, Interface, constant_text
 from kernellang.runtime.device import Hint
@@ -22,6 +24,7 @@ from kernellang.runtime.options import current_options
 from kernellang.runtime.ports import with_scalars_as_arrays
 from kernellang.runtime.profile import Profile
 from kernellang.tools.donation import donated_groups
+from kernellang.tools.machines import on_each_machine
 from kernellang.tools.model_compilation import compile_model
 from kernellang.tracing.call import Call, array_signature
 from kernellang.tracing.kernel import Kernel, as_call
@@ -65,11 +68,19 @@ def compile(
         kernel = kernel.func
     if not isinstance(kernel, Kernel):
         donate = donate if isinstance(donate, int | str | Mapping) else list(donate or ())
+        watch = Stopwatch("front end")
         with targets.target(target) as chosen:
             imported = import_source(source, sample, kwargs or {})
-        return compile_model(
-            imported, target=chosen, cores=cores, precision=precision, donate=donate, hints=chosen_hints
+        model = compile_model(
+            imported,
+            target=chosen,
+            cores=cores,
+            precision=precision,
+            donate=donate,
+            hints=chosen_hints,
+            progress=lambda phase, done, total: watch.begin(phase),
         )
+        return dataclasses.replace(model, phases=watch.phases())
     if precision is not None:
         refuse("unsupported", "a kernel chooses its own dtypes, so precision= cannot apply", "leave it out")
     if cores is not None and kernel.grid not in (None, cores):
@@ -90,6 +101,7 @@ def compile(
     names += [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.name not in names]
     with targets.target(target) as chosen:
         options = current_options()._replace(eager=False)
+        watch = Stopwatch("tracing and checks")
         trace = launch.prepare(call, chosen, options).trace
         groups = donated_groups(donate, names[bound:], [buffer.name for buffer in trace.program.arguments])
         interface = Interface(
@@ -97,9 +109,12 @@ def compile(
             constants={name: constant_text(value) for name, value in named.items()},
             donated=[name for group in groups.values() for name in group],
         )
+        watch.begin(f"lowering for {chosen.name}")
         with launch.collector_paused():
             built = device_of(chosen).build(trace.program, options, chosen_hints)
-    return Compiled(target=chosen, trace=trace, interface=interface, options=options, built=built)
+    return Compiled(
+        target=chosen, trace=trace, interface=interface, options=options, built=built, phases=watch.phases()
+    )
 
 
 def as_hint(record: Any) -> Hint:
@@ -133,13 +148,41 @@ def device_put(x: Any, *, target: targets.TargetLike | None = None) -> Any:
     return replace_leaves(with_scalars_as_arrays(x), "x", put)
 
 
+_TargetLike = targets.TargetLike
+_Keywords = Mapping[str, Any] | None
+
+
+@overload
+def profile(f: Any, *args: Any, target: _TargetLike | None = None, kwargs: _Keywords = None) -> Profile: ...
+@overload
+def profile(f: Any, *args: Any, targets: Iterable[_TargetLike] | _TargetLike, kwargs: _Keywords = None) -> Profiles: ...
 @user_facing
 def profile(
-    f: Any, *args: Any, target: targets.TargetLike | None = None, kwargs: Mapping[str, Any] | None = None
-) -> Profile:
-    """The modelled cost of one call of what `kl.compile` takes or gives. Nothing runs, so shapes will do."""
+    f: Any,
+    *args: Any,
+    target: _TargetLike | None = None,
+    targets: Iterable[_TargetLike] | _TargetLike | None = None,
+    kwargs: _Keywords = None,
+) -> Profile | Profiles:
+    """The modelled cost of one call of what `kl.compile` takes or gives. Nothing runs, so shapes will do.
+
+    targets: several machines, or "all", to get their profiles side by side and by name. A kernel that asks for more
+        cores than a machine has is launched on all that it has, and its profile notes that.
+    """
+    if targets is None:
+        return _profile_on(f, target, args, kwargs)
+    if target is not None:
+        refuse("bad-machine", "both target and targets are given", "give one of the two")
+    return on_each_machine(f, targets, lambda subject, chosen: _profile_on(subject, chosen, args, kwargs))
+
+
+def _profile_on(f: Any, target: _TargetLike | None, args: tuple[Any, ...], kwargs: _Keywords) -> Profile:
     if isinstance(f, Compiled):
-        compiled = f.for_target(targets.target(target or f.target))
+        chosen, cores = targets.target(target or f.target), len(f.trace.program.cores)
+        if cores > chosen.machine.max_cores and getattr(f, "origin", None) is None:
+            message = f"{f.trace.program.name} is compiled for {cores} cores, and {chosen.name} has "
+            refuse("too-many-cores", f"{message}{chosen.machine.max_cores}", "profile its source instead")
+        compiled = f.for_target(chosen)
     else:
         compiled = compile(f, *args, target=target, kwargs=kwargs)
     given = named_arrays((args, dict(kwargs or {})), "").values()

@@ -7,6 +7,7 @@ is at work then or, if none is, the task that starts next. Work that is hidden b
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
@@ -15,10 +16,9 @@ import numpy as np
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import DMA, ENGINES, INSTRUCTION, LATER_PASSES, LAUNCH, RELOAD, SPILL, SYNC
 from kernellang.runtime.profile import LineCost, Profile
+from lowering.neuron.detail import LABELS, LAUNCH_LABEL, Reading
 from lowering.neuron.timeline import Floats, Integers, Timeline
 
-_LABELS = ("tensor engine", "vector engine", "scalar engine", "gpsimd engine", "DMA", "control")
-_LAUNCH = "start-up and tear-down"
 _TILES_NAMED = 3
 
 Key = TypeVar("Key", bound=Hashable)
@@ -44,10 +44,10 @@ def _busy_nanoseconds(timeline: Timeline, track: _Track) -> float:
 
 def busy_shares(timeline: Timeline, machine: NeuronCore) -> dict[str, float]:
     """Of the whole time, on the core where each is busiest. DMA is busy while any of its engines is."""
-    busy = dict.fromkeys(_LABELS[:SYNC], 0.0)
+    busy = dict.fromkeys(LABELS[:SYNC], 0.0)
     for track in _tracks(timeline):
         if track[0] != SYNC:
-            busy[_LABELS[track[0]]] = max(busy[_LABELS[track[0]]], _busy_nanoseconds(timeline, track))
+            busy[LABELS[track[0]]] = max(busy[LABELS[track[0]]], _busy_nanoseconds(timeline, track))
     if machine.dma_issue_nanoseconds:
         transfers = np.bincount(timeline.core, timeline.passes * (timeline.engine == DMA))
         busy["DMA issue"] = float(transfers.max()) * machine.dma_issue_nanoseconds
@@ -99,12 +99,12 @@ def profile(timeline: Timeline, machine: NeuronCore) -> Profile:
     cycles = round(timeline.nanoseconds * machine.tensor_gigahertz)
     spent = {
         label: working[(timeline.engine == engine) & (timeline.purpose == INSTRUCTION)].sum()
-        for engine, label in enumerate(_LABELS)
+        for engine, label in enumerate(LABELS)
     }
     spent["spills"] = working[np.isin(timeline.purpose, (SPILL, RELOAD))].sum()
     spent["waiting for DMA to start"] = waiting[timeline.engine == DMA].sum()
     spent["waiting for a result"] = waiting[timeline.engine != DMA].sum()
-    spent[_LAUNCH] = working[timeline.purpose == LAUNCH].sum()
+    spent[LAUNCH_LABEL] = working[timeline.purpose == LAUNCH].sum()
     sites = dict.fromkeys((instruction.site for instruction in timeline.instructions), 0.0)
     for instruction, nanoseconds in zip(timeline.instructions, (working + waiting).tolist(), strict=True):
         sites[instruction.site] += nanoseconds
@@ -112,10 +112,10 @@ def profile(timeline: Timeline, machine: NeuronCore) -> Profile:
     nodes: dict[str, float] = collections.defaultdict(float)
     for site, nanoseconds in sites.items():
         lines[site.file, site.line] += nanoseconds
-        nodes[site.node or _LAUNCH] += nanoseconds * 1e-9
+        nodes[site.node or LAUNCH_LABEL] += nanoseconds * 1e-9
     busy = busy_shares(timeline, machine)
     ranked = dict(sorted(((label, time) for label, time in spent.items() if time), key=lambda item: -item[1]))
-    return Profile(
+    totals = Profile(
         target=machine.base,
         seconds=timeline.nanoseconds * 1e-9,
         cycles=cycles,
@@ -126,4 +126,7 @@ def profile(timeline: Timeline, machine: NeuronCore) -> Profile:
         peak_share=float(timeline.peak_nanoseconds @ timeline.passes) / (timeline.cores * timeline.nanoseconds or 1),
         nodes=dict(nodes) if len(nodes) > 1 else {},
         notes=_notes(timeline, machine),
+    )
+    return dataclasses.replace(
+        totals, detail=lambda program: Reading(timeline, machine, working, waiting, totals).detail(program)
     )

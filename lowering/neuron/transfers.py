@@ -11,14 +11,14 @@ from kernellang.ir.memory import HBM, SBUF, SCRATCH, View, extent
 from kernellang.ir.ops import Copy
 from lowering.neuron.issues import Issue, corner, is_message
 
-_TRANSPOSES = ("nisa.dma_transpose", "nl.load_transpose2d")
+TRANSPOSES = ("nisa.dma_transpose", "nl.load_transpose2d")
 
 
 def transfer_work(core: NeuronCore, issue: Issue) -> tuple[Work, ...]:
     """One task for the instruction. A message is charged to its sender."""
     if any(is_message(view.storage) for view in issue.reads):
         return ()
-    transposes = issue.instruction.name in _TRANSPOSES
+    transposes = issue.instruction.name in TRANSPOSES
     parts = [_part(core, dst, src, transposes) for dst, src in _ends(issue)]
     if len(parts) < 2:
         return tuple(parts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
@@ -19,15 +20,14 @@ from kernellang.ir.ops import Loop, Matmul, Op
 from kernellang.ir.source import Site
 from kernellang.runtime.profile import LineCost, Profile
 from lowering.pim.compiler import Lowered, rows_of
+from lowering.pim.detail import DEVICE, HOST, LINK, LOADING, Reading, Turn, uploads
 from lowering.pim.host_cost import counted, host_seconds, other_seconds
 from lowering.pim.products import Product
 from lowering.pim.streams import DEVICE_OPS, Stream, Streams, in_order
-from lowering.pim.tiling import write_cost
 
 SIMULATED = 300_000
 """The most instructions, and words of ordinary access, for which the controller times the whole call."""
 
-LOADING, LINK, HOST = "weight loading", "host link", "host"
 _PHASES = {"input": "input", "compute": "compute", "readback": "read-back"}
 Key = TypeVar("Key", bound=Hashable)
 
@@ -40,6 +40,7 @@ class _Step(NamedTuple):
     cycles: collections.Counter[str]
     slowest: Timing
     total: Timing
+    channel_seconds: float
 
 
 def _whole_numbers(shares: Mapping[Key, float], total: int) -> dict[Key, int]:
@@ -87,7 +88,8 @@ class _Timer:
             phases = {_PHASES[name]: count for name, count in timing.phases.items()}
             cycles[stream.device].update({LOADING: timing.cycles} if stream.writes_banks else phases)
         slowest = max(timings, key=lambda device: timings[device].seconds, default=0)
-        return _Step(op, trips, cycles[slowest], timings.get(slowest, zero), sum(timings.values(), zero))
+        at_work = sum(timing.seconds * self._system.channels_of(device) for device, timing in timings.items())
+        return _Step(op, trips, cycles[slowest], timings.get(slowest, zero), sum(timings.values(), zero), at_work)
 
     def simulated(self) -> Timing | None:
         """The controller's timing of the whole trace, where that is one trace and not too long."""
@@ -100,11 +102,6 @@ class _Timer:
             return None
         parts = (each.placed() for op in in_order(self._lowered.schedule) for each in self.streams[op])
         return simulate(self._system, join(*parts, isr(isa.Op.EOC)))
-
-
-def _load_seconds(lowered: Lowered) -> float:
-    system = lowered.system
-    return sum(max(write_cost(system, each.layout).seconds for each in tiling) for tiling in lowered.lasting.values())
 
 
 def _lasting_rows(lowered: Lowered) -> int:
@@ -132,9 +129,10 @@ def why_idle(lowered: Lowered) -> str:
     return "the host is the faster for every product" if lowered.hosted else "the kernel has no product to offload"
 
 
-def _idle_joules(system: System, steps: list[_Step], seconds: float) -> float:
-    """The devices' standby while the host works."""
-    return seconds * system.channels * system.closed_milliwatts * 1e-3 if steps else 0.0
+def _idle_joules(system: System, steps: list[_Step], simulated: Timing | None, seconds: float) -> float:
+    """The standby that no timing covers: while the host works, the link's latency passes, or another device works."""
+    covered = simulated.seconds * system.channels if simulated else sum(step.channel_seconds for step in steps)
+    return max(seconds * system.channels - covered, 0) * system.closed_milliwatts * 1e-3 if steps else 0.0
 
 
 def _host_work(lowered: Lowered) -> tuple[dict[str, float], float, int]:
@@ -164,31 +162,38 @@ def profile(target: str, lowered: Lowered) -> Profile:
     per_cycle = cycles / max(estimated, 1) / system.hertz
 
     nodes, host_only, host_multiply_adds = _host_work(lowered)
-    on_host, on_link = sum(nodes.values()), 0.0
+    by_node, on_host, on_link = dict(nodes), sum(nodes.values()), 0.0
+    turns: dict[Op, Turn] = {}
 
     phases = collections.Counter(dict.fromkeys((LOADING, *_PHASES.values()), 0))
     lines: dict[tuple[str, int], float] = collections.defaultdict(float)
-    for op, trips, spent, slowest, _ in steps:
+    for op, trips, spent, slowest, *_ in steps:
         waits = trips if op.writes() else 0  # the host waits only for results
         link = slowest.link_seconds + waits * system.link_latency * 1e-6
         on_link += link
         nodes[op.instruction.node] += link + slowest.cycles * per_cycle
         phases.update(spent)
-        for site, share in _sites(op).items():
+        turns[op] = Turn({phase: count * per_cycle for phase, count in spent.items()}, link, _sites(op))
+        for site, share in turns[op].sites.items():
             lines[site.file, site.line] += share * slowest.cycles
     breakdown = _whole_numbers(phases, cycles)
     multiply_adds = sum(trips * op.extent.size * op.count for op, trips, *_ in steps if type(op) is Product)
     written = sum(step.trips * _banked_words(each, isa.Op.WR_MEM) for step in steps for each in timer.streams[step.op])
-    return Profile(
+    seconds = cycles / system.hertz + on_link + on_host
+    shares = {DEVICE: cycles / system.hertz, LINK: on_link, HOST: on_host}
+    busy = {name: spent / seconds for name, spent in shares.items()} if seconds else {}
+    totals = Profile(
         target=target,
-        seconds=cycles / system.hertz + on_link + on_host,
+        seconds=seconds,
         cycles=cycles,
         host_seconds=on_host,
-        joules=total.joules + on_host * system.host_watts + _idle_joules(system, steps, on_host),
+        joules=total.joules + on_host * system.host_watts + _idle_joules(system, steps, simulated, seconds),
         breakdown=breakdown,
         lines=[LineCost(file=file, line=line, cycles=n) for (file, line), n in _whole_numbers(lines, cycles).items()],
+        busy=busy,
+        limit=max(busy, key=busy.__getitem__, default=None),
         peak_share=multiply_adds * system.t_ccd / (cycles * system.channels * BANKS * LANES) if cycles else None,
-        load_seconds=_load_seconds(lowered),
+        load_seconds=sum(seconds for _, seconds in uploads(lowered)),
         host_only_seconds=host_only,
         nodes={node: seconds for node, seconds in nodes.items() if node},
         times={**{name: count / system.hertz for name, count in breakdown.items()}, LINK: on_link, HOST: on_host},
@@ -199,3 +204,4 @@ def profile(target: str, lowered: Lowered) -> Profile:
         memory_share=_lasting_rows(lowered) / system.rows,
         notes=_notes(lowered, steps),
     )
+    return dataclasses.replace(totals, detail=lambda program: Reading(lowered, turns, by_node, total, totals).detail())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import linecache
 from collections import Counter, defaultdict
@@ -14,6 +15,7 @@ from backends.spatial.emulator import Executable
 from kernellang.errors import short_path
 from kernellang.runtime.profile import LineCost, Profile
 from lowering.spatial import ramp
+from lowering.spatial.detail import Reading
 from lowering.spatial.image import Image
 from lowering.spatial.moves import LM_WORDS
 from lowering.spatial.transfers import STRIPED
@@ -100,13 +102,13 @@ def profile(target: str, image: Image, executable: Executable, copies: Sequence[
     """`copies` are the programs that relay its arguments first."""
     timing, chip = executable.timing, executable.chip
     breakdown: Counter[str] = Counter({ramp.COMMENT: 0})
-    lines: Counter[isa.Source] = Counter()
+    lines: Counter[tuple[str, int]] = Counter()
     for instruction, cycles in zip(image.instructions, timing.instruction_cycles, strict=True):
         stalled = cycles - CYCLES if isinstance(instruction, isa.Step) and instruction.wait else 0
         breakdown[_activity(instruction)] += cycles - stalled
         breakdown["waiting for transfers"] += stalled
         if instruction.origin:
-            lines[instruction.origin] += cycles
+            lines[instruction.origin.file, instruction.origin.line] += cycles
     nodes: dict[str, float] = defaultdict(float)
     costs = iter(timing.instruction_cycles)
     for node, length in image.nodes:
@@ -117,15 +119,18 @@ def profile(target: str, image: Image, executable: Executable, copies: Sequence[
         breakdown["relayout"] = sum(each.cycles for each in timings[1:])
     total = max(breakdown.total(), 1)
     busy = {name: cycles / total for name, cycles in (timing.unit_cycles | links).items()}
-    return Profile(
+    totals = Profile(
         target=target,
         seconds=sum(each.seconds for each in timings),
         cycles=breakdown.total(),
         joules=sum(each.joules for each in timings),
         breakdown=dict(breakdown.most_common()),
-        lines=[LineCost(file=origin.file, line=origin.line, cycles=cycles) for origin, cycles in lines.items()],
+        lines=[LineCost(file=file, line=line, cycles=cycles) for (file, line), cycles in lines.items()],
         nodes={node: seconds for node, seconds in nodes.items() if node},
         busy=busy,
         limit=max(busy, key=busy.__getitem__, default=None),
         peak_share=image.matrix_cycles / (total * chip.mabs),
+    )
+    return dataclasses.replace(
+        totals, detail=lambda program: Reading(image, executable, copies, totals, program).detail()
     )

@@ -1,0 +1,104 @@
+"""What a program's own operations show on any machine, and the advice that follows where they cost time."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+from kernellang.ir.memory import HBM, Buffer, Shape
+from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Reduce, Scan, Sort
+from kernellang.ir.program import Program
+from kernellang.ir.scalars import Expr
+from kernellang.ir.source import Site
+from kernellang.profiling.record import Advice, Call, call_of
+from kernellang.profiling.units import quantity
+
+
+def best(advice: Iterable[Advice]) -> list[Advice]:
+    """The one that could save the most, if there is any."""
+    return sorted(advice, reverse=True)[:1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _functions(expr: Expr) -> int:
+    return 0 if isinstance(expr, int) or expr[0] == "const" else 1 + sum(map(_functions, expr[1:]))
+
+
+class Survey:
+    """A device loop counts for all its passes, or for one where their number is not known.
+
+    `operations` has two for a multiply-add, and one for any other scalar function. `products` counts each site's
+    matmuls by K, M and N. `loops` says whether a core runs any load for more than one tile.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.operations, self.loops = 0, False
+        self.products: dict[Site, collections.Counter[Shape]] = collections.defaultdict(collections.Counter)
+        self._cores = len(program.cores)
+        self._loads: dict[tuple[Site, Buffer], dict[Hashable, list[int]]] = collections.defaultdict(dict)
+        self._versions: collections.Counter[Buffer] = collections.Counter()
+        self._follow(program.schedule, 1)
+        self.loops |= any(len(tiles) > self._cores for tiles in self._loads.values())
+
+    def _follow(self, body: Sequence[Op], trips: int, in_loop: bool = False) -> None:
+        for op in body:
+            if type(op) is Copy:
+                self._copy(op, trips, in_loop)
+            elif type(op) is Map:
+                self.operations += trips * op.dst.size * _functions(op.expr)
+            elif type(op) is Matmul:
+                depth = op.stationary.shape[0]
+                self.operations += trips * 2 * depth * op.dst.size
+                self.products[op.instruction.site][depth, *op.dst.shape] += trips
+            elif isinstance(op, Reduce | Sort):
+                self.operations += trips * op.src.size
+            elif type(op) is Scan:
+                self.operations += trips * 2 * op.dst.size
+            elif type(op) is Loop and op.trips != 0:
+                self._follow(op.body, trips * (op.trips or 1), True)
+            if type(op) is not Copy:
+                self._versions.update(view.storage for view in op.writes() if view.storage.space in HBM)
+
+    def _copy(self, op: Copy, trips: int, in_loop: bool) -> None:
+        source, tensor = op.src, op.src.storage
+        if op.dst.storage.space in HBM:
+            self._versions[op.dst.storage] += 1
+        elif tensor.space in HBM:
+            size, tiles = source.size * source.dtype.itemsize, self._loads[op.instruction.site, tensor]
+            if source.index is not None or (in_loop and tensor.written):  # each pass may bring other data
+                tiles[op] = [1, size * trips]
+                self.loops |= trips > 1
+            else:
+                key = op.instruction.core, self._versions[tensor], source.offset, source.shape, source.strides
+                tiles.setdefault(key, [0, size])[0] += trips
+
+    def repeated_loads(self, charges: Mapping[Call, float], slack: float) -> list[Advice]:
+        """`slack` is what the call would gain if its loads took no time."""
+        return best(self._repeated_loads(charges, slack))
+
+    def _repeated_loads(self, charges: Mapping[Call, float], slack: float) -> Iterator[Advice]:
+        for (site, tensor), tiles in self._loads.items():
+            moved, needed = sum(count * size for count, size in tiles.values()), sum(size for _, size in tiles.values())
+            if moved >= 2 * needed > 0 and not (call := call_of(site)).is_generated:
+                counts = {count for count, _ in tiles.values()}
+                often = f"{counts.pop():,} times" if len(counts) == 1 else f"{moved / needed:,.1f} times on average"
+                text = (
+                    f"Each tile of {tensor.label} is loaded {often} at {call}, {quantity(moved, 'B')} in all: "
+                    "hoist the load out of its loop, or do more work for each tile that is on chip."
+                )
+                yield Advice(min(slack, charges.get(call, 0) * (1 - needed / moved)), text)
+
+    def usual_product(self, site: Site) -> str:
+        (depth, rows, columns), _ = self.products[site].most_common(1)[0]
+        return f"K={depth}, M={rows}, N={columns}"
+
+    def idle_cores(self, most: int, slack: float) -> list[Advice]:
+        """`slack` is the time that more cores could share. A launch of a single tile has nothing to split."""
+        if self._cores >= most or not self.loops:
+            return []
+        text = (
+            f"The launch uses {self._cores} of the {most} cores: divide the tiles by nl.program_id(0), "
+            f"and launch with [{most}] or compile with cores={most}."
+        )
+        return [Advice(slack * (1 - self._cores / most), text)]

@@ -1,0 +1,237 @@
+"""A NeuronCore's timeline as the record that the views draw, with the advice that its figures support."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+import numpy as np
+
+from backends.neuron.description import NeuronCore
+from backends.neuron.engines import (
+    DMA,
+    GPSIMD,
+    INSTRUCTION,
+    LATER_PASSES,
+    LAUNCH,
+    PURPOSES,
+    SCALAR,
+    SYNC,
+    TENSOR,
+    VECTOR,
+)
+from kernellang.ir.program import Program
+from kernellang.ir.source import Site
+from kernellang.profiling import record
+from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, Level, Roofline, call_of
+from kernellang.profiling.survey import Survey, best
+from kernellang.profiling.units import duration, quantity
+from kernellang.runtime.profile import Profile
+from lowering.neuron.timeline import Timeline
+from lowering.neuron.transfers import TRANSPOSES
+
+LABELS = ("tensor engine", "vector engine", "scalar engine", "gpsimd engine", "DMA", "control")
+LAUNCH_LABEL = "start-up and tear-down"
+_TRAFFIC = ("DMA", "DMA issue", "HBM")
+_POOR = 0.6
+"""A unit that gets no more than this of its rate is poorly used."""
+_MUCH = 0.25
+
+
+class Reading:
+    """`working` and `waiting` are the nanoseconds charged to each task."""
+
+    def __init__(self, timeline: Timeline, machine: NeuronCore, working: Floats, waiting: Floats, profile: Profile):
+        self._timeline, self._machine, self._profile = timeline, machine, profile
+        self._charged, self._waiting = (working + waiting) * 1e-9, waiting * 1e-9
+        self._seconds, self._launch = timeline.nanoseconds * 1e-9, machine.launch_nanoseconds * 1e-9
+        kinds: dict[tuple[str, Site], int] = {}
+        numbers = [kinds.setdefault((each.name, each.site), len(kinds)) for each in timeline.instructions]
+        self._kind, self._kinds = np.array(numbers, np.int64), list(kinds)
+        calls = {site: call_of(site) for site in {site for _, site in kinds}}
+        self._calls = [calls[site] for _, site in kinds]
+
+    def detail(self, program: Program) -> Detail:
+        survey, timeline = Survey(program), self._timeline
+        remarks = ["Each moment is charged to the busiest engine then at work, so what it hides costs nothing."]
+        if (timeline.purpose == LATER_PASSES).any():
+            remarks.append("A device loop shows its first pass, and then one slice for all the later ones.")
+        return Detail(
+            charges=self._by_call(self._charged),
+            timeline=self._slices(),
+            levels=list(self._levels()),
+            roofline=self._roofline(survey),
+            advice=list(self._advice(survey)),
+            remarks=remarks,
+        )
+
+    def _sums(self, values: Floats) -> Floats:
+        return np.bincount(self._kind, values, len(self._kinds)).astype(np.float64)
+
+    def _by_call(self, values: Floats) -> dict[Call, float]:
+        sums: dict[Call, float] = collections.defaultdict(float)
+        for call, value in zip(self._calls, self._sums(values).tolist(), strict=True):
+            sums[call] += value
+        return dict(sums)
+
+    def _of_core(self, name: str, core: int) -> str:
+        return f"core {core}: {name}" if self._timeline.cores > 1 else name
+
+    def _slices(self) -> record.Timeline:
+        timeline = self._timeline
+        used, activity = np.unique(self._kind * len(PURPOSES) + timeline.purpose, return_inverse=True)
+        names = {INSTRUCTION: "", LAUNCH: LAUNCH_LABEL}
+        activities = [
+            Activity(names.get(purpose, PURPOSES[purpose]) or self._kinds[kind][0], self._calls[kind])
+            for kind, purpose in (divmod(each, len(PURPOSES)) for each in used.tolist())
+        ]
+        return record.Timeline(
+            tracks=[self._of_core(label, core) for core in range(timeline.cores) for label in LABELS],
+            activities=activities,
+            track=timeline.core * len(LABELS) + timeline.engine,
+            activity=activity,
+            start=timeline.start * 1e-9,
+            end=timeline.end * 1e-9,
+        )
+
+    def _levels(self) -> Iterator[Level]:
+        machine = self._machine
+        sbuf, psum = machine.sbuf_bytes - machine.sbuf_reserved_bytes, machine.psum_banks * machine.psum_bank_bytes
+        for name, cores, size in (("SBUF", self._timeline.sbuf, sbuf), ("PSUM", self._timeline.psum, psum)):
+            for core, held in enumerate(cores):
+                if len(held.times):
+                    times, values, bound = held.times * 1e-9, held.bytes.astype(np.float64), size * machine.partitions
+                    yield Level(name=self._of_core(name, core), unit="B", times=times, values=values, bound=bound)
+
+    def _roofline(self, survey: Survey) -> Roofline | None:
+        """With no product to set it, the roof is the rate at which the busiest engine does this mix of instructions."""
+        timeline, machine, profile = self._timeline, self._machine, self._profile
+        operations, share, unit = (
+            2 * float(timeline.multiply_adds @ timeline.passes),
+            profile.peak_share,
+            LABELS[TENSOR],
+        )
+        if not operations:
+            unit = max(LABELS[:DMA], key=profile.busy.__getitem__)
+            operations, share = survey.operations, profile.busy[unit]
+        moved = float(timeline.hbm_bytes @ timeline.passes)
+        if not (operations and share and moved):
+            return None
+        engines = timeline.cores * machine.dma_engines * machine.dma_bytes_per_nanosecond
+        from_hbm = moved / max(float(timeline.moved_bytes @ (timeline.passes * (timeline.hbm_bytes > 0))), 1)
+        # A copy within HBM counts twice there, and passes the engines once.
+        bandwidth = min(engines * max(from_hbm, 1), machine.hbm_bytes_per_nanosecond)
+        return Roofline(
+            operations=operations,
+            bytes=moved,
+            seconds=self._seconds,
+            unit=unit,
+            peak=operations / (self._seconds * share),
+            link="HBM" if bandwidth == machine.hbm_bytes_per_nanosecond else "DMA",
+            bandwidth=bandwidth * 1e9,
+        )
+
+    def _slack(self, *relieved: str) -> float:
+        """What the call could gain if these took no time, before the next busiest resource would limit it."""
+        others = (share for name, share in self._profile.busy.items() if name not in relieved)
+        return self._seconds * (1 - max(others, default=0)) - self._launch
+
+    def _advice(self, survey: Survey) -> Iterator[Advice]:
+        timeline, own = self._timeline, self._timeline.purpose == INSTRUCTION
+        loads = self._by_call(self._charged * (own & (timeline.engine == DMA)))
+        yield from survey.repeated_loads(loads, self._slack(*_TRAFFIC))
+        yield from best(self._slow_transfers())
+        yield from best(self._thin_products(survey))
+        yield from best(self._short_instructions())
+        yield from self._spills()
+        yield from self._waits()
+        yield from survey.idle_cores(self._machine.logical_cores, self._slack(*LABELS, "DMA issue"))
+        if self._launch >= _MUCH * self._seconds > 0:
+            text = f"Start-up and tear-down take {self._launch / self._seconds:.0%} of the time"
+            yield Advice(self._launch, f"{text}: give a launch more work, or call this kernel from a larger one.")
+
+    def _on(self, engine: int, *columns: Floats) -> Iterator[tuple[int, Call, float, float, list[float]]]:
+        """For each kind of instruction on an engine: its call, its charge, its mean nanoseconds, and more means."""
+        timeline = self._timeline
+        chosen = (timeline.engine == engine) & (timeline.purpose == INSTRUCTION)
+        counts, charged = self._sums(timeline.passes * chosen), self._sums(self._charged * chosen)
+        sums = [self._sums(each * timeline.passes * chosen) for each in (timeline.end - timeline.start, *columns)]
+        for kind in np.flatnonzero(charged).tolist():
+            if not self._calls[kind].is_generated:
+                length, *means = (float(each[kind] / counts[kind]) for each in sums)
+                yield kind, self._calls[kind], float(charged[kind]), length, means
+
+    def _slow_transfers(self) -> Iterator[Advice]:
+        timeline, machine = self._timeline, self._machine
+        columns = (timeline.moved_bytes.astype(np.float64), timeline.dma_engines.astype(np.float64))
+        for kind, call, charged, length, (size, engines) in self._on(DMA, *columns):
+            ideal, issue = (
+                size / (machine.dma_engines * machine.dma_bytes_per_nanosecond),
+                machine.dma_issue_nanoseconds,
+            )
+            reached = ideal / (max(length, issue) or 1)
+            if not 0 < reached <= _POOR or self._kinds[kind][0] in TRANSPOSES:
+                continue
+            if length < issue:
+                cause = f"each moves {quantity(size, 'B')} and takes {duration(issue * 1e-9)} to issue"
+                cure = "move more in each transfer"
+            elif engines <= _POOR * machine.dma_engines:
+                cause = f"each spans so few partitions that it uses {engines:.0f} of the {machine.dma_engines} engines"
+                cure = f"spread the tile over all {machine.partitions} partitions"
+            else:
+                cause = "their contiguous runs are short"
+                cure = f"move {quantity(machine.dma_full_run_bytes, 'B')} or more in a row for each partition"
+            text = f"The transfers at {call} reach {reached:.0%} of DMA's rate, as {cause}: {cure}."
+            yield Advice(min(charged * (1 - reached), self._slack("DMA", "DMA issue")), text)
+
+    def _thin_products(self, survey: Survey) -> Iterator[Advice]:
+        for kind, call, charged, length, (peak,) in self._on(TENSOR, self._timeline.peak_nanoseconds):
+            site, side = self._kinds[kind][1], self._machine.partitions
+            if 0 < peak <= _POOR * length and site in survey.products:
+                text = (
+                    f"The matmul at {call} uses {peak / length:.0%} of the tensor engine, with "
+                    f"{survey.usual_product(site)}: where the problem allows, make K and M {side}, and N long and "
+                    "contiguous."
+                )
+                yield Advice(min(charged * (1 - peak / length), self._slack(LABELS[TENSOR])), text)
+
+    def _short_instructions(self) -> Iterator[Advice]:
+        """The lines of one loop are short together, so they count together."""
+        machine = self._machine
+        short = [
+            (charged, call)
+            for engine, clock in ((VECTOR, machine.vector_gigahertz), (SCALAR, machine.scalar_gigahertz))
+            for _, call, charged, length, _ in self._on(engine)
+            if length * clock < machine.least_cycles + 1
+        ]
+        if short:
+            spent = sum(charged for charged, _ in short)
+            text = (
+                f"Instructions that do no more than the least of {machine.least_cycles:.0f} cycles take "
+                f"{spent / self._seconds:.0%} of the time, most at {max(short)[1]}: use tiles with a longer free axis."
+            )
+            yield Advice(min(spent, self._slack(*LABELS[VECTOR : GPSIMD + 1])), text)
+
+    def _spills(self) -> Iterator[Advice]:
+        timeline = self._timeline
+        spent = float(self._charged @ ((timeline.purpose != INSTRUCTION) & (timeline.engine != SYNC)))
+        if spent and timeline.spilled:
+            counts = collections.Counter(tile.site for tile in timeline.spilled)
+            tile = max(timeline.spilled, key=lambda tile: counts[tile.site] * tile.nbytes)
+            text = (
+                f"Spills take {spent / self._seconds:.0%} of the time, most for {tile.label} at {call_of(tile.site)}: "
+                f"keep fewer tiles alive at once, so that they fit in {str(tile.space).upper()}."
+            )
+            yield Advice(spent, text)
+
+    def _waits(self) -> Iterator[Advice]:
+        """The first load and the last store of any kernel are waited for."""
+        waits = self._by_call(self._waiting)
+        call, spent = max(waits, key=waits.__getitem__), sum(waits.values())
+        avoidable = spent - 2 * self._machine.dma_start_nanoseconds * 1e-9
+        if avoidable >= _MUCH * self._seconds > 0 and not call.is_generated and self._profile.limit != "DMA issue":
+            text = (
+                f"No engine works for {spent / self._seconds:.0%} of the time, mostly while {call} waits to start: "
+                "use larger tiles, and a new tile in each pass of a Python loop, so that passes can overlap."
+            )
+            yield Advice(min(avoidable, self._slack()), text)
