@@ -63,6 +63,10 @@ class FoldingGraph(Graph):
             dtype = typed[-1] if typed and not SCALARS[function].predicate else bool
         if not math.prod(shape):
             return self.constant(np.empty(shape, dtype))
+        if function == "multiply" and len(values) == 2 and dtype == np.float32:
+            for x, gate in (values, values[::-1]):
+                if self._is_sigmoid(gate, x):  # exporters spell it out, and the PIM's banks have a table for the whole
+                    return self.map("silu", x)
         if function in _STEPWISE or (function == "cast" and np.dtype(dtype).kind in "iu"):
             self._round_quotients(values[0].tensor)
         if not _known(values):
@@ -76,6 +80,10 @@ class FoldingGraph(Graph):
             else:
                 result = np.asarray(SCALARS[function].on_constants(*(_widened(each) for each in arrays))).astype(dtype)
         return self.constant(result, name=_name(values)).broadcast_to(shape)
+
+    def _is_sigmoid(self, gate: Value, x: Value) -> bool:
+        step = self._maps.get(gate.tensor)
+        return step is not None and step.function == "sigmoid" and gate.through(step.reads()[0]) == x
 
     def _round_quotients(self, tensor: Tensor) -> None:
         """The last bit of this tensor is about to decide a whole step, so divisions before it must be exact."""

@@ -88,9 +88,14 @@ def shrink(op: Operation, x: Value, *, bias: float, lambd: float) -> Value:
 
 
 @rule("Mish")
-@in_float32
 def mish(op: Operation, x: Value) -> Value:
-    return x * apply("tanh", apply("softplus", x))
+    return apply("mish", x)
+
+
+@rule("Swish")
+@in_float32
+def swish(op: Operation, x: Value, *, alpha: float) -> Value:
+    return x * apply("sigmoid", x if alpha == 1 else x * alpha)
 
 
 def _along(op: Operation, x: Value, axis: int, function: Callable[[Value, int], Value]) -> Value:

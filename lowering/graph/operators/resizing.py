@@ -35,7 +35,9 @@ def cubic_far(distance: Any, a: float) -> Any:
 def _places(mode: str, size: int, width: float, count: int, region: Sequence[float]) -> Array:
     """Where in the input each of `count` outputs lies. `width` is their number before it is rounded."""
     steps = np.arange(count, dtype=float)
-    centres, (start, stop) = (steps + 0.5) * size / width, region
+    # A scale such as 1.3 is given in float32. Rounding the quotients to that keeps a tie a tie.
+    corners, centres = ((each * size / width).astype(np.float32).astype(float) for each in (steps, steps + 0.5))
+    start, stop = region
     across = steps * (size - 1) / max(count - 1, 1)
     modes: dict[str, Array] = {
         "half_pixel": centres - 0.5,
@@ -43,7 +45,7 @@ def _places(mode: str, size: int, width: float, count: int, region: Sequence[flo
         "pytorch_half_pixel": (centres - 0.5) * (count > 1),
         "tf_half_pixel_for_nn": centres,
         "align_corners": across,
-        "asymmetric": steps * size / width,
+        "asymmetric": corners,
         "tf_crop_and_resize": start * (size - 1) + (stop - start) * (across if count > 1 else steps + (size - 1) / 2),
     }
     one_of("coordinate_transformation_mode", mode, modes)

@@ -125,6 +125,8 @@ SCALARS: dict[str, Scalar] = {
     "erf": _row(_erf, nl.erf),
     "relu": _row(lambda x: np.maximum(x, 0), nl.relu, integers.relu),
     "sigmoid": _row(_sigmoid, nl.sigmoid),
+    "silu": _row(lambda x: x * _sigmoid(x), nl.silu),
+    "mish": _row(lambda x: x * np.tanh(np.logaddexp(x, 0)), nl.mish),
     "softplus": _row(lambda x: np.logaddexp(x, 0), nl.softplus),
     "gelu": _row(lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))), nl.gelu),
     "gelu_apprx_tanh": _row(_gelu_by_tanh, nl.gelu_apprx_tanh),

@@ -58,6 +58,13 @@ def test_shape_arithmetic_leaves_no_kernel():
     agrees(model, {"x": normal(2, 3, 4)})
 
 
+@pytest.mark.parametrize(("other", "joined"), [("x", True), ("t", False)])
+def test_a_value_times_its_own_sigmoid_is_one_function(other, joined):
+    model = model_of(f"g(float[4,4] x) => (y) {{ t = Transpose(x)  s = Sigmoid(x)  y = Mul(s, {other}) }}")
+    assert ("silu" in kl.compile(model).stages["graph"]) == joined
+    agrees(model, {"x": normal(4, 4)})
+
+
 def test_an_input_is_compiled_in_only_where_it_is_a_shape():
     model = model_of("g(float[6] x, int64[2] s, int64[1] i) => (y) { t = Abs(s) r = Reshape(x, t) y = Gather(r, i) }")
     sample = {"x": normal(6), "s": np.array([-3, 2]), "i": np.array([1])}

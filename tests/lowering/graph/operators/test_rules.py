@@ -110,6 +110,7 @@ LARGER = [
     case("Resize", 19, IMAGE, None, None, [2, 6, 150, 9], mode="cubic", exclude_outside=1),
     case("Resize", 19, IMAGE, None, None, [2, 6, 4, 5], mode="linear", antialias=1),
     case("Resize", 19, IMAGE, None, floats(1, 1, 2, 2)),
+    case("Resize", 19, IMAGE, None, floats(1, 1 / 3, 0.7, 1.3)),
     case("GridSample", 20, IMAGE, normal(2, 9, 20, 2), mode="cubic", padding_mode="border", align_corners=1),
     case("QuantizeLinear", 21, BLOCK, np.abs(normal(3, 140, 5)) / 50, bytes_of(3, 140, 5), axis=2, block_size=8),
     case("DequantizeLinear", 21, bytes_of(3, 140), normal(140), bytes_of(140)),
