@@ -15,6 +15,7 @@ import onnx.version_converter
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from kernellang.callsite import refuse
 from kernellang.errors import Finding, KernelError
 
 OLDEST_OPSET = 9
@@ -35,7 +36,9 @@ def read_onnx(source: Any) -> tuple[str, ir.Model]:
             with _quietly():  # it logs the faults that the checks below report
                 model = ir.from_proto(_at_a_known_opset(proto, path))
         except ir.serde.SerdeError as problem:
-            _corrupt(path, first_cause(problem))
+            if "not supported yet" in (reason := first_cause(problem)):
+                refuse("unsupported", "the model has a map or a sparse tensor", "kl.InferenceSession runs such models")
+            _corrupt(path, reason)
         ir.external_data.set_base_dir(model.graph, path.parent if path else Path.cwd())
     name_nodes(model)
     _check_edges(model, path)

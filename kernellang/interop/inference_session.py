@@ -61,6 +61,7 @@ class InferenceSession:
         import onnxruntime
 
         from kernellang.interop.onnx_partition import Partitioner
+        from kernellang.interop.onnx_pieces import Pieces
 
         chosen = _with_options(providers, provider_options)
         first = next(name for name in chosen if name in _FAMILIES or name == _CPU)
@@ -80,9 +81,12 @@ class InferenceSession:
             self._tell(f"{first} comes first, so {' and '.join(unused)} will get no nodes")
         if target:
             try:
-                self._partitioner = Partitioner(self._source, first, target, settings, self._open_piece)
-            except KernelError as error:
-                self._obstacle = error.finding.message
+                pieces = Pieces(self._source)
+                if self._options is not None:
+                    pieces.reread_weights(self._open_piece)
+                self._partitioner = Partitioner(pieces, first, target, settings, self._open_piece)
+            except Exception as problem:  # ONNX Runtime has more formats than ONNX, such as .ort
+                self._obstacle = f"it cannot be read as ONNX: {_reason(problem)}"
 
     def _open_piece(self, model: Any) -> Any:
         import onnxruntime
@@ -103,7 +107,7 @@ class InferenceSession:
                     raise ValueError(f"the model has no output {min(unknown)}")
                 results, report = self._partitioner.run(output_names or names, self._checked(input_feed))
             except Exception as problem:  # either ONNX Runtime raises its own error below, or the reason is told
-                reason = f"it cannot run in pieces: {type(problem).__name__}: {problem}".strip().partition("\n")[0]
+                reason = f"it cannot run in pieces: {_reason(problem)}"
             else:
                 self._record(report)
                 return results
@@ -171,6 +175,11 @@ class InferenceSession:
 
     def get_session_options(self) -> Any:
         return self._whole.get_session_options()
+
+
+def _reason(problem: Exception) -> str:
+    text = problem.finding.message if isinstance(problem, KernelError) else f"{type(problem).__name__}: {problem}"
+    return text.strip().partition("\n")[0]
 
 
 def _with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) -> dict[str, dict[str, Any]]:

@@ -31,13 +31,13 @@ class Partitioner:
 
     def __init__(
         self,
-        source: Any,
+        pieces: Pieces,
         provider: str,
         target: Target,
         settings: Mapping[str, Any],
         host_session: Callable[[onnx.ModelProto], Any],
     ) -> None:
-        self._pieces, self._provider, self._target, self._host_session = Pieces(source), provider, target, host_session
+        self._pieces, self._provider, self._target, self._host_session = pieces, provider, target, host_session
         self._compile = functools.partial(compile, target=target, **settings)
         self._made = Recent[Any](_RUNS_KEPT)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +11,6 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from kernellang.frontends.onnx_file import read_onnx
 
@@ -38,11 +39,8 @@ class Pieces:
     """A model's nodes, in order. `Constant` nodes count as weights, of which each piece gets those that it reads."""
 
     def __init__(self, source: Any) -> None:
-        _, model = read_onnx(source)
-        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-        self._model = ir.to_proto(model)
+        self._model, self._types = _read(source)
         graph = self._model.graph
-        self._types = {each.name: each.type for each in (*graph.value_info, *graph.input, *graph.output)}
         self._initializers = {each.name: each for each in graph.initializer}
         self._constants = {node.output[0]: node for node in graph.node if _is_constant(node)}
         self.nodes = [self._node(node) for node in graph.node if not _is_constant(node)]
@@ -56,6 +54,13 @@ class Pieces:
 
     def is_weight(self, name: str) -> bool:
         return name in self._initializers or name in self._constants
+
+    def reread_weights(self, open_model: Callable[[onnx.ModelProto], Any]) -> None:
+        """Takes each initializer as a session sees it. Its options can replace one, and do not tell which."""
+        for name, tensor in self._initializers.items():
+            if not _type_obstacle(onnx.helper.make_tensor_type_proto(tensor.data_type, None)):
+                (array,) = open_model(self.as_model(Piece((), (), (name,)), {})).run(None, {})
+                tensor.CopyFrom(onnx.numpy_helper.from_array(array, name))
 
     def needed_for(self, outputs: Collection[str]) -> list[Node]:
         wanted, nodes = set(outputs), []
@@ -105,6 +110,18 @@ class Pieces:
             return onnx.helper.make_sequence_type_proto(self._type("", value[0]))
         element = known.tensor_type.elem_type or onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
         return onnx.helper.make_tensor_type_proto(element, None)
+
+
+def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, onnx.TypeProto]]:
+    """The model with its nodes sorted and named, and the types of its values where ONNX can infer them."""
+    is_file = not isinstance(source, bytes)
+    proto = onnx.load(source, "protobuf", False) if is_file else onnx.load_from_string(source)
+    typed = onnx.shape_inference.infer_shapes(proto).graph
+    types = {each.name: copy.deepcopy(each.type) for each in (*typed.value_info, *typed.input, *typed.output)}
+    for each in (*proto.graph.value_info, *proto.graph.input, *proto.graph.output):
+        each.ClearField("type")  # the reader has no maps, which scikit-learn's classifiers give
+    onnx.load_external_data_for_model(proto, os.path.dirname(os.fsdecode(source)) if is_file else "")
+    return ir.to_proto(read_onnx(proto)[1]), types
 
 
 def value_obstacle(value: Any) -> str | None:

@@ -2,7 +2,7 @@
 
     h = relu(fc1(x)); y = fc2(h); y.sum()      ->      y = program(x, w1, b1, w2, b2); y.sum()
 
-The module's own code runs once and unchanged. Each link holds a copy of what it reads, so later changes do not reach it.
+The module's own code runs once and unchanged. A link holds copies of what it reads, which later changes miss.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from kernellang.callsite import refuse
+from kernellang.callsite import refuse, user_facing
 from kernellang.interop.run_report import Assignment, RunReport
 from kernellang.interop.torch_chains import Chains, Waiting, settled, without_backward
 from kernellang.interop.torch_programs import TORCH, Programs
@@ -87,6 +87,7 @@ class _Forward:
     def __wrapped__(self) -> Any:
         return self.own or type(self.module).forward.__get__(self.module)
 
+    @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _call.get()
         if call is not None and call.offload is self.offload:

@@ -23,7 +23,7 @@ CELLS = {
     "gru": [
         "xr, xz, xn = Split<axis = 1, num_outputs = 3>(given)",
         "hr, hz, hn = Split<axis = 1, num_outputs = 3>(back)",
-        *("r = Add(xr, hr)", "reset = Sigmoid(r)", "z = Add(xz, hz)", "update = Sigmoid(z)"),
+        *("sum_r = Add(xr, hr)", "reset = Sigmoid(sum_r)", "sum_z = Add(xz, hz)", "update = Sigmoid(sum_z)"),
         *("carried = Mul(reset, hn)", "n = Add(xn, carried)", "fresh = Tanh(n)"),
         *("gap = Sub(h, fresh)", "kept = Mul(update, gap)", "new_h = Add(fresh, kept)"),
     ],

@@ -1,0 +1,262 @@
+"""`kl.InferenceSession` against the real ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+import kernellang as kl
+
+PIM, SPATIAL, CPU = "PIMExecutionProvider", "SpatialExecutionProvider", "CPUExecutionProvider"
+W = np.random.default_rng(0).normal(0, 0.25, (16, 16)).astype(np.float32)
+
+
+def model(text, opset=21):
+    """Nodes are named for their results, and `w` is a weight."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "ai.onnx.ml": 3]>'
+    proto = onnx.parser.parse_model(f"{header} model {text}")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(W, "w"))
+    for node in proto.graph.node:
+        node.name = node.output[0]
+    return proto
+
+
+def rows(count):
+    return np.random.default_rng(count).normal(size=(count, 16)).astype(np.float32)
+
+
+def assert_close(got, wanted, tolerance):
+    assert type(got) is type(wanted)
+    if isinstance(wanted, list):
+        for pair in zip(got, wanted, strict=True):
+            assert_close(*pair, tolerance)
+    elif isinstance(wanted, dict):
+        assert got == pytest.approx(wanted, abs=tolerance)
+    elif wanted.dtype.kind == "f":
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance, strict=True)
+    else:
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def agrees(session, proto, feeds, outputs=None, tolerance=3e-2):
+    """Gives the nodes that ONNX Runtime ran."""
+    wanted = onnxruntime.InferenceSession(proto.SerializeToString()).run(outputs, feeds)
+    assert_close(session.run(outputs, feeds), wanted, tolerance)
+    return {each.node for each in session.placement if each.provider == CPU}
+
+
+LAYER = model("(float[batch, 16] x) => (float[batch, 16] y, float[batch, 16] h) { h = MatMul(x, w) y = Relu(h) }")
+MIXED = model("""(float[batch, 16] x) => (float[batch, 16] y) {
+    a = MatMul(x, w)  foreign = com.microsoft.FastGelu(a)  b = MatMul(foreign, w)  y = Add(a, b) }""")
+
+
+def test_a_session_describes_itself_as_onnx_runtime_does():
+    ours, theirs = kl.InferenceSession(LAYER), onnxruntime.InferenceSession(LAYER.SerializeToString())
+    assert list(map(str, ours.get_inputs() + ours.get_outputs())) == list(
+        map(str, theirs.get_inputs() + theirs.get_outputs())
+    )
+    assert ours.get_providers() == [PIM, CPU]
+    with kl.target("spatial"):
+        assert kl.InferenceSession(LAYER).get_providers() == [SPATIAL, CPU]
+
+
+def test_each_run_may_have_a_new_shape_and_a_known_one_is_not_compiled_again():
+    session, programs = kl.InferenceSession(LAYER, providers=["AiMExecutionProvider"]), []
+    for batch in (1, 3, 1):
+        assert not agrees(session, LAYER, {"x": rows(batch)})
+        assert session.profile().device_multiply_adds == batch * W.size
+        programs += session.report.programs
+    assert programs[0] is programs[2] is not programs[1]
+    assert not agrees(session, LAYER, {"x": rows(2).tolist()}, ["h"])
+    assert [(each.node, each.where) for each in session.placement] == [("h", "device")]
+    agrees(session, LAYER, {"x": rows(0)})
+
+
+@pytest.mark.parametrize(("provider", "tolerance"), [(PIM, 3e-2), (SPATIAL, 1e-4)])
+def test_an_operator_that_we_lack_runs_in_onnx_runtime_and_is_told_once(provider, tolerance, caplog):
+    session = kl.InferenceSession(MIXED, providers=[provider, CPU])
+    for _ in range(2):
+        assert agrees(session, MIXED, {"x": rows(2)}, tolerance=tolerance) == {"foreign"}
+    assert {"a", "b"} <= {each.node for each in session.placement if each.where == "device"}
+    assert len(caplog.records) == 1 and "no rule for the operator FastGelu" in caplog.text
+    assert "FastGelu" in str(session.report) and "not included: the 1 part" in str(session.report)
+    assert session.profile().cycles == sum(kl.profile(each).cycles for each in session.report.programs) > 0
+
+
+LEFT = {
+    "subgraph": (
+        """(float[n, 16] x, bool c) => (float[n, 16] y) { h = MatMul(x, w)
+        choice = If(c) <then_branch = a () => (float[n, 16] p) { p = MatMul(h, w) },
+                        else_branch = b () => (float[n, 16] q) { q = Neg(x) }>
+        y = Relu(choice) }""",
+        {"c": np.array(True)},
+        {"choice"},
+    ),
+    "strings": (
+        """(float[n, 16] x, string[n] s) => (float[n, 16] y, string[n] twice) {
+        twice = StringConcat(s, s)  numbers = Cast<to = 1>(s)  one = Constant<value_ints = [1]>()
+        column = Unsqueeze(numbers, one)  h = MatMul(x, w)  y = Add(h, column) }""",
+        {"s": np.array(["1", "2.5", "3"])},
+        {"twice", "numbers"},
+    ),
+    "sequence": (
+        """(float[n, 16] x) => (seq(float[n, 16]) longer) {
+        both = SequenceConstruct(x, x)  zero = Constant<value_int = 0>()  first = SequenceAt(both, zero)
+        h = MatMul(first, w)  longer = SequenceInsert(both, h) }""",
+        {},
+        {"both", "first", "longer"},
+    ),
+    "map": (
+        """(float[n, 16] x) => (seq(map(int64, float)) y) { h = MatMul(x, w)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]>(h) }""",
+        {},
+        {"y"},
+    ),
+    "float64": (
+        """(float[n, 16] x, double[1] d) => (double[n, 16] y) {
+        h = MatMul(x, w)  wide = Cast<to = 11>(h)  y = Add(wide, d) }""",
+        {"d": np.array([1e100])},
+        {"wide", "y"},
+    ),
+    "large integer": (
+        "(float[n, 16] x, int64[1] i) => (float[n, 16] h, int64[1] y) { h = MatMul(x, w)  y = Neg(i) }",
+        {"i": np.array([1 << 40])},
+        {"y"},
+    ),
+    "large product": (
+        """(float[n, 16] x, int64[1] i) => (float[n, 16] h, int64[1] y) {
+        h = MatMul(x, w)  square = Mul(i, i)  y = Neg(square) }""",
+        {"i": np.array([1 << 20])},
+        {"square", "y"},
+    ),
+    "large constant": (
+        """(float[n, 16] x, int64[1] i) => (float[n, 16] h, int64[1] y) {
+        h = MatMul(x, w)  k = Constant<value_ints = [1099511627776]>()  y = Add(i, k) }""",
+        {"i": np.array([1])},
+        {"y"},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LEFT)
+def test_only_what_the_device_cannot_hold_is_left_to_onnx_runtime(case):
+    text, feeds, left = LEFT[case]
+    session = kl.InferenceSession(proto := model(text))
+    assert agrees(session, proto, {"x": rows(3), **feeds}) == left
+    assert all(each.reason for each in session.placement if each.provider == CPU)
+    assert ("h", "device") in [(each.node, each.where) for each in session.placement]
+
+
+def test_shapes_that_follow_from_data_may_change_from_run_to_run():
+    proto = model("""(float[4, 16] x, bool[4] keep, int64[2] shape) => (float[a, b] y) {
+        kept = Compress<axis = 0>(x, keep)  h = MatMul(kept, w)  y = Reshape(h, shape) }""")
+    session = kl.InferenceSession(proto)
+    for keep, shape in (([1, 0, 1, 0], [-1, 8]), ([1, 1, 1, 0], [-1, 8]), ([0, 1, 1, 0], [-1, 4])):
+        assert agrees(session, proto, {"x": rows(4), "keep": np.array(keep, bool), "shape": np.array(shape)}) == {
+            "kept"
+        }
+
+
+def test_a_nan_that_the_spatial_chip_refuses_moves_only_that_run():
+    session, x = kl.InferenceSession(LAYER, providers=[SPATIAL]), rows(2)
+    assert agrees(session, LAYER, {"x": np.where(x > 1, np.nan, x)}, ["h"]) == {"h"}
+    assert "NaN" in session.placement[0].reason
+    assert not agrees(session, LAYER, {"x": x}, ["h"])
+
+
+def test_weights_and_inputs_may_be_outputs_and_a_default_may_be_overridden():
+    proto = model("(float[2, 16] x, float[16, 16] w) => (float[2, 16] y, float[16, 16] w) { y = MatMul(x, w) }")
+    session = kl.InferenceSession(proto)
+    for feeds in ({}, {"w": -W}, {}):
+        assert not agrees(session, proto, {"x": rows(2), **feeds})
+
+
+def test_a_weight_that_the_options_replace_reaches_the_device():
+    options, replaced = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(-W)
+    options.add_initializer("w", replaced)
+    session = kl.InferenceSession(LAYER, options)
+    assert_close(session.run(["h"], {"x": rows(1)}), [rows(1) @ -W], 3e-2)
+    assert session.placement[0].where == "device"
+
+
+def test_a_model_may_be_bytes_or_a_path_with_external_data(tmp_path):
+    onnx.save(
+        onnx.load_from_string(LAYER.SerializeToString()),
+        path := tmp_path / "m.onnx",
+        save_as_external_data=True,
+        location="data",
+        size_threshold=0,
+    )
+    for source in (path, str(path), LAYER.SerializeToString()):
+        assert not agrees(kl.InferenceSession(source), LAYER, {"x": rows(1)})
+    (tmp_path / "data").unlink()
+    with pytest.raises(kl.KernelError, match=r"external-data file .* is missing"):
+        kl.InferenceSession(path)
+
+
+def test_a_file_that_only_onnx_runtime_reads_runs_there_whole(tmp_path, caplog):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "m.ort")
+    kl.InferenceSession(MIXED, options).run(None, {"x": rows(1)})
+    assert agrees(kl.InferenceSession(tmp_path / "m.ort"), MIXED, {"x": rows(1)}) == {"the whole model"}
+    assert "cannot be read as ONNX" in caplog.text
+
+
+def test_a_providers_options_choose_its_machine():
+    session = kl.InferenceSession(LAYER, providers=[(PIM, {"channels": "4", "refresh": "False", "precision": "16"})])
+    assert not agrees(session, LAYER, {"x": rows(1)})
+    assert session.report.programs[0].target == kl.target("pim", channels=4, refresh=False)
+    session.set_providers([CPU])
+    assert agrees(session, LAYER, {"x": rows(1)}, tolerance=0) and session.get_providers() == [CPU]
+
+
+@pytest.mark.parametrize(
+    ("source", "providers", "code"),
+    [
+        (LAYER, ["PimProvider"], "bad-option"),
+        (LAYER, [(PIM, {"precision": 8})], "bad-option"),
+        (LAYER, [(PIM, {"chanels": 4})], "bad-machine"),
+        (LAYER, [(PIM, {"target": "trn3"})], "bad-machine"),
+        ("missing.onnx", None, "bad-file"),
+        (b"not a model", None, "bad-file"),
+        (3, None, "bad-argument"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_model_or_provider_is_refused_at_the_users_line(source, providers, code):
+    with pytest.raises(kl.KernelError) as caught:
+        kl.InferenceSession(source, providers=providers)
+    assert (caught.value.code, caught.value.file) in ((code, __file__), ("bad-file", source))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "feeds"),
+    [
+        (None, {}),
+        (None, {"x": rows(1).astype(np.float64)}),
+        (None, {"x": rows(1)[0]}),
+        (None, {"x": rows(1)[:, :8]}),
+        (None, {"x": rows(1), "z": rows(1)}),
+        (["z"], {"x": rows(1)}),
+    ],
+)
+def test_a_bad_run_raises_onnx_runtimes_own_error(outputs, feeds):
+    with pytest.raises((ValueError, InvalidArgument)) as theirs:
+        onnxruntime.InferenceSession(LAYER.SerializeToString()).run(outputs, feeds)
+    with pytest.raises(theirs.type) as ours:
+        kl.InferenceSession(LAYER).run(outputs, feeds)
+    assert str(ours.value) == str(theirs.value)
+
+
+@pytest.mark.torch
+def test_minilm_runs_wholly_on_the_pim_for_sentences_of_any_length():
+    from benchmarks import networks  # it imports torch
+
+    ours, theirs = kl.InferenceSession(networks.minilm_path()), onnxruntime.InferenceSession(networks.minilm_path())
+    for tokens in (16, 24):
+        feeds = networks.minilm_inputs(networks.SENTENCES[0], tokens)
+        got, wanted = (session.run(None, feeds)[0][0] for session in (ours, theirs))
+        cosines = (got * wanted).sum(-1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(wanted, axis=-1)
+        assert cosines.min() > 0.999
+        assert {each.provider for each in ours.placement} == {PIM} and not ours.profile().host_multiply_adds
