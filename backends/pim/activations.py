@@ -28,20 +28,21 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 _LARGEST = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+_FAR = 2.0**96  # where the slope is taken: a function that works in float32 must not overflow there
 
 
 def make_table(system: System, function: Activation) -> Array:
     """The 64 words that WR_AFLUT loads, for a function of float64 arrays."""
     octave, step = np.divmod(np.arange(system.table_octaves * system.table_steps + 1), system.table_steps)
     sizes = system.table_range * 2.0 ** (octave - system.table_octaves) * (1 + step / system.table_steps)
-    points = np.array([[1.0], [-1.0]]) * np.array([0, *sizes, _LARGEST])
+    points = np.array([[1.0], [-1.0]]) * np.array([0, *sizes, _FAR])
     table = np.zeros((2, ROW // 2))
     with np.errstate(all="ignore"):
         values = np.asarray(function(points.ravel()), np.float64).reshape(points.shape)
         table[:, : len(sizes) + 1] = values[:, :-1]
-        table[:, SLOPE] = (values[:, -1] - values[:, -2]) / (_LARGEST - system.table_range)
+        table[:, SLOPE] = (values[:, -1] - values[:, -2]) / (_FAR - system.table_range)
         # A function that levels off has no slope, however far an input such as an attention mask lies.
-        table[np.abs(table[:, SLOPE]) < 2.0**-100, SLOPE] = 0
+        table[np.abs(table[:, SLOPE]) < 2.0**-64, SLOPE] = 0
         return to_bf16(table).reshape(COLUMNS, LANES)
 
 

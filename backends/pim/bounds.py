@@ -9,7 +9,7 @@ import numpy as np
 
 from backends.pim.arithmetic import compiled, widened
 from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op
-from backends.pim.system import BANKS, COLUMNS, LANES, TABLES, System
+from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, LANES, TABLES, System
 from kernellang.errors import Finding, KernelError
 
 
@@ -129,4 +129,7 @@ def checked(
     message = f"{name if locate else f'instruction {position} ({name})'} {_FAULTS[fault].format(**fields, **sizes)}"
     keys = [key for key in sizes if f"{{{key}}}" in _FAULTS[fault] and key in System.model_fields]
     advice = f"the machine's key `{keys[0]}` sets that limit" if keys else None
+    if locate and keys == ["channels"] and fields["op"] not in (Op.WR_MEM, Op.RD_MEM):
+        every = ((1 << limits[0]) - 1) << DEVICE_CHANNELS - limits[0]
+        advice = f"bit i of a trace's mask is channel 31 - i, so this device's are {every:#x}; {advice}"
     raise KernelError(Finding(code="out-of-bounds", message=message, file=file, line=line, help=advice))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bisect
 import functools
+import gc
+import itertools
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -11,13 +13,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from backends.pim.device import Device
-from backends.pim.instructions import Array, Cfr, Op, configure, isr, join
-from backends.pim.system import COLUMNS, System
+from backends.pim.instructions import Array, Cfr, Op, configure, isr, join, row_writes
+from backends.pim.system import BANKS, COLUMNS, LANES, System
 from backends.pim.timing import traffic
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.scalars import Expr
 from lowering.pim.functions import table_of
-from lowering.pim.gemv import ZEROS
+from lowering.pim.gemv import ZEROS, relocated
 from lowering.pim.layout import ceil_div
 from lowering.pim.sources import Source
 from lowering.pim.tiling import Tiling
@@ -53,7 +55,7 @@ class Rows:
 
 @dataclass(eq=False)
 class Allocation:
-    """Rows that are given back when this object goes. `first_rows` is by device."""
+    """Rows that are given back when this object goes. `first_rows` is by device, and `allocate` may move them."""
 
     first_rows: dict[int, int] = field(default_factory=dict)
 
@@ -85,30 +87,60 @@ class Board:
         self.device = functools.cache(functools.partial(Device, system))
         self._rows = [Rows(system.rows) for _ in range(system.devices)]
         self._tables: dict[tuple[int, int], Expr] = {}
-        self._dropped: list[tuple[int, int, int]] = []  # the collector may add to it at any moment, in any thread
+        self._held: dict[
+            int, tuple[dict[int, int], dict[int, int]]
+        ] = {}  # the first rows and counts of each allocation
+        self._numbers = itertools.count()
+        self._dropped: list[int] = []  # the collector may add to it at any moment, in any thread
 
     def allocate(self, rows: dict[int, int], name: str) -> Allocation:
         """That many rows on each of those devices, for what an error calls `name`."""
-        while self._dropped:
-            device, first, count = self._dropped.pop()
-            self.device(device).release(self._every_channel(device), first, count)
-            self._rows[device].give_back(first, count)
-        allocation = Allocation()
+        self._reclaim()
+        if any(self._rows[device].free < count for device, count in rows.items()):
+            gc.collect()  # a deleted program holds its constants in a reference cycle
+            self._reclaim()
         for device, count in rows.items():
-            start = self._rows[device].take(count)
-            if start is None:
+            if self._rows[device].free < count:
                 raise KernelError(self._full(device, count, name))
+        allocation, number = Allocation(), next(self._numbers)
+        self._held[number] = allocation.first_rows, rows
+        weakref.finalize(allocation, self._dropped.append, number)
+        for device, count in rows.items():
+            while (start := self._rows[device].take(count)) is None:
+                self._close_gaps(device)
             allocation.first_rows[device] = start
-            weakref.finalize(allocation, self._dropped.append, (device, start, count))
         return allocation
+
+    def _reclaim(self) -> None:
+        while self._dropped:
+            first_rows, counts = self._held.pop(self._dropped.pop())
+            for device, first in first_rows.items():
+                self.device(device).release(self._every_channel(device), first, counts[device])
+                self._rows[device].give_back(first, counts[device])
+
+    def _close_gaps(self, device: int) -> None:
+        """Moves every allocation down, a row at a time through the host, so that the free rows lie side by side."""
+        mask, start = self._every_channel(device), 0
+        values = np.empty((BANKS, mask.bit_count(), COLUMNS * LANES), np.uint16)
+        writes = row_writes(mask, 0, 1)
+        reads = writes.copy()
+        reads["op"] = Op.RD_MEM
+        here = (held for held in self._held.values() if device in held[0])
+        for first_rows, counts in sorted(here, key=lambda held: held[0][device]):
+            for row in range(counts[device]) if start < first_rows[device] else ():
+                self.device(device).run(relocated(reads, first_rows[device] + row), values)
+                self.device(device).release(mask, first_rows[device] + row, 1)
+                self.write(device, relocated(writes, start + row), values)
+            self._rows[device].give_back(first_rows[device], counts[device])
+            self._rows[device].take(counts[device])
+            first_rows[device], start = start, start + counts[device]
 
     def _full(self, device: int, count: int, name: str) -> Finding:
         system, free = self.system, self._rows[device].free
         enough = max(ceil_div(system.channels * (system.rows - free + count), system.rows), system.channels + 1)
-        apart = ", but not side by side" * (free >= count)
         return Finding(
             code="out-of-memory",
-            message=f"{name} needs {count:,} rows of each bank, and other matrices leave {free:,} free{apart}",
+            message=f"{name} needs {count:,} rows of each bank, and other matrices leave {free:,} free",
             help=f"delete device arrays that are no longer needed, or use about {enough} channels",
         )
 

@@ -60,7 +60,8 @@ def _feeds(first: Product, second: Product, origins: Origins) -> bool:
     if origin.storage is not first.result.storage or origin.shape != first.result.shape or not is_whole(origin):
         return False
     in_order = first.extent.matrices == 1 and (layout.splits == 1 or layout.groups == 1)
-    return in_order and first.extent.outputs % LANES == 0 and len(first.tiling) == len(second.tiling) == 1
+    devices = [share.device for share in (*first.tiling, *second.tiling)]
+    return in_order and first.extent.outputs % LANES == 0 and devices == [0, 0]
 
 
 def _place(product: Product, system: System) -> Held | None:

@@ -26,11 +26,31 @@ def split_activation(expr: Expr, operands: Sequence[Operand]) -> tuple[Expr | No
     match expr:
         case (name, inner) if name in TABULATED:
             return (name, 0), inner
-        case ("prelu", inner, ("const", slope)):
+        case ("prelu", inner, second) if (slope := number_of(second, operands)) is not None:
             return ("prelu", 0, const(slope)), inner
-        case ("prelu", inner, int(place)) if isinstance(slope := operands[place], float | int):
-            return ("prelu", 0, const(slope)), inner
+        case ("maximum", inner, floor) if number_of(floor, operands) == 0:
+            return ("relu", 0), inner
+        case ("maximum", floor, inner) if number_of(floor, operands) == 0:
+            return ("relu", 0), inner
     return None, expr
+
+
+def number_of(expr: Expr, operands: Sequence[Operand]) -> float | None:
+    """The value of a constant, or of an operand that is a plain number."""
+    value = operands[expr] if isinstance(expr, int) else expr[1] if expr[0] == "const" else None
+    return value if isinstance(value, float | int) else None
+
+
+def without_neutrals(expr: Expr, operands: Sequence[Operand]) -> Expr:
+    """Drops a scale of 1 and a bias of 0, which kernels write where an instruction has a place for them."""
+    match expr:
+        case ("add" | "multiply" as name, left, right):
+            left, right = without_neutrals(left, operands), without_neutrals(right, operands)
+            for one, other in ((left, right), (right, left)):
+                if number_of(one, operands) == (name == "multiply"):
+                    return other
+            return name, left, right
+    return expr
 
 
 def name_of(activation: Expr) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Map, Matmul, Op, walk
 from kernellang.ir.scalars import Expr
+from lowering.pim.functions import number_of
 
 
 @functools.lru_cache(maxsize=4096)
@@ -18,7 +19,10 @@ def _only_adds(expr: Expr) -> bool:
 
 
 def integer_matmuls(body: Sequence[Op]) -> set[Op]:
-    """Those of which both operands were last written from integers, by copying, adding and subtracting."""
+    """Those of which both operands were last written from integers, by copying, adding and subtracting.
+
+    Padding a tile with zeros changes nothing.
+    """
     converted: set[Buffer] = set()
     found: set[Op] = set()
 
@@ -32,6 +36,6 @@ def integer_matmuls(body: Sequence[Op]) -> set[Op]:
         for view in op.writes():
             if keeps and all(map(holds_integers, op.reads())):
                 converted.add(view.storage)
-            else:
+            elif not (type(op) is Map and number_of(op.expr, op.operands) == 0):
                 converted.discard(view.storage)
     return found

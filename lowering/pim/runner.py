@@ -28,18 +28,17 @@ from lowering.pim.tiling import Tiling, instructions_of
 from lowering.pim.updates import Change, Update, word_writes
 
 _AT_ONCE = 1 << 16  # instructions in one run of the device
-_LARGEST_BF16 = from_bf16(np.array(0x7F7F, np.uint16))
+_INFINITY = 0x7F80
 
 
 def _bits(values: Array) -> Array:
+    """A mask's fill is often the lowest float32, which must not round to an infinity: zero times that is NaN."""
     if values.dtype == bfloat16.numpy:
         return values.view(np.uint16)
-    return to_bf16(values.astype(np.float32, copy=False))
-
-
-def _bias_bits(values: Array) -> Array:
-    """A mask's fill is often the lowest float32, which must not round to an infinity."""
-    return to_bf16(np.where(np.isinf(values), values, np.clip(values, -_LARGEST_BF16, _LARGEST_BF16)))
+    bits = to_bf16(values.astype(np.float32, copy=False))
+    if (infinite := bits & 0x7FFF == _INFINITY).any():
+        bits -= infinite & np.isfinite(values)
+    return bits
 
 
 class Runner:
@@ -135,8 +134,8 @@ class Runner:
         else:
             allocation = self._working
             self._write(op.tiling, allocation, inputs[-1])
-        vectors = None if op.fed else to_bf16(inputs[0])
-        bias = None if op.bias is None else _bias_bits(inputs[0 if op.fed else 1])
+        vectors = None if op.fed else _bits(inputs[0])
+        bias = None if op.bias is None else _bits(inputs[0 if op.fed else 1])
         for share, gemv in op.gemvs(self._lowered.tables):
             matrices, outputs = share.span
             if op.activation is not None and gemv.table is not None:

@@ -1,7 +1,12 @@
-"""The PIM's section of a binary: the chosen tilings. Products and instructions follow from those and the IR."""
+"""The PIM's section of a binary: the chosen tilings, and a summary of the products that they were chosen for.
+
+The IR is the whole meaning of a binary, and products and instructions follow from it. A release whose rules recover
+other products still runs it, with new tilings for those, and says that its cycles may differ.
+"""
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -9,56 +14,97 @@ from typing import Any, NoReturn
 from backends.pim.system import BANKS, System
 from kernellang.errors import Finding, KernelError
 from kernellang.runtime.device import Section
+from lowering.pim.compiler import Lowered, products_in
 from lowering.pim.gemv import ORDERS
 from lowering.pim.layout import Extent, Layout, ceil_div
-from lowering.pim.products import Tilings
+from lowering.pim.products import Lasting, Tilings
 from lowering.pim.tiling import Share, Tiling, divided
 
-NAME, VERSION = "pim-tilings", 1
+NAME, VERSION = "pim-tilings", 2
 
 
-def write(tilings: Tilings) -> dict[str, Section]:
-    records = [
-        {
-            "extent": extent,
-            "may_split": may_split,
-            "shares": [[each.layout.abreast, each.layout.splits, each.layout.width, each.order] for each in tiling],
-        }
-        for (extent, may_split), tiling in tilings.items()
+def _summary(lowered: Lowered) -> list[list[int]]:
+    return [
+        [*op.extent, op.count, isinstance(op.matrix, Lasting)]
+        + [part is not None for part in (op.bias, op.activation, op.kept)]
+        for op in products_in(lowered.schedule)
     ]
-    return {NAME: Section(VERSION, json.dumps(records).encode())}
+
+
+def write(lowered: Lowered) -> dict[str, Section]:
+    def plain(share: Share) -> list[Any]:
+        layout = share.layout
+        return [*share[:3], *layout.extent[:2], layout.abreast, layout.splits, layout.width, share.order]
+
+    records = [
+        {"extent": extent, "may_split": may_split, "shares": list(map(plain, tiling))}
+        for (extent, may_split), tiling in lowered.tilings.items()
+    ]
+    return {NAME: Section(VERSION, json.dumps({"tilings": records, "products": _summary(lowered)}).encode())}
 
 
 def _refuse(message: str, advice: str = "compile and save it anew") -> NoReturn:
     raise KernelError(Finding(code="bad-binary", message=message, help=advice)) from None
 
 
+def _from_first_version(system: System, records: list[Any]) -> dict[str, Any]:
+    """It had no summary, and left it to `divided` which part of a matrix each device holds."""
+    for record in records:
+        parts = zip(divided(system, Extent(*record["extent"])), record["shares"], strict=True)
+        record["shares"] = [[*place, *part[:2], *share] for (*place, part), share in parts]
+    return {"tilings": records, "products": None}
+
+
 def _tiling(system: System, extent: Extent, may_split: bool, shares: list[Any]) -> Tiling:
     tiling = []
-    for (device, *start, part), (*numbers, order) in zip(divided(system, extent), shares, strict=True):
-        layout = Layout(part, *numbers)
-        is_counted = all(type(number) is int and number > 0 for number in (*extent, *numbers))
-        if not is_counted or order not in ORDERS or layout.channels > system.channels_of(device):
+    for device, first_matrix, first_output, matrices, outputs, *numbers, order in shares:
+        layout = Layout(Extent(matrices, outputs, extent.inputs), *numbers)
+        is_counted = all(type(number) is int and number > 0 for number in (*extent, matrices, outputs, *numbers))
+        is_placed = all(type(number) is int and number >= 0 for number in (device, first_matrix, first_output))
+        if not (is_counted and is_placed) or order not in ORDERS or layout.channels > system.channels_of(device):
             raise ValueError(f"device {device} cannot hold {layout} in the order {order!r}")
-        if (layout.splits > 1 and not may_split) or layout.width > ceil_div(part.outputs, BANKS):
+        is_inside = first_matrix + matrices <= extent.matrices and first_output + outputs <= extent.outputs
+        if not is_inside or (layout.splits > 1 and not may_split) or layout.width > ceil_div(outputs, BANKS):
             raise ValueError(f"{layout} does not suit its matrix")
-        tiling.append(Share(device, start[0], start[1], layout, order))
+        tiling.append(Share(device, first_matrix, first_output, layout, order))
+    covered = sum(share.layout.extent.size for share in tiling)
+    if not covered == extent.size > 0 or any(_clash(*pair) for pair in itertools.combinations(tiling, 2)):
+        raise ValueError(f"the shares do not divide {extent} among the devices")
     return tuple(tiling)
 
 
-def read(sections: Mapping[str, Section], system: System) -> Tilings:
+def _clash(one: Share, other: Share) -> bool:
+    meet = (max(a.start, b.start) < min(a.stop, b.stop) for a, b in zip(one.span, other.span, strict=True))
+    return one.device == other.device or all(meet)
+
+
+def read(sections: Mapping[str, Section], system: System) -> tuple[Tilings, Any]:
+    """The tilings, and the summary for `changes`."""
     if NAME not in sections:
         _refuse(f"the file has no section {NAME!r}")
-    if sections[NAME].version > VERSION:
-        message = (
-            f"the section {NAME!r} has version {sections[NAME].version}, and this kernellang reads up to {VERSION}"
-        )
+    version, contents = sections[NAME]
+    if version > VERSION:
+        message = f"the section {NAME!r} has version {version}, and this kernellang reads up to {VERSION}"
         _refuse(message, "it was saved by a newer release: upgrade kernellang")
     tilings = Tilings(system)
     try:
-        for record in json.loads(sections[NAME].contents):
+        stored = _from_first_version(system, json.loads(contents)) if version == 1 else json.loads(contents)
+        for record in stored["tilings"]:
             key = Extent(*record["extent"]), bool(record["may_split"])
             tilings[key] = _tiling(system, *key, record["shares"])
+        return tilings, stored["products"]
     except (LookupError, TypeError, ValueError, ArithmeticError, RecursionError) as problem:
         _refuse(f"the section {NAME!r} holds no tilings for this machine: {problem}")
-    return tilings
+
+
+def changes(lowered: Lowered, summary: Any) -> Finding | None:
+    """A warning, if the products of a loaded program are not those that it was saved with."""
+    if summary is None or summary == _summary(lowered):
+        return None
+    return Finding(
+        code="bad-binary",
+        severity="warning",
+        message=f"this release divides {lowered.program.name} between the banks and the host in another way than the "
+        "one that saved it, so its cycles and its rounding may differ",
+        help="save it again to keep today's mapping",
+    )

@@ -20,7 +20,7 @@ from kernellang.ir.memory import HBM, SCRATCH, Buffer, Shape, View
 from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Map, Matmul, Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
-from lowering.pim.functions import split_activation
+from lowering.pim.functions import number_of, split_activation, without_neutrals
 from lowering.pim.origins import Origins, box, in_shape
 
 
@@ -91,7 +91,7 @@ def copied_view(op: Op) -> View | None:
 
 
 def _clears_a_tile(op: Map) -> bool:
-    is_zero = type(op.expr) is int and isinstance(value := op.operands[op.expr], float | int) and value == 0
+    is_zero = number_of(op.expr, op.operands) == 0
     return is_zero and op.dst.dtype.kind == "float" and op.dst.storage.space not in HBM
 
 
@@ -243,6 +243,7 @@ class SumFinder:
         if not self._sums or op.compute is not float32 or op.dst.dtype.kind != "float":
             return []
         activation, inner = split_activation(op.expr, op.operands)
+        inner = without_neutrals(inner, op.operands)
         places = (inner,) if isinstance(inner, int) else inner[1:] if inner[0] == "add" else ()
         views = [view for place in places if isinstance(place, int) and isinstance(view := op.operands[place], View)]
         if not places or len(views) < len(places) or (activation is None and len(views) == 1):

@@ -57,7 +57,7 @@ class PimProgram:
         return self._runner(_residents(self._lowered.program, inputs, donated))
 
     def sections(self) -> dict[str, Section]:
-        return binary.write(self._lowered.tilings)
+        return binary.write(self._lowered)
 
     def stages(self) -> dict[str, Callable[[], str]]:
         names = ["assembly", *(f"assembly-{device}" for device in range(1, self._lowered.system.devices))]
@@ -91,7 +91,11 @@ class PimDevice:
         return PimProgram(self, self.lower(program), options)
 
     def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> PimProgram:
-        return PimProgram(self, self.lower(program, binary.read(sections, self.board.system)), options)
+        tilings, summary = binary.read(sections, self.board.system)
+        lowered = self.lower(program, tilings)
+        if warning := binary.changes(lowered, summary):
+            options.report(warning)
+        return PimProgram(self, lowered, options)
 
 
 _devices: weakref.WeakValueDictionary[System, PimDevice] = weakref.WeakValueDictionary()

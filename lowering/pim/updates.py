@@ -81,11 +81,19 @@ def word_writes(source: Source, tiling: Tiling, addresses: Array) -> Iterator[tu
         if here.any():
             place = matrix[here], output[here], word[here]
             channel, bank, row, column = share.layout.locate(place[0] - matrices.start, place[1] - rows.start, place[2])
-            order = np.arange(len(row))
-            writes = isr(isa.Op.WR_MEM, mask=1 << channel, bank=bank, row=row, column=column, address=order)
+            order = _in_turns(channel)
+            writes = isr(isa.Op.WR_MEM, mask=1 << channel, bank=bank, row=row, column=column)[order]
+            writes["address"] = np.arange(len(order))
             lanes = place[2][:, None] * LANES + np.arange(LANES)
             lane_addresses = np.where(lanes < inputs, source.address(place[0][:, None], place[1][:, None], lanes), -1)
-            yield share.device, writes, lane_addresses
+            yield share.device, writes, lane_addresses[order]
+
+
+def _in_turns(channel: Array) -> Array:
+    """An order in which the channels take turns, since one whose queue is full stalls all the others."""
+    by_channel = np.argsort(channel, kind="stable")
+    turn = np.arange(len(channel)) - np.searchsorted(channel[by_channel], channel[by_channel])
+    return by_channel[np.argsort(turn, kind="stable")]
 
 
 def with_updates(body: Sequence[Op]) -> list[Op]:

@@ -93,6 +93,7 @@ def test_a_trace_as_people_type_it_reads_as_a_clean_one(parse, text):
         ("AiM WR_GB 65 0 0x80000000", "out-of-bounds", "beyond the global buffer"),
         ("W GPR 16384", "out-of-bounds", "`gpr_words` sets that limit"),
         ("AiM AF 1", "out-of-bounds", "names channel 31, and the device has 4"),
+        ("AiM AF 0xf", "out-of-bounds", "this device's are 0xf0000000"),
     ],
 )
 def test_a_bad_line_is_named(parse, line, code, complaint):

@@ -88,3 +88,15 @@ def attend(keys, values, query, key, value, position, live):
             nisa.nc_matmul(total, nl.load(values[head, tokens]), nl.sign(scores, values.dtype))
         nl.store(out[head], nl.copy(total))
     return out
+
+
+@kl.jit
+def two_layers(first, second, x):
+    """`second.T @ maximum(first.T @ x, 0)`, for matrices of one tile."""
+    hidden = nl.ndarray((first.shape[1], x.shape[1]), nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(hidden, nl.load(first), nl.load(x))
+    total = nl.ndarray((second.shape[1], x.shape[1]), nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(total, nl.load(second), nl.maximum(hidden, 0))
+    out = nl.ndarray(total.shape, nl.float32, buffer=nl.shared_hbm)
+    nl.store(out, nl.copy(total))
+    return out

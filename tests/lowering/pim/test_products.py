@@ -294,3 +294,61 @@ def test_a_residual_stream_is_not_taken_for_a_bias():
 
     w, x = small(100, 100), normal(100, 1) * 1000
     assert_array_equal(kernel(w, x), w.T @ np.sign(x) + x)
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda out, total, bias: nisa.tensor_scalar(out, total, nl.add, bias, op1=nl.maximum, operand1=0.0),
+        lambda out, total, bias: nisa.tensor_copy(out, nl.maximum(0, nl.add(bias, total))),
+        lambda out, total, bias: nisa.activation(out, nl.relu, total, bias=bias, scale=1.0),
+        lambda out, total, bias: nisa.activation(out, nl.relu, nl.add(total, bias), bias=0.0),
+        lambda out, total, bias: nisa.tensor_copy(
+            out, nl.relu(into(out.shape, nl.float32, nisa.tensor_scalar, total, nl.multiply, 1, False, nl.add, bias))
+        ),
+    ],
+)
+def test_bias_and_relu_are_fused_however_they_are_written(epilogue):
+    @kl.jit
+    def kernel(w, x, bias):
+        out = nl.ndarray((100, 2), nl.float32)
+        epilogue(out, matmul(nl.load(w), nl.load(x)), nl.load(bias))
+        return stored(out)
+
+    w, x, bias = small(90, 100), small(90, 2, seed=1), small(100, 1, seed=2)
+    result, products = run(kernel, w, x, bias)
+    assert_array_equal(result, np.maximum(w.T @ x + bias, 0))
+    assert products == ["w [100 x 90] times 2 vectors, plus bias, then relu"]
+
+
+@pytest.mark.parametrize("slope", [2.0, -3.0, 2.0**-20])
+def test_a_steep_or_flat_prelu_holds_beyond_the_table(slope):
+    @kl.jit
+    def kernel(w, x):
+        total, stages = matmul(nl.load(w), nl.load(x)), (1.0, 0.0, nl.multiply, nl.add)
+        return stored(into(total.shape, nl.float32, nisa.activate2, nl.prelu, total, *stages, slope))
+
+    w = np.float32([[-(2.0**100), -1024, -80, -1, 80]])
+    result, (product,) = run(kernel, w, np.ones((1, 1), np.float32))
+    assert_array_equal(result, np.where(w < 0, slope * w, w).T)
+    assert "then prelu" in product
+
+
+def test_the_lowest_float32_stays_finite_as_either_operand():
+    w, x = np.zeros((64, 2), np.float32), np.float32([[0, np.finfo(np.float32).min], [1, 0]])
+    w[0, 0], w[1:, 1] = np.finfo(np.float32).min, 1
+    for matrix, vectors in ((w, x[:, :1]), (w[1:], x)):
+        assert_allclose(linear(matrix, vectors), matrix @ vectors, rtol=2**-7)
+
+
+def test_integers_that_are_padded_with_zeros_stay_exact():
+    @kl.jit
+    def kernel(*arrays):
+        operands = [nl.ndarray((128, array.shape[1]), nl.float32) for array in arrays]
+        for tile, array in zip(operands, arrays, strict=True):
+            nisa.tensor_copy(tile[:96], nl.load(array))
+            nisa.memset(tile[96:], 0)
+        return stored(matmul(*operands))
+
+    left, right = integers(-128, 128, 96, 90, dtype=np.int8), integers(-128, 128, 96, 4, seed=1, dtype=np.int8)
+    assert_array_equal(kernel(left, right), left.astype(int).T @ right)

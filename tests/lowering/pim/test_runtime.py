@@ -1,4 +1,5 @@
 import concurrent.futures
+import gc
 import json
 import re
 import tracemalloc
@@ -16,11 +17,13 @@ from backends.pim.controller import simulate
 from backends.pim.trace import parse_file
 from kernellang.runtime.container import read_sections, write_sections
 from kernellang.runtime.device import Section
+from lowering.pim import sums, tiling
 from lowering.pim.banks import Rows
 from tests.lowering.pim.subjects import attend, linear, shaped, small
 from tests.tiles import normal, refused, stored
 
 SAMPLE = Path(__file__).parents[2] / "runtime" / "binaries" / "format1-pim.klb"
+HALF_A_MATRIX = {"extent": [1, 40, 200], "may_split": True, "shares": [[0, 0, 0, 1, 20, 1, 1, 1, "row-major"]]}
 
 
 def written_bytes(call):
@@ -69,6 +72,30 @@ def test_rows_are_freed_with_their_array():
         assert_array_equal(np.asarray(linear(second, x)), -w @ x)
 
 
+def test_gaps_between_matrices_are_closed_to_make_room():
+    matrices, x = [small(16 * rows, 1024, seed=rows) for rows in (1, 3, 2, 1, 3)], small(1024, 1, seed=9)
+    with kl.target("pim", channels=1, rows=7):
+        residents = kl.device_put(matrices)
+        for number in range(4):
+            linear(residents[number], x)
+        residents[0] = residents[2] = None
+        for number in (4, 1, 3):
+            assert_array_equal(np.asarray(linear(residents[number], x)), matrices[number] @ x)
+
+
+def test_a_deleted_model_gives_its_rows_back():
+    x, machine = small(1, 1024), kl.target("pim", channels=1, rows=5)
+    gc.disable()
+    try:
+        for seed in range(2):
+            w = small(1024, 48, seed=seed)
+            model = kl.compile(lambda x: x @ w, x, target=machine)  # noqa: B023
+            assert_array_equal(np.asarray(model(x)), x @ w)
+            del model
+    finally:
+        gc.enable()
+
+
 def test_freed_rows_join_their_neighbours():
     rows = Rows(9)
     assert [rows.take(3) for _ in range(4)] == [0, 3, 6, None]
@@ -105,6 +132,16 @@ def test_a_cache_stays_in_the_banks_from_one_length_to_the_next(channels):
     words = heads * (2 + size)  # a key is two words of one bank, and a value one word in each of `size` banks
     assert set(written[1:]) == {profile.written_bytes for profile in profiles} == {32 * words}
     assert profiles[0].cycles < profiles[2].cycles < profiles[3].cycles
+
+
+def test_the_channels_append_to_their_caches_at_the_same_time():
+    def cycles(heads):
+        caches, new = [shaped(heads, 1024, 128)] * 2, [shaped(heads, 128)] * 2
+        arrays = (*caches, shaped(heads, 128, 1), *new, shaped(1, 1, dtype=np.int32), 1024)
+        machine = kl.target("pim", channels=heads, tiling="row-major")
+        return kl.compile(attend, *arrays, donate=(0, 1), target=machine).profile().breakdown["weight loading"]
+
+    assert cycles(4) < 1.5 * cycles(1)
 
 
 def test_a_run_that_stops_after_a_write_leaves_the_banks_right():
@@ -211,10 +248,29 @@ def test_a_binary_of_the_first_version_still_runs():
     assert_array_equal(np.asarray(kl.load(SAMPLE)(w, x, bias)), np.maximum(w @ x + bias, 0))
 
 
+def assert_two_layers_run(compiled):
+    """The samples hold `subjects.two_layers`, for 40 channels."""
+    first, second, x = small(90, 128), small(128, 100, seed=1), small(90, 1, seed=2)
+    assert_array_equal(np.asarray(compiled(first, second, x)), second.T @ np.maximum(first.T @ x, 0))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_binaries_for_two_devices_still_run(version):
+    assert_two_layers_run(kl.load(SAMPLE.with_name(f"tilings{version}-pim.klb")))
+
+
+def test_a_binary_runs_under_other_rules_and_says_so(monkeypatch):
+    monkeypatch.setattr(sums, "split_activation", lambda expr, operands: (None, expr))
+    monkeypatch.setattr(tiling, "divided", lambda system, extent: pytest.fail("the saved shares were not used"))
+    with pytest.warns(kl.KernelWarning, match="cycles and its rounding may differ"):
+        assert_two_layers_run(kl.load(SAMPLE.with_name("tilings2-pim.klb")))
+
+
 @pytest.mark.parametrize(
     ("section", "words"),
     [
-        (Section(2, b"[]"), "version 2"),
+        (Section(3, b"[]"), "version 3"),
+        (Section(2, json.dumps({"tilings": [HALF_A_MATRIX], "products": []}).encode()), "do not divide"),
         (Section(1, b"{"), "no tilings"),
         (
             Section(
