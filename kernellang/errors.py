@@ -50,6 +50,7 @@ def short_path(file: str) -> str:
 def excerpt(file: str, line: int | None, column: int | None = None) -> list[str]:
     """A position and the text there, as the lines of a diagnosis."""
     position = ":".join(str(part) for part in (short_path(file), line, column) if part is not None)
+    linecache.checkcache(file)
     text = linecache.getline(file, line).rstrip() if line else ""
     return [f"  --> {position}", *([f"{line:5} | {text}"] if text else [])]
 

@@ -22,6 +22,7 @@ class Description(pydantic.BaseModel):
     base: str
 
 
+_MOST_LISTED = 12
 D = TypeVar("D", bound=Description)
 
 
@@ -42,13 +43,14 @@ def describe(model: type[D], shipped: Path, overrides: Mapping[str, Any], origin
         return model.model_validate({**read_table(shipped), **overrides})
     except pydantic.ValidationError as problem:
         message = "; ".join(_complaint(model, detail) for detail in problem.errors())
-        keys = ", ".join(key for key in model.model_fields if key not in Description.model_fields)
+        keys = [key for key in model.model_fields if key not in Description.model_fields]
+        listed = f"the keys of {shipped.stem} are {', '.join(keys)}"
         raise KernelError(
             Finding(
                 code="bad-machine",
                 message=message,
                 file=str(origin) if origin else None,
-                help=f"the keys of {shipped.stem} are {keys}",
+                help=listed if len(keys) <= _MOST_LISTED else f"every key has its unit and its source in {shipped}",
             )
         ) from None
 
@@ -60,4 +62,5 @@ def _complaint(model: type[Description], detail: Mapping[str, Any]) -> str:
         return f"unknown key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
     if key == "format":
         return f"the file has format {detail['input']!r}, and this version of kernellang reads format 1"
-    return f"{key} = {detail['input']!r}: {detail['msg']}" if key else str(detail["msg"])
+    reason = str(detail["msg"]).removeprefix("Value error, ")
+    return f"{key} = {detail['input']!r}: {reason}" if key else reason

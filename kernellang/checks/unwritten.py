@@ -75,7 +75,9 @@ def _gap(buffer: Buffer, region: Region, bounds: Region) -> Finding:
         "unwritten-output",
         f"{buffer.label} is returned, but nothing writes {describe(buffer, region)} "
         f"({missing:,} of its {total:,} elements)",
-        "check the bounds of the loops that store to it, the last partial tile, and each core's share",
+        "check the bounds of the loops that store to it, the last partial tile, and each core's share"
+        if buffer.written
+        else "nothing stores to it at all: in nisa.dma_copy and nl.store, the destination comes first",
     )
 
 

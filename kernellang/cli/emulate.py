@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Protocol
@@ -14,6 +15,7 @@ from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
 from kernellang.errors import Finding, KernelError
 from kernellang.runtime.container import is_binary
 from kernellang.runtime.plugins import load_plugin, plugin_names
+from kernellang.runtime.targets import current_target
 
 _GROUP = "kernellang.emulators"
 
@@ -27,8 +29,15 @@ class FileEmulator(Protocol):
         """Returns the lines to print, the report that `--json` prints in their place, and the warnings."""
 
 
+def _default_target(emulator: FileEmulator) -> str | None:
+    """What the environment names, if the package of this emulator describes that machine."""
+    named = os.environ.get("KERNELLANG_TARGET")
+    package = emulator.__module__.rpartition(".")[0]
+    return named if named and type(current_target().machine.description).__module__.startswith(package) else None
+
+
 def emulate(
-    file: Annotated[Path, typer.Argument(help="MN-Core 2 assembly (.vsm), or a saved binary.")],
+    file: Annotated[Path, typer.Argument(help="MN-Core 2 assembly (.vsm), an AiM trace (.trace), or a binary.")],
     inputs: Annotated[
         Path | None, typer.Option(help="For a binary: a .npz file with an array for each argument.")
     ] = None,
@@ -47,7 +56,7 @@ def emulate(
         if inputs or outputs:
             raise typer.BadParameter(f"a .{suffix} file holds its own data", param_hint="--inputs and --outputs")
         emulator: FileEmulator = load_plugin(_GROUP, suffix)
-        lines, report, warnings = emulator(file, target, overrides(settings), lenient)
+        lines, report, warnings = emulator(file, target or _default_target(emulator), overrides(settings), lenient)
     elif is_binary(file):
         lines, report = emulate_binary(file, inputs, outputs, target, overrides(settings))
     else:

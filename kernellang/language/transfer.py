@@ -28,6 +28,8 @@ def load(src: NkiTensor, dtype: Any = None) -> NkiTensor:
 def store(dst: NkiTensor, value: NkiTensor) -> None:
     """Copies an SBUF tile to HBM."""
     builder = begin("nl.store", "dma")
+    if getattr(dst, "buffer", None) in ON_CHIP and getattr(value, "buffer", None) in HBM:
+        builder.fail("illegal-operand", "dst is a tile, and value is in HBM", "the destination comes first: swap them")
     transfer(builder, write(builder, "dst", dst, HBM, True), read(builder, "value", value, SBUF_ONLY, True))
 
 
@@ -98,7 +100,7 @@ def transpose(x: NkiTensor, dtype: Any = None) -> NkiTensor:
 
 
 def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
-    """`x @ y`, or `x.T @ y` with `transpose_x`, in a new float32 PSUM tile."""
+    """`x.T @ y` with `transpose_x`, in a new float32 PSUM tile. Without it `x @ y`, and a warning: NKI lacks that."""
     builder = begin("nl.matmul", "tensor")
     left, right = (as_rows(builder, read(builder, role, tile, SBUF_ONLY)) for role, tile in (("x", x), ("y", y)))
     if not transpose_x:

@@ -13,7 +13,7 @@ from kernellang.runtime.arrays import Array
 from kernellang.tracing.builder import active, fail
 
 
-def _refusing(action: str, advice: str | None = None) -> Any:
+def _refusing(action: str, advice: str) -> Any:
     def method(self: RunTimeValue, *others: Any) -> NoReturn:
         self.refuse_python(action, advice)
 
@@ -30,9 +30,9 @@ class RunTimeValue:
     def describe(self) -> str:
         raise NotImplementedError
 
-    def refuse_python(self, action: str, advice: str | None = None) -> NoReturn:
+    def refuse_python(self, action: str, advice: str) -> NoReturn:
         message = f"Python cannot {action} {self.describe()}: its contents exist only when the kernel runs"
-        fail("traced-value", message, advice or f"{_SELECT}; kl.options(eager=True) lets you print it")
+        fail("traced-value", message, advice)
 
     def __eq__(self, other: object) -> bool:
         """`x == None` and `x in tiles` ask which object it is. `x == 0` and `x == y` would ask for its contents."""

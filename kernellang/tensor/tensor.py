@@ -357,7 +357,8 @@ class NkiTensor(View, RunTimeValue):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         value = value_now(self)
         if value is None:
-            self.refuse_python("make an array of")
+            advice = "calculate with nl.subtract, nl.exp and the like; kl.options(eager=True) lets you print it"
+            self.refuse_python("make an array of", advice)
         return value.astype(dtype or self.dtype.numpy)
 
     def __repr__(self) -> str:

@@ -63,3 +63,16 @@ def test_a_file_of_another_kind_is_refused(emulate):
 def test_a_file_with_no_instruction_is_refused(emulate):
     with pytest.raises(KernelError, match="holds no instruction"):
         emulate("# only a comment\n")
+
+
+def test_the_environment_chooses_the_machine_where_it_is_of_the_files_kind(tmp_path, monkeypatch):
+    (file := tmp_path / "a.trace").write_text("AiM MAC_ABK 64 0x80000000 0\nAiM EOC\n")
+
+    def seconds(*flags):
+        return json.loads(CliRunner().invoke(app, ["emulate", str(file), "--json", *flags]).stdout)["seconds"]
+
+    usual, slow = seconds(), seconds("--target", "pim-fpga")
+    for name, wanted in (("pim-fpga", slow), ("spatial", usual)):
+        monkeypatch.setenv("KERNELLANG_TARGET", name)
+        assert seconds() == wanted
+    assert slow > usual

@@ -126,3 +126,22 @@ def test_sizes_and_the_version_follow_the_target():
         with kl.target(name):
             assert nl.tile_size.sbuf_size_bytes == 128 * kibibytes * 1024
             assert nisa.get_nc_version() == version
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda out, tile: nl.store(tile, out), "the destination comes first"),
+        (lambda out, tile: nisa.dma_copy(tile, out), "the destination comes first"),
+        (lambda out, tile: np.subtract(tile, tile), "nl.subtract"),
+    ],
+)
+def test_a_beginners_mistake_gets_advice_that_fits_it(mistake, advice):
+    @kl.jit
+    def kernel(x):
+        out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        mistake(out, nl.load(x))
+        return out
+
+    with pytest.raises(kl.KernelError, match=advice):
+        kernel(np.ones((4, 4), np.float32))
