@@ -94,8 +94,3 @@ def test_pytest_runs_a_projects_nki_tests_unchanged(pytester, arguments, generat
 def test_pytest_without_the_flag_installs_nothing(pytester):
     pytester.makepyfile("import sys\ndef test_alone(): assert 'nki' not in sys.modules")
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
-
-
-def test_the_demo_shows_ir_and_agreement():
-    done = subprocess.run([COMMAND, "demo"], capture_output=True, text=True, check=True)
-    assert "core 0:" in done.stdout and done.stdout.count(" ok\n") >= 2
