@@ -6,7 +6,6 @@ python benchmarks/language_models.py sweep [--plot docs/language-models.png]
 """
 
 import argparse
-import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -38,6 +37,9 @@ def reference_logits(name, tokens, dtype):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    for module in model.modules():  # without BF16 instructions, torch is many times slower in GPT-2's own order
+        if type(module).__name__ == "Conv1D":
+            module.weight.data = module.weight.data.T.contiguous().T
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float().numpy()
 
@@ -55,15 +57,19 @@ def agreement(name, target, count):
     print(f"{name} on {target}: {started - began:.1f} s of CPU to start, then {rate:.1f} tokens a second")
 
     exact = reference_logits(name, tokens, "float32")
-    ours = np.array([logits for logits, _ in steps])
-    for label, logits in (("ours", ours), ("transformers in bfloat16", reference_logits(name, tokens, "bfloat16"))):
+
+    def compare(label, logits):
         gaps = exact.max(1) - exact[np.arange(len(tokens)), logits.argmax(1)]
         same = logits.argmax(1) == exact.argmax(1)
         print(f"  {label}: the same token at {same.sum()} of {len(same)}; largest logit given up {gaps.max():.2g}")
+
+    compare("ours", np.array([logits for logits, _ in steps]))
     costs = [cost for _, cost in steps]
     print("  mean token:", shown((sum(costs, Cost()) * (1 / len(costs))).figures()))
     print("  cycles of the first and the last token:", costs[0].cycles, costs[-1].cycles)
     print("  bytes written for a token:", {cost.written_bytes for cost in costs})
+    if decoder.programs.precision == "16":
+        compare("transformers in bfloat16", reference_logits(name, tokens, "bfloat16"))
 
 
 def cent():
@@ -86,7 +92,6 @@ def sweep(plot):
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # transformers would take kernels.py in this folder for the package of that name
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["agreement", "cent", "sweep"])
     parser.add_argument("models", nargs="*", default=MODELS)
