@@ -1,0 +1,23 @@
+"""The parts of the manual that come from the code. `python -m docs.generate` rewrites them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from docs.generate import errors, instructions, operators, reference
+
+FOLDER = Path(__file__).parents[1]
+MARK = "<!-- `python -m docs.generate` writes the rest of this page. -->"
+PAGES: dict[str, Callable[[], list[str]]] = {
+    "errors.md": errors.blocks,
+    "instructions.md": instructions.blocks,
+    "operators.md": operators.blocks,
+    "reference.md": reference.blocks,
+}
+
+
+def refreshed(name: str) -> str:
+    """The page, with all that follows its mark made anew."""
+    written, _ = (FOLDER / name).read_text(encoding="utf-8").split(MARK)
+    return "\n\n".join([written + MARK, *PAGES[name]()]) + "\n"
