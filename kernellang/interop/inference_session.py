@@ -121,7 +121,8 @@ class InferenceSession:
         import onnx
 
         declared = {each.name: each for each in (*self.get_inputs(), *self.get_overridable_initializers())}
-        given = {each.name: None for each in self.get_inputs() if each.type.startswith("optional")} | dict(feeds)
+        given: dict[str, Any] = {each.name: None for each in self.get_inputs() if each.type.startswith("optional")}
+        given.update(feeds)
         for name in {each.name for each in self.get_inputs()} | given.keys():
             kind, shape, value = declared[name].type, declared[name].shape, given[name]
             if kind.startswith("tensor"):
@@ -196,7 +197,7 @@ def _with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) -
     for entry, apart in zip(entries, options or [{}] * len(entries), strict=True):
         match (entry, {}) if isinstance(entry, str) else entry:
             case (str(name), {**own}) if name in _FAMILIES or name in onnxruntime.get_all_providers():
-                chosen.setdefault(name, {**own, **apart})
+                chosen.setdefault(name, {str(key): value for key, value in (own | dict(apart)).items()})
             case _:
                 advice = f"give {', '.join(_FAMILIES)} or one of ONNX Runtime's, alone or as (name, options)"
                 refuse("bad-option", f"{entry!r} is not a provider", advice)

@@ -38,7 +38,7 @@ class Partitioner:
         host_session: Callable[[onnx.ModelProto], Any],
     ) -> None:
         self._pieces, self._provider, self._target, self._host_session = pieces, provider, target, host_session
-        self._compile = functools.partial(compile, target=target, **settings)
+        self._settings = settings
         self._made = Recent[Any](_RUNS_KEPT)
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> tuple[list[Any], RunReport]:
@@ -96,11 +96,11 @@ class Partitioner:
     def _program(self, piece: Piece, given: Mapping[str, Any]) -> CompiledModel | Refusals:
         def make() -> Any:
             try:
-                return self._compile(self._pieces.as_model(piece, given), given)
+                return compile(self._pieces.as_model(piece, given), given, target=self._target, **self._settings)
             except KernelError as error:
                 return _blamed(piece, error)
 
-        key = piece, tuple(array.shape for array in given.values())
+        key: tuple[Any, ...] = (piece, *(array.shape for array in given.values()))
         program: CompiledModel | Refusals = self._made.get(key, make)
         while not isinstance(program, dict) and (fixed := program.plan.fixed):
             if all(np.array_equal(given[name], fixed[name], equal_nan=True) for name in fixed):

@@ -16,6 +16,8 @@ from kernellang.frontends.onnx_file import read_onnx
 
 # The types that the device has and that ONNX Runtime exchanges as NumPy arrays.
 _CARRIED = {"float32", "float16", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+_STANDARD = ("", "ai.onnx")
+_MASKED = "not.in.this.opset"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,9 @@ class Pieces:
         reads, writes = tuple(dict.fromkeys(_reads(proto))), tuple(filter(None, proto.output))
         computed = [name for name in (*reads, *writes) if name in self._types and not self.is_weight(name)]
         obstacles = ["it has a subgraph" for _ in _subgraphs(proto)]
+        if proto.domain == _MASKED:
+            proto.domain = ""
+            obstacles.append(f"the model's opset has no operator {proto.op_type}")
         obstacles += filter(None, (_type_obstacle(self._types[name]) for name in computed))
         return Node(proto, reads, writes, next(iter(obstacles), None))
 
@@ -114,13 +119,19 @@ class Pieces:
 
 def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, onnx.TypeProto]]:
     """The model with its nodes sorted and named, and the types of its values where ONNX can infer them."""
-    is_file = not isinstance(source, bytes)
-    proto = onnx.load(source, "protobuf", False) if is_file else onnx.load_from_string(source)
+    if isinstance(source, bytes):
+        proto, folder = onnx.load_from_string(source), ""
+    else:
+        proto, folder = onnx.load(source, "protobuf", load_external_data=False), os.path.dirname(source)
     typed = onnx.shape_inference.infer_shapes(proto).graph
     types = {each.name: copy.deepcopy(each.type) for each in (*typed.value_info, *typed.input, *typed.output)}
     for each in (*proto.graph.value_info, *proto.graph.input, *proto.graph.output):
         each.ClearField("type")  # the reader has no maps, which scikit-learn's classifiers give
-    onnx.load_external_data_for_model(proto, os.path.dirname(os.fsdecode(source)) if is_file else "")
+    opset = next((entry.version for entry in proto.opset_import if entry.domain in _STANDARD), 1)
+    for node in proto.graph.node:
+        if node.domain in _STANDARD and not onnx.defs.has(node.op_type, opset):
+            node.domain = _MASKED  # ONNX Runtime's optimizer writes LayerNormalization into any opset
+    onnx.load_external_data_for_model(proto, folder)
     return ir.to_proto(read_onnx(proto)[1]), types
 
 
@@ -143,7 +154,7 @@ def _type_obstacle(known: onnx.TypeProto) -> str | None:
 
 
 def _is_constant(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+    return node.op_type == "Constant" and node.domain in _STANDARD
 
 
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

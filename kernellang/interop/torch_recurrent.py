@@ -91,7 +91,7 @@ def _direction(
     reverse: bool,
 ) -> Array:
     """Gives each step's h, and leaves the last states in `states`."""
-    for_inputs = {name: weights.pop(name) for name in ("w", "bias_w") if name in weights}
+    for_inputs: dict[str, Any] = {name: weights.pop(name) for name in ("w", "bias_w") if name in weights}
     bias_w, bias_r = ("bias_w", "bias_r") if "bias_r" in weights else (None, None)
     (given,) = run([product(layer, "y", "x", "w", bias_w)], {"x": rows, **for_inputs}, ["y"])
     steps = [product(layer, "back", "h", "r", bias_r), *(Step(layer, text) for text in CELLS[kind])]

@@ -148,6 +148,12 @@ def test_only_what_the_device_cannot_hold_is_left_to_onnx_runtime(case):
     assert ("h", "device") in [(each.node, each.where) for each in session.placement]
 
 
+def test_an_operator_that_only_onnx_runtime_has_in_this_opset_is_left_to_it():
+    text = "(float[2, 16] x, float[16] g) => (float[2, 16] y) { h = MatMul(x, w)  y = LayerNormalization(h, g) }"
+    proto = model(text, opset=11)
+    assert agrees(kl.InferenceSession(proto), proto, {"x": rows(2), "g": W[0]}) == {"y"}
+
+
 def test_shapes_that_follow_from_data_may_change_from_run_to_run():
     proto = model("""(float[4, 16] x, bool[4] keep, int64[2] shape) => (float[a, b] y) {
         kept = Compress<axis = 0>(x, keep)  h = MatMul(kept, w)  y = Reshape(h, shape) }""")
