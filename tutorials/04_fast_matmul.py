@@ -145,7 +145,7 @@ assert times == sorted(times, reverse=True)
 # %%
 figure, panels = plt.subplots(len(profiles), figsize=(9, 6), sharex=True, layout="constrained")
 for axes, (name, profile) in zip(panels, profiles.items(), strict=True):
-    timeline = profile.report.detail.timeline
+    timeline = profile.timeline
     tracks = {track: rows for track, rows in timeline.by_track() if track.endswith(("tensor engine", "DMA"))}
     for height, (track, rows) in enumerate(tracks.items()):
         bars = np.stack([timeline.start[rows], timeline.end[rows] - timeline.start[rows]], axis=1) * 1e6

@@ -41,6 +41,7 @@ if __name__ == "__main__":
     print(nki.simulate(running_mean)(np.ones((1, 4), np.float32), 0.5))
 '''
 Path("nki_running_mean.py").write_text(SCRIPT)
+print("saved nki_running_mean.py")
 
 # %% [markdown]
 # ## From a shell
@@ -57,7 +58,7 @@ print(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).std
 # ## From Python
 #
 # After `kl.install_as_nki()`, `import nki` gives kernellang in this process. The script's kernel is then a kernel like
-# any other: it can be checked, compared on other machines, profiled and differentiated.
+# any other, for all the tools and machines of the earlier lessons.
 
 # %%
 kl.install_as_nki()

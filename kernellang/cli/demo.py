@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import typer
+from rich.console import Console
+from rich.markup import escape
 
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from kernellang.cli.flags import SetFlag, TargetFlag, overrides
+from kernellang.cli.flags import SetFlag, TargetFlag, overrides, without_a_line
 from kernellang.profiling.terminal import aligned
 from kernellang.profiling.units import duration
 
@@ -35,7 +37,8 @@ def demo(target: TargetFlag = None, settings: SetFlag = None) -> None:
     """Run one kernel on all four machines, or on the one that is named, and compare it with JAX."""
     import jax
 
-    chosen = [kl.target(target, **overrides(settings))] if target or settings else map(kl.target, _MACHINES)
+    with without_a_line(__file__):
+        chosen = [kl.target(target, **overrides(settings))] if target or settings else map(kl.target, _MACHINES)
     random = np.random.default_rng(0)
     w = random.standard_normal((1024, 256), np.float32) / 16
     x = random.standard_normal((256, 4), np.float32)
@@ -46,8 +49,9 @@ def demo(target: TargetFlag = None, settings: SetFlag = None) -> None:
     rows, failures = [], []
     for each in chosen:
         cores = each.machine.max_cores
-        compiled = kl.compile(layer[cores], w, x, target=each)
-        comparison, profile = kl.compare(compiled, w, x, reference=expected), kl.profile(compiled)
+        with Console(stderr=True).status(f"running on {escape(each.name)}; an emulator's first run also compiles it"):
+            compiled = kl.compile(layer[cores], w, x, target=each)
+            comparison, profile = kl.compare(compiled, w, x, reference=expected), kl.profile(compiled)
         (result,) = comparison.rows
         agreement = f"{result.max_error:.1e}", "ok" if comparison else "MISMATCH"
         time = "-" if profile.seconds is None else duration(profile.seconds)
