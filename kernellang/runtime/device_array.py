@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -49,6 +50,18 @@ class DeviceArray:
 
     def __len__(self) -> int:
         return len(np.broadcast_to(0, self.shape))
+
+    def __getitem__(self, key: Any) -> Any:
+        """Reads the array, and gives that part of it on the host."""
+        return np.asarray(self)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a DeviceArray has no attribute {name!r}: read it with np.asarray first")
 
     def item(self) -> Any:
         return np.asarray(self).item()

@@ -144,3 +144,11 @@ def test_a_constant_is_compared_wherever_it_stands_and_whatever_it_is():
     for function in (times(3.0), lambda tile: nl.add(tile, 2.0)):
         with refused("bad-argument", "argument given is"):
             compiled({"x": X, "f": function})
+
+
+def test_a_device_array_can_be_indexed_and_says_how_to_do_more():
+    host = np.arange(6, dtype=np.float32).reshape(2, 3)
+    array = kl.device_put(host)
+    np.testing.assert_array_equal([array[1], *array], host[[1, 0, 1]])
+    with pytest.raises(AttributeError, match=r"np\.asarray"):
+        array.mean()
