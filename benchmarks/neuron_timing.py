@@ -1,33 +1,15 @@
-"""What a profile on a trn target costs in CPU time, and the modelled speed of the library's matmul and attention.
+"""The modelled speed of the library's matmul and attention on the trn targets.
 
-    python benchmarks/neuron_timing.py
-
-The first part is CPU time, the best of three runs, from shapes alone. The second is modelled time, which is exact.
+python benchmarks/neuron_timing.py
 """
-
-import time
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from overhead import KERNELS
 
 import kernellang as kl
 import stdlib_kernels
 
-INSTRUCTIONS = 200_000
 TARGETS = ("trn1", "trn2", "trn3")
-
-
-def stages(kernel, *arguments):
-    """CPU seconds for tracing with the checks, and for the timing model."""
-    kl.clear_cache()
-    marks = [time.process_time()]
-    compiled = kl.compile(kernel, *arguments, target="trn3")
-    marks.append(time.process_time())
-    kl.profile(compiled)
-    marks.append(time.process_time())
-    return np.diff(marks)
 
 
 def halves(*shapes):
@@ -41,12 +23,6 @@ LIBRARY = {
 }
 
 if __name__ == "__main__":
-    for name, call in KERNELS.items():
-        tracing, timing = np.min([stages(*call(INSTRUCTIONS)) for _ in range(3)], axis=0)
-        print(
-            f"{name}, {INSTRUCTIONS:,} instructions: {tracing + timing:.1f} s "
-            f"({tracing:.1f} tracing and checks, {timing:.1f} timing: {timing / tracing:.1f} times as long)"
-        )
     for name, (kernel, arguments, keywords) in LIBRARY.items():
         for target in TARGETS:
             profile = kl.profile(kernel, *arguments, target=target, kwargs=keywords)

@@ -111,7 +111,7 @@ def picture_chart(picture: Picture) -> PictureChart:
     legend = {name: f"c{number % COLOURS}" for number, name in enumerate(names)}
     boxes = []
     for left, top, width, height, colour, tip in picture.boxes:
-        kind = "idle" if colour is None else legend[colour] if isinstance(colour, str) else "c0"
+        kind = "idle" if colour is None else legend[colour] if isinstance(colour, str) else f"c{picture.hue % COLOURS}"
         opacity = round(0.3 + 0.7 * colour, 2) if isinstance(colour, float) else 1
         size = round(x(left + width) - x(left), 1), round(y(top + height) - y(top), 1)
         boxes.append((x(left), y(top), *size, kind, opacity, tip))

@@ -14,7 +14,7 @@ import numpy as np
 
 from kernellang.errors import short_path
 from kernellang.profiling import charts, terminal, units
-from kernellang.profiling.record import Frame, Timeline
+from kernellang.profiling.record import Call, Frame, Timeline
 from kernellang.profiling.report import SourceCost, version
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _packed(values: Any, dtype: str) -> str:
 
 def timeline_data(profile: Profile, most: int) -> dict[str, Any]:
     """What timeline.js draws. Where `joined` slices are one, it has their longest's activity, and their `fill`."""
-    timeline = profile.report.detail.timeline
+    timeline = profile.timeline
     assert timeline is not None
     joined, tracks = max(math.ceil(len(timeline.start) / most), 1), []
     by_track = dict(timeline.by_track())
@@ -98,25 +98,34 @@ def timeline_data(profile: Profile, most: int) -> dict[str, Any]:
     return {"seconds": profile.seconds, "joined": joined, "tracks": tracks, **_activities(timeline)}
 
 
+def _group(name: str, call: Call) -> str:
+    """What has one colour. In a model that is a kind of node: the end of its name, without a number."""
+    return call.node.rpartition("/")[2].rstrip("0123456789._") or name
+
+
 def _activities(timeline: Timeline) -> dict[str, Any]:
-    """Each as numbers of `texts`: its colour, its name, its node and its lines. A model is coloured by node."""
+    """Each as numbers of `texts`: its name and its node, after its colour and its place in `stacks`."""
     spent = np.bincount(timeline.activity, timeline.end - timeline.start, len(timeline.activities)).tolist()
     groups: dict[str, float] = collections.defaultdict(float)
     for (name, call), seconds in zip(timeline.activities, spent, strict=True):
-        groups[call.node or name] += seconds
+        groups[_group(name, call)] += seconds
     ranks = {group: rank for rank, group in enumerate(sorted(groups, key=lambda group: -groups[group]))}
+    legend = list(map(units.printable, ranks))
     texts: dict[Any, int] = {}
+    stacks: dict[tuple[Frame, ...], int] = {}
     activities = [
         [
-            ranks[call.node or name] % charts.COLOURS,
-            *(texts.setdefault(each, len(texts)) for each in (name, call.node, *call.frames)),
+            min(ranks[_group(name, call)], charts.COLOURS - 1),
+            stacks.setdefault(call.frames, len(stacks)),
+            *(texts.setdefault(each, len(texts)) for each in (name, call.node)),
         ]
         for name, call in timeline.activities
     ]
     return {
         "activities": activities,
+        "stacks": [[texts.setdefault(frame, len(texts)) for frame in frames] for frames in stacks],
         "texts": [units.printable(str(each)) for each in texts],
-        "legend": list(map(units.printable, ranks))[: charts.COLOURS],
+        "legend": legend if len(legend) <= charts.COLOURS else [*legend[: charts.COLOURS - 1], "the rest"],
     }
 
 

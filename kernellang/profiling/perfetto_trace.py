@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackDescriptor, TrackEvent
-from perfetto.trace_builder.proto_builder import TraceProtoBuilder
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackDescriptor, TrackEvent  # type: ignore[import-untyped]
+from perfetto.trace_builder.proto_builder import TraceProtoBuilder  # type: ignore[import-untyped]
 
 from kernellang.profiling.record import Floats, Level, Timeline
 from kernellang.profiling.units import printable

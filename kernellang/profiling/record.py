@@ -165,7 +165,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Picture:
-    """Boxes on a grid of `columns` by `rows`. Each axis has a name, and labels at some positions."""
+    """Boxes on a grid of `columns` by `rows`, shaded in `hue`. Each axis has a name, and labels at some positions."""
 
     title: str
     caption: str
@@ -174,6 +174,7 @@ class Picture:
     across: tuple[str, Mapping[float, str]]
     down: tuple[str, Mapping[float, str]]
     boxes: Sequence[Box]
+    hue: int = 0
 
 
 class Advice(NamedTuple):

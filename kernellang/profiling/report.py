@@ -155,7 +155,11 @@ def _verdict(profile: Profile, detail: Detail, seconds: float) -> Iterator[str]:
             yield f"The {profile.limit} is busy {share:.0%} of the time, so a real gain needs less work for it."
         else:
             most = max(profile.breakdown, key=profile.breakdown.__getitem__, default=None)
-            spent_on = f', and the most cycles go to "{most}"' if most and not profile.times else ""
+            spent_on = (
+                f', and the most cycles go to "{most}"'
+                if most not in (None, profile.limit) and not profile.times
+                else ""
+            )
             yield f"Nothing is saturated: the busiest resource is the {profile.limit} at {share:.0%}{spent_on}."
     if len(profile.nodes) > 1:
         node = max(profile.nodes, key=profile.nodes.__getitem__)

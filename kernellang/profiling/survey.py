@@ -10,7 +10,6 @@ from kernellang.ir.memory import HBM, Buffer, Shape
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Reduce, Scan, Sort
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
-from kernellang.ir.source import Site
 from kernellang.profiling.record import Advice, Call, call_of
 from kernellang.profiling.units import quantity
 
@@ -28,15 +27,17 @@ def _functions(expr: Expr) -> int:
 class Survey:
     """A device loop counts for all its passes, or for one where their number is not known.
 
-    `operations` has two for a multiply-add, and one for any other scalar function. `products` counts each site's
+    `operations` has two for a multiply-add, and one for any other scalar function. `products` counts each call's
     matmuls by K, M and N. `loops` says whether a core runs any load for more than one tile.
     """
 
     def __init__(self, program: Program) -> None:
         self.operations, self.loops = 0, False
-        self.products: dict[Site, collections.Counter[Shape]] = collections.defaultdict(collections.Counter)
+        self.products: dict[Call, collections.Counter[Shape]] = collections.defaultdict(collections.Counter)
         self._cores = len(program.cores)
-        self._loads: dict[tuple[Site, Buffer], dict[Hashable, list[int]]] = collections.defaultdict(dict)
+        self._given = {1, *(size for tensor in (*program.arguments, *program.outputs) for size in tensor.shape)}
+        self._call_at = functools.cache(call_of)  # each core has sites of its own
+        self._loads: dict[tuple[Call, Buffer], dict[Hashable, list[int]]] = collections.defaultdict(dict)
         self._versions: collections.Counter[Buffer] = collections.Counter()
         self._follow(program.schedule, 1)
         self.loops |= any(len(tiles) > self._cores for tiles in self._loads.values())
@@ -50,7 +51,7 @@ class Survey:
             elif type(op) is Matmul:
                 depth = op.stationary.shape[0]
                 self.operations += trips * 2 * depth * op.dst.size
-                self.products[op.instruction.site][depth, *op.dst.shape] += trips
+                self.products[self._call_at(op.instruction.site)][depth, *op.dst.shape] += trips
             elif isinstance(op, Reduce | Sort):
                 self.operations += trips * op.src.size
             elif type(op) is Scan:
@@ -65,7 +66,7 @@ class Survey:
         if op.dst.storage.space in HBM:
             self._versions[op.dst.storage] += 1
         elif tensor.space in HBM:
-            size, tiles = source.size * source.dtype.itemsize, self._loads[op.instruction.site, tensor]
+            size, tiles = source.size * source.dtype.itemsize, self._loads[self._call_at(op.instruction.site), tensor]
             if source.index is not None or (in_loop and tensor.written):  # each pass may bring other data
                 tiles[op] = [1, size * trips]
                 self.loops |= trips > 1
@@ -78,20 +79,26 @@ class Survey:
         return best(self._repeated_loads(charges, slack))
 
     def _repeated_loads(self, charges: Mapping[Call, float], slack: float) -> Iterator[Advice]:
-        for (site, tensor), tiles in self._loads.items():
+        by_call: collections.Counter[Call] = collections.Counter()  # one line may load several tensors
+        for (call, _), tiles in self._loads.items():
+            by_call[call] += sum(count * size for count, size in tiles.values())
+        for (call, tensor), tiles in self._loads.items():
             moved, needed = sum(count * size for count, size in tiles.values()), sum(size for _, size in tiles.values())
-            if moved >= 2 * needed > 0 and not (call := call_of(site)).is_generated:
+            if moved >= 2 * needed > 0 and not call.is_generated:
                 counts = {count for count, _ in tiles.values()}
                 often = f"{counts.pop():,} times" if len(counts) == 1 else f"{moved / needed:,.1f} times on average"
                 text = (
                     f"Each tile of {tensor.label} is loaded {often} at {call}, {quantity(moved, 'B')} in all: "
                     "hoist the load out of its loop, or do more work for each tile that is on chip."
                 )
-                yield Advice(min(slack, charges.get(call, 0) * (1 - needed / moved)), text)
+                yield Advice(min(slack, charges.get(call, 0) * (moved - needed) / by_call[call]), text)
 
-    def usual_product(self, site: Site) -> str:
-        (depth, rows, columns), _ = self.products[site].most_common(1)[0]
-        return f"K={depth}, M={rows}, N={columns}"
+    def thin_product(self, call: Call, full: Shape) -> str | None:
+        """The call's usual matmul, if its K, M or N is below `full` by choice: not because a tensor is that thin."""
+        for sizes, _ in self.products.get(call, collections.Counter()).most_common(1):
+            if any(size < most and size not in self._given for size, most in zip(sizes, full, strict=True)):
+                return "K={}, M={}, N={}".format(*sizes)
+        return None
 
     def idle_cores(self, most: int, slack: float) -> list[Advice]:
         """`slack` is the time that more cores could share. A launch of a single tile has nothing to split."""

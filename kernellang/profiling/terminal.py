@@ -34,7 +34,8 @@ def _microseconds(seconds: float) -> str:
 
 def roofline_text(roofline: Roofline) -> str:
     rate = quantity(roofline.operations / roofline.seconds, "op/s")
-    return f"{quantity(roofline.intensity, 'op/B')} at {rate}: {roofline.share:.0%} of the {roofline.bound} roof"
+    intensity = f"{roofline.intensity:,.0f}" if roofline.intensity >= 100 else f"{roofline.intensity:.3g}"
+    return f"{intensity} op/B ({roofline.link}) at {rate}: {roofline.share:.0%} of the {roofline.bound} roof"
 
 
 def level_text(level: Level) -> str:
@@ -48,7 +49,7 @@ def figures(profile: Profile) -> list[tuple[str, str]]:
     """What stands beside the time and the cycles."""
     detail, busy = profile.report.detail, profile.busy
     optional: list[tuple[str, Any, Callable[[Any], str]]] = [
-        ("share of peak", profile.peak_share, "{:.1%}".format),
+        ("share of peak" + " in device cycles" * bool(profile.host_seconds), profile.peak_share, "{:.1%}".format),
         ("limited by", profile.limit, lambda name: f"{name}, busy {busy[name]:.0%}" if name in busy else name),
         ("roofline", detail.roofline, roofline_text),
         ("energy", profile.joules, lambda joules: f"{joules * 1e3:,.3f} mJ"),

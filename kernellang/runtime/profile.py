@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from kernellang.callsite import refuse, user_facing
 from kernellang.ir.program import Program
 from kernellang.profiling.phases import Phase
-from kernellang.profiling.record import Detail, Level, Roofline
+from kernellang.profiling.record import Detail, Level, Roofline, Timeline
 from kernellang.profiling.report import Report, SourceCost, report_of, version
 from kernellang.profiling.terminal import profile_text
 from kernellang.runtime.files import write_atomically
@@ -102,7 +102,13 @@ class Profile:
         return self.report.source
 
     @property
+    def timeline(self) -> Timeline | None:
+        """When each engine and link works, as arrays."""
+        return self.report.detail.timeline
+
+    @property
     def roofline(self) -> Roofline | None:
+        """The call's operations and bytes, and the machine's most of each a second."""
         return self.report.detail.roofline
 
     @property

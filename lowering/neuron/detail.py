@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,7 +22,6 @@ from backends.neuron.engines import (
     VECTOR,
 )
 from kernellang.ir.program import Program
-from kernellang.ir.source import Site
 from kernellang.profiling import record
 from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, Level, Roofline, call_of
 from kernellang.profiling.survey import Survey, best
@@ -45,11 +45,11 @@ class Reading:
         self._timeline, self._machine, self._profile = timeline, machine, profile
         self._charged, self._waiting = (working + waiting) * 1e-9, waiting * 1e-9
         self._seconds, self._launch = timeline.nanoseconds * 1e-9, machine.launch_nanoseconds * 1e-9
-        kinds: dict[tuple[str, Site], int] = {}
-        numbers = [kinds.setdefault((each.name, each.site), len(kinds)) for each in timeline.instructions]
+        kinds: dict[Activity, int] = {}  # each core has sites of its own, which are one kind
+        kind_of = functools.cache(lambda name, site: kinds.setdefault(Activity(name, call_of(site)), len(kinds)))
+        numbers = [kind_of(each.name, each.site) for each in timeline.instructions]
         self._kind, self._kinds = np.array(numbers, np.int64), list(kinds)
-        calls = {site: call_of(site) for site in {site for _, site in kinds}}
-        self._calls = [calls[site] for _, site in kinds]
+        self._calls = [kind.call for kind in kinds]
 
     def detail(self, program: Program) -> Detail:
         survey, timeline = Survey(program), self._timeline
@@ -82,7 +82,7 @@ class Reading:
         used, activity = np.unique(self._kind * len(PURPOSES) + timeline.purpose, return_inverse=True)
         names = {INSTRUCTION: "", LAUNCH: LAUNCH_LABEL}
         activities = [
-            Activity(names.get(purpose, PURPOSES[purpose]) or self._kinds[kind][0], self._calls[kind])
+            Activity(names.get(purpose, PURPOSES[purpose]) or self._kinds[kind].name, self._calls[kind])
             for kind, purpose in (divmod(each, len(PURPOSES)) for each in used.tolist())
         ]
         return record.Timeline(
@@ -170,7 +170,7 @@ class Reading:
                 machine.dma_issue_nanoseconds,
             )
             reached = ideal / (max(length, issue) or 1)
-            if not 0 < reached <= _POOR or self._kinds[kind][0] in TRANSPOSES:
+            if not 0 < reached <= _POOR or self._kinds[kind].name in TRANSPOSES:
                 continue
             if length < issue:
                 cause = f"each moves {quantity(size, 'B')} and takes {duration(issue * 1e-9)} to issue"
@@ -185,13 +185,13 @@ class Reading:
             yield Advice(min(charged * (1 - reached), self._slack("DMA", "DMA issue")), text)
 
     def _thin_products(self, survey: Survey) -> Iterator[Advice]:
-        for kind, call, charged, length, (peak,) in self._on(TENSOR, self._timeline.peak_nanoseconds):
-            site, side = self._kinds[kind][1], self._machine.partitions
-            if 0 < peak <= _POOR * length and site in survey.products:
+        side = self._machine.partitions
+        for _, call, charged, length, (peak,) in self._on(TENSOR, self._timeline.peak_nanoseconds):
+            shape = survey.thin_product(call, (side, side, round(self._machine.least_cycles)))
+            if shape and 0 < peak <= _POOR * length:
                 text = (
-                    f"The matmul at {call} uses {peak / length:.0%} of the tensor engine, with "
-                    f"{survey.usual_product(site)}: where the problem allows, make K and M {side}, and N long and "
-                    "contiguous."
+                    f"The matmul at {call} uses {peak / length:.0%} of the tensor engine, with {shape}: "
+                    f"make K and M {side}, and N long."
                 )
                 yield Advice(min(charged * (1 - peak / length), self._slack(LABELS[TENSOR])), text)
 

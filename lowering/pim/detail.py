@@ -24,7 +24,7 @@ from lowering.pim.pictures import bank_pictures
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import write_cost
 
-LOADING, LINK, HOST, DEVICE = "weight loading", "host link", "host", "device"
+LOADING, LINK, HOST, DEVICE = "weight loading", "host link", "host", "PIM device"
 _MUCH = 0.5
 
 

@@ -76,12 +76,14 @@ class Reading:
                 ports, flowing = route.ports(), route.data_cycles(chip)
                 end = max(cycle, *(free_at[port] for port in ports)) + chip.transfer_latency + flowing
                 free_at.update(dict.fromkeys(ports, end))
+                area = image.relocations.get(position, -1)
+                is_check = area >= 0 and image.areas[area].role == "maxima"
                 for port in ports:
                     if not port.startswith("l2bm"):
-                        self._note(f"{port} link", call, end - flowing, end)
+                        self._note(f"{port} link", call + is_check * len(self._calls), end - flowing, end)
                 size = sum(8 * span.length * len(span.units) for span in route[:2] if span.memory == "dram")
                 self._dram_bytes += size
-                if image.relocations.get(position, -1) == spills:
+                if area == spills:
                     self._spilled_bytes += size
             self._ends.append(cycle)
 
@@ -108,8 +110,8 @@ class Reading:
                     bound_name="minimum",
                 )
             )
-        given = [(area.name, area.paging.homes) for area in areas[: len(self._program.arguments)] if area.paging]
-        given += [(area.name, area.homes) for area in areas if area.homes]
+        arguments = [(area.name, area.paging.homes) for area in areas[: len(self._program.arguments)] if area.paging]
+        given = [*arguments, *((area.name, list(area.homes)) for area in areas if area.homes)]
         remarks = ["All cores run one stream. A step is charged to the line whose work was placed in it first."]
         if self._origins.ambiguous:
             remarks.append("A binary keeps no callers: where several lines call a helper, none is charged with it.")
@@ -127,7 +129,9 @@ class Reading:
     def _slices(self) -> Iterator[tuple[str, Activity, float, float]]:
         by_site = {op.instruction.site: op.instruction.name for op in walk(self._program.schedule)}
         names = {call_of(site): name for site, name in by_site.items()}
-        activities = [Activity(names.get(call, "other"), call) for call in self._calls]
+        by_line = {call.frames[-1:]: name for call, name in names.items()}
+        activities = [Activity(names.get(call) or by_line.get(call.frames[-1:], "other"), call) for call in self._calls]
+        activities += [Activity("results of range checks", call) for call in self._calls]
         if self._first:
             yield _RELAYOUT, Activity(_RELAYOUT, Call(_RELAYOUT, ())), 0.0, self._first * self._cycle
         for track in sorted(self._runs):
@@ -179,13 +183,14 @@ class Reading:
     def _thin_products(self) -> Iterator[Advice]:
         """A product has a MAB for each column of its result."""
         mabs = self._chip.mabs // self._chip.l2bs
-        for site, shapes in self._survey.products.items():
+        for call, shapes in self._survey.products.items():
             work = {(k, m, n): count * k * m for (k, m, n), count in shapes.items()}
             offered = sum(amount * round_up(n, mabs) for (_, _, n), amount in work.items())
             fill = sum(amount * n for (_, _, n), amount in work.items()) / offered
-            if fill <= _POOR and not (call := call_of(site)).is_generated:
+            shape = self._survey.thin_product(call, (0, 0, mabs))
+            if shape and fill <= _POOR and not call.is_generated:
                 text = (
-                    f"The matmul at {call} uses {fill:.0%} of a core's {mabs} MABs, with "
-                    f"{self._survey.usual_product(site)}: where the problem allows, make N a multiple of {mabs}."
+                    f"The matmul at {call} uses {fill:.0%} of a core's {mabs} MABs, with {shape}: "
+                    f"make N a multiple of {mabs}."
                 )
                 yield Advice(self._charges.get(call, 0) * (1 - fill), text)

@@ -22,7 +22,7 @@ def layout_pictures(image: Image) -> list[Picture]:
     alike = collections.defaultdict(list)
     for tile in image.tiles:
         alike[(tile.shape[0], math.prod(tile.shape[1:])), tile.layout].append(tile.name)
-    pictures = []
+    pictures: list[Picture] = []
     for shape, layout in sorted(alike, key=lambda key: -math.prod(key[0])):
         if len(pictures) < _MOST:
             try:
@@ -46,7 +46,7 @@ def _picture(names: list[str], layout: str, lanes: Array) -> Picture:
     held = np.split(order, np.searchsorted(lanes.ravel()[order], range(1, LANES)))
     by_rows = len(np.unique(lanes[:, 0])) >= len(np.unique(lanes[0]))
     firsts = [each[0] // width if by_rows else each[0] % width for each in held if len(each)]
-    boxes = []
+    boxes, axis = [], "row" if by_rows else "column"
     for l1b, mab, pe in np.ndindex(L1BS, MABS, PES):
         rows, columns = np.divmod(held[lane_of(*np.array([l1b, mab, pe]))], width)
         shade = float((rows if by_rows else columns)[0] / max(*firsts, 1)) if len(rows) else None
@@ -54,12 +54,13 @@ def _picture(names: list[str], layout: str, lanes: Array) -> Picture:
         tip = f"L1B {l1b}, MAB {mab}, PE {pe}: {contents}"
         boxes.append(Box(mab + 0.06 + 0.44 * (pe % 2), l1b + 0.06 + 0.44 * (pe // 2), 0.42, 0.42, shade, tip))
     return Picture(
-        title=f"Layout of {', '.join(names[:_NAMES])}{' and more' * (len(names) > _NAMES)}",
+        title=f"Layout of {', '.join(names[:_NAMES])}{' and more' * (len(names) > _NAMES)}: by {axis}s",
         caption=f"{height} x {width} as {layout}, on {len(firsts)} of a core's {LANES} PEs. "
-        f"The darker a PE, the later the first {'row' if by_rows else 'column'} that it holds; a grey one is idle.",
+        f"The darker a PE, the later the first {axis} that it holds; a grey one is idle.",
         columns=MABS,
         rows=L1BS,
         across=("MAB", {mab + 0.5: str(mab) for mab in range(MABS)}),
         down=("L1B", {l1b + 0.5: str(l1b) for l1b in range(L1BS)}),
         boxes=boxes,
+        hue=0 if by_rows else 2,
     )

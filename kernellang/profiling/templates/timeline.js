@@ -22,10 +22,10 @@ class Timeline {
   constructor(section) {
     const data = JSON.parse(section.querySelector("script").textContent);
     this.seconds = data.seconds || 1e-9;
-    this.activities = data.activities.map(([shade, ...numbers]) => {
-      const [name, node, ...lines] = numbers.map(number => data.texts[number]);
-      return { shade, name, node, lines };
-    });
+    const { texts } = data, stacks = data.stacks.map(numbers => numbers.map(number => texts[number]));
+    this.activities = data.activities.map(([shade, stack, name, node]) => (
+      { shade, lines: stacks[stack], name: texts[name], node: texts[node] }
+    ));
     this.tracks = data.tracks.map(track => ({
       name: track.name,
       start: unpack(track.start, Float64Array),
