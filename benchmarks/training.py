@@ -42,7 +42,7 @@ def cnn(p, shades):
     x = ((shades - 5) / 6).reshape(-1, 8, 8, 1)
     for layer in "12":
         x = jax.lax.conv_general_dilated(x, p[f"w{layer}"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        x = jax.nn.relu(x + p[f"b{layer}"])
+        x = jnp.tanh(x + p[f"b{layer}"])
         x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
     return x.reshape(len(x), -1) @ p["w3"] + p["b3"]
 
@@ -72,17 +72,19 @@ class AdamState(NamedTuple):
     nu: dict
 
 
-def adam(rate, b1=0.9, b2=0.999):
+def adam(rate, steps=None, b1=0.9, b2=0.999):
+    """With `steps`, the rate falls in a line to zero after that many."""
+
     def start(params):
         return AdamState(np.zeros((), np.int32), *(jax.tree.map(np.zeros_like, params) for _ in range(2)))
 
     def update(params, state, gradients):
-        count = state.count + 1
+        count, now = state.count + 1, rate * (1 - state.count / steps) if steps else rate
         mu = jax.tree.map(lambda m, g: b1 * m + (1 - b1) * g, state.mu, gradients)
         nu = jax.tree.map(lambda n, g: b2 * n + (1 - b2) * g * g, state.nu, gradients)
 
         def moved(p, m, n):
-            return p - rate * (m / (1 - b1**count)) / (jnp.sqrt(n / (1 - b2**count)) + 1e-8)
+            return p - now * (m / (1 - b1**count)) / (jnp.sqrt(n / (1 - b2**count)) + 1e-8)
 
         return jax.tree.map(moved, params, mu, nu), AdamState(count, mu, nu)
 
@@ -121,9 +123,9 @@ RECIPES = {
     "CNN": Recipe(
         cnn,
         {"w1": (3, 3, 1, 8), "b1": (8,), "w2": (3, 3, 8, 16), "b2": (16,), "w3": (64, 10), "b3": (10,)},
-        adam(0.025),
-        batch=64,
-        steps=40,
+        adam(0.03, steps=55),
+        batch=48,
+        steps=45,
     ),
     "transformer": Recipe(
         transformer,
