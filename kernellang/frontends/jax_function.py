@@ -14,8 +14,10 @@ from kernellang.callsite import refuse
 from kernellang.errors import Finding, KernelError
 from kernellang.frontends.arguments import Arguments, name_of, split_result
 from kernellang.frontends.imported import Imported
+from kernellang.frontends.in_place_changes import lost_changes
 from kernellang.frontends.jaxpr.converter import Converter, is_users
 from kernellang.frontends.model import Model
+from kernellang.frontends.numpy_constants import refuse_cut_constants
 from kernellang.frontends.numpy_style import numpy_takes_tracers
 from kernellang.runtime import arrays, launch, ports
 from kernellang.runtime.arrays import Array
@@ -25,7 +27,8 @@ from kernellang.tracing.trees import replace_leaves
 _NEEDS_VALUES = {
     jax.errors.TracerArrayConversionError: (
         "a traced array is turned into a NumPy array",
-        "leave out np.array and np.asarray, and index a NumPy array as jnp.asarray(table)[indices]",
+        "leave out np.array and np.asarray, index a NumPy array as jnp.asarray(table)[indices], "
+        "and in place of out[i] = row, use np.stack",
     ),
     jax.errors.NonConcreteBooleanIndexError: ("a mask as an index makes a shape depend on data", "use np.where"),
     (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError): (
@@ -38,26 +41,25 @@ _NEEDS_VALUES = {
 def import_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
     name, sample = name_of(function), Arguments(function, args, kwargs)
     shapes = [_shape_of(path, array) for path, array in sample.arrays.items()]
+    kinds = list(map(arrays.kind_of, sample.arrays.values()))
+    numpy_arguments = {place: path for place, path in enumerate(sample.arrays) if kinds[place] == "numpy"}
     skeleton, paths = None, list[str]()
 
     def flat(*tracers: Any) -> list[Any]:
         nonlocal skeleton, paths
-        with numpy_takes_tracers() as superseded:
+        with numpy_takes_tracers(type(tracers[0]) if tracers and numpy_arguments else None):
             skeleton, results = split_result(sample.call(function, tracers), name)
         paths = list(results)
-        stale = [(path, superseded[id(each)][1]) for path, each in results.items() if id(each) in superseded]
-        if stale and "jax" not in map(arrays.kind_of, sample.arrays.values()):
-            path, site = stale[0]
-            message = f"NumPy would change {path} in place here, and the compiled function returns its old value"
-            advice = "return the new array, as in [p - g for p, g in zip(params, slopes)]"
-            current_options().report(site.finding("unsupported", message, advice, severity="warning"))
         return [each if arrays.kind_of(each) == "tracer" else _constant(each, path) for path, each in results.items()]
 
     with jax.enable_x64(False):
         jaxpr, converter = _trace(flat, shapes, name), Converter()
+        refuse_cut_constants(function, name, jaxpr)
+        for finding in lost_changes(jaxpr.jaxpr, numpy_arguments):
+            current_options().report(finding)
         inputs = {
-            path: converter.writer.term(path, each.shape, each.dtype)
-            for path, each in zip(sample.arrays, shapes, strict=True)
+            path: converter.argument(path, each, ports.dtype_name(array.dtype) in ("int64", "uint64"))
+            for (path, array), each in zip(sample.arrays.items(), shapes, strict=True)
         }
         results = converter.call(jaxpr, list(inputs.values()))
         suffix = "_" * any(path in inputs for path in paths)  # a parameter may be called `result`

@@ -109,7 +109,7 @@ def _opset(proto: onnx.ModelProto) -> int:
 
 
 def _check_nodes(proto: onnx.ModelProto, path: Path | None) -> None:
-    """An operator that ONNX does not know is left for the compiler, which lists all that it lacks."""
+    """An operator that the opset does not have is left for the compiler, which lists all that it lacks."""
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = max(proto.ir_version, 3), {"": _opset(proto)}
     for node in proto.graph.node:
@@ -120,7 +120,7 @@ def _check_nodes(proto: onnx.ModelProto, path: Path | None) -> None:
             try:
                 onnx.checker.check_node(node, context)
             except (onnx.checker.ValidationError, UnicodeDecodeError) as problem:
-                if "deprecated" not in str(problem):
+                if "deprecated" not in str(problem) and onnx.defs.has(node.op_type, _opset(proto)):
                     _corrupt(path, f"node {node.name or node.op_type!r}: {first_cause(problem)}")
 
 

@@ -17,8 +17,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from kernellang.callsite import is_ours, refuse
-from kernellang.errors import KernelError
+from kernellang.callsite import is_ours, refuse, user_site
+from kernellang.errors import KernelError, Note
 from kernellang.frontends.arguments import Arguments, name_of, split_result
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import Model
@@ -26,6 +26,7 @@ from kernellang.frontends.onnx_file import first_cause, name_nodes
 from kernellang.frontends.onnx_model import ports_of, small_samples
 from kernellang.frontends.onnx_reference import run_onnx
 from kernellang.runtime import arrays, ports
+from kernellang.runtime.options import current_options
 from kernellang.tracing.trees import replace_leaves
 
 _OPSET = 23  # the first with whole Attention and RMSNormalization nodes
@@ -62,7 +63,11 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
                 raise
             raise NotTraced from problem
         _refuse_training(program, name)
-        model = _to_onnx(program, name)
+        model, changed = _to_onnx(program, name)
+    for path in (path for place, path in enumerate(sample.arrays) if place in changed):
+        message = f"{name} changes {path} in place, but the compiled model leaves the caller's tensor as it is"
+        advice = "return its new value and use donate=, or work on a clone"
+        current_options().report(user_site().finding("unsupported", message, advice, severity="warning"))
     _rename(model, list(sample.arrays), paths)
     return Imported(
         model=Model(name=name, onnx=model, samples=small_samples(sample.arrays, ports_of(model))),
@@ -109,14 +114,23 @@ def _refuse_training(program: Any, name: str) -> None:
         refuse("unsupported", message, "call .eval() on the module first; to train, compile a JAX step function")
 
 
-def _to_onnx(program: Any, name: str) -> ir.Model:
-    """With a copy of every weight, so that later changes to the module do not reach it."""
+def _to_onnx(program: Any, name: str) -> tuple[ir.Model, set[int]]:
+    """The model with a copy of every weight, and the positions of the inputs that it changes and does not return."""
+    if any(weight.dtype == torch.float64 for weight in program.parameters()):
+        refuse(
+            "unsupported", f"{name} has float64 weights, which the device does not have", "call .float() on it first"
+        )
     try:
         exported = torch.onnx.export(program, dynamo=True, opset_version=_OPSET, optimize=False, verbose=False)
     except torch.onnx.OnnxExporterError as problem:
-        reason = first_cause(problem)
-        refuse("unsupported", f"torch cannot export {name} to ONNX: {reason}", "write that part in other terms")
-    if changed := exported.exported_program.graph_signature.buffers_to_mutate.values():
+        notes = _lacking(program)
+        listed = ", ".join(dict.fromkeys(note.label.rpartition("/")[2] for note in notes))
+        message = f"torch cannot export {name} to ONNX: {f'it uses {listed}' if notes else first_cause(problem)}"
+        raise KernelError(
+            user_site().finding("unsupported", message, "write those parts in other terms", *notes)
+        ) from None
+    signature = exported.exported_program.graph_signature
+    if changed := signature.buffers_to_mutate.values():
         message = f"{name} changes its own {', '.join(each.removeprefix('source.') for each in changed)} in each call"
         refuse("unsupported", message, "pass that state as an argument, return its new value, and use donate=")
     model: ir.Model = exported.model
@@ -125,7 +139,39 @@ def _to_onnx(program: Any, name: str) -> ir.Model:
         if getattr(getattr(value.const_value, "raw", None), "is_meta", False):
             refuse("bad-argument", f"{name} has weights on the meta device, with no data", "load its weights first")
         value.const_value = ir.Tensor(value.const_value.numpy().copy(), value.const_value.dtype, name=value.name)
-    return model
+    dropped = {given for new, given in signature.user_inputs_to_mutate.items() if new not in signature.user_outputs}
+    return model, {place for place, given in enumerate(signature.user_inputs) if given in dropped}
+
+
+def _lacking(program: Any) -> list[Note]:
+    """Each operator that the exporter lacks. It stops at the first, and has no public way to ask for the rest."""
+    try:
+        from torch.onnx._internal.exporter import _dispatching, _fx_passes, _registration
+
+        registry = _registration.ONNXRegistry.from_torchlib()
+        graph = _fx_passes.remove_assertion_nodes(
+            _fx_passes.decompose_with_registry(program, registry).graph_module
+        ).graph
+        nodes = [node for node in graph.nodes if hasattr(node.target, "_schema")]
+        lacking = [node for node in nodes if _dispatching.dispatch(node, registry)[0] is None]
+    except Exception:  # the exporter failed earlier than that, and its own words say why
+        return []
+    notes, site = [], user_site()
+    for node in lacking:
+        label = _node_name([scope for scope, _ in node.meta.get("nn_module_stack", {}).values()], node.target._opname)
+        file, line = _users_line(node.meta.get("stack_trace") or "") or (site.file, site.line)
+        notes.append(Note(label, file, int(line)))
+    return list(dict.fromkeys(notes))
+
+
+def _node_name(scopes: Sequence[str], op: str) -> str:
+    inner = [scope.removeprefix("source.") for scope in scopes if scope.startswith("source.")]
+    return "/".join([*inner[-1:], op])
+
+
+def _users_line(stack_trace: str) -> tuple[str, str] | None:
+    frames = reversed(re.findall(r'File "(.+?)", line (\d+)', stack_trace))
+    return next(((file, line) for file, line in frames if not is_ours(file) and not file.startswith(_TORCH)), None)
 
 
 def _rename(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -141,13 +187,10 @@ def _rename(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> N
         value.name = name
     for node in graph:
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        inner = [scope.removeprefix("source.") for scope in scopes if scope.startswith("source.")]
-        node.name = "/".join([*inner[-1:], node.op_type])
-        frames = re.findall(r'File "(.+?)", line (\d+)', node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
+        node.name = _node_name(scopes, node.op_type)
+        source = _users_line(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
         node.metadata_props.clear()
-        for file, line in frames:
-            if not is_ours(file) and not file.startswith(_TORCH):
-                node.metadata_props.update(file=file, line=line)
+        node.metadata_props.update(zip(("file", "line"), source or (), strict=False))
     name_nodes(model)
 
 

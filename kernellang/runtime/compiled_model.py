@@ -95,7 +95,7 @@ class CompiledModel(Compiled):
         produced = self.built.run(inputs, in_place)
         for number, message in self.plan.requirements:
             if produced[number].read().any():
-                refuse("bad-argument", message)
+                refuse("bad-argument", message, "the node cannot compute this from the values of this call")
         results, taken = {}, set()
         # Results that are one buffer part here, so that donating one of them later leaves the others alone.
         for position in sorted(range(len(self.plan.results)), key=lambda position: position not in self.replaced):

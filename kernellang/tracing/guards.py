@@ -260,3 +260,13 @@ class Guards:
                     self._held_arrays.append((name, held))
                 else:
                     self._pending.append(held)
+
+
+class _Walk(Guards):
+    def _watch_value(self, state: Callable[[Any], Any], owner: Any) -> None:
+        """Reads no contents."""
+
+
+def reachable(root: Any) -> list[Any]:
+    """The objects that a function can read, other than through its arguments."""
+    return list(_Walk([root], ())._seen.values())

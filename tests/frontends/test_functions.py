@@ -58,21 +58,6 @@ def test_numpy_functions_take_traced_arguments_only_while_compiling():
         jax.jit(lambda x: np.exp(x))(X)
 
 
-def test_returning_an_array_that_numpy_would_have_changed_warns():
-    def rebinding(params):
-        params[0] -= 1
-        return params
-
-    def changing(params):
-        for each in params:
-            each -= 1
-        return params
-
-    assert_array_equal(kl.compile(rebinding, [X])([X]), [X - 1])
-    with pytest.warns(kl.KernelWarning, match=r"(?s)change result\[0\] in place.*each -= 1"):
-        kl.compile(changing, [X])
-
-
 def test_closed_over_arrays_are_copied_once():
     weights = W.copy()
     compiled = kl.compile(lambda x: x @ weights, X)
@@ -238,3 +223,44 @@ def test_a_profile_counts_the_relayout_of_a_resident_argument():
     with kl.target("spatial"):
         resident = double(kl.device_put(x), 128)
         assert kl.profile(double, resident, 32).cycles > kl.profile(double, x, 32).cycles
+
+
+def test_sums_of_small_integers_wrap_as_in_jax():
+    def function(x):
+        window = lax.conv(x[None], x[None, :, :3], (1,), "SAME")
+        return lax.cumsum(x, 1), x.sum(1, dtype=np.int8), x.prod(1, dtype=np.int8), window
+
+    assert kl.compare(function, jnp.asarray(X * 50, np.int8))
+
+
+def test_floats_are_ranked_up_to_infinity(every_target):
+    x = np.float32([np.finfo(np.float32).max, np.inf, -1, -3, 0, -np.inf])
+    assert kl.compare(lambda x: (lax.top_k(x, 6)[1], jnp.searchsorted(jnp.arange(-2.0, 2), x)), x)
+
+
+def test_an_empty_argument_can_be_reduced():
+    assert_array_equal(kl.compile(lambda x: x.sum(0), X[:0])(X[:0]), np.zeros(6))
+
+
+def test_a_donated_weight_keeps_its_small_updates_at_16_bits():
+    def step(w, x):
+        w = w - 1e-4 * jax.grad(lambda w: jnp.mean((x @ w) ** 2))(w)
+        return w / jnp.maximum(1, abs(w).max() / 100)
+
+    w, x = normal(70, 80), normal(4, 70, seed=1)
+    assert_allclose(kl.compile(step, w, x, precision="16", donate="w")(w.copy(), x), step(w, x), rtol=0, atol=1e-6)
+
+
+def test_compare_allows_for_rounding_before_a_squashing_function():
+    x, w = normal(8, 256), normal(256, 256, seed=1)
+    compiled = kl.compile(lambda x: np.tanh(x @ w), x, precision="16")
+    assert kl.compare(compiled, x)
+    assert not kl.compare(compiled, x, reference=lambda x: np.tanh(x[:, 1:] @ w[1:]))
+    assert not kl.compare(compiled, x, reference=lambda x: np.tanh(x @ w) * 1.1)
+
+
+def test_an_outlier_does_not_hide_an_error_in_every_element():
+    x, eye = normal(64, 64), np.eye(64, dtype=np.float32)
+    x[0, 0] = 30
+    compiled = kl.compile(lambda x: x @ eye @ eye, x, precision="16")
+    assert kl.compare(compiled, x) and not kl.compare(compiled, x, reference=x + 0.3)

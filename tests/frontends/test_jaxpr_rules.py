@@ -95,6 +95,8 @@ CASES = {
         lambda x: [x.argmax(1), x.argmin(0), jnp.sort(x), jnp.argsort(x, descending=True), lax.top_k(x, 4)],
         TIES,
     ),
+    "searches": (lambda x: [jnp.searchsorted(jnp.sort(x), x, side) for side in ("left", "right")], EDGES),
+    "precision": (lambda x: [lax.reduce_precision(x, 8, bits) for bits in (7, 23)], X),
     "two keys": (lambda x: lax.sort([(x > 0).astype(int), x, -x], 0, num_keys=2), X),
     "products": (with_gradient(lambda a, b: jnp.einsum("bij,ij->bi", a, b) @ b + jnp.outer(a[:, 0, 0], b[0])), CUBE, X),
     "square product": (with_gradient(jnp.matmul), normal(4, 4), normal(4, 4, seed=3)),

@@ -1,3 +1,5 @@
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -76,3 +78,31 @@ def test_what_torch_cannot_trace_or_export_is_named(torch):
     ]:
         with refused("unsupported", words):
             kl.compile(source, torch.tensor(X))
+
+
+def test_all_that_the_exporter_lacks_is_listed_with_its_lines(torch):
+    class Special(torch.nn.Module):
+        def forward(self, x):
+            first = torch.lgamma(x)
+            return first + torch.special.zeta(x, x)
+
+    with pytest.raises(kl.KernelError, match="lgamma, zeta") as caught:
+        kl.compile(torch.nn.Sequential(Special()), torch.tensor(X))
+    start = Special.forward.__code__.co_firstlineno
+    assert [(note.label, note.line - start) for note in caught.value.finding.notes] == [("0/lgamma", 1), ("0/zeta", 2)]
+
+
+def test_float64_weights_get_a_hint(torch):
+    with refused("unsupported", ".float()"):
+        kl.compile(torch.nn.Linear(6, 2).double(), X)
+
+
+def test_a_change_to_an_argument_that_is_not_returned_warns(torch):
+    def remember(x, cache):
+        cache[0] = x[0]
+        return cache.sum()
+
+    with pytest.warns(kl.KernelWarning, match="changes cache in place"):
+        kl.compile(remember, torch.tensor(X), torch.tensor(X))
+    with warnings.catch_warnings(action="error", category=kl.KernelWarning):
+        kl.compile(torch.nn.ReLU(inplace=True), X)

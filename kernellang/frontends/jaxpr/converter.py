@@ -26,6 +26,10 @@ from kernellang.runtime.arrays import Array
 OPSET = 26
 MAX_STEPS = 200_000
 _RULES = {**elementwise.RULES, **layout.RULES, **reductions.RULES, **products.RULES, **windows.RULES, **indexing.RULES}
+_MAY_OVERFLOW = frozenset(
+    {"add", "sub", "mul", "square", "integer_pow", "reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general"}
+)
+_RESULT_TYPES = ("preferred_element_type", "out_dtype")
 _CALLS = ("jit", "call", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 _LIBRARIES = tuple(os.path.join(os.path.dirname(str(module.__file__)), "") for module in (jax, np))
 _STANDARD_LIBRARY = tuple(
@@ -42,8 +46,16 @@ class Converter:
         self.kernels: list[Program] = []
         self._faults: dict[ir.Node, tuple[str, Site]] = {}
         self._effects: list[ir.Node] = []
+        self._wide: set[Term] = set()  # the integers that follow from a 64-bit argument, and so may not wrap
         self._constants: dict[int, tuple[Any, Term]] = {}
         self._site, self._in_library, self._steps = user_site(), False, 0
+
+    def argument(self, name: str, aval: Any, is_wide: bool) -> Term:
+        term = self.writer.term(name, aval.shape, aval.dtype)
+        self._wide.update([term] if is_wide else [])
+        if not term.size:
+            self.recipes.give(term, np.zeros(term.shape, term.dtype))
+        return term
 
     def constant(self, contents: Any) -> Term:
         """A copy, which becomes a weight if a node reads it."""
@@ -108,7 +120,10 @@ class Converter:
                 raise NoRule
             if (structured := self._structured(primitive.name, params, operands, avals)) is not None:
                 return structured
-            return self._derived(self._by_rule(equation, operands), compute, operands)
+            results = self._derived(self._by_rule(equation, operands), compute, operands)
+            if primitive.name.startswith(("gather", "dynamic_slice")) and operands[0] not in self._wide:
+                self._wide.difference_update(results)  # only its indices are
+            return results
         except NoRule as problem:
             reason = primitive.name + (f" ({problem})" if str(problem) else "")
         if is_constant:
@@ -133,14 +148,22 @@ class Converter:
             return [self.writer.constant(line, params["dtype"]).broadcast(shape)]
         if name not in _RULES or (operands and not any(term.size for term in operands)):
             raise NoRule(_RANDOM if name.startswith(("random", "rng", "threefry")) else "")
+        if name in _MAY_OVERFLOW and self._is_wide(avals[0], operands):  # the graph compiler checks 64-bit results
+            wide = np.dtype(f"{avals[0].dtype.kind}8")
+            params = {key: wide if key in _RESULT_TYPES else value for key, value in params.items()}
+            return [_RULES[name](*(term.cast(wide) for term in operands), **params).cast(avals[0].dtype)]
         results = _RULES[name](*operands, **params)
         results = results if isinstance(results, list) else [results]
         assert [(term.shape, term.dtype) for term in results] == [(aval.shape, aval.dtype) for aval in avals], equation
         return results
 
+    def _is_wide(self, result: Any, operands: Sequence[Term]) -> bool:
+        return any(term in self._wide and term.dtype == result.dtype for term in operands)
+
     def _derived(self, terms: Sequence[Term], compute: Callable[..., Any], operands: Sequence[Term]) -> list[Term]:
         results = [dataclasses.replace(term) for term in terms]
         self.recipes.add(compute, operands, results)
+        self._wide.update([term for term in results if self._is_wide(term, operands)])
         for term in results:
             term.known = functools.partial(self._known, term)
             if not term.size:
@@ -228,6 +251,7 @@ class Converter:
 
     def finish(self, name: str, inputs: Sequence[Term], results: dict[str, Term]) -> ir.Model:
         """The model, without the nodes that no result needs. Refuses at once all that has no rule."""
+        self._constants.clear()  # while JAX's 32-bit copy of an array lives, later traces get it, and miss any change
         outputs = []
         self.writer.metadata = {}
         for self.writer.label, term in results.items():

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -118,6 +119,26 @@ def _bitcast(x: Term, *, new_dtype: Any) -> Term:
     return x if x.dtype == new_dtype else x.op("BitCast", shape=x.shape, dtype=new_dtype, to=to)
 
 
+def total_order(x: Term) -> Term:
+    """Integers in the order of these floats, with -0.0 before 0.0 and NaN last."""
+    bits, largest = _bitcast(x.cast(np.float32), new_dtype=np.int32), np.iinfo(np.int32).max
+    return x.map("IsNaN").where(largest, bits.map("Less", 0).where(bits.map("BitwiseXor", largest), bits))
+
+
+def _total_ordering(op: str) -> Rule:
+    return lambda x, y: total_order(x).map(op, total_order(y)) if x.is_float else _ordering(op)(x, y)
+
+
+def _reduce_precision(x: Term, *, exponent_bits: int, mantissa_bits: int) -> Term:
+    """`jax.checkpoint` asks for a value's own precision, to keep it from being recomputed."""
+    own = ml_dtypes.finfo(x.dtype)
+    if exponent_bits >= own.nexp and mantissa_bits >= own.nmant:
+        return x
+    if (exponent_bits, mantissa_bits) != (8, 7):
+        raise NoRule("it rounds only as bfloat16 does")
+    return x.cast(ml_dtypes.bfloat16).cast(x.dtype)
+
+
 def _shift(x: Term, places: Term, direction: str) -> Term:
     """ONNX shifts only unsigned integers, and by less than their width."""
     unsigned, width = np.dtype(f"u{x.dtype.itemsize}"), 8 * x.dtype.itemsize
@@ -145,6 +166,7 @@ def select(which: Term, *cases: Term) -> Term:
 RULES: dict[str, Rule] = {
     **{name: _node(op) for name, op in _SAME.items()},
     **{name: _ordering(op) for name, op in _ORDERINGS.items()},
+    **{f"{name}_to": _total_ordering(op) for name, op in {**_ORDERINGS, "eq": "Equal"}.items()},
     **{op.lower(): _bitwise(op) for op in ("And", "Or", "Xor")},
     "add": Term.__add__,
     "add_any": Term.__add__,
@@ -163,6 +185,7 @@ RULES: dict[str, Rule] = {
     "clamp": lambda low, x, high: x.maximum(low).minimum(high),
     "is_finite": lambda x: x.map("Abs").map("Less", math.inf),
     "round": _round,
+    "reduce_precision": _reduce_precision,
     "rsqrt": _in_float32(lambda x: x.map("Sqrt").map("Reciprocal")),
     "cbrt": _in_float32(lambda x: x.map("Abs").map("Pow", 1 / 3) * x.map("Sign")),
     "exp2": lambda x, **_: x.like(2).map("Pow", x),

@@ -16,7 +16,7 @@ def _operands(x: Term, y: Term, result: Any) -> tuple[Term, Term, np.dtype[Any]]
     """ONNX computes in the one type of both operands, so they widen to the result's."""
     dtype = np.dtype(result or x.dtype)
     widest = max((dtype, x.dtype, y.dtype), key=lambda each: (each.kind not in "iub", each.itemsize))
-    common = np.dtype(np.int32) if widest.kind in "iub" else widest
+    common = np.dtype(np.int32) if widest.kind in "iub" and widest.itemsize < 8 else widest
     return x.cast(common), y.cast(common), dtype
 
 
@@ -63,8 +63,9 @@ def _convolve(
     padded = [size + low + high + (size - 1) * gap for size, (low, high, gap) in zip(x.shape[2:], spread, strict=True)]
     counts = window_counts(padded, w.shape[2:], window_strides, rhs_dilation)
     shape = (x.shape[0], w.shape[0], *counts)
-    if math.prod(counts) < math.prod(w.shape[2:]) or not counts:
+    if math.prod(counts) < math.prod(w.shape[2:]) or not counts or not x.is_float:
         # So it is for a weight's gradient. The roles of the window and the result swap, so that there are few taps.
+        # ONNX's Conv takes no integers, so they come this way too.
         x = x.pad(0, [(0, 0, 0)] * 2 + spread)
         patches = stack(
             taps(x, (1, 1, *counts), (1, 1, *rhs_dilation), (1, 1, *window_strides), (*x.shape[:2], *w.shape[2:])), 0

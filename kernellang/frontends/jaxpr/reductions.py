@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from kernellang.frontends.jaxpr.elementwise import total_order
 from kernellang.frontends.jaxpr.terms import NoRule, Rule, Term, concatenate
 
 
-def _reduction(op: str) -> Rule:
-    def rule(x: Term, *, axes: Sequence[int], **_: Any) -> Term:
-        return x.cast(np.int32).reduce(op, axes).cast(bool) if x.dtype == bool else x.reduce(op, axes)
+def _in_32_bits(rule: Rule) -> Rule:
+    """ONNX sums no bools or small integers. The cast back wraps."""
 
-    return rule
+    def widened(x: Term, **params: Any) -> Any:
+        is_small = not x.is_float and x.dtype.itemsize < 4
+        return rule(x.cast(np.int32), **params).cast(x.dtype) if is_small else rule(x, **params)
+
+    return widened
+
+
+def _reduction(op: str) -> Rule:
+    return _in_32_bits(lambda x, *, axes, **_: x.reduce(op, axes))
 
 
 def _logical(op: str) -> Rule:
@@ -95,15 +102,17 @@ def _sort(*operands: Term, dimension: int, num_keys: int, **_: Any) -> list[Term
 
 
 def _top_k(x: Term, *, k: int, axis: int = -1) -> list[Term]:
-    """NaN is the largest: infinity stands for it, and the largest number for infinity."""
+    """NaN is the largest, which ONNX leaves open."""
     axis, key = axis % x.ndim, x.cast(np.int32) if x.dtype == bool else x
     if x.is_float:
-        key = x.map("IsNaN").where(math.inf, x.cast(np.float32).minimum(float(np.finfo(np.float32).max)))
+        key = total_order(x)
     order = _ranking(key, axis, k, largest=True)
     return [_picked(x, order, axis), order.cast(np.int32)]
 
 
 RULES: dict[str, Rule] = {
+    "sort": _sort,
+    "top_k": _top_k,
     "reduce_sum": _reduction("ReduceSum"),
     "reduce_prod": _reduction("ReduceProd"),
     "reduce_max": _reduction("ReduceMax"),
@@ -113,11 +122,9 @@ RULES: dict[str, Rule] = {
     "reduce_xor": _logical("ReduceSum"),
     "argmax": _position("ArgMax"),
     "argmin": _position("ArgMin"),
-    "cumsum": _running_sum,
+    "cumsum": _in_32_bits(_running_sum),
     "cumprod": _running(Term.__mul__),
     "cummax": _running(Term.maximum),
     "cummin": _running(Term.minimum),
     "cumlogsumexp": _running(_log_add_exp),
-    "sort": _sort,
-    "top_k": _top_k,
 }

@@ -1,0 +1,146 @@
+"""Finds where `x += y` means one thing to NumPy, which changes the array, and another to JAX, which rebinds the name.
+
+skip = x
+x += layer(x)
+return x + skip    # NumPy's skip has changed, and JAX's has not
+
+The trace marks the old and the new value of each such statement. The marks are then followed through the jaxpr, with
+an unfilled NumPy array standing for each variable, so that NumPy itself says which are views of the same memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import core
+
+from kernellang.errors import Finding, Note
+from kernellang.frontends.jaxpr.converter import is_users
+from kernellang.ir.source import Site
+from kernellang.runtime.arrays import Array
+
+_OLD, _NEW = "kernellang: changed in place", "kernellang: its new value"
+# An operator, a method or a NumPy function enters JAX through one of these. What else does gives a JAX array anyway.
+_NUMPY_STYLE = ("core.py", "array_methods.py", "numpy_style.py")
+
+
+def _split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
+    return np.split(x, list(itertools.accumulate(sizes))[:-1], axis)
+
+
+_VIEWS: dict[str, Callable[..., list[Array]]] = {
+    "slice": lambda x, *, start_indices, limit_indices, strides: [
+        x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+    ],
+    "split": _split,
+    "unstack": lambda x, *, axis: list(np.moveaxis(x, axis, 0)),
+    "rev": lambda x, *, dimensions: [np.flip(x, dimensions)],
+    "transpose": lambda x, *, permutation: [x.transpose(permutation)],
+}
+_RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+
+
+def marked(old: Any, new: Any) -> Any:
+    """`new`, after marks that say that NumPy would have written it over `old`."""
+    checkpoint_name(old, _OLD)
+    return checkpoint_name(new, _NEW)
+
+
+def lost_change(site: Site, consequence: str, *notes: Note) -> Finding:
+    message = f"NumPy would change the array in place here, but the compiled function {consequence}"
+    advice = "write x = x + y, then use or return that; an argument that is named in donate= takes a returned value"
+    return site.finding("unsupported", message, advice, *notes, severity="warning")
+
+
+@dataclass
+class _Memory:
+    """Each change is a view and the statement that wrote it. `argument` names the array that the caller has."""
+
+    argument: str | None = None
+    changes: list[tuple[Array, Site]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Shadow:
+    """A variable that would be a NumPy array. Its value has the first `seen` of its memory's changes."""
+
+    view: Array
+    memory: _Memory
+    seen: int = 0
+
+    def missed(self) -> Site | None:
+        later = self.memory.changes[self.seen :]
+        return next((site for view, site in later if np.shares_memory(view, self.view)), None)
+
+
+def lost_changes(jaxpr: Any, numpy_arguments: Mapping[int, str]) -> Iterator[Finding]:
+    """A warning for each statement whose change NumPy would show elsewhere. The arguments go by their positions."""
+    if not any(each.primitive.name == "name" and each.params["name"] == _OLD for each in jaxpr.eqns):
+        return
+    shadows = {jaxpr.invars[place]: _fresh(jaxpr.invars[place], name) for place, name in numpy_arguments.items()}
+    arguments, varying, lost = list(shadows.values()), set(jaxpr.invars), dict[tuple[str, int], Finding]()
+
+    def warn(site: Site, consequence: str, *notes: Note) -> None:
+        lost.setdefault((site.file, site.line), lost_change(site, consequence, *notes))
+
+    old = None
+    for equation in jaxpr.eqns:
+        name, reads = equation.primitive.name, [each for each in equation.invars if _is_in(each, varying)]
+        if not reads:
+            continue
+        varying.update(equation.outvars)
+        site, entry = _call(equation)
+        given, mark = [shadows[each] for each in reads if each in shadows], equation.params.get("name")
+        is_numpy = site is not None and len(given) == len(reads) and entry in _NUMPY_STYLE
+        if mark == _OLD:
+            old = given[0] if is_numpy and given[0].view.ndim else None  # a NumPy scalar never changes
+        elif mark == _NEW and old and site and is_numpy:
+            old.memory.changes.append((old.view, site))
+            shadows[equation.outvars[0]] = _Shadow(old.view, old.memory, len(old.memory.changes))
+        elif is_numpy and (views := _views(name, given[0].view, equation)):
+            shadows.update(
+                (each, _Shadow(view, given[0].memory, given[0].seen))
+                for each, view in zip(equation.outvars, views, strict=True)
+            )
+        else:
+            for change in filter(None, map(_Shadow.missed, given)):
+                warn(change, "goes on to use its old value", *([site.note("it is used here")] if site else []))
+            shadows.update((each, _fresh(each)) for each in equation.outvars if is_numpy)
+    results = [shadows[each] for each in jaxpr.outvars if _is_in(each, shadows)]
+    for change in filter(None, map(_Shadow.missed, results)):
+        warn(change, "returns its old value")
+    for argument in arguments:
+        if (first := argument.missed()) and not any(each.memory is argument.memory for each in results):
+            warn(first, f"leaves the caller's {argument.memory.argument} as it is")
+    yield from lost.values()
+
+
+def _is_in(atom: Any, variables: Any) -> bool:
+    return isinstance(atom, core.Var) and atom in variables
+
+
+def _fresh(variable: Any, argument: str | None = None) -> _Shadow:
+    return _Shadow(np.empty(getattr(variable.aval, "shape", ()), bool), _Memory(argument))
+
+
+def _views(primitive: str, x: Array, equation: Any) -> list[Array]:
+    """The results, where NumPy would give views. One element is a scalar, and so a copy."""
+    aval = equation.outvars[0].aval
+    if primitive in _RESHAPES and aval.ndim and aval.size == x.size:
+        return [view] if np.may_share_memory(view := x.reshape(aval.shape), x) else []
+    return _VIEWS[primitive](x, **equation.params) if primitive in _VIEWS and aval.ndim else []
+
+
+def _call(equation: Any) -> tuple[Site | None, str]:
+    """The user's line, and the file of the function that it calls."""
+    frames = zip(*equation.source_info.traceback.raw_frames(), strict=True) if equation.source_info.traceback else ()
+    for (inner, _), frame in itertools.pairwise(frames):
+        if is_users(frame[0].co_filename):
+            return Site(*frame), os.path.basename(inner.co_filename)
+    return None, ""
