@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import numbers
 import os
@@ -10,7 +11,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kernellang.callsite import refuse, user_facing
-from kernellang.frontends.sources import is_module
+from kernellang.errors import KernelError
+from kernellang.frontends.sources import is_module, is_onnx
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.targets import Target, TargetLike
@@ -20,6 +22,7 @@ from kernellang.tools.compare_model import compare_model
 from kernellang.tools.comparison import Comparison, Row
 from kernellang.tools.judge import Judge
 from kernellang.tools.outcomes import NoLaunch, Run, Subject
+from kernellang.tracing.trees import named_arrays
 
 
 @user_facing
@@ -49,11 +52,14 @@ def compare(
     for name, limit in (("rtol", rtol), ("atol", atol)):
         if limit is not None and not (isinstance(limit, numbers.Real) and limit >= 0):
             refuse("bad-option", f"{name} is {limit!r}", "give a number that is not negative, or leave it out")
+    if not callable(f) and not is_onnx(f) and named_arrays(f, ""):
+        advice = "pass the kernel and its arguments, as in kl.compare(kernel, x, reference=expected)"
+        refuse("unsupported", "kl.compare is given a result, and takes what computes one", advice)
     runs: list[Run] | None = None
     if callable(f) and not isinstance(f, CompiledModel) and not is_module(f):
         subject = Subject(f, args, dict(kwargs or {}))
         with contextlib.suppress(NoLaunch):
-            runs = [subject.run(each) for each in chosen]
+            runs = [_run_on(subject, each) for each in chosen]
     if runs is None:
         return compare_model(f, args, kwargs or {}, reference, chosen, Judge({}, rtol, atol, "the model"))
     judge = Judge(subject.originals, rtol, atol)
@@ -76,6 +82,16 @@ def compare(
         _find_parting=lambda: judge.parting(*parted) if parted else None,
         _parting_is_cheap=not (parted and parted[0].replay and len(blame.windows(parted[0].replay[0])) > 1),
     )
+
+
+def _run_on(subject: Subject, target: Target) -> Run:
+    try:
+        return subject.run(target)
+    except KernelError as error:
+        if error.code != "too-many-cores":
+            raise
+        advice = f"launch with [{target.machine.max_cores}] or fewer, or compare on targets other than {target.name}"
+        raise KernelError(dataclasses.replace(error.finding, help=advice)) from None
 
 
 def _pair_with_jax(subject: Subject, runs: list[Run]) -> list[tuple[Run, Run]]:

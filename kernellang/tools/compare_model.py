@@ -19,6 +19,7 @@ from kernellang.tools.departure import default_tolerances, first_departure
 from kernellang.tools.donation import output_numbers
 from kernellang.tools.judge import Judge
 from kernellang.tools.model_compilation import compile_model
+from kernellang.tools.noise import measure_noise
 from kernellang.tools.outcomes import Outcome, Run
 from kernellang.tracing.trees import named_arrays, replace_leaves
 
@@ -56,18 +57,18 @@ def compare_model(
 
 
 def _run(model: CompiledModel, feeds: Mapping[str, Array]) -> Run:
-    results, _ = model.run_exposed({name: array.copy() for name, array in feeds.items()})
     numbers = output_numbers(model.trace.result, model.by_name)
+
+    def by_name(given: Mapping[str, Array]) -> dict[str, Array]:
+        outputs, _ = model.run_exposed({name: array.copy() for name, array in given.items()})
+        return {name: np.asarray(outputs[number]) for name, number in numbers.items()}
+
+    results = by_name(feeds)
     rtols, of_largest = default_tolerances(
         model, {name: model.plan.results[number] for name, number in numbers.items()}
     )
-    return Run(
-        {name: np.asarray(results[number]) for name, number in numbers.items()},
-        {},
-        model.target,
-        rtols,
-        of_largest=of_largest,
-    )
+    noise = functools.cache(lambda: measure_noise(by_name, feeds, results))
+    return Run(results, {}, model.target, rtols, of_largest=of_largest, noise=noise)
 
 
 def _called(reference: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -49,8 +49,8 @@ def default_tolerances(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """For each, `rtol` and `of_largest`, from the coarsest rounding on the way to it.
 
-    The errors of a model's products add up as a random walk. Each follows the largest terms of a sum, so it can be
-    large where they cancel.
+    The errors of a model's products add up as a random walk. A network magnifies them at single elements, which
+    may therefore stray by `of_largest`.
     """
     program, target = compiled.trace.program, compiled.target
     errors = tolerance.relative_errors(program, target)
@@ -81,11 +81,13 @@ def first_departure(
     nodes = {value.name: node for node in imported.model.onnx.graph for value in node.outputs}
     for name in (name for name in values if name in expected and name in nodes):
         got, wanted = np.asarray(values[name], np.float64), expected[name].astype(np.float64)
+        wanted = wanted.reshape(got.shape)
         if rtol is None or not rtols[name]:
-            allowed = tolerance.choose(wanted, rtols[name], atol, of_largest.get(name, 0.0))
+            strays = name in of_largest and tolerance.close_as_a_whole(got, wanted, rtols[name])
+            allowed = tolerance.choose(wanted, rtols[name], atol, of_largest[name] if strays else 0.0)
         else:
             allowed = tolerance.choose(wanted, rtol, atol)
-        errors, wrong = tolerance.excess(got, wanted.reshape(got.shape), allowed)
+        errors, wrong = tolerance.excess(got, wanted, allowed)
         if wrong.any():
             node, index = nodes[name], tolerance.worst(errors, wrong)
             return Departure(
@@ -96,8 +98,11 @@ def first_departure(
                 count=int(wrong.sum()),
                 index=index,
                 got=float(got[index]),
-                expected=float(wanted.reshape(got.shape)[index]),
+                expected=float(wanted[index]),
                 file=node.metadata_props.get("file") if "line" in node.metadata_props else None,
                 line=int(line) if (line := node.metadata_props.get("line", "")).isdecimal() else None,
             )
-    return "Taken a node at a time, the compiled model agrees with its source. Is the reference the same function?"
+    return (
+        "Taken a node at a time, the compiled model agrees with its source. Either the reference is another function, "
+        "or rounding has tipped a near tie, as in an argmax or a comparison."
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernellang.ir.dtypes import float32
 from kernellang.runtime.arrays import Array, dtype_of
-from kernellang.tools import blame, tolerance
+from kernellang.tools import blame, noise, tolerance
 from kernellang.tools.comparison import Mismatch, Row
 from kernellang.tools.outcomes import Outcome, Run
 
@@ -53,8 +53,12 @@ class Judge:
             of_types = tolerance.relative((dtype, dtype_of(expected.dtype), float32), run.target)
             rtol = max(of_types, run.rtols[name]) if is_float else 0.0
         got, expected = _as_numbers(got), _as_numbers(expected)
-        allowed = tolerance.choose(expected, rtol, self.atol, run.of_largest.get(name, 0.0) * (self.rtol is None))
+        strays = self.rtol is None and name in run.of_largest and tolerance.close_as_a_whole(got, expected, rtol)
+        allowed = tolerance.choose(expected, rtol, self.atol, run.of_largest[name] if strays else 0.0)
         errors, wrong = tolerance.excess(got, expected, allowed)
+        if wrong.any() and self.rtol is None and self.atol is None and run.rtols[name] >= noise.COARSE:
+            allowed = tolerance.with_noise(allowed, run.noise().get(name, 0.0), got, expected)
+            errors, wrong = tolerance.excess(got, expected, allowed)
         row = dataclasses.replace(row, max_error=float(errors.max(initial=0)), rtol=allowed.rtol, atol=allowed.atol)
         if not wrong.any():
             return row

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.targets import Target
 from kernellang.tools import tolerance
 from kernellang.tools.compilation import device_put
+from kernellang.tools.noise import measure_noise
 from kernellang.tracing.call import Call
 from kernellang.tracing.kernel import Kernel
 from kernellang.tracing.trees import named_arrays
@@ -39,6 +40,7 @@ class Run(Outcome):
 
     `rtols` allows for the roundings on the way to each name. `returned` maps the results that are whole
     arguments to those. `replay` is the only launch, with its inputs. `of_largest` is as `tolerance.choose` takes it.
+    `noise` measures how far each result moves when the arguments move by a rounding, where products are that coarse.
     """
 
     target: Target
@@ -48,6 +50,7 @@ class Run(Outcome):
     replay: tuple[Program, list[Array]] | None = None
     cores: int = 1
     of_largest: dict[str, float] = field(default_factory=dict)
+    noise: Callable[[], Mapping[str, float]] = dict
 
 
 class NoLaunch(Exception):
@@ -73,7 +76,8 @@ class Subject:
     @property
     def name(self) -> str:
         if isinstance(self.function, Compiled):
-            return self.function.trace.program.name
+            program = self.function.trace.program
+            return program.name + (f"[{len(program.cores)}]" if len(program.cores) > 1 else "")
         grid = getattr(self.function, "grid", None)
         return getattr(self.function, "__name__", "the function") + (f"[{grid}]" if grid else "")
 
@@ -129,7 +133,16 @@ class Subject:
         rtols = _relative_errors(launches, target, origins, [*results, *copies])
         cores = max(len(launch.program.cores) for launch in launches)
         replay = self._replay(launches[0], copies) if len(launches) == 1 else None
-        return Run(_on_host(results), changed, target, rtols, origins, returned, replay, cores)
+        run = Run(_on_host(results), changed, target, rtols, origins, returned, replay, cores)
+        return replace(run, noise=functools.cache(lambda: self._noise(function, run))) if target.tolerance else run
+
+    def _noise(self, function: Callable[..., Any], run: Run) -> dict[str, float]:
+        def results(given: Mapping[str, Array]) -> dict[str, Array]:
+            args, kwargs = self._call.substitute(lambda number, name: given[self._names[number]])
+            with run.target:
+                return _on_host(named_arrays(function(*args, **kwargs), "result"))
+
+        return measure_noise(results, self.originals, run.results)
 
     def _replay(self, launch: binding.Launched, copies: dict[str, Any]) -> tuple[Program, list[Array]]:
         before = {id(array): self.originals[name] for name, array in copies.items()}

@@ -27,6 +27,7 @@ _RELATIVE = {
     dtypes.float8_e5m2: 0.26,
 }
 _SMALLEST_FILL = 1000.0
+_MOST_NOISE = 16
 
 
 class Tolerance(NamedTuple):
@@ -75,6 +76,19 @@ def choose(expected: Array, rtol: float, atol: float | None = None, of_largest: 
         sizes = _sizes(expected)
         atol = max(rtol * float(np.quantile(sizes, 0.75)), of_largest * float(sizes.max())) if sizes.size else 0.0
     return Tolerance(rtol, atol)
+
+
+def close_as_a_whole(got: Array, expected: Array, rtol: float) -> bool:
+    """Whether the errors' norm is within `rtol` of the values'. Only then may single elements stray further."""
+    counted = np.abs(expected) <= _sizes(expected).max(initial=0)
+    return not np.linalg.norm(got[counted] - expected[counted]) > rtol * np.linalg.norm(expected[counted])
+
+
+def with_noise(allowed: Tolerance, noise: float, got: Array, expected: Array) -> Tolerance:
+    """`atol` rises to twice the measured noise, within a limit: a step in the function moves a result by any amount."""
+    if not close_as_a_whole(got, expected, allowed.rtol):
+        return allowed
+    return allowed._replace(atol=min(max(allowed.atol, 2 * noise), _MOST_NOISE * allowed.atol))
 
 
 def _sizes(values: Array) -> Array:

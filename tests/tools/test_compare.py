@@ -9,6 +9,7 @@ import pytest
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
+from stdlib_kernels import gemv
 from tests.tiles import normal, refused, stored
 
 X = normal(2, 8, 16)
@@ -179,3 +180,23 @@ def test_under_tracers_the_spatial_target_warns_once_that_no_emulator_ran():
         with pytest.warns(kl.KernelWarning, match="emulator of spatial does not run"):
             jax.jit(squares[2])(X)
         np.testing.assert_array_equal(jax.vmap(squares[2])(X[None])[0], X * X)
+
+
+def test_rounding_before_a_squashing_function_is_no_mismatch_on_pim():
+    w, x = normal(256, 256), normal(256, seed=1)
+    assert kl.compare(gemv, w, x, None, "tanh", reference=np.tanh(w @ x), target="pim")
+    assert not kl.compare(gemv, w, x, None, "tanh", reference=np.tanh(w[:, 1:] @ x[1:]), target="pim")
+
+
+def test_a_result_in_place_of_the_kernel_is_explained():
+    with refused("unsupported", "is given a result", "pass the kernel and its arguments"):
+        kl.compare(squares[2](X), np.square(X))
+
+
+def test_a_target_with_too_few_cores_gets_advice_that_fits():
+    with refused("too-many-cores", "targets other than trn1"):
+        kl.compare(squares[2], X, targets=["trn1", "trn3"])
+
+
+def test_a_compiled_kernel_is_titled_with_its_cores():
+    assert kl.compare(kl.compile(squares[2], X), X).title.startswith("squares[2] against")
