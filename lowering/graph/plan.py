@@ -19,6 +19,7 @@ from lowering.graph.precision import narrow
 from lowering.graph.steps import Node
 from lowering.graph.values import Tensor, Value
 from lowering.graph.weights import place_weights
+from lowering.graph.widening import drop_widening
 
 
 @dataclass(kw_only=True)
@@ -80,9 +81,10 @@ def make_plan(
     name_edges(imported)
     stored = set(outputs.values())
     hinted = {tensor for tensor in choices.triggers if choices.locations.get(tensor) != CHIP}
+    drop_widening(graph.steps, choices.triggers)
     launches = fuse(graph.steps, stored, {*hinted, *choices.orders, *choices.tiles, *(each.tensor for each in exposed)})
     layouts = plan_layouts(launches, stored, choices)
-    narrowed = narrow(launches, stored) if request.precision == "16" else set()
+    narrowed = narrow(launches, stored, donated) if request.precision == "16" else set()
     launches, owners = plan_in_place(launches, stored, donated)
     weights = place_weights(launches, layouts)
     used = {value.tensor for launch in launches for value in launch.reads()} | stored | set(donated.values())

@@ -1,12 +1,13 @@
 """`precision="16"`: matrix operands, and the edges that follow from a product, are bfloat16. Sums stay float32.
 
 Masks, positions and an optimiser's state come before any product, and stay as they are. So do the model's outputs,
-and a product whose rule names its own `operand_dtype`, as that of integers does.
+the way from a donated argument to its new value, and a product whose rule names its own `operand_dtype`, as that of
+integers does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from lowering.graph.splice import UserKernel
 from lowering.graph.values import Tensor
 
 
-def narrow(launches: Sequence[Launch], kept: Collection[Tensor]) -> set[Tensor]:
+def narrow(launches: Sequence[Launch], kept: Collection[Tensor], donated: Mapping[Tensor, Tensor]) -> set[Tensor]:
     """Gives the edges to store as bfloat16, and tells the matrix kernels to narrow what they load."""
     exact, after_product, produced, read_otherwise = set(kept), set[Tensor](), set[Tensor](), set[Tensor]()
     for launch in launches:
@@ -31,4 +32,21 @@ def narrow(launches: Sequence[Launch], kept: Collection[Tensor]) -> set[Tensor]:
         produced.update(floats)
         if operands or any(value.tensor in after_product for _, value in read):
             after_product.update(floats)
-    return (after_product | (produced - read_otherwise)) - exact
+    return (after_product | (produced - read_otherwise)) - exact - _state(launches, donated)
+
+
+def _state(launches: Sequence[Launch], donated: Mapping[Tensor, Tensor]) -> set[Tensor]:
+    """The edges between the donated inputs and their new values, other than through a product's operands.
+
+    An update of a weight is often smaller than its last place in bfloat16.
+    """
+    carried = {
+        launch: {value.tensor for name, value in launch.named_reads() if name not in matrix_operands(launch)}
+        for launch in launches
+    }
+    from_old, to_new = set(donated.values()), set(donated)
+    for launch in launches:
+        from_old.update(launch.results() if carried[launch] & from_old else ())
+    for launch in reversed(launches):
+        to_new.update(carried[launch] if to_new.intersection(launch.results()) else ())
+    return from_old & to_new

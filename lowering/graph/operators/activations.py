@@ -44,7 +44,7 @@ def gelu(op: Operation, x: Value, *, approximate: str) -> Value:
 
 @rule("LeakyRelu")
 def leaky_relu(op: Operation, x: Value, *, alpha: float = 0.01) -> Value:
-    return where(x < 0, x * alpha, x)
+    return apply("leaky_relu", x, alpha)
 
 
 @rule("PRelu")

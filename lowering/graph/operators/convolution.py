@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 import stdlib_kernels as kernels
+from kernellang.ir.dtypes import float32
 from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import merged, on_axis, widened
 from lowering.graph.operators.conversions import quantized
-from lowering.graph.operators.products import EXACT_TERMS, centred, exactly
+from lowering.graph.operators.products import EXACT_TERMS, centred, rounds_products
 from lowering.graph.operators.table import Operation, one_of, rule
 from lowering.graph.operators.windows import Sizes, explicit_padding, halves, per_axis, windows
 from lowering.graph.values import Value
@@ -48,7 +49,11 @@ def conv(
     _check(x, w, bias, w.shape[1] * group, w.shape[0], kernel_shape)
     at = windows(x.shape[2:], w.shape[2:], **geometry)
     like = ((x.shape[0], w.shape[0], *at.outputs), x.dtype)
-    options = exactly() if exact else {}
+    if exact and rounds_products():
+        raise Unsupported(
+            'the target rounds convolutions to 16 bits, so integers would not be exact: set offload="never"'
+        )
+    options = {"operand_dtype": float32} if exact else {}
     return op.graph.call(kernels.conv, x, w, bias, at.strides, at.padding, at.dilations, group, like=like, **options)
 
 

@@ -33,13 +33,15 @@ def _with_vectors(a: Value, b: Value, product: Callable[[Value, Value], Value]) 
 
 
 def _of_matrices(a: Value, b: Value, **options: Any) -> Value:
+    """With an `operand_dtype`, the tensor engine takes integers too, and gives float32."""
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    if not is_float(a) or not a.shape[-1]:  # the tensor engine has no integers
+    dtype = np.float32 if options else a.dtype
+    if not (is_float(a) or options) or not a.shape[-1]:  # the tensor engine has no integers
         return a.graph.reduce("sum", a[..., None, :] * b.moveaxis(-1, -2)[..., None, :, :], [-1])
     if math.prod(b.shape[:-2]) == 1:
         a, b = merged(a, 0, -1), b.reshape(b.shape[-2:])
-        return a.graph.call(kernels.matmul, a, b, like=((a.shape[0], shape[-1]), a.dtype), **options).reshape(shape)
-    return a.graph.call(kernels.matmul, a, b, like=(shape, a.dtype), **options)
+        return a.graph.call(kernels.matmul, a, b, like=((a.shape[0], shape[-1]), dtype), **options).reshape(shape)
+    return a.graph.call(kernels.matmul, a, b, like=(shape, dtype), **options)
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -82,14 +84,9 @@ def centred(x: Value, zero: Value | None) -> Value:
     return widened(x) if zero is None else widened(x) - widened(zero)
 
 
-def exactly() -> dict[str, Any]:
-    """The options under which a matrix kernel keeps integers that are given to it as float32."""
-    target = current_target()
-    if target.tolerance.get(float32, 0) >= 2**-8:
-        raise Unsupported(
-            f'{target.name} rounds products to 16 bits, so integers would not be exact: set offload="never"'
-        )
-    return {"operand_dtype": float32}
+def rounds_products() -> bool:
+    """Whether the target's matrix kernels would round integers that are given to them as float32."""
+    return current_target().tolerance.get(float32, 0) >= 2**-8
 
 
 def _per_row(parameter: Value) -> Value:
@@ -102,8 +99,10 @@ def mat_mul_integer(
 ) -> Value:
     def product(a: Value, b: Value) -> Value:
         parts = [slice(start, start + EXACT_TERMS) for start in range(0, max(a.shape[-1], 1), EXACT_TERMS)]
-        sums = [_of_matrices(a[..., part], b[..., part, :], **exactly()).astype(np.int32) for part in parts]
-        return sum(sums[1:], sums[0])
+        if rounds_products():  # it keeps a product exact where it sees that the operands are integers
+            a, b = a.astype(np.int16), b.astype(np.int16)
+        sums = [_of_matrices(a[..., part], b[..., part, :], operand_dtype=float32) for part in parts]
+        return sum((each.astype(np.int32) for each in sums[1:]), sums[0].astype(np.int32))
 
     return _with_vectors(centred(a, None if a_zero is None else _per_row(a_zero)), centred(b, b_zero), product)
 

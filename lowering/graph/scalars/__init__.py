@@ -124,6 +124,7 @@ SCALARS: dict[str, Scalar] = {
     "rsqrt": _row(lambda x: 1 / np.sqrt(x), nl.rsqrt),
     "erf": _row(_erf, nl.erf),
     "relu": _row(lambda x: np.maximum(x, 0), nl.relu, integers.relu),
+    "leaky_relu": _row(lambda x, slope: np.where(x < 0, x * slope, x), floats.leaky_relu),
     "sigmoid": _row(_sigmoid, nl.sigmoid),
     "silu": _row(lambda x: x * _sigmoid(x), nl.silu),
     "mish": _row(lambda x: x * np.tanh(np.logaddexp(x, 0)), nl.mish),

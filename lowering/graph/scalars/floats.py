@@ -45,6 +45,15 @@ def _scaled(x: Tile, factor: Any, then: Any, other: Tile, swapped: bool = False)
     return result
 
 
+def leaky_relu(x: Tile, slope: Any) -> Tile:
+    """One instruction from trn3 on, which in-memory arithmetic can also tabulate."""
+    if is_tile(slope) or nisa.get_nc_version() < nisa.nc_version.gen4:
+        return nl.where(_below(x, 0.0), nl.multiply(x, slope), x)
+    result = nl.ndarray(x.shape, nl.float32)
+    nisa.activate2(result, nl.prelu, x, 0.0, 0.0, nl.bypass, nl.bypass, relu_param=float(slope))
+    return result
+
+
 def divide(x: Any, y: Any) -> Tile:
     """A product with the reciprocal, corrected by its remainder: within two units, and exact where the quotient is."""
     if not is_tile(y) and 1 / _FAR < abs(y) < _FAR:

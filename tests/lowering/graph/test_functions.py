@@ -78,3 +78,29 @@ def test_a_kernel_that_writes_its_argument_leaves_other_readers_the_old_value():
     np.testing.assert_allclose(kl.compile(model, x, cores=1)(x), jax.jit(model)(x), atol=1e-6)
     with pytest.raises(kl.KernelError, match="cores=1"):
         kl.compile(model, x, cores=2)
+
+
+@pytest.mark.parametrize("target", ["trn3", "jax", "spatial", "pim"])
+def test_operands_are_not_widened_in_a_kernel_of_their_own(target):
+    x, w = jnp.asarray(normal(3, 70), jnp.bfloat16), jnp.asarray(normal(40, 70), jnp.bfloat16)
+
+    def product(x, w=w):
+        return jnp.matmul(x, w.T, preferred_element_type=jnp.float32)
+
+    for args in ((x, w), (x,), (x.astype(jnp.float32) / 3, w), (x.astype(jnp.float16), w)):
+        compiled = kl.compile(product, *args, target=target)
+        assert kernels(compiled) == ["matmul"] and kl.compare(compiled, *args)
+        assert all(weight.dtype == jnp.bfloat16 for weight in compiled.plan.weights.values())
+        if target == "trn3":
+            np.testing.assert_allclose(compiled(*args), product(*args), atol=2e-5)
+
+
+def test_a_widened_convolution_keeps_its_float32_sums():
+    x, w = jnp.asarray(normal(1, 3, 9), jnp.bfloat16), jnp.asarray(normal(4, 3, 2), jnp.bfloat16)
+
+    def convolve(x, w):
+        return jax.lax.conv(x, w, (1,), "SAME", preferred_element_type=jnp.float32)
+
+    compiled = kl.compile(convolve, x, w)
+    assert kernels(compiled) == ["conv"]
+    np.testing.assert_allclose(compiled(x, w), convolve(x, w), atol=1e-5)

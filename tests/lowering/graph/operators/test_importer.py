@@ -177,12 +177,32 @@ def test_a_local_function_takes_its_callers_attributes_and_name():
     assert [record.node for record in kl.compile(model).placement] == ["first", "second"]
 
 
-def test_integer_products_are_refused_where_they_would_be_rounded():
-    a, b = np.random.default_rng(0).integers(0, 256, (2, 64, 64), np.uint8)
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(64, 64, 64), (1, 600, 300), (130, 257, 5)])
+def test_integer_products_stay_exact_on_pim(rows, depth, columns):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(0, 256, shape, np.uint8) for shape in ((rows, depth), (depth, columns)))
+    for operands in ((a, Const(b)), (Const(a), b), (a, b, Const(np.uint8(3)), np.uint8(200))):
+        model, feeds = node_model("MatMulInteger", 10, *operands)
+        with kl.target("pim"):
+            (got,) = results(model, feeds).values()
+        zeros = (3, 200) if len(operands) > 2 else (0, 0)
+        np.testing.assert_array_equal(got, (a.astype(int) - zeros[0]) @ (b.astype(int) - zeros[1]))
+
+
+def test_integer_convolutions_are_refused_where_they_would_be_rounded():
+    x, w = np.random.default_rng(0).integers(0, 256, (2, 2, 3, 4, 4), np.uint8)
     with kl.target("pim"):
-        assert 'offload="never"' in error_of("unsupported", run, "MatMulInteger", 10, a, Const(b))
+        assert 'offload="never"' in error_of("unsupported", run, "ConvInteger", 10, x, Const(w))
     with kl.target("pim", offload="never"):
-        agrees(*node_model("MatMulInteger", 10, a, Const(b)))
+        agrees(*node_model("ConvInteger", 10, x, Const(w)))
+
+
+@pytest.mark.parametrize("target", ["trn2", "trn3", "spatial", "pim"])
+def test_a_leaky_relu_runs_on_the_device_with_its_product(target):
+    model = model_of("g(float[1, 256] x, float[256, 256] w) => (y) { s = MatMul(x, w)  y = LeakyRelu<alpha=0.2>(s) }")
+    feeds = {"x": normal(1, 256), "w": normal(256, 256)}
+    compiled = kl.compile(model, feeds, target=target)
+    assert {record.where for record in compiled.placement} == {"device"} and kl.compare(compiled, feeds)
 
 
 def test_integer_products_stay_exact_at_16_bits():
