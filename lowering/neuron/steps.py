@@ -5,6 +5,7 @@ c = map add(a, b)    # c is bfloat16    ->    np.add(a, b, c); round_to_bfloat16
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,8 +27,10 @@ from lowering.neuron.storage import FLOAT32, LateView, Pool, Slot, held_as
 Step = tuple[Callable[..., Any], tuple[Any, ...]]
 
 # Temporaries by number. Operands, and an expression's own, count up from `_OPERANDS`.
-_RESULT, _ROUNDED, _GATHERED, _CONVERTED, _OPERANDS = range(5)
+_RESULT, _ROUNDED, _GATHERED, _CONVERTED, _STAGED, _OPERANDS = range(6)
 _REMEMBERED = 4096
+# Rows whose pitch is a multiple of this many bytes fall into a few of the host's cache sets, and evict one another.
+_CROWDING_PITCH, _FEWEST_CROWDING, _SMALLEST_STAGED, _ROW_PADDING = 1024, 32, 4096, 16
 
 
 def replay(steps: Sequence[Step]) -> None:
@@ -79,11 +82,26 @@ class StepWriter:
         return slot.view(view, held or held_as(view.dtype, slot.raw))
 
     def _assign(self, out: Any, values: Any) -> None:
-        self._call(operator.setitem, out, ..., values)
+        self._call(operator.setitem, out, ..., self._uncrowded(values, out))
+
+    def _uncrowded(self, values: Any, out: Any) -> Any:
+        """`values`, or else a copy with padded rows, where they are to be read across rows that crowd the cache."""
+        shape = getattr(values, "shape", ())
+        if len(shape) < 2 or math.prod(shape) < _SMALLEST_STAGED or shape != out.shape:
+            return values
+        across, along = _innermost(out), _innermost(values)
+        pitch = values.strides[across]
+        if across == along or not pitch or pitch % _CROWDING_PITCH or shape[across] < _FEWEST_CROWDING:
+            return values
+        order = [*(axis for axis in range(len(shape)) if axis != along), along]
+        padded = (*(shape[axis] for axis in order[:-1]), shape[along] + _ROW_PADDING)
+        staged = self._temporary(_STAGED, padded, values.dtype)[..., : shape[along]].transpose(np.argsort(order))
+        self._call(operator.setitem, staged, ..., values)
+        return staged
 
     def _widen_into(self, out: Any, array: Any, dtype: DType) -> None:
         if dtype.kind == "float" and array.dtype != FLOAT32:
-            self._call(formats.decoding(dtype), out, array)
+            self._call(formats.decoding(dtype), out, self._uncrowded(array, out))
         else:
             self._assign(out, array)
 
@@ -99,10 +117,10 @@ class StepWriter:
         """`keeps_all` says that `out` is spared rounding, where the target is not precise."""
         if dtype.kind == "float" and out.dtype != FLOAT32:
             rounded = self._temporary(_ROUNDED, out.shape)
-            self._call(formats.narrowing(dtype), rounded, values)
+            self._call(formats.narrowing(dtype), rounded, self._uncrowded(values, rounded))
             self._call(formats.encoding(dtype), out, rounded)
         elif dtype is not float32 and not keeps_all:
-            self._call(formats.narrowing(dtype), out, values)
+            self._call(formats.narrowing(dtype), out, self._uncrowded(values, out))
         elif out is not values:
             self._assign(out, values)
 
@@ -289,6 +307,12 @@ class StepWriter:
             for place, view in enumerate(op.values)
         ]
         self._call(_hand_over, op.sink, *arrays)
+
+
+def _innermost(array: Any) -> int:
+    """The axis along which NumPy walks fastest."""
+    axes = [axis for axis, size in enumerate(array.shape) if size > 1]
+    return min(axes, key=lambda axis: abs(array.strides[axis]) or math.inf)
 
 
 def _suits_blas(matrix: Array) -> bool:
