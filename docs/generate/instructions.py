@@ -16,6 +16,7 @@ from docs.generate.support import support_table
 
 ROWS, COLUMNS = 32, 16
 _QUERIES = ("get_nc_version", "get_nc_sub_version")
+INSTRUCTIONS = [name for name in nisa.__all__ if inspect.isfunction(getattr(nisa, name)) and name not in _QUERIES]
 _ON_TWO_CORES = ("core_barrier", "sendrecv")
 
 
@@ -106,7 +107,9 @@ _ARGUMENTS: dict[str, Callable[[_Operands], tuple[Any, ...]]] = {
 }
 
 
-def _compile(name: str) -> Any:
+def compile_use(name: str) -> Any:
+    """A kernel around one use of that instruction, compiled for the current target."""
+
     @kl.jit
     def use(source: Any) -> Any:
         operands = _Operands(source)
@@ -117,5 +120,4 @@ def _compile(name: str) -> Any:
 
 
 def blocks() -> list[str]:
-    names = [name for name in nisa.__all__ if inspect.isfunction(getattr(nisa, name)) and name not in _QUERIES]
-    return [support_table("Instructions", {f"`{name}`": functools.partial(_compile, name) for name in names})]
+    return [support_table("Instructions", {f"`{name}`": functools.partial(compile_use, name) for name in INSTRUCTIONS})]

@@ -16,10 +16,21 @@ from lowering.graph.operators import RULES, TOPICS
 
 # A model for each topic, and one for each case where the targets part. Its inputs are the names that it reads.
 _INPUTS = {
-    **{"x": "float[4, 8]", "w": "float[8, 8]", "image": "float[1, 2, 4, 4]", "filters": "float[2, 2, 3, 3]"},
-    **{"steps": "float[1, 4, 8]", "heads": "float[1, 1, 4, 8]", "signal": "float[1, 8, 1]", "row": "float[8]"},
-    **{"gates": "float[1, 8, 8]", "grid": "float[1, 2, 2, 2]", "ids": "int32[4, 8]", "flag": "bool"},
-    **{"bytes": "uint8[8, 8]", "pixels": "uint8[1, 2, 4, 4]", "taps": "uint8[2, 2, 3, 3]"},
+    "x": "float[4, 8]",
+    "w": "float[8, 8]",
+    "image": "float[1, 2, 4, 4]",
+    "filters": "float[2, 2, 3, 3]",
+    "steps": "float[1, 4, 8]",
+    "heads": "float[1, 1, 4, 8]",
+    "signal": "float[1, 8, 1]",
+    "row": "float[8]",
+    "gates": "float[1, 8, 8]",
+    "grid": "float[1, 2, 2, 2]",
+    "ids": "int32[4, 8]",
+    "flag": "bool",
+    "bytes": "uint8[8, 8]",
+    "pixels": "uint8[1, 2, 4, 4]",
+    "taps": "uint8[2, 2, 3, 3]",
 }
 _MODELS = {
     "Add": "y = Add(x, x)",

@@ -13,7 +13,14 @@ from kernellang.ir import serial
 from kernellang.runtime import model_sections
 from kernellang.runtime.compiled import Compiled, Interface
 from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.container import bad_binary, check_version, read_sections, write_sections
+from kernellang.runtime.container import (
+    MAX_UNPACKED_BYTES,
+    bad_binary,
+    check_version,
+    read_sections,
+    unpacked,
+    write_sections,
+)
 from kernellang.runtime.device import Section
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.launch import collector_paused
@@ -22,7 +29,7 @@ from kernellang.runtime.targets import described_target
 from kernellang.tracing.trace import Output, Trace
 
 _VERSIONS = {"interface": 1, "ir": serial.VERSION, "ir-constants": 1}
-MAX_IR_BYTES = 1 << 30
+_SENSELESS = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError, zlib.error)
 
 
 def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
@@ -37,7 +44,7 @@ def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
     with collector_paused():
         plain, constants = serial.to_plain(compiled.trace.program)
         text = json.dumps(plain, separators=(",", ":")).encode()
-    if len(text) > MAX_IR_BYTES:
+    if len(text) > MAX_UNPACKED_BYTES:
         refuse("too-many-instructions", "this trace is too large to save", "use larger tiles, or nl.fori_loop")
     contents = {"interface": json.dumps(interface).encode(), "ir": zlib.compress(text), "ir-constants": constants}
     ours = {name: Section(_VERSIONS[name], contents[name]) for name in _VERSIONS}
@@ -49,6 +56,8 @@ def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
 @user_facing
 def load(path: str | os.PathLike[str]) -> Compiled:
     """What `compiled.save(path)` wrote, for the machine that it was compiled for. No code in the file is run."""
+    from kernellang.runtime.binary_rules import check_trace, check_types  # pydantic is slow to import
+
     sections = read_sections(path)
     is_model = "model" in sections
     for name, newest in (_VERSIONS | model_sections.VERSIONS if is_model else _VERSIONS).items():
@@ -57,18 +66,18 @@ def load(path: str | os.PathLike[str]) -> Compiled:
         check_version(path, f"the section {name!r}", sections[name].version, newest)
     with collector_paused():
         try:
-            stored, unpacker = json.loads(sections["interface"].contents), zlib.decompressobj()
-            text = unpacker.decompress(sections["ir"].contents, MAX_IR_BYTES)
-            if unpacker.unconsumed_tail:
-                bad_binary(path, f"the file is oversized: its IR unpacks to more than {MAX_IR_BYTES:,} bytes")
-            program = serial.from_plain(json.loads(text), sections["ir-constants"].contents)
+            stored, plain = json.loads(sections["interface"].contents), json.loads(unpacked(sections["ir"]))
+            check_types(stored, plain)
+            program = serial.from_plain(plain, sections["ir-constants"].contents)
             trace = Trace(program, _result_from(stored["result"]))
             interface = Interface(**{field.name: stored[field.name] for field in dataclasses.fields(Interface)})
-            options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=int(stored["max_trips"]))
+            options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=stored["max_trips"])
             target = described_target(stored["target"], stored["machine"])
             more = model_sections.model_fields(program, sections) if is_model else {}
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError, zlib.error) as problem:
-            bad_binary(path, f"the file's contents are not a compiled kernel: {problem!r}")
+            check_trace(trace, more)
+        except _SENSELESS as problem:
+            reason = problem if type(problem) is ValueError else repr(problem)
+            bad_binary(path, f"the file's contents are not a compiled kernel: {reason}")
         built = device_of(target).load(program, sections, options)
     kind = CompiledModel if is_model else Compiled
     return kind(target=target, trace=trace, interface=interface, options=options, built=built, **more)

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import struct
+import zlib
 from collections.abc import Mapping
 from typing import NoReturn
 
@@ -16,7 +17,10 @@ from kernellang.runtime.files import write_atomically
 MAGIC = b"\x89KLB\r\n\x1a\n"  # as in PNG, a transfer that takes the file for text spoils these bytes
 VERSION = 1
 MAX_BYTES = 1 << 36
+MAX_UNPACKED_BYTES = 1 << 30
 _MAX_TABLE_BYTES = 1 << 20
+_BEST_RATIO = 1032  # that deflate can reach
+_PIECE_BYTES = 1 << 12
 _HEAD = struct.Struct("<8sII")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _AGAIN = "copy the file again, or compile and save it anew"
@@ -30,6 +34,17 @@ def check_version(path: str | os.PathLike[str], what: str, found: int, newest: i
     if found > newest:
         message = f"{what} has version {found}, and this kernellang reads up to {newest}"
         bad_binary(path, message, "it was saved by a newer release: upgrade kernellang")
+
+
+def unpacked(section: Section) -> bytes:
+    """The contents of a section under zlib. One that could be oversized is first measured, a piece at a time."""
+    if len(section.contents) * _BEST_RATIO > MAX_UNPACKED_BYTES:
+        unpacker, size = zlib.decompressobj(), 0
+        for start in range(0, len(section.contents), _PIECE_BYTES):
+            size += len(unpacker.decompress(section.contents[start : start + _PIECE_BYTES]))
+            if size > MAX_UNPACKED_BYTES:
+                raise ValueError(f"a section is oversized: it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
+    return zlib.decompress(section.contents)
 
 
 def write_sections(path: str | os.PathLike[str], sections: Mapping[str, Section]) -> None:

@@ -13,11 +13,11 @@ import numpy as np
 from kernellang.frontends.model import PlannedModel, Result
 from kernellang.ir.program import Program
 from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.runtime.container import unpacked
 from kernellang.runtime.device import Placement, Section
 from kernellang.runtime.ports import Port
 
 VERSIONS = {"model": 1, "model-stages": 1, "model-weights": 1}
-_MAX_TEXT_BYTES = 1 << 30
 
 
 def model_sections(compiled: CompiledModel) -> dict[str, Section]:
@@ -44,7 +44,7 @@ def model_sections(compiled: CompiledModel) -> dict[str, Section]:
 def model_fields(program: Program, sections: Mapping[str, Section]) -> dict[str, Any]:
     """The fields that `CompiledModel` adds to `Compiled`. Senseless contents raise what `json` and `zlib` do."""
     about = json.loads(sections["model"].contents)
-    texts = json.loads(zlib.decompressobj().decompress(sections["model-stages"].contents, _MAX_TEXT_BYTES))
+    texts = json.loads(unpacked(sections["model-stages"]))
     inputs = {name: Port(tuple(shape), np.dtype(dtype)) for name, shape, dtype in about["inputs"]}
     weights, stored, start = {}, sections["model-weights"].contents, 0
     for buffer in program.arguments:

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
+from docs.generate.instructions import INSTRUCTIONS, compile_use
 from kernellang.cli.main import app
 from kernellang.runtime import container
 from kernellang.runtime.device import Section
@@ -69,6 +70,13 @@ def test_a_saved_kernel_gives_the_same_result_and_prints(every_target, saved, ca
 @pytest.mark.parametrize("sample", ["format1-trn3.klb", "format1-jax.klb"])
 def test_a_binary_of_each_released_format_still_runs(sample):
     assert_right(kl.load(SAMPLES / sample)(X, ROWS))
+
+
+def test_every_instruction_loads_as_it_was_saved(tmp_path):
+    for name in INSTRUCTIONS:
+        compiled = compile_use(name)
+        compiled.save(tmp_path / name)
+        assert kl.load(tmp_path / name).placement == compiled.placement
 
 
 def test_a_binary_keeps_its_machine_and_the_lines_of_its_faults(tmp_path):
