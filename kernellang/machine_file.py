@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,11 +30,16 @@ D = TypeVar("D", bound=Description)
 def read_table(path: Path) -> dict[str, Any]:
     """The keys of one file."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as problem:
-        message = f"cannot read the machine file: {problem}"
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except (OSError, ValueError, RecursionError) as problem:
+        message, advice = f"cannot read the machine file: {problem}", "a machine file is TOML in UTF-8"
+        place = isinstance(problem, tomllib.TOMLDecodeError) and re.search(r"at line (\d+)", str(problem))
+        line = int(place[1]) if place else None
+        if line is not None:  # its repr shows what cannot be seen, such as a no-break space
+            message += ": " + repr(text.split("\n")[line - 1][:80])
         raise KernelError(
-            Finding(code="bad-machine", message=message, file=str(path), help="a machine file is TOML in UTF-8")
+            Finding(code="bad-machine", message=message, file=str(path), line=line, help=advice)
         ) from None
 
 

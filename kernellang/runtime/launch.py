@@ -19,7 +19,7 @@ from kernellang.runtime.targets import Target, current_target, target
 from kernellang.tracing import cache
 from kernellang.tracing.call import Call
 from kernellang.tracing.guards import Guards
-from kernellang.tracing.trace import start_launch, trace_call
+from kernellang.tracing.trace import refuse_oversized_arguments, start_launch, trace_call
 
 # Results are of the first of these kinds that is among the arguments.
 _RESULT_KINDS: tuple[arrays.Kind, ...] = ("tracer", "device", "torch", "jax")
@@ -88,6 +88,7 @@ def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
         advice = "call the kernel on arrays, outside jax.jit, grad and vmap"
         refuse("unsupported", "eager mode needs values, and JAX tracers have none", advice)
     state = start_launch(call, chosen, options)
+    refuse_oversized_arguments(call, state)
     with contextlib.nullcontext() if options.eager else collector_paused():
         trace = trace_call(call, state, eager=options.eager)
         for finding in find_faults(trace.program, state.rules, options):
@@ -104,7 +105,8 @@ def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
 def collector_paused() -> Iterator[None]:
     """A trace makes millions of objects and no garbage, and the collector would walk them again and again."""
     enabled = gc.isenabled()
-    gc.disable()
+    if enabled:  # else another thread may just have turned it back on, and nothing would do so again
+        gc.disable()
     try:
         yield
     finally:

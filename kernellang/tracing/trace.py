@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from kernellang.callsite import refuse, user_site
+from kernellang.checks.capacity import find_overflows
 from kernellang.errors import KernelError
 from kernellang.ir import ops
 from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, View, is_whole
@@ -55,9 +56,24 @@ def start_launch(call: Call, target: Target, options: Options, collect: bool = F
     return LaunchState(site, call.grid, target.machine, options, collect)
 
 
-def trace_call(call: Call, launch: LaunchState, eager: bool = False) -> Trace:
+def _arguments(call: Call, launch: LaunchState) -> list[Buffer]:
     space = SHARED_HBM if launch.cores > 1 else PRIVATE_HBM
-    arguments = [Buffer(shape, dtype, space, launch.site, None, name) for name, shape, dtype in call.signatures()]
+    return [Buffer(shape, dtype, space, launch.site, None, name) for name, shape, dtype in call.signatures()]
+
+
+def refuse_oversized_arguments(call: Call, launch: LaunchState) -> None:
+    """The checks would find it too, but only after a trace that visits every tile of them."""
+    if launch.options.level("capacity") in (None, "error"):
+        arguments = _arguments(call, launch)
+        empty = Program(
+            name="", site=launch.site, cores=[[]], schedule=[], arguments=arguments, outputs=[], returned=[]
+        )
+        for finding in find_overflows(empty, launch.rules):
+            launch.record(finding)
+
+
+def trace_call(call: Call, launch: LaunchState, eager: bool = False) -> Trace:
+    arguments = _arguments(call, launch)
     builders = [Builder(launch, core) for core in range(launch.cores)]
     cores = [builder.scope.ops for builder in builders]
 

@@ -55,6 +55,9 @@ def test_a_machine_file_changes_the_machine_that_it_names(tmp_path, text):
         ('base = "trn3"\nsbuf_bytes = "many"', "sbuf_bytes = 'many'"),
         ('base = "trn3"\nformat = 2', "reads format 1"),
         ('base = "trn3"\nsbuf_bytes 4', "line 2"),
+        ('base =\N{NO-BREAK SPACE}"trn3"', r"'base =\\xa0"),
+        pytest.param("base = " + "[" * 5000, "recursion", id="nested"),
+        pytest.param("sbuf_bytes = " + "9" * 5000, "digits", id="long"),
     ],
 )
 def test_a_bad_machine_file_is_refused_with_the_cause(tmp_path, text, words):
