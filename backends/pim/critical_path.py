@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.pim.arithmetic import compiled, widened
+from backends.pim.arithmetic import compiled, inner, widened
 from backends.pim.commands import COMMANDS, TABLE_ROW, Command, Reach, Route
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.system import BANKS, GROUP
@@ -38,12 +38,12 @@ TRACK = np.dtype(
 )
 
 
-@compiled
+@inner
 def _gap(rules: Any, earlier: int, later: int) -> int:
     return int(max(rules.channel[earlier, later], rules.bank[earlier, later]))
 
 
-@compiled
+@inner
 def _any_open(track: Any) -> bool:
     highest = -1
     for bank in range(BANKS):
@@ -51,13 +51,13 @@ def _any_open(track: Any) -> bool:
     return highest >= 0
 
 
-@compiled
+@inner
 def _close(track: Any) -> None:
     for bank in range(BANKS):
         track.rows[bank] = -1
 
 
-@compiled
+@inner
 def _refresh_before(track: Any, rules: Any, cycle: int) -> None:
     """Refreshes that fall due before an ISR begins cost it only what is left of the last one."""
     due = cycle // rules.refresh
@@ -71,7 +71,7 @@ def _refresh_before(track: Any, rules: Any, cycle: int) -> None:
         _close(track)
 
 
-@compiled
+@inner
 def _openings(rules: Any, command: int) -> tuple[int, int]:
     """How many activations open the rows that a command needs, and the cycles from the first one to that command."""
     if rules.reach[command] == Reach.REGISTERS.value:
@@ -81,7 +81,7 @@ def _openings(rules: Any, command: int) -> tuple[int, int]:
     return count, (count - 1) * rules.channel[opener, opener] + _gap(rules, opener, command)
 
 
-@compiled
+@inner
 def _start(track: Any, rules: Any, cycle: int, command: int, banks: range, row: int, overlaps: bool) -> int:
     """When an ISR's first column is issued: after the ISR before it, a mode switch, a precharge and an activation."""
     reach, opener = rules.reach[command], rules.opener[command]
@@ -111,7 +111,7 @@ def _start(track: Any, rules: Any, cycle: int, command: int, banks: range, row: 
     return int(max(cycle, track.last + max(rules.channel[track.command, command], slots)))
 
 
-@compiled
+@inner
 def _resume(track: Any, rules: Any, command: int, start: int) -> int:
     """When an ISR goes on after the next refresh, which closes the rows that it then has to open again."""
     track.refreshes += 1
@@ -131,7 +131,7 @@ def _resume(track: Any, rules: Any, command: int, start: int) -> int:
     return int(resumed + rules.channel[Command.REFab.value, command])
 
 
-@compiled
+@inner
 def _place(track: Any, rules: Any, cycle: int, command: int, bank: int, row: int, count: int, spacing: int) -> int:
     """Puts an ISR on a track, and returns when its last request is accepted.
 

@@ -13,7 +13,7 @@ from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from backends.pim.arithmetic import compiled, widened
+from backends.pim.arithmetic import compiled, inner, widened
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, GROUP, LANES, TABLES, System
 
@@ -89,12 +89,12 @@ def _type_dot(context: Any, first: Any, first_at: Any, second: Any, second_at: A
 _dot = intrinsic(_type_dot)
 
 
-@compiled
+@inner
 def _value(bits: Any) -> Any:
     return np.uint32(np.uint32(bits) << 16).view(np.float32)
 
 
-@compiled
+@inner
 def _bits(value: Any, arithmetic: Arithmetic) -> Any:
     wide = np.int64(np.float32(value).view(np.uint32))
     sign, size = (wide >> 16) & 0x8000, wide & 0x7FFFFFFF
@@ -106,14 +106,14 @@ def _bits(value: Any, arithmetic: Arithmetic) -> Any:
     return sign | (0x7F7F if arithmetic.saturate and size == 0x7F80 else size)
 
 
-@compiled
+@inner
 def _copy(target: Array, target_at: int, source: Array, source_at: int, words: int) -> None:
     to, of = target[target_at : target_at + words * LANES], source[source_at : source_at + words * LANES]
     for value in range(len(to)):
         to[value] = of[value]
 
 
-@compiled
+@inner
 def _look_up(tables: Array, table: int, value: Any, arithmetic: Arithmetic) -> Any:
     """Interpolates in the table that starts at `tables[table]`. See activations.py for its points."""
     if np.isnan(value):
@@ -139,16 +139,16 @@ def look_up_all(table: Array, values: Array, results: Array, arithmetic: Arithme
         results[position] = _look_up(table, 0, values[position], arithmetic)
 
 
-@compiled
+@inner
 def touch(memories: Memories, channel: int, row: int) -> Any:
     """Where a row that is about to be written starts in bank 0."""
     if memories.page_of[channel, row] == 0:
         memories.counters[SPARE_PAGES] -= 1
         memories.page_of[channel, row] = memories.spare[memories.counters[SPARE_PAGES]]
-    return memories.page_of[channel, row] * PAGE
+    return widened(memories.page_of[channel, row]) * PAGE
 
 
-@compiled
+@inner
 def _multiply_add(each: Any, channel: int, memories: Memories, arithmetic: Arithmetic) -> None:
     pages, count = memories.pages, widened(each.columns)
     row = memories.page_of[channel, each.row] * PAGE + each.column * LANES
@@ -169,7 +169,7 @@ def _multiply_add(each: Any, channel: int, memories: Memories, arithmetic: Arith
         memories.accumulators[channel, each.accumulator, bank] = total
 
 
-@compiled
+@inner
 def _use_registers(each: Any, channel: int, rank: int, memories: Memories, arithmetic: Arithmetic) -> None:
     sums, activated = memories.accumulators[channel, each.accumulator], memories.activated[channel, each.accumulator]
     word = memories.gpr[(each.gpr + rank) * LANES :]
@@ -190,7 +190,7 @@ def _use_registers(each: Any, channel: int, rank: int, memories: Memories, arith
             memories.counters[BEYOND_TABLE] += abs(sums[bank]) > arithmetic.table_range
 
 
-@compiled
+@inner
 def _move(each: Any, channel: int, rank: int, memories: Memories, host: Array) -> None:
     """The instructions that only copy words."""
     op, count, pages, gpr = each.op, widened(each.columns), memories.pages, memories.gpr
@@ -199,13 +199,13 @@ def _move(each: Any, channel: int, rank: int, memories: Memories, host: Array) -
     if op == Op.WR_GB.value:
         _copy(memories.buffers, buffer, gpr, word, count)
     elif op == Op.WR_MEM.value:
-        _copy(pages, touch(memories, channel, each.row) + cell, host, each.address * LANES + own, count)
+        _copy(pages, touch(memories, channel, widened(each.row)) + cell, host, each.address * LANES + own, count)
     elif op == Op.WR_SBK.value:
-        _copy(pages, touch(memories, channel, each.row) + cell, gpr, word, count)
+        _copy(pages, touch(memories, channel, widened(each.row)) + cell, gpr, word, count)
     elif op == Op.COPY_GBBK.value:
-        _copy(pages, touch(memories, channel, each.row) + cell, memories.buffers, buffer, count)
+        _copy(pages, touch(memories, channel, widened(each.row)) + cell, memories.buffers, buffer, count)
     elif op == Op.WR_ABK.value:
-        lane = touch(memories, channel, each.row) + each.column * LANES + each.lane
+        lane = touch(memories, channel, widened(each.row)) + each.column * LANES + each.lane
         for bank in range(BANKS):
             pages[lane + bank * ROW] = gpr[word + bank]
     elif op == Op.WR_AFLUT.value:
@@ -222,9 +222,9 @@ def _move(each: Any, channel: int, rank: int, memories: Memories, host: Array) -
             _copy(memories.buffers, buffer, pages, cell, count)
 
 
-@compiled
+@inner
 def _multiply(each: Any, channel: int, memories: Memories, arithmetic: Arithmetic) -> None:
-    pages, row = memories.pages, touch(memories, channel, each.row) + each.column * LANES
+    pages, row = memories.pages, touch(memories, channel, widened(each.row)) + each.column * LANES
     for group in range(BANKS // GROUP):
         if memories.cfr[Cfr.ALL_GROUPS.value] or group == each.bank // GROUP:
             first = row + group * GROUP * ROW
@@ -242,9 +242,9 @@ def execute(program: Array, start: int, memories: Memories, host: Array, arithme
         each = program[position]
         op = each.op
         if op == Op.WR_GPR.value:
-            _copy(gpr, each.gpr * LANES, host, each.address * LANES, each.columns)
+            _copy(gpr, each.gpr * LANES, host, each.address * LANES, widened(each.columns))
         elif op == Op.RD_GPR.value:
-            _copy(host, each.address * LANES, gpr, each.gpr * LANES, each.columns)
+            _copy(host, each.address * LANES, gpr, each.gpr * LANES, widened(each.columns))
         elif op == Op.EWADD.value:
             total, addend = gpr[each.gpr * LANES :], gpr[each.address * LANES :]
             for at in range(each.columns * LANES):
@@ -252,7 +252,7 @@ def execute(program: Array, start: int, memories: Memories, host: Array, arithme
         elif op == Op.WR_CFR.value:
             memories.cfr[each.gpr] = each.address
         elif op != Op.SYNC.value and op != Op.EOC.value:
-            mask, channel, rank = widened(each.mask), 0, 0
+            mask, channel, rank = widened(each.mask), widened(0), widened(0)
             while mask >> channel:
                 if mask >> channel & 1:
                     if op == Op.MAC_ABK.value or op == Op.MAC_SBK.value:

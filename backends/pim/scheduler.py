@@ -13,12 +13,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from backends.pim.arithmetic import compiled, widened
+from backends.pim.arithmetic import compiled, inner, widened
 from backends.pim.commands import COMMANDS, TABLE_ROW, Command, Reach, Route
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.system import BANKS, GROUP, QUEUE_SLOTS
 
-# These are NumPy's integers because numba compiles a function anew for each plain one that it is called with.
+# These are NumPy's integers because numba gives each plain one a type of its own.
 _READS, _WRITES, _ACTIVATED = cast(list[int], np.arange(3))
 _NONE, _BARRIER, _ANY, _ONE, _NEVER = cast(list[int], np.array([-1, -2, 0, 1, 2**62]))
 # A queue's entry is a run of equal requests that arrived one after another.
@@ -49,7 +49,7 @@ CHANNEL = np.dtype(
 )
 
 
-@compiled
+@inner
 def _next_command(channel: Any, rules: Any, final: int, bank: int, row: int) -> tuple[int, int, int]:
     """What a request needs next, in which bank, and the first cycle in which that is legal."""
     command = final
@@ -68,7 +68,7 @@ def _next_command(channel: Any, rules: Any, final: int, bank: int, row: int) -> 
     return command, bank, max(channel.legal[command], channel.legal_in[bank, command])
 
 
-@compiled
+@inner
 def _issue(channel: Any, rules: Any, command: int, bank: int, row: int) -> None:
     now, group = channel.now, bank - bank % GROUP
     channel.now += 1
@@ -97,7 +97,7 @@ def _issue(channel: Any, rules: Any, command: int, bank: int, row: int) -> None:
     channel.open_cycles += now * (int(banks == 0) - int(before == 0))
 
 
-@compiled
+@inner
 def _advance(channel: Any, rules: Any, final: int, command: int, bank: int, row: int) -> int:
     """Issues a request's next command, or the mode switch that must come first. Returns what it issued."""
     registers = int(rules.reach[final] == Reach.REGISTERS.value)
@@ -112,7 +112,7 @@ def _advance(channel: Any, rules: Any, final: int, command: int, bank: int, row:
     return command
 
 
-@compiled
+@inner
 def _enqueue(channel: Any, queue: int, command: int, bank: int, row: int, arrival: int) -> None:
     entries, place = channel.queues[queue], channel.entries[queue]
     channel.waiting[queue] += 1
@@ -135,7 +135,7 @@ def _enqueue(channel: Any, queue: int, command: int, bank: int, row: int, arriva
         entries[place, field] = value
 
 
-@compiled
+@inner
 def _dequeue(channel: Any, queue: int, place: int) -> None:
     entries = channel.queues[queue]
     channel.waiting[queue] -= 1
@@ -148,7 +148,7 @@ def _dequeue(channel: Any, queue: int, place: int) -> None:
                 entries[moved, field] = entries[moved + 1, field]
 
 
-@compiled
+@inner
 def _is_awaited(channel: Any, bank: int) -> bool:
     """Whether an ordinary request has opened a row of the bank and not yet used it."""
     awaited = False
@@ -157,7 +157,7 @@ def _is_awaited(channel: Any, bank: int) -> bool:
     return awaited
 
 
-@compiled
+@inner
 def _serve(channel: Any, rules: Any, queue: int) -> int:
     """Serves the oldest ready request of an ordinary queue and returns -1, or returns when to try again."""
     soonest = _NEVER
@@ -179,7 +179,7 @@ def _serve(channel: Any, rules: Any, queue: int) -> int:
     return soonest
 
 
-@compiled
+@inner
 def _serve_ordinary(channel: Any, rules: Any) -> int:
     reads, writes = channel.waiting[_READS], channel.waiting[_WRITES]
     if rules.in_order:
@@ -191,7 +191,7 @@ def _serve_ordinary(channel: Any, rules: Any) -> int:
     return _serve(channel, rules, _WRITES if channel.write_mode else _READS)
 
 
-@compiled
+@inner
 def _step(channel: Any, rules: Any, final: int, bank: int, row: int, limit: int) -> bool:
     """Issues one command, or idles as far as `limit`. Says whether the AiM request `final`, if any, was served."""
     now, due = channel.now, (channel.refreshes + 1) * rules.refresh
@@ -221,13 +221,13 @@ def _step(channel: Any, rules: Any, final: int, bank: int, row: int, limit: int)
     return False
 
 
-@compiled
+@inner
 def _run_until(channel: Any, rules: Any, cycle: int) -> None:
     while channel.now < cycle:
         _step(channel, rules, _NONE, _ANY, _ANY, cycle)
 
 
-@compiled
+@inner
 def _offer_ordinary(channel: Any, rules: Any, cycle: int, command: int, bank: int, row: int) -> int:
     """Returns the cycle in which the request is accepted."""
     _run_until(channel, rules, cycle)
@@ -243,7 +243,7 @@ def _offer_ordinary(channel: Any, rules: Any, cycle: int, command: int, bank: in
     return int(channel.now)
 
 
-@compiled
+@inner
 def _offer_aim(channel: Any, rules: Any, cycle: int, command: int, bank: int, row: int, count: int) -> int:
     """Issues all of an ISR's requests, and returns the cycle in which the last one was accepted."""
     _run_until(channel, rules, cycle)
@@ -269,7 +269,7 @@ def _offer_aim(channel: Any, rules: Any, cycle: int, command: int, bank: int, ro
     return int(max(cycle, channel.served_by[(channel.served - 1 - rules.depth) & (QUEUE_SLOTS - 1)]))
 
 
-@compiled
+@inner
 def _offer_barrier(channel: Any, rules: Any, cycle: int) -> int:
     """Returns the cycle after the barrier retires. Requests that have opened their row go on meanwhile."""
     _offer_aim(channel, rules, cycle, _BARRIER, _ANY, _ANY, _ONE)
@@ -281,7 +281,7 @@ def _offer_barrier(channel: Any, rules: Any, cycle: int) -> int:
     return int(passed)
 
 
-@compiled
+@inner
 def _decode(each: Any, engine: Any, channels: Array, rules: Any) -> None:
     """Offers one ISR's requests, and moves the engine on to the cycle in which it can decode the next."""
     route, command, now = rules.route[each.op], rules.command[each.op], engine.now
