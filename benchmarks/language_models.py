@@ -2,7 +2,7 @@
 
 python benchmarks/language_models.py agreement [MODEL ...] [--target pim] [--tokens 512]    needs torch and transformers
 python benchmarks/language_models.py cent
-python benchmarks/language_models.py sweep [--plot docs/language-models.png]
+python benchmarks/language_models.py sweep [--plot docs/images/language-models.png]
 """
 
 import argparse

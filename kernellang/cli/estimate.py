@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -23,9 +24,9 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens_per_second": ("tokens/s", "{:,.1f}".format),
     "tokens_per_second_without_link": ("without link", "{:,.1f}".format),
     "host_only_tokens_per_second": ("host alone", "{:,.1f}".format),
-    "joules": ("mJ/token", lambda joules: f"{joules * 1e3:,.1f}"),
+    "joules": ("mJ/token", lambda joules: f"{joules * 1e3:,.{1 if joules >= 0.01 else 3}f}"),
     "block_cycles": ("cycles/block", "{:,}".format),
-    "memory_share": ("banks used", "{:.0%}".format),
+    "memory_share": ("memory used", "{:.0%}".format),
 }
 
 
@@ -58,17 +59,25 @@ def estimate(
     }
     grid = {key: values for key, values in lists.items() if values}
     contexts, machine = _numbers(context, int, "--context"), targets.target(target, **overrides(settings))
-    table = None if Path(model).exists() else BUILT_IN.get(model.lower())
+    built_in = {_plain(name): table for name, table in BUILT_IN.items()}
+    table = None if Path(model).exists() else built_in.get(_plain(model))
     configuration = configuration_of(table, model) if table else Checkpoint(model).configuration()
     contexts, rows = contexts or [configuration.context], []
     with Console(stderr=True).status("timing") as status:
         for row in estimates(configuration, machine, contexts, grid, by_layers=divide == "layers", precision=precision):
             rows.append(row)
             status.update(f"timing, with {len(rows)} done")
-    report = {"model": model, "target": machine.name, "divide": divide, "rows": rows}
-    typer.echo(json.dumps(report, indent=2) if as_json else f"{model}, modelled on {machine.name}\n{_table(rows)}")
+    parameters = configuration.parameters
+    report = {"model": model, "parameters": parameters, "target": machine.name, "divide": divide, "rows": rows}
+    title = f"{model}, with {parameters:,} parameters, modelled on {machine.name}"
+    typer.echo(json.dumps(report, indent=2) if as_json else f"{title}\n{_table(rows)}")
     if plot:
         save_plot({model: rows}, plot)
+
+
+def _plain(name: str) -> str:
+    """So that GPT-3-13B is gpt3-13b."""
+    return re.sub("[-_ ]", "", name.lower())
 
 
 def _numbers(flags: Sequence[str] | None, kind: type[Number], name: str) -> list[Number]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -44,6 +45,11 @@ def generate(
     from kernellang.models.checkpoint import Checkpoint  # these import JAX, which other commands do without
     from kernellang.models.generation import Generation, Sampling
 
+    for flag, value in (("--temperature", temperature), ("--top-p", top_p)):
+        if math.isnan(value):
+            raise typer.BadParameter("it is not a number", param_hint=flag)
+    if top_p < 1 and not temperature:
+        raise typer.BadParameter("it applies only to sampling: add --temperature 1", param_hint="--top-p")
     machine, began = targets.target(target, **overrides(settings)), time.perf_counter()
     with Console(stderr=True).status("reading the model") as status:
         run = Generation(
@@ -72,7 +78,7 @@ def generate(
         "prompt_tokens": len(run.prompt),
         "stop": run.stop,
         **run.mean_step().figures(),
-        "prompt_seconds": run.prompt_cost.seconds,
+        "prompt_seconds": run.prompt_seconds(),
         "steps": [{"cycles": step.cycles, "written_bytes": step.written_bytes} for step in run.steps],
         "wall_seconds": {"start_up": loaded - began, "generation": time.perf_counter() - loaded},
     }

@@ -29,7 +29,8 @@ def extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        message, advice = f"language models need {module}, which is not installed", "pip install 'kernellang[llm]'"
+        message = f"language models need {module}, which is not installed"
+    advice = 'run `pip install ".[llm]"` in the checkout of kernellang'
     raise KernelError(Finding(code="bad-install", message=message, help=advice))
 
 
@@ -79,7 +80,7 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         if (table := self.table(self._config)) is None:
             advice = "a model needs config.json, model.safetensors and tokenizer.json, as save_pretrained writes them"
-            bad_file(f"{self.name} has no config.json", advice)
+            bad_file(f"{self.name} has no {self._config}", advice)
         return table
 
     def configuration(self) -> Configuration:
@@ -118,7 +119,6 @@ class Checkpoint:
 
 
 def _opened(path: Path) -> Any:
-
     try:
         return safetensors.safe_open(path, "numpy")
     except (safetensors.SafetensorError, OSError) as problem:

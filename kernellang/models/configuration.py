@@ -6,18 +6,21 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError
 
 from kernellang.errors import Finding, KernelError
 from kernellang.runtime.arrays import Array
 
 Activation = Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu", "relu", "silu", "swish"]
+PositiveFloat = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+_ROTARY_NEEDS = {"linear": {"factor"}, "llama3": {"factor", "low_freq_factor", "high_freq_factor"}}
 
 
-class Rotary(BaseModel, frozen=True):
+class Rotary(BaseModel, frozen=True, extra="allow"):
     """Rotary positions. Dynamic scaling starts only past the context, so it changes nothing here."""
 
     rope_type: Literal["default", "dynamic", "linear", "llama3"] = Field(
@@ -29,6 +32,19 @@ class Rotary(BaseModel, frozen=True):
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveInt = 8192
+
+    def completed(self, theta: float, original: int | None, context: int) -> Rotary:
+        """With the keys that stand outside its table, each in the precedence that transformers gives it."""
+        given = self.model_fields_set
+        if unknown := set(self.model_extra or ()) - {"type"}:
+            raise NotImplementedError(f"the rotary positions have a parameter {min(unknown)}")
+        if missing := _ROTARY_NEEDS.get(self.rope_type, set()) - given:
+            raise ValueError(f"{self.rope_type} scaling of the rotary positions lacks its {min(missing)}")
+        if self.low_freq_factor > self.high_freq_factor:
+            raise ValueError("low_freq_factor is above high_freq_factor")
+        own = self.model_dump(include=given - {"type"})
+        outer = {"original_max_position_embeddings": original} if original else {}
+        return Rotary(**{"rope_theta": theta, "original_max_position_embeddings": context, **own, **outer})
 
     def frequencies(self, head_size: int) -> Array:
         """Radians a position, for each pair of a head's values."""
@@ -61,6 +77,13 @@ class Configuration:
     def is_llama(self) -> bool:
         return self.rotary is not None
 
+    @property
+    def parameters(self) -> int:
+        """As transformers counts them: a tied head once."""
+        block, head = (sum(map(math.prod, each.values())) for each in (self.block_shapes(), self.head_shapes()))
+        embeddings = (0 if self.tied else self.vocabulary) + (0 if self.is_llama else self.context)
+        return self.layers * block + head + embeddings * self.width
+
     def block_shapes(self) -> dict[str, tuple[int, ...]]:
         """The weights of one layer. A matrix is [inputs, outputs]."""
         matrices = {
@@ -80,12 +103,16 @@ class Configuration:
         return dict.fromkeys([name] if self.is_llama else [name, f"{name}_bias"], (self.width,))
 
 
-class _Gpt2(BaseModel):
-    """Here and in `_Llama`, a default is what transformers takes for a key that the file leaves out."""
+class _Decoder(BaseModel):
+    """A default is what transformers takes for a key that the file leaves out. The main sizes have none."""
 
-    n_layer: PositiveInt = Field(12, validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
-    n_embd: PositiveInt = Field(768, validation_alias=AliasChoices("n_embd", "hidden_size"))
-    n_head: PositiveInt = Field(12, validation_alias=AliasChoices("n_head", "num_attention_heads"))
+    is_causal: Literal[True] = True
+
+
+class _Gpt2(_Decoder):
+    n_layer: PositiveInt = Field(validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
+    n_embd: PositiveInt = Field(validation_alias=AliasChoices("n_embd", "hidden_size"))
+    n_head: PositiveInt = Field(validation_alias=AliasChoices("n_head", "num_attention_heads"))
     n_positions: PositiveInt = Field(1024, validation_alias=AliasChoices("n_positions", "max_position_embeddings"))
     n_inner: PositiveInt | None = None
     vocab_size: PositiveInt = 50257
@@ -115,7 +142,7 @@ class _Gpt2(BaseModel):
         )
 
 
-class _Llama(BaseModel):
+class _Llama(_Decoder):
     num_hidden_layers: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -129,7 +156,8 @@ class _Llama(BaseModel):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: Literal[1] | None = None
+    original_max_position_embeddings: PositiveInt | None = None
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: Rotary | None = None
     rope_parameters: Rotary | None = None
@@ -141,9 +169,10 @@ class _Llama(BaseModel):
             raise ValueError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
         if head_size % 2 or not head_size:
             raise ValueError(f"a head has {head_size} values, and rotary positions need pairs")
-        rotary = self.rope_scaling or self.rope_parameters or Rotary.model_validate({})
-        if "rope_theta" not in rotary.model_fields_set:
-            rotary = rotary.model_copy(update={"rope_theta": self.rope_theta})
+        tables = (each for each in (self.rope_scaling, self.rope_parameters) if each and each.model_fields_set)
+        rotary = next(tables, Rotary.model_validate({})).completed(
+            self.rope_theta, self.original_max_position_embeddings, self.max_position_embeddings
+        )
         return Configuration(
             layers=self.num_hidden_layers,
             width=self.hidden_size,
@@ -165,14 +194,18 @@ class _Mistral(_Llama):
     """Within its sliding window it is a Llama, so that is its context here."""
 
     num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: PositiveInt = 131072
     sliding_window: PositiveInt | None = 4096
 
     def configuration(self) -> Configuration:
         whole = super().configuration()
-        return dataclasses.replace(whole, context=min(whole.context, self.sliding_window or whole.context))
+        context = min(whole.context, self.sliding_window or whole.context)
+        return dataclasses.replace(whole, context=context, biased=frozenset())
 
 
 class _Qwen2(_Llama):
+    num_key_value_heads: PositiveInt | None = 32
+    max_position_embeddings: PositiveInt = 32768
     use_sliding_window: Literal[False] = False
 
     def configuration(self) -> Configuration:
@@ -219,4 +252,6 @@ def configuration_of(table: Mapping[str, Any], origin: str) -> Configuration:
             advice = f"use a model in which it is {first['ctx']['expected']}"
     except ValueError as problem:
         reason = str(problem)
+    except NotImplementedError as problem:
+        code, reason, advice = "unsupported", str(problem), "use a model without it"
     raise KernelError(Finding(code=code, message=f"in {origin}, {reason}", help=advice))

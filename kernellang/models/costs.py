@@ -1,12 +1,13 @@
-"""The modelled cost of a token: a block's profile for each layer, and the head's."""
+"""The modelled cost of a token: a block's profile for each layer, the head's, and the host's work around them."""
 
 from __future__ import annotations
 
 import dataclasses
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
-from kernellang.models.programs import Programs
+from kernellang.models.programs import CACHES, Programs, has_banks
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.profile import Profile
 
@@ -66,10 +67,32 @@ def _cost(program: Compiled) -> Cost:
     return Cost(**shared, device_seconds=device, link_seconds=link)
 
 
+def _host_reads(programs: Programs, values: int) -> Cost:
+    """One pass over that many float32 values while the banks stand by. Other targets have no model of a host."""
+    if not has_banks(programs.target):
+        return Cost()
+    system: Any = programs.target.machine.description
+    seconds = 4 * values / (system.host_bandwidth * 1e9)
+    standby = system.channels * system.closed_milliwatts * 1e-3 if profile_of(programs.head).cycles else 0
+    joules = seconds * (system.host_watts + standby)
+    return Cost(seconds=seconds, host_seconds=seconds, host_only_seconds=seconds, joules=joules)
+
+
 def blocks_cost(programs: Programs, tokens: int, length: int) -> Cost:
-    return _cost(programs.block(tokens, length)) * programs.model.layers
+    """With looking up each token's embedding, and its position's embedding or angles."""
+    model = programs.model
+    lookups = _host_reads(programs, tokens * (model.width + (2 * model.head_size if model.is_llama else model.width)))
+    return _cost(programs.block(tokens, length)) * model.layers + lookups
+
+
+def cache_loads(block: Compiled) -> dict[str, float]:
+    """The seconds to lay out each of a layer's caches that the block keeps in the banks."""
+    if not has_banks(block.target):
+        return {}
+    return {name: seconds for name, seconds in profile_of(block).report.detail.uploads if name in CACHES}
 
 
 def token_cost(programs: Programs, length: int) -> Cost:
-    """Of the step that reads token number `length`, counting from one, and gives the logits of the next."""
-    return blocks_cost(programs, 1, length) + _cost(programs.head)
+    """Of the step that reads token number `length`, counting from one, and finds the likeliest next one."""
+    choice = _host_reads(programs, programs.model.vocabulary)
+    return blocks_cost(programs, 1, length) + _cost(programs.head) + choice

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.models.costs import Cost, blocks_cost, token_cost
-from kernellang.models.programs import Programs
+from kernellang.models.costs import Cost, blocks_cost, cache_loads, token_cost
+from kernellang.models.programs import CACHES, Programs
 from kernellang.models.weights import Weights
 from kernellang.runtime.arrays import Array
 from kernellang.tools.compilation import device_put
@@ -19,11 +19,15 @@ Progress = Callable[[str], None]
 
 
 class Decoder:
-    """The weights go to the device once. `length` counts the tokens in the caches."""
+    """The weights go to the device once. `length` counts the tokens in the caches.
+
+    `reload_seconds` is the modelled time of laying caches out again. A block for many tokens may find it faster to take
+    a cache as its vectors, and then leaves the banks without it.
+    """
 
     def __init__(self, programs: Programs, weights: Weights, progress: Progress = lambda doing: None) -> None:
         self.programs, self._weights, self._progress = programs, weights, progress
-        self.length = 0
+        self.length, self.reload_seconds, self._in_banks = 0, 0.0, set(CACHES)
         self._layers, self._caches = [], []
         empty = np.zeros(programs.cache.shape, programs.cache.dtype)
         for layer in range(programs.model.layers):
@@ -58,7 +62,9 @@ class Decoder:
         position, turns = device_put([np.array(self.length, np.int32), self._turns(length)], target=block.target)
         for weights, caches in zip(self._layers, self._caches, strict=True):
             x, *caches[:] = block(x, position, turns, weights, *caches)
-        self.length = length
+        loads = cache_loads(block)
+        self.reload_seconds += len(self._layers) * sum(loads[name] for name in loads.keys() - self._in_banks)
+        self.length, self._in_banks = length, set(loads)
         return x
 
     def _turns(self, length: int) -> Array | None:

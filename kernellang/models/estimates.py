@@ -58,8 +58,7 @@ def _row(model: Configuration, machine: targets.Target, context: int, by_layers:
             raise KernelError(Finding(code="bad-option", message=message, help=f"give a multiple of {each}"))
         machine = targets.target(machine, channels=each)
     programs = Programs(model, machine, context, precision)
-    share = fullest_share(programs, devices) if has_banks(machine) else None
-    if share is not None and share > 1:
+    if (share := fullest_share(programs, devices)) > 1:
         return row | {"fits": False, "memory_share": None, "block_cycles": None, **Cost().figures()}
     cost = token_cost(programs, context)
     if cost.seconds is None:

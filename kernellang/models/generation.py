@@ -69,7 +69,7 @@ class Generation:
         require_room(self.programs, "--set channels=")
         progress("fetching the weights")
         self._decoder = Decoder(self.programs, Weights(checkpoint, model), progress)
-        self.prompt_cost = self._decoder.read(self.prompt[:-1])
+        self._prompt_cost = self._decoder.read(self.prompt[:-1])
         self.tokens: list[int] = []
         self.steps: list[Cost] = []
         self.stop: str | None = None
@@ -90,6 +90,11 @@ class Generation:
             yield text.add(token)
         self.stop = "end-of-text" if len(self.tokens) < self._count else self._limit
         yield text.finish()
+
+    def prompt_seconds(self) -> float | None:
+        """Modelled, for all but the prompt's last token, and for laying the caches out again after them."""
+        seconds, reloading = self._prompt_cost.seconds, self._decoder.reload_seconds
+        return (seconds or 0) + reloading if reloading else seconds
 
     def mean_step(self) -> Cost:
         return sum(self.steps, Cost()) * (1 / max(len(self.steps), 1))

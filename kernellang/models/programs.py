@@ -21,6 +21,7 @@ from kernellang.runtime.targets import Target
 from kernellang.tools.compilation import compile
 
 LENGTH_STEP = 16
+CACHES = ("keys", "values")
 
 
 def rounded(length: int) -> int:
@@ -66,7 +67,7 @@ class Programs:
             self._shaped(model.block_shapes()),
             self.cache,
             self.cache,
-            donate=("keys", "values"),
+            donate=CACHES,
         )
 
     def _shaped(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, ShapeDtypeStruct]:

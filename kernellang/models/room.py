@@ -1,4 +1,4 @@
-"""Whether all the layers of a model fit in the banks. It is settled from shapes, before any weight is fetched."""
+"""Whether all the layers of a model fit in the device. It is settled from shapes, before any weight is fetched."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from typing import Any
 
 from kernellang.errors import Finding, KernelError
 from kernellang.models.costs import profile_of
-from kernellang.models.programs import Programs, has_banks
-from kernellang.runtime.targets import target
+from kernellang.models.programs import CACHES, Programs, has_banks
+from kernellang.runtime.targets import Target, target
 
 _MOST_CHANNELS = 4096
 
 
 def fullest_share(programs: Programs, devices: int = 1) -> float:
     """Of a device's memory, with the layers dealt out to that many targets like this one, and the head on the last."""
+    if not has_banks(programs.target):
+        return _bytes(programs) / _memory_bytes(programs.target)
     try:
         compiled = programs.block(1, programs.capacity), programs.head
     except KernelError as error:
@@ -29,16 +31,38 @@ def fullest_share(programs: Programs, devices: int = 1) -> float:
     )
 
 
+def _bytes(programs: Programs) -> int:
+    """Of the weights and the caches, without any padding."""
+    model = programs.model
+    block, head = (
+        sum(math.prod(shape) * programs.dtype(shape).itemsize for shape in shapes)
+        for shapes in (
+            [*model.block_shapes().values(), *[programs.cache.shape] * len(CACHES)],
+            model.head_shapes().values(),
+        )
+    )
+    return model.layers * block + head
+
+
+def _memory_bytes(target: Target) -> int:
+    chip: Any = target.machine.description
+    return int(8 * chip.dram_size * chip.groups if hasattr(chip, "dram_size") else target.machine.rules.hbm_bytes)
+
+
 def require_room(programs: Programs, flag: str) -> None:
     """`flag` is how the command sets the channels."""
-    if not has_banks(programs.target) or (share := fullest_share(programs)) <= 1:
+    if (share := fullest_share(programs)) <= 1:
         return
-    channels = _enough_channels(programs, share)
-    advice = f"{channels} channels would do: add {flag}{channels}" if channels else "use a smaller model or context"
+    advice, memory = "use a smaller model or context", "the banks" if has_banks(programs.target) else "its memory"
+    if not has_banks(programs.target):
+        if fullest_share(Programs(programs.model, programs.target, programs.capacity, "16")) <= 1:
+            advice = "add --precision 16"
+    elif channels := _enough_channels(programs, share):
+        advice = f"{channels} channels would do: add {flag}{channels}"
     need = "more than all" if share == math.inf else f"{math.ceil(share * 100)}%"
     message = (
         f"the model does not fit in {programs.target.name}: its weights and the caches for {programs.capacity:,} "
-        f"tokens need {need} of the banks"
+        f"tokens need {need} of {memory}"
     )
     raise KernelError(Finding(code="out-of-memory", message=message, help=advice))
 

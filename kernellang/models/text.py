@@ -12,6 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kernellang.errors import Finding, KernelError
 from kernellang.models.checkpoint import Checkpoint, bad_file, extra
 
+_GPT2_END = "<|endoftext|>"
+
 
 class Tokenizer:
     """`ends` are the tokens that end a text."""
@@ -26,7 +28,10 @@ class Tokenizer:
     def _special(self, key: str) -> list[int]:
         given = (self._checkpoint.table("generation_config.json") or {}).get(key)
         given = self._checkpoint.config.get(key) if given is None else given
-        return [token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int)]
+        tokens = given if isinstance(given, list) else [] if given is None else [given]
+        if any(type(token) is not int for token in tokens):
+            bad_file(f"{key} of {self._checkpoint.name} is {given!r}", "give a token's number, or a list of them")
+        return tokens
 
     def encode(self, prompt: str, chat: bool = False) -> list[int]:
         """An empty prompt is the token that begins a text, if the model has one."""
@@ -43,7 +48,9 @@ class Tokenizer:
 
     def _as_chat(self, prompt: str) -> str:
         checkpoint = self._checkpoint
-        settings = checkpoint.table("tokenizer_config.json") or {}
+        settings = (checkpoint.table("special_tokens_map.json") or {}) | (
+            checkpoint.table("tokenizer_config.json") or {}
+        )
         template = checkpoint.text("chat_template.jinja") or settings.get("chat_template")
         if isinstance(template, list):
             template = next((each.get("template") for each in template if each.get("name") == "default"), None)
@@ -80,18 +87,22 @@ class Tokenizer:
 def _load(checkpoint: Checkpoint) -> Any:
     tokenizers = extra("tokenizers")
     whole = checkpoint.text("tokenizer.json")
-    parts = [] if whole is not None else [checkpoint.find("vocab.json"), checkpoint.find("merges.txt")]
+    vocabulary = checkpoint.table("vocab.json") if whole is None else None
+    merges = checkpoint.text("merges.txt") if whole is None else None
     # Other families split their text in ways that these two files do not record.
-    if whole is None and (None in parts or checkpoint.config.get("model_type") != "gpt2"):
+    if whole is None and (None in (vocabulary, merges) or checkpoint.config.get("model_type") != "gpt2"):
         advice = "AutoTokenizer.from_pretrained(folder).save_pretrained(folder) of transformers writes one"
         bad_file(f"{checkpoint.name} has no tokenizer.json", advice)
+    pairs = [tuple(line.split()) for line in (merges or "").split("\n") if line.strip() and line[:8] != "#version"]
+    if not pairs and any(len(token) > 1 and token != _GPT2_END for token in vocabulary or ()):
+        bad_file(f"merges.txt of {checkpoint.name} is empty")
     try:
         if whole is not None:
             return tokenizers.Tokenizer.from_str(whole)
-        tokenizer = tokenizers.ByteLevelBPETokenizer(*map(str, parts))
+        tokenizer = tokenizers.ByteLevelBPETokenizer(vocabulary, pairs)
     except Exception as problem:  # it raises nothing narrower
         bad_file(f"cannot read the tokenizer of {checkpoint.name}: {problem}")
-    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.add_special_tokens([_GPT2_END])
     return tokenizer
 
 

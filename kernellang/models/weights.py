@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,6 +32,8 @@ _LLAMA = {
     "norm": "norm",
 }
 _HEAD = "lm_head.weight"
+# Masks and frequencies that older releases saved, and layers that only an encoder's output would reach.
+_IDLE = ("attn.bias", "attn.masked_bias", "self_attn.rotary_emb.", "crossattention.", "ln_cross_attn.")
 
 
 class Weights:
@@ -43,6 +46,20 @@ class Weights:
         if any(name.startswith(self._prefix + self._place(model.layers)) for name in checkpoint.tensor_files):
             message = f"the weights of {checkpoint.name} have more layers than the {model.layers} of its configuration"
             bad_file(message, "use the config.json that belongs to these weights")
+        if unused := self._unused():
+            message = f"the weights of {checkpoint.name} have {min(unused)}, which its configuration has no place for"
+            bad_file(message, "use the config.json that belongs to them; a model with layers of its own cannot run")
+
+    def _unused(self) -> set[str]:
+        """The tensors of the layers, the last norm and the head that would be left out, and so change the model."""
+        model = self._model
+        places = list(map(self._place, range(model.layers)))
+        keys = [*itertools.product(places, model.block_shapes()), *(("", key) for key in model.head_shapes())]
+        used = {self._name(place, key).format(part) for place, key in keys if key != "head" for part in "qkv"}
+        ours = (*(self._prefix + place for place in places), self._name("", "norm").removesuffix("weight"), "lm_head.")
+        idle = tuple(self._prefix + place + name for place in places for name in _IDLE)
+        found = {name for name in self._checkpoint.tensor_files if name.startswith(ours) and not name.startswith(idle)}
+        return found - used - {_HEAD}
 
     def _place(self, layer: int) -> str:
         return f"layers.{layer}." if self._model.is_llama else f"h.{layer}."
@@ -76,10 +93,13 @@ class Weights:
         table = self._checkpoint.tensor(f"{self._prefix}wpe.weight", (self._model.context, self._model.width))
         return table.astype(np.float32)
 
+    def _name(self, place: str, key: str) -> str:
+        module = key.removesuffix("_bias")
+        name = f"{self._prefix}{place}{(_LLAMA if self._model.is_llama else _GPT2)[module]}"
+        return name + (".weight" if key == module else ".bias")
+
     def _weight(self, place: str, key: str, shape: tuple[int, ...]) -> Array:
-        model, module = self._model, key.removesuffix("_bias")
-        name = f"{self._prefix}{place}{(_LLAMA if model.is_llama else _GPT2)[module]}"
-        name += ".weight" if key == module else ".bias"
+        model, module, name = self._model, key.removesuffix("_bias"), self._name(place, key)
         if not model.is_llama:
             return self._checkpoint.tensor(name, shape)
         if module != "qkv":

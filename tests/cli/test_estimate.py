@@ -3,8 +3,11 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+import kernellang as kl
 from kernellang.cli.main import app
 from kernellang.errors import KernelError
+from kernellang.models.checkpoint import Checkpoint
+from kernellang.models.programs import Programs
 from tests.models import checkpoints
 from tests.models.checkpoints import save
 
@@ -61,6 +64,36 @@ def test_the_room_is_checked_for_all_layers_together(tmp_path):
     assert lines[-2].endswith("does not fit") and lines[-1].endswith("%")
     with pytest.raises(KernelError, match=r"(?s)out-of-memory.*add --channels 2"):
         rows(deep, "--channels", 1)
+
+
+def test_the_other_targets_have_a_limit_too():
+    """Llama-2 7B takes 26 GB in float32, and the spatial chip has 16 GiB."""
+    with pytest.raises(KernelError, match=r"(?s)out-of-memory.*of its memory.*--precision 16"):
+        rows("Llama-2-7B", "--target=spatial", "--context=16")
+    with pytest.raises(KernelError, match=r"(?s)out-of-memory.*smaller model"):
+        rows("gpt3-13b", "--target=spatial")
+
+
+def test_the_host_is_charged_for_the_embeddings_and_for_finding_the_likeliest_token(config):
+    (row,) = rows(config, "--context", 16)
+    programs = Programs(Checkpoint(str(config)).configuration(), kl.target("pim"), 16)
+    block, head = programs.block(1, 16).profile(), programs.head.profile()
+    around = 4 * (2 * checkpoints.WIDTH + checkpoints.VOCABULARY) / 100e9
+    for key, rate in {"seconds": 1, "host_seconds": 1, "host_only_seconds": 1, "joules": 150 + 32 * 0.18315}.items():
+        inside = checkpoints.LAYERS * getattr(block, key) + getattr(head, key)
+        assert (row[key] - inside) / around == pytest.approx(rate)
+
+
+def test_a_misspelt_size_does_not_time_another_model(config):
+    config.write_text(config.read_text().replace("n_layer", "n_layers"))
+    with pytest.raises(KernelError, match="n_layer is missing"):
+        rows(config)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_it_counts_the_parameters(tmp_path, family):
+    count = sum(weight.size for weight in checkpoints.random_weights(family).values())
+    assert f"with {count:,} parameters" in invoke("estimate", save(tmp_path, family), "--context=16").stdout
 
 
 def test_dividing_the_layers_adds_room_and_standby_but_no_speed(tmp_path):

@@ -85,6 +85,11 @@ def test_ctrl_c_keeps_the_text_so_far(folder, monkeypatch):
         ({"model_type": "bert"}, "unsupported", "'bert' model.*GPT-2 or Llama"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "unsupported", "'yarn'.*'llama3'"),
         ({"quantization_config": {"bits": 4}}, "unsupported", "quantised"),
+        ({"is_causal": False}, "unsupported", "is_causal is False"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "unsupported", "parameter full_attention"),
+        ({"rope_scaling": {"type": "linear"}}, "bad-file", "lacks its factor"),
+        ({"rms_norm_eps": float("inf")}, "bad-file", "rms_norm_eps is inf"),
+        ({"eos_token_id": "256"}, "bad-file", "eos_token_id.* is '256'"),
         ({"hidden_size": "wide"}, "bad-file", "hidden_size is 'wide'"),
         ({"num_key_value_heads": 3}, "bad-file", "no multiple"),
         ({"intermediate_size": 80}, "bad-file", r"gate_proj.* \[96, 64\].* \[80, 64\]"),
@@ -106,6 +111,30 @@ def test_a_file_that_is_cut_short_or_missing_is_named(folder, file):
     (folder / file).unlink()
     with pytest.raises(KernelError, match=f"bad-file.* has (no|neither) {file}"):
         generate(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.1.self_attn.q_proj.bias",
+        "model.layers.0.self_attn.q_norm.weight",
+        "model.norm.bias",
+        "lm_head.bias",
+    ],
+)
+def test_a_weight_that_would_be_left_out_is_refused(tmp_path, name):
+    with pytest.raises(KernelError, match=f"have {name}, which"):
+        generate(save(tmp_path, "llama", random_weights("llama") | {name: np.ones(64, np.float32)}))
+
+
+def test_saved_frequencies_and_other_heads_change_nothing(tmp_path):
+    idle = dict.fromkeys(["model.layers.0.self_attn.rotary_emb.inv_freq", "v_head.weight"], np.ones(8, np.float32))
+    assert report(save(tmp_path, "llama", random_weights("llama") | idle), "--max-tokens=1")["tokens"] == greedy(1)
+
+
+@pytest.mark.parametrize("flag", ["--top-p=0.5", "--temperature=nan"])
+def test_a_sampling_flag_that_cannot_take_effect_is_refused(folder, flag):
+    assert generate(folder, flag).exit_code == 2
 
 
 def test_a_nan_in_the_weights_is_not_passed_off_as_text(tmp_path):
@@ -146,7 +175,7 @@ def test_a_name_that_is_no_folder_goes_to_the_hub(folder, monkeypatch):
 
 def test_without_the_extra_it_says_what_to_install(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(KernelError, match=r"(?s)bad-install.*kernellang\[llm\]"):
+    with pytest.raises(KernelError, match=r"(?s)bad-install.*pip install \"\.\[llm\]\".* checkout"):
         generate(folder)
 
 

@@ -57,6 +57,21 @@ def test_the_banks_take_only_a_tokens_keys_and_values_and_cycles_follow_the_cont
     assert {cost.host_multiply_adds for cost in costs} == {0}
 
 
+def test_caches_that_a_prompt_left_outside_the_banks_are_charged_once(tmp_path):
+    decoder = load(save(tmp_path, "llama"), "pim")
+    board = decoder.programs.target.device.board
+    decoder.read(TOKENS[:64])
+    assert decoder.reload_seconds == 0
+    unaccounted, seconds = [], []
+    for token in TOKENS[64:66]:
+        before = board.written_words
+        unaccounted.append(-decoder.step(token)[1].written_bytes + (board.written_words - before) * 32)
+        seconds.append(decoder.reload_seconds)
+    head = checkpoints.WIDTH * checkpoints.VOCABULARY * 2
+    assert unaccounted[0] > head and unaccounted[1] == 0
+    assert seconds[0] == seconds[1] > checkpoints.LAYERS * decoder.programs.cache.size * 2 / 32e9
+
+
 def test_logits_far_from_zero_keep_their_precision_in_the_banks(tmp_path):
     weights = random_weights("llama")
     weights["lm_head.weight"] += 20
@@ -75,7 +90,7 @@ def test_narrow_weights_in_shards_with_a_tied_head(tmp_path, dtype):
     np.testing.assert_allclose(logits(load(tmp_path), 0, 3), reference_logits("llama", TOKENS, weights)[:3], atol=2e-5)
 
 
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 @pytest.mark.torch
@@ -86,10 +101,13 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
         ("gpt2", {"activation_function": "gelu", "tie_word_embeddings": False}),
         ("llama", {"tie_word_embeddings": True, "head_dim": 24}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA3, "original_max_position_embeddings": 32}}),
         ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "original_max_position_embeddings": 64}),
+        ("llama", {"rope_scaling": {}, "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 1.0}}),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}),
-        ("mistral", {"sliding_window": 48}),
+        ("mistral", {"sliding_window": 48, "attention_bias": True}),
         ("qwen2", {}),
     ],
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+from kernellang.errors import KernelError
 from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.generation import Sampling
 from kernellang.models.text import Continuation, Tokenizer
@@ -49,6 +50,22 @@ def test_gpt2s_older_tokenizer_files_give_the_same_tokens(folder):
     (folder / "tokenizer.json").unlink()
     byte_tokenizer().model.save(str(folder))
     assert load(folder).encode("a é<|endoftext|>") == byte_tokenizer().encode("a é<|endoftext|>").ids
+
+
+def test_gpt2s_older_tokenizer_files_may_be_as_windows_saves_them(folder):
+    (folder / "tokenizer.json").unlink()
+    for file, text in {"vocab.json": '{"a": 0, "b": 1, "ab": 2}', "merges.txt": "#version: 0.2\na b \n\n"}.items():
+        (folder / file).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert load(folder).encode("aba") == [2, 0]
+    (folder / "merges.txt").write_text("")
+    with pytest.raises(KernelError, match=r"merges.txt.* is empty"):
+        load(folder)
+
+
+def test_a_chat_template_gets_tokens_that_only_the_older_file_names(folder):
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}")
+    (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": "a"}))
+    assert load(folder).encode("", chat=True) == load(folder).encode("a")
 
 
 def test_a_chat_template_gets_the_prompt_as_text(folder):
