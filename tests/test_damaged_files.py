@@ -13,6 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 import kernellang as kl
+from docs.generate.operators import MODELS, small_model
 from kernellang.cli.inspect import describe
 from kernellang.cli.main import app
 from kernellang.runtime import container
@@ -108,3 +109,8 @@ def test_an_onnx_file(tmp_path):
         kl.compile(path, SAMPLE)(SAMPLE)
 
     survives(read, tmp_path / "model.onnx", lambda draw: damaged_bytes(draw, whole), 200)
+
+
+def test_onnx_files_of_many_operators(tmp_path):
+    models = [small_model(name).SerializeToString() for name in MODELS]
+    survives(kl.compile, tmp_path / "model.onnx", lambda draw: damaged_bytes(draw, draw.choice(models)), 300)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import onnx
 import onnx.parser
@@ -32,7 +31,7 @@ _INPUTS = {
     "pixels": "uint8[1, 2, 4, 4]",
     "taps": "uint8[2, 2, 3, 3]",
 }
-_MODELS = {
+MODELS = {
     "Add": "y = Add(x, x)",
     "Attention": "y = Attention(heads, heads, heads)",
     "Cast": "y = Cast<to = 6>(x)",
@@ -55,11 +54,12 @@ _MODELS = {
 }
 
 
-def _compile(body: str) -> Any:
+def small_model(name: str) -> onnx.ModelProto:
+    body = MODELS[name]
     words = body.replace("(", " ").replace(")", " ").replace(",", " ").split()
-    inputs = ", ".join(f"{kind} {name}" for name, kind in _INPUTS.items() if name in words)
+    inputs = ", ".join(f"{kind} {each}" for each, kind in _INPUTS.items() if each in words)
     text = f'<ir_version: 10, opset_import: ["": 23]> use ({inputs}) => (y) {{ {body} }}'
-    return kl.compile(onnx.parser.parse_model(text), cores=1)
+    return onnx.parser.parse_model(text)
 
 
 def _without_a_rule() -> list[str]:
@@ -80,7 +80,7 @@ def blocks() -> list[str]:
         for module in TOPICS
     ]
     return [
-        support_table("Model", {name: functools.partial(_compile, body) for name, body in _MODELS.items()}),
+        support_table("Model", {name: functools.partial(kl.compile, small_model(name), cores=1) for name in MODELS}),
         "## The operators",
         table(["Topic", "Operators with a rule"], topics),
         table(["Operator", "Note"], grouped((name, rule.note) for name, rule in rules if rule.note)),
