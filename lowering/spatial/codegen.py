@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +11,16 @@ import numpy as np
 from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
 from kernellang.errors import KernelError
-from kernellang.ir.dtypes import DType, float32, int32, uint32
-from kernellang.ir.memory import SCRATCH, Buffer, View
+from kernellang.ir.dtypes import float32, int32, tfloat32, uint32
+from kernellang.ir.memory import SCRATCH, Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Reduce
-from kernellang.ir.scalars import Expr
-from lowering.spatial import formulas, matmul, tree
+from lowering.spatial import formulas, matmul, tree, writing
 from lowering.spatial.accesses import Access, Tensor, find_accesses
 from lowering.spatial.fetching import Fetcher, Input, Tile
 from lowering.spatial.formulas import Term
 from lowering.spatial.graph import ONES, bits_of
-from lowering.spatial.lanes import NOTHING, UNIT_ROWS, Array
+from lowering.spatial.lanes import UNIT_ROWS, Array
 from lowering.spatial.layouts import (
-    Domain,
     Layout,
     Pattern,
     column_layout,
@@ -41,6 +38,7 @@ from lowering.spatial.origins import origin_of
 from lowering.spatial.paging import sides
 from lowering.spatial.pieces import Table, gather_pieces, scatter_pieces
 from lowering.spatial.products import Multiplier, result_rows
+from lowering.spatial.ranges import Range, Ranges
 from lowering.spatial.scheduler import Scheduler
 from lowering.spatial.tasks import (
     CheckIndex,
@@ -55,9 +53,8 @@ from lowering.spatial.tasks import (
     views_of,
 )
 from lowering.spatial.transfers import Region, Transfers
-from lowering.spatial.watches import Watch, maximum_homes, observe, watch_at
-
-_FEW_OPERANDS = 4
+from lowering.spatial.watches import Watch, maximum_homes, observe, observe_sums, watch_at
+from lowering.spatial.writing import Target
 
 
 class Workspaces(NamedTuple):
@@ -68,12 +65,6 @@ class Workspaces(NamedTuple):
     spare: Region
     bases: Region
     maxima: Region
-
-
-class _Target(NamedTuple):
-    tile: Tile
-    domain: Domain
-    dtype: DType
 
 
 class Generator:
@@ -98,8 +89,9 @@ class Generator:
         self._tiles = {
             tensor: Tile(tensor, serial_layout((1, len(each.occupancy) // 2))) for tensor, each in local.items()
         }
-        self._products: set[Tile] = set()
-        """The tiles that only matrix products have written."""
+        self._ranges = Ranges(local)
+        self._sums: dict[Buffer, dict[tuple[Pattern, tuple[int, ...]], Watch]] = {}
+        """The results of products that are still to be watched for overflow."""
         self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile)
 
     def run(self, tasks: Sequence[Task], kept_in_dram: Collection[Buffer]) -> None:
@@ -108,6 +100,7 @@ class Generator:
             instruction = task.op.instruction
             self.scheduler.origin, self.scheduler.node = origin_of(instruction), instruction.node
             try:
+                self._prepare(task)
                 self._lower(task)
             except OutOfLocalMemoryError:
                 message = f"{instruction.name} needs more registers or local memory at once than a PE has"
@@ -127,6 +120,36 @@ class Generator:
                 homes = maximum_homes(self._chip, watch, position)
                 self._transfers.send(self._own.maxima, homes, range(address, address + UNIT_ROWS, 2))
 
+    def _prepare(self, task: Task) -> None:
+        """Does the work on its tiles that could wait until now, and notes what it can write."""
+        op = task.op
+        is_product, by_rows = isinstance(op, Matmul | ScaledMatmul), isinstance(op, Map | Copy)
+        for view in op.reads() if by_rows else views_of(op):
+            if view.storage in self._tiles:
+                writing.settle(self._fetcher, self._tiles[view.storage])
+        for view in views_of(op):
+            if not (is_product and view is op.writes()[0]):
+                self._watch_sums(view.storage)
+        if type(op) is not Map:
+            least = Range.FINITE if is_product else Range.SMALL if by_rows else Range.ANY
+            sources = () if is_product else _buffers(task, op.reads())
+            values = max([least, *(self._ranges.of(each) for each in sources if each.dtype.kind == "float")])
+            for buffer in _buffers(task, op.writes()):
+                self._ranges.widen(buffer, values)
+
+    def _watch_sums(self, storage: Buffer) -> None:
+        for (pattern, _), watch in self._sums.pop(storage, {}).items():
+            with self._fetcher.mover.registers_from(matmul.REGISTERS):
+                for long_words in self._with_zero_padding(self._tile(storage), pattern):
+                    observe_sums(self._fetcher, watch, self.maxima, long_words)
+
+    def _with_zero_padding(self, tile: Tile, pattern: Pattern) -> Iterator[list[int]]:
+        """The long words of a view, a segment at a time."""
+        elements, values = domain(tile.layout, pattern).elements, tile.input(pattern)
+        for start in range(0, len(elements), SEGMENT):
+            with self.memory.scope():
+                yield self._fetcher.long_words(self._fetcher.fetch_or_zero(values, elements[start : start + SEGMENT]))
+
     def _lower(self, task: Task) -> None:
         op = task.op
         if type(op) is Map:
@@ -137,6 +160,8 @@ class Generator:
         elif type(op) is Matmul or type(op) is ScaledMatmul:
             with self.memory.scope():
                 self._multiply(op, task.cores)
+            watch = watch_at(op.instruction, "sum", "result", 0, task.cores)
+            self._sums.setdefault(op.dst.storage, {})[pattern_of(op.dst), task.cores] = watch
         elif type(op) is Reduce:
             self._reduce(op, task.cores)
         elif type(op) is Lookup:
@@ -164,27 +189,29 @@ class Generator:
                 self._store(access, self._input(op.src))
         elif type(op) is Copy:
             for units, source_places, _ in find_accesses(self._tensors, task, op.src, writes=False):
-                self._compute(
-                    self._target(op.dst), 0, [Term(uint32)], [Input(units, source_places)], uint32, tuple(units.homes)
-                )
+                self._copy(self._target(op.dst), Input(units, source_places), tuple(units.homes))
 
     def _copy_locally(self, task: Task, op: Copy) -> None:
         view = sides(op)[0]
         tile, local = self._tiles[view.storage], self._local[view.storage]
         if view is op.dst:
             target, source = (
-                _Target(tile, domain_of(local.places_of(view), local.occupancy), view.dtype),
+                Target(tile, domain_of(local.places_of(view), local.occupancy), view.dtype),
                 self._input(op.src),
             )
         else:
             target, source = self._target(op.dst), Input(tile, local.places_of(view))
-        self._compute(target, 0, [Term(uint32)], [source], uint32, task.cores)
+        self._copy(target, source, task.cores)
         for number in local.last_uses.get(task, ()):
             self.memory.free(tile.segments.pop(number))
 
-    def _target(self, view: View) -> _Target:
+    def _copy(self, target: Target, source: Input, cores: tuple[int, ...]) -> None:
+        writing.compute(self._fetcher, target, 0, [Term(uint32)], [source], uint32, cores)
+        self._note_write(target.tile, cores, by_rows=True)
+
+    def _target(self, view: View) -> Target:
         tile = self._tile(view.storage)
-        return _Target(tile, domain(tile.layout, pattern_of(view)), view.dtype)
+        return Target(tile, domain(tile.layout, pattern_of(view)), view.dtype)
 
     def _tile(self, storage: Buffer) -> Tile:
         if storage not in self._tiles:
@@ -196,7 +223,6 @@ class Generator:
         return Table(region, offset, paging.is_packed, self._own.bases)
 
     def _discard(self, tile: Tile) -> None:
-        self._products.discard(tile)
         self._multiplier.forget(tile)
         for block in tile.segments.values():
             self.memory.free(block)
@@ -205,60 +231,32 @@ class Generator:
         return self._tile(view.storage).input(pattern_of(view))
 
     def _map(self, op: Map, cores: tuple[int, ...]) -> None:
-        terms = []
+        tile, terms = self._tile(op.dst.storage), []
         inputs: list[Input | Array] = []
         for operand in op.operands:
             if isinstance(operand, View):
-                terms.append(Term(operand.dtype, is_finite=self._tile(operand.storage) in self._products))
+                terms.append(Term(operand.dtype, values=self._ranges.of(operand.storage)))
                 inputs.append(self._input(operand))
             elif isinstance(operand, Iota):
                 terms.append(Term(int32, operand.offset & ONES))
                 inputs.append(Pattern(op.dst.shape, operand.strides, 0).addresses())
             else:
                 terms.append(Term(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
-        self._compute(self._target(op.dst), op.expr, terms, inputs, op.compute, cores)
+        compute = uint32 if _only_moves(op) else op.compute
+        if op.dst.dtype.kind == "float":
+            self._ranges.widen(op.dst.storage, formulas.result_range(op.expr, tuple(terms), compute, op.dst.dtype))
+        is_fill = op.expr == 0 and not inputs and compute is uint32 and op.dst.dtype.kind == "float"
+        if is_fill and is_whole(op.dst) and tile.written.issubset(cores):
+            writing.fill(tile, terms[0].word)
+        else:
+            writing.compute(self._fetcher, self._target(op.dst), op.expr, terms, inputs, compute, cores)
+        self._note_write(tile, cores, by_rows=True)
 
-    def _compute(
-        self,
-        target: _Target,
-        expr: Expr,
-        terms: list[Term],
-        inputs: Sequence[Input | Array],
-        compute: DType,
-        cores: tuple[int, ...],
-    ) -> None:
-        """An input that is an array is a constant for each element. One in DRAM is only ever copied."""
-        (tile, (rows, elements, shared), dtype), fetcher = target, self._fetcher
-        merges, masked = shared and bool(tile.written), None if tile.written.issubset(cores) else cores
-        formula = formulas.formula(expr, repr(expr), tuple(terms), compute, dtype, merges)
-        starts = np.flatnonzero(
-            np.diff(rows // (SEGMENT if len(inputs) <= _FEW_OPERANDS else SEGMENT // 8), prepend=-1)
-        )
-        for part in itertools.starmap(slice, itertools.pairwise([*starts, len(rows)])):
-            with self.memory.scope():
-                # A local memory has one port, and cannot be read just after a write.
-                source = (
-                    inputs[0].address(int(elements[part].max())) if inputs and isinstance(inputs[0], Input) else None
-                )
-                addresses = fetcher.pinned(tile, rows[part], writes=True, apart_from=source)
-                first = inputs[0] if inputs and not merges else None
-                if isinstance(first, Input) and fetcher.load(first, elements[part], addresses, masked):
-                    continue
-                targets = addresses[::2].tolist()
-                long_words = [self._long_words(each, elements[part]) for each in inputs]
-                long_words += [targets, fetcher.mask(elements[part])] if merges else []
-                fetcher.vector.apply(formula, long_words, targets, masked)
-        self._note_write(tile, cores)
-
-    def _note_write(self, tile: Tile, cores: tuple[int, ...]) -> None:
+    def _note_write(self, tile: Tile, cores: tuple[int, ...], by_rows: bool = False) -> None:
         tile.written.update(cores)
-        self._products.discard(tile)
+        if not by_rows:
+            tile.touched[:] = True
         self._multiplier.forget(tile)
-
-    def _long_words(self, operand: Input | Array, elements: Array) -> list[int]:
-        if not isinstance(operand, Input):
-            return self._fetcher.constant(np.where(elements == NOTHING, 0, operand[elements]))
-        return self._fetcher.long_words(self._fetcher.fetch(operand, elements))
 
     def _reduce(self, op: Reduce, cores: tuple[int, ...]) -> None:
         """The result is a new tile, whose rows are those of any one column of the source in column layout."""
@@ -266,8 +264,11 @@ class Generator:
         for start in range(0, len(elements), SEGMENT):
             wanted = elements[start : start + SEGMENT]
             with self.memory.scope():
-                long_words = self._long_words(source, wanted)
+                long_words = writing.long_words_of(self._fetcher, source, wanted)
                 targets = self._fetcher.pinned(tile, np.arange(start, start + len(wanted)), writes=True)[::2].tolist()
+                if self._ranges.of(op.src.storage) is Range.BITS:
+                    self._fetcher.vector.apply(formulas.WITH_ONE_NAN, [long_words], targets)
+                    long_words = targets
                 if op.src.shape[1] < matmul.MAX_ROWS:
                     padded = formulas.padded_with(tree.TREE_FUNCTIONS[op.function][1])
                     self._fetcher.vector.apply(padded, [long_words, self._fetcher.mask(wanted)], targets)
@@ -279,7 +280,7 @@ class Generator:
         units, fetcher = access.units, self._fetcher
         for positions, rows, wanted in access.in_parts(SEGMENT // units.unit_rows):
             with self.memory.scope():
-                long_words = self._long_words(tile, wanted)
+                long_words = writing.long_words_of(fetcher, tile, wanted)
                 if access.shared:
                     old = fetcher.rows(units, rows)[::2].tolist()
                     fetcher.vector.apply(formulas.MERGED, [long_words, old, fetcher.mask(wanted)], old)
@@ -292,7 +293,7 @@ class Generator:
         reduction, neutral = tree.TREE_FUNCTIONS[op.function]
         for positions, rows, wanted in access.in_parts(self._transfers.longest_run):
             with self.memory.scope():
-                long_words = self._long_words(self._input(op.src), wanted)
+                long_words = writing.long_words_of(self._fetcher, self._input(op.src), wanted)
                 leaving = self.memory.temporary(len(rows), apart_from=long_words[0])[::2].tolist()
                 vector.apply(formulas.filled_with(neutral), [], leaving)
                 vector.apply(formulas.SAME, [long_words], leaving, cores)
@@ -301,17 +302,15 @@ class Generator:
 
     def _check_index(self, op: CheckIndex, cores: tuple[int, ...]) -> None:
         tile, watch = self._tile(op.values.storage), watch_at(op.instruction, "index", op.indexed, op.limit, cores)
-        elements, values = domain(tile.layout, pattern_of(op.values)).elements, self._input(op.values)
-        for start in range(0, len(elements), SEGMENT):
-            with self.memory.scope():
-                rows = self._fetcher.fetch_or_zero(values, elements[start : start + SEGMENT])
-                observe(self._fetcher, watch, self.maxima, self._fetcher.long_words(rows))
+        for long_words in self._with_zero_padding(tile, pattern_of(op.values)):
+            observe(self._fetcher, watch, self.maxima, long_words)
 
     def _multiply(self, op: Matmul | ScaledMatmul, cores: tuple[int, ...]) -> None:
         tile = self._tile(op.dst.storage)
         rows = result_rows(tile, op.dst, cores)
         if rows is None:
             sums = Buffer(op.dst.shape, float32, SCRATCH, op.instruction.site, op.instruction.core).whole()
+            self._ranges.widen(sums.storage, Range.FINITE)
             if op.accumulate:
                 self._map(Map(op.instruction, sums, 0, (op.dst,), uint32), cores)
             with self.memory.scope():
@@ -319,8 +318,20 @@ class Generator:
             self._map(Map(op.instruction, op.dst, 0, (sums,), uint32), cores)
             self._discard(self._tiles.pop(sums.storage))
             return
-        is_pure = not tile.written or tile in self._products
         self._multiplier.multiply(op, rows, cores)
         self._note_write(tile, cores)
-        if is_pure:
-            self._products.add(tile)
+
+
+def _buffers(task: Task, views: Sequence[View]) -> list[Buffer]:
+    return [form.storage for view in views for form in task.of_each_core(view)]
+
+
+def _only_moves(op: Map) -> bool:
+    """Whether it copies floats that its destination can hold as they are."""
+    source, dtype = op.operands[op.expr] if isinstance(op.expr, int) else None, op.dst.dtype
+    if op.compute is not float32 or dtype.kind != "float":
+        return False
+    if isinstance(source, View):
+        return source.dtype is dtype
+    with np.errstate(all="ignore"):
+        return isinstance(source, int | float) and dtype is not tfloat32 and float(dtype.numpy.type(source)) == source

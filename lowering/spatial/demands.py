@@ -89,6 +89,13 @@ def _l2_demand(move: isa.L2Down | isa.L2Up) -> Demand:
 def demand_of(expression: isa.Expression) -> Demand:
     if isinstance(expression, isa.L2Down | isa.L2Up):
         return _l2_demand(expression)
+    if isinstance(expression, isa.L2Across):
+        source, target = (
+            cells("l1bm", address, CYCLES * links.L1_LINK)
+            for address in (expression.source_address, expression.destination_address)
+        )
+        slots = _slots(("l2bm",), ("l1bm>l1bm",), ("l1bm>l1bm",), "")
+        return Demand(slots, [(cell, 0) for cell in source], [(cell, _FAR_LATENCY) for cell in target])
     if isinstance(expression, isa.StageAddresses):
         staged = cells("l2bm", expression.l2_address, links.STAGED_LONG_WORDS)
         return Demand(_slots(("l2bm",), (), (), ""), [(cell, 0) for cell in staged], [(ADDRESS_TABLE, 0)])

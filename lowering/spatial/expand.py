@@ -14,6 +14,7 @@ from kernellang.ir.dtypes import DType, float32, uint32
 from kernellang.ir.memory import Buffer, View, sliced
 from kernellang.ir.scalars import Expr, const
 from lowering.spatial import indexing
+from lowering.spatial.functions import LARGEST
 from lowering.spatial.layouts import Layout, serial_layout
 from lowering.spatial.matmul import MAX_DEPTH, MAX_ROWS, widest
 from lowering.spatial.plan_tables import plan_tables
@@ -34,10 +35,10 @@ class Expanded(NamedTuple):
 def expand(tasks: Sequence[Task]) -> Expanded:
     result = Expanded([], {}, plan_tables(tasks), [])
     computed: set[Buffer] = set()
-    """The buffers that may hold a NaN, which a product's own addition would lose."""
+    """The buffers that may hold a NaN or an infinity, which a product would take for its own overflow."""
     for task in tasks:
         op, stage = task.op, Stage(task, result.tasks, result.layouts, result.tables)
-        if type(op) is not ops.Matmul and op.reads():
+        if type(op) is not ops.Matmul and not _is_finite_fill(op):
             computed.update(view.storage for view in op.writes())
         try:
             if type(op) is ops.Matmul and op.accumulate and op.dst.storage in computed:
@@ -49,6 +50,14 @@ def expand(tasks: Sequence[Task]) -> Expanded:
         except indexing.TooCostlyError as problem:
             result.refusals.append((task.op.instruction, str(problem)))
     return result
+
+
+def _is_finite_fill(op: ops.Op) -> bool:
+    """The mark of an unwritten tile counts as one, since no product may add to it."""
+    if type(op) is not ops.Map or not isinstance(op.expr, int) or op.dst.dtype is not op.dst.storage.dtype:
+        return False
+    value = op.operands[op.expr]
+    return isinstance(value, int | float) and abs(value) <= LARGEST
 
 
 def _expand(stage: Stage, op: ops.Op) -> None:

@@ -27,12 +27,17 @@ _OFFSETS_AT_ONCE = 32
 
 @dataclass(eq=False)
 class Tile:
-    """`written` are the cores in which it holds something."""
+    """`written` are the cores in which it holds something, and `touched` the rows. The rest await `background`."""
 
     storage: Buffer
     layout: Layout
     segments: dict[int, Block] = field(default_factory=dict)
     written: set[int] = field(default_factory=set)
+    touched: Array = field(init=False)
+    background: int | None = None
+
+    def __post_init__(self) -> None:
+        self.touched = np.zeros(round_up(self.layout.rows, 2), bool)
 
     def input(self, pattern: Pattern) -> Input:
         return Input(self, pattern.of(places(self.layout)).reshape(-1))
@@ -235,7 +240,7 @@ class Fetcher:
                 self._copy(leaving[rows], arrived[rows])
             elif level is L1B:
                 pairs = [(sender, None if crossing.spreads else (sender + key) % level.size) for sender in senders]
-                self.mover.cross_l1bs(sources, targets, pairs)
+                self.mover.cross_l1bs(sources, targets, tuple(pairs))
             elif level is MAB:
                 (self.mover.spread_mab if crossing.spreads else self.mover.rotate_mabs)(sources, targets, key)
             else:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from kernellang.ir.dtypes import DTYPES, DType, float32, int32, uint32
 from kernellang.ir.scalars import Expr, decompose
 from lowering.spatial import conversions, functions, nans
-from lowering.spatial.graph import Graph, alu, select
+from lowering.spatial.graph import Graph, Word, alu, select
+from lowering.spatial.ranges import Range, range_up_to
 from lowering.spatial.vector import Formula
 
 T = TypeVar("T")
@@ -22,14 +24,11 @@ _RECODINGS: functions.Table = {
 
 
 class Term(NamedTuple):
-    """An operand: the next input, of `dtype`, plus the integer `word`. With no type, just the bits `word`.
-
-    One that `is_finite` needs no checks for NaN.
-    """
+    """An operand: the next input, of `dtype`, plus the integer `word`. With no type, just the bits `word`."""
 
     dtype: DType | None
     word: int = 0
-    is_finite: bool = False
+    values: Range = Range.ANY
 
 
 _INTEGER = {int32: functions.SIGNED | _RECODINGS, uint32: functions.UNSIGNED | _RECODINGS}
@@ -47,29 +46,66 @@ def _evaluate(
 
 
 @functools.lru_cache(maxsize=1024)
-def formula(expr: Expr, spelling: str, terms: tuple[Term, ...], compute: DType, dtype: DType, merges: bool) -> Formula:
-    """With `merges` there are two more inputs: the old word, and the mask of the lanes that change.
+def formula(
+    expr: Expr,
+    spelling: str,
+    terms: tuple[Term, ...],
+    compute: DType,
+    dtype: DType,
+    merges: bool = False,
+    background: int | None = None,
+) -> Formula:
+    """With a `background` for the other lanes, one more input is the mask of those that change. With `merges`, that
+    mask and the old word follow.
 
     `spelling` is the expression's repr, which unlike the expression tells -0.0 from 0.0 in the cache.
     """
-    graph, words, inputs = Graph(), [], 0
-    for term in terms:
-        if term.dtype is None:
-            words.append(graph.word(term.word))
-            continue
-        words.append(alu("add", graph.input(inputs), term.word) if term.word else graph.input(inputs))
-        inputs += 1
+    graph, inputs = Graph(), sum(term.dtype is not None for term in terms)
+    words = _words(graph, terms)
     if compute is float32:
-        reals = [
-            nans.constant(word) if term.dtype is None else nans.widened(word, term.dtype, term.is_finite)
-            for word, term in zip(words, terms, strict=True)
-        ]
-        real = _evaluate(expr, nans.FUNCTIONS, reals, lambda value: nans.constant(graph.word(float(value))))
-        result = nans.narrowed(real, dtype)
+        result = nans.narrowed(_real(graph, expr, terms, words), dtype)
     else:
         word = _evaluate(expr, _INTEGER[compute], words, lambda value: graph.word(int(value)))
         result = conversions.low_bits(word, dtype)
-    return Formula(select(graph.input(inputs + 1), result, graph.input(inputs)) if merges else result)
+    if merges:
+        return Formula(select(graph.input(inputs), result, graph.input(inputs + 1)))
+    if background is None:
+        return Formula(result)
+    return Formula(select(graph.input(inputs), result, background) if background else result & graph.input(inputs))
+
+
+@functools.lru_cache(maxsize=1024)
+def result_range(expr: Expr, terms: tuple[Term, ...], compute: DType, dtype: DType) -> Range:
+    graph = Graph()
+    if compute is float32:
+        return nans.range_of(_real(graph, expr, terms, _words(graph, terms)), dtype)
+    if not isinstance(expr, int):
+        moves = expr[0] == "where" and all(isinstance(argument, int) for argument in expr[2:])
+        return max(result_range(each, terms, compute, dtype) for each in expr[2:]) if moves else Range.BITS
+    if (source := terms[expr].dtype) is not None:
+        return terms[expr].values if source.kind == "float" else Range.BITS
+    number = nans.constant(graph.word(terms[expr].word))
+    if number.flaw is None:
+        return range_up_to(number.bound)
+    return Range.ANY if terms[expr].word == nans.NAN else Range.BITS
+
+
+def _words(graph: Graph, terms: Sequence[Term]) -> list[Word]:
+    words, inputs = [], map(graph.input, itertools.count())
+    for term in terms:
+        if term.dtype is None:
+            words.append(graph.word(term.word))
+        else:
+            words.append(alu("add", next(inputs), term.word) if term.word else next(inputs))
+    return words
+
+
+def _real(graph: Graph, expr: Expr, terms: Sequence[Term], words: Sequence[Word]) -> nans.Real:
+    reals = [
+        nans.constant(word) if term.dtype is None else nans.widened(word, term.dtype, term.values)
+        for word, term in zip(words, terms, strict=True)
+    ]
+    return _evaluate(expr, nans.FUNCTIONS, reals, lambda value: nans.constant(graph.word(float(value))))
 
 
 _GRAPH = Graph()
@@ -77,6 +113,7 @@ _FIRST, _SECOND, _THIRD = map(_GRAPH.input, range(3))
 SAME = Formula(_FIRST)
 MASKED = Formula(_FIRST & _SECOND)
 MERGED = Formula(select(_THIRD, _FIRST, _SECOND))
+WITH_ONE_NAN = Formula(nans.widened(_FIRST, float32, Range.BITS).value)
 UPPER_HALF, LOWER_HALF = Formula(_FIRST & 0xFFFF0000), Formula(_FIRST << 16)
 BOTH_HALVES = Formula((_FIRST & 0xFFFF0000) | (_SECOND >> 16))
 
@@ -87,6 +124,7 @@ def padded_with(value: float) -> Formula:
     return Formula(select(_SECOND, _FIRST, value))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024, typed=True)
 def filled_with(value: float) -> Formula:
+    """A single, or for an int those bits."""
     return Formula(_GRAPH.word(value))

@@ -164,12 +164,12 @@ def occupancy(layout: Layout) -> Array:
 class Domain(NamedTuple):
     """The rows that a view touches, as whole long words, and the view's element at each [row, lane].
 
-    `shared` says whether those rows hold other elements of the tile as well.
+    `shared` says for each row whether its long word holds other elements of the tile as well.
     """
 
     rows: Array
     elements: Array
-    shared: bool
+    shared: Array
 
 
 @functools.lru_cache(maxsize=128)
@@ -184,7 +184,8 @@ def domain_of(wanted: Array, held: Array) -> Domain:
     elements = np.full(len(touched) * 2 * LANES, NOTHING, np.int32)
     elements[position * 2 * LANES + within] = np.arange(len(within))
     rows = (2 * touched[:, None] + np.arange(2)).reshape(-1)
-    return Domain(rows, elements.reshape(-1, LANES), int(held[rows].sum()) > len(within))
+    shared = held[rows].reshape(-1, 2).sum(axis=1) > np.bincount(position, minlength=len(touched))
+    return Domain(rows, elements.reshape(-1, LANES), shared.repeat(2))
 
 
 @functools.lru_cache(maxsize=32)

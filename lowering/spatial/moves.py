@@ -14,6 +14,7 @@ from backends.spatial.chip import CYCLES, real_chip
 from backends.spatial.links import L1_LINK
 from lowering.spatial.demands import cells
 from lowering.spatial.lanes import L1B_LANES, L1BS, NOTHING, UNIT, UNIT_ROWS
+from lowering.spatial.multicast import Pairs, plan_passage
 from lowering.spatial.scheduler import Scheduler
 
 _CHIP = real_chip()
@@ -138,17 +139,18 @@ class Mover:
         for four, into in batches(sources, targets):
             self.issue(isa.L1Up("m", in_memory(four), None, mab=mab), isa.L1Down("m", None, (in_memory(into),)))
 
-    def cross_l1bs(
-        self, sources: Sequence[int], targets: Sequence[int], pairs: Sequence[tuple[int, int | None]]
-    ) -> None:
-        """From the first L1B of each pair to the second, or to all of them for None."""
+    def cross_l1bs(self, sources: Sequence[int], targets: Sequence[int], pairs: Pairs) -> None:
         for four, into in batches(sources, targets):
             count = len(set(into))
             up, staged, down = self.l1_up.take(L1_UNIT), self.l2.take(UNIT), self.l1_down.take(L1_UNIT)
             self.issue(isa.L1Up("d", in_memory(four), up))
-            legs = [(pair, cycle * L1B_LANES) for pair in pairs for cycle in range(count)]
+            passage, parts = plan_passage(pairs, count), range(0, count * L1B_LANES, L1B_LANES)
+            legs = [(pair, part) for pair in passage.rest for part in parts]
             for (sender, _), part in legs:
                 self.issue(isa.L2Up("", up + part, staged + sender * L1_UNIT + part, isa.L1Set(sender)))
+            for senders in passage.senders:
+                # They need no pause between them, since none of them reads an L1B that another writes.
+                self.issue(*(isa.L2Across(senders, up + part, down + part) for part in parts))
             for (sender, receiver), part in legs:
                 receivers = None if receiver is None else isa.L1Set(receiver)
                 self.issue(isa.L2Down("b", staged + sender * L1_UNIT + part, down + part, receivers))

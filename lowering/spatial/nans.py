@@ -17,6 +17,7 @@ from kernellang.ir import dtypes
 from lowering.spatial import conversions, functions
 from lowering.spatial.functions import LARGEST, is_infinite
 from lowering.spatial.graph import SIGN, Word, alu, floor, fma, is_set, is_zero, less, maximum, minimum, select
+from lowering.spatial.ranges import BOUNDS, Range, range_up_to
 
 _MINUS_INFINITY, _QUIET = SIGN | SINGLE.infinity, 1 << SINGLE.mantissa_bits - 1
 NAN = _MINUS_INFINITY | _QUIET
@@ -51,17 +52,32 @@ def constant(word: Word) -> Real:
     return Real(word, None, abs(SINGLE.value(word.constant)))
 
 
-def widened(word: Word, dtype: dtypes.DType, is_finite: bool) -> Real:
-    if is_finite:
-        return Real(word, None, LARGEST)
-    return Real(word, word) if dtype.kind == "float" else Real(conversions.widen(word, dtype), None, 2.0**32)
+def widened(word: Word, dtype: dtypes.DType, values: Range) -> Real:
+    if dtype.kind != "float":
+        return Real(conversions.widen(word, dtype), None, 2.0**32)
+    if values is Range.BITS:
+        word = select(less(SINGLE.infinity, abs(word), "u"), NAN, word)
+    return Real(word, None, BOUNDS[values]) if values in BOUNDS else Real(word, word)
 
 
 def narrowed(real: Real, dtype: dtypes.DType) -> Word:
-    if real.flaw is None or dtype.kind == "bool" or dtype is dtypes.float32 or dtype in conversions.DROPPED_BITS:
+    if dtype.kind == "bool" or dtype is dtypes.float32 or dtype in conversions.DROPPED_BITS:
         return conversions.narrow(real.word(), dtype)
     result = conversions.narrow(real.value, dtype)
-    return select(_is_nan(real.flaw), 0, result) if dtype.kind == "int" else Real(result, real.flaw).word()
+    if dtype.kind == "int":
+        return result if real.flaw is None else select(_is_nan(real.flaw), 0, result)
+    # That type has no infinity.
+    overflow = is_infinite(result) & NAN if dtype is dtypes.float8_e4m3fn else None
+    return Real(result, _either([real.flaw, overflow])).word()
+
+
+def range_of(real: Real, dtype: dtypes.DType) -> Range:
+    """Once it is narrowed."""
+    if real.flaw is not None or dtype is dtypes.float8_e4m3fn:
+        return Range.ANY
+    if dtype is dtypes.float32:
+        return range_up_to(real.bound)
+    return range_up_to(2 * real.bound) if dtype in conversions.DROPPED_BITS else Range.NUMBER
 
 
 def _is_nan(flaw: Word) -> Word:
@@ -106,6 +122,11 @@ _COMPARISONS = {"less": 0.0, "less_equal": 0.0, "equal": 0.0, "not_equal": 1.0}
 _BOUNDED = ("tanh", "erf", "sin", "cos", "arctan", "sign")
 
 
+def _bound_of_sum(smaller: float, larger: float) -> float:
+    """A much smaller addend is rounded away."""
+    return larger if smaller < larger * 2.0**-30 else 2 * larger
+
+
 def _apply(name: str, *arguments: Real) -> Real:
     function, bounds = functions.FLOAT[name], [each.bound for each in arguments]
     flaw, values = _either([each.flaw for each in arguments]), [each.value for each in arguments]
@@ -117,10 +138,12 @@ def _apply(name: str, *arguments: Real) -> Real:
         return Real(result if flaw is None else select(_is_nan(flaw), _COMPARISONS[name], result), None, 1.0)
     if name in ("add", "subtract"):
         addend = last if name == "add" else last._replace(value=-last.value)
-        return Real(result, _either([flaw, _opposite_infinities(first, addend)]), 2 * max(bounds))
+        return Real(result, _either([flaw, _opposite_infinities(first, addend)]), _bound_of_sum(*sorted(bounds)))
     if name == "multiply":
         bound = 2 * first.bound * last.bound if max(bounds) <= LARGEST else math.inf
         return Real(result, _either([flaw, _zero_times_infinity(first, last)]), bound)
+    if name in ("maximum", "negative", "abs"):
+        return Real(result, flaw, max(bounds))
     if name == "power" and flaw is not None:
         exempt = is_zero(abs(last.word())) | is_zero(first.word() ^ 1.0)
         result, flaw = select(exempt, 1.0, result), flaw & is_set(exempt ^ -1)

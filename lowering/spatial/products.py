@@ -16,7 +16,7 @@ from lowering.spatial.layouts import QUAD, Pattern, column_layout, in_columns, o
 from lowering.spatial.local_memory import SEGMENT, Block
 from lowering.spatial.moves import LM_WORDS
 from lowering.spatial.tasks import Scale, ScaledMatmul
-from lowering.spatial.watches import Watch, observe, watch_at
+from lowering.spatial.watches import Watch, observe, observe_lost, watch_at
 
 
 class Multiplier:
@@ -55,6 +55,8 @@ class Multiplier:
             scaling.find_largest(fetcher, matmul.as_long_words(quads), largest)
             observe(fetcher, watch, self._maxima, largest)
             scaling.scale(fetcher, quads, largest, op.is_stationary, result)
+            if op.is_stationary:
+                observe_lost(fetcher, watch._replace(kind="lost"), self._maxima, largest[0], result.scales[0])
 
     def _scaled(self, blocks: View, scales: View, source: int | None = None) -> scaling.Scaled:
         """With `source`, they are about to be written from that address."""

@@ -81,10 +81,12 @@ def find_largest(fetcher: Fetcher, long_words: Array, targets: list[int]) -> Non
             mover.issue(passa(_T, isa.local("s", first)))
             partner = isa.Local("s", tuple(first + 2 * (cycle ^ distance) for cycle in range(CYCLES)))
             mover.issue(isa.Alu("max", "i", (_T, partner), (_T,), unsigned=True))
+        mover.issue(passa(_T, in_memory(tuple(targets[column] for column in columns))))
+    for (four,) in batches(targets):
         # A block float's exponent is the largest in its MAB.
         mover.issue(
-            isa.Alu("lsr", "i", (_T, fetcher.vector.constant("s", 1)), FORWARD_ONLY, unsigned=True),
-            isa.Alu("bfn", "g", (_ALU,), (in_memory(tuple(targets[column] for column in columns)),)),
+            isa.Alu("lsr", "i", (in_memory(four), fetcher.vector.constant("s", 1)), FORWARD_ONLY, unsigned=True),
+            isa.Alu("bfn", "g", (_ALU,), (in_memory(four),)),
         )
 
 
@@ -92,7 +94,8 @@ def scale(fetcher: Fetcher, quads: Array, largest: list[int], whole_tile: bool, 
     """`largest` is what `find_largest` left."""
     mover = fetcher.mover
     if whole_tile:
-        tree.reduce_mabs(mover, "maximum", largest, largest)
+        of_columns, largest = largest, fetcher.memory.temporary(2)[:1].tolist()
+        tree.reduce_mabs(mover, "maximum", of_columns, largest)
     fetcher.vector.apply(_OF_A_TILE if whole_tile else _OF_A_COLUMN, [largest], result.scales)
     for columns, steps in _steps(quads):
         scales = in_memory(tuple(result.scales[column] for column in columns))

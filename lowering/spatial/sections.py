@@ -28,7 +28,7 @@ from lowering.spatial.transfers import STRIPED, Home, pitch
 from lowering.spatial.watches import Watch
 
 _VERSIONS = {"instructions": 1, "map": 2, "constants": 1}
-"""Version 2 of the map adds `nodes` and a kind of watch."""
+"""Version 2 of the map adds `nodes` and three kinds of watch."""
 _LARGEST_TILE = 1 << 28
 
 

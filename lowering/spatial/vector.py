@@ -1,12 +1,14 @@
 """Turns a graph into ALU and MAU expressions, and runs it over long words of local memory, four to a step.
 
 A step reads each memory at one address. So a value goes into whichever register files its readers need, a result is
-forwarded to the next operation where it can be, and an input that cannot be read in place is copied first.
+forwarded to the next operation where it can be, and an input that cannot be read in place is copied first. An input
+that repeats, as a mask or a bias does, waits in the T register.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -16,20 +18,25 @@ from backends.spatial.chip import real_chip
 from lowering.spatial.graph import ONES, Node, Word
 from lowering.spatial.lanes import UNIT_ROWS
 from lowering.spatial.local_memory import OutOfLocalMemoryError
-from lowering.spatial.moves import FORWARD_ONLY, LM_WORDS, REGISTER_WORDS, Mover, batches, in_memory, passa
+from lowering.spatial.moves import FORWARD_ONLY, LM_WORDS, REGISTER_WORDS, Four, Mover, batches, in_memory, passa
 
 _CHAIN = 6
 """Operations that forwarding ties to consecutive steps. Longer chains fit into fewer gaps."""
 _CONSTANT_SLOTS = range(REGISTER_WORDS, real_chip().size("r"), 2)
 _CORE_MASK = 1
+_REPEATS = 3
+"""Steps that must share an input, on average, for it to be worth a place in the T register."""
+_T = isa.Register("t")
 
 Cores = tuple[int, ...] | None
 """The L2Bs that a write must be kept to, or None if it can do no harm in the others."""
+_Ports = tuple[bool | None, ...]
+"""Whether each operand lies in LM1, or None if it is in the T register."""
 
 
 @dataclass(eq=False)
 class _Value:
-    """`sources` pairs each argument with where it is read: a register file, forward, or memory for an input."""
+    """`sources` pairs each argument with where it is read: a register file, forward, or for an input memory or t."""
 
     node: Node
     sources: list[tuple[_Value, str]] = field(default_factory=list)
@@ -49,9 +56,9 @@ class Formula:
                 live.update(self._nodes[position].arguments)
         self._order = sorted(live)
         self.constants = [self._nodes[each].number for each in self._order if self._nodes[each].unit == "const"]
-        self._codes: dict[tuple[bool, ...], tuple[list[list[_Value]], int]] = {}
+        self._codes: dict[_Ports, tuple[list[list[_Value]], int]] = {}
 
-    def code(self, in_lm1: tuple[bool, ...]) -> tuple[list[list[_Value]], int]:
+    def code(self, in_lm1: _Ports) -> tuple[list[list[_Value]], int]:
         """The chains and their register slots, given the memory of each input and, last, of the result."""
         if in_lm1 not in self._codes:
             chains: list[list[_Value]] = []
@@ -72,7 +79,7 @@ _COPY = Node("alu", "passa")
 
 
 def _append(
-    chains: list[list[_Value]], value: _Value, arguments: list[_Value], in_lm1: tuple[bool, ...], ports: set[bool]
+    chains: list[list[_Value]], value: _Value, arguments: list[_Value], in_lm1: _Ports, ports: set[bool | None]
 ) -> None:
     def copied(original: _Value) -> _Value:
         copy = _Value(_COPY)
@@ -83,7 +90,9 @@ def _append(
     for argument in dict.fromkeys(arguments):
         if argument.node.unit != "input":
             continue
-        if in_lm1[argument.node.number] in ports:
+        if in_lm1[argument.node.number] is None:
+            where[argument] = "t"
+        elif in_lm1[argument.node.number] in ports:
             copy = copied(argument)
             arguments = [copy if each is argument else each for each in arguments]
         else:
@@ -127,6 +136,12 @@ def _register(file: str, address: int, stride: int) -> isa.Local:
 _FORWARDS = {"alu": isa.Register("aluf"), "mau": isa.Register("mauf")}
 
 
+def _repeated_input(steps: Sequence[tuple[Four, ...]]) -> int | None:
+    """A lone input has a port to itself."""
+    counts = [len(set(fours)) for fours in zip(*steps, strict=True)][:-1]
+    return counts.index(min(counts)) if len(counts) > 1 and _REPEATS * min(counts) <= len(steps) else None
+
+
 class VectorUnit:
     def __init__(self, mover: Mover) -> None:
         self._mover = mover
@@ -141,8 +156,15 @@ class VectorUnit:
         if cores is not None and cores != self._flagged:
             self._flag(cores)
         self._load(formula.constants)
-        for batch in batches(*inputs, targets):
-            chains, slots = formula.code(tuple(four[0] >= LM_WORDS for four in batch))
+        steps, in_t = list(batches(*inputs, targets)), None
+        if (repeated := _repeated_input(steps)) is not None:
+            steps.sort(key=operator.itemgetter(repeated))
+        for batch in steps:
+            if repeated is not None and batch[repeated] != in_t:
+                in_t = batch[repeated]
+                self._mover.issue(passa(in_memory(in_t), _T))
+            ports = tuple(None if number == repeated else four[0] >= LM_WORDS for number, four in enumerate(batch))
+            chains, slots = formula.code(ports)
             if slots * UNIT_ROWS > REGISTER_WORDS:
                 raise OutOfLocalMemoryError
             first, operands = self._mover.registers.take(slots * UNIT_ROWS), [in_memory(four) for four in batch]
@@ -185,6 +207,8 @@ class VectorUnit:
         for argument, where in value.sources:
             if where == "forward":
                 sources.append(_FORWARDS[argument.node.unit])
+            elif where == "t":
+                sources.append(_T)
             elif where == "memory":
                 sources.append(operands[argument.node.number])
             elif argument.node.unit == "const":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -13,21 +15,29 @@ from kernellang.errors import Finding
 from kernellang.ir.ops import Instruction
 from lowering.spatial import formulas
 from lowering.spatial.fetching import Fetcher
+from lowering.spatial.graph import Graph, alu, bits_of, maximum
 from lowering.spatial.lanes import UNIT_ROWS
 from lowering.spatial.local_memory import Block, slot_homes, slot_length
-from lowering.spatial.moves import FORWARD_ONLY, batches, in_memory, passa
+from lowering.spatial.moves import FORWARD_ONLY, Four, batches, in_memory, passa
 from lowering.spatial.transfers import Homes
+from lowering.spatial.vector import Formula
 
 _LARGEST_HALF = HALF.value(HALF.infinity - 1)
 _SMALLEST_FULL_BLOCK = 2.0 ** (1 - HALF.bias + HALF.mantissa_bits)
 """Below this, values that still count beside the largest one are flushed to zero."""
+_LARGEST_BLOCK_FLOAT = SINGLE.value(SINGLE.infinity - 33)
+"""Rounding to 18 bits takes any larger single to infinity."""
+_SMALLEST_FLOAT16 = 2.0**-24
 
-Kind = Literal["index", "half", "narrow", "single"]
+Kind = Literal["index", "half", "narrow", "single", "sum", "lost"]
 """Only binaries of the first version have `half`. Their products take bfloat16 unscaled."""
 
 
 class Watch(NamedTuple):
-    """Of an index, the largest value as unsigned. Of a product's operand, the largest single less its sign."""
+    """Of an index, the largest value as unsigned. Of a product's operand, the largest single less its sign.
+
+    Of a product's `sum`, an infinity if it had one. `lost` is the largest column too small for its tile's scale.
+    """
 
     kind: Kind
     file: str
@@ -47,10 +57,23 @@ class Watch(NamedTuple):
             advice = "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip"
             return self._at("out-of-bounds", message, advice) if largest >= self.limit else None
         magnitude = SINGLE.value(largest >> 1)
+        if self.kind == "sum":
+            message = "a sum overflows float32, and on this chip its infinity can have the wrong sign or hide a NaN"
+            finding = self._at("unsupported", message, "scale the operands down")
+            return dataclasses.replace(finding, severity="warning") if math.isinf(magnitude) else None
+        if self.kind == "lost":
+            message = (
+                f"a column of the stationary operand, of magnitude about {magnitude:.1g}, is so much smaller than "
+                "the rest of its tile that its row of the result loses its bits"
+            )
+            advice = "bring the columns to like sizes, swap the operands, or multiply in float32"
+            return self._at("half-range", message, advice) if magnitude >= _SMALLEST_FLOAT16 else None
         if self.kind != "half":
-            message = f"the {self.subject} operand holds an infinity or NaN, which block floats cannot multiply"
+            held = "an infinity or NaN" if math.isinf(magnitude) else f"a magnitude of {magnitude:.8g}"
+            message = f"the {self.subject} operand holds {held}, which block floats cannot multiply"
             code = "unsupported" if self.kind == "single" else "half-range"
-            return self._at(code, message, "use a large finite value") if math.isinf(magnitude) else None
+            advice = "use a large finite value, of at most 3.4e38"
+            return self._at(code, message, advice) if magnitude > _LARGEST_BLOCK_FLOAT else None
         if magnitude == 0 or _SMALLEST_FULL_BLOCK <= magnitude <= _LARGEST_HALF / 2:
             return None
         message = (
@@ -72,12 +95,48 @@ def maximum_homes(chip: Chip, watch: Watch, position: int) -> Homes:
     return {core: homes[core] for core in watch.cores}
 
 
-def observe(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], long_words: Sequence[int]) -> None:
-    mover, is_new = fetcher.mover, watch not in maxima
+def _kept(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block]) -> Four:
+    is_new = watch not in maxima
     address = fetcher.memory.pin(maxima.setdefault(watch, Block(UNIT_ROWS)), writes=True)
     kept = tuple(range(address, address + UNIT_ROWS, 2))
     if is_new:
         fetcher.vector.apply(formulas.filled_with(0.0), [], kept)
+    return kept
+
+
+def _lost_columns() -> Formula:
+    column, scale, kept = map(Graph().input, range(3))
+    # Scales and exponents are positive, so their bits compare as they do.
+    below = alu("add", alu("sub", column, scale), bits_of(1.0) - bits_of(_SMALLEST_FULL_BLOCK))
+    return Formula(maximum(((column & SINGLE.infinity) << 1) & alu("lsr", below, 31), kept, "u"))
+
+
+_LOST_COLUMNS = _lost_columns()
+_NEGLIGIBLE = bits_of(2.0**-64)
+
+
+def observe_lost(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], largest: int, scale: int) -> None:
+    """The addresses are those of each column's exponent, and of the tile's scale."""
+    kept = _kept(fetcher, watch, maxima)[:1]
+    fetcher.vector.apply(_LOST_COLUMNS, [[largest], [scale], kept], kept)
+
+
+def observe_sums(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], long_words: Sequence[int]) -> None:
+    """An infinity stays in a running total, which the MAU can keep while the ALU works. Two totals take turns."""
+    mover, kept = fetcher.mover, in_memory(_kept(fetcher, watch, maxima))
+    steps = [in_memory(four) for (four,) in batches(long_words)]
+    totals = [isa.local("r", mover.registers.take(UNIT_ROWS)) for _ in steps[:2]]
+    factor = fetcher.vector.constant("s", _NEGLIGIBLE)
+    for step, (words, total) in enumerate(zip(steps, itertools.cycle(totals))):
+        sources = (words, factor) if step < len(totals) else (words, factor, total)
+        mover.issue(isa.Mau("mul" if step < len(totals) else "fma", "f", sources, (total,)))
+    for total in totals:
+        unsigned = isa.Alu("add", "i", (total, total), FORWARD_ONLY)
+        mover.issue(unsigned, isa.Alu("max", "i", (isa.Register("aluf"), kept), (kept,), unsigned=True))
+
+
+def observe(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], long_words: Sequence[int]) -> None:
+    mover, kept = fetcher.mover, _kept(fetcher, watch, maxima)
     running = isa.local("r", mover.registers.take(UNIT_ROWS))
     mover.issue(passa(in_memory(kept), running))
     for (four,) in batches(long_words):

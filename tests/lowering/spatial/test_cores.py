@@ -204,3 +204,47 @@ def test_kernels_that_stream_rows_keep_the_dram_links_busy(kernel, share):
     long_words, link_rate = 2 * 2048 * 2048 // 2, 64
     assert long_words / link_rate / profile.cycles >= share
     assert profile.limit.startswith("dram")
+
+
+@pytest.mark.parametrize(("background", "dtype"), [(0.0, np.float32), (-np.inf, ml_dtypes.bfloat16), (0.1, np.float16)])
+def test_a_fill_shows_wherever_no_later_write_of_that_core_reaches(background, dtype):
+    def boxes(core):
+        shared = [np.s_[:100, 3:200:2], np.s_[:, 256:300], np.s_[50:, 190:260]]
+        return shared + [np.s_[core : 9 + core, 500:]] * (core > 0)
+
+    @kl.jit
+    def kernel(x):
+        core, out = nl.program_id(0), like(x)
+        tile = nl.load(x[core])
+        nisa.memset(tile, background)
+        for box in boxes(core):
+            nisa.dma_copy(tile[box], x[core][box])
+        nl.store(out[core], tile)
+        return out
+
+    x = normal(3, 128, 600, dtype=dtype)
+    expected = np.full_like(x, background)
+    for core in range(3):
+        for box in boxes(core):
+            expected[core][box] = x[core][box]
+    assert_array_equal(kernel[3](x), expected)
+
+
+@pytest.mark.parametrize("width", [16, 70])
+def test_partitions_move_by_any_distance_across_the_l1bs(width):
+    distances = range(2, 16, 2)
+
+    @kl.jit
+    def kernel(x):
+        tile, out = nl.load(x), nl.ndarray((len(distances), *x.shape), x.dtype, buffer=nl.shared_hbm)
+        for number, distance in enumerate(distances):
+            rolled = nl.ndarray(x.shape, x.dtype, name="rolled")
+            nisa.dma_copy(rolled[distance:], tile[:-distance])
+            nisa.dma_copy(rolled[:distance], tile[-distance:])
+            nl.store(out[number], rolled)
+        return out
+
+    x = normal(128, width)
+    compiled = kl.compile(kernel, x, hints=[{"trigger": "rolled", "layout": "row"}])
+    assert_array_equal(np.asarray(compiled(x)), [np.roll(x, distance, axis=0) for distance in distances])
+    assert "l2bmi" in compiled.assembly

@@ -104,3 +104,39 @@ def test_a_nan_that_the_kernel_writes_spreads_only_where_it_is_chosen(dtype):
     chosen, added = on_tiles(body, np.float32([[1, -1]]))
     assert_allclose(chosen, [[np.e, np.nan]], rtol=1e-6)
     assert np.isnan(added).all()
+
+
+def test_an_overflow_of_a_type_without_infinity_is_nan():
+    x = np.float32([[400, 500, -500, np.inf]])
+    result = on_tiles(lambda tile: nl.add(nl.copy(tile, nl.float8_e4m3fn), 1.0, dtype=nl.float32), x)
+    assert_array_equal(result, x.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) + 1)
+
+
+@pytest.mark.parametrize("layout", ["row", "column"])
+def test_any_bits_of_a_nan_count_as_one_and_are_moved_unchanged(layout):
+    @kl.jit
+    def kernel(bits):
+        tile = nl.ndarray(bits.shape, nl.float32, name="data")
+        nisa.tensor_copy(tile.view(nl.uint32), nl.load(bits))
+        sums, halves = nl.sum(tile, axis=1, keepdims=True), nl.multiply(tile, 0.5, dtype=nl.bfloat16)
+        return stored(sums), stored(halves), stored(nl.copy(tile).view(nl.uint32))
+
+    bits = np.uint32([[each, 0x3F800000] for each in (0x7FC00000, 0x7F800001, 0xFFFFFFFF, 0x7F800000, 0x40000000)])
+    compiled, x = kl.compile(kernel, bits, hints=[{"trigger": "data", "layout": layout}]), bits.view(np.float32)
+    sums, halves, moved = map(np.asarray, compiled(bits))
+    assert_array_equal(sums, x.sum(axis=1, keepdims=True))
+    assert_array_equal(halves.astype(np.float32), x / 2)
+    assert_array_equal(moved, bits)
+
+
+def test_a_tile_of_finite_numbers_is_checked_again_once_it_may_hold_others():
+    def body(x):
+        tile = nl.tanh(nl.full(x.shape, 0.0, nl.float32))
+        zeros = nl.multiply(tile, tile)
+        nisa.tensor_copy(tile[:, 1:], x[:, 1:])
+        rounded = nl.copy(nl.full(x.shape, 3.4e38, nl.float32), nl.bfloat16)
+        return nl.multiply(tile, zeros), nl.multiply(rounded, zeros, dtype=nl.float32)
+
+    changed, rounded = on_tiles(body, np.float32([[np.inf, np.inf, 1]]))
+    assert_array_equal(changed, [[0, np.nan, 0]])
+    assert np.isnan(rounded).all()

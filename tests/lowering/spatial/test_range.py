@@ -78,3 +78,43 @@ def test_an_infinite_operand_is_reported(dtype, code, position):
     operands[position][3, 1] = -np.inf
     with refused(code, f"{('stationary', 'moving')[position]} operand holds an infinity", at="nl.matmul"):
         on_tiles(product, *operands)
+
+
+def test_a_float32_operand_that_would_round_to_infinity_is_reported():
+    half = np.float32([[0.5]])
+    assert_allclose(on_tiles(product, np.float32([[-3.4e38]]), half), [[-1.7e38]], rtol=1e-5)
+    with refused("unsupported", "3.4028235e+38", at="nl.matmul"):
+        on_tiles(product, np.float32([[np.finfo(np.float32).min]]), half)
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [(np.float32, 3), (BF16, 300)])
+def test_a_sum_that_overflows_is_reported_at_its_product(dtype, columns):
+    left, right = np.full((2, 128), 1e19, dtype), np.full((2, columns), 1e19, dtype)
+    assert_array_equal(on_tiles(lambda *tiles: nl.multiply(product(*tiles), 0.0), left, right), 0)
+    right[:, -1] = -3e19
+    with pytest.warns(kl.KernelWarning, match=r"(?s)overflows float32.*nl\.matmul\(left"):
+        on_tiles(lambda *tiles: nl.multiply(product(*tiles), 0.0), left, right)
+
+
+@pytest.mark.parametrize("start", [-np.inf, np.nan])
+def test_a_product_keeps_the_infinity_or_nan_that_its_result_was_filled_with(start):
+    def body(tile):
+        total = nl.full((8, 8), start, nl.float32, buffer=nl.psum)
+        nisa.nc_matmul(total, tile, tile, accumulate=True)
+        return total
+
+    assert_array_equal(on_tiles(body, normal(8, 8)), np.full((8, 8), start))
+
+
+def test_a_stationary_column_that_an_outlier_would_wipe_out_is_reported():
+    left, right = normal(16, 40, dtype=BF16), normal(16, 8, seed=1, dtype=BF16)
+    left[:, 7], left[3, 20] = 0, 2.0**40
+    assert_allclose(on_tiles(product, left, right)[:20], exact(left, right)[:20], rtol=0, atol=0.1)
+    left[3, 20] = 1e30
+    with refused("half-range", "loses its bits", at="nl.matmul"):
+        on_tiles(product, left, right)
+
+
+def test_a_negligible_stationary_column_is_no_fault():
+    left, right = np.array([[1, 1e-20]], BF16), np.array([[1, 2]], BF16)
+    assert_allclose(on_tiles(product, left, right), exact(left, right), rtol=0, atol=1e-19)
