@@ -83,6 +83,7 @@ CASES = {
     "SBUF": ("capacity", lambda: filled((128, HUGE), nl.sbuf)),
     "PSUM": ("capacity", lambda: filled((128, HUGE), nl.psum)),
     "HBM": ("capacity", lambda: kl.compile(gemv, shape(10**6, 10**6), shape(10**6))),
+    "HBM of a model": ("capacity", lambda: model("float[1000000, 1000000] x", "y = Neg(x)")),
     "a row": ("bad-argument", lambda: kl.compile(rowwise, nl.exp, shape(1, 10**9))),
     "a spatial tensor": ("capacity", lambda: kl.compile(corner, shape(1 << 16, 1 << 16), target="spatial")),
     "the banks": (

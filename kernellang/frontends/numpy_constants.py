@@ -59,11 +59,12 @@ def _bits(array: Array) -> Array:
 
 def refuse_cut_constants(function: Any, name: str, jaxpr: Any) -> None:
     """`jax.numpy` takes arrays unseen. One was cut if the function can reach it, and a constant has its low bits."""
-    arrays = (each for each in reachable(function) if isinstance(each, np.ndarray))
+    constants = [each for each in _constants(jaxpr) if each.dtype in (np.int32, np.uint32)]
+    arrays = (each for each in (reachable(function) if constants else ()) if isinstance(each, np.ndarray))
     for array in (each for each in arrays if each.dtype in (np.int64, np.uint64)):
         narrow = array.astype(ports.narrow_name(array.dtype))
         lost = narrow != array
-        for constant in _constants(jaxpr) if lost.any() else ():
+        for constant in constants if lost.any() else ():
             if constant.dtype == narrow.dtype and (found := np.isin(narrow[lost], constant)).any():
                 message = f"{name} closes over an array that holds {array[lost][found][0]}, which does not fit"
                 refuse("bad-argument", f"{message} in {narrow.dtype}", f"the device carries {array.dtype} as that")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import types
@@ -45,14 +46,18 @@ def is_shape_by_type(value: Any) -> bool:
 
 def attributes(value: object) -> dict[str, Any]:
     """An instance's own attributes, slots included."""
-    slots = {
-        name: getattr(value, name)
-        for base in type(value).__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
-    }
-    return {**getattr(value, "__dict__", {}), **slots}
+    found = dict(vars(value)) if has_dict(value) else {}
+    for base in (base for base in type(value).__mro__ if "__slots__" in vars(base)):
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # an empty slot
+                    found[name] = member.__get__(value)
+    return found
+
+
+def has_dict(value: object) -> bool:
+    """Asks the type, since a lazy proxy's `__getattr__` may do or raise anything."""
+    return type(value).__dictoffset__ != 0
 
 
 def is_mutable_array(value: Any) -> bool:

@@ -102,6 +102,8 @@ class Compiled:
             self._refuse("the call has too many arguments")
         given = dict(zip(positional, args, strict=False)) | dict(kwargs)
         named = {path: array for name, value in given.items() for path, array in named_arrays(value, name).items()}
+        for name in sorted((given.keys() - named.keys()) & self.signatures().keys()):
+            self._refuse(f"argument {name} is a {type(given[name]).__name__}, and was compiled as an array")
         self._match_names(named)
         for name, value in given.items():
             if constants.get(name) != constant_text(value):

@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.runtime.arrays import attributes, is_mutable_array, to_numpy
+from kernellang.runtime.arrays import attributes, has_dict, is_mutable_array, to_numpy
 from kernellang.tensor.records import NKIObject
 
 # Objects from these hold machinery, not settings, and lead to most of the process.
@@ -252,7 +252,7 @@ class Guards:
         module, own = type(value).__module__, attributes(value)
         if _is_library(module) and module.partition(".")[0] in _MACHINERY and not isinstance(value, NKIObject):
             self._pending.append(own.get("__wrapped__"))
-        elif own or hasattr(value, "__dict__") or not _is_library(module):
+        elif own or has_dict(value) or not _is_library(module):
             self._members.append((_instance_state, value, _instance_state(value)))
             self._pending.append(type(value))
             for name, held in own.items():

@@ -18,7 +18,7 @@ from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import current
 from kernellang.tracing.call import Call
 from kernellang.tracing.launch_state import LaunchState
-from kernellang.tracing.trace import Trace, start_launch, trace_call
+from kernellang.tracing.trace import Trace, refuse_oversized_arguments, start_launch, trace_call
 from lowering.graph.launches import Launch
 from lowering.graph.plan import Plan
 from lowering.graph.steps import replace_values
@@ -47,6 +47,7 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
     call = Call(model, request.cores, (), shapes, takes_shapes=True)
     state = start_launch(call, request.target, request.options)
     state.site = node_site(name, 0)
+    refuse_oversized_arguments(call, state)
     return trace_call(call, state), state, buffers
 
 

@@ -15,7 +15,7 @@ from lowering.graph.values import Tensor, Value
 
 DRAM, CHIP = "dram", "chip"
 _LOCATIONS = {"dram": DRAM, "hbm": DRAM, "chip": CHIP, "sbuf": CHIP, "lm": CHIP}
-_AXIS = r"\((\d+):(\d+)\)"
+_AXIS = r"\((\d{1,18}):(\d{1,18})\)"
 
 
 @dataclass

@@ -264,3 +264,8 @@ def test_an_outlier_does_not_hide_an_error_in_every_element():
     x[0, 0] = 30
     compiled = kl.compile(lambda x: x @ eye @ eye, x, precision="16")
     assert kl.compare(compiled, x) and not kl.compare(compiled, x, reference=x + 0.3)
+
+
+def test_a_list_in_place_of_an_array_is_named():
+    with refused("bad-argument", "x is a list, and was compiled as an array"):
+        kl.compile(lambda x: x * 2, X)(X.tolist())

@@ -157,3 +157,14 @@ def test_arithmetic_on_an_int64_argument_may_not_wrap(function):
         compiled(large)
     narrow = large.astype(np.int32)
     assert_array_equal(kl.compile(function, narrow)(narrow), function(jnp.asarray(narrow)))
+
+
+def test_an_object_that_raises_on_any_attribute_may_be_within_reach():
+    class Proxy:
+        __slots__ = ("unset",)
+
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+    held, i = (Proxy(), np.int32([5, 6])), np.int32([0, 1])
+    assert_array_equal(kl.compile(lambda i: i + held[1], i)(i), [5, 7])
