@@ -108,13 +108,29 @@ def _opset(proto: onnx.ModelProto) -> int:
     return next((entry.version for entry in proto.opset_import if entry.domain in _STANDARD), OLDEST_OPSET)
 
 
-def _check_nodes(proto: onnx.ModelProto, path: Path | None) -> None:
-    """An operator that the opset does not have is left for the compiler, which lists all that it lacks."""
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = max(proto.ir_version, 3), {"": _opset(proto)}
-    for node in proto.graph.node:
+def _check_texts(graph: onnx.GraphProto, path: Path | None) -> None:
+    for node in graph.node:
         if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain, *node.input, *node.output)):
             _corrupt(path, "a node has a name that is not text")
+        for attribute in node.attribute:
+            if attribute.type == attribute.UNDEFINED and attribute.HasField("g"):
+                _corrupt(path, f"the attribute {attribute.name!r} of {node.op_type} has no type")
+            if node.domain in _STANDARD and attribute.s != attribute.s.decode(errors="ignore").encode():
+                _corrupt(path, f"the attribute {attribute.name!r} of {node.op_type} is not text")
+            if attribute.HasField("g"):
+                _check_texts(attribute.g, path)
+
+
+def _check_nodes(proto: onnx.ModelProto, path: Path | None) -> None:
+    """An operator that the opset does not have is left for the compiler, which lists all that it lacks."""
+    if not all(
+        0 <= version < 1 << 31 for version in (proto.ir_version, *(each.version for each in proto.opset_import))
+    ):
+        _corrupt(path, "it has an impossible version")
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = max(proto.ir_version, 3), {"": _opset(proto)}
+    _check_texts(proto.graph, path)
+    for node in proto.graph.node:
         nested = any(each.HasField("g") or each.HasField("t") for each in node.attribute)
         if node.domain == "" and not nested and onnx.defs.has(node.op_type):
             try:
@@ -158,7 +174,7 @@ def name_nodes(model: ir.Model) -> None:
 
 def _check_edges(model: ir.Model, path: Path | None) -> None:
     readers = [(f"node {node.name!r}", node.inputs) for node in model.graph.all_nodes()]
-    for reader, values in [*readers, ("the graph's output", model.graph.outputs)]:
+    for reader, values in [*readers, *(("the graph's output", graph.outputs) for graph in model.graphs())]:
         for value in values:
             if value is not None and not (value.producer() or value.is_graph_input() or value.is_initializer()):
                 _corrupt(path, f"{reader} reads {value.name!r}, which nothing produces")

@@ -212,3 +212,8 @@ def test_the_compile_command_reports_as_json_and_names_bad_flags(file, monkeypat
     for flags, words in [([], r"dimension 0 \(n\) of input ids\nhelp"), (["--hints=hints.json"], "hints.json:2")]:
         with pytest.raises(kl.KernelError, match=words):
             command("compile", file, *flags)
+
+
+def test_an_operator_of_a_later_opset_is_unsupported_and_not_corrupt():
+    with refused("unsupported", "LayerNormalization"):
+        kl.compile(parsed("g(float[2, 3] x, float[3] s) => (y) { y = LayerNormalization(x, s) }", 11))
