@@ -67,7 +67,7 @@ class Partitioner:
             left = [node for node in left if node not in done]
         if weights := tuple(name for name in dict.fromkeys(outputs) if name not in values):
             self._on_host(Piece((), (), weights), values)
-        return [np.array(values[n]) if isinstance(feeds.get(n), np.ndarray) else values[n] for n in outputs], report
+        return [np.array(values[n]) if isinstance(values[n], np.ndarray) else values[n] for n in outputs], report
 
     def _on_host(self, piece: Piece, values: dict[str, Any]) -> None:
         session = self._made.get(piece, lambda: self._host_session(self._pieces.as_model(piece, values)))
@@ -86,7 +86,7 @@ class Partitioner:
             return _blamed(piece, error)
         values.update((name, np.asarray(results[name])) for name in piece.outputs)
         where = {record.node: record.where for record in program.placement}
-        report.programs.append(program)
+        report.add(program, given)
         report.placement.extend(
             Assignment(node=each.name, op=each.op_type, provider=self._provider, where=where[each.name])
             for each in (node.proto for node in piece.nodes)

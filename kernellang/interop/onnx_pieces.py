@@ -123,6 +123,9 @@ def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict
         proto, folder = onnx.load_from_string(source), ""
     else:
         proto, folder = onnx.load(source, "protobuf", load_external_data=False), os.path.dirname(source)
+    for sparse in proto.graph.sparse_initializer:
+        proto.graph.initializer.append(_dense(sparse))
+    proto.graph.ClearField("sparse_initializer")
     typed = onnx.shape_inference.infer_shapes(proto).graph
     types = {each.name: copy.deepcopy(each.type) for each in (*typed.value_info, *typed.input, *typed.output)}
     for each in (*proto.graph.value_info, *proto.graph.input, *proto.graph.output):
@@ -133,6 +136,13 @@ def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict
             node.domain = _MASKED  # ONNX Runtime's optimizer writes LayerNormalization into any opset
     onnx.load_external_data_for_model(proto, folder)
     return ir.to_proto(read_onnx(proto)[1]), types
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    array = np.zeros(sparse.dims, values.dtype)
+    array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
+    return onnx.numpy_helper.from_array(array, sparse.values.name)
 
 
 def value_obstacle(value: Any) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernellang.runtime.compiled import Compiled
+from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.profile import Profile
 
 _TOTALS = (
@@ -35,10 +36,16 @@ class RunReport:
     outsider: str
     placement: list[Assignment] = field(default_factory=list)
     programs: list[Compiled] = field(default_factory=list)
+    _from_host: dict[Compiled, set[str]] = field(default_factory=dict)
+
+    def add(self, program: Compiled, arguments: Mapping[str, Any]) -> None:
+        self.programs.append(program)
+        self._from_host[program] = {name for name, each in arguments.items() if not isinstance(each, DeviceArray)}
 
     def profile(self) -> Profile:
-        """The sum over the programs, with their arguments already on the device."""
-        runs = [(program.profile(), count) for program, count in collections.Counter(self.programs).items()]
+        """The sum over the programs. Weights are on the device already, but each call has to load its inputs."""
+        counts = collections.Counter(self.programs)
+        runs = [(program.profile(), count) for program, count in counts.items()]
         totals: dict[str, Any] = {
             name: sum(getattr(profile, name) * count for profile, count in runs)
             for name in _TOTALS
@@ -46,8 +53,18 @@ class RunReport:
         }
         for name in ("times", "breakdown"):
             totals[name] = _merged((getattr(profile, name), count) for profile, count in runs)
+        loading = sum(
+            seconds * count
+            for program, (profile, count) in zip(counts, runs, strict=True)
+            for name, seconds in profile.report.detail.uploads
+            if name in self._from_host[program]
+        )
         left = sum(each.provider == self.outsider for each in self.placement)
         notes = [f"not included: the {left} part{'s' * (left > 1)} that {self.outsider} ran"] if left else []
+        if loading:
+            totals["times"] = (totals["times"] or {"device": totals["seconds"]}) | {"loading of inputs": loading}
+            totals["seconds"] += loading
+            notes.append("the loading of inputs is in the time, but not in the cycles, the bytes or the energy")
         return Profile(target=self.target, notes=notes, **totals)
 
     def __str__(self) -> str:

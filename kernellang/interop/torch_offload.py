@@ -172,6 +172,8 @@ class _Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 def _obstacle(tensors: Sequence[Any]) -> str | None:
     if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
         return "torch is tracing, or autocast is on"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "it is under vmap, another transform of torch.func, or forward-mode differentiation"
     for each in tensors:
         if type(each) not in (torch.Tensor, torch.nn.Parameter, Waiting) or each.is_nested:
             return f"it is given a {'nested tensor' if getattr(each, 'is_nested', False) else type(each).__name__}"

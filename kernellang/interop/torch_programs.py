@@ -63,7 +63,7 @@ class Programs:
         key = texts, tuple((name, array.shape) for name, array in inputs.items()), tuple(outputs)
         program, places = self.compiled.get(key, lambda: self._compile(texts, inputs, outputs))
         results = program(inputs)
-        report.programs.append(program)
+        report.add(program, inputs)
         for step, place in zip(steps, places, strict=True):
             record = Assignment(node=step.layer, op=place.op, provider=PIM, where=place.where)
             if record not in report.placement:

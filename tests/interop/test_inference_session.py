@@ -266,3 +266,28 @@ def test_minilm_runs_wholly_on_the_pim_for_sentences_of_any_length():
         cosines = (got * wanted).sum(-1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(wanted, axis=-1)
         assert cosines.min() > 0.999
         assert {each.provider for each in ours.placement} == {PIM} and not ours.profile().host_multiply_adds
+
+
+@pytest.mark.parametrize(("provider", "loads_vectors"), [(PIM, False), (SPATIAL, True)])
+def test_the_profile_has_the_loading_of_inputs_and_not_of_weights(provider, loads_vectors):
+    session = kl.InferenceSession(LAYER, providers=[provider])
+    session.run(None, {"x": rows(1)})
+    whole, program = session.profile(), session.report.programs[0].profile()
+    assert ("loading of inputs" in str(whole)) == loads_vectors
+    assert program.seconds <= whole.seconds < program.seconds + program.load_seconds
+    session = kl.InferenceSession(model("(float[16, 16] x) => (y) { y = MatMul(x, x) }"), providers=[provider])
+    session.run(None, {"x": rows(16)})
+    assert session.profile().seconds > session.report.programs[0].profile().seconds
+
+
+def test_no_two_results_share_their_memory():
+    results = kl.InferenceSession(LAYER).run(["y", "y"], {"x": rows(1)})
+    assert not np.shares_memory(*results)
+
+
+@pytest.mark.parametrize("indices", [[1, 18], [[0, 1], [1, 2]]])
+def test_a_sparse_weight_reaches_the_device(indices):
+    proto, tensor = model("(float[2, 16] x) => (float[2, 16] y) { y = Add(x, s) }"), onnx.numpy_helper.from_array
+    sparse = onnx.helper.make_sparse_tensor(tensor(np.float32([3, 4]), "s"), tensor(np.int64(indices)), [2, 16])
+    proto.graph.sparse_initializer.append(sparse)
+    assert agrees(kl.InferenceSession(proto), proto, {"x": rows(2)}) == set()

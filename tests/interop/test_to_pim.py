@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 import types
 
 import pytest
@@ -225,3 +226,31 @@ def test_what_is_no_plain_module_or_no_pim_is_refused():
         with pytest.raises(kl.KernelError) as caught:
             kl.to_pim(module, target=target)
         assert caught.value.file == __file__
+
+
+def test_a_batch_that_becomes_the_matrix_is_charged_for_its_loading():
+    ours = kl.to_pim(nn.Linear(64, 16, bias=False))
+    ours(torch.randn(1, 64))
+    assert ours.pim.profile().seconds == ours.pim.report.programs[0].profile().seconds
+    ours(torch.randn(4096, 64))
+    whole, program = ours.pim.profile(), ours.pim.report.programs[0].profile()
+    assert whole.seconds - program.seconds > 4096 * 64 * 2 / 32e9  # BF16 over the link
+    assert whole.seconds == pytest.approx(sum(whole.times.values()))
+    assert "loading of inputs" in str(ours.pim)
+
+
+def test_transforms_of_functions_run_in_torch_and_say_so():
+    layer, x = nn.Linear(32, 7), torch.randn(3, 32)
+    ours = kl.to_pim(layer)
+    agrees(torch.vmap(ours), torch.vmap(layer), x)
+    assert "vmap" in ours.pim.placement[0].reason
+    torch.testing.assert_close(torch.func.jvp(ours, (x,), (x,)), torch.func.jvp(layer, (x,), (x,)))
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.unpack_dual(ours(torch.autograd.forward_ad.make_dual(x, x)))
+    torch.testing.assert_close(dual.tangent, x @ layer.weight.T)
+
+
+def test_without_torch_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(kl.KernelError, match=r'(?s)bad-install.*pip install "\.\[torch\]"'):
+        kl.to_pim("model")
