@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import GraphCompiler, Request
+from kernellang.ir.program import Program
+from kernellang.runtime import arrays
 from kernellang.runtime.compiled import Interface
 from kernellang.runtime.compiled_model import CompiledModel, Origin
 from kernellang.runtime.device import Hint
@@ -50,6 +54,7 @@ def compile_model(
     compiler: GraphCompiler = load_plugin("kernellang.compilers", "graph")
     with target:
         plan = compiler(dataclasses.replace(model, onnx=model.onnx.clone()), request)
+        _bound_weights(plan.program, {name: array for name, array in plan.weights.items() if name not in inputs})
         progress(f"lowering for {target.name}", 0, 1)
         with collector_paused():
             built = device_of(target).build(plan.program, request.options, plan.tile_hints)
@@ -85,6 +90,15 @@ def compile_model(
         onnx_text=functools.partial(str, model.onnx.graph),
         origin=Origin(imported=imported, request=request, recompile=recompile),
     )
+
+
+def _bound_weights(program: Program, weights: Mapping[str, Any]) -> None:
+    """A target can then leave out checks for NaN. It is biases and scales that matter, so large weights go unread."""
+    for buffer in program.arguments:
+        if buffer.name in weights and buffer.dtype.kind == "float" and not buffer.written and buffer.size <= 1 << 20:
+            with np.errstate(all="ignore"):
+                values = arrays.to_carrier(weights[buffer.name], buffer.dtype).astype(np.float32)
+                buffer.bound = float(np.abs(values).max(initial=0))
 
 
 def _cores(cores: Any, target: Target) -> int:

@@ -102,6 +102,9 @@ class Generator:
             try:
                 self._prepare(task)
                 self._lower(task)
+                for view in task.op.reads():
+                    if view not in task.op.writes():
+                        self._watch_sums(view.storage)
             except OutOfLocalMemoryError:
                 message = f"{instruction.name} needs more registers or local memory at once than a PE has"
                 raise KernelError(
@@ -127,9 +130,8 @@ class Generator:
         for view in op.reads() if by_rows else views_of(op):
             if view.storage in self._tiles:
                 writing.settle(self._fetcher, self._tiles[view.storage])
-        for view in views_of(op):
-            if not (is_product and view is op.writes()[0]):
-                self._watch_sums(view.storage)
+        for view in () if is_product else op.writes():
+            self._watch_sums(view.storage)
         if type(op) is not Map:
             least = Range.FINITE if is_product else Range.SMALL if by_rows else Range.ANY
             sources = () if is_product else _buffers(task, op.reads())

@@ -29,7 +29,7 @@ from lowering.spatial.layouts import Layout
 from lowering.spatial.local_memory import slot_length
 from lowering.spatial.local_tensors import LocalTensor, find_local_tensors
 from lowering.spatial.matmul import precision_of
-from lowering.spatial.paging import Paging, long_words_of
+from lowering.spatial.paging import Paging, is_packed, long_words_of
 from lowering.spatial.plan_areas import AreaPlan, plan_areas
 from lowering.spatial.plan_layouts import apply_hints, plan_layouts
 from lowering.spatial.plan_pages import plan_pages
@@ -64,6 +64,7 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     sums = [task.op.dst.storage for task in tasks if type(task.op) is SumCores]
     local = find_local_tensors(tasks, layouts, {*of_the_host, *unrolled.blank, *expanded.tables, *sums})
     in_dram = [task for task in tasks if not any(view.storage in local for view in views_of(task.op))]
+    _require_room(_least_length([*of_the_host, *expanded.tables], cores, chip), chip, "at least ")
     pagings = plan_pages(in_dram, layouts, expanded.tables, of_the_host, chip)
     plan = plan_areas(tasks, pagings, of_the_host, unrolled.blank)
     placements = [_placement(task, layouts, local, kept_in_dram) for task in aligned.tasks]
@@ -100,9 +101,7 @@ def _generate(
     generator = Generator(chip, cores, layouts, tensors, local, own)
     generator.run(prescale(tasks, layouts), kept_in_dram)
     areas = areas + _own_areas(generator, chip, areas)
-    if (needed := sum(area.length for area in areas)) > chip.dram_size:
-        message = f"the kernel needs {8 * needed:,} bytes in a group's DRAM, which has {8 * chip.dram_size:,}"
-        raise KernelError(Finding(code="out-of-memory", message=message, help="use more cores, or smaller tensors"))
+    _require_room(sum(area.length for area in areas), chip)
     shifts = {region.number: areas[region.number].start - region.start for region in own}
     program = ramp(generator.scheduler.finish(shifts), chip)
     return Image(
@@ -119,6 +118,19 @@ def _generate(
 
 _FAR_APART = 1 << 40
 _OWN_AREAS = len(Workspaces._fields)
+
+
+def _least_length(tensors: Collection[Buffer], cores: int, chip: Chip) -> int:
+    """A bound that is known before the pages take the host's memory. Only cores of several groups spread a tensor."""
+    long_words = sum(tensor.size // (4 if is_packed(tensor.dtype) else 2) for tensor in set(tensors))
+    return long_words // (chip.groups if cores > chip.l2bs_per_group else 1)
+
+
+def _require_room(length: int, chip: Chip, qualifier: str = "") -> None:
+    if length > chip.dram_size:
+        needed = f"{qualifier}{8 * length:,} bytes"
+        message = f"the kernel needs {needed} in a group's DRAM, which has {8 * chip.dram_size:,}"
+        raise KernelError(Finding(code="out-of-memory", message=message, help="use more cores, or smaller tensors"))
 
 
 def _own_areas(generator: Generator, chip: Chip, before: Sequence[Area]) -> list[Area]:

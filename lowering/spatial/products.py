@@ -11,7 +11,7 @@ from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Matmul
 from lowering.spatial import matmul, scaling
 from lowering.spatial.fetching import Fetcher, Tile
-from lowering.spatial.lanes import LANES, NOTHING, Array
+from lowering.spatial.lanes import LANES, NOTHING, UNIT_ROWS, Array, round_up
 from lowering.spatial.layouts import QUAD, Pattern, column_layout, in_columns, occupancy, pattern_of
 from lowering.spatial.local_memory import SEGMENT, Block
 from lowering.spatial.moves import LM_WORDS
@@ -23,6 +23,8 @@ class Multiplier:
     def __init__(self, fetcher: Fetcher, maxima: dict[Watch, Block], tile_of: Callable[[Buffer], Tile]) -> None:
         self._fetcher, self._maxima, self._tile_of = fetcher, maxima, tile_of
         self._observed: dict[Tile, set[tuple[Watch, Pattern]]] = defaultdict(set)
+        self._unwatched: dict[Buffer, tuple[Watch, Block]] = {}
+        """By its scales, each column's largest in an operand. Watched after its product, it delays nothing."""
 
     def forget(self, tile: Tile) -> None:
         """Its contents have changed."""
@@ -36,6 +38,9 @@ class Multiplier:
             left, right = self._scaled(op.stationary, op.stationary_scale), self._scaled(op.moving, op.moving_scales)
             result = self._fetcher.pinned(tile, rows, writes=True)[::QUAD].reshape(columns, -1)
             matmul.multiply_scaled(mover, left, right, result, op.accumulate)
+            for view, scaled in ((op.stationary_scale, left), (op.moving_scales, right)):
+                if view.storage in self._unwatched:
+                    self._watch_columns(*self._unwatched.pop(view.storage), scaled.scales)
             return
         precision = matmul.precision_of(op.stationary.dtype, op.moving.dtype)
         stationary, moving = (
@@ -50,13 +55,21 @@ class Multiplier:
         fetcher, quads = self._fetcher, self._quads(op.operand)
         watch = watch_at(op.instruction, "narrow", "stationary" if op.is_stationary else "moving", 0, cores)
         result = self._scaled(op.blocks, op.scales, source=int(quads[0, 0]))
-        largest = fetcher.memory.temporary(2 * len(quads))[::2].tolist()
+        block = Block(round_up(2 * len(quads), UNIT_ROWS))
+        self._unwatched[op.scales.storage] = watch, block
+        largest = (fetcher.memory.pin(block, writes=True) + 2 * np.arange(len(quads))).tolist()
         with fetcher.mover.registers_from(matmul.REGISTERS):
             scaling.find_largest(fetcher, matmul.as_long_words(quads), largest)
-            observe(fetcher, watch, self._maxima, largest)
             scaling.scale(fetcher, quads, largest, op.is_stationary, result)
-            if op.is_stationary:
-                observe_lost(fetcher, watch._replace(kind="lost"), self._maxima, largest[0], result.scales[0])
+
+    def _watch_columns(self, watch: Watch, block: Block, scales: list[int]) -> None:
+        fetcher = self._fetcher
+        with fetcher.memory.scope(), fetcher.mover.registers_from(matmul.REGISTERS):
+            largest = (fetcher.memory.pin(block) + 2 * np.arange(len(scales))).tolist()
+            observe(fetcher, watch, self._maxima, largest)
+            if watch.subject == "stationary":
+                observe_lost(fetcher, watch._replace(kind="lost"), self._maxima, largest[0], scales[0])
+        fetcher.memory.free(block)
 
     def _scaled(self, blocks: View, scales: View, source: int | None = None) -> scaling.Scaled:
         """With `source`, they are about to be written from that address."""

@@ -41,7 +41,9 @@ class Ranges:
 
     def of(self, buffer: Buffer) -> Range:
         if buffer not in self._known:
-            if buffer.data is not None and buffer.dtype.kind == "float":
+            if buffer.bound is not None:
+                self._known[buffer] = range_up_to(buffer.bound)
+            elif buffer.data is not None and buffer.dtype.kind == "float":
                 values = buffer.data.astype(np.float32, copy=False)
                 self._known[buffer] = range_up_to(float(np.abs(values).max(initial=0)))
             else:

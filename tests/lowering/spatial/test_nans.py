@@ -140,3 +140,16 @@ def test_a_tile_of_finite_numbers_is_checked_again_once_it_may_hold_others():
     changed, rounded = on_tiles(body, np.float32([[np.inf, np.inf, 1]]))
     assert_array_equal(changed, [[0, np.nan, 0]])
     assert np.isnan(rounded).all()
+
+
+def test_an_infinite_weight_times_zero_is_nan():
+    x, weight = np.float32([[0, 0, 2]]), np.float32([[1, np.inf, np.inf]])
+    assert_array_equal(np.asarray(kl.compile(lambda x: x * weight, x)(x)), x * weight)
+
+
+def test_a_bias_that_is_a_weight_needs_fewer_checks_than_one_that_is_passed():
+    x, weights, bias = normal(128, 128), normal(128, 128, seed=1), normal(128)
+    fixed = kl.compile(lambda x: x @ weights + bias, x, cores=1)
+    passed = kl.compile(lambda x, bias: x @ weights + bias, x, bias, cores=1)
+    assert fixed.assembly.count("uimax") < passed.assembly.count("uimax")
+    assert_array_equal(np.asarray(fixed(x)), np.asarray(passed(x, bias)))

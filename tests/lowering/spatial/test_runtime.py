@@ -252,3 +252,10 @@ def test_a_kernel_can_return_a_constant():
 def test_an_undervoltage_that_idle_steps_cannot_prevent_is_a_warning():
     with kl.target("spatial", minimum_volts=0.84), pytest.warns(kl.KernelWarning, match="undervoltage"):
         assert_array_equal(shifted(X), X[:, 1:] + X[:, :-1])
+
+
+def test_tensors_that_cannot_fit_dram_are_refused_before_they_are_paged():
+    x = np.broadcast_to(np.float32(0), (40_000, 40_000))
+    with pytest.raises(kl.KernelError, match=r"at least 6,400,000,000 bytes") as caught:
+        kl.compile(kl.jit(lambda x: stored(nl.load(x[:1, :1]))), x)
+    assert caught.value.code == "out-of-memory"
