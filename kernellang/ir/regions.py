@@ -19,6 +19,7 @@ from kernellang.ir.memory import ON_CHIP, Buffer, Shape, View, is_contiguous, re
 
 Region = dict[int, int]
 EMPTY: Region = {}
+_FEW = 4
 
 
 def row_bytes(buffer: Buffer) -> int:
@@ -37,8 +38,22 @@ def _balanced_row(shape: Shape, itemsize: int) -> int:
     if not best or max(best, size // best) > 1 << 16:
         balanced = max(4, 1 << (size.bit_length() + 1) // 2)
         if not best or max(best, size // best) > 16 * balanced:
-            best = balanced
+            best = _row_within_axis(shape, itemsize, balanced)
     return best * itemsize
+
+
+def _row_within_axis(shape: Shape, itemsize: int, balanced: int) -> int:
+    """For a tensor with a very long axis: a row that divides its stride, so that slices of that axis stay rectangles.
+
+    With any other row each index of the outer axes starts in a column of its own, which only a few of them can afford.
+    """
+    size, strides = math.prod(shape), (math.prod(shape), *row_major(shape))
+    outer = min((stride for stride in strides if stride >= balanced), default=0)
+    if not outer or size // outer <= _FEW or outer % balanced == 0:
+        return balanced
+    outer *= 4 // math.gcd(outer * itemsize, 4)  # a row is whole words
+    rows = (row for low in range(1, math.isqrt(outer) + 1) if outer % low == 0 for row in (low, outer // low))
+    return min((row for row in rows if row * itemsize % 4 == 0), key=lambda row: max(row, size // row))
 
 
 def everything(buffer: Buffer, unit: int) -> Region:
@@ -66,6 +81,8 @@ def _run(start: int, length: int, width: int) -> Region:
 
 
 def _pattern(shape: Shape, strides: Shape, start: int, width: int, span: int) -> Region:
+    if parts := _interleaved(shape, strides, width, span):
+        return functools.reduce(union, (_pattern(*part, start + shift, width, span) for part, shift in parts))
     lowest, rows, columns = _factor(shape, strides, width, span)
     if not columns:
         return EMPTY
@@ -73,6 +90,21 @@ def _pattern(shape: Shape, strides: Shape, start: int, width: int, span: int) ->
     if column + columns.bit_length() <= width:
         return {columns << column: rows << row}
     return {part: held << row for part, held in _wrapped(shape, strides, width, span, column).items()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _interleaved(shape: Shape, strides: Shape, width: int, span: int) -> list[tuple[tuple[Shape, Shape], int]]:
+    """A long stride that reaches only a few columns, as a pattern for each. That spares all the bits in between."""
+    for axis, (count, elements) in enumerate(zip(shape, strides, strict=True)):
+        stride = elements * span
+        period = width // math.gcd(width, stride)
+        if 1 < min(count, period) <= _FEW and count * abs(stride) > 1 << 18:
+            apart = (*strides[:axis], elements * period, *strides[axis + 1 :])
+            return [
+                (((*shape[:axis], len(range(first, count, period)), *shape[axis + 1 :]), apart), first * stride)
+                for first in range(min(count, period))
+            ]
+    return []
 
 
 def _repeat(bits: int, stride: int, count: int) -> int:

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,3 +67,14 @@ def test_a_reshape_is_found_exactly_when_numpy_needs_no_copy(pattern, data):
     array = np.ndarray(shape, np.uint8, bytes(1000), offset, strides)
     assert (found is not None) == np.shares_memory(array, array.reshape(wanted.shape))
     assert found is None or np.array_equal(addresses(wanted.shape, found), wanted)
+
+
+@pytest.mark.parametrize("shape", [(128, 533_336), (128, 533_337), (7, 524_287), (3, 10_000_019), (5, 2, 400_001)])
+def test_column_slices_of_a_very_wide_tensor_are_exact_and_stay_in_a_few_pieces(shape):
+    buffer, joined, wanted = Buffer(shape, uint16, SHARED_HBM, user_site(), 0), regions.EMPTY, set()
+    for start in (0, 8, 16, 4890, shape[-1] - 8):
+        view = View(buffer, uint16, (*shape[:-1], 8), buffer.whole().strides, start)
+        region = regions.footprint(view, 1)
+        assert len(region) <= 8 and members_of(buffer, region) == bytes_of(view)
+        joined, wanted = regions.union(joined, region), wanted | bytes_of(view)
+    assert members_of(buffer, joined) == wanted
