@@ -41,6 +41,8 @@ def sweep(
     from kernellang.tuning.table import PICTURES, checked_suffix, save_figure
 
     axes = dict(map(_axis, grid or ()))
+    if len(axes) < len(grid or ()):
+        raise typer.BadParameter("a key is given twice; list all its values in one", param_hint="--grid")
     if not axes:
         raise typer.BadParameter("give at least one, such as --grid channels=8,16,32", param_hint="--grid")
     for name in {x, y} - {None, *axes, *FIGURES}:
@@ -78,6 +80,7 @@ def _subject(source: str) -> Any:
     if Path(source).is_file() and Path(source).suffix.lower() != ".py":
         return kl.load(source) if is_binary(source) else source
     place, _, name = source.rpartition(":")
+    sys.path.append(str(Path.cwd()))  # an installed command does not look there
     if Path(place).is_file():
         sys.path.insert(0, str(Path(place).resolve().parent))
         names = runpy.run_path(place)

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.callsite import refuse, user_facing
-from kernellang.errors import KernelError, KernelWarning
+from kernellang.callsite import refuse, user_facing, user_site
+from kernellang.errors import Finding, KernelError, KernelWarning
 from kernellang.runtime import arrays, targets
+from kernellang.runtime.options import current_options
 from kernellang.tools.compare import compare
 from kernellang.tools.compilation import profile
 from kernellang.tracing.kernel import Kernel, as_call
@@ -97,11 +98,10 @@ def _search(
         if all(errors):
             _refuse_all(trials, errors[0])
         trials.sort(key=lambda trial: np.inf if trial.seconds is None else trial.seconds)
-        rng = np.random.default_rng(0)
-        filled, keywords = replace_leaves((args, given), "", lambda leaf, _: _filled(leaf, rng))
+        filled, keywords, hides_faults = _inputs(kernel, args, given, trials[0])
         judge = _Judge(kernel, filled, keywords, limits)
-        check = "the reference"
-        if reference is None:
+        check, is_voted = "the reference", reference is None
+        if is_voted:
             reference, check = judge.majority([trial for trial in trials if trial.problem is None])
         for trial in trials:
             trial.problem = trial.problem or judge.difference(trial, reference)
@@ -109,6 +109,15 @@ def _search(
                 break
         else:
             _refuse_all(trials, None)
+    if is_voted and judge.dissenters:
+        _doubt(
+            f"the candidates disagree: {trial.values} wins with the majority, against {judge.dissenters[0].values}",
+            "several can share a fault, such as a last tile that is left out: say which are right with reference=",
+        )
+    if hides_faults:
+        _doubt(
+            "the kernel makes NaNs of random inputs, and those can hide wrong values", "give real arrays, not shapes"
+        )
     constants = {name: value for name, value in given.items() if not named_arrays(value, name)}
     return TunedKernel(kernel, constants, trial, trials, check)
 
@@ -132,26 +141,61 @@ def _refuse_all(trials: Sequence[Trial], first: Exception | None) -> None:
     refuse("bad-option", message, "launch the kernel with those values to see the whole error")
 
 
-def _filled(leaf: Any, rng: np.random.Generator) -> Any:
+def _doubt(message: str, advice: str) -> None:
+    site = user_site()
+    current_options().report(
+        Finding(code="bad-result", message=message, severity="warning", file=site.file, line=site.line, help=advice)
+    )
+
+
+def _inputs(kernel: Kernel, args: tuple[Any, ...], given: dict[str, Any], trial: Trial) -> tuple[Any, Any, bool]:
+    """Arguments with numbers in place of shapes, and whether those lead to NaNs, on which any two candidates agree."""
+    if all(arrays.kind_of(each) != "shape" for each in named_arrays((args, given), "").values()):
+        return args, given, False
+    for is_positive in (False, True):
+        fill = functools.partial(_filled, np.random.default_rng(0), is_positive)
+        filled, keywords = replace_leaves((args, given), "", fill)
+        if not _makes_nans(kernel, filled, keywords | trial.values):
+            return filled, keywords, False
+    return filled, keywords, True
+
+
+def _filled(rng: np.random.Generator, is_positive: bool, leaf: Any, path: str) -> Any:
     """Integers may be indices, so they are 0 or 1."""
     if arrays.kind_of(leaf) != "shape":
         return leaf if arrays.kind_of(leaf) else None
     dtype = arrays.dtype_of(leaf.dtype)
     assert dtype is not None
-    drawn = rng.standard_normal(leaf.shape, np.float32) if dtype.kind == "float" else rng.integers(2, size=leaf.shape)
+    if dtype.kind != "float":
+        drawn: Any = rng.integers(2, size=leaf.shape)
+    else:
+        drawn = rng.uniform(0.1, 0.9, leaf.shape) if is_positive else rng.standard_normal(leaf.shape, np.float32)
     return drawn.astype(dtype.numpy).view(dtype.host)
+
+
+def _makes_nans(kernel: Kernel, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    args, keywords = replace_leaves(
+        (args, keywords), "", lambda leaf, _: np.array(arrays.to_numpy(leaf)) if arrays.kind_of(leaf) else None
+    )
+    try:
+        touched = named_arrays((kernel(*args, **keywords), args, keywords), "")
+    except KernelError:  # the judge will meet it again, and drop the candidate
+        return False
+    return any((each != each).any() for each in map(arrays.to_numpy, touched.values()))
 
 
 class _Judge:
     def __init__(self, kernel: Kernel, args: tuple[Any, ...], given: dict[str, Any], limits: Mapping[str, Any]) -> None:
         self._kernel, self._args, self._given, self._limits = kernel, args, given, limits
         self._known: dict[tuple[int, int], str | None] = {}
+        self.dissenters: list[Trial] = []
 
     def difference(self, trial: Trial, reference: Any) -> str | None:
         """Why the candidate's values are not those of the reference, which may be another trial."""
         key = (id(trial), id(reference))
         if key not in self._known:
-            self._known[key] = self._compare(trial, self._as_function(reference))
+            self._known[key] = self._compare(trial, reference)
+            self.dissenters += [trial] if self._known[key] else []
         return self._known[key]
 
     def _as_function(self, reference: Any) -> Any:
@@ -160,12 +204,14 @@ class _Judge:
         return lambda *args, **keywords: self._kernel(*args, **keywords | reference.values)
 
     def _compare(self, trial: Trial, reference: Any) -> str | None:
-        keywords = self._given | trial.values
+        keywords, is_vote = self._given | trial.values, isinstance(reference, Trial)
+        reference = self._as_function(reference)
         try:
             found = compare(self._kernel, *self._args, reference=reference, kwargs=keywords, **self._limits)
         except KernelError as error:
             return failure_text(error)
-        return next((f"wrong values: {row.diagnosis()[0]}" for row in found.rows if not row.ok), None)
+        verdict = "other values than most" if is_vote else "wrong values"
+        return next((f"{verdict}: {row.diagnosis()[0]}" for row in found.rows if not row.ok), None)
 
     def majority(self, trials: Sequence[Trial]) -> tuple[Trial, str]:
         """Of a few candidates from the slowest to the fastest, one that agrees with more than half of them."""
@@ -174,10 +220,11 @@ class _Judge:
         if len(witnesses) == 1:
             return witnesses[0], "no other: it alone passed the checks, and there is no reference"
         for chosen in witnesses:
-            agreeing = 1
-            for other in witnesses:
-                agreeing += other is not chosen and self.difference(other, chosen) is None
-                if 2 * agreeing > len(witnesses):
-                    return chosen, "most of the other candidates that were run; there is no reference"
+            self.dissenters = []
+            agreeing = sum(other is chosen or self.difference(other, chosen) is None for other in witnesses)
+            if 2 * agreeing > len(witnesses):
+                for other in self.dissenters:
+                    other.problem = self.difference(other, chosen)
+                return chosen, f"{agreeing - 1} of {len(witnesses) - 1} others that were run; there is no reference"
         listed = " and ".join(str(each.values) for each in witnesses)
         refuse("bad-result", f"the candidates {listed} give different values", "say which are right with reference=")

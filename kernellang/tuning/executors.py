@@ -6,22 +6,20 @@ import concurrent.futures as futures
 import contextlib
 import importlib.util
 import os
+import signal
 from collections.abc import Generator, Mapping
 from typing import Any
 
-import cloudpickle
-
 from kernellang.callsite import refuse
-from kernellang.tuning.job import failed, run_point
+from kernellang.tuning.job import run_point
 
 _CONNECT_SECONDS = 10
-Finished = tuple[int, dict[str, Any], bool]
-"""A point's number, its row, and whether that is the point's own doing, and not the executor's."""
+Finished = tuple[int, dict[str, Any] | BaseException]
+"""A point's number, and its row or what kept the executor from making one."""
 
 
-def run_points(job: bytes, points: Mapping[int, Mapping[str, Any]], executor: Any) -> Generator[Finished]:
+def run_points(job: bytes, packed: Mapping[int, bytes], executor: Any) -> Generator[Finished]:
     """`executor` is None or a number of local processes, an Executor, a Dask client, or a scheduler's address."""
-    packed = {number: cloudpickle.dumps(point) for number, point in points.items()}
     if executor is None or (type(executor) is int and executor > 0):
         yield from _locally(job, packed, executor)
     elif isinstance(executor, str):
@@ -36,46 +34,55 @@ def run_points(job: bytes, points: Mapping[int, Mapping[str, Any]], executor: An
         refuse("bad-option", f"executor is {executor!r}", advice)
 
 
-def _on(executor: futures.Executor, job: bytes, points: Mapping[int, bytes]) -> Generator[Finished]:
+def _on(
+    executor: futures.Executor, job: bytes, points: Mapping[int, bytes], cancels: bool = True
+) -> Generator[Finished]:
     waiting: dict[futures.Future[dict[str, Any]], int] = {}
     try:
         for number, point in points.items():
             try:
                 waiting[executor.submit(run_point, job, point)] = number
             except futures.BrokenExecutor as problem:
-                yield number, failed(problem), False
+                yield number, problem
         for future in futures.as_completed(waiting):
             try:
-                yield waiting[future], future.result(), True
-            except (Exception, futures.CancelledError) as problem:  # a point's own errors are in its row
-                yield waiting[future], failed(problem), False
+                yield waiting[future], future.result()
+            except (Exception, SystemExit, futures.CancelledError) as problem:  # a point's own errors are in its row
+                yield waiting[future], problem
     finally:
-        for future in waiting:
+        for future in waiting if cancels else ():
             future.cancel()
 
 
 def _locally(job: bytes, points: Mapping[int, bytes], processes: int | None) -> Generator[Finished]:
-    """A process that dies takes its pool's other points with it, so those run again, one at a time."""
+    """A process that dies takes its pool's other points with it, so those that had begun run again, one at a time."""
     import loky  # unlike multiprocessing, it does not run the user's script again in each process
 
-    workers, left = min(processes or loky.cpu_count(), len(points)), dict(points)
+    most, left, suspects = processes or loky.cpu_count(), dict(points), dict[int, bytes]()
     single_threaded = {name: os.environ.get(name, "1") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")}
     while left:
-        pool, lost = loky.ProcessPoolExecutor(workers, env=single_threaded), {}
+        batch, lost = suspects or dict(left), {}
+        workers = 1 if suspects else min(most, len(batch))
+        pool = loky.ProcessPoolExecutor(workers, initializer=_leave_interrupts_to_the_parent, env=single_threaded)
         try:
-            with contextlib.closing(_on(pool, job, dict(left))) as finished:
-                for number, row, is_own in finished:
-                    if is_own:
-                        del left[number]
-                        yield number, row, True
+            # Killing the pool ends its futures, and fails on one that was cancelled.
+            with contextlib.closing(_on(pool, job, batch, cancels=False)) as finished:
+                for number, outcome in finished:
+                    if isinstance(outcome, futures.BrokenExecutor):
+                        lost[number] = outcome
                     else:
-                        lost[number] = row
+                        del left[number]
+                        yield number, outcome
         finally:
             pool.shutdown(kill_workers=True)
-        if lost and workers == 1:
+        if lost and suspects:
             del left[min(lost)]
-            yield min(lost), lost[min(lost)], False
-        workers = 1
+            yield min(lost), lost[min(lost)]
+        suspects = {} if suspects else {number: left[number] for number in sorted(lost)[:most]}
+
+
+def _leave_interrupts_to_the_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _client(address: str) -> Any:

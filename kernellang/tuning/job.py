@@ -33,7 +33,7 @@ from kernellang.tuning.grid import failure_text
 
 FIGURES = ("seconds", "cycles", "joules", "host_seconds", "load_seconds", "host_only_seconds", "peak_share", "limit")
 _SETTINGS = ("target", "cores", "precision")
-_SPEC = re.compile(r"\s*(\w+)\s*\[([\w\s,]*)\]\s*")
+_SPEC = re.compile(r"\s*(\w+)\s*\[([^][]*)\]\s*")
 _LARGEST_SENT = 1024  # elements: only a small array can decide a shape, and so the time
 
 
@@ -78,6 +78,8 @@ class Job:
                 kwargs[key] = _in_place_of(kwargs.get(key), point[key])
         args, kwargs = _with_shapes((args, kwargs), point)
         source, settings = self.source, {key: point[key] for key in ("cores", "precision") if key in point}
+        if type(settings.get("precision")) is int:  # as the command line reads it
+            settings["precision"] = str(settings["precision"])
         if isinstance(source, Kernel) and "cores" in settings:
             source = source[settings.pop("cores")]
         return compile(source, *args, target=target, kwargs=kwargs, **settings).profile()
@@ -106,16 +108,26 @@ def make_job(
     if is_onnx(source) and len(args) == 1 and isinstance(args[0], Mapping):
         kwargs = {**args[0], **kwargs}
         args = ()
+    if is_onnx(source) and not args and not kwargs:
+        kwargs = _declared_inputs(source, points[0].keys())
     own = source.target if isinstance(source, Compiled) else None
     machines: dict[Any, tuple[str, dict[str, Any]]] = {}
+    labels: dict[tuple[str, targets.Target], str] = {}
     for point in points:
         chosen = targets.target(point.get("target") or target or own)
         point.update(replace_leaves({key: point[key] for key in point if key != "target"}, "", _shrunk))
+        if (chosen.name, chosen) not in labels:  # two machine files may have one name
+            namesakes = sum(name == chosen.name for name, _ in labels)
+            labels[chosen.name, chosen] = chosen.name + "'" * namesakes
+        label = labels[chosen.name, chosen]
         if "target" in point:
-            point["target"] = chosen.name
-        machines.setdefault(point.get("target"), (chosen.name, chosen.machine.description.model_dump()))
+            point["target"] = label
+        machines.setdefault(point.get("target"), (label, chosen.machine.description.model_dump()))
     names, parameters = _parameters(source)
     sizes = {size for value in _specs((args, kwargs, points)) for size in value if not size.isdigit()}
+    if own and (fixed := sorted(sizes | (kwargs.keys() & points[0].keys()))):
+        message = f"{fixed[0]} cannot vary, as the arguments of {source!r} were fixed when it was compiled"
+        refuse("bad-option", message, "sweep the kernel or the model that it was compiled from")
     groups = {
         "a key of the machine": {key for _, description in machines.values() for key in description}
         - {"base", "format"},
@@ -126,6 +138,9 @@ def make_job(
     _check_keys(points[0], groups)
     if missing := sorted(sizes - points[0].keys()):
         refuse("bad-option", f"the grid has no values for the size {missing[0]}", f'add "{missing[0]}": [...] to it')
+    for size, value in ((size, point[size]) for point in points for size in sizes):
+        if type(value) is not int or value < 0:
+            refuse("bad-option", f"the size {size} cannot be {value!r}", "give whole numbers")
     for label, description in machines.values():
         for key in points[0].keys() & groups["a key of the machine"] - description.keys():
             refuse("bad-machine", f"{label} has no key {key!r}", "sweep that machine apart")
@@ -140,6 +155,21 @@ def make_job(
         machines=machines,
         options={**current, "checks": dict(current["checks"])},
     )
+
+
+def _declared_inputs(source: Any, keys: Collection[str]) -> dict[str, str]:
+    """An ONNX model's inputs as texts, if the grid has one of the sizes that they name."""
+    from kernellang.frontends.onnx_file import read_onnx
+
+    inputs = [each for each in read_onnx(source)[1].graph.inputs if not each.is_initializer()]
+    sizes = [list(map(str, each.shape or ())) for each in inputs]
+    if not any(size in keys for listed in sizes for size in listed):
+        return {}
+    return {
+        str(each.name): f"{each.dtype.numpy().name}[{', '.join(listed)}]"
+        for each, listed in zip(inputs, sizes, strict=True)
+        if each.dtype is not None
+    }
 
 
 def _check_keys(keys: Collection[str], groups: Mapping[str, Collection[str]]) -> None:
@@ -174,14 +204,20 @@ def _shrunk(leaf: Any, path: str) -> Any:
     kind = arrays.kind_of(leaf)
     if kind is None or (kind in ("numpy", "torch") and np.prod(leaf.shape) <= _LARGEST_SENT):
         return None if kind is None else leaf
-    dtype = arrays.dtype_of(leaf.dtype)
-    return Port(tuple(leaf.shape), dtype.host if dtype else np.dtype(str(leaf.dtype).removeprefix("torch.")))
+    return Port(tuple(leaf.shape), _host_dtype(leaf))
+
+
+def _host_dtype(array: Any) -> np.dtype[Any]:
+    dtype = arrays.dtype_of(array.dtype)
+    return dtype.host if dtype else np.dtype(str(array.dtype).removeprefix("torch."))
 
 
 def _in_place_of(old: Any, new: Any) -> Any:
     """A tuple of sizes stands for an array like the sample's."""
-    is_shape = isinstance(new, tuple | list) and not isinstance(new, Port) and arrays.kind_of(old) is not None
-    return Port(tuple(new), old.dtype) if is_shape else new
+    spec = _spec(old)
+    if type(new) not in (tuple, list) or (spec is None and arrays.kind_of(old) is None):
+        return new
+    return Port(tuple(new), spec[0] if spec else _host_dtype(old))
 
 
 def _spec(value: Any) -> tuple[np.dtype[Any], list[str]] | None:
@@ -190,6 +226,10 @@ def _spec(value: Any) -> tuple[np.dtype[Any], list[str]] | None:
         return None
     name = match[1].lower()
     dtype = np.dtype(name) if name in ("int64", "float64") else getattr(find_dtype(name), "host", None)
+    if re.search(r"[^\w\s,]", match[2]):
+        if dtype is None:
+            return None
+        refuse("bad-argument", f"a size in {value!r} is neither a whole number nor a name", "write float32[128, n]")
     if dtype is None:
         refuse("bad-argument", f"{value!r} does not start with a dtype", "write it as float32[128, n]")
     return dtype, re.findall(r"\w+", match[2])

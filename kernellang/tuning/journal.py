@@ -10,31 +10,42 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernellang.frontends.sources import is_module, is_onnx
+from kernellang.frontends.sources import is_onnx
 from kernellang.runtime.compiled import constant_text
 from kernellang.runtime.files import write_atomically
 from kernellang.tracing.guards import Guards
-from kernellang.tracing.trees import named_arrays
 from kernellang.tuning.job import Job
+from kernellang.tuning.pickling import digest_of
 
 
 def fingerprint(job: Job, points: Sequence[Mapping[str, Any]]) -> str:
     """Equal in any process for the same source, with all that it can read, arguments, grid, machines and release."""
-    source = job.source
+    source, files = job.source, []
     if isinstance(source, str) and Path(source).is_file():
-        source = Path(source).read_bytes()
-    elif is_onnx(source):
-        source = source.SerializeToString() if hasattr(source, "SerializeToString") else str(source).encode()
-    elif is_module(source):
-        source = [source, repr(source)]
-    given = [job.args, job.kwargs, list(points)]
-    plain = [importlib.metadata.version("kernellang"), job.machines, job.options, given]
-    digest = hashlib.sha256(constant_text(plain).encode())
-    digest.update(repr([(path, each.shape, each.dtype) for path, each in named_arrays(given, "").items()]).encode())
-    if isinstance(source, bytes):
-        digest.update(source)
-    digest.update("\n".join(Guards([source, given], ()).facts(constant_text)).encode())
-    return digest.hexdigest()
+        files = _model_files(Path(source))
+    digest = digest_of([importlib.metadata.version("kernellang"), job, list(points), files])
+    # What is sent only by name, such as an installed package's code, or read there, such as the environment.
+    facts = Guards([None if is_onnx(source) else source, job.args, job.kwargs, list(points)], ()).facts(constant_text)
+    return hashlib.sha256(digest + ascii(facts).encode()).hexdigest()
+
+
+def _model_files(path: Path) -> list[Any]:
+    """The model's digest, and the size and the date of each file of weights that it names."""
+    contents = path.read_bytes()
+    beside = [path.parent / name for name in _weight_locations(contents)]
+    stats = [(file.stat().st_size, file.stat().st_mtime_ns) for file in beside if file.is_file()]
+    return [hashlib.sha256(contents).digest(), stats]
+
+
+def _weight_locations(model: bytes) -> list[str]:
+    import onnx
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+    try:
+        tensors = onnx.load_from_string(model).graph.initializer
+    except DecodeError:  # each point will say what is wrong with the file
+        return []
+    return sorted({entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"})
 
 
 class Journal:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,28 +39,28 @@ def sweep(
     out: a file for `Sweep.save`. With it, a sweep that was interrupted goes on where it stopped.
     """
     from kernellang.tuning.executors import run_points
-    from kernellang.tuning.job import make_job
-    from kernellang.tuning.journal import Journal, fingerprint
+    from kernellang.tuning.job import failed, make_job
+    from kernellang.tuning.journal import Journal
     from kernellang.tuning.table import Sweep, checked_suffix
 
     if out is not None:
         checked_suffix(out)
     points = points_of(grid, "grid")
     job = make_job(f, args, kwargs or {}, points, target)
-    packed = _packed(job, points)
-    journal = Journal(None, "") if out is None else Journal(Path(out), fingerprint(job, points))
+    packed, packed_points, stamp = _packed(job, points, executor, stamped=out is not None)
+    journal = Journal(None if out is None else Path(out), stamp)
     if journal.rows or journal.was_stale:
         resumed = f"going on after {len(journal.rows)} of {len(points)} points"
         print(f"{out}: {resumed if journal.rows else 'starting afresh, as the sweep has changed'}", file=sys.stderr)
-    left = {number: point for number, point in enumerate(points) if number not in journal.rows}
+    left = {number: point for number, point in enumerate(packed_points) if number not in journal.rows}
     lost = {}
     finished = run_points(packed, left, executor)
     with progress_bar("sweeping", len(points), len(points) - len(left)) as advance, contextlib.closing(finished):
-        for number, row, is_own in finished:
-            if is_own:
-                journal.add(number, row)
+        for number, outcome in finished:
+            if isinstance(outcome, BaseException):
+                lost[number] = failed(outcome)
             else:
-                lost[number] = row
+                journal.add(number, outcome)
             advance()
     figures = journal.rows | lost
     rows = [{key: _label(value) for key, value in point.items()} | figures[at] for at, point in enumerate(points)]
@@ -71,14 +72,28 @@ def sweep(
     return result
 
 
-def _packed(job: Job, points: Sequence[Mapping[str, Any]]) -> bytes:
+def _packed(
+    job: Job, points: Sequence[Mapping[str, Any]], executor: Any, stamped: bool
+) -> tuple[bytes, list[bytes], str]:
+    """The job and the points as a worker gets them, and their fingerprint."""
     import cloudpickle
 
-    try:
-        cloudpickle.dumps(points)
-        return bytes(cloudpickle.dumps(job))
-    except Exception as problem:  # an object may raise anything while it is pickled
-        reason = str(problem)
+    from kernellang.tuning.journal import fingerprint
+    from kernellang.tuning.pickling import users_modules_by_value
+
+    shares_modules, reason = isinstance(executor, ThreadPoolExecutor), None
+    for sending in (users_modules_by_value, contextlib.nullcontext):
+        try:
+            with contextlib.nullcontext() if shares_modules else sending():
+                packed = cloudpickle.dumps(job), list(map(cloudpickle.dumps, points))
+            with sending():
+                stamp = fingerprint(job, points) if stamped else ""
+        except Exception as problem:  # an object may raise anything while it is pickled
+            reason = str(problem)
+            continue
+        if reason is not None and not shares_modules:
+            print(f"the workers import your modules from their files, as one cannot be sent: {reason}", file=sys.stderr)
+        return *packed, stamp
     advice = "it must not refer to open files, locks, device arrays or compiled programs"
     refuse("bad-argument", f"the source cannot be sent to another process: {reason}", advice)
 

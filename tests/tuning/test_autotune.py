@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import jax
@@ -40,10 +41,11 @@ def test_the_winner_is_the_fastest_and_is_ready_to_launch():
 
 @pytest.mark.parametrize("given", [None, reference])
 def test_candidates_that_fail_a_check_or_give_wrong_values_are_dropped(given):
-    tuned = kl.autotune(row_sums, {"width": [2048, 16, 96, 4096, 32, 64]}, X, reference=given)
+    with contextlib.nullcontext() if given else pytest.warns(kl.KernelWarning, match="disagree"):
+        tuned = kl.autotune(row_sums, {"width": [2048, 16, 96, 4096, 32, 64]}, X, reference=given)
     problems = {trial.values["width"]: trial.problem for trial in tuned.trials}
     assert tuned.best == {"width": 64}
-    assert problems[2048].startswith("wrong values")
+    assert problems[2048].startswith("wrong values" if given else "other values than most")
     assert problems[4096].startswith("error[out-of-bounds]")
     assert problems[96].startswith("AssertionError: not this one")
     assert "chosen" in str(tuned)
@@ -72,3 +74,31 @@ def test_shapes_will_do_and_other_constants_are_kept():
 def test_a_search_that_cannot_succeed_says_why(space, keywords, said):
     with pytest.raises(kl.KernelError, match=said):
         kl.autotune(row_sums, space, X, **keywords)
+
+
+@kl.jit
+def in_place(x, width, function):
+    """Leaves out a last tile that is not full."""
+    for start in range(0, x.shape[1] - width + 1, width):
+        nl.store(x[:, start : start + width], function(nl.load(x[:, start : start + width])))
+
+
+def test_a_majority_that_shares_a_fault_does_not_win_in_silence():
+    x = X[:, :1200].copy()
+    with pytest.warns(kl.KernelWarning, match="against {'width': 200}"):
+        kl.autotune(in_place, {"width": [200, 256, 512, 1024]}, x, kwargs={"function": nl.tanh})
+    np.testing.assert_array_equal(x, X[:, :1200])
+
+
+def test_nans_from_made_up_inputs_do_not_hide_wrong_values():
+    @kl.jit
+    def log_sums(x, width, shift):
+        logs = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        nl.store(logs, nl.log(nl.add(nl.load(x), shift)))
+        return row_sums(logs, width)
+
+    shape, space = jax.ShapeDtypeStruct((128, 1200), "float32"), {"width": [50, 100, 1024]}
+    with pytest.warns(kl.KernelWarning, match="disagree"):
+        assert kl.autotune(log_sums, space, shape, kwargs={"shift": 0.0}).best == {"width": 100}
+    with pytest.warns(kl.KernelWarning, match="NaNs"):
+        kl.autotune(log_sums, space, shape, kwargs={"shift": -9.0})

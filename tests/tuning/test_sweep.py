@@ -1,4 +1,5 @@
 import csv
+import importlib
 import os
 import subprocess
 import sys
@@ -6,12 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import onnx
 import pytest
 from typer.testing import CliRunner
 
 import kernellang as kl
 import kernellang.language as nl
 from kernellang.cli.main import app
+from kernellang.tuning.job import make_job
+from kernellang.tuning.journal import fingerprint
 from stdlib_kernels import gemv
 from tests.lowering.graph.graphs import model_of
 
@@ -66,6 +70,7 @@ def test_models_and_compiled_programs_can_be_swept(here):
     model = model_of("g (float[n, 8] x) => (float[n, 8] y) { y = Softmax(x) }")
     (row,) = kl.sweep(model, {"x": "float32[n, 8]"}, grid={"n": [300]}, executor=here).rows
     assert row["cycles"] == kl.profile(model, np.ones((300, 8), np.float32)).cycles
+    assert kl.sweep(model, grid={"n": [300]}, executor=here).rows == [row]
     compiled = kl.compile(make_kernel(), X, target="trn1")
     (row,) = kl.sweep(compiled, X, grid={"target": ["trn1"]}, executor=here).rows
     assert row["cycles"] == compiled.profile().cycles
@@ -125,6 +130,131 @@ def test_an_interrupted_sweep_resumes_unless_what_its_kernel_reads_has_changed(t
     assert not (tmp_path / "table.csv.resume").exists()
 
 
+SOURCE = """
+import collections, enum, functools, types
+import jax.numpy as jnp
+import kernellang as kl, kernellang.language as nl
+
+Mode, Tile = enum.Enum("Mode", "FAST EXACT"), collections.namedtuple("Tile", "rows")
+MODE, TILE, DTYPE, TABLE = Mode.FAST, Tile(4), nl.float32, jnp.ones(3)
+LEFT, RIGHT = types.SimpleNamespace(width=1), types.SimpleNamespace(width=2)
+HELPER, NAMES = functools.partial(max, 16), {"a", "b", "c", "d"}
+
+@kl.jit
+def kernel(x, passes):
+    return MODE, TILE, DTYPE, TABLE, LEFT, RIGHT, HELPER, NAMES
+
+subject = kernel[1]
+"""
+
+
+def stamp_of(source, *args):
+    points = [{"target": "trn2"}]
+    return fingerprint(make_job(source, args, {}, points, None), points)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("kernel[1]", "kernel[2]"),
+        ("Mode.FAST", "Mode.EXACT"),
+        ("Tile(4)", "Tile(8)"),
+        ("nl.float32", "nl.bfloat16"),
+        ("ones(3)", "ones(4)"),
+        ("LEFT, RIGHT =", "RIGHT, LEFT ="),
+        ("max, 16", "max, 32"),
+    ],
+)
+def test_the_fingerprint_changes_with_any_setting_but_not_with_a_comment(old, new):
+    def stamp(text):
+        exec(text, names := {"__name__": "__main__"})
+        return stamp_of(names["subject"], X)
+
+    assert stamp(SOURCE) == stamp(f"# a comment\n{SOURCE}") != stamp(SOURCE.replace(old, new))
+
+
+def test_the_fingerprint_covers_a_models_file_of_weights(tmp_path):
+    model, path = model_of("g (float[2] x) => (float[2] y) { y = Add(x, w) }"), tmp_path / "m.onnx"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(2, "f"), "w"))
+    onnx.save(model, path, save_as_external_data=True, location="m.data", size_threshold=0)
+    before = stamp_of(path)
+    assert stamp_of(path) == before
+    os.utime(tmp_path / "m.data", (0, 0))
+    assert stamp_of(path) != before
+
+
+def test_workers_see_a_module_as_this_process_has_it(tmp_path, monkeypatch):
+    (tmp_path / "tile_settings.py").write_text("PASSES = 1\ndef passes():\n    return PASSES\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings, repeated = importlib.import_module("tile_settings"), make_kernel()
+    settings.PASSES = 9
+    try:
+        (row,) = kl.sweep(kl.jit(lambda x: repeated(x, settings.passes())), X, grid={"cores": [1]}).rows
+    finally:
+        del sys.modules["tile_settings"]
+    assert row["cycles"] == kl.profile(repeated, X, 9).cycles
+
+
+def test_machine_files_of_one_name_are_kept_apart(here, tmp_path):
+    files = [tmp_path / folder / "chip.toml" for folder in ("trn1", "trn2")]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text(f'base = "{file.parent.name}"')
+    rows = kl.sweep(make_kernel(), X, grid={"target": files}, executor=here).rows
+    assert [row["target"] for row in rows] == ["chip", "chip'"]
+    assert [row["cycles"] for row in rows] == [kl.profile(make_kernel(), X, target=file).cycles for file in files]
+
+
+def test_the_shapes_of_a_compiled_program_cannot_vary(here):
+    with pytest.raises(kl.KernelError, match="n cannot vary"):
+        kl.sweep(kl.compile(make_kernel(), X), "float32[n, 64]", grid={"n": [8, 128]}, executor=here)
+
+
+def test_a_number_will_do_for_a_precision_and_a_tuple_reshapes_a_text(here):
+    (row,) = kl.sweep(lambda x: x @ x.T, "float32[1, 1]", grid={"precision": [16], "x": [(8, 4)]}, executor=here).rows
+    assert row["cycles"] == kl.compile(lambda x: x @ x.T, np.ones((8, 4), "f"), precision="16").profile().cycles
+
+
+INTERRUPTED = """
+import dataclasses, os, signal, sys, time
+import kernellang as kl, kernellang.language as nl
+
+@dataclasses.dataclass
+class Settings:
+    names: tuple = ("a", "b")
+
+NAMES, STOPS = {"a", "b", "c", "d"}, os.path.abspath("stop")
+
+@kl.jit
+def kernel(x, passes):
+    print("traced", passes, Settings().names[0] in NAMES, flush=True)
+    if passes == 2 and os.path.exists(STOPS):
+        while len(open("table.csv.resume").readlines()) < 2:
+            time.sleep(0.05)
+        os.killpg(0, signal.SIGINT)
+        time.sleep(60)
+    nl.store(x, nl.load(x))
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    kl.sweep(kernel, "float32[8, 8]", grid={"passes": range(1, 9)}, executor=1, out="table.csv")
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+
+
+def test_ctrl_c_ends_a_sweep_quietly_and_another_process_resumes_it(tmp_path):
+    def run(seed):
+        where = {"cwd": tmp_path, "env": os.environ | {"PYTHONHASHSEED": seed}, "start_new_session": True}
+        return subprocess.run([sys.executable, "-"], input=INTERRUPTED, capture_output=True, text=True, **where)
+
+    (tmp_path / "stop").touch()
+    stopped = run("1")
+    assert (stopped.returncode, stopped.stderr) == (130, "")
+    (tmp_path / "stop").unlink()
+    assert run("2").stdout.split()[1::3] == list("2345678")
+
+
 def test_text_stays_text_in_the_csv_the_plot_and_a_notebook(here, tmp_path):
     notes = ["=1+1", 'a,"b"\nc', r"$\nonsense$", "<b>"]
     table = kl.sweep(make_kernel(), X, grid={"note": notes}, executor=here, out=tmp_path / "t.csv")
@@ -140,6 +270,8 @@ def test_text_stays_text_in_the_csv_the_plot_and_a_notebook(here, tmp_path):
         ([X], {"grid": {"chanels": [1]}, "target": "pim"}, "did you mean 'channels'"),
         (["float32[n, k]"], {"grid": {"n": [1]}}, "no values for the size k"),
         (["float32[passes]"], {"grid": {"passes": [1]}}, "ambiguous"),
+        (["float32[n, -1]"], {"grid": {"n": [1]}}, "neither a whole number"),
+        (["float32[n]"], {"grid": {"n": [4, 2.5]}}, "n cannot be 2.5"),
         (["flaot32[n]"], {"grid": {"n": [1]}}, "does not start with a dtype"),
         ([X], {"grid": {"target": ["pim", "trn1"], "channels": [1]}}, "trn1 has no key"),
         ([X], {"grid": {"passes": [1]}, "out": "table.txt"}, "cannot be saved"),
