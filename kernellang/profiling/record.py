@@ -189,6 +189,7 @@ class Detail:
     """`charges` divides the profile's seconds by call. `uploads` precede the call, and divide its `load_seconds`.
 
     `counts` are tables of the machine's own, by title. `remarks` say how to read the timeline and the charges.
+    `basis` says what a comparison with another kind of machine must allow for.
     """
 
     charges: Mapping[Call, float] = field(default_factory=dict)
@@ -200,3 +201,4 @@ class Detail:
     counts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     advice: Sequence[Advice] = ()
     remarks: Sequence[str] = ()
+    basis: str = ""

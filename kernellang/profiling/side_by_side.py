@@ -54,9 +54,17 @@ class Profiles(Mapping[str, Profile]):
         ]
 
     def sentences(self) -> list[tuple[str, str]]:
-        """Each target's notes and first advice, then the refusals."""
+        """Each target's notes and first advice, the refusals, and where the machines' figures are not alike."""
         said = [(name, text) for name, each in self.items() for text in (*each.notes, *each.advice[:1])]
-        return said + [(name, f"error[{each.code}]: {each.finding.message}") for name, each in self.failures.items()]
+        said += [(name, f"error[{each.code}]: {each.finding.message}") for name, each in self.failures.items()]
+        bases: dict[str, list[str]] = {}
+        for name, each in self.items():
+            if basis := each.report.detail.basis:
+                bases.setdefault(basis, []).append(name)
+        if len(bases) > 1:
+            said.append(("note", "These figures rest on different assumptions, which can decide the order."))
+            said += [(", ".join(names), basis) for basis, names in bases.items()]
+        return said
 
     def to_dict(self) -> dict[str, Any]:
         return {

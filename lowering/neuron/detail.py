@@ -63,6 +63,8 @@ class Reading:
             roofline=self._roofline(survey),
             advice=list(self._advice(survey)),
             remarks=remarks,
+            basis=f"The time includes {duration(self._launch)} of start-up and tear-down. "
+            "The peak is that of the cores launched.",
         )
 
     def _sums(self, values: Floats) -> Floats:

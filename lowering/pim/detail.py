@@ -15,7 +15,7 @@ from kernellang.ir.ops import Barrier, Loop, Op
 from kernellang.ir.source import Site
 from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, Level, Roofline, Timeline, call_of
 from kernellang.profiling.survey import best
-from kernellang.profiling.units import duration
+from kernellang.profiling.units import duration, quantity
 from kernellang.runtime.profile import Profile
 from lowering.pim.compiler import Lowered, rows_of
 from lowering.pim.host_cost import counted, host_seconds, other_seconds
@@ -109,6 +109,8 @@ class Reading:
                 + " It shows the device that the host waits for."
                 * (system.devices > 1)
             ],
+            basis=f"An assumed host of {quantity(system.host_gflops * 1e9, 'FLOP/s')}, with no launch cost, does all "
+            "that is not offloaded. The share of peak counts only the time in which the banks work.",
         )
 
     def _levels(self, times: Floats, ops: list[Op | None]) -> list[Level]:

@@ -124,6 +124,7 @@ class Reading:
             pictures=layout_pictures(self._image),
             advice=list(self._advice()),
             remarks=remarks,
+            basis="The time includes no launch cost. The peak is that of the whole chip.",
         )
 
     def _slices(self) -> Iterator[tuple[str, Activity, float, float]]:
@@ -163,7 +164,7 @@ class Reading:
         arithmetic = max(profile.busy.get(unit, 0) for unit in _ARITHMETIC)
         slack = seconds * (1 - arithmetic)
         yield from self._survey.repeated_loads(self._charges, slack)
-        yield from self._survey.idle_cores(self._chip.l2bs, seconds)
+        yield from self._survey.idle_cores(self._chip.l2bs, seconds - self._first * self._cycle)
         yield from best(self._thin_products())
         if self._spilled_bytes:
             share = self._spilled_bytes / self._dram_bytes

@@ -117,6 +117,8 @@ def profile(target: str, image: Image, executable: Executable, copies: Sequence[
     timings = [timing, *(each.timing for each in copies)]
     if copies:
         breakdown["relayout"] = sum(each.cycles for each in timings[1:])
+        if any(nodes):
+            nodes["relayout"] = sum(each.seconds for each in timings[1:])
     total = max(breakdown.total(), 1)
     busy = {name: cycles / total for name, cycles in (timing.unit_cycles | links).items()}
     totals = Profile(

@@ -115,6 +115,39 @@ def test_a_batch_that_the_host_does_faster():
     assert 'offload="auto"' in said(offloaded) and is_verdict(chosen) and chosen.seconds < offloaded.seconds
 
 
+def test_a_resident_argument_that_is_loaded_in_other_tiles_than_stored_it():
+    with kl.target("spatial"):
+        resident = double(kl.device_put(np.ones((128, 64), "f")), 128, 64)
+        other, same = (kl.profile(double, resident, height, 64) for height in (32, 128))
+        model = kl.profile(lambda x: (x.T + 1).sum(1), resident)
+    assert f"resident arguments takes {other.breakdown['relayout'] / other.cycles:.0%}" in said(other)
+    assert "resident" not in said(same) and same.seconds < other.seconds / 2
+    assert model.breakdown["relayout"] and sum(model.nodes.values()) == pytest.approx(model.seconds)
+
+
+def test_idle_steps_that_protect_the_supply():
+    weak, usual = (
+        kl.profile(on_chip_product[8], *halves((128, 512)), 128, 64, target=kl.target("spatial", minimum_volts=volts))
+        for volts in (0.81, 0.75)
+    )
+    assert f"above 0.81 V take {1 - usual.cycles / weak.cycles:.0%}" in said(weak) and "supply" not in said(usual)
+
+
+def test_small_products_that_each_wait_for_the_link():
+    each = kl.jit(lambda matrices, x: [stdlib_kernels.gemv(w, x) for w in matrices])
+    apart, joined = (
+        kl.profile(each, halves(*[(2048 // count, 256)] * count), *halves((256,)), target="pim") for count in (4, 1)
+    )
+    assert "link's latency" in said(apart) and "latency" not in said(joined) and joined.seconds < apart.seconds / 2
+
+
+def test_a_host_that_does_most_of_the_work():
+    both = kl.jit(lambda w, x, y: (stdlib_kernels.gemv(w, x), double(y)))
+    much, little = (kl.profile(both, *halves((4096, 2048), (2048,), (n, 2048)), target="pim") for n in (2048, 0))
+    assert f"The host takes {much.host_seconds / much.seconds:.0%}" in said(much) and "subjects.py" in said(much)
+    assert "The host takes" not in said(little)
+
+
 @pytest.mark.parametrize("target", ["trn1", "trn2", "trn3"])
 @pytest.mark.parametrize(
     ("kernel", "shapes"),

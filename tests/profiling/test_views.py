@@ -119,6 +119,12 @@ def test_all_machines_side_by_side_with_the_cores_clamped(tmp_path):
     assert json.loads((tmp_path / "x.json").read_text())["profiles"]["trn1"] == every["trn1"].to_dict()
 
 
+def test_unlike_machines_are_compared_with_their_assumptions(profiles):
+    for view in (str(profiles), profiles._repr_html_()):
+        assert "different assumptions" in view and "of start-up" in view and "assumed host of 20" in view
+    assert "assumptions" not in str(kl.profile(double, *halves((128, 2048)), targets=["trn2", "trn3"]))
+
+
 def test_a_machine_that_refuses_is_recorded_beside_the_others():
     compiled = kl.compile(double[2], *halves((256, 2048)), target="trn2")
     several = kl.profile(compiled, targets=["trn1", "trn2"])
