@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import onnx
 import onnx.version_converter
 import onnx_ir as ir
@@ -32,6 +34,7 @@ def read_onnx(source: Any) -> tuple[str, ir.Model]:
     else:
         proto = _parse(source, path)
         _check_nodes(proto, path)
+        make_dense(proto.graph, path)
         try:
             with _quietly():  # it logs the faults that the checks below report
                 model = ir.from_proto(_at_a_known_opset(proto, path))
@@ -102,6 +105,21 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as problem:
         _bad_file(path, f"cannot read {path}: {problem.strerror}", "give the path of an .onnx file")
+
+
+def make_dense(graph: onnx.GraphProto, path: Path | None = None) -> None:
+    """Turns the graph's sparse weights into ordinary ones."""
+    for sparse in graph.sparse_initializer:
+        try:
+            values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+            if math.prod(sparse.dims) * values.itemsize >= _MAX_BYTES:
+                refuse("unsupported", f"the sparse weight {sparse.values.name!r} would take 2 GiB or more when dense")
+            array = np.zeros(sparse.dims, values.dtype)
+            array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
+        except (ValueError, TypeError, LookupError) as problem:
+            _corrupt(path, f"the sparse weight {sparse.values.name!r} cannot be read: {first_cause(problem)}")
+        graph.initializer.append(onnx.numpy_helper.from_array(array, sparse.values.name))
+    graph.ClearField("sparse_initializer")
 
 
 def _opset(proto: onnx.ModelProto) -> int:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
-from kernellang.frontends.onnx_file import read_onnx
+from kernellang.frontends.onnx_file import make_dense, read_onnx
 
 # The types that the device has and that ONNX Runtime exchanges as NumPy arrays.
 _CARRIED = {"float32", "float16", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
@@ -123,9 +122,7 @@ def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict
         proto, folder = onnx.load_from_string(source), ""
     else:
         proto, folder = onnx.load(source, "protobuf", load_external_data=False), os.path.dirname(source)
-    for sparse in proto.graph.sparse_initializer:
-        proto.graph.initializer.append(_dense(sparse))
-    proto.graph.ClearField("sparse_initializer")
+    make_dense(proto.graph)
     typed = onnx.shape_inference.infer_shapes(proto).graph
     types = {each.name: copy.deepcopy(each.type) for each in (*typed.value_info, *typed.input, *typed.output)}
     for each in (*proto.graph.value_info, *proto.graph.input, *proto.graph.output):
@@ -136,46 +133,3 @@ def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict
             node.domain = _MASKED  # ONNX Runtime's optimizer writes LayerNormalization into any opset
     onnx.load_external_data_for_model(proto, folder)
     return ir.to_proto(read_onnx(proto)[1]), types
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-    array = np.zeros(sparse.dims, values.dtype)
-    array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
-    return onnx.numpy_helper.from_array(array, sparse.values.name)
-
-
-def value_obstacle(value: Any) -> str | None:
-    """Why the device cannot be given this value."""
-    if not isinstance(value, np.ndarray):
-        return "only tensors go to the device"
-    if value.dtype.name not in _CARRIED:
-        return f"it works on {'string' if value.dtype.kind in 'OUS' else value.dtype.name} values"
-    if value.itemsize == 8 and (value.astype(f"{value.dtype.kind}4") != value).any():
-        return "it reads integers that do not fit in the device's 32 bits"
-    return None
-
-
-def _type_obstacle(known: onnx.TypeProto) -> str | None:
-    if known.WhichOneof("value") not in (None, "tensor_type"):
-        return value_obstacle(None)
-    element = known.tensor_type.elem_type
-    return value_obstacle(np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(element))) if element else None
-
-
-def _is_constant(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Constant" and node.domain in _STANDARD
-
-
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for graph in _subgraphs(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [*(name for inner in graph.node for name in _reads(inner)), *(each.name for each in graph.output)]
-        yield from (name for name in used if name not in own)

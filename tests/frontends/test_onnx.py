@@ -217,3 +217,10 @@ def test_the_compile_command_reports_as_json_and_names_bad_flags(file, monkeypat
 def test_an_operator_of_a_later_opset_is_unsupported_and_not_corrupt():
     with refused("unsupported", "LayerNormalization"):
         kl.compile(parsed("g(float[2, 3] x, float[3] s) => (y) { y = LayerNormalization(x, s) }", 11))
+
+
+def test_a_sparse_weight_is_read_as_a_dense_one():
+    model = parsed("g (float[2, 3] x) => (float[2, 3] y) { y = Add(x, w) }")
+    values, indices = onnx.numpy_helper.from_array(np.float32([5, 7]), "w"), onnx.numpy_helper.from_array(IDS[:2])
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [2, 3]))
+    assert_array_equal(kl.compile(model)(X[:2])["y"], X[:2] + np.float32([[7, 0, 0], [5, 0, 0]]))
