@@ -9,7 +9,7 @@ CODES = {
     "bad-launch": "The brackets of a launch do not hold one positive integer, or `jit` was given an unknown keyword.",
     "too-many-cores": "A launch asks for more logical cores than the target has.",
     "bad-argument": "An argument cannot be given to a kernel, or cannot take what the kernel writes to it.",
-    "bad-result": "A kernel returns something that cannot leave the device, or its cores or tuning candidates disagree.",
+    "bad-result": "A kernel returns something that cannot leave the device, or cores or tuning candidates disagree.",
     "shared-mismatch": "The cores do not agree on their shared_hbm allocations.",
     "deadlock": "A core waits at a barrier or a sendrecv that the other core never reaches.",
     "race": "Two cores touch the same shared bytes, one of them writing, with nothing to order them.",

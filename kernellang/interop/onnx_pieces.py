@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -133,3 +134,39 @@ def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict
             node.domain = _MASKED  # ONNX Runtime's optimizer writes LayerNormalization into any opset
     onnx.load_external_data_for_model(proto, folder)
     return ir.to_proto(read_onnx(proto)[1]), types
+
+
+def value_obstacle(value: Any) -> str | None:
+    """Why the device cannot be given this value."""
+    if not isinstance(value, np.ndarray):
+        return "only tensors go to the device"
+    if value.dtype.name not in _CARRIED:
+        return f"it works on {'string' if value.dtype.kind in 'OUS' else value.dtype.name} values"
+    if value.itemsize == 8 and (value.astype(f"{value.dtype.kind}4") != value).any():
+        return "it reads integers that do not fit in the device's 32 bits"
+    return None
+
+
+def _type_obstacle(known: onnx.TypeProto) -> str | None:
+    if known.WhichOneof("value") not in (None, "tensor_type"):
+        return value_obstacle(None)
+    element = known.tensor_type.elem_type
+    return value_obstacle(np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(element))) if element else None
+
+
+def _is_constant(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and node.domain in _STANDARD
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for graph in _subgraphs(node):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [*(name for inner in graph.node for name in _reads(inner)), *(each.name for each in graph.output)]
+        yield from (name for name in used if name not in own)

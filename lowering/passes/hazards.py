@@ -11,7 +11,7 @@ Buffers of one shape share a `Geometry`, so two patterns are compared once howev
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kernellang.ir import regions
@@ -35,6 +35,14 @@ class Pattern:
     form: object
     conflicts: set[Pattern] = field(default_factory=set)
 
+    def boxes(self) -> Iterator[tuple[range, range]]:
+        """The rows and the columns that bound each piece. One box around a slanting pattern would meet all others."""
+        if len(self.pieces) == 1:
+            yield self.rows, self.columns
+            return
+        for rows, columns in self.pieces:
+            yield _moved(_span([rows]), self.rows.start), _moved(_span([columns]), self.columns.start)
+
     def overlaps(self, other: Pattern) -> bool:
         down, right = other.rows.start - self.rows.start, other.columns.start - self.columns.start
         if not (-len(other.rows) < down < len(self.rows) and -len(other.columns) < right < len(self.columns)):
@@ -57,6 +65,10 @@ def _span(sets: Iterable[int]) -> range:
     return range(max((bits & -bits).bit_length() - 1, 0), bits.bit_length())
 
 
+def _moved(span: range, by: int) -> range:
+    return range(span.start + by, span.stop + by)
+
+
 class _Grid:
     """Finds the patterns near another. Each size, in powers of two, has cells of that size for its top left corners."""
 
@@ -64,18 +76,19 @@ class _Grid:
         self._sizes: dict[tuple[int, int], dict[tuple[int, int], list[Pattern]]] = {}
 
     def add(self, pattern: Pattern) -> None:
-        tall, wide = (len(pattern.rows) - 1).bit_length(), (len(pattern.columns) - 1).bit_length()
-        cells = self._sizes.setdefault((tall, wide), {})
-        cells.setdefault((pattern.rows.start >> tall, pattern.columns.start >> wide), []).append(pattern)
+        for rows, columns in pattern.boxes():
+            tall, wide = (len(rows) - 1).bit_length(), (len(columns) - 1).bit_length()
+            cells = self._sizes.setdefault((tall, wide), {})
+            cells.setdefault((rows.start >> tall, columns.start >> wide), []).append(pattern)
 
-    def near(self, pattern: Pattern) -> list[Pattern]:
-        found: list[Pattern] = []
-        rows, columns = pattern.rows, pattern.columns
-        for (tall, wide), cells in self._sizes.items():
-            down = range(rows.start + 1 - (1 << tall) >> tall, (rows.stop - 1 >> tall) + 1)
-            across = range(columns.start + 1 - (1 << wide) >> wide, (columns.stop - 1 >> wide) + 1)
-            for cell in cells if len(cells) <= len(down) * len(across) else itertools.product(down, across):
-                found += cells.get(cell, ())
+    def near(self, pattern: Pattern) -> set[Pattern]:
+        found: set[Pattern] = set()
+        for rows, columns in pattern.boxes() if self._sizes else ():
+            for (tall, wide), cells in self._sizes.items():
+                down = range(rows.start + 1 - (1 << tall) >> tall, (rows.stop - 1 >> tall) + 1)
+                across = range(columns.start + 1 - (1 << wide) >> wide, (columns.stop - 1 >> wide) + 1)
+                for cell in cells if len(cells) <= len(down) * len(across) else itertools.product(down, across):
+                    found.update(cells.get(cell, ()))
         return found
 
 
@@ -105,14 +118,14 @@ class Geometry:
         partition = top + rows.start if view.storage.space in ON_CHIP else 0
         form = (view.shape, view.strides, view.storage.shape, partition, view.index and view.index.values.strides)
         self._patterns[key] = new = Pattern(
-            range(top + rows.start, top + rows.stop),
-            range(left + columns.start, left + columns.stop),
+            _moved(rows, top),
+            _moved(columns, left),
             [(down >> rows.start, across >> columns.start) for across, down in region.items()],
             address is None and is_whole(view),
             self._forms.setdefault(form, object()),
         )
         (self._written if writing else self._read).add(new)
-        for other in self._written.near(new) + (self._read.near(new) if writing else []):
+        for other in self._written.near(new).union(self._read.near(new) if writing else ()):
             if new.overlaps(other):
                 new.conflicts.add(other)
                 other.conflicts.add(new)
