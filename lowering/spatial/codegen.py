@@ -76,6 +76,7 @@ class Generator:
         tensors: Mapping[Buffer, Tensor],
         local: Mapping[Buffer, LocalTensor],
         own: Workspaces,
+        ranges: Ranges,
     ) -> None:
         self.scheduler = Scheduler(chip)
         mover = Mover(self.scheduler)
@@ -89,10 +90,10 @@ class Generator:
         self._tiles = {
             tensor: Tile(tensor, serial_layout((1, len(each.occupancy) // 2))) for tensor, each in local.items()
         }
-        self._ranges = Ranges(local)
+        self._ranges = ranges
         self._sums: dict[Buffer, dict[tuple[Pattern, tuple[int, ...]], Watch]] = {}
         """The results of products that are still to be watched for overflow."""
-        self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile)
+        self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile, ranges)
 
     def run(self, tasks: Sequence[Task], kept_in_dram: Collection[Buffer]) -> None:
         last_use = {view.storage: task for task in tasks for view in views_of(task.op)}
@@ -134,10 +135,11 @@ class Generator:
             self._watch_sums(view.storage)
         if type(op) is not Map:
             least = Range.FINITE if is_product else Range.SMALL if by_rows else Range.ANY
-            sources = () if is_product else _buffers(task, op.reads())
+            sources = [] if is_product else _buffers(task, op.reads())
             values = max([least, *(self._ranges.of(each) for each in sources if each.dtype.kind == "float")])
+            negative = not by_rows or any(map(self._ranges.may_be_negative, sources))
             for buffer in _buffers(task, op.writes()):
-                self._ranges.widen(buffer, values)
+                self._ranges.widen(buffer, values, negative)
 
     def _watch_sums(self, storage: Buffer) -> None:
         for (pattern, _), watch in self._sums.pop(storage, {}).items():
@@ -246,7 +248,8 @@ class Generator:
                 terms.append(Term(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
         compute = uint32 if _only_moves(op) else op.compute
         if op.dst.dtype.kind == "float":
-            self._ranges.widen(op.dst.storage, formulas.result_range(op.expr, tuple(terms), compute, op.dst.dtype))
+            values = formulas.result_range(op.expr, tuple(terms), compute, op.dst.dtype)
+            self._ranges.widen(op.dst.storage, values, self._ranges.may_give_negative(op, op.expr))
         is_fill = op.expr == 0 and not inputs and compute is uint32 and op.dst.dtype.kind == "float"
         if is_fill and is_whole(op.dst) and tile.written.issubset(cores):
             writing.fill(tile, terms[0].word)
@@ -312,7 +315,7 @@ class Generator:
         rows = result_rows(tile, op.dst, cores)
         if rows is None:
             sums = Buffer(op.dst.shape, float32, SCRATCH, op.instruction.site, op.instruction.core).whole()
-            self._ranges.widen(sums.storage, Range.FINITE)
+            self._ranges.widen(sums.storage, Range.FINITE, negative=True)
             if op.accumulate:
                 self._map(Map(op.instruction, sums, 0, (op.dst,), uint32), cores)
             with self.memory.scope():

@@ -36,6 +36,7 @@ from lowering.spatial.plan_pages import plan_pages
 from lowering.spatial.prefetch import prefetch
 from lowering.spatial.prescale import prescale
 from lowering.spatial.ramp import ramp
+from lowering.spatial.ranges import Ranges
 from lowering.spatial.refusals import find_refusals, refuse_all
 from lowering.spatial.tasks import SumCores, Task, is_in_dram, views_of
 from lowering.spatial.transfers import STRIPED, Home, Region, pitch
@@ -95,10 +96,10 @@ def _generate(
     kept_in_dram: Collection[Buffer],
     placements: list[Placement],
 ) -> Image:
-    areas, tensors = plan
+    areas, tensors, intermediate = plan
     # The last areas grow as the code is written, so they start far apart and are closed up afterwards.
     own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(_OWN_AREAS)))
-    generator = Generator(chip, cores, layouts, tensors, local, own)
+    generator = Generator(chip, cores, layouts, tensors, local, own, Ranges([*local, *intermediate]))
     generator.run(prescale(tasks, layouts), kept_in_dram)
     areas = areas + _own_areas(generator, chip, areas)
     _require_room(sum(area.length for area in areas), chip)

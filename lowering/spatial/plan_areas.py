@@ -19,15 +19,18 @@ from lowering.spatial.transfers import Region
 
 
 class AreaPlan(NamedTuple):
+    """`intermediate` are the tensors that hold only what the program writes."""
+
     areas: list[Area]
     tensors: dict[Buffer, Tensor]
+    intermediate: list[Buffer]
 
 
 def plan_areas(
     tasks: Sequence[Task], pagings: Mapping[Buffer, Paging], of_the_host: Sequence[Buffer], blank: Collection[Buffer]
 ) -> AreaPlan:
     """A `blank` tensor keeps an area to itself, so that its unwritten part cannot show another's values."""
-    plan, shared, start, hosted = AreaPlan([], {}), {}, 0, set(of_the_host)
+    plan, shared, start, hosted = AreaPlan([], {}, []), {}, 0, set(of_the_host)
     for tensor, paging in pagings.items():
         length = round_up(paging.length, UNIT)
         if tensor in hosted:
@@ -39,6 +42,7 @@ def plan_areas(
             area = Area(tensor.label, "scratch", start, length)
         else:
             shared[tensor] = length
+            plan.intermediate.append(tensor)
             continue
         plan.tensors[tensor] = Tensor(paging, Region(len(plan.areas), start), 0)
         plan.areas.append(area)

@@ -15,13 +15,16 @@ from lowering.spatial.lanes import LANES, NOTHING, UNIT_ROWS, Array, round_up
 from lowering.spatial.layouts import QUAD, Pattern, column_layout, in_columns, occupancy, pattern_of
 from lowering.spatial.local_memory import SEGMENT, Block
 from lowering.spatial.moves import LM_WORDS
+from lowering.spatial.ranges import Ranges
 from lowering.spatial.tasks import Scale, ScaledMatmul
 from lowering.spatial.watches import Watch, observe, observe_lost, watch_at
 
 
 class Multiplier:
-    def __init__(self, fetcher: Fetcher, maxima: dict[Watch, Block], tile_of: Callable[[Buffer], Tile]) -> None:
-        self._fetcher, self._maxima, self._tile_of = fetcher, maxima, tile_of
+    def __init__(
+        self, fetcher: Fetcher, maxima: dict[Watch, Block], tile_of: Callable[[Buffer], Tile], ranges: Ranges
+    ) -> None:
+        self._fetcher, self._maxima, self._tile_of, self._ranges = fetcher, maxima, tile_of, ranges
         self._observed: dict[Tile, set[tuple[Watch, Pattern]]] = defaultdict(set)
         self._unwatched: dict[Buffer, tuple[Watch, Block]] = {}
         """By its scales, each column's largest in an operand. Watched after its product, it delays nothing."""
@@ -59,7 +62,8 @@ class Multiplier:
         self._unwatched[op.scales.storage] = watch, block
         largest = (fetcher.memory.pin(block, writes=True) + 2 * np.arange(len(quads))).tolist()
         with fetcher.mover.registers_from(matmul.REGISTERS):
-            scaling.find_largest(fetcher, matmul.as_long_words(quads), largest)
+            signed = self._ranges.may_be_negative(op.operand.storage)
+            scaling.find_largest(fetcher, matmul.as_long_words(quads), largest, signed)
             scaling.scale(fetcher, quads, largest, op.is_stationary, result)
 
     def _watch_columns(self, watch: Watch, block: Block, scales: list[int]) -> None:

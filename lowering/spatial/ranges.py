@@ -11,7 +11,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kernellang.ir.memory import Buffer
+from kernellang.ir.dtypes import float32
+from kernellang.ir.memory import Buffer, View
+from kernellang.ir.ops import Map
+from kernellang.ir.scalars import Expr
 from lowering.spatial.functions import LARGEST
 from lowering.spatial.tasks import is_in_dram
 
@@ -38,6 +41,7 @@ class Ranges:
 
     def __init__(self, empty: Iterable[Buffer]) -> None:
         self._known = dict.fromkeys(empty, Range.SMALL)
+        self._negative = dict.fromkeys(self._known, False)
 
     def of(self, buffer: Buffer) -> Range:
         if buffer not in self._known:
@@ -50,5 +54,24 @@ class Ranges:
                 self._known[buffer] = Range.ANY if is_in_dram(buffer) else Range.SMALL
         return self._known[buffer]
 
-    def widen(self, buffer: Buffer, written: Range) -> None:
+    def widen(self, buffer: Buffer, written: Range, negative: bool) -> None:
         self._known[buffer] = max(self.of(buffer), written)
+        self._negative[buffer] = negative or self.may_be_negative(buffer)
+
+    def may_be_negative(self, buffer: Buffer) -> bool:
+        """A NaN counts, as it has the sign bit. Minus zero does not."""
+        return (
+            buffer.dtype.kind != "float"
+            or self.of(buffer) >= Range.ANY
+            or self._negative.get(buffer, is_in_dram(buffer))
+        )
+
+    def may_give_negative(self, op: Map, expr: Expr) -> bool:
+        if isinstance(expr, int):
+            operand = op.operands[expr]
+            if isinstance(operand, View):
+                return self.may_be_negative(operand.storage)
+            return operand != 0
+        if op.compute is not float32 or expr[0] not in ("maximum", "relu", "abs", "square", "exp"):
+            return True
+        return expr[0] == "maximum" and all(self.may_give_negative(op, argument) for argument in expr[1:])

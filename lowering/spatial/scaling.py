@@ -22,6 +22,8 @@ from lowering.spatial.moves import FORWARD_ONLY, Four, Mover, batches, in_memory
 from lowering.spatial.vector import Formula
 
 _ALU, _T = isa.Register("aluf"), isa.Register("t")
+_CHAIN = 5
+"""Maxima that forwarding joins. Longer chains fit into fewer gaps."""
 _TOP = HALF.bias - 3
 """The highest exponent that a scaled element has before its roundings."""
 
@@ -61,21 +63,33 @@ def _steps(table: Array) -> Iterator[tuple[Four, list[Four]]]:
         yield tuple(numbers[cycle // parts] for cycle in range(CYCLES)), steps
 
 
-def find_largest(fetcher: Fetcher, long_words: Array, targets: list[int]) -> None:
+def _largest_doubled(mover: Mover, operands: list[isa.Local]) -> None:
+    """Into the T register. Doubling a word drops its sign."""
+    mover.issue(isa.Alu("add", "i", (operands[0], operands[0]), (_T,)))
+    for words in operands[1:]:
+        doubled = isa.Alu("add", "i", (words, words), FORWARD_ONLY)
+        mover.issue(doubled, isa.Alu("max", "i", (_ALU, _T), (_T,), unsigned=True))
+
+
+def _largest_of_positives(mover: Mover, operands: list[isa.Local]) -> None:
+    """The same in half the steps. As a signed integer, minus zero is the least."""
+    mover.issue(passa(operands[0], _T))
+    for start in range(1, len(operands), _CHAIN):
+        chain = operands[start : start + _CHAIN]
+        sources, targets = [_T, *[_ALU] * (len(chain) - 1)], [*[FORWARD_ONLY] * (len(chain) - 1), (_T,)]
+        mover.issue(*(isa.Alu("max", "i", (a, b), into) for a, b, into in zip(chain, sources, targets, strict=True)))
+    mover.issue(isa.Alu("add", "i", (_T, _T), (_T,)))
+
+
+def find_largest(fetcher: Fetcher, long_words: Array, targets: list[int], signed: bool) -> None:
     """Gives each target, in all the PEs of a MAB, the exponent of the largest element of a column of `long_words`.
 
     A column lies in one local memory. The T register leaves the register files' ports to a product that runs beside.
     """
     mover = fetcher.mover
     for columns, steps in _steps(long_words):
-        for positions in steps:
-            words = in_memory(tuple(long_words[columns, positions].tolist()))
-            # Doubling a word drops its sign.
-            if positions is steps[0]:
-                mover.issue(isa.Alu("add", "i", (words, words), (_T,)))
-            else:
-                doubled = isa.Alu("add", "i", (words, words), FORWARD_ONLY)
-                mover.issue(doubled, isa.Alu("max", "i", (_ALU, _T), (_T,), unsigned=True))
+        operands = [in_memory(tuple(long_words[columns, positions].tolist())) for positions in steps]
+        (_largest_doubled if signed else _largest_of_positives)(mover, operands)
         for distance in (1, 2)[: columns.count(columns[0]) // 2]:
             first = mover.registers.take(UNIT_ROWS)
             mover.issue(passa(_T, isa.local("s", first)))

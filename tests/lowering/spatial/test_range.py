@@ -118,3 +118,20 @@ def test_a_stationary_column_that_an_outlier_would_wipe_out_is_reported():
 def test_a_negligible_stationary_column_is_no_fault():
     left, right = np.array([[1, 1e-20]], BF16), np.array([[1, 2]], BF16)
     assert_allclose(on_tiles(product, left, right), exact(left, right), rtol=0, atol=1e-19)
+
+
+@pytest.mark.parametrize("columns", [100, 700])
+def test_an_operand_is_scaled_rightly_while_it_is_positive_and_once_it_is_not(columns):
+    def body(ones, left, right, negative):
+        tile = nl.relu(product(ones, right), dtype=nl.bfloat16)
+        positive = nl.copy(product(left, tile))
+        nisa.tensor_copy(tile[:1], nl.copy(product(ones, negative)[:1], nl.bfloat16))
+        return positive, nl.copy(tile), product(left, tile)
+
+    sizes = 2.0 ** np.random.default_rng(0).integers(-60, 60, columns)
+    ones, left, right = np.eye(100, dtype=BF16), normal(100, 17, dtype=BF16), normal(100, columns, seed=1) * sizes
+    negative = (-np.abs(right) * 2.0**40).astype(BF16)
+    positive, tile, mixed = on_tiles(body, ones, left, right.astype(BF16), negative)
+    assert_allclose(positive / sizes, exact(left, np.maximum(right, 0)) / sizes, rtol=0, atol=0.4)
+    expected = exact(left, tile)
+    assert (np.abs(mixed - expected) <= 2e-2 * np.abs(expected).max(axis=0)).all()
