@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-torch test-wheel lint
 
@@ -8,11 +9,11 @@ demo: .venv/installed
 	@$(BIN)/kernellang demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not torch"
+	$(PYTEST) -m "not (torch or slow)"
 
 test-torch: .venv/installed
 	$(BIN)/pip install --quiet "$(TORCH)" "transformers>=5"
-	$(BIN)/pytest -q -m torch
+	$(PYTEST) -m "torch or slow"
 
 test-wheel: .venv/installed
 	tests/packaging/installed_wheel.sh

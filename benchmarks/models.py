@@ -5,23 +5,27 @@
 Times are CPU seconds on one thread. ONNX Runtime is timed beside each warm run.
 """
 
+import math
 import re
 import sys
 import time
 
 import numpy as np
+import onnx
 import onnxruntime
 from threadpoolctl import threadpool_limits
 
 import kernellang as kl
 from benchmarks import networks
 
+SPATIAL_PEAK = 262_144  # multiply-adds a cycle, at 16 bits
 EVERYWHERE = [("trn3", None), ("jax", None), ("spatial", None), ("pim", "16")]
 RUNS = {
     "MiniLM": [*EVERYWHERE, ("trn3", "16"), ("spatial", "16")],
     "ResNet-18": EVERYWHERE,
     "ResNet-50": EVERYWHERE[:2],
-    "ResNet-50x16": [("spatial", "16")],  # timed from shapes, not run
+    "ResNet-50x16": [("spatial", "16")],  # these two are timed, not run
+    "ResNet-50x32": [("spatial", "16")],
     "LSTM": EVERYWHERE,
     "GRU": EVERYWHERE,
 }
@@ -36,6 +40,19 @@ def load(name):
     else:
         module, x = networks.recurrent(name)
     return networks.exported(module, x).SerializeToString(), {"x": x.numpy()}
+
+
+def multiply_adds(model, sample):
+    """Of the model's own products. A profile's `peak_share` also counts the lanes that a kernel leaves idle."""
+    proto = onnx.load(model) if isinstance(model, str) else onnx.load_from_string(model)
+    products = [node for node in proto.graph.node if node.op_type in ("Conv", "MatMul", "Gemm")]
+    names = list({name for node in products for name in (node.input[0], node.output[0])} - sample.keys())
+    del proto.graph.output[:]
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    values = dict(zip(names, onnxruntime.InferenceSession(proto.SerializeToString()).run(names, sample), strict=True))
+    filters = {each.name: math.prod(each.dims[1:]) for each in proto.graph.initializer}
+    depths = (filters[n.input[1]] if n.op_type == "Conv" else values[n.input[0]].shape[-1] for n in products)
+    return sum(values[node.output[0]].size * depth for node, depth in zip(products, depths, strict=True))
 
 
 def timed(function, *args, **kwargs):
@@ -80,7 +97,9 @@ def main(only_model=None, only_target=None):
             if "x" not in name:
                 figures.append(agreement(model, sample, compiled, 1 if target == "spatial" else 5))
             if profile.seconds is not None:
-                figures.append(f"modelled {profile.seconds * 1e3:.3f} ms, {profile.peak_share or 0:.1%} of peak")
+                figures.append(f"modelled {profile.seconds * 1e3:.3f} ms, {profile.cycles:,} cycles")
+            if target == "spatial" and precision:
+                figures.append(f"{multiply_adds(model, sample) / SPATIAL_PEAK / profile.cycles:.1%} of peak")
             if target == "trn3":
                 before = unplanned_traffic(model, sample, compiled, target=target, precision=precision)
                 figures.append(f"DRAM traffic {traffic(compiled) / 1e6:.1f} MB, unplanned {before / 1e6:.1f} MB")
