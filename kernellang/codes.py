@@ -24,7 +24,7 @@ CODES = {
     "nan": "On request: an instruction made a NaN or an infinity from inputs that had none.",
     "precision-loss": "On request: an integer lost bits on its way through float32.",
     "out-of-domain": "On request: an activation was given a value outside the range that the hardware's fit covers.",
-    "half-range": "A 16-bit matmul operand on the spatial chip holds an infinity or NaN, or spans too wide a range.",
+    "half-range": "A 16-bit matmul operand on the spatial chip is not finite, or spans too wide a range.",
     "out-of-memory": "The device's DRAM cannot hold an array or a launch.",
     "undervoltage": "The spatial chip's modelled supply falls below its minimum.",
     "overwrite": "On request: a program on the spatial chip wrote outside the memory that it was given.",

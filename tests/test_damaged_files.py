@@ -22,6 +22,8 @@ from stdlib_kernels import gemv
 from tests.damage import damaged_bytes, damaged_text, damaged_tree
 from tests.frontends.test_onnx import SAMPLE, lookup
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parent
 HINTS = [{"trigger": "Softmax", "location": "dram"}, {"trigger": "Mul", "layout": "((5:1), (3:5))"}]
 

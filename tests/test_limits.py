@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
 def test_input_past_each_limit_is_refused_with_little_memory(tmp_path):

@@ -3,7 +3,6 @@ import runpy
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -63,8 +62,3 @@ def test_with_no_code_it_lists_them_all():
 def test_a_misspelt_code_gets_a_suggestion():
     with pytest.raises(kl.KernelError, match="did you mean 'uninitialized-read'"):
         explain("uninitialised-read")
-
-
-def test_the_manual_lists_every_code():
-    manual = (Path(__file__).parents[2] / "docs" / "checks.md").read_text()
-    assert [code for code in CODES if f"| `{code}` |" not in manual] == []

@@ -8,6 +8,8 @@ import kernellang as kl
 from benchmarks.training import RECIPES, adam, train
 from lowering.spatial.board import Board
 
+pytestmark = pytest.mark.slow
+
 DONATED = ("params", "state")
 
 

@@ -9,6 +9,8 @@ import kernellang.language as nl
 import stdlib_kernels
 from tests.profiling.subjects import double, halves, line_of, product
 
+pytestmark = pytest.mark.slow
+
 
 def said(profile):
     return " ".join(profile.advice)

@@ -12,6 +12,8 @@ from stdlib_kernels import reference
 from stdlib_kernels.tiling import wait_for_cores
 from tests.stdlib_kernels.layouts import assert_close, assert_same_bits, launch, values
 
+pytestmark = pytest.mark.slow
+
 _random = np.random.default_rng(0)
 X, W, V = (values(_random, shape) for shape in ((3, 13, 150), (150, 40), 40))
 N, HALF = values(_random, (9, 37), np.int32), values(_random, (40, 70), ml_dtypes.bfloat16)

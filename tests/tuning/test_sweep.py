@@ -19,6 +19,8 @@ from kernellang.tuning.journal import fingerprint
 from stdlib_kernels import gemv
 from tests.lowering.graph.graphs import model_of
 
+pytestmark = pytest.mark.slow
+
 X = np.ones((128, 64), np.float32)
 
 

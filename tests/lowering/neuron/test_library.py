@@ -10,6 +10,8 @@ from stdlib_kernels import attention
 from tests.lowering.neuron.timelines import shaped
 from tests.tiles import normal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("target", "causal", "share"), [("trn1", False, 0.26), ("trn3", True, 0.33)])
 def test_attention_keeps_its_published_share_of_peak(target, causal, share):

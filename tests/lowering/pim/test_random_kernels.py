@@ -6,6 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kernellang as kl
 from tests.kernel_strategies import Case, Step, cases
 
+pytestmark = pytest.mark.slow
+
 
 def check(case, channels):
     kernel, inputs = case.kernel(), case.inputs()

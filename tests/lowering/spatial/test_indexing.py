@@ -10,7 +10,7 @@ from tests.lowering.spatial.test_cores import Shaped
 from tests.lowering.spatial.test_operations import gather_rows
 from tests.tiles import integers, into, normal, refused
 
-pytestmark = pytest.mark.usefixtures("detector")
+pytestmark = [pytest.mark.usefixtures("detector"), pytest.mark.slow]
 BF16 = ml_dtypes.bfloat16
 
 
