@@ -86,6 +86,7 @@ CASES = {
     "HBM of a model": ("capacity", lambda: model("float[1000000, 1000000] x", "y = Neg(x)")),
     "a row": ("bad-argument", lambda: kl.compile(rowwise, nl.exp, shape(1, 10**9))),
     "a spatial tensor": ("capacity", lambda: kl.compile(corner, shape(1 << 16, 1 << 16), target="spatial")),
+    "the spatial DRAM": ("out-of-memory", lambda: kl.compile(corner, shape(40000, 40000), target="spatial")),
     "the banks": (
         "out-of-memory",
         lambda: kl.compile(gemv, shape(1024, 1024), shape(1024), target=kl.target("pim", channels=1, rows=16)),

@@ -29,7 +29,7 @@ from lowering.spatial.layouts import Layout
 from lowering.spatial.local_memory import slot_length
 from lowering.spatial.local_tensors import LocalTensor, find_local_tensors
 from lowering.spatial.matmul import precision_of
-from lowering.spatial.paging import Paging, is_packed, long_words_of
+from lowering.spatial.paging import MAX_PLACES, Paging, is_packed, long_words_of
 from lowering.spatial.plan_areas import AreaPlan, plan_areas
 from lowering.spatial.plan_layouts import apply_hints, plan_layouts
 from lowering.spatial.plan_pages import plan_pages
@@ -123,7 +123,8 @@ _OWN_AREAS = len(Workspaces._fields)
 
 def _least_length(tensors: Collection[Buffer], cores: int, chip: Chip) -> int:
     """A bound that is known before the pages take the host's memory. Only cores of several groups spread a tensor."""
-    long_words = sum(tensor.size // (4 if is_packed(tensor.dtype) else 2) for tensor in set(tensors))
+    pageable = {tensor for tensor in tensors if tensor.size <= MAX_PLACES}  # the others are refused at their own line
+    long_words = sum(tensor.size // (4 if is_packed(tensor.dtype) else 2) for tensor in pageable)
     return long_words // (chip.groups if cores > chip.l2bs_per_group else 1)
 
 
