@@ -17,6 +17,7 @@ import kernellang as kl
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides, without_a_line
 from kernellang.cli.inspect import describe
 from kernellang.errors import Finding, KernelError
+from kernellang.profiling.terminal import aligned
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.device import Hint
 from kernellang.tools.compilation import as_hint
@@ -120,14 +121,12 @@ def _summary(compiled: CompiledModel, output: Path) -> list[str]:
         ("operator", "runs on", "result in", "nodes"),
         *((*key, str(count)) for key, count in counts.most_common()),
     ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    rows = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     cores, seconds = len(compiled.trace.program.cores), compiled.profile().seconds
     timing = [] if seconds is None else [f"modelled time of one call: {seconds * 1e6:,.2f} us"]
     return [
         f"{compiled} on {cores} core(s)",
         "",
-        *rows,
+        *aligned(table),
         "",
         *timing,
         f"wrote {output} ({output.stat().st_size:,} bytes)",

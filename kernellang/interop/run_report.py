@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kernellang.profiling.terminal import aligned
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.profile import Profile
@@ -77,9 +78,7 @@ class RunReport:
         for (provider, where, op, reason), nodes in sorted(groups.items()):
             named = ", ".join(nodes) if len(nodes) <= 3 else f"{nodes[0]} and {len(nodes) - 1} more"
             rows.append((provider, where, op, named, reason))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([*table, "", str(self.profile())])
+        return "\n".join([*aligned(rows), "", str(self.profile())])
 
     __repr__ = __str__
 

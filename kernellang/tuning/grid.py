@@ -51,8 +51,3 @@ def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[],
     with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task(label, total=total, completed=done)
         yield lambda: bar.advance(task)
-
-
-def table_text(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernellang.callsite import refuse, user_facing
+from kernellang.profiling.terminal import aligned
 from kernellang.runtime.files import write_atomically
-from kernellang.tuning.grid import table_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -83,7 +83,7 @@ class Sweep:
         return [shown, *([_shown(row[key]) for key in shown] for row in self.rows)]
 
     def __repr__(self) -> str:
-        return table_text(self._cells())
+        return "\n".join(aligned(self._cells()))
 
     def _repr_html_(self) -> str:
         head, *body = (list(map(html.escape, row)) for row in self._cells())
