@@ -1,11 +1,9 @@
 """What the checks add to a first launch, per instruction, and whether that stays level as a trace grows tenfold.
 
-    python benchmarks/checks.py
+    python -m benchmarks.checks
 
 Times are CPU time, the best of three runs.
 """
-
-import time
 
 import jax
 import numpy as np
@@ -13,6 +11,7 @@ import numpy as np
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
+from benchmarks.cpu_time import best
 from kernellang.checks import find_faults
 from kernellang.ir.ops import walk
 from kernellang.runtime.launch import collector_paused
@@ -119,15 +118,11 @@ def traced(kernel, bands):
 
 def microseconds(kernel, instructions):
     pairs_of_bands = round(instructions / traced(kernel, 2)[1])
-    rules, times = kl.target("trn3").machine.rules, []
+    rules, options = kl.target("trn3").machine.rules, current_options()
     with collector_paused():
         program, count = traced(kernel, 2 * pairs_of_bands)
-        for _ in range(3):
-            start = time.thread_time()
-            findings = find_faults(program, rules, current_options())
-            times.append(time.thread_time() - start)
-    assert not findings, findings[0]
-    return min(times) / count * 1e6
+        assert not find_faults(program, rules, options)
+        return best(find_faults, program, rules, options, times=3) / count * 1e6
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ The error is the largest, against the largest output. The last columns are CPU s
 """
 
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,20 +16,17 @@ from torch import nn
 
 import kernellang as kl
 from benchmarks import networks
+from benchmarks.cpu_time import timed
 
 
 def row(name, call, wanted, report):
-    seconds = []
-    for _ in range(2):
-        start = time.process_time()
-        got = np.asarray(call())
-        seconds.append(time.process_time() - start)
+    (_, first), (got, later) = (timed(lambda: np.asarray(call())) for _ in range(2))
     profile, placement = report().profile(), report().placement
     outside = sum(each.provider == report().outsider for each in placement)
     print(
         f"| {name} | {np.abs(got - wanted).max() / np.abs(wanted).max():.1e} | {len(report().programs)} "
         f"| {outside} of {len(placement)} | {profile.seconds * 1e6:,.1f} / {profile.host_only_seconds * 1e6:,.1f} "
-        f"| {seconds[0]:.1f} | {seconds[1]:.2f} |",
+        f"| {first:.1f} | {later:.2f} |",
         flush=True,
     )
 

@@ -1,6 +1,6 @@
 """Times the trn3 and jax targets beside whole-array NumPy, jax.jit and Pallas's interpreter, in wall time.
 
-    python benchmarks/kernel_speed.py [WORKLOAD ...] [--paths numpy,trn3,...]
+    python -m benchmarks.kernel_speed [WORKLOAD ...] [--paths numpy,trn3,...]
 
 Every path first runs a tiny input, so that a "first call" holds tracing, checks and compilation but no imports.
 A warm time is the best of several calls, taken in turn with the other paths. Every result is checked.
@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from rich.console import Console
 from rich.table import Table
-from workloads import WORKLOADS
 
 import kernellang as kl
+from benchmarks.workloads import WORKLOADS
 
 ROUNDS, IN_A_ROW = 3, 4
 SLOW = 8  # seconds; such a path is called only once more
@@ -56,7 +56,7 @@ def paths(workload):
     return result
 
 
-def timed(function, arrays):
+def wall_timed(function, arrays):
     start = time.perf_counter()
     result = jax.block_until_ready(function(*arrays))
     return time.perf_counter() - start, result
@@ -76,15 +76,15 @@ def measure(workload, chosen):
     arrays = {name: host if name in ("numpy", "trn3") else device for name in functions}
     times, expected = {}, {}
     for name, function in functions.items():
-        timed(function, workload.inputs(True))
-        first, result = timed(function, arrays[name])
+        wall_timed(function, workload.inputs(True))
+        first, result = wall_timed(function, arrays[name])
         times[name] = {"first": first, "warm": np.inf}
         check(name, result, expected.setdefault("grad" in name, result), workload.tolerance)
     for round_ in range(ROUNDS):
         for name, function in functions.items():
             # Calls come in a row, because BLAS and XLA keep their threads spinning for a moment after the last path.
             for _ in range(IN_A_ROW if times[name]["first"] < SLOW else int(round_ == 0)):
-                times[name]["warm"] = min(times[name]["warm"], timed(function, arrays[name])[0])
+                times[name]["warm"] = min(times[name]["warm"], wall_timed(function, arrays[name])[0])
     return times
 
 

@@ -1,18 +1,18 @@
 """The figures of docs/language-models.md.
 
-python benchmarks/language_models.py agreement [MODEL ...] [--target pim] [--tokens 512]    needs torch and transformers
-python benchmarks/language_models.py cent
-python benchmarks/language_models.py sweep [--plot docs/images/language-models.png]
+python -m benchmarks.language_models agreement [MODEL ...] [--target pim] [--tokens 512]    needs torch and transformers
+python -m benchmarks.language_models cent
+python -m benchmarks.language_models sweep [--plot docs/images/language-models.png]
 """
 
 import argparse
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 
 import kernellang as kl
+from benchmarks.cpu_time import timed
 from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.configuration import BUILT_IN, configuration_of
 from kernellang.models.costs import Cost
@@ -48,13 +48,13 @@ def agreement(name, target, count):
     """Every token is fed by a decoding step of its own, as in generation."""
     checkpoint = Checkpoint(name)
     model, tokens = checkpoint.configuration(), Tokenizer(checkpoint).encode(PROSE)[:count]
-    began = time.process_time()
-    decoder = Decoder(Programs(model, kl.target(target), len(tokens)), Weights(checkpoint, model))
-    steps = [decoder.step(tokens[0])]
-    started = time.process_time()
-    steps += map(decoder.step, tokens[1:])
-    rate = (len(tokens) - 1) / (time.process_time() - started)
-    print(f"{name} on {target}: {started - began:.1f} s of CPU to start, then {rate:.1f} tokens a second")
+    decoder, building = timed(
+        lambda: Decoder(Programs(model, kl.target(target), len(tokens)), Weights(checkpoint, model))
+    )
+    steps, (first, *later) = zip(*(timed(decoder.step, token) for token in tokens), strict=True)
+    print(
+        f"{name} on {target}: {building + first:.1f} s of CPU to start, then {1 / np.mean(later):.1f} tokens a second"
+    )
 
     exact = reference_logits(name, tokens, "float32")
 
@@ -82,9 +82,9 @@ def cent():
 def sweep(plot):
     tables = {}
     for name, (channels, contexts) in SWEEPS.items():
-        began, grid = time.process_time(), {"channels": channels, "pin_rate": [2.0, 16.0]}
-        tables[name] = list(estimates(configuration_of(BUILT_IN[name], name), kl.target("pim"), contexts, grid))
-        print(f"{name}: {len(tables[name])} points in {time.process_time() - began:.1f} s of CPU")
+        model, grid = configuration_of(BUILT_IN[name], name), {"channels": channels, "pin_rate": [2.0, 16.0]}
+        tables[name], seconds = timed(list, estimates(model, kl.target("pim"), contexts, grid))
+        print(f"{name}: {len(tables[name])} points in {seconds:.1f} s of CPU")
         for row in tables[name]:
             print(" ", shown(row))
     if plot:

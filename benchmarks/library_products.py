@@ -1,7 +1,6 @@
 """The library's matmul at MiniLM's shapes and at large ones: CPU time on trn3, and modelled time on two chips."""
 
 import sys
-import time
 
 import jax
 import ml_dtypes
@@ -9,6 +8,7 @@ import numpy as np
 
 import kernellang as kl
 import kernellang.language as nl
+from benchmarks.cpu_time import best
 from kernellang.ir import ops
 from stdlib_kernels import matmul
 
@@ -45,15 +45,6 @@ CASES = {
 }
 
 
-def best_time(function, *arguments):
-    times = []
-    for _ in range(8):
-        start = time.process_time()
-        function(*arguments)
-        times.append(time.process_time() - start)
-    return min(times)
-
-
 def main(chosen):
     random = np.random.default_rng(0)
     for name in chosen:
@@ -61,7 +52,7 @@ def main(chosen):
         wide = [random.standard_normal(shape, np.float32) for shape in shapes]
         arguments = [x.astype(dtype) for x in wide]
         count = len({op.instruction for op in ops.walk(kl.trace(kernel, *arguments).schedule)})
-        ours, numpys = best_time(kernel, *arguments), best_time(plain, *wide)
+        ours, numpys = best(kernel, *arguments, times=8), best(plain, *wide, times=8)
         profile = kl.profile(kernel[8], *arguments, target="spatial")
         print(
             f"{name:13} trn3: {count:4} instructions, {ours * 1e3:6.2f} ms, {ours / numpys:4.1f}x NumPy   "

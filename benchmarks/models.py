@@ -8,7 +8,6 @@ Times are CPU seconds on one thread. ONNX Runtime is timed beside each warm run.
 import math
 import re
 import sys
-import time
 
 import numpy as np
 import onnx
@@ -17,15 +16,16 @@ from threadpoolctl import threadpool_limits
 
 import kernellang as kl
 from benchmarks import networks
+from benchmarks.cpu_time import timed
 
 SPATIAL_PEAK = 262_144  # multiply-adds a cycle, at 16 bits
 EVERYWHERE = [("trn3", None), ("jax", None), ("spatial", None), ("pim", "16")]
+ONLY_TIMED = ("ResNet-50x16", "ResNet-50x32")
 RUNS = {
     "MiniLM": [*EVERYWHERE, ("trn3", "16"), ("spatial", "16")],
     "ResNet-18": EVERYWHERE,
     "ResNet-50": EVERYWHERE[:2],
-    "ResNet-50x16": [("spatial", "16")],  # these two are timed, not run
-    "ResNet-50x32": [("spatial", "16")],
+    **{name: [("spatial", "16")] for name in ONLY_TIMED},
     "LSTM": EVERYWHERE,
     "GRU": EVERYWHERE,
 }
@@ -53,11 +53,6 @@ def multiply_adds(model, sample):
     filters = {each.name: math.prod(each.dims[1:]) for each in proto.graph.initializer}
     depths = (filters[n.input[1]] if n.op_type == "Conv" else values[n.input[0]].shape[-1] for n in products)
     return sum(values[node.output[0]].size * depth for node, depth in zip(products, depths, strict=True))
-
-
-def timed(function, *args, **kwargs):
-    start = time.process_time()
-    return function(*args, **kwargs), time.process_time() - start
 
 
 def traffic(compiled):
@@ -94,7 +89,7 @@ def main(only_model=None, only_target=None):
                 continue
             compiled, seconds = timed(kl.compile, model, sample, target=target, precision=precision)
             figures, profile = [f"compile {seconds:.1f} s"], compiled.profile()
-            if "x" not in name:
+            if name not in ONLY_TIMED:
                 figures.append(agreement(model, sample, compiled, 1 if target == "spatial" else 5))
             if profile.seconds is not None:
                 figures.append(f"modelled {profile.seconds * 1e3:.3f} ms, {profile.cycles:,} cycles")

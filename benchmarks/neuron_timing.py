@@ -1,6 +1,6 @@
 """The modelled speed of the library's matmul and attention on the trn targets.
 
-python benchmarks/neuron_timing.py
+python -m benchmarks.neuron_timing
 """
 
 import jax

@@ -1,7 +1,11 @@
 """ONNX's node cases through `kernellang.onnx_backend`: all of them on trn3, and a fixed sample on the other targets.
 
 Each case that compiles is run again on fresh data, against ONNX's reference evaluator, so that a program cannot pass
-by holding its answer. `onnx_suite.py TARGET PATTERN` runs the cases whose names match, and lists the misses.
+by holding its answer.
+
+    python -m benchmarks.onnx_suite [TARGET PATTERN]
+
+With arguments, it runs the cases whose names match, and lists the misses.
 """
 
 import collections

@@ -1,6 +1,6 @@
 """What kernellang itself costs: per instruction of a first launch, per cached launch, and at import.
 
-    python benchmarks/overhead.py
+    python -m benchmarks.overhead
 
 Times are CPU time, the best of several runs. Memory is what a trace and its plan keep, by tracemalloc,
 apart from the tiles' own data.
@@ -15,9 +15,9 @@ import tracemalloc
 
 import jax
 import numpy as np
-from workloads import TILE, WIDE, matmul_kernel, tiny_tiles_kernel
 
 import kernellang as kl
+from benchmarks.workloads import TILE, WIDE, matmul_kernel, tiny_tiles_kernel
 from kernellang.checks import find_faults
 from kernellang.runtime.launch import collector_paused
 from kernellang.runtime.options import current_options

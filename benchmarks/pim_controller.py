@@ -1,6 +1,6 @@
 """CPU time of the AiM device and controller, and the analytical model's error on compiled GEMVs.
 
-Run with `OMP_NUM_THREADS=1 python benchmarks/pim_controller.py`.
+Run with `OMP_NUM_THREADS=1 python -m benchmarks.pim_controller`.
 """
 
 from __future__ import annotations
@@ -10,9 +10,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
-import timeit
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -30,6 +27,7 @@ from backends.pim.device import Device
 from backends.pim.instructions import Array, Op, isr, join, repeat, row_writes
 from backends.pim.system import load_system
 from backends.pim.trace import export, parse_file
+from benchmarks.cpu_time import best
 
 EVERY = 2**32 - 1
 SUMS = 1024
@@ -41,11 +39,6 @@ MACHINES = {
     "accumulators": [1, 2, 32],
     "tiling": ["auto", "row-major", "column-major", "split"],
 }
-
-
-def best(work: Callable[[], object], times: int = 5) -> float:
-    work()
-    return min(timeit.repeat(work, timer=time.process_time, repeat=times, number=1))
 
 
 def column_major(outputs: int, inputs: int) -> Array:
@@ -73,7 +66,7 @@ def timing(trace: Path) -> None:
         "estimated": lambda: estimate(system, many),
         "estimated as repeats": lambda: estimate(system, program, repeats=300),
     }.items():
-        print(f"  300 of them with refresh, {len(many):,} ISRs, {name} in {best(work, 2):.4f} s")
+        print(f"  300 of them with refresh, {len(many):,} ISRs, {name} in {best(work, times=3):.4f} s")
 
 
 def values() -> None:
@@ -84,16 +77,16 @@ def values() -> None:
     host = to_bf16([vector, np.zeros(4096), np.zeros(4096)])
     inputs = isr(Op.WR_GPR, columns=256, gpr=[0, SUMS], address=[0, 256])
     program = join(inputs, column_major(4096, 4096), isr(Op.RD_GPR, gpr=SUMS, columns=256, address=512))
-    ours, numpy = best(lambda: device.run(program, host), 30), best(lambda: weights @ vector, 30)
+    ours, numpy = best(device.run, program, host, times=30), best(np.matmul, weights, vector, times=30)
     # Four partial sums of about 200 at most are each rounded to BF16.
     np.testing.assert_allclose(from_bf16(host[2]), weights @ vector, atol=2)
     print(f"4096 x 4096 GEMV with values: {1e3 * ours:.2f} ms, {ours / numpy:.2f} times NumPy's float32 product")
 
     writes, system = row_writes(EVERY, 0, 256), device.system
     writes["address"] %= rows.size // 16
-    print(f"256 MiB of weights: written in {best(lambda: Device(system).run(writes, rows), 1):.2f} s,", end=" ")
-    print(f"simulated in {best(lambda: simulate(system, writes), 1):.2f} s,", end=" ")
-    print(f"estimated in {best(lambda: estimate_load(system, 32, 256)):.4f} s")
+    print(f"256 MiB of weights: written in {best(lambda: Device(system).run(writes, rows), times=2):.2f} s,", end=" ")
+    print(f"simulated in {best(simulate, system, writes, times=2):.2f} s,", end=" ")
+    print(f"estimated in {best(estimate_load, system, 32, 256):.4f} s")
     for name, function in ACTIVATIONS.items():
         print("{:10} table error {:.4f} within its range, {:.4f} beyond".format(name, *table_error(system, function)))
 

@@ -1,10 +1,9 @@
 """The library's GEMV on the PIM target: its cycles beside CENT's, where the host wins, and the emulator's speed.
 
-python benchmarks/pim_kernels.py [cycles] [batches] [speed]
+python -m benchmarks.pim_kernels [cycles] [batches] [speed]
 """
 
 import sys
-import time
 from pathlib import Path
 
 import jax
@@ -14,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 import kernellang as kl
+from benchmarks.cpu_time import timed
 from stdlib_kernels import gemv
 
 BF16 = ml_dtypes.bfloat16
@@ -67,9 +67,7 @@ def speed():
     best = dict.fromkeys(paths, np.inf)
     for _ in range(20):
         for name, path in paths.items():
-            start = time.process_time()
-            path()
-            best[name] = min(best[name], time.process_time() - start)
+            best[name] = min(best[name], timed(path)[1])
     table = Table("4096 x 4096, resident", "CPU ms", "over NumPy")
     for name, seconds in best.items():
         table.add_row(name, f"{seconds * 1e3:.1f}", f"{seconds / best['NumPy']:.2f}")

@@ -1,6 +1,6 @@
 """What a profile of 200,000 instructions and each of its views cost, and how large they are.
 
-    python benchmarks/profiling.py
+    python -m benchmarks.profiling
 
 Times are CPU seconds, from shapes alone. With Chromium on PATH, it also opens the page.
 """
@@ -9,12 +9,11 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-from overhead import KERNELS
-
 import kernellang as kl
+from benchmarks.cpu_time import timed
+from benchmarks.overhead import KERNELS
 
 INSTRUCTIONS = 200_000
 FLAGS = [
@@ -22,12 +21,6 @@ FLAGS = [
     *("--disable-quic", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"),
     *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
 ]
-
-
-def timed(function, *arguments, **keywords):
-    before = time.process_time()
-    result = function(*arguments, **keywords)
-    return result, time.process_time() - before
 
 
 def script_seconds(page):

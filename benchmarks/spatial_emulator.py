@@ -1,17 +1,17 @@
 """Steps a second of the MN-Core 2 emulator, in CPU time, and its peak memory.
 
-Run with `python benchmarks/spatial_emulator.py`.
+Run with `python -m benchmarks.spatial_emulator`.
 """
 
 from __future__ import annotations
 
 import resource
-import time
 
 import numpy as np
 
 from backends.spatial.assembly.parser import parse
 from backends.spatial.emulator import Emulator, load
+from benchmarks.cpu_time import best, timed
 
 ROUNDS = 1000
 TILE = 4096
@@ -67,20 +67,14 @@ def measure(name: str, text: str) -> None:
     halves = np.random.default_rng(0).integers(0x3C00, 0x4000, 4 * TILE, dtype=np.uint16)
     for group in range(emulator.chip.groups):
         emulator.dram.write(group, 0, halves.view(np.uint64))
-    started = time.process_time()
-    program = parse(text)
-    parsed = time.process_time()
-    executable = load(program)
-    loaded = time.process_time()
-    emulator.run(executable)
-    warm = time.process_time()
-    emulator.run(executable)
-    running = time.process_time() - warm
+    program, parsing = timed(parse, text)
+    executable, loading = timed(load, program)
+    running = best(emulator.run, executable, times=2)
     steps = executable.timing.steps
     print(
         f"{name:24} {steps:6} steps {steps / running:9,.0f} a second;"
-        f" {steps / (running + loaded - started):7,.0f} with parsing ({parsed - started:.2f} s)"
-        f" and loading ({loaded - parsed:.2f} s)"
+        f" {steps / (running + parsing + loading):7,.0f} with parsing ({parsing:.2f} s)"
+        f" and loading ({loading:.2f} s)"
     )
 
 

@@ -1,7 +1,6 @@
 """Modelled cycles of three kernels on all eight cores of the spatial chip, and the CPU time to compile and run them."""
 
 import sys
-import time
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
+from benchmarks.cpu_time import timed
 
 CORES, TILE = 8, 128
 
@@ -55,26 +55,21 @@ def softmax(tile):
 
 
 def measure(name, kernel, arguments, expected):
-    start = time.process_time()
-    compiled = kl.compile(kernel, *arguments, target="spatial")
-    built = time.process_time()
-    result = np.asarray(compiled(*arguments)).astype(np.float32)
-    ran = time.process_time()
+    compiled, compiling = timed(kl.compile, kernel, *arguments, target="spatial")
+    result, running = timed(lambda: np.asarray(compiled(*arguments)).astype(np.float32))
     profile = kl.profile(compiled, *arguments)
     error = np.abs(result - expected).max() / np.abs(expected).max()
     print(
         f"{name:28} {profile.cycles:8,} cycles  ramp {profile.breakdown['power ramp']:4}  "
         f"peak {profile.peak_share:5.1%}  links {profile.busy['dram 0 link']:5.1%}  error {error:.1e}  "
-        f"compile {built - start:4.1f} s  run {ran - built:4.1f} s"
+        f"compile {compiling:4.1f} s  run {running:4.1f} s"
     )
 
 
 def scaling():
     for tiles in (50, 100, 200, 400):
         x = np.zeros((tiles * TILE, 64), np.float32)
-        start = time.process_time()
-        compiled = kl.compile(softmax, x, target="spatial")
-        seconds = time.process_time() - start
+        compiled, seconds = timed(kl.compile, softmax, x, target="spatial")
         count = sum(not line.startswith("#") for line in compiled.assembly.splitlines())
         print(f"softmax of {tiles:3} tiles  {count:7,} instructions  compile {seconds / count * 1e6:4.0f} us each")
 

@@ -6,7 +6,6 @@ Times are CPU seconds on one thread.
 """
 
 import argparse
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from sklearn.datasets import load_digits
 from threadpoolctl import threadpool_limits
 
 import kernellang as kl
+from benchmarks.cpu_time import timed
 
 HELD_OUT = 384
 SHADES, PIXELS, WIDTH, HEADS = 17, 64, 32, 2
@@ -161,11 +161,9 @@ def measure(name, target, cores):
     batches, wanted = recipe.batches(recipe.steps), recipe.wanted(shades, labels)
     expected, jax_params = train(jax.jit(recipe.step), *recipe.start(), batches)
     with kl.target(target):
-        began = time.process_time()
-        step = kl.compile(recipe.step, *recipe.start(), *batches[0], donate=("params", "state"), cores=cores)
-        compiled = time.process_time()
-        losses, params = train(step, *kl.device_put(recipe.start()), batches)
-        trained = time.process_time()
+        sample = (*recipe.start(), *batches[0])
+        step, compiling = timed(kl.compile, recipe.step, *sample, donate=("params", "state"), cores=cores)
+        (losses, params), training = timed(train, step, *kl.device_put(recipe.start()), batches)
     right = [
         np.mean(recipe.forward(jax.tree.map(np.asarray, each), shades).argmax(-1) == wanted)
         for each in (params, jax_params)
@@ -173,7 +171,7 @@ def measure(name, target, cores):
     print(
         f"| {name} | {recipe.steps} x {recipe.batch} | {right[0]:.1%} / {right[1]:.1%} "
         f"| {np.abs(losses / expected - 1).max():.3%} | {(kl.profile(step).seconds or 0) * 1e6:,.0f} "
-        f"| {compiled - began:.0f} | {trained - compiled:.0f} |",
+        f"| {compiling:.0f} | {training:.0f} |",
         flush=True,
     )
     return losses, expected
