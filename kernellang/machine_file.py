@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -59,6 +60,32 @@ def describe(model: type[D], shipped: Path, overrides: Mapping[str, Any], origin
                 help=listed if len(keys) <= _MOST_LISTED else f"every key has its unit and its source in {shipped}",
             )
         ) from None
+
+
+def load_machine(
+    folder: Path,
+    describe_shipped: Callable[[str, Mapping[str, Any], Path | None], D],
+    target: str | Path,
+    overrides: Mapping[str, Any],
+) -> D:
+    """A machine that is shipped in `folder`, by its name or by a file that changes it, with `overrides` applied.
+
+    This is `kl.target` for an emulator, which also runs machines that the compiler refuses.
+    """
+    names = sorted(path.stem for path in folder.glob("*.toml"))
+    origin = None if str(target).strip().lower() in names else Path(target)
+    if origin and not os.path.isfile(origin):
+        message = f"{str(target)!r} is neither a machine of this emulator nor a machine file"
+        raise KernelError(Finding(code="bad-machine", message=message, help=f"use {' or '.join(names)}"))
+    table = read_table(origin) if origin else {"base": target}
+    name = str(table.get("base")).strip().lower()
+    if name not in names:
+        message = "the machine file needs " + " or ".join(f'base = "{each}"' for each in names)
+        raise KernelError(Finding(code="bad-machine", message=message, file=str(origin)))
+    if overrides.get("base", name) != name:
+        message = f"the base is {name!r}, and no override can change it"
+        raise KernelError(Finding(code="bad-machine", message=message, help="name the other machine as the target"))
+    return describe_shipped(name, {**table, **overrides, "base": name}, origin)
 
 
 def _complaint(model: type[Description], detail: Mapping[str, Any]) -> str:

@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kernellang.errors import Finding, KernelError
-from kernellang.machine_file import Description, describe, read_table
+from kernellang.machine_file import Description, describe, load_machine, read_table
 
 # These shape the instruction set itself, so no machine file can change them.
 LANES = 16
@@ -150,26 +149,11 @@ class System(Description):
         return given if key in _CLOCKED else math.ceil(round(given * self.pin_rate / self.rated_pin_rate, 9))
 
 
-def shipped_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
-
-
-def describe_system(name: str, overrides: Mapping[str, Any], origin: Path | None = None) -> System:
+def describe_system(name: str, overrides: Mapping[str, Any], origin: Path | None) -> System:
     """The shipped system `name` with some keys changed, which came from the file `origin` if there is one."""
     return describe(System, _FOLDER / "pim.toml", {**read_table(_FOLDER / f"{name}.toml"), **overrides}, origin)
 
 
 def load_system(target: str | Path = "pim", /, **overrides: Any) -> System:
     """The system of a shipped name or a machine file, with some keys changed."""
-    names = shipped_names()
-    if target in names:
-        return describe_system(str(target), overrides)
-    path = Path(target)
-    if not path.is_file():
-        message = f"{str(target)!r} is neither a PIM machine nor a machine file"
-        raise KernelError(Finding(code="bad-machine", message=message, help=f"use {' or '.join(names)}"))
-    table = read_table(path)
-    if table.get("base") not in names:
-        lines = " or ".join(f'base = "{name}"' for name in names)
-        raise KernelError(Finding(code="bad-machine", message=f"a PIM machine file needs {lines}", file=str(path)))
-    return describe_system(table["base"], {**table, **overrides}, path)
+    return load_machine(_FOLDER, describe_system, target, overrides)

@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from kernellang.errors import Finding, KernelError
-from kernellang.machine_file import Description, describe, read_table
+from kernellang.machine_file import Description, describe, load_machine, read_table
 
 # These shape the instruction set itself, so no machine file can change them.
 CYCLES = 4
@@ -103,28 +102,15 @@ class Chip(Description):
         return size
 
 
-def shipped_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
-
-
-def load_chip(target: str | Path = "spatial", /, **overrides: Any) -> Chip:
-    """The chip of a shipped name or a machine file, with some keys changed."""
-    path = _FOLDER / f"{target}.toml" if target in shipped_names() else Path(target)
-    if not path.is_file():
-        message = f"{str(target)!r} is neither a spatial machine nor a machine file"
-        raise KernelError(Finding(code="bad-machine", message=message, help=f"use {' or '.join(shipped_names())}"))
-    table = read_table(path)
-    if table.get("base") != "spatial":
-        message = 'a machine file for the spatial chip needs the line base = "spatial"'
-        raise KernelError(Finding(code="bad-machine", message=message, file=str(path)))
-    origin = None if path.parent == _FOLDER else path
-    return describe(Chip, _FOLDER / "spatial.toml", {**table, **overrides}, origin)
-
-
 def describe_chip(name: str, overrides: Mapping[str, Any], origin: Path | None) -> Chip:
     """The shipped chip `name` with some keys changed, which came from the file `origin` if there is one."""
     table = {**read_table(_FOLDER / f"{name}.toml"), **overrides, "base": "spatial"}
     return describe(Chip, _FOLDER / "spatial.toml", table, origin)
+
+
+def load_chip(target: str | Path = "spatial", /, **overrides: Any) -> Chip:
+    """The chip of a shipped name or a machine file, with some keys changed."""
+    return load_machine(_FOLDER, describe_chip, target, overrides)
 
 
 @functools.cache

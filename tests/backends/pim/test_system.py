@@ -23,6 +23,11 @@ def test_a_machine_file_changes_its_base_and_overrides_change_it(tmp_path):
     assert (system.pin_rate, system.accumulators, system.channels) == (2, 2, 2)
 
 
+def test_an_override_of_the_base_is_refused_since_it_would_change_no_key():
+    with pytest.raises(KernelError, match="no override can change it"):
+        load_system("pim", base="pim-fpga")
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [

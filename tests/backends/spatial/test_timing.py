@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import kernellang as kl
 from backends.spatial import instructions as isa
 from backends.spatial.assembly.parser import parse
 from backends.spatial.chip import load_chip
@@ -103,7 +104,7 @@ def test_a_long_stall_is_computed_like_its_steps():
 
 
 def test_idle_steps_chosen_by_asking_ramp_the_load_safely():
-    timeline, (step,) = Timeline(), parse(PRODUCT)
+    timeline, (step,) = Timeline(load_chip()), parse(PRODUCT)
     for _ in range(200):
         while timeline.volts_if(step) < timeline.chip.minimum_volts:
             timeline.add(isa.Step())
@@ -111,6 +112,13 @@ def test_idle_steps_chosen_by_asking_ramp_the_load_safely():
     result = timeline.finish()
     assert result.undervolted == []
     assert 200 < result.steps < 210
+
+
+def test_the_emulator_takes_the_names_and_files_that_a_target_does(tmp_path):
+    (path := tmp_path / "chip.toml").write_text('base = "Spatial-Stacked"\nclock_mhz = 500')
+    chip = load_chip(path)
+    assert (chip.clock_mhz, chip.dram_gb_per_s, load_chip("SPATIAL").dram_gb_per_s) == (500, 6400, 128)
+    assert chip == kl.target(path).machine.description
 
 
 @pytest.mark.parametrize(
