@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,14 +28,26 @@ class _Flight:
     ended: bool = False
 
 
+class _Tag:
+    """The transfers with one tag that no wait is known to have consumed, oldest first."""
+
+    def __init__(self) -> None:
+        self.flights: deque[_Flight] = deque()
+        self.by_ports: Counter[frozenset[str]] = Counter()
+        self.waits = 0
+        """Waits that have each consumed one of them, though nobody can tell which."""
+
+    def oldest_ends_first(self) -> bool:
+        return all(self.flights[0].ports & ports for ports, count in self.by_ports.items() if count)
+
+
 class InFlight:
     """The transfers that the program cannot yet know to have ended."""
 
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
         self._latest: dict[str, _Flight] = {}
-        self._tagged: dict[int, list[_Flight]] = defaultdict(list)
-        self._waits: dict[int, int] = defaultdict(int)
+        self._tags: dict[int, _Tag] = defaultdict(_Tag)
         self._spans: dict[tuple[str, bool, int], dict[Span, _Flight]] = defaultdict(dict)
 
     def _buckets(self, span: Span) -> set[int]:
@@ -71,7 +83,8 @@ class InFlight:
         flight = _Flight(site, tag, frozenset(ports), follows)
         self._latest.update(dict.fromkeys(ports, flight))
         if tag:
-            self._tagged[tag].append(flight)
+            self._tags[tag].flights.append(flight)
+            self._tags[tag].by_ports[flight.ports] += 1
         for spans, written in ((reads, False), (writes, True)):
             for span in spans:
                 for bucket in self._buckets(span):
@@ -79,16 +92,16 @@ class InFlight:
 
     def wait(self, tag: int) -> bool:
         """Consume one transfer with this tag. False if there is none, so that the wait would never end."""
-        flights = self._tagged[tag]
-        if not flights:
+        tagged = self._tags[tag]
+        if not tagged.flights:
             return False
-        self._waits[tag] += 1
+        tagged.waits += 1
         # A wait is met by whichever transfer of its tag ends first. That tells which only if they run in order.
-        while self._waits[tag] and (
-            self._waits[tag] == len(flights) or all(flights[0].ports & other.ports for other in flights)
-        ):
-            self._waits[tag] -= 1
-            _end(flights.pop(0))
+        while tagged.waits and (tagged.waits == len(tagged.flights) or tagged.oldest_ends_first()):
+            oldest = tagged.flights.popleft()
+            tagged.waits -= 1
+            tagged.by_ports[oldest.ports] -= 1
+            _end(oldest)
         return True
 
 
