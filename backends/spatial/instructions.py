@@ -1,7 +1,7 @@
 """The instruction set, as values that a compiler builds directly.
 
-A program is a sequence of instructions. A `Step` holds expressions, which hold operands. The order of fields and of
-the members of each union and literal is part of the binary encoding: add at the end.
+A program is a sequence of instructions. A `Step` holds expressions, which hold operands. The fields' order and
+defaults, and the order of the members of each union and literal, are part of the binary encoding: add at the end.
 """
 
 from __future__ import annotations

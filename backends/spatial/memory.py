@@ -33,10 +33,6 @@ class PagedMemory:
         self._page_size = min(PAGE, size)
         self._pages: dict[tuple[int, int], LongWords] = {}
 
-    @property
-    def allocated_bytes(self) -> int:
-        return 8 * self._page_size * len(self._pages)
-
     def pages(self) -> list[tuple[int, int, LongWords]]:
         """The group, address and contents of every page that was written."""
         return [(group, address, page) for (group, address), page in sorted(self._pages.items())]

@@ -10,7 +10,7 @@ from typing import Any
 
 from backends.spatial import instructions as isa
 from backends.spatial import power
-from backends.spatial.chip import CYCLES, Chip, real_chip
+from backends.spatial.chip import CYCLES, Chip
 from backends.spatial.routes import route_of
 
 _SETTLED = 1e-12
@@ -51,8 +51,8 @@ class Timing:
 class Timeline:
     """Follows a checked program one instruction at a time. It starts idle, with the supply settled."""
 
-    def __init__(self, chip: Chip | None = None) -> None:
-        self.chip = chip or real_chip()
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
         self.cycle = 0
         """When the next step can start."""
         self._steps = 0
@@ -77,14 +77,14 @@ class Timeline:
         self._amps: list[float] = []
         self._volts: list[float] = []
 
-    def ready_at(self, tag: int) -> int:
+    def _ready_at(self, tag: int | None) -> int:
         """The cycle at which a step that waits for this tag could start."""
-        return max(self.cycle, _next_step(self._ends[tag][0])) if self._ends[tag] else self.cycle
+        return max(self.cycle, _next_step(self._ends[tag][0])) if tag and self._ends[tag] else self.cycle
 
     def volts_if(self, step: isa.Step) -> float:
         """The lowest voltage that adding this step would bring, without adding it."""
         saved = self.cycle, self._state, self._background, self._changes
-        end = (self.ready_at(step.wait) if step.wait else self.cycle) + CYCLES * step.repeat
+        end = self._ready_at(step.wait) + CYCLES * step.repeat
         # A heap can be large, and only a change that falls due makes it move.
         if self._changes and self._changes[0][0] < end:
             self._changes = list(self._changes)
@@ -100,7 +100,7 @@ class Timeline:
                 self._units[unit] += CYCLES
                 amps += self._unit_amps[unit]
             tag = instruction.wait
-            lowest = self._run(instruction, (self.ready_at(tag) if tag else start) + CYCLES * instruction.repeat, amps)
+            lowest = self._run(instruction, self._ready_at(tag) + CYCLES * instruction.repeat, amps)
             if tag and self._ends[tag]:
                 heapq.heappop(self._ends[tag])
             self._amp_cycles += amps * CYCLES
@@ -192,7 +192,7 @@ def _next_step(cycle: int) -> int:
     return -(-cycle // CYCLES) * CYCLES
 
 
-def time_program(program: Iterable[isa.Instruction], chip: Chip | None = None) -> Timing:
+def time_program(program: Iterable[isa.Instruction], chip: Chip) -> Timing:
     """The timing of a program that has passed `check`."""
     timeline = Timeline(chip)
     for instruction in program:

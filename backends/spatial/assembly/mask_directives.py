@@ -10,7 +10,7 @@ from backends.spatial.instructions import Instruction, Mask, Operand, Producer, 
 _MASK_TARGETS = {"mb": "m", "nb": "n", "omr": "k", "r": "r", "s": "s", "t": "t", "m": "m", "n": "n"}
 
 
-def under_mask(step: Step, directive: SetMask | None) -> Step:
+def _under_mask(step: Step, directive: SetMask | None) -> Step:
     """The step with a `mask` directive written into its destinations. A mask of its own overrides the directive."""
     if directive is None or directive.entry == 0:
         return step
@@ -35,4 +35,4 @@ def with_explicit_masks(program: Iterable[Instruction]) -> Iterator[Instruction]
     for instruction in program:
         if isinstance(instruction, SetMask):
             directive = instruction
-        yield under_mask(instruction, directive) if isinstance(instruction, Step) else instruction
+        yield _under_mask(instruction, directive) if isinstance(instruction, Step) else instruction

@@ -56,9 +56,8 @@ def set_memory(tree: Tree, statement: isa.DebugSet) -> None:
     levels, live = _levels(probe, chip), [tree.live.index(l2b) for l2b in l2bs if l2b in tree.live]
     if probe.memory == "l1bm":
         rows = (2 * probe.address + np.arange(len(words))) % len(tree.l1bm)
-        tree.l1bm.reshape(len(tree.l1bm), len(tree.live), -1)[np.ix_(rows.tolist(), live, levels[2])] = words[
-            :, None, None
-        ]
+        by_l2b = tree.l1bm.reshape(len(tree.l1bm), len(tree.live), -1)
+        by_l2b[np.ix_(rows.tolist(), live, levels[2])] = words[:, None, None]
         return
     if probe.memory == "t":
         tree.t = tree.t.copy()
@@ -68,9 +67,8 @@ def set_memory(tree: Tree, statement: isa.DebugSet) -> None:
         # A one-word access takes the first word of each long word of the payload.
         memory, words = tree.local[probe.memory], words[::2] if probe.width == 1 else words
         rows = (probe.address + np.arange(len(words))) % len(memory)
-    _by_level(memory, tree)[np.ix_(rows.tolist(), levels[4], levels[3], live, levels[2])] = words.reshape(
-        -1, 1, 1, 1, 1
-    )
+    places = np.ix_(rows.tolist(), levels[4], levels[3], live, levels[2])
+    _by_level(memory, tree)[places] = words.reshape(-1, 1, 1, 1, 1)
 
 
 def _words(tree: Tree, probe: isa.Probe, count: int, position: Position) -> Array:

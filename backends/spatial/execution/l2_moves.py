@@ -35,11 +35,9 @@ def up_operation(move: isa.L2Up, chip: Chip) -> Operation:
     def operation(tree: Tree) -> Commit:
         data = tree.read_l1bm(move.l1_address, CYCLES * l1_rate).take(l1bs, axis=2)
         chunks = data.reshape(CYCLES, l1_rate, len(tree.live), l2_rate // l1_rate, -1).transpose(4, 2, 0, 3, 1)
-        values = (reduce_long_words(chunks, move.reduction) if move.reduction else chunks[0]).reshape(
-            len(tree.live), -1
-        )
+        sent = reduce_long_words(chunks, move.reduction) if move.reduction else chunks[0]
         l2bs = tree.live if isinstance(where, slice) else np.array(tree.live)[:, None]
-        return functools.partial(tree.l2bm.__setitem__, (l2bs, where), values)
+        return functools.partial(tree.l2bm.__setitem__, (l2bs, where), sent.reshape(len(tree.live), -1))
 
     return operation
 

@@ -15,9 +15,9 @@ from backends.spatial.chip import CYCLES, PES, Chip
 from backends.spatial.execution import doubles, half_kernels, kernels
 from backends.spatial.execution.bus import Array, Bus, join, pack_halves
 from backends.spatial.execution.conversions import PSEUDO_SINGLE_BITS
+from backends.spatial.execution.mau import addend_input, mau_input, mau_output, multiplying_pes, result_format
 from backends.spatial.execution.ports import Output, Unit
 from backends.spatial.execution.tree import MATRIX_REGISTER_ROWS, Commit, Operation, Tree
-from backends.spatial.execution.vector import addend_input, mau_input, mau_output, multiplying_pes, result_format
 from backends.spatial.formats import DOUBLE, FORMATS, MATRIX_ROWS, SINGLE
 
 _LOW_BITS = SINGLE.mantissa_bits - PSEUDO_SINGLE_BITS

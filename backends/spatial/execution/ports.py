@@ -74,7 +74,7 @@ def reader(operand: isa.Operand, chip: Chip, bits: int = 32) -> Reader:
 
     def read_forward(tree: Tree) -> Bus:
         if name in tree.spoiled:
-            raise Fault("invalid-block-float", f"${name} is read, but {tree.spoiled[name]}")
+            raise Fault("invalid-block-float", f"${name} is read, but {_NOT_BLOCK_FLOAT}")
         return tree.forwards[name]
 
     return read_constant if name in isa.CONSTANTS else read_forward if name in isa.FORWARDS else lambda tree: tree.t
@@ -177,9 +177,9 @@ def delivering(unit: Unit, producer: isa.Producer, chip: Chip, forwards: bool) -
                 each()
             if name:
                 tree.forwards[name] = output.bus
-                tree.spoiled.pop(name, None)
+                tree.spoiled.discard(name)
                 if output.undefined is not None:
-                    tree.spoiled[name] = _NOT_BLOCK_FLOAT
+                    tree.spoiled.add(name)
 
         return commit
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -40,8 +39,8 @@ class Tree:
         self.bases: dict[str, Array] = {}
         """The base address registers that were written, `[PE, MAB]`."""
         self.forwards: dict[str, Bus] = {}
-        self.spoiled: dict[str, str] = {}
-        """Why some part of a forwarded value is undefined."""
+        self.spoiled: set[str] = set()
+        """The forwarded values that are partly undefined."""
         self.masks: list[Bus] = [_fixed_mask(0b1111)] + [_fixed_mask(0)] * (FIXED_MASKS - 1)
         self.masks += map(_fixed_mask, range(FIXED_MASKS))
         self.planes = {name: np.zeros((MATRIX_REGISTER_ROWS, 2, PES, self.mabs), np.uint32) for name in "xy"}
@@ -64,11 +63,10 @@ class Tree:
 
     def position(self, name: str) -> Array:
         """`$l2bid` and its kin, as an array that broadcasts to `[PE, MAB]`."""
-        mab, l2b, l1b = np.unravel_index(np.arange(math.prod(self.mab_shape)), self.mab_shape)
+        mab, l2b, l1b = np.unravel_index(np.arange(self.mabs), self.mab_shape)
         pe = np.arange(PES)[:, None]
-        return {"l2bid": np.array(self.live)[l2b], "l1bid": l1b, "mabid": mab, "peid": PES * mab + pe, "subpeid": pe}[
-            name
-        ]
+        l2bid = np.array(self.live)[l2b]
+        return {"l2bid": l2bid, "l1bid": l1b, "mabid": mab, "peid": PES * mab + pe, "subpeid": pe}[name]
 
     def _l1bm_words(self) -> Bus:
         return self.l1bm.reshape(self.chip.l1bm_size, 2, len(self.live), self.chip.l1bs_per_l2b)

@@ -1,16 +1,16 @@
-"""All the assembler's rules, applied one instruction at a time so that a scheduler can ask before it commits."""
+"""All the assembler's rules, applied to a program from top to bottom."""
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from backends.spatial import instructions as isa
-from backends.spatial.assembly.mask_directives import under_mask
-from backends.spatial.assembly.printer import format_expression, format_tag
+from backends.spatial.assembly.mask_directives import with_explicit_masks
+from backends.spatial.assembly.printer import format_tag
 from backends.spatial.chip import CYCLES, Chip, real_chip
 from backends.spatial.faults import Fault, Site, finding_at
 from backends.spatial.routes import Span, route_of, table_entries
@@ -41,90 +41,52 @@ def _conflict(facts: Sequence[_Facts]) -> str | None:
     return None
 
 
-class Checker:
-    """Follows a program. `add` appends an instruction or raises; the other methods only answer.
-
-    With `lenient`, faults in the timing of transfers become `warnings`: a race, a transfer that starts too soon, and
-    a wait that nothing in the program ends.
-    """
-
-    def __init__(self, chip: Chip | None = None, lenient: bool = False) -> None:
-        self.chip = chip or real_chip()
+class _Checker:
+    def __init__(self, chip: Chip, lenient: bool) -> None:
+        self.chip = chip
         self.warnings: list[Finding] = []
         self._lenient = lenient
         self._facts: dict[isa.Expression, _Facts] = {}
-        self._position = 0
         self._step = 0
         self._recent: deque[_Issued] = deque()
         self._forwarding: Site | None = None
         self._forwarded: set[str | None] = set()
-        self._directive: isa.SetMask | None = None
         self._in_flight = InFlight(self.chip)
         self._next_entry = 0
-        self._warned: set[object] = set()
+        self._warned: set[str] = set()
 
-    def conflict(self, expressions: Iterable[isa.Expression]) -> str | None:
-        """The rule that forbids these expressions to share a step, or None if they may."""
-        return _conflict([self._facts_of(each) for each in expressions])
-
-    def distance(self, earlier: isa.Expression, later: isa.Expression | isa.Transfer) -> int:
-        """The fewest steps by which `later` may follow `earlier`: 1 is the very next step, and 4 always enough."""
-        return least_distance(self._facts_of(earlier).footprint, self._footprint(later), self.chip)[0]
-
-    def delay(self, later: isa.Expression | isa.Transfer) -> int:
-        """How many more steps must be added before `later` is free of hazards."""
-        return self._hazard(self._footprint(later))[0]
-
-    def add(self, instruction: isa.Instruction) -> None:
-        site = Site(self._position, instruction)
+    def add(self, site: Site, explicit: isa.Instruction) -> None:
+        """`explicit` is the site's instruction with the `mask` directive written into it."""
         try:
-            verify_instruction(instruction, self.chip)
-            if isinstance(instruction, isa.Step):
-                self._add_step(site, under_mask(instruction, self._directive))
-            elif isinstance(instruction, isa.Transfer):
-                self._add_transfer(site, instruction)
-            elif isinstance(instruction, isa.SetMask):
-                self._directive = instruction
+            verify_instruction(explicit, self.chip)
+            if isinstance(explicit, isa.Step):
+                self._add_step(site, explicit)
+            elif isinstance(explicit, isa.Transfer):
+                self._add_transfer(site, explicit)
         except Fault as fault:
             raise KernelError(finding_at(site, fault.code, f"{fault}: {site}")) from None
-        self._position += 1
 
-    def _facts_of(self, expression: isa.Expression, site: Site | None = None) -> _Facts:
+    def _facts_of(self, expression: isa.Expression) -> _Facts:
         facts = self._facts.get(expression)
         if facts is None:
-            try:
-                verify_expression(expression, self.chip)
-            except Fault as fault:
-                where = site or f"`{format_expression(expression)}`"
-                finding = Finding(code=fault.code, message=f"{fault}: {where}")
-                raise KernelError(finding_at(site, finding.code, finding.message) if site else finding) from None
+            verify_expression(expression, self.chip)
             read = [place for place in map(isa.place_of, isa.sources_of(expression)) if place in isa.FORWARDS]
             facts = self._facts[expression] = _Facts(claims_of(expression), footprint_of(expression, self.chip), read)
         return facts
 
-    def _footprint(self, subject: isa.Expression | isa.Transfer) -> Footprint:
-        if isinstance(subject, isa.Transfer):
-            return Footprint([], [], l2bm_read=route_of(subject, self.chip).source)
-        return self._facts_of(subject).footprint
-
-    def _hazard(self, footprint: Footprint) -> tuple[int, str, Site | None]:
-        worst: tuple[int, str, Site | None] = (0, "", None)
+    def _too_soon(self, site: Site, footprint: Footprint) -> Finding | None:
+        """The hazard that lacks the most steps, if there is one."""
+        worst, finding = 0, None
         for issued in self._recent:
             distance, rule = least_distance(issued.footprint, footprint, self.chip)
-            missing = issued.step + distance - self._step
-            if missing > worst[0]:
-                worst = missing, rule, issued.site
-        return worst
-
-    def _too_soon(self, site: Site, footprint: Footprint) -> Finding | None:
-        missing, rule, earlier = self._hazard(footprint)
-        if not missing:
-            return None
-        message = f"{site} comes too soon after {earlier}: {rule}"
-        return finding_at(site, "hazard", message, earlier, f"put nop/{missing} or other work before it")
+            if (missing := issued.step + distance - self._step) > worst:
+                message = f"{site} comes too soon after {issued.site}: {rule}"
+                advice = f"put nop/{missing} or other work before it"
+                worst, finding = missing, finding_at(site, "hazard", message, issued.site, advice)
+        return finding
 
     def _add_step(self, site: Site, step: isa.Step) -> None:
-        facts = [self._facts_of(expression, site) for expression in step.expressions]
+        facts = [self._facts_of(expression) for expression in step.expressions]
         if rule := _conflict(facts):
             raise Fault("step-conflict", rule)
         for each in facts:
@@ -185,9 +147,13 @@ class Checker:
             self.warnings.append(replace(finding, severity="warning"))
 
 
-def check(program: Iterable[isa.Instruction], chip: Chip | None = None, lenient: bool = False) -> list[Finding]:
-    """Raise `KernelError` at the first broken rule. Returns the warnings that `lenient` left."""
-    checker = Checker(chip, lenient)
-    for instruction in program:
-        checker.add(instruction)
+def check(program: isa.Program, chip: Chip | None = None, lenient: bool = False) -> list[Finding]:
+    """Raise `KernelError` at the first broken rule.
+
+    With `lenient`, faults in the timing of transfers are returned as warnings: a race, a transfer that starts too soon,
+    and a wait that nothing in the program ends.
+    """
+    checker = _Checker(chip or real_chip(), lenient)
+    for position, explicit in enumerate(with_explicit_masks(program)):
+        checker.add(Site(position, program[position]), explicit)
     return checker.warnings

@@ -61,12 +61,12 @@ def test_dram_lasts_between_programs_and_the_chip_starts_afresh(emulator):
 def test_dram_is_allocated_as_it_is_written_and_can_be_given_back():
     dram = Emulator().dram
     assert not dram.read(2, 12345, 100_000).any()
-    assert dram.allocated_bytes == 0
+    assert not dram.pages()
     dram.write(3, dram.size - 32, DATA)
     np.testing.assert_array_equal(dram.read(3, 0, 32), DATA[32:])
-    assert dram.allocated_bytes == 2 * 32768
+    assert [page.nbytes for _, _, page in dram.pages()] == [32768] * 2
     dram.discard(3, dram.size - 4096, 4096 + 16)
-    assert dram.allocated_bytes == 32768
+    assert len(dram.pages()) == 1
     assert dram.read(3, 15, 2).tolist() == [0, 49]
     with pytest.raises(KernelError, match="outside DRAM"):
         dram.read(4, 0, 1)
@@ -91,18 +91,18 @@ def test_a_race_that_relocation_brings_about_is_found(emulator):
         emulator.run(executable, {0: 64})
 
 
-REGIONS = [Region("x", 0, 64, group=0, writable=False), Region("y", 64, 64, group=0)]
+REGIONS = [Region("x", 0, 64, writable=False), Region("y", 64, 64)]
 
 
 def test_the_detector_is_silent_on_a_program_that_keeps_to_the_map(emulator):
     emulator.dram.write(0, 128, DATA)
-    run_guarded(emulator, loaded(COPY), REGIONS)
+    run_guarded(emulator, loaded(COPY), REGIONS, {})
     assert emulator.dram.read(0, 0, 200).tolist() == DATA.tolist() * 3 + [0] * 8
 
 
 def test_the_detector_allows_writing_back_what_was_read(emulator):
     text = "mvp/n64i01 $d96@0 $lc0@0.0\nnop; wait i01\nd set $lc0 1 l7\nmvp/n64 $lc0@0.0 $d96@0"
-    run_guarded(emulator, loaded(text), REGIONS)
+    run_guarded(emulator, loaded(text), REGIONS, {})
     assert emulator.dram.read(0, 96, 1) == 7
 
 
@@ -114,32 +114,15 @@ def test_the_detector_allows_writing_back_what_was_read(emulator):
             "DRAM address 128 of group 0, outside every allocation; the nearest is y (64 to 127)",
         ),
         ("mvp/n64 $lc512@0.0 $d0@0", "inside the read-only x"),
-        ("mvp/n64 $lc512@0.0 $d64@1", "group 1, where nothing is allocated"),
-        ("mvp/n64 $lc512@0.0 $p0@0", "PDM address 0"),
-        ("zero $lm4v", "LM0 address 8"),
-        ("l1bmd $lr0 $lb0", "L1BM address 64"),
+        ("mvp/n64 $lc512@0.0 $d8192@1", "DRAM address 8192 of group 1"),
+        ("mvp/n64 $lc512@0.0 $p0@0", "PDM address 0 of group 0, where nothing is allocated"),
+        ("mvp/n64 $p1024@0 $d1024@0", "DRAM address 1024"),
+        ("mvp/n64 $p1024@0 $p1024@1", "PDM address 1024 of group 1"),
     ],
 )
 def test_the_detector_names_the_instruction_that_wrote_outside(emulator, stray, words):
-    regions = [*REGIONS, Region("tile", 0, 8, "m"), Region("stage", 0, 64, "l1bm")]
     with pytest.raises(KernelError) as caught:
-        run_guarded(emulator, loaded(f"zero $lm0v\n{COPY}{stray}\nnop"), regions)
+        run_guarded(emulator, loaded(f"zero $lm0v\n{COPY}{stray}\nnop"), REGIONS, {})
     assert (caught.value.code, caught.value.line) == ("overwrite", 5)
     assert words in str(caught.value)
     assert not emulator.dram.read(0, 64, 64).any()
-
-
-@pytest.mark.parametrize(
-    ("text", "region"),
-    [
-        ("mvp/n64 $p1024@0 $d1024@0", Region("a", 0, 64)),
-        ("msl $lm100 $lm100", Region("a", 0, 8, "m")),
-        ("l2bmi@0 $lb512 $lb512", Region("a", 0, 8, "l1bm")),
-        ('imm i"1" $lr0v', Region("a", 0, 8, "r", writable=False)),
-        ("ipassa $l2bid $nowrite\nilsl $aluf $aluf $t\nnop/2\nlpassa $lr0 $lmt0", Region("a", 0, 2, "m")),
-    ],
-)
-def test_the_detector_sees_copies_of_its_pattern_read_only_registers_and_every_l2b(text, region):
-    with pytest.raises(KernelError) as caught:
-        run_guarded(Emulator(), loaded(text), [region])
-    assert caught.value.code == "overwrite"

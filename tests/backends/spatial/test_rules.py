@@ -2,14 +2,9 @@ import pytest
 
 from backends.spatial import instructions as isa
 from backends.spatial.assembly.parser import parse
-from backends.spatial.rules.checker import Checker, check
+from backends.spatial.rules.checker import check
 from kernellang.errors import KernelError
 from tests.backends.spatial.bench import dumps, refusal
-
-
-def part(text):
-    (instruction,) = parse(text)
-    return instruction.expressions[0] if isinstance(instruction, isa.Step) else instruction
 
 
 @pytest.mark.parametrize(
@@ -51,9 +46,7 @@ def test_steps_that_ask_too_much(step, words):
     ],
 )
 def test_steps_that_fit(step):
-    (instruction,) = parse(step)
-    assert Checker().conflict(instruction.expressions) is None
-    assert check([instruction]) == []
+    assert check(parse(step)) == []
 
 
 @pytest.mark.parametrize(
@@ -87,33 +80,17 @@ def test_steps_that_fit(step):
 )
 def test_each_gap_is_enough_and_one_step_less_is_not(write, read, gap):
     assert check(parse("\n".join([write, *["nop"] * gap, read]))) == []
-    checker = Checker()
-    checker.add(parse(write)[0])
-    assert (checker.delay(part(read)), checker.distance(part(write), part(read))) == (gap, gap + 1)
     if gap:
         error = refusal("\n".join([write, *["nop"] * (gap - 1), read]))
         assert (error.code, error.line, error.finding.notes[0].line) == ("hazard", gap + 1, 1)
         assert "must pass" in str(error)
-
-
-def test_a_refused_instruction_leaves_the_checker_as_it_was():
-    checker = Checker()
-    load, write, early, wait = parse("mvb2/n64i01 $d0 $lc0\nzero $lm0\nlinc $lm0 $t; wait i01\nnop/2; wait i01")
-    checker.add(load)
-    checker.add(write)
-    with pytest.raises(KernelError):
-        checker.add(early)
-    checker.add(wait)
-    assert checker.delay(early.expressions[0]) == 0
+        assert f"put nop/{gap} or" in str(refusal(f"{write}\n{read}"))
 
 
 def test_a_built_program_is_checked_like_a_parsed_one():
     step = isa.Step((isa.Alu("inc", "l", (isa.local("m", 1),), (isa.Register("t"),)),))
     with pytest.raises(KernelError, match=r"multiple of 2: `linc \$lm1v \$t` \(instruction 1\)"):
         check([isa.Step(), step])
-    with pytest.raises(KernelError) as caught:
-        Checker().conflict(step.expressions)
-    assert caught.value.code == "misaligned"
 
 
 LOAD, STORE = "mvp/n64i01 $d0@0 $lc0@0.0", "mvp/n64i01 $lc0@0.0 $d0@0"
@@ -162,6 +139,13 @@ def test_a_wait_says_nothing_about_a_transfer_that_runs_beside_its_own():
     assert refusal(f"{beside.format('')}\n{LOAD}\nnop; wait i01\nl2bmb $lc64 $lb0").code == "unwaited-transfer"
     assert refusal(f"{beside.format('i01')}\n{LOAD}\nnop; wait i01\nl2bmb $lc64 $lb0").code == "unwaited-transfer"
     assert dumps(f"{beside.format('i01')}\n{LOAD}\nnop; wait i01\nnop; wait i01\nl2bmb $lc64 $lb0") == []
+
+
+def test_each_of_many_waits_for_one_tag_ends_the_oldest_transfer():
+    loads = "".join(f"mvp/n64i01 $d0@0 $lc{64 * block}@0.0\n" for block in range(100))
+    waits = "nop; wait i01\n" * 60
+    assert dumps(f"{loads}{waits}l2bmb $lc{64 * 59} $lb0") == []
+    assert refusal(f"{loads}{waits}l2bmb $lc{64 * 60} $lb0").finding.notes[0].line == 61
 
 
 def test_a_wait_that_can_never_end_names_its_tag():
