@@ -14,7 +14,7 @@ import kernellang.language as nl
 from benchmarks.cpu_time import best
 from kernellang.checks import find_faults
 from kernellang.ir.ops import walk
-from kernellang.runtime.launch import collector_paused
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.options import current_options
 
 ROWS, COLUMNS, ACROSS = 128, 512, 8

@@ -17,7 +17,7 @@ import kernellang as kl
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides, without_a_line
 from kernellang.cli.inspect import describe
 from kernellang.errors import Finding, KernelError
-from kernellang.profiling.terminal import aligned
+from kernellang.profiling.units import aligned, microseconds
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.device import Hint
 from kernellang.tools.compilation import as_hint
@@ -122,7 +122,7 @@ def _summary(compiled: CompiledModel, output: Path) -> list[str]:
         *((*key, str(count)) for key, count in counts.most_common()),
     ]
     cores, seconds = len(compiled.trace.program.cores), compiled.profile().seconds
-    timing = [] if seconds is None else [f"modelled time of one call: {seconds * 1e6:,.2f} us"]
+    timing = [] if seconds is None else [f"modelled time of one call: {microseconds(seconds)}"]
     return [
         f"{compiled} on {cores} core(s)",
         "",

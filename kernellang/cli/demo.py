@@ -14,8 +14,7 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from kernellang.cli.flags import SetFlag, TargetFlag, overrides, without_a_line
-from kernellang.profiling.terminal import aligned
-from kernellang.profiling.units import duration
+from kernellang.profiling.units import aligned, duration
 
 _MACHINES = {"trn3": "NeuronCore-v4", "jax": "a JAX function", "spatial": "MN-Core 2", "pim": "GDDR6-AiM"}
 _HEADINGS = ("target", "machine", "cores", "max error", "against JAX", "modelled time", "limited by")

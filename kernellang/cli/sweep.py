@@ -16,6 +16,7 @@ import typer
 import kernellang as kl
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, flag_value, overrides, without_a_line
 from kernellang.runtime.container import is_binary
+from kernellang.runtime.files import PICTURES, checked_suffix, save_figure
 
 
 def sweep(
@@ -38,7 +39,6 @@ def sweep(
 ) -> None:
     """Profile a kernel or a model over a grid. Run again after an interruption, it goes on where it stopped."""
     from kernellang.tuning.job import FIGURES
-    from kernellang.tuning.table import PICTURES, checked_suffix, save_figure
 
     axes = dict(map(_axis, grid or ()))
     if len(axes) < len(grid or ()):
@@ -51,7 +51,7 @@ def sweep(
     given = [(match[1], flag_value(match[2])) for match in matches if match]
     plot = plot or out.with_suffix(".png")
     with without_a_line(__file__):
-        checked_suffix(plot, PICTURES)
+        checked_suffix(plot, PICTURES, "a plot")
         subject, changes = _subject(source), overrides(settings)
         if "target" in axes:
             axes["target"] = [kl.target(name, **changes) for name in axes["target"]]

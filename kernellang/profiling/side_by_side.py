@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernellang.callsite import user_facing
 from kernellang.errors import KernelError
 from kernellang.profiling.report import version
-from kernellang.profiling.terminal import aligned
-from kernellang.profiling.units import duration, printable, quantity
+from kernellang.profiling.units import aligned, duration, printable, quantity
+from kernellang.runtime.files import PathLike
 from kernellang.runtime.profile import Profile, write_view
 
 
@@ -74,7 +73,7 @@ class Profiles(Mapping[str, Profile]):
         }
 
     @user_facing
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes a page (`.html`), a Perfetto trace (`.pftrace`) or `to_dict()` (`.json`) of all the machines."""
         write_view(path, "machines.html", list(self.values()), self.to_dict, profiles=self)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from kernellang.profiling.record import Level, Roofline
-from kernellang.profiling.units import duration, printable, quantity
+from kernellang.profiling.units import aligned, duration, microseconds, millijoules, printable, quantity
 
 if TYPE_CHECKING:
     from kernellang.runtime.profile import Profile
@@ -15,21 +15,6 @@ LINES_SHOWN = 12
 NODES_SHOWN = 10
 _BAR = 20
 _SOURCE_WIDTH = 64
-
-
-def aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
-    """Columns, of which those numbered in `right` end flush."""
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    sides = [str.rjust if number in right else str.ljust for number in range(len(widths))]
-    return [
-        "  ".join(side(cell, width) for side, cell, width in zip(sides, row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
-
-
-def _microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:,.2f} us"
 
 
 def roofline_text(roofline: Roofline) -> str:
@@ -52,10 +37,10 @@ def figures(profile: Profile) -> list[tuple[str, str]]:
         ("share of peak" + " in device cycles" * bool(profile.host_seconds), profile.peak_share, "{:.1%}".format),
         ("limited by", profile.limit, lambda name: f"{name}, busy {busy[name]:.0%}" if name in busy else name),
         ("roofline", detail.roofline, roofline_text),
-        ("energy", profile.joules, lambda joules: f"{joules * 1e3:,.3f} mJ"),
+        ("energy", profile.joules, millijoules),
         ("packed by the host", profile.packed_bytes, "{:,} bytes".format),
-        ("on the host alone", profile.host_only_seconds, _microseconds),
-        ("loading, not included", profile.load_seconds, _microseconds),
+        ("on the host alone", profile.host_only_seconds, microseconds),
+        ("loading, not included", profile.load_seconds, microseconds),
         ("multiply-adds on the device", profile.device_multiply_adds, "{:,}".format),
         ("multiply-adds on the host", profile.host_multiply_adds, "{:,}".format),
         ("written to the banks", profile.written_bytes, "{:,} bytes".format),
@@ -72,15 +57,15 @@ def slowest_nodes(profile: Profile, most: int) -> list[tuple[str, float]]:
 
 def _sections(profile: Profile, seconds: float) -> Iterator[list[str]]:
     report, whole = profile.report, seconds or 1
-    rows = [("modelled time", _microseconds(seconds))]
-    rows += [(f"  {name}", _microseconds(spent)) for name, spent in profile.times.items()]
+    rows = [("modelled time", microseconds(seconds))]
+    rows += [(f"  {name}", microseconds(spent)) for name, spent in profile.times.items()]
     rows += [("device cycles", f"{profile.cycles:,}")] if profile.cycles is not None else []
     rows += [(f"  {name}", f"{cycles:,}") for name, cycles in profile.breakdown.items()]
     yield [printable(f"profile on {profile.target}"), *aligned([*rows, *figures(profile)])]
     if busy := [(f"  {name}", f"{share:.0%}", "#" * round(share * _BAR)) for name, share in profile.busy.items()]:
         yield ["busy", *aligned(busy, [1])]
     if nodes := slowest_nodes(profile, NODES_SHOWN):
-        costs = [(f"  {spent / whole:6.1%}", _microseconds(spent), node) for node, spent in nodes]
+        costs = [(f"  {spent / whole:6.1%}", microseconds(spent), node) for node, spent in nodes]
         yield [f"the costliest {len(nodes)} of {len(profile.nodes):,} nodes", *aligned(costs, [1])]
     lines = [
         (

@@ -6,24 +6,26 @@ import dataclasses
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 from kernellang.callsite import refuse, user_facing
+from kernellang.errors import KernelError
 from kernellang.ir import serial
 from kernellang.runtime import model_sections
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.compiled import Compiled, Interface
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.container import (
     MAX_UNPACKED_BYTES,
     bad_binary,
-    check_version,
     read_sections,
+    require_sections,
     unpacked,
-    write_sections,
 )
 from kernellang.runtime.device import Section
+from kernellang.runtime.files import PathLike
 from kernellang.runtime.host_device import device_of
-from kernellang.runtime.launch import collector_paused
 from kernellang.runtime.options import Options
 from kernellang.runtime.targets import described_target
 from kernellang.tracing.trace import Output, Trace
@@ -32,7 +34,7 @@ _VERSIONS = {"interface": 1, "ir": serial.VERSION, "ir-constants": 1}
 _SENSELESS = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError, zlib.error)
 
 
-def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
+def to_sections(compiled: Compiled) -> dict[str, Section]:
     interface = {
         **dataclasses.asdict(compiled.interface),
         "target": compiled.target.name,
@@ -50,20 +52,25 @@ def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
     ours = {name: Section(_VERSIONS[name], contents[name]) for name in _VERSIONS}
     if isinstance(compiled, CompiledModel):
         ours |= model_sections.model_sections(compiled)
-    write_sections(path, {**compiled.built.sections(), **ours})
+    return compiled.built.sections() | ours
 
 
 @user_facing
-def load(path: str | os.PathLike[str]) -> Compiled:
+def load(path: PathLike) -> Compiled:
     """What `compiled.save(path)` wrote, for the machine that it was compiled for. No code in the file is run."""
+    try:
+        return from_sections(read_sections(path))
+    except KernelError as error:
+        if error.code == "bad-binary":
+            error.carry(dataclasses.replace(error.finding, file=os.fsdecode(path), line=None))
+        raise
+
+
+def from_sections(sections: Mapping[str, Section]) -> Compiled:
     from kernellang.runtime.binary_rules import check_trace, check_types  # pydantic is slow to import
 
-    sections = read_sections(path)
     is_model = "model" in sections
-    for name, newest in (_VERSIONS | model_sections.VERSIONS if is_model else _VERSIONS).items():
-        if name not in sections:
-            bad_binary(path, f"the file has no section {name!r}")
-        check_version(path, f"the section {name!r}", sections[name].version, newest)
+    require_sections(sections, _VERSIONS | model_sections.VERSIONS if is_model else _VERSIONS)
     with collector_paused():
         try:
             stored, plain = json.loads(sections["interface"].contents), json.loads(unpacked(sections["ir"]))
@@ -77,7 +84,7 @@ def load(path: str | os.PathLike[str]) -> Compiled:
             check_trace(trace, more)
         except _SENSELESS as problem:
             reason = problem if type(problem) is ValueError else repr(problem)
-            bad_binary(path, f"the file's contents are not a compiled kernel: {reason}")
+            bad_binary(f"the file's contents are not a compiled kernel: {reason}")
         built = device_of(target).load(program, sections, options)
     kind = CompiledModel if is_model else Compiled
     return kind(target=target, trace=trace, interface=interface, options=options, built=built, **more)

@@ -16,6 +16,7 @@ from kernellang.ir.dtypes import float32, int32, uint32
 from kernellang.ir.memory import Shape, View
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
+from kernellang.runtime.container import require
 from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves
 
@@ -26,7 +27,7 @@ _Shape = Annotated[list[_Count], pydantic.Field(min_length=1)]
 _FOLDS = {float32: ("add", "multiply", "maximum", "minimum"), uint32: ("bitwise_and", "bitwise_or", "bitwise_xor")}
 
 
-class _Interface(pydantic.BaseModel):
+class _StoredInterface(pydantic.BaseModel):
     positional: list[str]
     constants: dict[str, str]
     donated: list[str]
@@ -44,7 +45,7 @@ class _Tables(pydantic.BaseModel):
 
 def check_types(interface: Any, ir: Any) -> None:
     """Of the JSON of those two sections."""
-    for schema, plain in ((_Interface, interface), (_Tables, ir)):
+    for schema, plain in ((_StoredInterface, interface), (_Tables, ir)):
         try:
             schema.model_validate(plain)
         except pydantic.ValidationError as problem:
@@ -55,18 +56,18 @@ def check_types(interface: Any, ir: Any) -> None:
 def check_trace(trace: Trace, model: Mapping[str, Any]) -> None:
     """`model` has the fields that a model adds, and is empty for a kernel."""
     program = trace.program
-    _require(len({each.name for each in program.arguments}) == len(program.arguments), "two arguments have one name")
-    _require(all(each in program.outputs for each in program.arguments if each.written), "an output is missing")
+    require(len({each.name for each in program.arguments}) == len(program.arguments), "two arguments have one name")
+    require(all(each in program.outputs for each in program.arguments if each.written), "an output is missing")
     for op in {op for body in (program.schedule, *program.cores) for op in ops.walk(body)}:
         is_sound = all(map(_is_view, (*op.reads(), *op.writes()))) and _obeys_its_rule(op)
         if not is_sound or op.instruction.core >= len(program.cores):
             raise ValueError(f"the operands of {op.instruction.name} do not fit together")
-    _require(not any(type(op) is ops.Exchange for op in ops.walk(program.schedule)), "the schedule has an exchange")
+    require(not any(type(op) is ops.Exchange for op in ops.walk(program.schedule)), "the schedule has an exchange")
 
     def check_output(leaf: Any, path: str) -> None:
         if type(leaf) is Output:
             holds = 0 <= leaf.number < len(model["plan"].results) if model else _fits(program, leaf.number, leaf.shape)
-            _require(_are_whole(leaf.number) and holds, f"{path} is no output")
+            require(_are_whole(leaf.number) and holds, f"{path} is no output")
 
     replace_leaves(trace.result, "result", check_output)
     if model:
@@ -80,25 +81,20 @@ def _fits(program: Program, number: int, shape: Shape) -> bool:
 def _check_model(trace: Trace, model: Mapping[str, Any]) -> None:
     program, plan, inputs = trace.program, model["plan"], model["inputs"]
     if model["by_name"]:
-        _require(all(type(each) is Output for each in trace.result.values()), "a result is no output")
+        require(all(type(each) is Output for each in trace.result.values()), "a result is no output")
     texts = (
         plan.text,
         model["onnx_text"](),
         *inputs,
         *(text for each in plan.placement for text in (each.node, each.op)),
     )
-    _require(all(isinstance(text, str) for text in texts), "a name is not text")
-    _require({*plan.fixed, *model["replaced"].values()} <= inputs.keys(), "an input is missing")
-    _require(all(_is_shape(port.shape) for port in inputs.values()), "an input is malformed")
-    _require(all(0 <= number < len(program.outputs) for number, _ in plan.requirements), "an output is missing")
+    require(all(isinstance(text, str) for text in texts), "a name is not text")
+    require({*plan.fixed, *model["replaced"].values()} <= inputs.keys(), "an input is missing")
+    require(all(_is_shape(port.shape) for port in inputs.values()), "an input is malformed")
+    require(all(0 <= number < len(program.outputs) for number, _ in plan.requirements), "an output is missing")
     for result in plan.results:
         is_empty = _is_shape(result.shape) and 0 in result.shape
-        _require(is_empty or _fits(program, result.number, result.shape), "a result is no output")
-
-
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise ValueError(fault)
+        require(is_empty or _fits(program, result.number, result.shape), "a result is no output")
 
 
 def _are_whole(*numbers: Any) -> bool:

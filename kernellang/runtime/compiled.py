@@ -6,24 +6,26 @@ import dataclasses
 import functools
 import inspect
 import keyword
-import os
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.ir.memory import Buffer
 from kernellang.profiling.phases import Phase, Stopwatch
 from kernellang.runtime import arrays, binding
+from kernellang.runtime.container import write_sections
 from kernellang.runtime.device import DeviceProgram, Placement, Resident
 from kernellang.runtime.device_array import DeviceArray
+from kernellang.runtime.files import PathLike
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options
 from kernellang.runtime.ports import Port
 from kernellang.runtime.profile import Profile, Subject
-from kernellang.runtime.targets import Target
+from kernellang.runtime.targets import Target, TargetLike
+from kernellang.runtime.targets import target as find_target
 from kernellang.tracing.trace import Trace
 from kernellang.tracing.trees import is_record_type, named_arrays
 
@@ -187,19 +189,23 @@ class Compiled:
             array.memory.resident if is_here and (array.held, array.size) == (buffer.dtype.host, buffer.size) else None
         )
 
-    def for_target(self, target: Target) -> Compiled:
-        """The same trace, compiled for another target. It keeps the operand rules that it was traced under."""
-        if target == self.target:
-            return self
+    @user_facing
+    def for_target(self, target: TargetLike) -> Self:
+        """Compiled for another target. A kernel keeps its trace, with the operand rules that it was traced under."""
+        chosen = find_target(target)
+        return self if chosen == self.target else self._moved_to(chosen)
+
+    def _moved_to(self, target: Target) -> Self:
         watch = Stopwatch(f"lowering for {target.name}")
         built = device_of(target).build(self.trace.program, self.options, ())
         return dataclasses.replace(self, target=target, built=built, phases=watch.phases())
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    @user_facing
+    def save(self, path: PathLike) -> None:
         """Writes one file that `kl.load` runs without the source."""
-        from kernellang.runtime.binary import save
+        from kernellang.runtime.binary import to_sections  # which imports this module
 
-        save(self, path)
+        write_sections(path, to_sections(self))
 
     def __repr__(self) -> str:
         return f"<{self._usage()} compiled for {self.target.name}>"

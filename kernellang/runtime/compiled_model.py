@@ -8,11 +8,11 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
-from kernellang.callsite import refuse, user_facing
+from kernellang.callsite import refuse
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import PlannedModel, Request, Result
 from kernellang.ir.memory import Buffer
@@ -57,10 +57,6 @@ class CompiledModel(Compiled):
     _kind: ClassVar[str] = "model"
     _weights: dict[str, Resident] = field(default_factory=dict, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
-
-    @user_facing
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run_named(self.named_arguments(args, kwargs))
 
     def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if not self.by_name:
@@ -167,10 +163,10 @@ class CompiledModel(Compiled):
         """A record for each node. The target has the last word on where it runs."""
         return place_nodes(self.plan, self.built.placement() if self.target.device else ())
 
-    def for_target(self, target: Target) -> CompiledModel:
+    def _moved_to(self, target: Target) -> CompiledModel:
         """The model planned anew for another target. One from a binary keeps its plan, which must suit the target."""
-        if self.origin is None or target == self.target:
-            return cast(CompiledModel, super().for_target(target))
+        if self.origin is None:
+            return super()._moved_to(target)
         watch = Stopwatch(f"planning and lowering for {target.name}")
         return dataclasses.replace(self.origin.recompile(target=target), phases=watch.phases())
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from kernellang.errors import Finding, KernelError
 from kernellang.runtime.device import Section
-from kernellang.runtime.files import write_atomically
+from kernellang.runtime.files import PathLike, as_path, write_atomically
 
 MAGIC = b"\x89KLB\r\n\x1a\n"  # as in PNG, a transfer that takes the file for text spoils these bytes
 VERSION = 1
@@ -26,14 +26,29 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _AGAIN = "copy the file again, or compile and save it anew"
 
 
-def bad_binary(path: str | os.PathLike[str], message: str, help: str = _AGAIN) -> NoReturn:
-    raise KernelError(Finding(code="bad-binary", message=message, file=os.fspath(path), help=help)) from None
+def bad_binary(message: str, help: str = _AGAIN) -> NoReturn:
+    """`kl.load` adds the name of the file."""
+    raise KernelError(Finding(code="bad-binary", message=message, help=help)) from None
 
 
-def check_version(path: str | os.PathLike[str], what: str, found: int, newest: int) -> None:
+def require(holds: bool, fault: str) -> None:
+    """For the reader of a section, which turns this and what `json` and `zlib` raise into one refusal."""
+    if not holds:
+        raise ValueError(fault)
+
+
+def require_sections(sections: Mapping[str, Section], newest: Mapping[str, int]) -> None:
+    """Each that `newest` names must be there, in no later version than that."""
+    for name, version in newest.items():
+        if name not in sections:
+            bad_binary(f"the file has no section {name!r}")
+        _check_version(f"the section {name!r}", sections[name].version, version)
+
+
+def _check_version(what: str, found: int, newest: int) -> None:
     if found > newest:
         message = f"{what} has version {found}, and this kernellang reads up to {newest}"
-        bad_binary(path, message, "it was saved by a newer release: upgrade kernellang")
+        bad_binary(message, "it was saved by a newer release: upgrade kernellang")
 
 
 def unpacked(section: Section) -> bytes:
@@ -47,7 +62,7 @@ def unpacked(section: Section) -> bytes:
     return zlib.decompress(section.contents)
 
 
-def write_sections(path: str | os.PathLike[str], sections: Mapping[str, Section]) -> None:
+def write_sections(path: PathLike, sections: Mapping[str, Section]) -> None:
     table = json.dumps([[name, section.version, len(section.contents)] for name, section in sections.items()]).encode()
     parts = [_HEAD.pack(MAGIC, VERSION, len(table)), table, *(section.contents for section in sections.values())]
     digest = hashlib.sha256()
@@ -56,7 +71,7 @@ def write_sections(path: str | os.PathLike[str], sections: Mapping[str, Section]
     write_atomically(path, *parts, digest.digest())
 
 
-def is_binary(path: str | os.PathLike[str]) -> bool:
+def is_binary(path: PathLike) -> bool:
     """Whether the file starts as one does."""
     try:
         with open(path, "rb") as file:
@@ -65,48 +80,48 @@ def is_binary(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def read_sections(path: str | os.PathLike[str]) -> dict[str, Section]:
+def read_sections(path: PathLike) -> dict[str, Section]:
     """Nothing is read in bulk until the sizes that the file declares match its own."""
     try:
-        with open(path, "rb") as file:
+        with as_path(path).open("rb") as file:
             size, head = os.fstat(file.fileno()).st_size, file.read(_HEAD.size)
-            table = file.read(_table_length(path, head, size))
-            rows = _rows(path, table, size)
+            table = file.read(_table_length(head, size))
+            rows = _rows(table, size)
             sections = {name: Section(version, file.read(length)) for name, version, length in rows}
             stored = file.read()
     except OSError as problem:
-        bad_binary(path, f"cannot read the file: {problem.strerror}", "give the path that compiled.save() wrote")
+        bad_binary(f"cannot read the file: {problem.strerror}", "give the path that compiled.save() wrote")
     digest = hashlib.sha256(head + table)
     for section in sections.values():
         digest.update(section.contents)
     if digest.digest() != stored:
-        bad_binary(path, "the file was altered after it was saved: its checksum does not match")
+        bad_binary("the file was altered after it was saved: its checksum does not match")
     return sections
 
 
-def _table_length(path: str | os.PathLike[str], head: bytes, size: int) -> int:
+def _table_length(head: bytes, size: int) -> int:
     if not MAGIC.startswith(head[: len(MAGIC)]):
-        bad_binary(path, "this is not a kernellang binary", "give the path that compiled.save() wrote")
+        bad_binary("this is not a kernellang binary", "give the path that compiled.save() wrote")
     if len(head) < _HEAD.size:
-        bad_binary(path, f"the file is truncated: it has only {size} bytes")
+        bad_binary(f"the file is truncated: it has only {size} bytes")
     if size > MAX_BYTES:
-        bad_binary(path, f"the file is oversized: it has {size:,} bytes, and the limit is {MAX_BYTES:,}")
+        bad_binary(f"the file is oversized: it has {size:,} bytes, and the limit is {MAX_BYTES:,}")
     _, version, length = _HEAD.unpack(head)
-    check_version(path, "the file's format", version, VERSION)
+    _check_version("the file's format", version, VERSION)
     if length > _MAX_TABLE_BYTES:
-        bad_binary(path, "the file was altered: its table of sections is impossibly long")
+        bad_binary("the file was altered: its table of sections is impossibly long")
     if size < _HEAD.size + length:
-        bad_binary(path, "the file is truncated: it ends within its table of sections")
+        bad_binary("the file is truncated: it ends within its table of sections")
     return int(length)
 
 
-def _rows(path: str | os.PathLike[str], table: bytes, size: int) -> list[tuple[str, int, int]]:
+def _rows(table: bytes, size: int) -> list[tuple[str, int, int]]:
     try:
         rows = [(str(name), int(version), abs(int(length))) for name, version, length in json.loads(table)]
     except (ValueError, TypeError, OverflowError, RecursionError):
-        bad_binary(path, "the file was altered: its table of sections cannot be read")
+        bad_binary("the file was altered: its table of sections cannot be read")
     declared = _HEAD.size + len(table) + sum(length for _, _, length in rows) + _DIGEST_BYTES
     if size != declared:
         fault = "truncated" if size < declared else "oversized"
-        bad_binary(path, f"the file is {fault}: it has {size:,} bytes, and declares {declared:,}")
+        bad_binary(f"the file is {fault}: it has {size:,} bytes, and declares {declared:,}")
     return rows

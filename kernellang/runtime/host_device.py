@@ -15,6 +15,7 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.ops import walk
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import Array, dtype_of, to_carrier
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.device import Device, Hint, Placement, Section
 from kernellang.runtime.device_array import DeviceArray, Memory
 from kernellang.runtime.machine import Executable
@@ -74,8 +75,6 @@ class _HostProgram:
     @functools.cached_property
     def _executable(self) -> Executable:
         """Made for the first run, since a profile has no use for it."""
-        from kernellang.runtime.launch import collector_paused  # which imports this module
-
         with collector_paused():
             return compile_watched(self._target.machine, self._program, self._options)
 

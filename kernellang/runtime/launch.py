@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -13,6 +12,7 @@ from kernellang.callsite import refuse, user_site
 from kernellang.checks import find_faults
 from kernellang.checks.watch import compile_watched
 from kernellang.runtime import arrays, binding
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options, announce, current_options
 from kernellang.runtime.targets import Target, current_target, target
@@ -99,19 +99,6 @@ def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
     if not options.eager:
         cache.keep(key, entry)
     return entry
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A trace makes millions of objects and no garbage, and the collector would walk them again and again."""
-    enabled = gc.isenabled()
-    if enabled:  # else another thread may just have turned it back on, and nothing would do so again
-        gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _result_kind(call: Call) -> arrays.Kind:

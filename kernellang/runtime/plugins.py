@@ -1,7 +1,11 @@
-"""Entry points: the only way from `kernellang` to `lowering`, `backends` or another package's machine."""
+"""What is imported on demand: entry points, and the packages of an extra.
+
+Entry points are the only way from `kernellang` to `lowering`, `backends` or another package's machine.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 from pathlib import Path
@@ -37,3 +41,11 @@ def load_plugin(group: str, name: str) -> Any:
                 f"rename your {package!r}, or run from a folder that does not hold it",
             )
     return _entries(group)[name].load()
+
+
+def import_extra(module: str, extra: str, user: str) -> Any:
+    """A module that comes with the extra of that name. `user` says what needs it."""
+    with contextlib.suppress(ImportError):
+        return importlib.import_module(module)
+    advice = f'run `pip install ".[{extra}]"` in the checkout of kernellang'
+    refuse("bad-install", f"{user} needs {module}, which is not installed", advice)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernellang.callsite import refuse, user_facing
+from kernellang.callsite import user_facing
 from kernellang.ir.program import Program
 from kernellang.profiling.phases import Phase
 from kernellang.profiling.record import Detail, Level, Roofline, Timeline
 from kernellang.profiling.report import Report, SourceCost, report_of, version
 from kernellang.profiling.terminal import profile_text
-from kernellang.runtime.files import write_atomically
+from kernellang.runtime.files import PathLike, checked_suffix, write_atomically
 
 
 class Subject(NamedTuple):
@@ -136,7 +134,7 @@ class Profile:
         }
 
     @user_facing
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes one self-contained page (`.html`), a Perfetto trace (`.pftrace`) or `to_dict()` (`.json`)."""
         write_view(path, "profile.html", [self], self.to_dict, profile=self)
 
@@ -156,26 +154,18 @@ class Profile:
 
 
 def write_view(
-    path: str | os.PathLike[str],
-    template: str,
-    profiles: Sequence[Profile],
-    as_dict: Callable[[], Any],
-    /,
-    **shown: Any,
+    path: PathLike, template: str, profiles: Sequence[Profile], as_dict: Callable[[], Any], /, **shown: Any
 ) -> None:
     """The view that the name asks for. Those that need a large library import it only now."""
-    match Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None:
+    match checked_suffix(path, (".html", ".htm", ".pftrace", ".perfetto-trace", ".json"), "a profile", "unsupported"):
         case ".html" | ".htm":
             from kernellang.profiling.page import render
 
             contents = render(template, **shown).encode()
-        case ".pftrace" | ".perfetto-trace":
-            from kernellang.profiling.perfetto_trace import trace_of
-
-            contents = trace_of(profiles)
         case ".json":
             contents = json.dumps(as_dict(), indent=2).encode()
         case _:
-            advice = "give a name that ends in .html, .pftrace or .json"
-            refuse("unsupported", f"a profile cannot be saved as {path}", advice)
+            from kernellang.profiling.perfetto_trace import trace_of
+
+            contents = trace_of(profiles)
     write_atomically(path, contents)

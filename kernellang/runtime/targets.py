@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,7 @@ class Target:
 
 
 TargetLike = str | os.PathLike[str] | Target
+Targets = Iterable[TargetLike] | TargetLike
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("kernellang targets", default=())
 
 
@@ -86,6 +87,28 @@ def current_target() -> Target:
         return entered[-1]
     name = os.environ.get("KERNELLANG_TARGET") or os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or "trn3"
     return target(name) if name.lower().endswith(".toml") else _shipped(name)
+
+
+def as_targets(targets: Targets) -> list[Target]:
+    """The distinct machines of a `targets=`."""
+    listed: Any = [targets] if isinstance(targets, str) or not isinstance(targets, Iterable) else targets
+    if chosen := list(dict.fromkeys(map(target, listed))):
+        return chosen
+    refuse("bad-machine", "targets is empty", "name at least one, or leave it out")
+
+
+def every_target() -> list[Target]:
+    return list(map(_shipped, plugin_names(_GROUP)))
+
+
+def by_label(targets: Iterable[Target]) -> dict[str, Target]:
+    """By their names, with a prime added to that of another machine, as when files in two folders have one name."""
+    labelled: dict[str, Target] = {}
+    for each in targets:
+        label = each.name
+        while labelled.setdefault(label, each) != each:
+            label += "'"
+    return labelled
 
 
 def described_target(label: str, description: dict[str, Any]) -> Target:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kernellang.errors import excerpt
 from kernellang.ir.memory import Shape
-from kernellang.profiling.terminal import aligned
+from kernellang.profiling.units import aligned
 from kernellang.tools.blame import Parting
 from kernellang.tools.departure import Departure
 

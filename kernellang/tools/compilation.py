@@ -7,28 +7,21 @@ import functools
 import inspect
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, overload
-
-import numpy as np
+from typing import Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.frontends.sources import import_source
 from kernellang.profiling.phases import Stopwatch
-from kernellang.profiling.side_by_side import Profiles
-from kernellang.runtime import arrays, launch, targets
+from kernellang.runtime import launch, targets
 from kernellang.runtime.compiled import Compiled, Interface, constant_text
 from kernellang.runtime.device import Hint
-from kernellang.runtime.device_array import DeviceArray
-from kernellang.runtime.host_device import device_of, put_array
+from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import current_options
-from kernellang.runtime.ports import with_scalars_as_arrays
-from kernellang.runtime.profile import Profile
+from kernellang.tools.device_put import device_put as device_put
 from kernellang.tools.donation import donated_groups
-from kernellang.tools.machines import on_each_machine
 from kernellang.tools.model_compilation import compile_model
-from kernellang.tracing.call import Call, array_signature
+from kernellang.tracing.call import Call
 from kernellang.tracing.kernel import Kernel, as_call
-from kernellang.tracing.trees import named_arrays, replace_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,63 +121,7 @@ def as_hint(record: Any) -> Hint:
     return Hint(**record)
 
 
-@user_facing
-def device_put(x: Any, *, target: targets.TargetLike | None = None) -> Any:
-    """A copy of an array, or of each array in a tuple, list or dict, that stays on the target's device."""
-    chosen = targets.target(target)
+def profile(*args: Any, **kwargs: Any) -> Any:
+    from kernellang.tools.profile import profile
 
-    def put(array: Any, name: str) -> DeviceArray | None:
-        if arrays.kind_of(array) is None:
-            return None
-        if arrays.kind_of(array) in ("shape", "tracer"):
-            refuse("bad-argument", f"argument {name} has no data", "pass a NumPy, JAX or torch array")
-        host = arrays.to_numpy(array)
-        if host.dtype.kind not in "iu" and arrays.dtype_of(host.dtype) is None:
-            array_signature(name, array)  # which refuses it
-        return put_array(host, name, chosen)
-
-    if np.isscalar(x) and not isinstance(x, np.generic):
-        refuse("bad-argument", f"{x!r} is not an array", "a number is a constant: pass it to the kernel as it is")
-    return replace_leaves(with_scalars_as_arrays(x), "x", put)
-
-
-_TargetLike = targets.TargetLike
-_Keywords = Mapping[str, Any] | None
-
-
-@overload
-def profile(f: Any, *args: Any, target: _TargetLike | None = None, kwargs: _Keywords = None) -> Profile: ...
-@overload
-def profile(f: Any, *args: Any, targets: Iterable[_TargetLike] | _TargetLike, kwargs: _Keywords = None) -> Profiles: ...
-@user_facing
-def profile(
-    f: Any,
-    *args: Any,
-    target: _TargetLike | None = None,
-    targets: Iterable[_TargetLike] | _TargetLike | None = None,
-    kwargs: _Keywords = None,
-) -> Profile | Profiles:
-    """The modelled cost of one call of what `kl.compile` takes or gives. Nothing runs, so shapes will do.
-
-    targets: several machines, or "all", to get their profiles side by side and by name. A kernel that asks for more
-        cores than a machine has is launched on all that it has, and its profile notes that.
-    """
-    if targets is None:
-        return _profile_on(f, target, args, kwargs)
-    if target is not None:
-        refuse("bad-machine", "both target and targets are given", "give one of the two")
-    return on_each_machine(f, targets, lambda subject, chosen: _profile_on(subject, chosen, args, kwargs))
-
-
-def _profile_on(f: Any, target: _TargetLike | None, args: tuple[Any, ...], kwargs: _Keywords) -> Profile:
-    if isinstance(f, Compiled):
-        chosen, cores = targets.target(target or f.target), len(f.trace.program.cores)
-        if cores > chosen.machine.max_cores and getattr(f, "origin", None) is None:
-            message = f"{f.trace.program.name} is compiled for {cores} cores, and {chosen.name} has "
-            refuse("too-many-cores", f"{message}{chosen.machine.max_cores}", "profile its source instead")
-        compiled = f.for_target(chosen)
-    else:
-        compiled = compile(f, *args, target=target, kwargs=kwargs)
-    given = named_arrays((args, dict(kwargs or {})), "").values()
-    any_resident = any(isinstance(array, DeviceArray) for array in given) and not isinstance(f, functools.partial)
-    return compiled.profile(*args, **(kwargs or {})) if any_resident else compiled.profile()
+    return profile(*args, **kwargs)

@@ -10,7 +10,7 @@ from kernellang.checks import find_faults
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.program import Program
 from kernellang.runtime import targets
-from kernellang.runtime.launch import collector_paused
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.options import current_options
 from kernellang.tracing.kernel import as_call
 from kernellang.tracing.trace import start_launch, trace_call

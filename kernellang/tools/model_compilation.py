@@ -14,11 +14,11 @@ from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import GraphCompiler, Request
 from kernellang.ir.program import Program
 from kernellang.runtime import arrays
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.compiled import Interface
 from kernellang.runtime.compiled_model import CompiledModel, Origin
 from kernellang.runtime.device import Hint
 from kernellang.runtime.host_device import device_of
-from kernellang.runtime.launch import collector_paused
 from kernellang.runtime.options import Options, current_options
 from kernellang.runtime.plugins import load_plugin
 from kernellang.runtime.targets import Target

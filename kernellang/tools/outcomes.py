@@ -19,7 +19,7 @@ from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.targets import Target
 from kernellang.tools import tolerance
-from kernellang.tools.compilation import device_put
+from kernellang.tools.device_put import device_put
 from kernellang.tools.noise import measure_noise
 from kernellang.tracing.call import Call
 from kernellang.tracing.kernel import Kernel

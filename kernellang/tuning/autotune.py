@@ -13,11 +13,11 @@ import numpy as np
 
 from kernellang.callsite import refuse, user_facing, user_site
 from kernellang.errors import Finding, KernelError, KernelWarning
-from kernellang.profiling.terminal import aligned
+from kernellang.profiling.units import aligned, microseconds
 from kernellang.runtime import arrays, targets
 from kernellang.runtime.options import current_options
 from kernellang.tools.compare import compare
-from kernellang.tools.compilation import profile
+from kernellang.tools.profile import profile
 from kernellang.tracing.kernel import Kernel, as_call
 from kernellang.tracing.trees import named_arrays, replace_leaves
 from kernellang.tuning.grid import failure_text, points_of, progress_bar
@@ -46,7 +46,7 @@ class TunedKernel(Kernel):
     def __str__(self) -> str:
         rows = [[*self.best, "modelled time", ""]]
         for trial in self.trials:
-            time = "" if trial.seconds is None else f"{trial.seconds * 1e6:,.2f} us"
+            time = "" if trial.seconds is None else microseconds(trial.seconds)
             remark = "chosen" if trial.values is self.best else trial.problem or ""
             rows.append([*map(repr, trial.values.values()), time, remark])
         return "\n".join([*aligned(rows), f"The chosen one agrees with {self._check}."])

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import concurrent.futures as futures
 import contextlib
-import importlib.util
 import os
 import signal
 from collections.abc import Generator, Mapping
 from typing import Any
 
 from kernellang.callsite import refuse
+from kernellang.runtime.plugins import import_extra
 from kernellang.tuning.job import run_point
 
 _CONNECT_SECONDS = 10
@@ -86,12 +86,9 @@ def _leave_interrupts_to_the_parent() -> None:
 
 
 def _client(address: str) -> Any:
-    if importlib.util.find_spec("distributed") is None:
-        refuse("bad-install", "a scheduler's address needs Dask, which is not installed", 'pip install ".[dask]"')
-    from distributed import Client
-
+    distributed = import_extra("distributed", "dask", "a Dask scheduler's address")
     try:
-        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as problem:
         reason = str(problem)
     refuse("bad-option", f"no Dask scheduler answers at {address}: {reason}", "give one such as tcp://127.0.0.1:8786")

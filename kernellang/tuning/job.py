@@ -8,10 +8,8 @@ import functools
 import inspect
 import os
 import re
-import tempfile
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -22,11 +20,12 @@ from kernellang.errors import KernelWarning
 from kernellang.frontends.sources import is_onnx
 from kernellang.ir.dtypes import find_dtype
 from kernellang.runtime import arrays, targets
-from kernellang.runtime.binary import load
+from kernellang.runtime.binary import from_sections, to_sections
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.options import current_options, options
 from kernellang.runtime.ports import Port
-from kernellang.tools.compilation import compile, profile
+from kernellang.tools.compilation import compile
+from kernellang.tools.profile import profile
 from kernellang.tracing.kernel import Kernel
 from kernellang.tracing.trees import replace_leaves
 from kernellang.tuning.grid import failure_text
@@ -39,7 +38,7 @@ _LARGEST_SENT = 1024  # elements: only a small array can decide a shape, and so 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """`source` is a binary's bytes where `is_binary`. `names` are those of `args`, as far as the source has them."""
+    """`source` is a binary's sections where `is_binary`. `names` are those of `args`, as far as the source has them."""
 
     source: Any
     is_binary: bool
@@ -67,9 +66,7 @@ class Job:
         changes = {key: value for key, value in point.items() if key in description and key not in self.keywords}
         target = targets.target(targets.described_target(label, description), **changes)
         if self.is_binary:
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "compiled").write_bytes(self.source)
-                return profile(load(Path(folder, "compiled")), target=target)
+            return profile(from_sections(self.source), target=target)
         args, kwargs = list(self.args), dict(self.kwargs)
         for key in point.keys() & self.keywords:
             if key in self.names[: len(args)]:
@@ -146,7 +143,11 @@ def make_job(
             refuse("bad-machine", f"{label} has no key {key!r}", "sweep that machine apart")
     current = current_options()._asdict()
     return Job(
-        source=_binary(source) if own else os.path.abspath(source) if isinstance(source, str | os.PathLike) else source,
+        source=to_sections(source)
+        if own
+        else os.path.abspath(source)
+        if isinstance(source, str | os.PathLike)
+        else source,
         is_binary=own is not None,
         args=() if own else replace_leaves(tuple(args), "", _shrunk),
         kwargs={} if own else replace_leaves(dict(kwargs), "", _shrunk),
@@ -192,12 +193,6 @@ def _parameters(source: Any) -> tuple[tuple[str, ...], set[str]]:
     every = inspect.signature(getattr(source, "forward", source)).parameters.values()
     named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     return tuple(each.name for each in named if each.kind is not each.KEYWORD_ONLY), {each.name for each in named}
-
-
-def _binary(compiled: Compiled) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        compiled.save(Path(folder, "compiled"))
-        return Path(folder, "compiled").read_bytes()
 
 
 def _shrunk(leaf: Any, path: str) -> Any:

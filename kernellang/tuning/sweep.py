@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.runtime import arrays
+from kernellang.runtime.files import PathLike, checked_suffix
 from kernellang.runtime.targets import TargetLike
 from kernellang.tuning.grid import points_of, progress_bar
 
@@ -26,7 +26,7 @@ def sweep(
     *args: Any,
     grid: Mapping[str, Sequence[Any]],
     executor: Any = None,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
     target: TargetLike | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Sweep:
@@ -41,10 +41,10 @@ def sweep(
     from kernellang.tuning.executors import run_points
     from kernellang.tuning.job import failed, make_job
     from kernellang.tuning.journal import Journal
-    from kernellang.tuning.table import Sweep, checked_suffix
+    from kernellang.tuning.table import SUFFIXES, Sweep
 
     if out is not None:
-        checked_suffix(out)
+        checked_suffix(out, SUFFIXES, "a sweep")
     points = points_of(grid, "grid")
     job = make_job(f, args, kwargs or {}, points, target)
     packed, packed_points, stamp = _packed(job, points, executor, stamped=out is not None)

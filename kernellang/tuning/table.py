@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import csv
-import html
 import io
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernellang.callsite import refuse, user_facing
-from kernellang.profiling.terminal import aligned
-from kernellang.runtime.files import write_atomically
+from kernellang.profiling.units import aligned
+from kernellang.runtime.files import PICTURES, PathLike, checked_suffix, save_figure, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-PICTURES = (".png", ".svg", ".pdf")
+SUFFIXES = (".csv", ".json", *PICTURES)
 _UNITS = {"seconds": "modelled seconds", "cycles": "modelled cycles", "joules": "modelled joules"}
 _WIDE_RANGE = 16  # an axis whose values span this factor is logarithmic
 
@@ -65,9 +62,9 @@ class Sweep:
         return figure
 
     @user_facing
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes the rows to a .csv or .json file, or `plot()` to a .png, .svg or .pdf."""
-        suffix = checked_suffix(path)
+        suffix = checked_suffix(path, SUFFIXES, "a sweep")
         if suffix in PICTURES:
             save_figure(self.plot(), path)
         elif suffix == ".json":
@@ -86,21 +83,9 @@ class Sweep:
         return "\n".join(aligned(self._cells()))
 
     def _repr_html_(self) -> str:
-        head, *body = (list(map(html.escape, row)) for row in self._cells())
-        rows = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
-        return f"<table><tr><th>{'</th><th>'.join(head)}</th></tr>{rows}</table>"
+        from kernellang.profiling.page import render
 
-
-def checked_suffix(path: str | os.PathLike[str], allowed: Sequence[str] = (".csv", ".json", *PICTURES)) -> str:
-    if (suffix := Path(path).suffix.lower()) not in allowed:
-        refuse("bad-file", f"a sweep cannot be saved as {path}", f"give a name that ends in {', '.join(allowed)}")
-    return suffix
-
-
-def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
-    picture = io.BytesIO()
-    figure.savefig(picture, format=checked_suffix(path, PICTURES)[1:], dpi=150)
-    write_atomically(path, picture.getvalue())
+        return render("notebook_sweep.html", rows=self._cells())
 
 
 def _cell(value: Any) -> Any:
