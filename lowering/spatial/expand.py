@@ -15,6 +15,7 @@ from kernellang.ir.memory import Buffer, View, sliced
 from kernellang.ir.scalars import Expr, const
 from lowering.spatial import indexing
 from lowering.spatial.functions import LARGEST
+from lowering.spatial.graph import bits_of
 from lowering.spatial.layouts import Layout, serial_layout
 from lowering.spatial.matmul import MAX_DEPTH, MAX_ROWS, widest
 from lowering.spatial.plan_tables import plan_tables
@@ -112,7 +113,8 @@ def _sort(stage: Stage, dst: View, src: View) -> None:
     shape, column, positions = src.shape, (src.shape[0], 1), ops.Iota((0, 1), 0)
     values = stage.computed(shape, float32, ("add", 0, const(0.0)), src)
     negative: Expr = ("right_shift", 0, const(31))
-    key: Expr = ("where", negative, ("invert", 0), ("bitwise_or", 0, const(1 << 31)))
+    without_nan: Expr = ("minimum", 0, const(bits_of(-math.inf)))
+    key: Expr = ("where", negative, ("invert", without_nan), ("bitwise_or", 0, const(1 << 31)))
     keys, found = stage.computed(shape, uint32, key, values, compute=uint32), stage.tile(dst.shape, uint32)
     for rank in range(dst.shape[1]):
         largest, first = stage.tile(column, uint32), stage.tile(column, uint32)

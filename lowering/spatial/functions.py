@@ -36,8 +36,9 @@ _MANTISSA = SINGLE.mantissa_bits
 LARGEST = float(np.finfo(np.float32).max)
 LARGEST_ANGLE = 2.0**20
 """Beyond it the count of half turns is too coarse."""
-_EXACT_FACTOR = ONES << 5 & ONES
-"""The multiplier skips the product of the five lowest bits, so it is exact if one factor has none of them."""
+_SKIPPED_BITS = 5
+_EXACT_FACTOR = ONES << _SKIPPED_BITS & ONES
+"""The multiplier skips the product of the lowest bits, so it is exact if one factor has none of them."""
 
 
 @functools.cache
@@ -195,14 +196,15 @@ def power(base: Word, exponent: Word) -> Word:
 
 
 def fmod(dividend: Word, divisor: Word) -> Word:
+    """Exact, or else infinite: where four rounds do not use up the quotient, or the divisor has no reciprocal."""
     rest, period = abs(dividend), abs(divisor)
     inverse = reciprocal(period)
-    # Each round takes 18 bits of the quotient, so that its product and the difference are exact.
+    # Each round takes the nearest quotient of 19 bits, so that its product and the difference are exact.
     for _ in range(4):
-        rest = fma(-(floor(rest * inverse) & _EXACT_FACTOR), period, rest)
-    rest = rest + (less(rest, 0.0) & period)
-    rest = select(less(rest, period), rest, rest - period)
-    return select(less(abs(rest), period), with_sign_of(rest, dividend), math.inf)
+        quotient = alu("add", floor(fma(rest, inverse, 0.5)), 1 << _SKIPPED_BITS - 1) & _EXACT_FACTOR
+        rest = fma(-quotient, period, rest)
+    rest = select(less(abs(dividend), period), abs(dividend), rest + (less(rest, 0.0) & period))
+    return select(less(rest, period, "u"), with_sign_of(rest, dividend), math.inf)
 
 
 def mod(dividend: Word, divisor: Word) -> Word:

@@ -111,7 +111,7 @@ def _undefined_quotient(dividend: Word, divisor: Word) -> Word:
 _OUTSIDE: dict[str, Callable[..., Word]] = {
     **dict.fromkeys(("log", "sqrt", "rsqrt"), lambda value: less(value, 0.0)),
     **dict.fromkeys(("sin", "cos"), lambda value: less(functions.LARGEST_ANGLE, abs(value))),
-    **dict.fromkeys(("fmod", "mod"), lambda dividend, divisor: is_infinite(dividend) | is_zero(abs(divisor))),
+    **dict.fromkeys(("fmod", "mod"), lambda dividend, divisor: is_infinite(functions.fmod(dividend, divisor))),
     "log1p": lambda value: less(value, -1.0),
     "divide": _undefined_quotient,
     "power": lambda base, exponent: less(base, 0.0) & less(-math.inf, base) & less(floor(exponent), exponent),

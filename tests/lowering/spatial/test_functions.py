@@ -41,6 +41,22 @@ def test_division_handles_zeros_infinities_and_the_largest_values():
         assert_array_equal(on_tiles(nl.divide, left, right), left / right)
 
 
+def test_a_remainder_is_exact_even_if_the_divisor_is_just_below_a_power_of_two():
+    random = np.random.default_rng(0)
+    left = np.float32(random.uniform(1, 2, (128, 512)) * 2.0 ** random.integers(-2, 72, (128, 512)))
+    right = np.float32(random.uniform(1.99, 2, left.shape))
+    with kl.options(checks={"unsupported": "off"}):
+        assert_array_equal(on_tiles(nl.fmod, left, right), np.fmod(left, right))
+
+
+@pytest.mark.parametrize("name", ["fmod", "mod"])
+def test_a_remainder_beyond_the_chips_reach_is_nan(name):
+    left, right = np.float32([[3e38, 7, -5]]), np.float32([[9e37, 1e-36, 3e38]])
+    with kl.options(checks={"unsupported": "off"}):
+        result = on_tiles(getattr(nl, name), left, right)
+    assert_array_equal(result, np.where([True, True, False], np.nan, getattr(np, name)(left, right)))
+
+
 @pytest.mark.parametrize("dtype", [nl.bfloat16, nl.float16, nl.float8_e4m3, nl.float8_e5m2, nl.int8, nl.uint32])
 def test_narrowing_rounds_and_saturates_as_numpy_does(dtype):
     x = np.float32(np.arange(-2048, 2048) / 8 * 2.0 ** np.array([-20, -9, 0, 3, 9, 25])[:, None])

@@ -76,6 +76,12 @@ def test_a_nan_survives_narrowing_to_a_float_and_is_zero_as_an_integer(dtype):
     assert_array_equal(result.astype(np.float32), [[2, 0 if dtype is nl.int32 else np.nan]])
 
 
+def test_a_nan_sorts_as_minus_infinity():
+    x = np.float32([[np.nan, 3, -np.inf, np.nan, 1, 2, 0, -1]])
+    result = on_nans(lambda tile: into(x.shape, nl.float32, nisa.max8, tile), x)
+    assert_array_equal(result, [[3, 2, 1, 0, -1, np.nan, -np.inf, np.nan]])
+
+
 def test_a_nan_passes_from_one_program_to_the_next():
     x = np.array([[4, -4]], ml_dtypes.bfloat16)
     roots = kl.compile(kl.jit(lambda x: stored(nl.sqrt(nl.load(x)))), x)(x)
