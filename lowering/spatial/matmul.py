@@ -65,10 +65,10 @@ def multiply_scaled(mover: Mover, stationary: Scaled, moving: Scaled, result: Ar
     staged = _stage(mover, [in_memory(four) for (four,) in batches(stationary.blocks[0].tolist())])
     for four, into in batches(moving.blocks.reshape(-1)[::2].tolist(), range(0, 2 * moving.blocks.size, QUAD)):
         mover.issue(passa(in_memory(four, QUAD), isa.Local("s", into, QUAD)))
-    of_the_tile = isa.local("r", _VECTOR_WORDS)
-    mover.issue(passa(in_memory((stationary.scales[0],) * CYCLES), of_the_tile))
+    for four, positions in batches(stationary.scales, range(len(stationary.scales))):
+        mover.issue(passa(in_memory(four), _held_scales("r", positions)))
     for four, columns in batches(moving.scales, range(len(moving.scales))):
-        mover.issue(isa.Mau("mul", "f", (in_memory(four), of_the_tile), (_result_scales(columns),)))
+        mover.issue(passa(in_memory(four), _held_scales("s", columns)))
     _stream(mover, _ScaledProduct(mover, adds), staged, moving.blocks.shape[1], result, adds)
 
 
@@ -84,7 +84,7 @@ def _stream(
             vectors = [isa.Local("s", tuple(2 * (depth * column + block) for column in group)) for group in groups]
             start = "add" if block else "read" if adds else "zero"
             product.run(rows, vectors, results, start, block == depth - 1)
-        product.finish(results, groups)
+        product.finish(band, results, groups)
         if not band:
             product.leave_gap()
 
@@ -124,7 +124,7 @@ class _Product:
         """The broadcast keeps L1BM busy, and the next product's stationary operand needs a few steps to go up."""
         self._earliest = self._latest + _GAP
 
-    def finish(self, results: Sequence[Four], columns: Sequence[Four]) -> None:
+    def finish(self, band: int, results: Sequence[Four], columns: Sequence[Four]) -> None:
         """After the last block of a band."""
 
     def _broadcast(self, *chain: isa.Expression) -> None:
@@ -168,18 +168,26 @@ class _ScaledProduct(_HalfProduct):
     def run(self, rows: int, vectors: list[isa.Local], results: Sequence[Four], start: str, last: bool) -> None:
         super().run(rows, vectors, results, "zero" if start == "read" else start, False)
 
-    def finish(self, results: Sequence[Four], columns: Sequence[Four]) -> None:
-        for group, (result, four) in enumerate(zip(results, columns, strict=True)):
-            for half in (0, 2):
-                sums = isa.local("r", self._sums + group * _STEP_WORDS + half, 2, QUAD)
-                target = in_memory(tuple(address + half for address in result))
-                sources = (sums, _result_scales(four), *[target] * self._adds)
-                self._mover.issue(isa.Mau("fma" if self._adds else "mul", "f", sources, (target,)))
+    def finish(self, band: int, results: Sequence[Four], columns: Sequence[Four]) -> None:
+        long_words = {
+            address + 2 * half: (self._sums + group * _STEP_WORDS + cycle * QUAD + 2 * half, 2 * band + half, column)
+            for group, fours in enumerate(zip(results, columns, strict=True))
+            for cycle, (address, column) in enumerate(zip(*fours, strict=True))
+            for half in range(2)
+        }
+        for into, sums, of_rows, of_columns in batches(list(long_words), *zip(*long_words.values(), strict=True)):
+            scales, target = (_held_scales("r", of_rows), _held_scales("s", of_columns)), in_memory(into)
+            sources = (isa.Local("r", sums), isa.Register("mauf"), *[target] * self._adds)
+            self._mover.issue(
+                isa.Mau("mul", "f", scales, FORWARD_ONLY),
+                isa.Mau("fma" if self._adds else "mul", "f", sources, (target,)),
+            )
         self._sums = _SUMS - self._sums
 
 
-def _result_scales(columns: Four) -> isa.Local:
-    return isa.Local("s", tuple(_VECTOR_WORDS + 2 * column for column in columns))
+def _held_scales(file: isa.LocalMemory, positions: Four) -> isa.Local:
+    """GRF0 has those of the result's rows, and GRF1 those of its columns."""
+    return isa.Local(file, tuple(_VECTOR_WORDS + 2 * position for position in positions))
 
 
 class _SingleProduct(_Product):

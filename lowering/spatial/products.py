@@ -17,7 +17,7 @@ from lowering.spatial.local_memory import SEGMENT, Block
 from lowering.spatial.moves import LM_WORDS
 from lowering.spatial.ranges import Ranges
 from lowering.spatial.tasks import Scale, ScaledMatmul
-from lowering.spatial.watches import Watch, observe, observe_lost, watch_at
+from lowering.spatial.watches import Watch, observe, watch_at
 
 
 class Multiplier:
@@ -38,12 +38,13 @@ class Multiplier:
         mover, tile = self._fetcher.mover, self._tile_of(op.dst.storage)
         columns = -(-op.dst.shape[1] // matmul.MAX_ROWS)
         if isinstance(op, ScaledMatmul):
-            left, right = self._scaled(op.stationary, op.stationary_scale), self._scaled(op.moving, op.moving_scales)
+            left = self._scaled(op.stationary, op.stationary_scales, 1)
+            right = self._scaled(op.moving, op.moving_scales, columns)
             result = self._fetcher.pinned(tile, rows, writes=True)[::QUAD].reshape(columns, -1)
             matmul.multiply_scaled(mover, left, right, result, op.accumulate)
-            for view, scaled in ((op.stationary_scale, left), (op.moving_scales, right)):
+            for view, scaled in ((op.stationary_scales, left), (op.moving_scales, right)):
                 if view.storage in self._unwatched:
-                    self._watch_columns(*self._unwatched.pop(view.storage), scaled.scales)
+                    self._watch_columns(*self._unwatched.pop(view.storage), len(scaled.blocks))
             return
         precision = matmul.precision_of(op.stationary.dtype, op.moving.dtype)
         stationary, moving = (
@@ -57,7 +58,7 @@ class Multiplier:
     def scale(self, op: Scale, cores: tuple[int, ...]) -> None:
         fetcher, quads = self._fetcher, self._quads(op.operand)
         watch = watch_at(op.instruction, "narrow", "stationary" if op.is_stationary else "moving", 0, cores)
-        result = self._scaled(op.blocks, op.scales, source=int(quads[0, 0]))
+        result = self._scaled(op.blocks, op.scales, len(quads), source=int(quads[0, 0]))
         block = Block(round_up(2 * len(quads), UNIT_ROWS))
         self._unwatched[op.scales.storage] = watch, block
         largest = (fetcher.memory.pin(block, writes=True) + 2 * np.arange(len(quads))).tolist()
@@ -66,22 +67,20 @@ class Multiplier:
             scaling.find_largest(fetcher, matmul.as_long_words(quads), largest, signed)
             scaling.scale(fetcher, quads, largest, op.is_stationary, result)
 
-    def _watch_columns(self, watch: Watch, block: Block, scales: list[int]) -> None:
+    def _watch_columns(self, watch: Watch, block: Block, columns: int) -> None:
         fetcher = self._fetcher
         with fetcher.memory.scope(), fetcher.mover.registers_from(matmul.REGISTERS):
-            largest = (fetcher.memory.pin(block) + 2 * np.arange(len(scales))).tolist()
+            largest = (fetcher.memory.pin(block) + 2 * np.arange(columns)).tolist()
             observe(fetcher, watch, self._maxima, largest)
-            if watch.subject == "stationary":
-                observe_lost(fetcher, watch._replace(kind="lost"), self._maxima, largest[0], scales[0])
         fetcher.memory.free(block)
 
-    def _scaled(self, blocks: View, scales: View, source: int | None = None) -> scaling.Scaled:
+    def _scaled(self, blocks: View, scales: View, columns: int, source: int | None = None) -> scaling.Scaled:
         """With `source`, they are about to be written from that address."""
         first, second = (
             self._fetcher.pinned(self._tile_of(view.storage), 2 * np.arange(view.size), source is not None, source)
             for view in (blocks, scales)
         )
-        return scaling.Scaled(first.reshape(len(second), -1), second.tolist())
+        return scaling.Scaled(first.reshape(columns, -1), second.tolist())
 
     def _watched(self, view: View, watch: Watch) -> Array:
         quads, observed = self._quads(view), self._observed[self._tile_of(view.storage)]

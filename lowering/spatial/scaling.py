@@ -1,8 +1,9 @@
 """Brings bfloat16 operands into the range of the chip's half precision, by powers of two that are found at run time.
 
-    c += a.T @ b      ->      c += (s * t) * ((a / s).T @ (b / t))
+    c += a.T @ b      ->      c += outer(s, t) * ((a / s).T @ (b / t))
 
-`s` is one number for the stationary tile, which every MAB receives. `t` belongs to a column, which lies in one MAB.
+Each column of an operand, which lies in one MAB, has its own scale. `t` stays there, beside its column of the result.
+`s` belongs to the result's rows, so every MAB receives all of it.
 """
 
 from __future__ import annotations
@@ -10,14 +11,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES
 from backends.spatial.formats import HALF, SINGLE
-from lowering.spatial import tree
+from lowering.spatial import formulas, tree
 from lowering.spatial.fetching import Fetcher
 from lowering.spatial.graph import Graph, alu, bits_of, maximum
-from lowering.spatial.lanes import UNIT_ROWS, Array
-from lowering.spatial.layouts import QUAD
+from lowering.spatial.lanes import L1BS, MABS, NOTHING, UNIT_ROWS, Array
+from lowering.spatial.layouts import QUAD, in_columns
 from lowering.spatial.moves import FORWARD_ONLY, Four, Mover, batches, in_memory, passa
 from lowering.spatial.vector import Formula
 
@@ -29,7 +32,10 @@ _TOP = HALF.bias - 3
 
 
 class Scaled(NamedTuple):
-    """Addresses of long words: `blocks[column, band]` are block floats, and `scales[column]` what divided them."""
+    """Addresses of long words: `blocks[column, band]` are block floats, and `scales[column]` what divided them.
+
+    The `scales` of a stationary operand lie as a column of the result does.
+    """
 
     blocks: Array
     scales: list[int]
@@ -46,8 +52,7 @@ def _scale(exponent_of_one: int) -> Formula:
     return Formula(maximum(eased, alu("sub", largest, _TOP * unit), "i") & SINGLE.infinity)
 
 
-# A whole tile is likelier to span a wide range than one column is.
-_OF_A_TILE, _OF_A_COLUMN = _scale(22), _scale(9)
+_OF_STATIONARY, _OF_MOVING = _scale(22), _scale(9)
 
 
 def _steps(table: Array) -> Iterator[tuple[Four, list[Four]]]:
@@ -104,15 +109,15 @@ def find_largest(fetcher: Fetcher, long_words: Array, targets: list[int], signed
         )
 
 
-def scale(fetcher: Fetcher, quads: Array, largest: list[int], whole_tile: bool, result: Scaled) -> None:
+def scale(fetcher: Fetcher, quads: Array, largest: list[int], is_stationary: bool, result: Scaled) -> None:
     """`largest` is what `find_largest` left."""
     mover = fetcher.mover
-    if whole_tile:
-        of_columns, largest = largest, fetcher.memory.temporary(2)[:1].tolist()
-        tree.reduce_mabs(mover, "maximum", of_columns, largest)
-    fetcher.vector.apply(_OF_A_TILE if whole_tile else _OF_A_COLUMN, [largest], result.scales)
+    own = fetcher.memory.temporary(2)[:1].tolist() if is_stationary else result.scales
+    fetcher.vector.apply(_OF_STATIONARY if is_stationary else _OF_MOVING, [largest], own)
+    if is_stationary:
+        _transpose(fetcher, own[0], result.scales)
     for columns, steps in _steps(quads):
-        scales = in_memory(tuple(result.scales[column] for column in columns))
+        scales = in_memory(tuple(own[column] for column in columns))
         mover.issue(isa.Alu("sub", "i", (fetcher.vector.constant("s", 2 * bits_of(1.0)), scales), (_T,)))
         for bands in steps:
             scaled = mover.registers.take(CYCLES * QUAD)
@@ -120,6 +125,15 @@ def scale(fetcher: Fetcher, quads: Array, largest: list[int], whole_tile: bool, 
                 singles = in_memory(tuple((quads[columns, bands] + half).tolist()))
                 mover.issue(isa.Mau("mul", "f", (singles, _T), (isa.local("r", scaled + half, 2, QUAD),)))
             to_halves(mover, isa.local("r", scaled, QUAD), in_memory(tuple(result.blocks[columns, bands].tolist())))
+
+
+def _transpose(fetcher: Fetcher, source: int, targets: list[int]) -> None:
+    """Each MAB puts its scale on the diagonal of a square, and the tree takes the largest of each row."""
+    side = L1BS * MABS
+    square = in_columns((side, side))[: 2 * len(targets)]
+    diagonal = fetcher.mask(np.where(square % (side + 1), NOTHING, square))
+    fetcher.vector.apply(formulas.MASKED, [[source] * len(targets), diagonal], targets)
+    tree.reduce_mabs(fetcher.mover, "maximum", targets, targets)
 
 
 def to_halves(mover: Mover, quads: isa.Local, target: isa.Local) -> None:

@@ -113,7 +113,7 @@ class ScaledMatmul(_ChipOp):
 
     dst: View
     stationary: View
-    stationary_scale: View
+    stationary_scales: View
     moving: View
     moving_scales: View
     accumulate: bool

@@ -15,12 +15,11 @@ from kernellang.errors import Finding
 from kernellang.ir.ops import Instruction
 from lowering.spatial import formulas
 from lowering.spatial.fetching import Fetcher
-from lowering.spatial.graph import Graph, alu, bits_of, maximum
+from lowering.spatial.graph import bits_of
 from lowering.spatial.lanes import UNIT_ROWS
 from lowering.spatial.local_memory import Block, slot_homes, slot_length
 from lowering.spatial.moves import FORWARD_ONLY, Four, batches, in_memory, passa
 from lowering.spatial.transfers import Homes
-from lowering.spatial.vector import Formula
 
 _LARGEST_HALF = HALF.value(HALF.infinity - 1)
 _SMALLEST_FULL_BLOCK = 2.0 ** (1 - HALF.bias + HALF.mantissa_bits)
@@ -30,7 +29,7 @@ _LARGEST_BLOCK_FLOAT = SINGLE.value(SINGLE.infinity - 33)
 _SMALLEST_FLOAT16 = 2.0**-24
 
 Kind = Literal["index", "half", "narrow", "single", "sum", "lost"]
-"""Only binaries of the first version have `half`. Their products take bfloat16 unscaled."""
+"""Only older binaries have `half`, where bfloat16 is not scaled, and `lost`, where a stationary tile has one scale."""
 
 
 class Watch(NamedTuple):
@@ -104,21 +103,7 @@ def _kept(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block]) -> Four:
     return kept
 
 
-def _lost_columns() -> Formula:
-    column, scale, kept = map(Graph().input, range(3))
-    # Scales and exponents are positive, so their bits compare as they do.
-    below = alu("add", alu("sub", column, scale), bits_of(1.0) - bits_of(_SMALLEST_FULL_BLOCK))
-    return Formula(maximum(((column & SINGLE.infinity) << 1) & alu("lsr", below, 31), kept, "u"))
-
-
-_LOST_COLUMNS = _lost_columns()
 _NEGLIGIBLE = bits_of(2.0**-64)
-
-
-def observe_lost(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], largest: int, scale: int) -> None:
-    """The addresses are those of each column's exponent, and of the tile's scale."""
-    kept = _kept(fetcher, watch, maxima)[:1]
-    fetcher.vector.apply(_LOST_COLUMNS, [[largest], [scale], kept], kept)
 
 
 def observe_sums(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], long_words: Sequence[int]) -> None:

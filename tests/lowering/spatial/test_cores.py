@@ -189,10 +189,10 @@ class Shaped:
         self.shape, self.dtype = shape, np.dtype(dtype)
 
 
-def test_a_large_matmul_reaches_a_quarter_of_peak_with_its_power_ramp():
+def test_a_large_matmul_reaches_30_percent_of_peak_with_its_power_ramp():
     operand = Shaped((2048, 2048), ml_dtypes.bfloat16)
     profile = kl.profile(matmul[8], operand, operand)
-    assert profile.cycles <= 131_000
+    assert profile.peak_share >= 0.3
     assert profile.peak_share == pytest.approx(32_768 / profile.cycles)
     assert profile.breakdown["power ramp"] > 0
     assert sum(profile.breakdown.values()) == sum(line.cycles for line in profile.lines) == profile.cycles

@@ -106,18 +106,24 @@ def test_a_product_keeps_the_infinity_or_nan_that_its_result_was_filled_with(sta
     assert_array_equal(on_tiles(body, normal(8, 8)), np.full((8, 8), start))
 
 
-def test_a_stationary_column_that_an_outlier_would_wipe_out_is_reported():
-    left, right = normal(16, 40, dtype=BF16), normal(16, 8, seed=1, dtype=BF16)
-    left[:, 7], left[3, 20] = 0, 2.0**40
-    assert_allclose(on_tiles(product, left, right)[:20], exact(left, right)[:20], rtol=0, atol=0.1)
-    left[3, 20] = 1e30
-    with refused("half-range", "loses its bits", at="nl.matmul"):
-        on_tiles(product, left, right)
+@pytest.mark.parametrize(("rows", "columns"), [(128, 8), (37, 300)])
+def test_every_column_of_the_stationary_operand_has_its_own_scale(rows, columns):
+    def body(left, right):
+        total = nl.ndarray((rows, columns), nl.float32, buffer=nl.psum)
+        for _ in range(2):
+            nisa.nc_matmul(total, left, right)
+        return total
+
+    sizes = 10.0 ** np.random.default_rng(0).integers(-30, 30, (rows, 1))
+    left, right = (normal(100, rows) * sizes.T).astype(BF16), normal(100, columns, seed=1, dtype=BF16)
+    left[:, 7] = 0
+    assert_allclose(on_tiles(body, left, right) / sizes, 2 * exact(left, right) / sizes, rtol=0, atol=0.6)
 
 
-def test_a_negligible_stationary_column_is_no_fault():
-    left, right = np.array([[1, 1e-20]], BF16), np.array([[1, 2]], BF16)
-    assert_allclose(on_tiles(product, left, right), exact(left, right), rtol=0, atol=1e-19)
+def test_a_row_and_a_column_of_opposite_extremes_give_their_product():
+    left, right = (np.array([2.0 ** np.array(each)], BF16) for each in ([120, -120, 0], [-100, 5, 0]))
+    expected = exact(left, right)
+    assert_array_equal(on_tiles(product, left, right), np.where(expected < 2.0**-126, 0, expected))
 
 
 @pytest.mark.parametrize("columns", [100, 700])
