@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 import pydantic
 
 from kernellang.errors import Finding, KernelError
+from kernellang.runtime.files import read_text
 
 
 class Description(pydantic.BaseModel):
@@ -30,12 +31,12 @@ D = TypeVar("D", bound=Description)
 
 def read_table(path: Path) -> dict[str, Any]:
     """The keys of one file."""
+    text = read_text(path, "bad-machine")
     try:
-        text = path.read_text(encoding="utf-8-sig")
         return tomllib.loads(text)
-    except (OSError, ValueError, RecursionError) as problem:
-        message, advice = f"cannot read the machine file: {problem}", "a machine file is TOML in UTF-8"
-        place = isinstance(problem, tomllib.TOMLDecodeError) and re.search(r"at line (\d+)", str(problem))
+    except (ValueError, RecursionError) as problem:
+        message, advice = f"cannot read the machine file: {problem}", "a machine file is TOML"
+        place = re.search(r"at line (\d+)", str(problem))
         line = int(place[1]) if place else None
         if line is not None:  # its repr shows what cannot be seen, such as a no-break space
             message += ": " + repr(text.split("\n")[line - 1][:80])

@@ -12,6 +12,7 @@ from backends.pim.bounds import checked
 from backends.pim.instructions import INSTRUCTION, Array, Op, without_end
 from backends.pim.system import DEVICE_CHANNELS, System
 from kernellang.errors import Finding, KernelError
+from kernellang.runtime.files import read_text
 
 _FORMS = {
     Op.WR_SBK: ("AiM WR_SBK", "gpr mask bank row"),
@@ -110,18 +111,13 @@ def _record(line: str, every_channel: int) -> tuple[int, ...]:
 def parse_file(path: Path, system: System) -> tuple[Array, list[Finding]]:
     """A trace's instructions up to its EOC, checked against the system's first device, and the warnings."""
     file = str(path)
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as problem:
-        message = f"cannot read the trace: {problem}"
-        raise KernelError(Finding(code="bad-file", message=message, file=file, help="a trace is UTF-8 text")) from None
     every_channel = (1 << system.channels_of(0)) - 1
     known: dict[str, int] = {}
     records: list[tuple[int, ...]] = []
     which: list[int] = []
     numbers: list[int] = []
     warnings = []
-    for number, whole in enumerate(text.split("\n"), 1):
+    for number, whole in enumerate(read_text(path).split("\n"), 1):
         line = whole.partition("#")[0].strip()
         if not line:
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from backends.spatial.chip import Chip, real_chip
 from backends.spatial.faults import Fault
 from backends.spatial.rules.legality import verify_expression, verify_instruction
 from kernellang.errors import Finding, KernelError
+from kernellang.runtime.files import read_text
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -23,15 +25,10 @@ _OPTION = re.compile(rf"(nd|n|p)({NUMBER})|(i)([0-9a-f]{{2}})")
 
 
 def parse_file(path: Path, chip: Chip | None = None) -> list[isa.Instruction]:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            message = f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
-            raise KernelError(Finding(code="capacity", message=message, file=str(path)))
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as problem:
-        message = f"cannot read {path}: {problem}"
-        raise KernelError(Finding(code="bad-file", message=message, help="assembly is text in UTF-8")) from None
-    return parse(text, chip, str(path))
+    if os.path.isfile(path) and path.stat().st_size > MAX_FILE_BYTES:
+        message = f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
+        raise KernelError(Finding(code="capacity", message=message, file=str(path)))
+    return parse(read_text(path), chip, str(path))
 
 
 def parse(text: str, chip: Chip | None = None, file: str = "<assembly>") -> list[isa.Instruction]:

@@ -51,6 +51,13 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path):
     assert parse_file(path) == parse(TEXT)
 
 
+def test_a_byte_that_is_not_utf_8_gets_its_line(tmp_path):
+    (path := tmp_path / "saved.vsm").write_bytes("nop\r\nnop # 待つ\r\n".encode("shift-jis"))
+    with pytest.raises(KernelError, match="not UTF-8") as caught:
+        parse_file(path)
+    assert (caught.value.code, caught.value.line) == ("bad-file", 2)
+
+
 def test_quit_ends_the_program():
     assert parse("nop\nquit\nanything") == [isa.Step()]
 
