@@ -41,6 +41,8 @@ class Timing:
     """The positions of the instructions during which the voltage lay below the minimum."""
     instruction_cycles: list[int] = field(repr=False)
     """They add up to `cycles`: a stall counts for the instruction that waits, and the end for the last transfer."""
+    instruction_ends: list[int] = field(repr=False)
+    """The cycle in which each is done, which for a transfer is when its last data has arrived."""
     instruction_amps: list[float] = field(repr=False)
     instruction_volts: list[float] = field(repr=False)
 
@@ -58,8 +60,7 @@ class Timeline:
         self._steps = 0
         self._next_issue = 0
         self._free_at: dict[str, int] = defaultdict(int)
-        self._ends: dict[int, list[int]] = defaultdict(list)
-        self._last_end = (0, 0)
+        self._tagged_ends: dict[int, list[int]] = defaultdict(list)
         self._units: Counter[str] = Counter()
         self._flowing: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
@@ -74,12 +75,13 @@ class Timeline:
         self._highest = 0.0
         """The highest current since the last instruction began."""
         self._cycles: list[int] = []
+        self._ends: list[int] = []
         self._amps: list[float] = []
         self._volts: list[float] = []
 
     def _ready_at(self, tag: int | None) -> int:
         """The cycle at which a step that waits for this tag could start."""
-        return max(self.cycle, _next_step(self._ends[tag][0])) if tag and self._ends[tag] else self.cycle
+        return max(self.cycle, _next_step(self._tagged_ends[tag][0])) if tag and self._tagged_ends[tag] else self.cycle
 
     def volts_if(self, step: isa.Step) -> float:
         """The lowest voltage that adding this step would bring, without adding it."""
@@ -101,15 +103,14 @@ class Timeline:
                 amps += self._unit_amps[unit]
             tag = instruction.wait
             lowest = self._run(instruction, self._ready_at(tag) + CYCLES * instruction.repeat, amps)
-            if tag and self._ends[tag]:
-                heapq.heappop(self._ends[tag])
+            if tag and self._tagged_ends[tag]:
+                heapq.heappop(self._tagged_ends[tag])
             self._amp_cycles += amps * CYCLES
             self._steps += instruction.repeat
         elif isinstance(instruction, isa.Transfer | isa.NoTransfer):
             lowest = min(lowest, self._advance(_next_step(self._next_issue), 0.0))
             self._next_issue = self.cycle + self.chip.transfer_interval
-            if isinstance(instruction, isa.Transfer):
-                self._start(instruction)
+        self._ends.append(self._start(instruction) if isinstance(instruction, isa.Transfer) else self.cycle)
         self._cycles.append(self.cycle - start)
         self._amps.append(max(self._highest, self._background + amps))
         self._volts.append(lowest)
@@ -137,7 +138,8 @@ class Timeline:
         final = self._supply.settled(load)
         return abs(self._state.volts - final.volts) + abs(self._state.amps - load) * 1e-3 < _SETTLED
 
-    def _start(self, transfer: isa.Transfer) -> None:
+    def _start(self, transfer: isa.Transfer) -> int:
+        """Returns the cycle in which the transfer ends."""
         route = route_of(transfer, self.chip)
         ports, flowing = route.ports(), route.data_cycles(self.chip)
         end = max(self.cycle, *(self._free_at[port] for port in ports)) + self.chip.transfer_latency + flowing
@@ -146,17 +148,17 @@ class Timeline:
             self._flowing[port] += flowing
             self._held[port] += self.chip.transfer_latency + flowing
         if transfer.tag:
-            heapq.heappush(self._ends[transfer.tag], end)
-        self._last_end = max(self._last_end, (end, len(self._cycles)))
+            heapq.heappush(self._tagged_ends[transfer.tag], end)
         outer = route.outer()
         amps = power.transfer_amps(outer.length * len(outer.units) / flowing, self.chip)
         self._amp_cycles += amps * flowing
         heapq.heappush(self._changes, (end - flowing, amps))
         heapq.heappush(self._changes, (end, -amps))
+        return end
 
     def finish(self) -> Timing:
         """Let the transfers that are still running end, and report."""
-        end, position = self._last_end
+        end, position = max(((end, position) for position, end in enumerate(self._ends)), default=(0, 0))
         if end > self.cycle:
             self._cycles[position] += _next_step(end) - self.cycle
             self._highest = 0.0
@@ -182,6 +184,7 @@ class Timeline:
                 if cycles and volts < self.chip.minimum_volts
             ],
             instruction_cycles=list(self._cycles),
+            instruction_ends=list(self._ends),
             instruction_amps=list(self._amps),
             instruction_volts=list(self._volts),
         )

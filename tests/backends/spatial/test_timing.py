@@ -47,6 +47,7 @@ def test_transfers_run_at_the_manuals_rates(transfer, rate):
 def test_transfers_run_beside_the_stream_until_a_wait():
     result = timing("mvb2/n1600i01 $d0 $lc0\nnop/50\nnop; wait i01\nnop")
     assert (result.cycles, result.stall_cycles, result.instruction_cycles) == (308, 100, [0, 200, 104, 4])
+    assert result.instruction_ends == [300, 200, 304, 308]
     assert (result.link_cycles["dram 3"], result.held_cycles["l2bm 7"]) == (100, 300)
     assert timing("mvb2/n1600i01 $d0 $lc0\nnop/100\nnop; wait i01").stall_cycles == 0
 
