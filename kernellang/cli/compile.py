@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import kernellang as kl
-from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides, without_a_line
+from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
 from kernellang.cli.inspect import describe
 from kernellang.errors import Finding, KernelError
 from kernellang.profiling.units import aligned, microseconds
@@ -22,6 +20,7 @@ from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.device import Hint
 from kernellang.tools.compilation import as_hint
 from kernellang.tools.model_compilation import compile_model
+from kernellang.tools.progress import progress_bar
 
 
 def compile(
@@ -44,15 +43,14 @@ def compile(
     if not output.resolve().parent.is_dir() or output.is_dir() or output.resolve() == model.resolve():
         raise typer.BadParameter(f"{output} must be a file of its own, in a folder that exists", param_hint="--output")
     given, records = dict(map(_shape, shapes or ())), _read_hints(hints) if hints else []
-    with _progress_bar() as progress, without_a_line(__file__):
-        progress(f"reading {model.name}", 0, 1)
+    with progress_bar(f"reading {model.name}") as progress:
         from kernellang.frontends.onnx_model import import_onnx
 
         imported = import_onnx(model, (), {}, given)
         compiled = compile_model(
             imported, target=chosen, cores=cores, precision=precision, hints=records, progress=progress
         )
-        progress(f"writing {output.name}", 0, 1)
+        progress(f"writing {output.name}")
         compiled.save(output)
     if as_json:
         typer.echo(json.dumps(_report(compiled, output), indent=2))
@@ -79,31 +77,6 @@ def _read_hints(path: Path) -> list[Hint]:
         raise KernelError(Finding(code="bad-hint", message=message, file=str(path), line=line, help=advice)) from None
     except KernelError as error:
         raise KernelError(dataclasses.replace(error.finding, file=str(path), line=None)) from None
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """On a terminal only, and gone at the end."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        tasks: dict[str, progress.TaskID] = {}
-
-        def tell(phase: str, done: int, total: int) -> None:
-            if phase not in tasks:
-                for earlier in tasks.values():
-                    bar.update(earlier, completed=1, total=1)
-                tasks[phase] = bar.add_task(phase, total=None)
-            bar.update(tasks[phase], completed=done, total=total if total > 1 else None)
-
-        yield tell
 
 
 def _report(compiled: CompiledModel, output: Path) -> dict[str, Any]:

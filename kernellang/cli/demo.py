@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 import typer
-from rich.console import Console
-from rich.markup import escape
 
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from kernellang.cli.flags import SetFlag, TargetFlag, overrides, without_a_line
+from kernellang.cli.flags import SetFlag, TargetFlag, overrides
 from kernellang.profiling.units import aligned, duration
+from kernellang.tools.progress import progress_bar
 
 _MACHINES = {"trn3": "NeuronCore-v4", "jax": "a JAX function", "spatial": "MN-Core 2", "pim": "GDDR6-AiM"}
 _HEADINGS = ("target", "machine", "cores", "max error", "against JAX", "modelled time", "limited by")
@@ -36,8 +35,7 @@ def demo(target: TargetFlag = None, settings: SetFlag = None) -> None:
     """Run one kernel on all four machines, or on the one that is named, and compare it with JAX."""
     import jax
 
-    with without_a_line(__file__):
-        chosen = [kl.target(target, **overrides(settings))] if target or settings else map(kl.target, _MACHINES)
+    chosen = [kl.target(target, **overrides(settings))] if target or settings else map(kl.target, _MACHINES)
     random = np.random.default_rng(0)
     w = random.standard_normal((1024, 256), np.float32) / 16
     x = random.standard_normal((256, 4), np.float32)
@@ -48,7 +46,7 @@ def demo(target: TargetFlag = None, settings: SetFlag = None) -> None:
     rows, failures = [], []
     for each in chosen:
         cores = each.machine.max_cores
-        with Console(stderr=True).status(f"running on {escape(each.name)}; an emulator's first run also compiles it"):
+        with progress_bar(f"running on {each.name}; an emulator's first run also compiles it"):
             compiled = kl.compile(layer[cores], w, x, target=each)
             comparison, profile = kl.compare(compiled, w, x, reference=expected), kl.profile(compiled)
         (result,) = comparison.rows

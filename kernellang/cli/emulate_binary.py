@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -51,8 +52,8 @@ def _read(path: Path | None) -> dict[str, Array]:
         return {}
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return dict(archive)
-    except (OSError, ValueError, zipfile.BadZipFile) as problem:
+            return {name: np.asarray(member) for name, member in archive.items()}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as problem:
         advice = "write it with np.savez(path, x=...), with a keyword for each argument"
         finding = Finding(code="bad-file", message=f"cannot read the inputs: {problem}", file=str(path), help=advice)
         raise KernelError(finding) from None

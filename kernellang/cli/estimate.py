@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
-from rich.console import Console
 
-from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
-from kernellang.cli.generate import PrecisionFlag
+from kernellang.cli.flags import JsonFlag, PrecisionFlag, SetFlag, TargetFlag, overrides
+from kernellang.profiling.units import aligned
 from kernellang.runtime import targets
+from kernellang.runtime.files import PICTURES, checked_suffix
+from kernellang.tools.progress import progress_bar
 
 Number = TypeVar("Number", int, float)
 
@@ -49,10 +51,11 @@ def estimate(
     """Time a token of a language model from its configuration, with no weights."""
     from kernellang.models.checkpoint import Checkpoint  # these import JAX, which other commands do without
     from kernellang.models.configuration import BUILT_IN, configuration_of
-    from kernellang.models.estimates import PLOT_SUFFIXES, estimates, save_plot
+    from kernellang.models.estimate_plot import save_plot
+    from kernellang.models.estimates import estimates
 
-    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise typer.BadParameter(f"its name must end in one of {', '.join(PLOT_SUFFIXES)}", param_hint="--plot")
+    if plot:
+        checked_suffix(plot, PICTURES, "a plot")
     lists: dict[str, Sequence[Any]] = {
         "channels": _numbers(channels, int, "--channels"),
         "pin_rate": _numbers(pin_rate, float, "--pin-rate"),
@@ -63,10 +66,10 @@ def estimate(
     table = None if Path(model).exists() else built_in.get(_plain(model))
     configuration = configuration_of(table, model) if table else Checkpoint(model).configuration()
     contexts, rows = contexts or [configuration.context], []
-    with Console(stderr=True).status("timing") as status:
+    with progress_bar("timing") as progress:
         for row in estimates(configuration, machine, contexts, grid, by_layers=divide == "layers", precision=precision):
             rows.append(row)
-            status.update(f"timing, with {len(rows)} done")
+            progress("timing", len(rows), len(contexts) * math.prod(map(len, grid.values())))
     parameters = configuration.parameters
     report = {"model": model, "parameters": parameters, "target": machine.name, "divide": divide, "rows": rows}
     title = f"{model}, with {parameters:,} parameters, modelled on {machine.name}"
@@ -93,6 +96,5 @@ def _table(rows: Sequence[dict[str, Any]]) -> str:
         for key, (title, text) in _COLUMNS.items()
         if any(row[key] is not None for row in rows)
     ]
-    aligned = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-    remarks = ["", *("" if row["fits"] else "  does not fit" for row in rows)]
-    return "\n".join("  ".join(cells).rstrip() + remark for *cells, remark in zip(*aligned, remarks, strict=True))
+    remarks = ["", *("" if row["fits"] else "does not fit" for row in rows)]
+    return "\n".join(aligned(list(zip(*columns, remarks, strict=True)), right=range(len(columns))))

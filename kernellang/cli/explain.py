@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import textwrap
 import tomllib
@@ -13,7 +12,8 @@ import typer
 
 from kernellang.cli.flags import JsonFlag
 from kernellang.codes import CODES
-from kernellang.errors import Finding, KernelError
+from kernellang.profiling.units import aligned
+from kernellang.runtime.options import require_code
 
 _EXAMPLES = Path(__file__).with_name("examples.toml")
 _WIDTH = 100
@@ -25,10 +25,8 @@ def explain(
 ) -> None:
     """Explain an error code with a wrong and a right example."""
     if code is None:
-        width = max(map(len, CODES))
-        rows = (f"{each:{width}}  {summary}" for each, summary in CODES.items())
         listed = [{"code": each, "summary": summary} for each, summary in CODES.items()]
-        typer.echo(json.dumps(listed, indent=2) if as_json else "\n".join(rows))
+        typer.echo(json.dumps(listed, indent=2) if as_json else "\n".join(aligned(list(CODES.items()))))
         return
     entry = _entry(code)
     if as_json:
@@ -41,10 +39,7 @@ def explain(
 
 
 def _entry(code: str) -> dict[str, str]:
-    if code not in CODES:
-        close = difflib.get_close_matches(code, CODES, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else "`kernellang explain` lists the codes"
-        raise KernelError(Finding(code="bad-option", message=f"there is no code {code!r}", help=hint))
+    require_code(code)
     examples = tomllib.loads(_EXAMPLES.read_text(encoding="utf-8"))
     lines = examples[code]["example"].splitlines()
 

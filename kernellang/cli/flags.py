@@ -1,20 +1,19 @@
-"""The flags that several commands share, and the form of their errors."""
+"""The flags that several commands share."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import json
-from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
-
-from kernellang.errors import KernelError
 
 TargetFlag = Annotated[str | None, typer.Option("--target", help="A target's name, or a machine file.")]
 SetFlag = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one key of the machine file.")
+]
+PrecisionFlag = Annotated[
+    Literal["16", "32"] | None,
+    typer.Option(help="The bits of the matrices and the KV cache. By default 16 on pim, and 32 elsewhere."),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -36,14 +35,3 @@ def flag_value(text: str) -> Any:
         return json.loads(text.lower())
     except ValueError:
         return text.strip()
-
-
-@contextlib.contextmanager
-def without_a_line(command_file: str) -> Iterator[None]:
-    """No line of the user's Python made the request, so an error names none."""
-    try:
-        yield
-    except KernelError as error:
-        if error.file == command_file:
-            error.carry(dataclasses.replace(error.finding, file=None, line=None))
-        raise

@@ -6,19 +6,15 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.markup import escape
 
-from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
+from kernellang.cli.flags import JsonFlag, PrecisionFlag, SetFlag, TargetFlag, overrides
+from kernellang.profiling.units import aligned, microseconds, millijoules
 from kernellang.runtime import targets
+from kernellang.tools.progress import progress_bar
 
-PrecisionFlag = Annotated[
-    Literal["16", "32"] | None,
-    typer.Option(help="The bits of the matrices and the KV cache. By default 16 on pim, and 32 elsewhere."),
-]
 _INTERRUPTED = 130
 _STOPS = {
     "max-tokens": "stopped at --max-tokens",
@@ -51,7 +47,7 @@ def generate(
     if top_p < 1 and not temperature:
         raise typer.BadParameter("it applies only to sampling: add --temperature 1", param_hint="--top-p")
     machine, began = targets.target(target, **overrides(settings)), time.perf_counter()
-    with Console(stderr=True).status("reading the model") as status:
+    with progress_bar("reading the model") as progress:
         run = Generation(
             Checkpoint(model),
             prompt,
@@ -59,7 +55,7 @@ def generate(
             max_tokens=max_tokens,
             chat=chat,
             precision=precision,
-            progress=lambda doing: status.update(escape(doing)),
+            progress=progress,
         )
     pieces, loaded = [], time.perf_counter()
     try:
@@ -92,7 +88,7 @@ def _summary(report: dict[str, Any]) -> Iterator[str]:
     yield f"{len(report['tokens']):,} tokens after a prompt of {report['prompt_tokens']:,}; {_STOPS[report['stop']]}"
     if seconds is not None:
         yield f"modelled on {report['target']}, at {report['precision']} bits:"
-        yield from (f"  {label:20}  {value}" for label, value in _rows(report))
+        yield from aligned([(f"  {label}", value) for label, value in _rows(report)])
     elif report["steps"]:
         yield f"{report['target']} has no timing model"
     yield f"wall time: {wall['start_up']:,.1f} s to start, and {wall['generation']:,.1f} s to generate"
@@ -102,15 +98,15 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     seconds = report["seconds"]
     yield "tokens per second", f"{report['tokens_per_second']:,.1f}"
     if report["joules"] is not None:
-        yield "energy per token", f"{report['joules'] * 1e3:,.3f} mJ"
-    yield "time per token", f"{seconds * 1e6:,.1f} us"
+        yield "energy per token", millijoules(report["joules"])
+    yield "time per token", microseconds(seconds)
     for label, key in (("device", "device_seconds"), ("host link", "link_seconds"), ("host", "host_seconds")):
         if report[key] is not None and report["host_seconds"] is not None:
-            yield f"  {label}", f"{report[key] * 1e6:,.1f} us ({report[key] / seconds:.0%})"
+            yield f"  {label}", f"{microseconds(report[key])} ({report[key] / seconds:.0%})"
     if (alone := report["host_only_seconds"]) is not None:
         yield "host-only baseline", f"{1 / alone:,.1f} tokens per second ({alone / seconds:,.2f} times as long)"
     if report["share_in_banks"] is not None:
         yield "multiply-adds", f"{report['share_in_banks']:.1%} in the banks"
         yield "written to the banks", f"{report['written_bytes']:,.0f} bytes per token"
     if report["prompt_seconds"] is not None:
-        yield "prompt, not included", f"{report['prompt_seconds'] * 1e6:,.1f} us"
+        yield "prompt, not included", microseconds(report["prompt_seconds"])

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import typer
 
@@ -25,15 +29,20 @@ def _commands() -> None:
     """Run and check tile kernels and models with no hardware."""
 
 
-app.command()(demo)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
-app.command()(compile)
-app.command()(inspect)
-app.command()(emulate)
-app.command()(generate)
-app.command()(estimate)
-app.command()(sweep)
-app.command()(explain)
+@contextlib.contextmanager
+def _without_our_line() -> Iterator[None]:
+    """No line of the user's Python made a command's request, so an error names none."""
+    try:
+        yield
+    except KernelError as error:
+        if error.file is not None and Path(error.file).parent == Path(__file__).parent:
+            error.carry(dataclasses.replace(error.finding, file=None, line=None))
+        raise
+
+
+_PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+for _command in (demo, run, compile, inspect, emulate, generate, estimate, sweep, explain):
+    app.command(context_settings=_PASSES_FLAGS_ON if _command is run else None)(_without_our_line()(_command))
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ import typer
 import kernellang as kl
 from kernellang.cli.flags import SetFlag, TargetFlag, overrides
 from kernellang.interop.torch_xla_stand_in import install_torch_xla_stand_in
+from kernellang.runtime.targets import in_every_thread
 
 
 def run(
@@ -25,15 +26,15 @@ def run(
 ) -> None:
     """Run an NKI script on kernellang. Arguments that are not listed here, or follow --, go to the script."""
     # With neither flag, the script may still choose its target through NKI's environment variable.
-    chosen = kl.target(target, **overrides(settings)) if target or settings else contextlib.nullcontext()
+    chosen = kl.target(target, **overrides(settings)) if target or settings else None
     if target:
-        os.environ["KERNELLANG_TARGET"] = target  # for the script's threads, which start outside the `with` below
+        os.environ["KERNELLANG_TARGET"] = target  # for the processes that the script starts
     kl.install_as_nki()
     install_torch_xla_stand_in()
     sys.argv = [str(script), *context.args]
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        with chosen:
+        with in_every_thread(chosen) if chosen else contextlib.nullcontext():
             runpy.run_path(str(script), run_name="__main__")
     except kl.KernelError:
         raise

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import kernellang as kl
-from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, flag_value, overrides, without_a_line
+from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, flag_value, overrides
 from kernellang.runtime.container import is_binary
 from kernellang.runtime.files import PICTURES, checked_suffix, save_figure
 
@@ -50,18 +50,15 @@ def sweep(
     matches = [re.fullmatch(r"(?s)(?:([^=\[]+)=)?(.*)", text) for text in arguments or ()]
     given = [(match[1], flag_value(match[2])) for match in matches if match]
     plot = plot or out.with_suffix(".png")
-    with without_a_line(__file__):
-        checked_suffix(plot, PICTURES, "a plot")
-        subject, changes = _subject(source), overrides(settings)
-        if "target" in axes:
-            axes["target"] = [kl.target(name, **changes) for name in axes["target"]]
-            changes = {}
-        chosen = kl.target(target or getattr(subject, "target", None), **changes)
-        args, kwargs = [value for name, value in given if not name], {name: value for name, value in given if name}
-        table = kl.sweep(
-            subject, *args, grid=axes, executor=scheduler or workers, out=out, target=chosen, kwargs=kwargs
-        )
-        save_figure(table.plot(x, y), plot)
+    checked_suffix(plot, PICTURES, "a plot")
+    subject, changes = _subject(source), overrides(settings)
+    if "target" in axes:
+        axes["target"] = [kl.target(name, **changes) for name in axes["target"]]
+        changes = {}
+    chosen = kl.target(target or getattr(subject, "target", None), **changes)
+    args, kwargs = [value for name, value in given if not name], {name: value for name, value in given if name}
+    table = kl.sweep(subject, *args, grid=axes, executor=scheduler or workers, out=out, target=chosen, kwargs=kwargs)
+    save_figure(table.plot(x, y), plot)
     failures = sum(row["error"] is not None for row in table.rows)
     summary = f"{failures} of {len(table.rows)} points failed; " * bool(failures) + f"wrote {out} and {plot}"
     typer.echo(json.dumps(table.rows, indent=2, default=str) if as_json else f"{table}\n{summary}")
@@ -96,4 +93,7 @@ def _subject(source: str) -> Any:
 
 
 def _is_importable(module: str) -> bool:
-    return importlib.util.find_spec(module.partition(".")[0]) is not None and not module.endswith(".py")
+    try:
+        return not module.endswith(".py") and importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # one of its packages
+        return False

@@ -23,14 +23,14 @@ from kernellang.runtime.container import (
     require_sections,
     unpacked,
 )
-from kernellang.runtime.device import Section
+from kernellang.runtime.device import Hint, Section
 from kernellang.runtime.files import PathLike
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options
 from kernellang.runtime.targets import described_target
 from kernellang.tracing.trace import Output, Trace
 
-_VERSIONS = {"interface": 1, "ir": serial.VERSION, "ir-constants": 1}
+_VERSIONS = {"interface": 2, "ir": serial.VERSION, "ir-constants": 1}
 _SENSELESS = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError, zlib.error)
 
 
@@ -41,6 +41,7 @@ def to_sections(compiled: Compiled) -> dict[str, Section]:
         "machine": compiled.target.machine.description.model_dump(mode="json"),
         "checks": compiled.options.checks,
         "max_trips": compiled.options.max_trips,
+        "hints": list(map(dataclasses.asdict, compiled.hints)),
         "result": _plain_result(compiled.trace.result),
     }
     with collector_paused():
@@ -79,6 +80,7 @@ def from_sections(sections: Mapping[str, Section]) -> Compiled:
             trace = Trace(program, _result_from(stored["result"]))
             interface = Interface(**{field.name: stored[field.name] for field in dataclasses.fields(Interface)})
             options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=stored["max_trips"])
+            hints = [Hint(**record) for record in stored.get("hints", ())]  # version 1 has none
             target = described_target(stored["target"], stored["machine"])
             more = model_sections.model_fields(program, sections) if is_model else {}
             check_trace(trace, more)
@@ -87,7 +89,7 @@ def from_sections(sections: Mapping[str, Section]) -> Compiled:
             bad_binary(f"the file's contents are not a compiled kernel: {reason}")
         built = device_of(target).load(program, sections, options)
     kind = CompiledModel if is_model else Compiled
-    return kind(target=target, trace=trace, interface=interface, options=options, built=built, **more)
+    return kind(target=target, trace=trace, interface=interface, options=options, built=built, hints=hints, **more)
 
 
 def _plain_result(value: Any) -> Any:

@@ -17,6 +17,7 @@ from kernellang.ir.memory import Shape, View
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
 from kernellang.runtime.container import require
+from kernellang.runtime.device import Hint
 from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves
 
@@ -34,6 +35,7 @@ class _StoredInterface(pydantic.BaseModel):
     target: str
     checks: list[tuple[str, Literal["error", "warn", "off"]]]
     max_trips: Annotated[int, pydantic.Field(strict=True, ge=1)]
+    hints: list[Hint] = []
 
 
 class _Tables(pydantic.BaseModel):

@@ -15,9 +15,10 @@ from typing import Any, ClassVar, NoReturn, Self
 from kernellang.callsite import refuse, user_facing
 from kernellang.ir.memory import Buffer
 from kernellang.profiling.phases import Phase, Stopwatch
-from kernellang.runtime import arrays, binding
+from kernellang.runtime import arrays, binding, writes
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.container import write_sections
-from kernellang.runtime.device import DeviceProgram, Placement, Resident
+from kernellang.runtime.device import DeviceProgram, Hint, Placement, Resident
 from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.files import PathLike
 from kernellang.runtime.host_device import device_of
@@ -43,25 +44,37 @@ class Interface:
     donated: list[str]
 
 
-def constant_text(value: Any, within: frozenset[int] = frozenset()) -> str:
-    """The constants in an argument, as text that is equal for equal ones in any process."""
-    if arrays.kind_of(value) is not None or id(value) in within:
-        return "..."
-    text = functools.partial(constant_text, within=within | {id(value)})
-    if isinstance(value, dict):
-        return "{" + ", ".join(sorted(f"{name!r}: {text(item)}" for name, item in value.items())) + "}"
-    if isinstance(value, tuple | list | set | frozenset):
-        return f"[{', '.join(map(text, value) if isinstance(value, tuple | list) else sorted(map(text, value)))}]"
-    if isinstance(value, functools.partial):
-        return f"partial{text([value.func, value.args, value.keywords])}"
-    if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return f"{value.__qualname__}{text([value.__code__, value.__defaults__, value.__kwdefaults__, cells])}"
-    if isinstance(value, types.CodeType):
-        return f"code {zlib.crc32(value.co_code + text([value.co_consts, value.co_names]).encode()):08x}"
-    if not isinstance(value, type) and is_record_type(value.__class__):
-        return f"{type(value).__name__}{text(arrays.attributes(value))}"
-    return repr(value)
+def constant_text(value: Any, *, deep: bool = True) -> str:
+    """The constants in an argument, as text that is equal for equal ones in any process.
+
+    Without `deep` it leaves out the arrays that a function holds and the code of a kernel, as the first binaries did.
+    """
+
+    def text(value: Any, within: frozenset[int], in_function: bool) -> str:
+        kind = arrays.kind_of(value)
+        if deep and in_function and kind not in (None, "shape", "tracer"):
+            return f"{value.dtype}{list(value.shape)} {zlib.crc32(arrays.to_numpy(value).tobytes()):08x}"
+        if kind is not None or id(value) in within:
+            return "..."
+        part = functools.partial(text, within=within | {id(value)}, in_function=in_function)
+        held = functools.partial(part, in_function=True)
+        if isinstance(value, dict):
+            return "{" + ", ".join(sorted(f"{name!r}: {part(item)}" for name, item in value.items())) + "}"
+        if isinstance(value, tuple | list | set | frozenset):
+            return f"[{', '.join(map(part, value) if isinstance(value, tuple | list) else sorted(map(part, value)))}]"
+        if isinstance(value, functools.partial):
+            return f"partial{held([value.func, value.args, value.keywords])}"
+        if isinstance(value, types.FunctionType):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return f"{value.__qualname__}{held([value.__code__, value.__defaults__, value.__kwdefaults__, cells])}"
+        if isinstance(value, types.CodeType):
+            return f"code {zlib.crc32(value.co_code + part([value.co_consts, value.co_names]).encode()):08x}"
+        if not isinstance(value, type) and is_record_type(value.__class__):
+            return f"{type(value).__name__}{part(arrays.attributes(value))}"
+        is_wrapper = deep and callable(value) and hasattr(value, "__wrapped__")
+        return f"{value!r}{held([value.__wrapped__])}" if is_wrapper else repr(value)
+
+    return text(value, frozenset(), False)
 
 
 class Stages(Mapping[str, str]):
@@ -90,6 +103,7 @@ class Compiled:
     interface: Interface
     options: Options
     built: DeviceProgram
+    hints: Sequence[Hint] = ()
     phases: Sequence[Phase] = ()
     _kind: ClassVar[str] = "kernel"
 
@@ -108,7 +122,7 @@ class Compiled:
             self._refuse(f"argument {name} is a {type(given[name]).__name__}, and was compiled as an array")
         self._match_names(named)
         for name, value in given.items():
-            if constants.get(name) != constant_text(value):
+            if all(constants.get(name) != constant_text(value, deep=deep) for deep in (True, False)):
                 compiled = f"as {constants[name]}" if name in constants else "with no such argument"
                 self._refuse(f"argument {name} is {constant_text(value)}, and the {self._kind} was compiled {compiled}")
         return named
@@ -121,24 +135,38 @@ class Compiled:
         for name in sorted(named.keys() ^ self.signatures().keys()):
             self._refuse(f"argument {name} is {'not expected' if name in named else 'missing'}")
 
+    def _match_signatures(self, named: Mapping[str, Any]) -> None:
+        self._match_names(named)
+        for name, port in self.signatures().items():
+            array = named[name]
+            if tuple(array.shape) != port.shape or not self._takes(port, array.dtype):
+                self._refuse(f"argument {name} is {array.dtype}{list(array.shape)}, and was compiled as {port}")
+
+    def _takes(self, port: Port, dtype: Any) -> bool:
+        ours = arrays.dtype_of(dtype)
+        return ours is not None and ours.host == port.dtype
+
+    def checked_sample(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays or shapes that a profile is asked about, by their names. They may be left out altogether."""
+        if not args and not kwargs:
+            return {}
+        named = self.named_arguments(args, kwargs)
+        self._match_signatures(named)
+        return named
+
     def run_named(self, named: Mapping[str, Any]) -> Any:
         """The call, with each array given by its name in the program."""
-        self._match_names(named)
+        self._match_signatures(named)
         program = self.trace.program
         given, changeable = [named[buffer.name] for buffer in program.arguments], []
         for number, (array, buffer) in enumerate(zip(given, program.arguments, strict=True)):
             kind = arrays.kind_of(array)
             if kind in ("shape", "tracer"):
                 refuse("bad-argument", f"argument {buffer.name} has no data", "under JAX, call the kernel itself")
-            if tuple(array.shape) != buffer.shape or arrays.dtype_of(array.dtype) is not buffer.dtype:
-                compiled = f"{buffer.dtype}{list(buffer.shape)}"
-                self._refuse(
-                    f"argument {buffer.name} is {array.dtype}{list(array.shape)}, and was compiled as {compiled}"
-                )
             if kind in ("numpy", "torch") or (kind == "device" and buffer.name in self.interface.donated):
                 changeable.append(number)
-        for pair in binding.check_written(program, given, changeable):
-            binding.refuse_overlap(program, *pair)
+        for pair in writes.check_written(program, given, changeable):
+            writes.refuse_overlap(program, *pair)
         outputs = binding.run_on_device(program, self.built, self.target, given, changeable)
         return binding.fill_result(self.trace, given, outputs)
 
@@ -169,10 +197,11 @@ class Compiled:
     def placement(self) -> list[Placement]:
         return self.built.placement()
 
-    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+    @user_facing
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """With the arguments of a call, it includes any copies that the device would first make of resident ones."""
         timed: Callable[..., Profile] = self.built.profile
-        given = self.named_arguments(args, kwargs) if args or kwargs else {}
+        given = self.checked_sample(args, kwargs)
         watch, program = Stopwatch("timing model"), self.trace.program
         if given and inspect.signature(timed).parameters:
             inputs = [self._resident(given.get(buffer.name), buffer) for buffer in program.arguments]
@@ -196,9 +225,15 @@ class Compiled:
         return self if chosen == self.target else self._moved_to(chosen)
 
     def _moved_to(self, target: Target) -> Self:
-        watch = Stopwatch(f"lowering for {target.name}")
-        built = device_of(target).build(self.trace.program, self.options, ())
-        return dataclasses.replace(self, target=target, built=built, phases=watch.phases())
+        """Hints were chosen for one kind of machine, so another kind goes without."""
+        program, most = self.trace.program, target.machine.max_cores
+        if len(program.cores) > most:
+            message = f"{program.name} is compiled for {len(program.cores)} cores, and {target.name} has {most}"
+            refuse("too-many-cores", message, f"compile its source for {target.name}")
+        watch, hints = Stopwatch(f"lowering for {target.name}"), self.hints if target.base == self.target.base else ()
+        with collector_paused():
+            built = device_of(target).build(program, self.options, hints)
+        return dataclasses.replace(self, target=target, built=built, hints=hints, phases=watch.phases())
 
     @user_facing
     def save(self, path: PathLike) -> None:

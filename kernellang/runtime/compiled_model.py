@@ -17,7 +17,7 @@ from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import PlannedModel, Request, Result
 from kernellang.ir.memory import Buffer
 from kernellang.profiling.phases import Stopwatch
-from kernellang.runtime import arrays, binding, ports
+from kernellang.runtime import arrays, binding, ports, writes
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled import Compiled, Stages
 from kernellang.runtime.device import Placement, Resident
@@ -68,6 +68,9 @@ class CompiledModel(Compiled):
     def signatures(self) -> dict[str, Port]:
         return dict(self.inputs)
 
+    def _takes(self, port: Port, dtype: Any) -> bool:
+        return port.takes(dtype)
+
     def run_named(self, named: Mapping[str, Any]) -> Any:
         results, _ = self.run_exposed(named)
         return replace_leaves(
@@ -105,13 +108,10 @@ class CompiledModel(Compiled):
         return [results[position] for position in sorted(results)], exposed
 
     def _check_arguments(self, named: Mapping[str, Any]) -> None:
-        self._match_names(named)
-        for name, port in self.inputs.items():
-            array = named[name]
+        self._match_signatures(named)
+        for name, array in named.items():
             if arrays.kind_of(array) in ("shape", "tracer"):
                 refuse("bad-argument", f"argument {name} has no data", "under JAX, call the function itself")
-            if tuple(array.shape) != port.shape or not port.takes(array.dtype):
-                self._refuse(f"argument {name} is {array.dtype}{list(array.shape)}, and was compiled as {port}")
             binding.require_no_gradient(array, name)
         for name, values in self.plan.fixed.items():
             given = arrays.to_numpy(named[name]).astype(values.dtype if values.dtype.kind == "f" else np.int64)
@@ -120,7 +120,7 @@ class CompiledModel(Compiled):
                 refuse("bad-argument", message, "it decides a shape, so compile the model again for this value")
         names, donated = list(self.inputs), set(self.replaced.values())
         changed = {number for number, name in enumerate(names) if name in donated and _can_change(named[name])}
-        for first, second in binding.overlapping([named[name] for name in names], changed):
+        for first, second in writes.overlapping([named[name] for name in names], changed):
             message = f"arguments {names[first]} and {names[second]} overlap in memory, and one of them is donated"
             refuse("bad-argument", message, "pass a copy of one")
 

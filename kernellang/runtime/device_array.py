@@ -78,6 +78,15 @@ class DeviceArray:
     def __bool__(self) -> bool:
         return bool(self.item() if self.size == 1 else self.size)
 
+    def __eq__(self, other: object) -> Any:
+        """By elements, as for any array: a comparison of identities would call every result unequal."""
+        return np.asarray(self) == other
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != other
+
+    __hash__ = object.__hash__
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 

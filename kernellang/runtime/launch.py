@@ -11,7 +11,7 @@ from typing import Any
 from kernellang.callsite import refuse, user_site
 from kernellang.checks import find_faults
 from kernellang.checks.watch import compile_watched
-from kernellang.runtime import arrays, binding
+from kernellang.runtime import arrays, binding, writes
 from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options, announce, current_options
@@ -42,7 +42,7 @@ def launch(call: Call) -> Any:
     entry = prepare(call, chosen, options)
     program, given = entry.trace.program, call.arrays
     changeable = [number for number, each in enumerate(call.kinds) if each != "jax" and kind != "tracer"]
-    if pairs := binding.check_written(program, given, changeable):
+    if pairs := writes.check_written(program, given, changeable):
         twins = {id(given[second]): id(given[first]) for first, second in reversed(pairs)}
         return launch(Call(call.function, call.grid, call.args, call.kwargs, twins))
     if kind == "device":

@@ -51,8 +51,9 @@ class Machine(Protocol):
     Without `precise`, narrow floats stay in float32, except in arguments, outputs, constants and buffers that are
     viewed as another type. With `takes_jax`, an executable also takes JAX arrays and tracers, and may give JAX arrays.
 
-    Three attributes are optional. `device` is a `Device`, for a machine with memory and instructions of its own.
-    `tolerance` maps float types to the relative error that `kl.compare` allows, where its arithmetic is coarser.
+    Four attributes are optional. `device` is a `Device`, for a machine with memory and instructions of its own.
+    `tolerance` maps float types to the relative error that `kl.compare` allows, where its arithmetic is coarser;
+    with `tolerance_is_for_products`, that holds only for what has been through a product.
     `profile`, on a machine with no `device`, takes a `Program` and gives its `Profile`.
     """
 

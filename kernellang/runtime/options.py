@@ -6,9 +6,9 @@ import contextlib
 import dataclasses
 import difflib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.codes import CODES, ON_REQUEST
@@ -49,9 +49,34 @@ def announce(finding: Finding) -> None:
     warnings.warn_explicit(KernelWarning(finding), KernelWarning, finding.file or "<kernel>", finding.line or 0)
 
 
-_DEFAULTS = Options()
-_current: ContextVar[Options] = ContextVar("kernellang options", default=_DEFAULTS)
-current_options = _current.get
+_entered: ContextVar[tuple[Options, ...]] = ContextVar("kernellang options", default=(Options(),))
+
+
+def current_options() -> Options:
+    return _entered.get()[-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scope(contextlib.ContextDecorator):
+    """Like a target, it can be entered again, and from several threads."""
+
+    changes: dict[str, Any]
+    levels: dict[str, str]
+
+    def __enter__(self) -> None:
+        outer = current_options()
+        checks = tuple(sorted((dict(outer.checks) | self.levels).items()))
+        _entered.set((*_entered.get(), outer._replace(checks=checks, **self.changes)))
+
+    def __exit__(self, *exception: object) -> None:
+        _entered.set(_entered.get()[:-1])
+
+
+def require_code(code: str) -> None:
+    if code not in CODES:
+        close = difflib.get_close_matches(str(code), CODES, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else "`kernellang explain` lists the codes"
+        refuse("bad-option", f"there is no code {code!r}", hint)
 
 
 @user_facing
@@ -77,32 +102,16 @@ def options(
     if not isinstance(checks, Mapping | None):
         refuse("bad-option", f"checks is {checks!r}", 'give a level for each code, as in checks={"race": "warn"}')
     for code, level in (checks or {}).items():
-        if code not in CODES:
-            close = difflib.get_close_matches(str(code), CODES, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else "`kernellang explain` lists the codes"
-            refuse("bad-option", f"there is no check {code!r}", hint)
+        require_code(code)
         if level not in _LEVELS:
             refuse("bad-option", f"checks[{code!r}] is {level!r}", 'choose "error", "warn" or "off"')
         levels[code] = level
-    for name, limit in (("max_instructions", max_instructions), ("max_trips", max_trips)):
+    flags, limits = (
+        {"eager": eager, "zero_tiles": zero_tiles},
+        {"max_instructions": max_instructions, "max_trips": max_trips},
+    )
+    for name, limit in limits.items():
         if limit is not None and (type(limit) is not int or limit < 1):
             refuse("bad-option", f"{name} is {limit!r}", "give a positive integer")
-
-    @contextlib.contextmanager
-    def scope() -> Iterator[None]:
-        outer = _current.get()
-        token = _current.set(
-            Options(
-                eager=outer.eager if eager is None else bool(eager),
-                checks=tuple(sorted({**dict(outer.checks), **levels}.items())),
-                max_instructions=max_instructions or outer.max_instructions,
-                max_trips=max_trips or outer.max_trips,
-                zero_tiles=outer.zero_tiles if zero_tiles is None else bool(zero_tiles),
-            )
-        )
-        try:
-            yield
-        finally:
-            _current.reset(token)
-
-    return scope()
+    changes = {name: bool(flag) for name, flag in flags.items() if flag is not None}
+    return _Scope(changes | {name: limit for name, limit in limits.items() if limit is not None}, levels)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class Target:
 TargetLike = str | os.PathLike[str] | Target
 Targets = Iterable[TargetLike] | TargetLike
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("kernellang targets", default=())
+_defaults: list[Target] = []
 
 
 @user_facing
@@ -85,8 +87,20 @@ def current_target() -> Target:
     """The innermost `with kl.target(...)`, else what the environment names at this moment, else trn3."""
     if entered := _entered.get():
         return entered[-1]
+    if _defaults:
+        return _defaults[-1]
     name = os.environ.get("KERNELLANG_TARGET") or os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or "trn3"
     return target(name) if name.lower().endswith(".toml") else _shipped(name)
+
+
+@contextlib.contextmanager
+def in_every_thread(chosen: Target) -> Iterator[None]:
+    """It comes before what the environment names, also in threads, which start outside any `with kl.target(...)`."""
+    _defaults.append(chosen)
+    try:
+        yield
+    finally:
+        _defaults.pop()
 
 
 def as_targets(targets: Targets) -> list[Target]:

@@ -6,8 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import numbers
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kernellang.callsite import refuse, user_facing
@@ -15,11 +14,11 @@ from kernellang.errors import KernelError
 from kernellang.frontends.sources import is_module, is_onnx
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.targets import Target, TargetLike
+from kernellang.runtime.targets import Target, TargetLike, Targets, as_targets
 from kernellang.runtime.targets import target as find_target
 from kernellang.tools import blame
 from kernellang.tools.compare_model import compare_model
-from kernellang.tools.comparison import Comparison, Row
+from kernellang.tools.comparison import Comparison, Row, name_of_reference
 from kernellang.tools.judge import Judge
 from kernellang.tools.outcomes import NoLaunch, Run, Subject
 from kernellang.tracing.trees import named_arrays
@@ -30,7 +29,7 @@ def compare(
     f: Any,
     *args: Any,
     reference: Any = None,
-    targets: Iterable[TargetLike] | TargetLike | None = None,
+    targets: Targets | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     target: TargetLike | None = None,
@@ -44,11 +43,8 @@ def compare(
     targets agree.
     An element is wrong if it is off by more than `atol + rtol * abs(expected)`; NaN matches only NaN.
     """
-    if targets is None or isinstance(targets, str | os.PathLike | Target):
-        targets = [targets or find_target(target or (f.target if isinstance(f, Compiled) else None))]
-    chosen = list(dict.fromkeys(map(find_target, targets)))
-    if not chosen:
-        refuse("bad-machine", "targets is empty", "name at least one, or leave it out")
+    default = f.target if isinstance(f, Compiled) else None
+    chosen = [find_target(target or default)] if targets is None else as_targets(targets)
     for name, limit in (("rtol", rtol), ("atol", atol)):
         if limit is not None and not (isinstance(limit, numbers.Real) and limit >= 0):
             refuse("bad-option", f"{name} is {limit!r}", "give a number that is not negative, or leave it out")
@@ -69,7 +65,7 @@ def compare(
         rows = [row for pair in pairs for row in judge.rows(*pair)]
     else:
         pairs, expected = list(itertools.combinations(runs, 2)), subject.expected(reference)
-        against = getattr(reference, "__name__", "the reference").replace("<lambda>", "the reference")
+        against = name_of_reference(reference)
         rows = [row for run in runs for row in judge.rows(run, expected)]
     if not rows:
         problem = "the kernel returns no tensor and changes no argument, so there is nothing to compare"

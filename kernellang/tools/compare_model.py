@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from kernellang.callsite import refuse
 from kernellang.frontends.sources import import_source
 from kernellang.runtime import arrays, ports
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.targets import Target, target
-from kernellang.tools.comparison import Comparison
+from kernellang.tools.comparison import Comparison, name_of_reference
 from kernellang.tools.departure import default_tolerances, first_departure
 from kernellang.tools.donation import output_numbers
 from kernellang.tools.judge import Judge
 from kernellang.tools.model_compilation import compile_model
 from kernellang.tools.noise import measure_noise
-from kernellang.tools.outcomes import Outcome, Run
-from kernellang.tracing.trees import named_arrays, replace_leaves
+from kernellang.tools.outcomes import Outcome, Run, copied, require_values
+from kernellang.tracing.trees import named_arrays
 
 
 def compare_model(
     source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reference: Any, chosen: Sequence[Target], judge: Judge
 ) -> Comparison:
-    if any(arrays.kind_of(each) in ("shape", "tracer") for each in named_arrays((args, dict(kwargs)), "").values()):
-        refuse("bad-argument", "kl.compare needs values, not shapes or JAX tracers", "pass real arrays")
+    require_values(map(arrays.kind_of, named_arrays((args, dict(kwargs)), "").values()))
     if not isinstance(source, CompiledModel):
         with chosen[0]:
             source = compile_model(import_source(source, args, kwargs), target=chosen[0])
@@ -40,10 +38,13 @@ def compare_model(
         against = f"{other.name}. No reference was given, so this tests only that the targets agree"
         expected = _run(source.for_target(other), feeds).results
     else:
-        against = getattr(reference, "__name__", "the reference").replace("<lambda>", "the reference")
+        against = name_of_reference(reference)
         if reference is None:
             reference, against = source.origin.imported.native, source.origin.imported.framework
-        expected = _named(_called(reference, args, kwargs) if callable(reference) else reference, list(runs[0].results))
+        if callable(reference):
+            positional, keywords = copied((args, dict(kwargs)))
+            reference = reference(*positional, **keywords)
+        expected = _named(reference, list(runs[0].results))
     tables = [judge.rows(run, Outcome(expected, {})) for run in runs]
     wrong = next((model for model, rows in zip(models, tables, strict=True) if any(row.mismatch for row in rows)), None)
     return Comparison(
@@ -69,21 +70,6 @@ def _run(model: CompiledModel, feeds: Mapping[str, Array]) -> Run:
     )
     noise = functools.cache(lambda: measure_noise(by_name, feeds, results))
     return Run(results, {}, model.target, rtols, of_largest=of_largest, noise=noise)
-
-
-def _called(reference: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    def copied(array: Any, path: str) -> Any:
-        kind = arrays.kind_of(array)
-        return (
-            array.detach().clone()
-            if kind == "torch"
-            else np.array(array)
-            if kind in ("numpy", "device")
-            else kind and array
-        )
-
-    given = replace_leaves((args, dict(kwargs)), "", copied)
-    return reference(*given[0], **given[1])
 
 
 def _named(result: Any, names: Sequence[str]) -> dict[str, Array]:

@@ -13,6 +13,10 @@ from kernellang.tools.blame import Parting
 from kernellang.tools.departure import Departure
 
 
+def name_of_reference(reference: object) -> str:
+    return getattr(reference, "__name__", "<lambda>").replace("<lambda>", "the reference")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mismatch:
     """Where a result is wrong. `core`, `file` and `line` are of the instruction that wrote the worst element."""

@@ -1,33 +1,29 @@
-"""`kl.compile`, `kl.device_put` and `kl.profile`."""
+"""`kl.compile`: its options, and the compilation of a kernel."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.frontends.sources import import_source
 from kernellang.profiling.phases import Stopwatch
-from kernellang.runtime import launch, targets
+from kernellang.runtime import targets
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.compiled import Compiled, Interface, constant_text
 from kernellang.runtime.device import Hint
 from kernellang.runtime.host_device import device_of
+from kernellang.runtime.launch import prepare
 from kernellang.runtime.options import current_options
+from kernellang.runtime.partials import unbound
+from kernellang.runtime.ports import Port
 from kernellang.tools.device_put import device_put as device_put
-from kernellang.tools.donation import donated_groups
+from kernellang.tools.donation import Choices, as_choices, donated_groups
 from kernellang.tools.model_compilation import compile_model
 from kernellang.tracing.call import Call
 from kernellang.tracing.kernel import Kernel, as_call
-
-
-@dataclasses.dataclass(frozen=True)
-class _Shaped:
-    shape: tuple[int, ...]
-    dtype: Any
 
 
 @user_facing
@@ -50,63 +46,70 @@ def compile(
     hints: records such as `{"trigger": "Softmax", "location": "dram"}`. They select a model's nodes by operator or
         name, and a kernel's tiles by their `name=`.
     """
-    if isinstance(hints, Mapping | str | os.PathLike):
+    if isinstance(hints, Mapping | str) or not isinstance(hints, Iterable | None):
         refuse("bad-hint", f"hints is {hints!r}", "give a list of records")
-    chosen_hints = list(map(as_hint, hints or ()))
+    chosen_hints, chosen, donated = list(map(as_hint, hints or ())), targets.target(target), as_choices(donate)
     if isinstance(source, Compiled):
         refuse("unsupported", f"{source!r} is compiled already", "call it, or move it with .for_target(kl.target(...))")
-    kernel, bound = source, 0
-    while isinstance(kernel, functools.partial):
-        bound += len(kernel.args)
-        kernel = kernel.func
-    if not isinstance(kernel, Kernel):
-        donate = donate if isinstance(donate, int | str | Mapping) else list(donate or ())
-        watch = Stopwatch("front end")
-        with targets.target(target) as chosen:
-            imported = import_source(source, sample, kwargs or {})
-        model = compile_model(
-            imported,
-            target=chosen,
-            cores=cores,
-            precision=precision,
-            donate=donate,
-            hints=chosen_hints,
-            progress=lambda phase, done, total: watch.begin(phase),
-        )
-        return dataclasses.replace(model, phases=watch.phases())
-    if precision is not None:
-        refuse("unsupported", "a kernel chooses its own dtypes, so precision= cannot apply", "leave it out")
-    if cores is not None and kernel.grid not in (None, cores):
-        refuse("bad-launch", f"cores is {cores}, and the kernel's brackets say {kernel.grid}", "give one of the two")
-    given = as_call(source, sample, kwargs)
-    given.signatures()
-    # Each use of an array is its own tensor, even where the sample repeats one.
-    args, keywords = given.substitute(
-        lambda number, name: _Shaped(tuple(given.arrays[number].shape), given.arrays[number].dtype)
+    kernel, args, keywords = unbound(source, sample, kwargs)
+    if isinstance(kernel, Kernel):
+        if precision is not None:
+            refuse("unsupported", "a kernel chooses its own dtypes, so precision= cannot apply", "leave it out")
+        if cores is not None and kernel.grid not in (None, cores):
+            refuse(
+                "bad-launch", f"cores is {cores}, and the kernel's brackets say {kernel.grid}", "give one of the two"
+            )
+        call = _on_shapes(as_call(kernel if cores is None else kernel[cores], args, keywords))
+        return _compile_kernel(call, len(args) - len(sample), chosen, donated, chosen_hints)
+    watch = Stopwatch("front end")
+    with chosen:
+        imported = import_source(source, sample, kwargs or {})
+    model = compile_model(
+        imported,
+        target=chosen,
+        cores=cores,
+        precision=precision,
+        donate=donated,
+        hints=chosen_hints,
+        progress=lambda phase, done, total: watch.begin(phase),
     )
-    call = Call(
-        kernel.func, kernel.grid if cores is None else kernel[cores].grid, tuple(args), keywords, takes_shapes=True
-    )
-    parameters = inspect.signature(kernel.func).parameters.values()
+    return dataclasses.replace(model, phases=watch.phases())
+
+
+def _on_shapes(call: Call) -> Call:
+    """Each use of an array becomes a tensor of its own, even where the sample repeats one."""
+    ports = [Port(shape, array.dtype) for (_, shape, _), array in zip(call.signatures(), call.arrays, strict=True)]
+    args, keywords = call.substitute(lambda number, name: ports[number])
+    return Call(call.function, call.grid, tuple(args), keywords, takes_shapes=True)
+
+
+def _compile_kernel(call: Call, bound: int, target: targets.Target, donate: Choices, hints: Sequence[Hint]) -> Compiled:
+    """The first `bound` arguments came from a partial, so a call does not give them by position."""
+    parameters = inspect.signature(call.function).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     names = call.positional_names()
-    named = defaults | dict(zip(names, args, strict=True)) | keywords
+    named = defaults | dict(zip(names, call.args, strict=True)) | call.kwargs
     names += [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.name not in names]
-    with targets.target(target) as chosen:
-        options = current_options()._replace(eager=False)
-        watch = Stopwatch("tracing and checks")
-        trace = launch.prepare(call, chosen, options).trace
+    options, watch = current_options()._replace(eager=False), Stopwatch("tracing and checks")
+    with target:
+        trace = prepare(call, target, options).trace
         groups = donated_groups(donate, names[bound:], [buffer.name for buffer in trace.program.arguments])
-        interface = Interface(
-            positional=names[bound:],
-            constants={name: constant_text(value) for name, value in named.items()},
-            donated=[name for group in groups.values() for name in group],
-        )
-        watch.begin(f"lowering for {chosen.name}")
-        with launch.collector_paused():
-            built = device_of(chosen).build(trace.program, options, chosen_hints)
+        watch.begin(f"lowering for {target.name}")
+        with collector_paused():
+            built = device_of(target).build(trace.program, options, hints)
+    interface = Interface(
+        positional=names[bound:],
+        constants={name: constant_text(value) for name, value in named.items()},
+        donated=[name for group in groups.values() for name in group],
+    )
     return Compiled(
-        target=chosen, trace=trace, interface=interface, options=options, built=built, phases=watch.phases()
+        target=target,
+        trace=trace,
+        interface=interface,
+        options=options,
+        built=built,
+        hints=hints,
+        phases=watch.phases(),
     )
 
 

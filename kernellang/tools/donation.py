@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.frontends.imported import Imported
@@ -12,12 +14,29 @@ from kernellang.runtime.ports import Port
 from kernellang.tracing.trace import Output
 from kernellang.tracing.trees import replace_leaves
 
+Choices = Collection[Any]
+"""Positions and names of arguments. A dict also names the result that replaces each."""
 
-def donated_groups(donate: Any, positional: Sequence[str], tensors: Sequence[str]) -> dict[str, list[str]]:
+
+def as_choices(donate: Any) -> Choices:
+    if isinstance(donate, Mapping):
+        return donate
+    return (
+        []
+        if donate is None
+        else list(donate)
+        if isinstance(donate, Iterable) and not isinstance(donate, str)
+        else [donate]
+    )
+
+
+def donated_groups(donate: Choices, positional: Sequence[str], tensors: Sequence[str]) -> dict[str, list[str]]:
     """For each argument that is named by its position or its name, the arrays in it."""
     groups = {}
-    for choice in [donate] if isinstance(donate, int | str) else donate or ():
-        name = str(dict(enumerate(positional)).get(choice) if isinstance(choice, int) else choice)
+    for choice in donate:
+        name = str(
+            dict[Any, str](enumerate(positional)).get(choice) if isinstance(choice, int | np.integer) else choice
+        )
         whole = name in tensors  # the ONNX inputs `past` and `past.1` have nothing to do with each other
         groups[name] = [name] if whole else [each for each in tensors if re.match(rf"{re.escape(name)}[\[.]", each)]
         if not groups[name]:
@@ -27,7 +46,7 @@ def donated_groups(donate: Any, positional: Sequence[str], tensors: Sequence[str
 
 
 def pair_donated(
-    donate: Any, imported: Imported, inputs: Mapping[str, Port], find_outputs: Callable[[], Sequence[Port | None]]
+    donate: Choices, imported: Imported, inputs: Mapping[str, Port], find_outputs: Callable[[], Sequence[Port | None]]
 ) -> dict[int, str]:
     """By its number, the input that an output replaces.
 

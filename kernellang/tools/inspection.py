@@ -29,6 +29,7 @@ def trace(
         return trace_call(call, start_launch(call, chosen, current_options())).program
 
 
+@user_facing
 def check(
     f: Callable[..., Any], *args: Any, target: targets.TargetLike | None = None, kwargs: Mapping[str, Any] | None = None
 ) -> list[Finding]:

@@ -47,11 +47,10 @@ class Judge:
         )
         if got.shape != expected.shape:
             return dataclasses.replace(row, problem=f"its shape is {got.shape}, and {expected.shape} was expected")
-        is_float = got.dtype.kind == "f" or (dtype is not None and dtype.kind == "float")
         rtol = self.rtol
         if rtol is None:
             of_types = tolerance.relative((dtype, dtype_of(expected.dtype), float32), run.target)
-            rtol = max(of_types, run.rtols[name]) if is_float else 0.0
+            rtol = max(of_types, run.rtols[name]) if tolerance.is_float(got) else 0.0
         got, expected = _as_numbers(got), _as_numbers(expected)
         strays = self.rtol is None and name in run.of_largest and tolerance.close_as_a_whole(got, expected, rtol)
         allowed = tolerance.choose(expected, rtol, self.atol, run.of_largest[name] if strays else 0.0)
@@ -63,16 +62,18 @@ class Judge:
         if not wrong.any():
             return row
         index = tolerance.worst(errors, wrong)
+        writer, certain = blame.last_writer(*run.origins[name], index) if name in run.origins else (None, False)
         mismatch = Mismatch(
             count=int(wrong.sum()),
             ranges=blame.index_ranges(wrong),
             index=index,
             got=float(got[index]),
             expected=float(expected[index]),
+            certain=certain,
         )
-        writer, certain = blame.last_writer(*run.origins[name], index) if name in run.origins else (None, False)
-        place = {} if writer is None else {"core": writer.core, "file": writer.site.file, "line": writer.site.line}
-        return dataclasses.replace(row, mismatch=dataclasses.replace(mismatch, certain=certain, **place))  # type: ignore[arg-type]
+        if writer is not None:
+            mismatch = dataclasses.replace(mismatch, core=writer.core, file=writer.site.file, line=writer.site.line)
+        return dataclasses.replace(row, mismatch=mismatch)
 
     def parting(self, run: Run, other: Run) -> blame.Parting | None:
         assert run.replay is not None

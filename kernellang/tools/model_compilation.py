@@ -22,7 +22,7 @@ from kernellang.runtime.host_device import device_of
 from kernellang.runtime.options import Options, current_options
 from kernellang.runtime.plugins import load_plugin
 from kernellang.runtime.targets import Target
-from kernellang.tools.donation import pair_donated
+from kernellang.tools.donation import Choices, pair_donated
 from kernellang.tracing.trace import Trace
 
 
@@ -32,7 +32,7 @@ def compile_model(
     target: Target,
     cores: int | None = None,
     precision: str | int | None = None,
-    donate: Any = (),
+    donate: Choices = (),
     hints: Sequence[Hint] = (),
     expose: bool = False,
     options: Options | None = None,
@@ -62,7 +62,7 @@ def compile_model(
 
     def recompile(*, target: Target = target, expose: bool = expose) -> CompiledModel:
         """Hints and the number of cores were chosen for one kind of machine."""
-        alike = target.machine.description.base == request.target.machine.description.base
+        alike = target.base == request.target.base
         return compile_model(
             imported,
             target=target,
@@ -82,6 +82,7 @@ def compile_model(
         ),
         options=request.options,
         built=built,
+        hints=plan.tile_hints,
         plan=plan,
         inputs=inputs,
         by_name=imported.by_name,

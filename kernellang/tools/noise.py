@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from kernellang.errors import KernelError
-from kernellang.runtime.arrays import Array, dtype_of
+from kernellang.runtime.arrays import Array
+from kernellang.tools.tolerance import is_float
 
 COARSE = 1e-2
 """Noise is measured only for results whose default `rtol` is at least this, as after products in bfloat16."""
@@ -27,7 +28,7 @@ def measure_noise(
     random = np.random.default_rng(0)
 
     def moved(array: Array) -> Array:
-        if not _is_float(array):
+        if not is_float(array):
             return array.copy()
         shrunk = array * (1 - _STEP * random.random(array.shape, np.float32))
         return np.asarray(shrunk, array.dtype)
@@ -39,10 +40,6 @@ def measure_noise(
         return {}
     with np.errstate(invalid="ignore"):
         moves = {
-            name: abs(again[name].astype(float) - old.astype(float)) for name, old in results.items() if _is_float(old)
+            name: abs(again[name].astype(float) - old.astype(float)) for name, old in results.items() if is_float(old)
         }
     return {name: float(np.max(each, initial=0, where=np.isfinite(each))) for name, each in moves.items()}
-
-
-def _is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or getattr(dtype_of(array.dtype), "kind", "") == "float"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,16 +14,17 @@ from kernellang.callsite import refuse
 from kernellang.errors import KernelError
 from kernellang.ir.memory import View
 from kernellang.ir.program import Program
-from kernellang.runtime import arrays, binding
+from kernellang.runtime import arrays, binding, writes
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled import Compiled
+from kernellang.runtime.partials import unbound
 from kernellang.runtime.targets import Target
 from kernellang.tools import tolerance
 from kernellang.tools.device_put import device_put
 from kernellang.tools.noise import measure_noise
 from kernellang.tracing.call import Call
 from kernellang.tracing.kernel import Kernel
-from kernellang.tracing.trees import named_arrays
+from kernellang.tracing.trees import named_arrays, replace_leaves
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,10 @@ class Subject:
     """What is compared, with its arguments: a kernel, a compiled kernel, or a function that launches kernels."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        while isinstance(function, functools.partial):
-            args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
-            function = function.func
+        function, args, kwargs = unbound(function, args, kwargs)
         self.function = function
         self._call = call = Call(function, None, args, kwargs)
-        if {"shape", "tracer"} & set(call.kinds):
-            refuse("bad-argument", "kl.compare needs values, not shapes or JAX tracers", "pass real arrays")
+        require_values(call.kinds)
         self._names = [f"argument {name}" for name in call.array_names()]
         self.originals = {
             name: np.array(arrays.to_numpy(array)) for name, array in zip(self._names, call.arrays, strict=True)
@@ -84,7 +82,7 @@ class Subject:
     def _on_copies(self, target: Target | None) -> tuple[dict[str, Any], list[Any], dict[str, Any]]:
         made: dict[Any, Any] = {}  # two objects over the same elements are one tensor in a launch, and stay so
         copies = [
-            made.setdefault(binding.layout(arrays.to_numpy(array)), _copy(array, target))
+            made.setdefault(writes.layout(arrays.to_numpy(array)), _copy(array, target))
             if arrays.is_mutable_array(array)
             else _copy(array, target)
             for array in self._call.arrays
@@ -130,7 +128,7 @@ class Subject:
             for name, (_, view) in origins.items()
             if name in results and view.storage in whole and view.size == view.storage.size
         }
-        rtols = _relative_errors(launches, target, origins, [*results, *copies])
+        rtols = _default_rtols(launches, target, origins, [*results, *copies])
         cores = max(len(launch.program.cores) for launch in launches)
         replay = self._replay(launches[0], copies) if len(launches) == 1 else None
         run = Run(_on_host(results), changed, target, rtols, origins, returned, replay, cores)
@@ -152,7 +150,7 @@ class Subject:
         ]
 
 
-def _relative_errors(
+def _default_rtols(
     launches: list[binding.Launched], target: Target, origins: dict[str, tuple[Program, View]], names: list[str]
 ) -> dict[str, float]:
     """Between launches, data flows through Python unseen, so any output of any of them may have gone into a name."""
@@ -178,6 +176,16 @@ def _origins(
         views |= {id(array): (program, view) for array, view in zip(launch.results, program.returned, strict=True)}
     origins = {name: views[id(array)] for name, array in (results | copies).items() if id(array) in views}
     return origins, [name for name, array in copies.items() if id(array) in written]
+
+
+def require_values(kinds: Iterable[arrays.Kind | None]) -> None:
+    if {"shape", "tracer"}.intersection(kinds):
+        refuse("bad-argument", "kl.compare needs values, not shapes or JAX tracers", "pass real arrays")
+
+
+def copied(tree: Any) -> Any:
+    """The tree with a copy of each array that can change. A device array comes to the host."""
+    return replace_leaves(tree, "", lambda leaf, _: None if arrays.kind_of(leaf) is None else _copy(leaf, None))
 
 
 def _copy(array: Any, target: Target | None) -> Any:

@@ -13,7 +13,7 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op
 from kernellang.ir.program import Program
-from kernellang.runtime.arrays import Array
+from kernellang.runtime.arrays import Array, dtype_of
 from kernellang.runtime.targets import Target
 
 # A few units in the last place for the narrow types; for float32, room for long sums in another order.
@@ -68,6 +68,10 @@ def relative(types: Iterable[DType | None], target: Target) -> float:
     only_products = getattr(target.machine, "tolerance_is_for_products", False)
     tables = (_RELATIVE,) if only_products else (_RELATIVE, target.tolerance)
     return max((table.get(dtype, 0.0) for dtype in types if dtype is not None for table in tables), default=0.0)
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind == "f" or getattr(dtype_of(array.dtype), "kind", "") == "float"
 
 
 def choose(expected: Array, rtol: float, atol: float | None = None, of_largest: float = 0.0) -> Tolerance:

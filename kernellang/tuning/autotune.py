@@ -7,20 +7,22 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from kernellang.callsite import refuse, user_facing, user_site
-from kernellang.errors import Finding, KernelError, KernelWarning
+from kernellang.errors import KernelError, KernelWarning
 from kernellang.profiling.units import aligned, microseconds
 from kernellang.runtime import arrays, targets
 from kernellang.runtime.options import current_options
 from kernellang.tools.compare import compare
+from kernellang.tools.outcomes import copied
 from kernellang.tools.profile import profile
+from kernellang.tools.progress import progress_bar
 from kernellang.tracing.kernel import Kernel, as_call
 from kernellang.tracing.trees import named_arrays, replace_leaves
-from kernellang.tuning.grid import failure_text, points_of, progress_bar
+from kernellang.tuning.grid import failure_text, points_of
 
 _WITNESSES = 5
 
@@ -90,29 +92,29 @@ def _search(
     reference: Any,
     limits: Mapping[str, Any],
 ) -> TunedKernel:
-    with warnings.catch_warnings(), progress_bar("tuning", len(trials)) as advance:
+    with warnings.catch_warnings(), progress_bar("tuning") as progress:
         warnings.simplefilter("ignore", KernelWarning)  # a spill costs modelled time, and the winner's shows at launch
         errors = []
         for trial in trials:
             errors.append(_time(trial, kernel, args, given))
-            advance()
+            progress("tuning", len(errors), len(trials))
         if all(errors):
             _refuse_all(trials, errors[0])
         trials.sort(key=lambda trial: np.inf if trial.seconds is None else trial.seconds)
         filled, keywords, hides_faults = _inputs(kernel, args, given, trials[0])
-        judge = _Judge(kernel, filled, keywords, limits)
+        verifier = _Verifier(kernel, filled, keywords, limits)
         check, is_voted = "the reference", reference is None
         if is_voted:
-            reference, check = judge.majority([trial for trial in trials if trial.problem is None])
+            reference, check = verifier.majority([trial for trial in trials if trial.problem is None])
         for trial in trials:
-            trial.problem = trial.problem or judge.difference(trial, reference)
+            trial.problem = trial.problem or verifier.difference(trial, reference)
             if trial.problem is None:
                 break
         else:
             _refuse_all(trials, None)
-    if is_voted and judge.dissenters:
+    if is_voted and verifier.dissenters:
         _doubt(
-            f"the candidates disagree: {trial.values} wins with the majority, against {judge.dissenters[0].values}",
+            f"the candidates disagree: {trial.values} wins with the majority, against {verifier.dissenters[0].values}",
             "several can share a fault, such as a last tile that is left out: say which are right with reference=",
         )
     if hides_faults:
@@ -135,7 +137,7 @@ def _time(trial: Trial, kernel: Kernel, args: tuple[Any, ...], given: Mapping[st
     return None
 
 
-def _refuse_all(trials: Sequence[Trial], first: Exception | None) -> None:
+def _refuse_all(trials: Sequence[Trial], first: Exception | None) -> NoReturn:
     message = f"none of the {len(trials)} candidates works; {trials[0].values} gives {trials[0].problem}"
     if isinstance(first, KernelError):
         raise KernelError(dataclasses.replace(first.finding, message=message))
@@ -143,10 +145,7 @@ def _refuse_all(trials: Sequence[Trial], first: Exception | None) -> None:
 
 
 def _doubt(message: str, advice: str) -> None:
-    site = user_site()
-    current_options().report(
-        Finding(code="bad-result", message=message, severity="warning", file=site.file, line=site.line, help=advice)
-    )
+    current_options().report(user_site().finding("bad-result", message, advice, severity="warning"))
 
 
 def _inputs(kernel: Kernel, args: tuple[Any, ...], given: dict[str, Any], trial: Trial) -> tuple[Any, Any, bool]:
@@ -175,17 +174,15 @@ def _filled(rng: np.random.Generator, is_positive: bool, leaf: Any, path: str) -
 
 
 def _makes_nans(kernel: Kernel, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    args, keywords = replace_leaves(
-        (args, keywords), "", lambda leaf, _: np.array(arrays.to_numpy(leaf)) if arrays.kind_of(leaf) else None
-    )
+    args, keywords = copied((args, keywords))
     try:
         touched = named_arrays((kernel(*args, **keywords), args, keywords), "")
-    except KernelError:  # the judge will meet it again, and drop the candidate
+    except KernelError:  # the verifier will meet it again, and drop the candidate
         return False
     return any((each != each).any() for each in map(arrays.to_numpy, touched.values()))
 
 
-class _Judge:
+class _Verifier:
     def __init__(self, kernel: Kernel, args: tuple[Any, ...], given: dict[str, Any], limits: Mapping[str, Any]) -> None:
         self._kernel, self._args, self._given, self._limits = kernel, args, given, limits
         self._known: dict[tuple[int, int], str | None] = {}

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,17 +36,3 @@ def failure_text(problem: BaseException) -> str:
     """One line for a table."""
     first = str(problem).strip().partition("\n")[0]
     return first if first.startswith("error[") else f"{type(problem).__name__}: {first}".removesuffix(": ")
-
-
-@contextlib.contextmanager
-def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each point. The bar shows on a terminal or in a notebook, and then goes."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    columns = (label, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
-    hidden = not (console.is_terminal or console.is_jupyter)
-    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task(label, total=total, completed=done)
-        yield lambda: bar.advance(task)

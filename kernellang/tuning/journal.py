@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.metadata
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kernellang.frontends.sources import is_onnx
+from kernellang.profiling.report import version
 from kernellang.runtime.compiled import constant_text
 from kernellang.runtime.files import write_atomically
 from kernellang.tracing.guards import Guards
@@ -23,7 +23,7 @@ def fingerprint(job: Job, points: Sequence[Mapping[str, Any]]) -> str:
     source, files = job.source, []
     if isinstance(source, str) and Path(source).is_file():
         files = _model_files(Path(source))
-    digest = digest_of([importlib.metadata.version("kernellang"), job, list(points), files])
+    digest = digest_of([version(), job, list(points), files])
     # What is sent only by name, such as an installed package's code, or read there, such as the environment.
     facts = Guards([None if is_onnx(source) else source, job.args, job.kwargs, list(points)], ()).facts(constant_text)
     return hashlib.sha256(digest + ascii(facts).encode()).hexdigest()

@@ -13,7 +13,8 @@ from kernellang.callsite import refuse, user_facing
 from kernellang.runtime import arrays
 from kernellang.runtime.files import PathLike, checked_suffix
 from kernellang.runtime.targets import TargetLike
-from kernellang.tuning.grid import points_of, progress_bar
+from kernellang.tools.progress import progress_bar
+from kernellang.tuning.grid import points_of
 
 if TYPE_CHECKING:
     from kernellang.tuning.job import Job
@@ -55,13 +56,13 @@ def sweep(
     left = {number: point for number, point in enumerate(packed_points) if number not in journal.rows}
     lost = {}
     finished = run_points(packed, left, executor)
-    with progress_bar("sweeping", len(points), len(points) - len(left)) as advance, contextlib.closing(finished):
+    with progress_bar("sweeping") as progress, contextlib.closing(finished):
         for number, outcome in finished:
             if isinstance(outcome, BaseException):
                 lost[number] = failed(outcome)
             else:
                 journal.add(number, outcome)
-            advance()
+            progress("sweeping", len(journal.rows) + len(lost), len(points))
     figures = journal.rows | lost
     rows = [{key: _label(value) for key, value in point.items()} | figures[at] for at, point in enumerate(points)]
     result = Sweep(list(grid), rows)

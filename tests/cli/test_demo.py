@@ -27,8 +27,3 @@ def test_a_disagreement_is_shown_and_fails_the_command(monkeypatch):
     monkeypatch.setattr(jax.nn, "relu", abs)
     done, rows = demo("--target", "trn3")
     assert done.exit_code == 1 and "MISMATCH" in rows["trn3"] and "elements are wrong" in done.stdout
-
-
-def test_a_wrong_setting_is_named_with_no_line_of_ours():
-    error = demo("--set", "channels=8")[0].exception
-    assert (error.code, error.file) == ("bad-machine", None) and "channels" in str(error)

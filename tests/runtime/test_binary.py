@@ -153,3 +153,35 @@ def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(saved, monkeyp
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
     with refused("bad-file", "cannot write"):
         other.save(saved / "below")
+
+
+def test_a_save_keeps_permissions_and_replaces_only_files(saved):
+    compiled, pipe = kl.load(saved), saved.with_name("pipe")
+    saved.chmod(0o600)
+    compiled.save(saved)
+    assert saved.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe)
+    with refused("bad-file", "not a regular file", at="compiled.save(pipe)"):
+        compiled.save(pipe)
+    for function in (compiled.save, kl.load):
+        with refused("bad-file", "None is not a path"):
+            function(None)
+
+
+def hinted():
+    @kl.jit
+    def doubled(x):
+        tile = nl.ndarray(x.shape, x.dtype, name="tile")
+        nisa.dma_copy(tile, x)
+        nl.store(x, nl.add(tile, tile))
+
+    return kl.compile(doubled, TABLE, target="spatial", hints=[{"trigger": "tile", "layout": "((4_PE:1), (8:1))"}])
+
+
+def test_hints_go_with_a_kernel_and_its_binary_to_a_machine_of_the_same_kind():
+    for compiled in (hinted(), kl.load(SAMPLES / "interface2-spatial.klb")):
+        moved = compiled.for_target(kl.target("spatial", transfer_latency=100))
+        assert any("4_PE:1), (8:1)" in (record.layout or "") for record in moved.placement)
+        for each in (compiled, compiled.for_target("trn3")):
+            each(x := TABLE.copy())
+            assert_array_equal(x, 2 * TABLE)

@@ -69,7 +69,7 @@ def test_only_a_donated_device_array_is_changed_in_place(every_target):
     total, host = kl.device_put(X), X.copy()
     with refused("bad-argument", "donate=['total']"):
         kl.compile(add_into, X, Y)(total, Y)
-    compiled = kl.compile(add_into, X, Y, donate=[0])
+    compiled = kl.compile(add_into, X, Y, donate=np.int64(0))
     for array in (total, host):
         compiled(array, Y)
         add_into(array, Y)
@@ -103,6 +103,8 @@ def test_other_arguments_are_refused_by_name(args, words):
         (7, {}, "unsupported"),
         (add_into[2], {"cores": 1}, "bad-launch"),
         (add_into, {"donate": ["sum"]}, "bad-argument"),
+        (add_into, {"donate": 0.5}, "bad-argument"),
+        (add_into, {"hints": 5}, "bad-hint"),
         (add_into, {"hints": [{"layout": "((4:1))"}]}, "bad-hint"),
         (add_into, {"hints": [{"trigger": "x", "layout": "((4:1))"}]}, "bad-hint"),
     ],
@@ -152,3 +154,38 @@ def test_a_device_array_can_be_indexed_and_says_how_to_do_more():
     np.testing.assert_array_equal([array[1], *array], host[[1, 0, 1]])
     with pytest.raises(AttributeError, match=r"np\.asarray"):
         array.mean()
+
+
+def test_a_constant_differs_by_the_arrays_that_it_holds_and_by_a_kernels_code():
+    def times(table):
+        return lambda tile: nl.multiply(tile, nl.load(nl.shared_constant(table)))
+
+    kernel = kl.jit(lambda x, f: stored(f(nl.load(x))))
+    for sample, same, other in (
+        (times(Y), times(Y.copy()), times(-Y)),
+        (kl.jit(times(Y)), kl.jit(times(Y)), kl.jit(times(-Y))),
+    ):
+        compiled = kl.compile(kernel, X, sample)
+        assert_array_equal(compiled(X, same), X * Y)
+        with refused("bad-argument", "argument f is"):
+            compiled(X, other)
+
+
+def test_a_profile_is_not_passed_off_as_that_of_other_arguments():
+    compiled = kl.compile(add_into, X, Y)
+    assert kl.profile(functools.partial(compiled, x=SHAPE), X) == kl.profile(add_into, X, Y)
+    for ask in (kl.profile, type(compiled).profile, functools.partial(kl.sweep, grid={"target": ["trn2"]})):
+        with refused("bad-argument", "argument x is float32[2, 6], and was compiled as float32[4, 6]"):
+            ask(compiled, X, Y[:2])
+
+
+def test_another_target_goes_by_name_and_needs_the_cores():
+    compiled = kl.compile(scaled_sum[2], X, {"y": Y})
+    assert compiled.for_target("trn2").target == kl.target("trn2")
+    with refused("too-many-cores", "compiled for 2 cores, and trn1 has 1", at="for_target"):
+        compiled.for_target("trn1")
+
+
+def test_device_arrays_compare_by_their_elements():
+    array = kl.device_put(np.int32([3, 4]))
+    assert (array == 3).tolist() == [True, False] and not (array != kl.device_put(array)).any() and array in {array}

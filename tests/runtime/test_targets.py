@@ -101,3 +101,19 @@ def test_importing_and_launching_load_no_framework(tmp_path):
 def test_a_users_own_backends_package_is_named_as_the_cause(tmp_path):
     (tmp_path / "backends.py").touch()
     assert "'backends' is hidden by" in python("import kernellang as kl; kl.target()", tmp_path).stderr
+
+
+def test_options_can_be_entered_again_and_add_to_those_outside():
+    limited = kl.options(max_instructions=1)
+    for _ in range(2):
+        with limited, kl.options(nan=True), refused("too-many-instructions"):
+            kl.jit(lambda: [nl.zeros((1, 1), nl.float32) for _ in range(9)] and None)()
+
+
+def test_the_run_commands_settings_reach_the_scripts_threads(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import concurrent.futures, kernellang as kl\n"
+        "print(concurrent.futures.ThreadPoolExecutor().submit(kl.target).result())"
+    )
+    command = [sys.executable, "-m", "kernellang", "run", tmp_path / "script.py", "--set", "psum_banks=4"]
+    assert "psum_banks=4" in subprocess.run(command, capture_output=True, text=True).stdout

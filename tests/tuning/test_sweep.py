@@ -1,4 +1,5 @@
 import csv
+import functools
 import importlib
 import os
 import subprocess
@@ -294,3 +295,13 @@ def test_the_command_writes_a_table_and_a_plot(tmp_path):
         small, large = csv.DictReader(file)
     assert int(small["cycles"]) < int(large["cycles"])
     assert (tmp_path / "t.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_array_that_a_partial_gives_to_a_model_is_a_weight_as_in_a_profile(here):
+    model = functools.partial(lambda w, x: x @ (2 * w).T, X)
+    (row,) = kl.sweep(model, X[:1], grid={"target": ["trn3"]}, executor=here).rows
+    assert row["cycles"] == kl.profile(model, X[:1]).cycles
+
+
+def test_the_command_refuses_a_module_that_is_not_there():
+    assert CliRunner().invoke(app, ["sweep", "stdlib_kernels.absent:f", "--grid", "n=1"]).exit_code == 2
