@@ -80,3 +80,9 @@ class KernelWarning(_Diagnosis, UserWarning):
 
 
 KernelError.__module__ = KernelWarning.__module__ = "kernellang"
+
+
+def first_line(problem: BaseException) -> str:
+    """What went wrong, short enough to stand inside another message."""
+    text = problem.finding.message if isinstance(problem, KernelError) else str(problem)
+    return text.strip().partition("\n")[0]

@@ -50,7 +50,8 @@ class _Coverage:
                     self.read(view)
             for view in op.writes():
                 before = written.get(view.storage, EMPTY)
-                if before is not None and not (type(op) is Copy and _may_leave_gaps(op)):
+                # Any indexed copy may leave gaps: an index out of range is skipped where that fault is a warning.
+                if before is not None and not (type(op) is Copy and op.index):
                     self._write(view, before)
             if type(op) is Loop:
                 self._follow_loop(op)
@@ -83,8 +84,3 @@ class _Coverage:
         self.follow(loop.body)
         self.written.update(reversed(self._undo))
         self._undo = outer
-
-
-def _may_leave_gaps(copy: Copy) -> bool:
-    # An index out of range is also skipped when the user has made that fault a warning.
-    return copy.dst.index is not None or copy.src.index is not None

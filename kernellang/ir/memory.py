@@ -145,6 +145,11 @@ class View:
         return len(self.shape)
 
 
+def is_message(buffer: Buffer) -> bool:
+    """Whether it carries an exchange from one core to another, in a schedule."""
+    return buffer.space is SCRATCH and buffer.core is None
+
+
 def is_whole(view: View) -> bool:
     """Whether the view is all of its storage, in order and in its own type, whatever its shape."""
     storage = view.storage
@@ -156,6 +161,17 @@ def is_whole(view: View) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
     return all(size == 1 or got == want for size, got, want in zip(shape, strides, row_major(shape), strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_nested(shape: Shape, strides: Shape) -> bool:
+    """Whether each stride clears all that the smaller ones reach, which shows that no two elements share an address."""
+    reach = 0
+    for stride, size in sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True) if size > 1):
+        if stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
 
 
 def extent(shape: Shape, strides: Shape) -> tuple[int, int]:
@@ -235,6 +251,16 @@ def broadcast(view: View, shape: Shape) -> View:
 def _broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
     kept = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
     return (kept + (0,) * rank)[:rank]
+
+
+def without_repeats(view: View) -> View:
+    """The view with each broadcast axis cut to one position. It has no run-time index."""
+    return restrided(view, unrepeated_shape(view.shape, view.strides), view.strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def unrepeated_shape(shape: Shape, strides: Shape) -> Shape:
+    return tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
 
 
 def retyped(storage: Buffer, dtype: DType, shape: Shape, strides: Shape, offset: int) -> View:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import Shape, View
+from kernellang.ir.memory import Index, Shape, View
 from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
 
@@ -72,6 +72,10 @@ class Copy(Op):
 
     dst: View
     src: View
+
+    @property
+    def index(self) -> Index | None:
+        return self.src.index or self.dst.index
 
     def reads(self) -> Sequence[View]:
         index = self.src.index or self.dst.index

@@ -20,7 +20,8 @@ from kernellang.ir.source import Site
 def format_slices(view: View) -> str:
     """The view as it could be written on its buffer: `[0:128, 512:1024]`, or else its access pattern."""
     storage = view.storage
-    slices = _as_slices(view) if view.dtype is storage.dtype and storage.size else None
+    starts_inside = view.size and 0 <= view.offset < storage.size
+    slices = _as_slices(view) if starts_inside and view.dtype is storage.dtype else None
     if slices is not None:
         return f"[{', '.join(slices)}]"
     pattern = [[stride, size] for stride, size in zip(view.strides, view.shape, strict=True)]

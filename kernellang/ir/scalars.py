@@ -115,6 +115,13 @@ FUNCTIONS: dict[str, Function] = {
 }
 
 
+def functions_in(expr: Expr) -> list[str]:
+    """The functions that an expression applies, innermost first."""
+    if isinstance(expr, int) or expr[0] == "const":
+        return []
+    return [*(name for argument in expr[1:] for name in functions_in(argument)), expr[0]]
+
+
 def substitute(expr: Expr, arguments: tuple[Expr, ...]) -> Expr:
     """The expression with each operand position replaced by that argument."""
     if isinstance(expr, int):

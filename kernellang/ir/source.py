@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import itertools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 
@@ -15,6 +14,7 @@ from kernellang.errors import Finding, Note, Severity, short_path
 
 _RETURNED = "return"
 _MODEL = "<model>"
+_LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass(slots=True, eq=False)
@@ -54,10 +54,20 @@ class Site:
         """The variable that the call's result goes into, followed out through `return`. It takes the source text."""
         for site in self.stack():
             span = next(itertools.islice(site.code.co_positions(), max(site.offset, 0) // 2, None))
-            name = _destinations("".join(linecache.getlines(site.file))).get(span)
+            name = _destinations(_text(site.file)).get(span)
             if name != _RETURNED:
                 return name
         return None
+
+    def loops(self) -> list[Note]:
+        """A note for each Python loop around this call and its callers, innermost first. It takes the source text."""
+        notes = []
+        for site in self.stack():
+            first, line = site.code.co_firstlineno, site.line
+            spans = [(node.lineno, node.end_lineno) for node in _nodes(_text(site.file)) if isinstance(node, _LOOPS)]
+            starts = [start for start, end in spans if first <= start <= line <= (end or start)]
+            notes += [Note("inside this loop", site.file, start) for start in sorted(starts, reverse=True)]
+        return list(dict.fromkeys(notes))
 
     def note(self, label: str) -> Note:
         return Note(label, self.file, self.line)
@@ -88,6 +98,17 @@ def node_site(name: str, number: int) -> Site:
     return site_at(_MODEL, name, number)
 
 
+def _text(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+def _nodes(source: str) -> Iterable[ast.AST]:
+    try:
+        return ast.walk(ast.parse(source))
+    except (SyntaxError, MemoryError):  # a notebook cell may hold more than Python, and a trace may have filled memory
+        return ()
+
+
 @functools.lru_cache(maxsize=32)
 def _destinations(source: str) -> dict[tuple[int | None, ...], str]:
     """For each call in a file, by its span, the variable that takes its result."""
@@ -115,13 +136,12 @@ def _destinations(source: str) -> dict[tuple[int | None, ...], str]:
             for pair in zip(target.elts, value.elts, strict=True):
                 unpack(*pair)
 
-    with contextlib.suppress(SyntaxError):  # a notebook cell may hold more than Python
-        for node in ast.walk(ast.parse(source)):
-            match node:
-                case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target) | ast.NamedExpr(target=target):
-                    unpack(target, node.value)
-                case ast.Return(value=result) | ast.Lambda(body=result):
-                    assign(_RETURNED, result)
-                case ast.Call(func=ast.Attribute(attr="append", value=owner), args=[item]):
-                    assign(ast.unparse(owner), item)
+    for node in _nodes(source):
+        match node:
+            case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target) | ast.NamedExpr(target=target):
+                unpack(target, node.value)
+            case ast.Return(value=result) | ast.Lambda(body=result):
+                assign(_RETURNED, result)
+            case ast.Call(func=ast.Attribute(attr="append", value=owner), args=[item]):
+                assign(ast.unparse(owner), item)
     return found
