@@ -7,9 +7,12 @@ from typing import Any
 from kernellang.ir.dtypes import MICROSCALING, DType, float32, uint32
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Buffer
 from kernellang.ir.ops import Instruction, Map
+from kernellang.ir.source import Site
 from kernellang.tensor.arguments import as_dtype, as_ints, as_space
 from kernellang.tracing.aliasing import PlacedTiles
 from kernellang.tracing.builder import Builder, fail
+
+_ENDLESS_ALLOCATIONS = 1_000_000
 
 
 def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | None, address: Any) -> Buffer:
@@ -22,6 +25,9 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
         advice = "every size must be at least 1; let a core or a loop pass with nothing to do skip the allocation"
         fail("illegal-operand", f"a tensor cannot have shape {shape}", advice)
     buffer = Buffer(shape, dtype, space, builder.site(), builder.core, name or "")
+    builder.allocations += 1
+    if builder.allocations == _ENDLESS_ALLOCATIONS:
+        _warn_of_endless_loop(builder, buffer.site)
     if on_chip:
         if shape[0] > builder.rules.partitions:
             limit = builder.rules.partitions
@@ -29,7 +35,8 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
             fail("illegal-operand", message, f"loop over dimension 0 in tiles of at most nl.tile_size.pmax ({limit})")
         if builder.rules.generation < 4 and dtype in MICROSCALING:
             message = f"{dtype} needs trn3 or later, and the target is {builder.rules.name}"
-            _report(builder, buffer, "unsupported", message, 'launch inside kl.target("trn3"), or use nl.float8_e4m3')
+            advice = 'launch inside kl.target("trn3"), or use nl.float8_e4m3'
+            builder.launch.report(buffer.site, "unsupported", message, advice)
         if address is not None:
             _place(builder, buffer, address)
         if builder.launch.options.zero_tiles:  # not through `emit`: this is no write, and must not hide an alias's data
@@ -43,6 +50,15 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
         buffer.core = None
         return builder.launch.share(builder.core, buffer)
     return buffer
+
+
+def _warn_of_endless_loop(builder: Builder, site: Site) -> None:
+    """No limit counts allocations, so the loop is legal. The warning goes out at once, since the trace may not end."""
+    message = f"{builder.allocations:,} tensors have been allocated with no instruction between them"
+    advice = "make sure that the loop ends"
+    builder.launch.options.report(
+        site.finding("too-many-instructions", message, advice, *site.loops(), severity="warning")
+    )
 
 
 def _place(builder: Builder, buffer: Buffer, address: Any) -> None:
@@ -66,15 +82,9 @@ def _place(builder: Builder, buffer: Buffer, address: Any) -> None:
                 f"{buffer.label} is placed at {what} {start} to {start + length - 1}, "
                 f"and {buffer.space} on {rules.name} has {limit}"
             )
-            _report(
-                builder, buffer, "out-of-bounds", message, "address=(partition, offset) counts bytes of a partition"
-            )
+            advice = "address=(partition, offset) counts bytes of a partition"
+            builder.launch.report(buffer.site, "out-of-bounds", message, advice)
     if byte % alignment:
         unit = "a PSUM bank" if buffer.space is PSUM else f"an element of {buffer.dtype}"
         message = f"{buffer.label} is placed at byte {byte}, which is not the start of {unit}"
-        _report(builder, buffer, "illegal-operand", message, f"use a multiple of {alignment}")
-
-
-def _report(builder: Builder, buffer: Buffer, code: str, message: str, help: str) -> None:
-    if builder.launch.is_new_finding(code, buffer.site, help):
-        builder.launch.record(buffer.site.finding(code, message, help))
+        builder.launch.report(buffer.site, "illegal-operand", message, f"use a multiple of {alignment}")

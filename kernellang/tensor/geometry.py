@@ -152,6 +152,8 @@ def plan_rearrange(
             f"cannot rearrange from {source!r} to {result!r}",
             'write tuples, as in ("p", ("h", "w"))',
         )
+    if not isinstance(fixed, Mapping):
+        fail("illegal-operand", f"fixed_sizes is {fixed!r}", 'give the sizes by name, as in {"h": 4}')
     groups, wanted = ([(item,) if isinstance(item, str) else tuple(item) for item in side] for side in (source, result))
     names, order = ([name for group in side for name in group] for side in (groups, wanted))
     if len(groups) != len(shape) or sorted(names) != sorted(order) or len(set(names)) != len(names):

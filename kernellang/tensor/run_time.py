@@ -47,7 +47,8 @@ class RunTimeValue:
     __lt__ = __le__ = __gt__ = __ge__ = _refusing("compare", _SELECT)
     __int__ = __index__ = __float__ = _refusing("make a number of", "loop with nl.fori_loop, and index with .select()")
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _refusing("calculate with", _INSTRUCTIONS)
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __pow__ = __matmul__ = __neg__ = __add__
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __pow__ = __matmul__ = __neg__ = __abs__ = __add__
+    __and__ = __or__ = __xor__ = __invert__ = __lshift__ = __rshift__ = __rfloordiv__ = __rmod__ = __add__
 
 
 def _is_users_operator(frame: FrameType) -> bool:

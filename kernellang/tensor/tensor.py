@@ -123,7 +123,8 @@ class NkiTensor(View, RunTimeValue):
                 start, stop = item.start or 0, item.stop
                 if stop is None:
                     stop = sizes[axis]
-                if type(start) is not int or type(stop) is not int or item.step or not 0 <= start < stop <= sizes[axis]:
+                simple = type(start) is int and type(stop) is int and item.step is None
+                if not simple or not 0 <= start < stop <= sizes[axis]:
                     return self._index_in_full(key)
                 shape.append(stop - start)
                 strides.append(steps[axis])
@@ -214,6 +215,8 @@ class NkiTensor(View, RunTimeValue):
             fail("illegal-operand", ".indirect() takes a tile, and views a tile", "in HBM, use .vector_select()")
         rows = self.reshape((self.shape[0], -1))
         count = index.size // index.shape[0] * 16 if num_elem is None else as_int(num_elem, "num_elem")
+        if count < 0:
+            fail("illegal-operand", f"num_elem is {count}", "it counts the elements of each partition")
         dynamic = Dynamic("indirect", index, rows.strides[1], rows.shape[1])
         return self._derive((self.shape[0], count), (rows.strides[0], 0), self.offset)._indexed_by(dynamic)
 

@@ -76,8 +76,7 @@ class PlacedTiles:
         for view in op.writes():
             if view.storage.address is not None:
                 tile, region = self._tile(view), regions.footprint(view, 1)
-                index = view.index or (op.src.index if type(op) is ops.Copy else None)
-                if index is not None and (view.index is not None or index.skip):
+                if type(op) is ops.Copy and op.index and (view.index or op.index.skip):
                     self._read(tile, region, warn=False)  # what the write leaves alone has to be up to date
                 self._write(tile, region)
 

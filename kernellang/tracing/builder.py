@@ -53,10 +53,12 @@ class Builder:
         self.instruction = ops.Instruction("kernel", "sync", launch.site, core)
         self.placed: PlacedTiles | None = None
         self.summed: dict[Buffer, Region | None] = {}  # what matmuls have written of each PSUM tile; None is all
+        self.unstarted: dict[Buffer, Buffer] = {}  # for a PSUM tile, where no matmul has come yet at run time
         self.engine_state: dict[str, View] = {}
         self.open_loops: list[OpenLoop] = []
         self.eager_trips: collections.Counter[Hashable] = collections.Counter()
         self.pinned_order = 0
+        self.allocations = 0  # since the last instruction
 
     def site(self) -> Site:
         """Where the user's code is now."""
@@ -68,10 +70,16 @@ class Builder:
 
     def report(self, code: str, message: str, help: str | None, *notes: Note, severity: Severity = "error") -> None:
         """A broken hardware rule. The trace goes on if the user's options allow it, or if findings are collected."""
-        site = self.instruction.site
-        if self.launch.is_new_finding(code, site, help):
-            message = f"{self.instruction.name}: {message}"
-            self.launch.record(site.finding(code, message, help, *notes, severity=severity))
+        instruction = self.instruction
+        self.launch.report(instruction.site, code, f"{instruction.name}: {message}", help, *notes, severity=severity)
+
+    def abandon(self) -> None:
+        """Frees a trace that has failed. A notebook keeps the traceback, and through its frames this object."""
+        for scope in self.scopes:
+            scope.ops.clear()
+        self.summed.clear()
+        self.placed = None
+        self.launch.shared.clear()
 
     def emit(self, op: ops.Op, dst: View | None = None) -> None:
         if self.placed is not None:
@@ -192,6 +200,7 @@ def begin(name: str, engine: str) -> Builder:
     launch = builder.launch
     site = builder.sites.at(sys._getframe(2)) or launch.site
     builder.instruction = ops.Instruction(name, engine, site, builder.core)
+    builder.allocations = 0
     launch.instructions_left -= 1
     if launch.instructions_left < 0:
         limit = launch.options.max_instructions
@@ -199,6 +208,7 @@ def begin(name: str, engine: str) -> Builder:
             "too-many-instructions",
             f"the trace has grown past {limit:,} instructions",
             "Python loops unroll: use larger tiles or nl.fori_loop, or raise kl.options(max_instructions=...)",
+            *site.loops(),
         )
     return builder
 

@@ -58,6 +58,7 @@ class Kernel:
 def jit(fn: Callable[..., Any], **keywords: Any) -> Kernel: ...
 @overload
 def jit(fn: None = None, **keywords: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+@user_facing
 def jit(fn: Callable[..., Any] | None = None, **keywords: Any) -> Any:
     """Makes a function a kernel. Use it bare, or called with NKI's keywords."""
     for keyword in keywords:
@@ -67,6 +68,7 @@ def jit(fn: Callable[..., Any] | None = None, **keywords: Any) -> Any:
     return as_kernel if fn is None else as_kernel(fn)
 
 
+@user_facing
 def simulate(kernel: Callable[..., Any]) -> Kernel:
     """As in NKI: a callable that runs `kernel`, `kernel[n]` or an undecorated function on the CPU."""
     return as_kernel(kernel)

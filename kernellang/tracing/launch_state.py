@@ -6,7 +6,7 @@ import collections
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernellang.errors import Finding, KernelError
+from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir.memory import Buffer
 from kernellang.ir.source import Site
 from kernellang.runtime.machine import Machine
@@ -34,15 +34,18 @@ class LaunchState:
         self.files: list[Path] = []
         self.eager: EagerSession | None = None
         self._reported: set[tuple[str, int, int, str | None]] = set()
-        self._shared: dict[tuple[str, int], Buffer] = {}
+        self.shared: dict[tuple[str, int], Buffer] = {}
         self._allocated: list[collections.Counter[str]] = [collections.Counter() for _ in range(self.cores)]
         self._paired_across_lines: tuple[Buffer, Buffer] | None = None
 
-    def is_new_finding(self, code: str, site: Site, rule: str | None) -> bool:
-        """A line in a loop breaks its rule on every pass, and is reported once."""
-        before = len(self._reported)
-        self._reported.add((code, id(site.code), site.offset, rule))
-        return len(self._reported) > before
+    def report(
+        self, site: Site, code: str, message: str, help: str | None, *notes: Note, severity: Severity = "error"
+    ) -> None:
+        """A broken hardware rule. A line in a loop breaks it on every pass, and is reported once."""
+        rule = (code, id(site.code), site.offset, help)
+        if rule not in self._reported:
+            self._reported.add(rule)
+            self.record(site.finding(code, message, help, *notes, severity=severity))
 
     def record(self, finding: Finding) -> None:
         judged = self.options.judge(finding)
@@ -55,7 +58,7 @@ class LaunchState:
     def share(self, core: int, wanted: Buffer) -> Buffer:
         """The shared buffer that this core means by allocating `wanted`."""
         counts = self._allocated[core]
-        buffer = self._shared.setdefault((wanted.name, counts[wanted.name]), wanted)
+        buffer = self.shared.setdefault((wanted.name, counts[wanted.name]), wanted)
         counts[wanted.name] += 1
         if buffer is wanted:
             return buffer

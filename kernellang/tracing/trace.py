@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from kernellang.callsite import refuse, user_site
+import numpy as np
+
+from kernellang.callsite import is_ours, refuse, user_site
 from kernellang.checks.capacity import find_overflows
 from kernellang.errors import KernelError
 from kernellang.ir import ops
@@ -25,6 +28,8 @@ from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.loops import refuse_open_loop
 from kernellang.tracing.schedule import Scheduler
 from kernellang.tracing.trees import Freezer, replace_leaves
+
+_RESERVE_BYTES = 1 << 20  # room in which to word the error once a trace has taken the rest
 
 
 class Output:
@@ -104,16 +109,36 @@ def _trace_core(call: Call, builder: Builder, arguments: list[Buffer]) -> Any:
     tensors = [tensor_of(buffer, builder.scope) for buffer in arguments]
     args, kwargs = call.substitute(lambda number, name: tensors[number])
     builder.sites.root = sys._getframe()
+    reserve: list[bytes] = []
     token = active.set(builder)
     try:
+        reserve.append(bytes(_RESERVE_BYTES))
         result = call.function(*args, **kwargs)
         refuse_open_loop(builder)
         return replace_leaves(result, "the result", _result_checker(builder))
+    except BaseException as failure:
+        reserve.clear()
+        builder.abandon()
+        if isinstance(failure, MemoryError):
+            _out_of_memory(builder, failure)
+        raise
     finally:
         active.reset(token)
         builder.sites.root = None
         for scope in builder.scopes:
             scope.open = False
+
+
+def _out_of_memory(builder: Builder, failure: MemoryError) -> NoReturn:
+    site = None
+    for frame, _ in traceback.walk_tb(failure.__traceback__):
+        if not is_ours(frame.f_code.co_filename):
+            site = Site(frame.f_code, frame.f_lasti, site)
+    site = site or builder.instruction.site  # Python may have had no room for a traceback
+    traced = builder.launch.options.max_instructions - builder.launch.instructions_left
+    message = f"the host ran out of memory while tracing, after {traced:,} instructions"
+    advice = "Python loops unroll: make sure that they end, and use larger tiles or nl.fori_loop"
+    raise KernelError(site.finding("out-of-memory", message, advice, *site.loops())) from None
 
 
 def _result_checker(builder: Builder) -> Callable[[Any, str], View | None]:
@@ -152,6 +177,8 @@ def _agreed_result(launch: LaunchState, results: list[Any]) -> Any:
     def identity(value: Any) -> Any:
         if isinstance(value, View):
             return value.storage, value.dtype, value.shape, value.strides, value.offset
+        if isinstance(value, np.ndarray):
+            return value.dtype, value.shape, value.tobytes()
         return None
 
     given = [(core, result) for core, result in enumerate(results) if result is not None]

@@ -94,6 +94,9 @@ MISTAKES = [
     ("out-of-bounds", "dim 3", lambda t: t.select(3, 0)),
     ("illegal-operand", "first stride is 8", lambda t: t.ap([[8, 4], [1, 8]])),
     ("illegal-operand", "step must be positive", lambda t: t[:, ::-1]),
+    ("illegal-operand", "positive, not 0", lambda t: t[:, 0:2:0]),
+    ("illegal-operand", "fixed_sizes is 2", lambda t: t.rearrange(("p", "a", "b"), ("p", "b", "a"), 2)),
+    ("traced-value", "have no operators", lambda t: t & t),
     ("illegal-operand", "must be an integer", lambda t: t[:, [0, 1]]),
     ("illegal-operand", "across the partitions", lambda t: t.reshape((24, 8))),
     ("illegal-operand", "across the partitions", lambda t: t.permute((1, 0, 2))),
@@ -123,3 +126,8 @@ def test_a_mistake_with_a_view_is_refused_at_its_line(code, words, mistake):
 
 def test_a_tensor_can_be_looked_for_in_a_list_and_compared_with_none():
     assert kl.jit(lambda x: (x in [x[0], x], x[0] in [x], x == None))(X) == (True, False, False)  # noqa: E711
+
+
+def test_a_view_that_starts_outside_its_tensor_can_be_printed():
+    empty, beyond = kl.jit(lambda x: (repr(x[4:4]), repr(x.ap([[1, 2]], offset=500))))(X)
+    assert "float32[0, 6, 8]" in empty and "x.ap([[1, 2]], offset=500)" in beyond

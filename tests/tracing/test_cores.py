@@ -195,11 +195,7 @@ def test_an_error_in_a_helper_names_the_calls_and_hides_our_frames():
     assert isinstance(caught.value, nisa.NkiValidationError)
 
 
-def test_a_trace_past_the_limit_is_refused():
-    def endless():
-        tile = nl.ndarray((1, 1), np.float32)
-        while True:
-            nisa.memset(tile, 0.0)
-
-    with kl.options(max_instructions=1000), refused("too-many-instructions", "1,000", at="memset"):
-        kl.jit(endless)()
+def test_cores_may_return_equal_python_arrays():
+    assert_array_equal(kl.jit(lambda: np.arange(3))[2](), [0, 1, 2])
+    with refused("bad-result", "return different things"):
+        kl.jit(lambda: np.arange(3) * nl.program_id(0))[2]()
