@@ -78,6 +78,7 @@ class Backend(base.Backend):
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
+    @user_facing
     def run_node(
         cls,
         node: onnx.NodeProto,
@@ -88,6 +89,8 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         """`opset_version` defaults to the newest."""
         helper, names = onnx.helper, [name for name in node.input if name]
+        if not isinstance(inputs, Mapping) and len(inputs) != len(names):
+            refuse("bad-argument", f"{len(inputs)} inputs are given", f"the node takes {', '.join(names)}")
         given = inputs.items() if isinstance(inputs, Mapping) else zip(names, inputs, strict=True)
         feeds = {name: np.asarray(_as_array(value)) for name, value in given}
         graph = helper.make_graph(

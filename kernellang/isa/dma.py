@@ -14,6 +14,7 @@ from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
     DMA_REACH,
     SBUF_ONLY,
+    convertible,
     has_dtype,
     illegal,
     member,
@@ -68,8 +69,7 @@ def dma_copy(
 def transfer(builder: Builder, dst: View, src: View) -> None:
     if dst.shape != src.shape:
         _same_count(builder, dst, "src", src)
-    if dst.dtype is not src.dtype and "packed" in (dst.dtype.kind, src.dtype.kind):
-        same_dtype(builder, "dst", dst, "src", src)
+    convertible(builder, "dst", dst.dtype, "src", src.dtype)
     if dst.index is not None and src.index is not None and src.index.skip:
         builder.fail("unsupported", "both sides have a run-time index with oob_mode.skip", "go through a tile")
     builder.copy(dst, src)
@@ -140,7 +140,7 @@ def dma_transpose(
         if not fits or src.shape[-1] > 128 or src.dtype.itemsize != 2:
             advice = "it takes a 2-byte dtype, 16 rows and a last dimension up to 128; leave dge_mode out"
             illegal(builder, f"dge_mode.hwdge cannot transpose {src.dtype}{list(src.shape)}", advice)
-    builder.copy(_with_mode(builder, oob_mode, target), turned)
+    transfer(builder, _with_mode(builder, oob_mode, target), turned)
     return ISSUED
 
 
@@ -191,8 +191,7 @@ def _accumulate(builder: Builder, dst: View, sources: Sequence[View], unique_ind
     terms = []
     for place, source in enumerate(sources):
         _same_count(builder, dst, f"srcs[{place}]", source)
-        if source.dtype.kind == "packed":
-            same_dtype(builder, f"srcs[{place}]", source, "the sum", builder.scratch((1,)))
+        convertible(builder, f"srcs[{place}]", source.dtype, "the sum", dtypes.float32)
         if source.index is not None and source.index.skip:
             gathered = builder.computed(source.shape, 0, 0.0)
             builder.copy(gathered, source)

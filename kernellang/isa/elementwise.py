@@ -14,13 +14,13 @@ from kernellang.isa import constants
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
     choose_engine,
+    convertible,
     illegal,
     need_generation,
     not_both_in_psum,
     number,
     reach_of,
     read,
-    same_dtype,
     same_size,
     scalar_or_column,
     write,
@@ -68,8 +68,7 @@ def tensor_copy(
 
 def copy_tile(builder: Builder, dst: View, src: View) -> None:
     same_size(builder, "dst", dst, "src", src)
-    if dst.dtype is not src.dtype and "packed" in (dst.dtype.kind, src.dtype.kind):
-        same_dtype(builder, "dst", dst, "src", src)
+    convertible(builder, "dst", dst.dtype, "src", src.dtype)
     builder.copy(dst, src)
 
 

@@ -10,12 +10,15 @@ from kernellang.ir import dtypes
 from kernellang.ir.memory import Index, View, broadcast, restrided, sliced
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
+    GPSIMD_GROUP,
+    QUADRANT,
     SBUF_ONLY,
     as_rows,
-    first_partition,
     has_dtype,
     has_size,
     illegal,
+    not_indexed,
+    partitions_from,
     read,
     row_length,
     run_time_integers,
@@ -28,7 +31,7 @@ from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
-_QUADRANT, _KEEP = 32, 255
+_KEEP = 255
 
 
 def picked(rows: View, indices: View, run: int = 1) -> View:
@@ -73,19 +76,19 @@ def local_gather(
     has_dtype(builder, "index", read(builder, "index", index, SBUF_ONLY), (dtypes.uint16,))
     same_dtype(builder, "dst", target, "src_buffer", source)
     values, partitions = run_time_integers(builder, "index", index), source.shape[0]
-    if partitions % 16 or values.shape[0] != partitions:
+    if partitions % GPSIMD_GROUP or values.shape[0] != partitions:
         message = f"src_buffer has {partitions} partitions and index has {values.shape[0]}"
         builder.fail("illegal-operand", message, "both need the same multiple of 16")
     run = as_int(num_elem_per_idx, "num_elem_per_idx")
-    count = 16 * row_length(values) if num_valid_indices is None else as_int(num_valid_indices, "num_valid_indices")
+    held = GPSIMD_GROUP * row_length(values)
+    count = held if num_valid_indices is None else as_int(num_valid_indices, "num_valid_indices")
     if not 0 < run <= row_length(source) or count < 1:
         builder.fail("illegal-operand", f"cannot gather {count} runs of {run}", "a run must fit in a row of src_buffer")
     if run not in (1, 2, 4, 8, 16, 32) or count > 4096:
         illegal(builder, f"cannot gather {count} runs of {run}", "use at most 4096 runs of 1, 2, 4, 8, 16 or 32")
     has_size(builder, "dst", target, partitions, count * run, "it takes a run for each index")
-    builder.copy(
-        target, picked(as_rows(builder, source), shared_indices(builder, "dst", values, 16, (partitions, count)), run)
-    )
+    rows = as_rows(builder, source)
+    builder.copy(target, picked(rows, shared_indices(builder, "dst", values, GPSIMD_GROUP, (partitions, count)), run))
     return ISSUED
 
 
@@ -98,14 +101,14 @@ def nc_stream_shuffle(
     same_dtype(builder, "dst", target, "src", source)
     has_size(builder, "dst", target, target.shape[0], row_length(source), "rows move whole")
     mask = as_ints(shuffle_mask, "an entry of shuffle_mask")
-    if len(mask) != _QUADRANT or any(not 0 <= entry < _QUADRANT and entry != _KEEP for entry in mask):
+    if len(mask) != QUADRANT or any(not 0 <= entry < QUADRANT and entry != _KEEP for entry in mask):
         builder.fail("illegal-operand", f"shuffle_mask is {list(mask)}", "give 32 entries, each 0 to 31, or 255")
-    if target.index is not None or source.index is not None:
-        builder.fail("illegal-operand", "an operand has a run-time index", "copy it into a tile of its own first")
+    not_indexed(builder, "dst", target)
+    not_indexed(builder, "src", source)
     moves = [
-        (row, row - row % _QUADRANT + mask[row % _QUADRANT])
+        (row, row - row % QUADRANT + mask[row % QUADRANT])
         for row in range(target.shape[0])
-        if mask[row % _QUADRANT] != _KEEP
+        if mask[row % QUADRANT] != _KEEP
     ]
     if not moves:
         return ISSUED
@@ -122,7 +125,7 @@ def _may_overlap(left: View, right: View) -> bool:
 def _with_rows(builder: Builder, src: View, needed: int, as_copy: bool) -> View:
     """The engine reads whole quadrants: rows past the view come from its storage, and past that hold nothing."""
     storage = src.storage
-    present = min(needed, storage.shape[0] - first_partition(src) + (storage.address or (0,))[0])
+    present = min(needed, partitions_from(src))
     rows = restrided(src, (present, *src.shape[1:]), (storage.partition_bytes // src.dtype.itemsize, *src.strides[1:]))
     if present == needed and not as_copy:
         return rows

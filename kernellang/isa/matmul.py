@@ -1,12 +1,12 @@
-"""The tensor engine: matrix products and transposes, and the rules by which PSUM accumulates."""
+"""The tensor engine: matrix products and transposes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from kernellang.ir import dtypes, ops, regions
-from kernellang.ir.memory import ON_CHIP, PSUM, Index, View, broadcast, is_whole, permuted, restrided
+from kernellang.ir import dtypes, ops
+from kernellang.ir.memory import ON_CHIP, PSUM, Index, View, broadcast, permuted, restrided
 from kernellang.ir.scalars import const
 from kernellang.isa import constants
 from kernellang.isa.handle import ISSUED, NkiInstruction
@@ -26,6 +26,7 @@ from kernellang.isa.operands import (
     write,
 )
 from kernellang.isa.operators import FLOATS
+from kernellang.isa.psum import multiply, note_transposed
 from kernellang.tensor.arguments import as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
@@ -67,7 +68,7 @@ def nc_matmul(
         check_tiling(builder, depth, left.shape[1], tile_position, tile_size)
     if is_transpose and not accumulate and builder.rules.generation >= 3:
         _route(builder, target, left, right)
-        _note_summed(builder, target)
+        note_transposed(builder, target)
     else:
         multiply(builder, dst, target, left, right, False if is_transpose and accumulate is None else accumulate)
     return ISSUED
@@ -112,7 +113,7 @@ def check_result(builder: Builder, dst: View, left: View, right: View, is_transp
 
 def _fold_double_rows(builder: Builder, left: View, right: View, is_transpose: bool, tile: Any) -> tuple[View, View]:
     need_generation(builder, 3, "perf_mode double_row")
-    if is_transpose or (tile and tile[-1] != ARRAY_SIZE):
+    if is_transpose or tiles_columns(tile):
         illegal(builder, "double_row excludes transposing and column tiling", "leave perf_mode out")
     for role, view in (("stationary", left), ("moving", right)):
         has_dtype(builder, role, view, dtypes.FLOAT8)
@@ -135,58 +136,8 @@ def check_tiling(builder: Builder, depth: int, rows: int, position: Any, size: A
             illegal(builder, message, "a size is 32, 64 or 128 and covers the tile; a position is a multiple of it")
 
 
-def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: View, accumulate: bool | None) -> None:
-    """Emits the product, with `accumulate=None` settled for each element of `dst`."""
-    fresh = _note_summed(builder, dst)
-    if accumulate is None:
-        in_later_loop = builder.scope.depth > tile.scope.depth
-        accumulate = fresh is not None or in_later_loop
-        if accumulate and fresh != {}:
-            _start_sums(builder, dst, regions.footprint(dst, 1) if fresh is None else fresh, tile.scope.depth)
-    elif accumulate and fresh != {} and dst.storage.written and builder.rules.generation < 4:
-        builder.report(
-            "unsafe-accumulate",
-            f"adds onto PSUM that no matmul wrote, which {builder.rules.name} leaves undefined",
-            "start the sum with accumulate=False, or leave accumulate out",
-            severity="warning",
-        )
-    shape = (left.shape[1], right.shape[1])
-    out = builder.destination(dst, shape)
-    if accumulate and out.storage is not dst.storage:
-        builder.copy(out, dst)
-    left, right = builder.source(left, left.shape), builder.source(right, right.shape)
-    builder.emit(ops.Matmul(builder.instruction, out, left, right, bool(accumulate)), out)
-    builder.deliver(dst, out)
-
-
-def _start_sums(builder: Builder, dst: View, fresh: regions.Region, depth: int) -> None:
-    """Clears the elements that start a sum here. In a device loop inside the tile's scope, on the first pass only."""
-    views = [regions.block_view(dst.storage, dst.dtype, block) for block in regions.blocks(fresh)]
-    if builder.scope.depth == depth or not (dst.storage.written or dst.storage.address):
-        with builder.hoisted(depth):
-            for view in views:
-                builder.map(view, 0, 0.0)
-        return
-    with builder.hoisted(depth):
-        first = builder.computed((1, 1), 0, 1.0)
-    for view in views:
-        builder.map(view, ("where", 0, const(0), 1), broadcast(first, view.shape), view)
-    builder.map(first, 0, 0.0)
-
-
-def _note_summed(builder: Builder, dst: View) -> regions.Region | None:
-    """Records a matmul's write. Gives the bytes of `dst` that no matmul wrote before, or None if that is all."""
-    storage, summed = dst.storage, builder.summed
-    before = summed.get(storage, regions.EMPTY)
-    if before is None:
-        return regions.EMPTY
-    if not before and is_whole(dst):
-        summed[storage] = None
-        return None
-    touched = regions.footprint(dst, 1)
-    fresh = regions.subtract(touched, before)
-    summed[storage] = regions.union(before, touched)
-    return None if fresh == touched and dst.index is None else fresh
+def tiles_columns(tile_size: Any) -> bool:
+    return bool(tile_size) and as_ints(tile_size, "tile_size")[-1] != ARRAY_SIZE
 
 
 def _route(builder: Builder, dst: View, left: View, right: View) -> None:
@@ -233,13 +184,11 @@ def transpose(builder: Builder, dst: View, src: View) -> None:
         same_dtype(builder, "dst", dst, "data", src)
     rows = as_rows(builder, src)
     if multiplies:  # by an identity matrix, so one NaN or infinity spreads
-        out, ones = (
-            builder.destination(dst, (length, partitions)),
-            identity(builder, builder.scratch((partitions,) * 2)),
-        )
+        out = builder.destination(dst, (length, partitions))
+        ones = identity(builder, builder.scratch((partitions, partitions)))
         builder.emit(ops.Matmul(builder.instruction, out, rows, ones, False), out)
         builder.deliver(dst, out)
     else:
         builder.copy(dst, permuted(rows, (1, 0)))
     if on_tensor:
-        _note_summed(builder, dst)
+        note_transposed(builder, dst)

@@ -13,27 +13,30 @@ from kernellang.ir.dtypes import DType, float32, int32, uint8, uint32
 from kernellang.ir.memory import Shape, View, broadcast, permuted, restrided, retyped, row_major
 from kernellang.ir.scalars import const
 from kernellang.isa.handle import ISSUED, NkiInstruction
-from kernellang.isa.matmul import check_result, check_tiling, multiply
+from kernellang.isa.matmul import check_result, check_tiling, tiles_columns
 from kernellang.isa.operands import (
     PSUM_ONLY,
+    QUADRANT,
     SBUF_ONLY,
     as_rows,
-    first_partition,
     has_dtype,
     has_size,
     illegal,
     need_generation,
+    not_indexed,
+    partitions_from,
     read,
     resolved,
     row_length,
     write,
 )
+from kernellang.isa.psum import multiply
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
 # The type of one lane, and the largest exponent that it holds.
 _LANES = {dtypes.float8_e4m3fn_x4: (dtypes.float8_e4m3fn, 8), dtypes.float8_e5m2_x4: (dtypes.float8_e5m2, 15)}
-_QUADRANT, _GROUP = 32, 8
+_GROUP = 8
 
 
 def _bits_as(view: View, dtype: DType, shape: Shape) -> View:
@@ -44,7 +47,7 @@ def _bits_as(view: View, dtype: DType, shape: Shape) -> View:
 def _check_data(builder: Builder, role: str, view: View, allowed: Sequence[DType]) -> None:
     if view.dtype not in allowed:
         builder.fail("illegal-operand", f"{role} is {view.dtype}", f"it must be {' or '.join(allowed)}")
-    if view.shape[0] % _QUADRANT:
+    if view.shape[0] % QUADRANT:
         builder.fail("illegal-operand", f"{role} has {view.shape[0]} partitions", "pad it to a multiple of 32")
 
 
@@ -55,16 +58,15 @@ def _scale_rows(builder: Builder, role: str, tile: Any, partitions: int, length:
         read(builder, role, tile, SBUF_ONLY, True)
     if view.dtype not in (uint8, dtypes.float8_e8m0fnu):
         builder.fail("illegal-operand", f"{role} is {view.dtype}", "it must be float8_e8m0fnu or uint8")
-    storage, needed = view.storage, partitions - _QUADRANT + _QUADRANT // _GROUP
-    room = storage.shape[0] - first_partition(view) + (storage.address or (0,))[0]
-    if row_length(view) != length or needed > (room if view.index is None else view.shape[0]):
+    needed = partitions - QUADRANT + QUADRANT // _GROUP
+    if row_length(view) != length or needed > (partitions_from(view) if view.index is None else view.shape[0]):
         advice = f"it needs {length} elements in each of {needed} partitions: 4 at the start of each 32"
         builder.fail("illegal-operand", f"{role} has shape {view.shape}", advice)
     if view.index is not None:
         view = builder.source(view, view.shape)
     row = view.storage.partition_bytes
-    shape = (partitions // _QUADRANT, _QUADRANT // _GROUP, *view.shape[1:])
-    return retyped(view.storage, uint8, shape, (_QUADRANT * row, row, *view.strides[1:]), view.offset)
+    shape = (partitions // QUADRANT, QUADRANT // _GROUP, *view.shape[1:])
+    return retyped(view.storage, uint8, shape, (QUADRANT * row, row, *view.strides[1:]), view.offset)
 
 
 def quantize_mx(dst: NkiTensor, src: NkiTensor, dst_scale: NkiTensor, name: str | None = None) -> NkiInstruction:
@@ -79,6 +81,7 @@ def quantize_mx(dst: NkiTensor, src: NkiTensor, dst_scale: NkiTensor, name: str 
     _check_data(builder, "dst", target, tuple(_LANES))
     partitions, length = target.shape[0], row_length(target)
     has_size(builder, "src", source, partitions, 4 * length, "four of its elements become one of dst")
+    not_indexed(builder, "dst_scale", resolved(builder, "dst_scale", dst_scale))
     scale_bytes = _scale_rows(builder, "dst_scale", dst_scale, partitions, length)
     lane, largest_exponent = _LANES[target.dtype]
     groups = builder.source(source, (partitions // _GROUP, _GROUP, length, 4))
@@ -151,7 +154,7 @@ def nc_matmul_mx(
         illegal(builder, f"stationary has {left.shape[1]} elements a partition", "pad it to an even number")
     if tile_position or tile_size:
         check_tiling(builder, left.shape[0], left.shape[1], tile_position, tile_size)
-        if tile_size and tile_size[-1] != 128:
+        if tiles_columns(tile_size):
             illegal(builder, f"tile_size is {tile_size}", "an MX matmul tiles rows only: use (rows, 128)")
     wide = (
         _dequantize(builder, "stationary", left, stationary_scale),

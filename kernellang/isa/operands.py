@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import itertools
 import math
 import numbers
@@ -26,12 +25,14 @@ from kernellang.ir.memory import (
     View,
     broadcast,
     extent,
+    is_nested,
     permuted,
     restrided,
     sliced,
 )
 from kernellang.isa.constants import dge_mode, matmul_perf_mode
 from kernellang.isa.constants import engine as Engine
+from kernellang.tensor.arguments import as_int
 from kernellang.tensor.run_time import RunTimeValue
 from kernellang.tensor.tensor import Dynamic, NkiTensor
 from kernellang.tracing.builder import Builder
@@ -39,6 +40,8 @@ from kernellang.tracing.builder import Builder
 SBUF_ONLY = (SBUF,)
 PSUM_ONLY = (PSUM,)
 DMA_REACH = (SBUF, *HBM)
+QUADRANT = 32  # partitions
+GPSIMD_GROUP = 16  # the partitions of one of gpsimd's processors
 _TARGET_OF_GENERATION = {2: "trn1", 3: "trn2", 4: "trn3"}
 # NKI's guides refuse a bare value for any enum, yet its own library gives these two that way.
 _GIVEN_BY_VALUE: dict[type, type] = {dge_mode: int, matmul_perf_mode: str}
@@ -123,12 +126,13 @@ def _with_index(builder: Builder, role: str, tensor: NkiTensor, dynamic: Dynamic
             illegal(builder, f"{role} has a run-time offset", "only DMA and tensor_copy take one; copy it out first")
         values = restrided(values, shape, (0,) * len(shape))
     elif dynamic.kind == "vector":
-        values = broadcast(_first_of_snake(builder, role, values, 1, shape[0], (shape[0],)), shape)
+        values = broadcast(down_columns(builder, role, values, 1, shape[0], (shape[0],)), shape)
     else:
         need_generation(builder, 4, ".indirect()")
         if builder.instruction.engine == "dma":
             illegal(builder, f"{role} is an .indirect() view", "DMA gathers with vector_offset instead")
-        values = shared_indices(builder, role, values, 32 if builder.instruction.engine == "tensor" else 16, shape)
+        group = QUADRANT if builder.instruction.engine == "tensor" else GPSIMD_GROUP
+        values = shared_indices(builder, role, values, group, shape)
     storage, size = tensor.storage, tensor.dtype.itemsize
     limit = dynamic.length
     if step := abs(dynamic.scale):
@@ -154,8 +158,8 @@ def run_time_integers(builder: Builder, role: str, source: Any) -> View:
     return builder.source(view, view.shape)
 
 
-def _first_of_snake(builder: Builder, role: str, values: View, groups: int, count: int, shape: Shape) -> View:
-    """From each group of rows, the first `count` indices, read down the columns."""
+def down_columns(builder: Builder, role: str, values: View, groups: int, count: int, shape: Shape) -> View:
+    """From each group of rows, the first `count` values, read down the columns."""
     height, width = values.shape[0] // groups, values.size // values.shape[0]
     if count > height * width:
         message = f"{role} needs {count} indices, and its index tile of shape {values.shape} gives {height * width}"
@@ -173,13 +177,19 @@ def shared_indices(builder: Builder, role: str, values: View, group: int, shape:
         message = f"{role} has {shape[0]} partitions, and its index tile {values.shape[0]}"
         builder.fail("illegal-operand", message, f"each {group} partitions take their indices from their own rows")
     rows = sliced(values, 0, 0, min(values.shape[0], groups * group))
-    lists = _first_of_snake(builder, role, rows, groups, count, (groups, 1, count))
+    lists = down_columns(builder, role, rows, groups, count, (groups, 1, count))
     return sliced(builder.source(broadcast(lists, (groups, group, count)), (groups * group, count)), 0, 0, shape[0])
 
 
 def first_partition(view: View) -> int:
     storage = view.storage
     return view.offset * view.dtype.itemsize // storage.partition_bytes + (storage.address or (0,))[0]
+
+
+def partitions_from(view: View) -> int:
+    """How many partitions its storage has from the view's first one on."""
+    storage = view.storage
+    return storage.shape[0] - view.offset * view.dtype.itemsize // storage.partition_bytes
 
 
 def _check_engine_access(builder: Builder, role: str, tensor: NkiTensor) -> None:
@@ -204,21 +214,10 @@ def _repeats_an_address(view: View) -> bool:
     shape, strides = view.shape, view.strides
     if view.index is not None:
         shape = tuple(1 if step else size for size, step in zip(shape, view.index.values.strides, strict=True))
-    if _is_nested(shape, strides):
+    if is_nested(shape, strides):
         return False
     touched = regions.footprint(restrided(view, shape, strides), view.dtype.itemsize)
     return regions.count(touched) < math.prod(shape)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_nested(shape: Shape, strides: Shape) -> bool:
-    """Whether each stride clears all that the smaller ones reach, which rules out any repeat."""
-    reach = 0
-    for stride, size in sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True) if size > 1):
-        if stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True
 
 
 def _refuse_memory(builder: Builder, role: str, view: View, spaces: Sequence[Space]) -> None:
@@ -267,10 +266,20 @@ def has_dtype(builder: Builder, role: str, view: View, allowed: Sequence[DType])
 
 def same_dtype(builder: Builder, role: str, view: View, other_role: str, other: View) -> None:
     if view.dtype is not other.dtype:
+        convertible(builder, role, view.dtype, other_role, other.dtype)
         message = f"{role} is {view.dtype} and {other_role} is {other.dtype}"
-        if "packed" in (view.dtype.kind, other.dtype.kind):
-            builder.fail("illegal-operand", message, "an MX type is never converted; reinterpret it with .view()")
         illegal(builder, message, "this instruction does not convert; convert with nisa.tensor_copy")
+
+
+def convertible(builder: Builder, role: str, dtype: DType, other_role: str, other: DType) -> None:
+    if dtype is not other and "packed" in (dtype.kind, other.kind):
+        advice = "an MX type is never converted; reinterpret it with .view()"
+        builder.fail("illegal-operand", f"{role} is {dtype} and {other_role} is {other}", advice)
+
+
+def not_indexed(builder: Builder, role: str, view: View) -> None:
+    if view.index is not None:
+        builder.fail("illegal-operand", f"{role} has a run-time index", "go through a tile of its own")
 
 
 def not_both_in_psum(builder: Builder, role: str, view: View, other_role: str, other: View) -> None:
@@ -285,6 +294,19 @@ def number(builder: Builder, role: str, value: Any) -> float:
         given = f"a tensor of shape {value.shape}" if isinstance(value, NkiTensor) else repr(value)
         builder.fail("illegal-operand", f"{role} must be a number, not {given}", "pass a Python int or float")
     return float(value)
+
+
+def word(builder: Builder, role: str, value: Any) -> int:
+    """An integer that 32 bits hold, signed or not."""
+    whole = as_int(value, role)
+    if not -(1 << 31) <= whole < 1 << 32:
+        illegal(builder, f"{role} is {whole}, which needs more than 32 bits", "the engines' integers have 32")
+    return whole
+
+
+def as_signed(bits: int) -> int:
+    """The int32 with those low 32 bits."""
+    return (bits + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
 def scalar_or_column(

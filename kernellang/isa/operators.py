@@ -11,7 +11,7 @@ import numpy as np
 from kernellang.ir import dtypes
 from kernellang.ir.memory import View
 from kernellang.ir.scalars import FUNCTIONS, Expr
-from kernellang.isa.operands import illegal, need_generation, scalar_or_column
+from kernellang.isa.operands import illegal, need_generation, scalar_or_column, word
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder
 
@@ -90,9 +90,7 @@ def bit_operand(builder: Builder, role: str, value: Any, data: View, function: s
         builder.fail(
             "illegal-operand", f"nl.{function} takes an integer, and {role} is {value!r}", "write it as an int"
         )
-    if not -(1 << 31) <= int(value) < 1 << 32:
-        illegal(builder, f"{role} is {value}, which needs more than 32 bits", "use a 32-bit pattern")
-    return int(value) & 0xFFFFFFFF
+    return word(builder, role, value) & 0xFFFFFFFF
 
 
 def exact_for(*views: View) -> dtypes.DType:

@@ -64,7 +64,7 @@ def tensor_reduce(
 
 def trailing_axes(builder: Builder, data: View, axis: Any) -> Shape:
     rank = len(data.shape)
-    if axis == 1 and rank == 2:
+    if rank == 2 and type(axis) is int and axis == 1:
         return (1,)
     axes = tuple(sorted(as_axis(each, rank, "axis") for each in as_ints(axis, "an axis")))
     if 0 in axes:

@@ -12,8 +12,7 @@ from typing import Any
 from kernellang.ir import dtypes
 from kernellang.ir.memory import HBM, ON_CHIP, View
 from kernellang.isa.handle import ISSUED, NkiInstruction
-from kernellang.isa.operands import illegal, read, resolved, write
-from kernellang.tensor.arguments import as_int
+from kernellang.isa.operands import as_signed, illegal, read, resolved, word, write
 from kernellang.tensor.run_time import RunTimeValue, value_now
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tracing.builder import Builder, begin, current
@@ -89,10 +88,7 @@ def integer_operand(builder: Builder, role: str, value: Any) -> View | int:
     """A register, or a number that fits one."""
     if isinstance(value, RunTimeValue):
         return register_of(builder, role, value)
-    whole = as_int(value, role)
-    if not -(1 << 31) <= whole < 1 << 32:
-        builder.fail("illegal-operand", f"{role} is {whole}", "a register holds 32 bits")
-    return (whole + (1 << 31)) % (1 << 32) - (1 << 31)
+    return as_signed(word(builder, role, value))
 
 
 def register_alloc(x: int | VirtualRegister | NkiTensor | None = None) -> VirtualRegister:

@@ -7,21 +7,26 @@ from collections.abc import Iterable
 from typing import Any
 
 from kernellang.ir import dtypes, ops
-from kernellang.ir.memory import View, broadcast, permuted, sliced
+from kernellang.ir.memory import View, broadcast, sliced
 from kernellang.ir.scalars import const
 from kernellang.isa.gather import picked
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
+    GPSIMD_GROUP,
     SBUF_ONLY,
     as_rows,
+    as_signed,
+    down_columns,
     has_dtype,
     has_size,
     illegal,
     need_generation,
+    not_indexed,
     number,
     read,
     row_length,
     same_size,
+    word,
     write,
 )
 from kernellang.isa.reductions import running
@@ -31,7 +36,6 @@ from kernellang.tracing.builder import Builder, begin
 
 _POSITION_TYPES = (dtypes.uint16, dtypes.uint32)
 _ABSENT = float(1 << 32)  # larger than any position, and saturates to all ones in either position type
-_GPSIMD_GROUP = 16
 
 
 def _searched_rows(builder: Builder, role: str, data: Any) -> View:
@@ -119,18 +123,17 @@ def topk(val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, name: s
     has_dtype(builder, "val_dst", values, (dtypes.bfloat16,))
     has_dtype(builder, "idx_dst", positions, (dtypes.uint32,))
     same_size(builder, "val_dst", values, "idx_dst", positions)
-    groups, width, count = source.shape[0] // _GPSIMD_GROUP, row_length(source), row_length(values)
+    groups, width, count = source.shape[0] // GPSIMD_GROUP, row_length(source), row_length(values)
     has_size(builder, "val_dst", values, source.shape[0], count, "it has the partitions of src")
-    if source.shape[0] % _GPSIMD_GROUP or not count <= as_int(n, "n") <= _GPSIMD_GROUP * width:
+    if source.shape[0] % GPSIMD_GROUP or not count <= as_int(n, "n") <= GPSIMD_GROUP * width:
         message = f"cannot take {count} of {n} values from src of shape {source.shape}"
         builder.fail("illegal-operand", message, "src has a multiple of 16 partitions, each 16 holding n values")
     if not 8 <= n < 65536 or count >= 32768:
         illegal(builder, f"cannot take {count} of {n} values", "n is 8 to 65535, and K is below 32768")
-    snake = permuted(builder.source(source, (groups, _GPSIMD_GROUP, width)), (0, 2, 1))
-    lists = sliced(builder.source(snake, (groups, _GPSIMD_GROUP * width)), 1, 0, int(n))
+    lists = down_columns(builder, "src", source, groups, int(n), (groups, int(n)))
     ascending = sliced(_largest(builder, lists, count), 1, count - 1, count, -1)
     for target, result in ((values, picked(lists, ascending)), (positions, ascending)):
-        builder.copy(target, broadcast(builder.source(result, (groups, 1, count)), (groups, _GPSIMD_GROUP, count)))
+        builder.copy(target, broadcast(builder.source(result, (groups, 1, count)), (groups, GPSIMD_GROUP, count)))
     return ISSUED
 
 
@@ -143,10 +146,12 @@ def nonzero_with_count(
     target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "src", src, SBUF_ONLY)
     has_dtype(builder, "src", source, (dtypes.float32, dtypes.int32))
     has_dtype(builder, "dst", target, (dtypes.int32,))
-    length, used = row_length(source), math.ceil(source.shape[0] / _GPSIMD_GROUP)
+    not_indexed(builder, "dst", target)
+    length, used = row_length(source), math.ceil(source.shape[0] / GPSIMD_GROUP)
     has_size(builder, "dst", target, source.shape[0], length + 1, "it has one more element than src, for the count")
     shape = (used, length)
-    flags = builder.computed(shape, ("not_equal", 0, const(0)), sliced(as_rows(builder, source), 0, 0, used, 16))
+    rows = sliced(as_rows(builder, source), 0, 0, used, GPSIMD_GROUP)
+    flags = builder.computed(shape, ("not_equal", 0, const(0)), rows)
     result = builder.scratch((used, length + 1), dtypes.int32)
     count = builder.reduce(sliced(result, 1, length, 1), "add", flags, (1,))
     builder.map(
@@ -155,11 +160,11 @@ def nonzero_with_count(
         ops.Iota((0, 1), 0),
         broadcast(count, shape),
         _largest(builder, flags, length),
-        as_int(index_offset, "index_offset"),
-        as_int(padding_val, "padding_val"),
+        as_signed(word(builder, "index_offset", index_offset)),
+        as_signed(word(builder, "padding_val", padding_val)),
         compute=dtypes.int32,
     )
-    builder.copy(sliced(target, 0, 0, used, _GPSIMD_GROUP), result)
+    builder.copy(sliced(target, 0, 0, used, GPSIMD_GROUP), result)
     return ISSUED
 
 

@@ -15,6 +15,7 @@ from kernellang.isa.accumulators import map_and_reduce
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
     SBUF_ONLY,
+    as_signed,
     has_dtype,
     illegal,
     need_generation,
@@ -25,10 +26,11 @@ from kernellang.isa.operands import (
     same_dtype,
     same_size,
     scalar_or_column,
+    word,
     write,
 )
 from kernellang.isa.operators import COMPARISONS, FLOATS, INTEGERS, WORDS, constant_for, exact_for, operator
-from kernellang.tensor.arguments import as_int, as_ints
+from kernellang.tensor.arguments import as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
@@ -45,8 +47,8 @@ def _affine(builder: Builder, dst: View, pattern: Any, offset: Any, multiplier: 
     if math.prod(counts) != row_length(dst):
         message = f"the pattern makes {math.prod(counts)} elements, and dst has {row_length(dst)} in each partition"
         builder.fail("illegal-operand", message, "the counts multiply to the free size; partitions have no pair")
-    iota = ops.Iota((as_int(multiplier, "channel_multiplier"), *steps), as_int(offset, "offset"))
-    return (dst.shape[0], *counts), iota
+    strides = (word(builder, "channel_multiplier", multiplier), *(word(builder, "a step", step) for step in steps))
+    return (dst.shape[0], *counts), ops.Iota(strides, word(builder, "offset", offset))
 
 
 def iota(
@@ -82,7 +84,7 @@ def affine_select(
     compute = exact_for(target, source)
     filler = constant_for(compute, number(builder, "on_false_value", on_false_value))
     if compute is dtypes.uint32:  # the comparison is signed
-        compute, filler = dtypes.int32, (int(filler) ^ 1 << 31) - (1 << 31)
+        compute, filler = dtypes.int32, as_signed(int(filler))
     expr = intern(("where", (comparison, 1, const(0)), 0, 2))
     builder.deliver(
         target, builder.map(builder.destination(target, shape), expr, source, values, filler, compute=compute)
@@ -117,7 +119,7 @@ def range_select(
     if not math.isclose(filler, LOWEST_FLOAT32, rel_tol=1e-7):
         illegal(builder, f"on_false_value is {filler}", "the hardware fills with the lowest float32; leave it out")
     bounds = [scalar_or_column(builder, f"bound{i}", bound, source) for i, bound in enumerate((bound0, bound1))]
-    positions = ops.Iota((0, *row_major(target.shape[1:])), as_int(range_start, "range_start"))
+    positions = ops.Iota((0, *row_major(target.shape[1:])), word(builder, "range_start", range_start))
     expr = intern(("where", ("multiply", (first, 1, 2), (second, 1, 3)), 0, 4))
     map_and_reduce(builder, target, expr, (source, positions, *bounds, filler), reduce_cmd, reducer, reduce_res)
     return ISSUED

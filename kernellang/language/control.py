@@ -54,7 +54,9 @@ def affine_range(start: int, stop: int | None = None, step: int = 1) -> range:
     """Python's `range`: the loop unrolls."""
     if stop is None:
         start, stop = 0, start
-    return range(as_int(start, "start"), as_int(stop, "the loop's end"), as_int(step, "step"))
+    if not as_int(step, "step"):
+        fail("illegal-operand", "a loop's step cannot be 0", "give a positive or a negative int")
+    return range(as_int(start, "start"), as_int(stop, "the loop's end"), step)
 
 
 sequential_range = static_range = affine_range
@@ -86,6 +88,10 @@ def _counted(name: str, start: Any, stop: Any, step: Any) -> Iterator[VirtualReg
     if step < 1:
         builder.fail("illegal-operand", f"step is {step}", "a device loop counts up, by a positive int")
     trips = len(range(first, end, step)) if isinstance(first, int) and isinstance(end, int) else None
+    last = () if trips is None else (int(start) + trips * step,)
+    largest = max(value for value in (start, stop, step, *last) if not isinstance(value, RunTimeValue))
+    if largest >= 1 << 31:
+        builder.fail("illegal-operand", f"the loop's counter would reach {largest}", "it is a signed 32-bit integer")
     counter, limit = (builder.computed((1, 1), 0, bound, compute=int32) for bound in (first, end))
     condition = builder.computed((1, 1), ("less", 0, 1), counter, limit, compute=int32)
 

@@ -11,6 +11,7 @@ from kernellang.isa.dma import transfer
 from kernellang.isa.elementwise import copy_tile, fill
 from kernellang.isa.gather import gather_rows
 from kernellang.isa.operands import DMA_REACH, SBUF_ONLY, as_rows, read, resolved, row_length, write
+from kernellang.isa.psum import multiply
 from kernellang.tensor.arguments import as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import begin
@@ -114,7 +115,7 @@ def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
     tensor_engine.check_inputs(builder, left, right)
     tile = NkiTensor((left.shape[1], right.shape[1]), dtypes.float32, PSUM)
     tensor_engine.check_result(builder, tile, left, right)
-    tensor_engine.multiply(builder, tile, tile, left, right, False)
+    multiply(builder, tile, tile, left, right, False)
     return tile
 
 

@@ -167,3 +167,30 @@ def test_in_a_device_loop_two_halves_of_a_new_tile_each_start_their_own_sum(ever
         return total
 
     assert_array_equal(on_tiles(body, A, B), 2 * PRODUCT)
+
+
+@pytest.mark.parametrize("looped", [None, False])
+@pytest.mark.parametrize("address", [None, (0, 0)])
+def test_a_matmul_after_a_device_loop_starts_the_sum_if_the_loop_did_not_run(every_target, looped, address):
+    def body(a, b, trips):
+        total = psum(address=address)
+        nisa.memset(total, 7.0)
+        for _ in nl.dynamic_range(nisa.register_alloc(trips)):
+            nisa.nc_matmul(total[:, :8], a, b[:, :8], accumulate=looped)
+        nisa.nc_matmul(total[:, 4:], a, b[:, 4:])
+        return total
+
+    assert_array_equal(on_tiles(body, A, B, np.int32([[0]])), np.where(np.arange(12) < 4, 7, PRODUCT))
+    sums = [2, 3, 1] if looped is None else [1, 2, 1]
+    assert_array_equal(on_tiles(body, A, B, np.int32([[2]])), PRODUCT * np.repeat(sums, 4))
+
+
+def test_a_sum_that_starts_after_an_idle_inner_loop_goes_on_in_that_loop(every_target):
+    def body(a, b):
+        total = psum(address=(0, 0))
+        for outer in nl.dynamic_range(3):
+            nl.fori_loop(0, outer, lambda i: nisa.nc_matmul(total, a, b))
+            nisa.nc_matmul(total, a, b)
+        return total
+
+    assert_array_equal(on_tiles(body, A, B), 6 * PRODUCT)

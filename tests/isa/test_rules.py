@@ -19,6 +19,14 @@ def psum(*shape, dtype=nl.float32):
     return nl.zeros(shape or (128, 64), dtype, buffer=nl.psum)
 
 
+def indirect(tile):
+    return tile.indirect(sbuf(128, 4, dtype=nl.uint16), tile.shape[1])
+
+
+def quantize(scale):
+    nisa.quantize_mx(sbuf(128, 16, dtype=nl.float8_e5m2_x4), sbuf(dtype=nl.bfloat16), scale)
+
+
 ILLEGAL = {
     "256 partitions": lambda x: nl.ndarray(x.shape, nl.float32),
     "needs 256 partitions": lambda x: nl.load(x),
@@ -69,6 +77,11 @@ ILLEGAL = {
     "limit is 512": lambda x: nisa.bn_stats(sbuf(4, 6), sbuf(4, 600)),
     "has no arithmetic": lambda x: nl.exp(sbuf(dtype=nl.float8_e5m2_x4)),
     "indices are integers": lambda x: nl.load(x.select(0, sbuf(1, 1))),
+    "more than 32 bits": lambda x: nisa.iota(sbuf(), [[1, 64]], offset=2**40),
+    "dst has a run-time": lambda x: nisa.nonzero_with_count(indirect(sbuf(128, 9, dtype=nl.int32)), sbuf(128, 8)),
+    "would reach 2147483648": lambda x: nl.fori_loop(0, 2**31 - 1, print, step=2**30),
+    "would reach 3000000000": lambda x: nl.fori_loop(0, 3 * 10**9, print),
+    "step cannot be 0": lambda x: nl.affine_range(0, 4, 0),
 }
 
 LACKING = [
@@ -104,6 +117,17 @@ def test_division_is_an_error_as_an_operator_and_a_warning_as_a_function():
         kl.trace(lambda: nisa.tensor_tensor(sbuf(), sbuf(), sbuf(), nl.divide))
     with pytest.warns(kl.KernelWarning, match="cannot divide"):
         assert np.array_equal(kl.jit(lambda x: stored(nl.divide(nl.load(x), 3.0)))(X[:4]), X[:4] / 3)
+
+
+def test_a_run_time_index_is_refused_where_it_would_be_lost():
+    def transpose_into_chosen_columns(x):
+        position = sbuf(1, 1, dtype=nl.int32)
+        nisa.dma_transpose(sbuf()[:64, nl.ds(position, 4)], x[nl.ds(position, 4)], oob_mode=nisa.oob_mode.skip)
+
+    with refused("illegal-operand", "dst_scale has a run-time index"):
+        kl.trace(lambda: quantize(indirect(sbuf(128, 16, dtype=nl.uint8))))
+    with refused("unsupported", "both sides have a run-time index"):
+        kl.trace(transpose_into_chosen_columns, X)
 
 
 def test_check_lists_every_broken_rule_once():

@@ -1,0 +1,99 @@
+"""Sums in PSUM. With `accumulate=None`, the first matmul to an element overwrites it and later ones add.
+
+The trace knows which matmul is the first, except where a device loop decides it. There a scratch buffer marks the
+elements whose sum is yet to start:
+
+    loop:                          unstarted = 1
+        total = matmul      ->     loop:
+                                       total = where(unstarted, 0, total); unstarted = 0
+                                       total += matmul
+"""
+
+from __future__ import annotations
+
+from kernellang.ir import ops, regions
+from kernellang.ir.memory import Buffer, View, is_whole, retyped
+from kernellang.ir.scalars import const
+from kernellang.tensor.tensor import NkiTensor
+from kernellang.tracing.builder import Builder
+
+
+def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: View, accumulate: bool | None) -> None:
+    """Emits the product, with `accumulate=None` settled for each element of `dst`."""
+    storage, depth = dst.storage, tile.scope.depth
+    fresh, in_later_loop = _note_summed(builder, dst), builder.scope.depth > depth
+    implicit = accumulate is None
+    if implicit:
+        accumulate = fresh is not None or in_later_loop
+        if accumulate and fresh != {}:
+            if in_later_loop and (storage.written or storage.address):  # what it holds stays, if the loop does not run
+                _mark_unstarted(builder, dst, fresh, depth)
+            else:
+                with builder.hoisted(depth):
+                    for view in _parts(dst, fresh):
+                        builder.map(view, 0, 0.0)
+    elif fresh != {}:
+        if accumulate and storage.written and builder.rules.generation < 4:
+            builder.report(
+                "unsafe-accumulate",
+                f"adds onto PSUM that no matmul wrote, which {builder.rules.name} leaves undefined",
+                "start the sum with accumulate=False, or leave accumulate out",
+                severity="warning",
+            )
+        if in_later_loop and not all(loop.trips for loop in builder.open_loops[depth:]):
+            _mark_unstarted(builder, dst, fresh, depth)
+    if storage in builder.unstarted:
+        marks = _marks(builder.unstarted[storage], dst)
+        if implicit:
+            builder.map(dst, ("where", 0, const(0), 1), marks, dst)
+        builder.map(marks, 0, 0.0)
+    out = builder.destination(dst, (left.shape[1], right.shape[1]))
+    if accumulate and out.storage is not storage:
+        builder.copy(out, dst)
+    left, right = builder.source(left, left.shape), builder.source(right, right.shape)
+    builder.emit(ops.Matmul(builder.instruction, out, left, right, bool(accumulate)), out)
+    builder.deliver(dst, out)
+
+
+def note_transposed(builder: Builder, dst: View) -> None:
+    """A transpose on the tensor engine is a matmul, and so starts a sum."""
+    _note_summed(builder, dst)
+    if dst.storage in builder.unstarted:
+        builder.map(_marks(builder.unstarted[dst.storage], dst), 0, 0.0)
+
+
+def _note_summed(builder: Builder, dst: View) -> regions.Region | None:
+    """Records a matmul's write. Gives the bytes of `dst` that no matmul wrote before, or None if that is all."""
+    storage, summed = dst.storage, builder.summed
+    before = summed.get(storage, regions.EMPTY)
+    if before is None:
+        return regions.EMPTY
+    if not before and is_whole(dst):
+        summed[storage] = None
+        return None
+    touched = regions.footprint(dst, 1)
+    fresh = regions.subtract(touched, before)
+    summed[storage] = regions.union(before, touched)
+    return None if fresh == touched and dst.index is None else fresh
+
+
+def _parts(dst: View, fresh: regions.Region | None) -> list[View]:
+    blocks = regions.blocks(regions.footprint(dst, 1) if fresh is None else fresh)
+    return [regions.block_view(dst.storage, dst.dtype, block) for block in blocks]
+
+
+def _mark_unstarted(builder: Builder, dst: View, fresh: regions.Region | None, depth: int) -> None:
+    storage = dst.storage
+    with builder.hoisted(depth):
+        if storage not in builder.unstarted:
+            shape = (storage.shape[0], -(-storage.partition_bytes // dst.dtype.itemsize))
+            builder.unstarted[storage] = builder.map(builder.scratch(shape, dst.dtype), 0, 0.0).storage
+        for view in _parts(dst, fresh):
+            builder.map(_marks(builder.unstarted[storage], view), 0, 1.0)
+
+
+def _marks(marks: Buffer, view: View) -> View:
+    """The marks of the view's elements. They are laid out as its tile is."""
+    theirs = retyped(marks, view.dtype, view.shape, view.strides, view.offset)
+    theirs.index = view.index
+    return theirs
