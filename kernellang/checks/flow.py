@@ -43,8 +43,8 @@ class Flow:
     """The state after a schedule.
 
     `stores`: the operations that put garbage in HBM. `strays`: each buffer's last scatter that put it somewhere
-    unknown. `loops`: those with garbage for a condition. `results`: the mask of each operation that wrote any.
-    `doubted`: the operations that were given the benefit of the doubt.
+    unknown. `loops`: those with garbage for a condition. `results`: the garbage among the elements that each
+    operation writes. `doubted`: the operations that were given the benefit of the doubt.
     """
 
     def __init__(self, program: Program, schedule: list[Op]) -> None:
@@ -98,11 +98,14 @@ class Flow:
         return self._labelled[key]
 
     def _write(self, op: Op, dst: View, mask: Mask | None) -> None:
-        self.shadows.write(dst, mask)
+        self._store(op, dst, mask)
         if mask is not None:
             self.results[op] = mask
-            if dst.storage.space in HBM:
-                self.stores.setdefault(dst.storage, []).append(op)
+
+    def _store(self, op: Op, dst: View, mask: Mask | None) -> None:
+        self.shadows.write(dst, mask)
+        if mask is not None and dst.storage.space in HBM:
+            self.stores.setdefault(dst.storage, []).append(op)
 
     def _compute(self, op: Op, dst: View, views: Sequence[View]) -> None:
         masks = [self._read(op, view) for view in views]
@@ -151,10 +154,11 @@ class Flow:
         if mask is not None or reach.storage not in self.shadows.good:
             self.doubted.add(op)
         if mask is None and steering is _GOOD:
-            self._write(op, reach, None)
+            self._store(op, reach, None)
             return
         labels = np.full((1,) * reach.ndim, steering.max())
         if mask is not None:
+            self.results[op] = mask
             varies = [size > 1 for size in without_repeats(index.values).shape]
             steps = zip(varies, op.dst.shape, op.dst.strides, strict=True)
             pitch = abs(index.scale)
@@ -164,7 +168,7 @@ class Flow:
             label = int(mask.labels[tuple(-1 if moves else slice(None) for moves in varies)].max())
             if label and not index.skip:
                 self.strays[reach.storage] = (op, label)
-        self._write(op, reach, self.shadows.mask(labels[None]))
+        self._store(op, reach, self.shadows.mask(labels[None]))
 
     def _loop(self, loop: Loop) -> None:
         """A loop of unknown length is taken to run at least once. What is garbage after every pass stays garbage."""

@@ -72,12 +72,7 @@ class Numbering:
     def _computation(self, op: Op, segment: Segment) -> Hashable:
         if type(op) is Map:
             operands = [
-                self._operand(each, segment)
-                if isinstance(each, View)
-                else (each.strides, each.offset)
-                if isinstance(each, Iota)
-                else each
-                for each in op.operands
+                self._operand(each, segment) if isinstance(each, View) else _immediate(each) for each in op.operands
             ]
             either_way = len(operands) == 2 and op.expr in _SYMMETRIC
             return op.expr, id(op.compute), op.dst.shape, frozenset(operands) if either_way else tuple(operands)
@@ -89,6 +84,10 @@ class Numbering:
         elif type(op) is Matmul:
             rule = op.accumulate
         return type(op).__name__, rule, op.writes()[0].shape, *[self._operand(view, segment) for view in op.reads()]
+
+
+def _immediate(operand: Iota | float) -> Hashable:
+    return (operand.strides, operand.offset) if isinstance(operand, Iota) else operand
 
 
 def _is_own(view: View) -> bool:

@@ -32,7 +32,7 @@ _MOST_RUNS = 128
 
 def settle(program: Program, asked: Collection[Op]) -> list[Op] | None:
     """The schedule with all that can be known filled in, or None if that tells nothing about the `asked` operations."""
-    schedule = _unrolled(program.schedule, [_MOST_UNROLLED])
+    schedule, _ = _unrolled(program.schedule, _MOST_UNROLLED)
     steered = {op: views for op in walk(schedule) if (views := _steering(op))}
     static = _static_buffers(program, schedule, steered)
     known = {op for op, views in steered.items() if all(view.storage in static for view in views)}
@@ -41,18 +41,19 @@ def settle(program: Program, asked: Collection[Op]) -> list[Op] | None:
     return _Probes(program, schedule, known, static).rewritten(schedule)
 
 
-def _unrolled(body: list[Op], budget: list[int]) -> list[Op]:
+def _unrolled(body: list[Op], budget: int) -> tuple[list[Op], int]:
+    """The body with its counted loops unrolled where they steer anything, and what is left of the budget."""
     result: list[Op] = []
     for op in body:
         if type(op) is Loop and op.trips is not None and any(_steering(inner) for inner in walk(op.body)):
-            inner = _unrolled(op.body, budget)
+            inner, budget = _unrolled(op.body, budget)
             added = op.trips * sum(1 for _ in walk(inner))
-            if added <= budget[0]:
-                budget[0] -= added
+            if added <= budget:
+                budget -= added
                 result += inner * op.trips
                 continue
         result.append(op)
-    return result
+    return result, budget
 
 
 def _positions_in(expr: Expr) -> Iterator[int]:

@@ -132,12 +132,12 @@ class Shadows:
             self.good.add(buffer)
 
     def _start(self, buffer: Buffer) -> _Shadow | _Ledger:
-        kind = (buffer.shape, buffer.dtype.itemsize, id(buffer.space))
+        if buffer.data is not None or not buffer.size:
+            self.good.add(buffer)
+            return _Ledger({})
+        kind = (buffer.shape, buffer.dtype.itemsize, id(buffer.space))  # an enum's own hash is slow
         held: _Shadow | _Ledger | None = self._fresh.get(kind)
         if held is None:
-            if buffer.data is not None or not buffer.size:
-                self.good.add(buffer)
-                return _Ledger({})
             parts = {UNWRITTEN: regions.everything(buffer, 1)}
             held = (
                 self._fresh.setdefault(kind, self._shadow(buffer, parts)) if _is_remembered(buffer) else _Ledger(parts)

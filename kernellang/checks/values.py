@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +16,7 @@ from kernellang.checks.footprints import Array, affine
 from kernellang.errors import Finding, Severity
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import SCRATCH, View
-from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Reduce, Scan
+from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Operand, Reduce, Scan
 from kernellang.ir.scalars import Expr
 
 # The arguments that the scalar engine's fits cover, from NKI's reference for nisa.activation.
@@ -109,7 +108,7 @@ def _filled(op: Op, result: Array) -> Array:
     return filled
 
 
-def _is_word(operand: Any) -> bool:
+def _is_word(operand: Operand) -> bool:
     return isinstance(operand, Iota) or (
         isinstance(operand, View) and operand.dtype.kind == "int" and operand.dtype.itemsize == 4
     )
@@ -124,13 +123,15 @@ def lost_bits(op: Op, inputs: Sequence[Array], result: Array, padding: Array) ->
     """Looks at the integers that go in and, where integers are added or multiplied into integers, at what comes out."""
     operands = _operands(op, inputs)
     predicate = op.expr[1] if type(op) is Map and isinstance(op.expr, tuple) and op.expr[0] == "where" else None
-    integers = [each for place, each in enumerate(operands) if each.dtype.kind in "iu" and place != predicate]
-    for values in integers:
+    for place, values in enumerate(operands):
+        if values.dtype.kind not in "iu" or place == predicate:
+            continue
         inexact = values.astype(np.float32).astype(np.int64) != values
-        flags = np.broadcast_to(_reached(op, [inexact]) & ~padding, result.shape)
+        alone = [inexact if other == place else np.zeros((1,) * each.ndim, bool) for other, each in enumerate(operands)]
+        flags = np.broadcast_to(_reached(op, alone) & ~padding, result.shape)
         if flags.any():
-            value = values[inexact & ~padding][0] if inexact.shape == flags.shape else values[inexact][0]
-            return _rounding(op, int(value), flags)
+            culprits = np.broadcast_to(values, flags.shape)[flags] if isinstance(op, Copy | Map) else values[inexact]
+            return _rounding(op, int(culprits[0]), flags)
     exact = _exact_result(op, operands) if result.dtype.kind in "iu" else None
     if exact is None:
         return None

@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernellang as kl
@@ -15,7 +15,6 @@ ROWS, ROW_BYTES = 4, 16
 TOTAL = ROWS * ROW_BYTES
 TYPES = {1: "nl.uint8", 2: "nl.uint16", 4: "nl.uint32"}
 X = np.zeros((ROWS, ROW_BYTES // 4), np.uint32)
-seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
 class Pattern(NamedTuple):
@@ -122,7 +121,7 @@ def first_readers(steps, given):
     return memory
 
 
-@settings(seeded, max_examples=200)
+@settings(max_examples=200)
 @given(st.lists(flow_steps(), min_size=1, max_size=8), st.sampled_from([None, None, 1, 2, 5]), st.data())
 def test_initialisation_findings_match_a_model_of_every_byte(steps, trips, data):
     def whole(name):
@@ -219,7 +218,7 @@ def racing_steps(steps, cores):
     return pairs
 
 
-@settings(seeded, max_examples=200)
+@settings(max_examples=200)
 @given(st.sampled_from([2, 2, 3, 8]), st.sampled_from([None, None, 2]), st.data())
 def test_race_findings_match_a_model_of_every_byte(cores, trips, data):
     steps = list(itertools.chain(*data.draw(st.lists(race_steps(cores), min_size=2, max_size=7))))

@@ -6,15 +6,10 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from tests.checks.findings import codes, lines_of, only
+from tests.tiles import stored
 
 X = np.ones((128, 64), np.float32)
 ROWS = np.zeros((128, 1), np.int32)
-
-
-def stored(tile):
-    out = nl.ndarray(tile.shape, tile.dtype, buffer=nl.shared_hbm)
-    nisa.dma_copy(out, tile)
-    return out
 
 
 def partly_loaded(x, rows=128, columns=64):
@@ -116,6 +111,14 @@ def test_padding_is_a_fault_exactly_when_a_run_lets_its_nan_out(computation, loa
     with kl.options(checks={"uninitialized-read": "off"}):
         leaks = np.isnan(kl.jit(kernel)(X)).any() or (computation == "sort" and loaded == (128, 50))
     assert codes(kernel, X) == ["uninitialized-read"] * int(leaks)
+
+
+def test_garbage_that_is_viewed_as_bytes_does_not_spoil_a_known_predicate_of_that_shape():
+    def kernel(x):
+        nl.add(partly_loaded(x[:, :16], 100, 16).view(nl.uint8), 1)
+        return stored(predicated_from(50)(partly_loaded(x, columns=50)))
+
+    assert codes(kernel, X) == []
 
 
 def test_a_fault_in_every_pass_of_a_loop_is_one_finding():

@@ -8,20 +8,15 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from tests.checks.findings import lines_of
+from tests.tiles import stored
 
 X = np.linspace(0.5, 1.5, 128 * 8, dtype=np.float32).reshape(128, 8)
 ALL = {"nan": "warn", "precision-loss": "warn", "out-of-domain": "warn"}
 on_both_targets = pytest.mark.parametrize("target", ["trn3", "jax"])
 
 
-def launch(body, *args, cores=1):
-    def kernel(*tensors):
-        result = body(*tensors)
-        out = nl.ndarray(result.shape, result.dtype, buffer=nl.shared_hbm)
-        nisa.dma_copy(out, result)
-        return out
-
-    return kl.jit(kernel)[cores](*args)
+def launch(body, *args):
+    return kl.jit(lambda *tensors: stored(body(*tensors)))(*args)
 
 
 def watched(body, *args, target="trn3", checks=ALL):
@@ -143,6 +138,29 @@ def test_integers_that_lose_bits_in_float32_are_reported(target, body, safe, uns
     (finding,) = watched(body, changed(ones, unsafe), target=target)
     assert finding.code == "precision-loss"
     assert lost in finding.message
+
+
+@pytest.mark.parametrize(
+    ("source", "value", "code"), [(np.float32, 1e30, "nan"), (np.int32, (1 << 24) + 1, "precision-loss")]
+)
+def test_a_scatter_that_converts_is_watched_apart_from_its_padding(source, value, code):
+    def body(x, rows):
+        tile = nl.ndarray(x.shape, x.dtype)
+        nisa.dma_copy(tile[:, :6], x[:, :6])
+        table = nl.ndarray(x.shape, nl.float16 if code == "nan" else nl.float32, buffer=nl.hbm)
+        nisa.dma_copy(table.ap([[8, 128], [1, 8]], vector_offset=nl.load(rows)), tile)
+        return nl.load(table[:, :6])
+
+    ones, rows = np.ones(X.shape, source), np.arange(128, dtype=np.int32).reshape(128, 1)
+    assert watched(body, ones, rows) == []
+    (finding,) = watched(body, changed(ones, value), rows)
+    assert finding.code == code and "at element [3, 5]" in finding.message
+
+
+def test_integers_that_a_matmul_rounds_are_reported():
+    ones, checks = np.ones(X.shape, np.int32), ALL | {"illegal-operand": "off"}
+    assert watched(gram, ones, checks=checks) == []
+    assert "16,777,217 into" in watched(gram, changed(ones, (1 << 24) + 1), checks=checks)[0].message
 
 
 def add_one(tile):
