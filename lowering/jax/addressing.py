@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kernellang.ir.dtypes import int32
 from kernellang.ir.memory import Shape
 from lowering.jax.derivatives import spread
 from lowering.jax.patterns import Axis, Box, Pattern, Runs, find_box, merged
+from lowering.jax.scalars import numbers
 from lowering.jax.tables import Run
 from lowering.passes.repeats import Integers
 
@@ -59,7 +62,7 @@ def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, may_reshape
     if found := find_box(forward, offsets, array_shape, may_reshape):
         return Address(found[0], tuple(map(run.integer, found[1])), shape, order, flipped)
     length = forward.pop()[0] if forward and forward[-1][1] == 1 else 1
-    starts = _starts(forward, run.integer(offsets)).reshape(-1, 1)
+    starts = iota(forward, run.integer(offsets)).reshape(-1, 1)
     return Address(Runs((len(starts), length)), (starts,), shape, order, flipped)
 
 
@@ -76,20 +79,21 @@ def indexed(axes: list[Axis], offset: Any, indices: Array, scale: int, valid: Ar
             break  # runs could overlap in part, and only whole runs can be ranked
         outer, length = outer - 1, longer
     varying = indices.shape[:outer]
-    starts = _starts(axes[:outer], offset) + indices.reshape(varying) * np.int32(scale)
+    starts = iota(axes[:outer], offset) + indices.reshape(varying) * np.int32(scale)
     starts = jnp.where(valid.reshape(varying), starts, np.int32(size)).ravel()
     if may_collide:
         starts = _last_of_each(starts, size)
     return Address(Runs((len(starts), length)), (starts.reshape(-1, 1),), shape, tuple(range(len(axes))))
 
 
-def _starts(axes: list[Axis], offset: Any) -> Array:
-    shape = tuple(size for size, _ in axes)
-    starts = lax.full(shape, offset, np.int32)
+def iota(axes: Sequence[Axis], offset: Any) -> Array:
+    """`offset + dot(strides, i)` in int32, which wraps. It has size 1 on the axes along which it does not vary."""
+    values = lax.full((1,) * len(axes), offset, np.int32)
     for axis, (size, stride) in enumerate(axes):
         if size > 1 and stride:
-            starts += lax.broadcasted_iota(np.int32, shape, axis) * np.int32(stride)
-    return starts
+            along = tuple(size if other == axis else 1 for other in range(len(axes)))
+            values += lax.broadcasted_iota(np.int32, along, axis) * numbers([stride], int32)[0]
+    return values
 
 
 def _last_of_each(starts: Array, nowhere: int) -> Array:

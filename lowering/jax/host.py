@@ -41,7 +41,7 @@ class Status(NamedTuple):
 
 
 class Host:
-    """Numbers the operations of a program that can fault. `status` is None for a program with nothing to tell."""
+    """Numbers the operations of a program that can fault. `is_needed` says whether it has anything to tell."""
 
     def __init__(self, rolled: Rolled, options: Options) -> None:
         self._options = options

@@ -37,6 +37,9 @@ class _Carry(NamedTuple):
     status: Status | None
 
 
+_Advance = Callable[[_Carry], _Carry]
+
+
 def lower_body(frame: Frame, body: Sequence[Node], max_trips: int) -> None:
     steps: list[Step] = []
     for node in body:
@@ -46,7 +49,7 @@ def lower_body(frame: Frame, body: Sequence[Node], max_trips: int) -> None:
         lower_steps(frame, steps)
         steps = []
         loop = _Loop(frame, node, max_trips)
-        loop.leave(loop.repeat(node) if isinstance(node, Repeat) else loop.device_loop(node))
+        loop.unpack(frame, loop.repeat(node) if isinstance(node, Repeat) else loop.device_loop(node))
     lower_steps(frame, steps)
 
 
@@ -66,10 +69,7 @@ class _Loop:
         for variable in nest.written:
             memory.arrays.pop(variable, None)
 
-    def leave(self, carry: _Carry) -> None:
-        self._unpack(self._frame, carry)
-
-    def _unpack(self, frame: Frame, carry: _Carry) -> None:
+    def unpack(self, frame: Frame, carry: _Carry) -> None:
         frame.memory.arrays.update(zip(self._nest.carried, carry.written, strict=True))
         frame.memory.arrays.update(zip(self._sliced, carry.sliced, strict=False))
         frame.status = carry.status or frame.status
@@ -81,7 +81,7 @@ class _Loop:
             # Reading a tile again on the way back would make a `cond` hand on the whole argument at every pass.
             memory.unchanging = {}
         frame = Frame(memory, outer.host, outer.status, Run(number))
-        self._unpack(frame, carry)
+        self.unpack(frame, carry)
         return frame
 
     def _one_pass(self, carry: _Carry, number: Any) -> _Carry:
@@ -153,9 +153,6 @@ class _Loop:
                 _times, length, jax.checkpoint(_only_while(goes_on, stretch), prevent_cse=False)
             )
         return jax.checkpoint(stretch, prevent_cse=False)(self._start._replace(sliced=[]))  # type: ignore[no-any-return]
-
-
-_Advance = Callable[[_Carry], _Carry]
 
 
 def _varies(nest: Nest) -> bool:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kernellang.errors import KernelError
 from kernellang.ir.dtypes import DType, int32
 from kernellang.ir.memory import Shape
 from lowering.jax import addressing, formats, moves
@@ -18,9 +19,12 @@ from lowering.jax.addressing import Address
 from lowering.jax.derivatives import spread, with_tangent_of
 from lowering.jax.formats import FLOAT32, Held, as_type
 from lowering.jax.layout import in_units, is_small
+from lowering.jax.patterns import Box
 from lowering.jax.tables import Run
 from lowering.passes.reroll import Place
 from lowering.passes.variables import Variable
+
+_LONGEST_AXIS = np.iinfo(np.int32).max
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,8 @@ class Memory:
 
     def contents(self, variable: Variable) -> Held:
         if variable not in self.arrays:
-            like = variable.like
-            self.set(variable, _spread_all(self.unwritten(variable), (variable.slots, *like.shape)))
+            shape = (variable.slots, *variable.like.shape)
+            self.set(variable, Held(jnp.broadcast_to(self.unwritten(variable).data, shape)))
         return self.arrays[variable]
 
     def unwritten(self, variable: Variable) -> Held:
@@ -128,7 +132,11 @@ class Memory:
         if indices is None or index is None:
             # Under differentiation a read turns into a write.
             may_reshape = is_small(variable) or not (write or self.differentiable or variable in self.looping)
-            return addressing.strided(axes, offsets, shape, may_reshape, run)
+            address = addressing.strided(axes, offsets, shape, may_reshape, run)
+            if not address.is_whole:
+                _check_reach(place, max(address.pattern.grid) if isinstance(address.pattern, Box) else math.prod(shape))
+            return address
+        _check_reach(place, math.prod(shape))
         values, valid = (each[..., None] if variable.like.punned else each for each in (indices.values, indices.valid))
         scale = index.scale * place.view.dtype.itemsize // variable.like.grain
         return addressing.indexed(axes, run.integer(offsets), values, scale, valid, math.prod(shape), write)
@@ -156,5 +164,13 @@ class Memory:
         return Held(with_tangent_of(data, shadow[..., 0])) if data.dtype == FLOAT32 else Held(data, shadow[..., 0])
 
 
-def _spread_all(held: Held, shape: Shape) -> Held:
-    return Held._make(None if plane is None else jnp.broadcast_to(plane, shape) for plane in held)
+def _check_reach(place: Place, length: int) -> None:
+    """`length` is that of the longest axis of the addresses. XLA would silently clamp one that wraps."""
+    if length > _LONGEST_AXIS:
+        storage = place.view.storage
+        message = (
+            f"JAX addresses at most {_LONGEST_AXIS:,} elements along an axis, and the views of {storage.label}, "
+            f"of {storage.dtype}{list(storage.shape)}, need {length:,}"
+        )
+        advice = "split the tensor, or give it shorter axes and take only plain slices of them"
+        raise KernelError(storage.site.finding("capacity", message, advice))

@@ -14,6 +14,7 @@ from kernellang.ir import ops
 from kernellang.ir.dtypes import DType, float32, int32, uint32
 from kernellang.ir.memory import View
 from lowering.jax import formats, rows, scalars
+from lowering.jax.addressing import iota
 from lowering.jax.derivatives import matmul, spread
 from lowering.jax.formats import FLOAT32, Held
 from lowering.jax.host import Host, Status
@@ -48,9 +49,8 @@ class Frame:
         if self.memory.keeps_wide(place.variable):
             return Held(values)
         data = formats.narrow(values, dtype)
-        return Held(
-            data, values if self.memory.differentiable and dtype.kind == "float" and data.dtype != FLOAT32 else None
-        )
+        needs_shadow = self.memory.differentiable and dtype.kind == "float" and data.dtype != FLOAT32
+        return Held(data, values if needs_shadow else None)
 
     def store(self, place: Place, values: Array) -> None:
         self.memory.write(place, self.run, self.narrowed(place, values))
@@ -95,22 +95,14 @@ def _map(frame: Frame, step: Step, op: ops.Map) -> Array:
         given = [each.operands[position] for each in step.runs]
         if isinstance(operand, ops.Iota):
             offset = frame.run.integer(scalars.numbers([each.offset for each in given], int32))
-            operands.append(_iota(op.dst.shape, operand.strides, offset).astype(op.compute.numpy))
+            axes = list(zip(op.dst.shape, operand.strides, strict=True))
+            operands.append(iota(axes, offset).astype(op.compute.numpy))
         elif op.compute is float32:
             operands.append(lax.reshape(frame.run.real(scalars.numbers(given, float32)), ones))
         else:
             number = lax.full(ones, frame.run.integer(scalars.numbers(given, int32)), np.int32)
             operands.append(formats.as_type(number, op.compute.numpy))
     return scalars.evaluate(op.expr, operands, op.compute, len(ones))
-
-
-def _iota(shape: tuple[int, ...], strides: tuple[int, ...], offset: Any) -> Array:
-    values = lax.full((1,) * len(shape), offset, np.int32)
-    for axis, stride in enumerate(scalars.numbers(strides, int32)):
-        if stride:
-            along = tuple(size if other == axis else 1 for other, size in enumerate(shape))
-            values = lax.add(values, lax.mul(lax.broadcasted_iota(np.int32, along, axis), stride))
-    return values
 
 
 def _reduce(frame: Frame, step: Step, op: ops.Reduce) -> Array:

@@ -6,11 +6,13 @@ import jax
 import numpy as np
 import pytest
 
+import kernellang as kl
+import kernellang.language as nl
 from kernellang.ir import dtypes, ops
 from kernellang.ir.memory import Index, View, retyped
 from lowering.jax import layout, moves
 from tests.lowering.jax.programs import addresses, bits, compiled, instruction, tensor
-from tests.tiles import normal
+from tests.tiles import normal, refused, stored
 
 SHAPE, SIZE = (6, 8, 12), 576
 STRIDES = [0, 1, 1, 2, 3, 5, 12, 12, 24, 96, 96, -1, -12, -96]
@@ -82,6 +84,18 @@ def test_gathers_and_scatters_and_their_gradients_follow_a_loop_over_the_element
     np.testing.assert_array_equal(result, origins)
     gradient = pull_back(weights.astype(np.float32))[0]
     np.testing.assert_array_equal(gradient.ravel(), np.bincount(origins, weights, 2 * SIZE))
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_an_address_past_32_bits_is_refused_where_a_slice_is_not(indexed):
+    def far(x):
+        where = {"vector_offset": nl.zeros((4, 1), nl.int32)} if indexed else {"offset": x.size - 5000}
+        return stored(nl.load(x.ap([[1024, 4], [3, 2]], **where)))
+
+    table = jax.ShapeDtypeStruct((3 << 20, 1024), np.int8)
+    assert jax.jit(kl.jit(lambda x: stored(nl.load(x[-4:, :2])))).lower(table).out_info.shape == (4, 2)
+    with refused("capacity", "need 3,221,225,472"):
+        jax.jit(kl.jit(far)).lower(table)
 
 
 @pytest.mark.parametrize("strides", [(512, 1), (2048, 1), (512, 3)])
