@@ -35,11 +35,8 @@ def _has_nan(values: Array) -> bool:
 
 def _shorten_mantissa(dropped: int) -> Conversion:
     """For the types with float32's exponent: round to nearest even on the bits themselves."""
-    shift, half, keep = (
-        np.uint32(dropped),
-        np.uint32((1 << dropped - 1) - 1),
-        np.uint32(0xFFFFFFFF >> dropped << dropped),
-    )
+    shift, half = np.uint32(dropped), np.uint32((1 << dropped - 1) - 1)
+    keep = np.uint32(0xFFFFFFFF >> dropped << dropped)
 
     def shorten(out: Array, values: Array) -> None:
         bits = values.view(np.uint32)
@@ -85,7 +82,7 @@ def _saturate(dtype: DType) -> Conversion:
     return saturate
 
 
-def cast(out: Array, values: Array) -> None:
+def _cast(out: Array, values: Array) -> None:
     out[...] = values
 
 
@@ -96,7 +93,7 @@ def narrowing(dtype: DType) -> Conversion:
         return _shorten_mantissa(16 if dtype is dtypes.bfloat16 else 13)
     if is_narrow(dtype):
         return _round_by_adding(dtype)
-    return _saturate(dtype) if dtype.kind == "int" else cast
+    return _saturate(dtype) if dtype.kind == "int" else _cast
 
 
 def _decode_bfloat16(out: Array, bits: Array) -> None:

@@ -48,9 +48,8 @@ REDUCERS = {
 @functools.lru_cache(maxsize=64)
 def iota(shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
     grids = np.indices(shape, sparse=True)
-    return np.asarray(sum(grid * stride for grid, stride in zip(grids, strides, strict=True) if stride)).astype(
-        np.int32
-    )
+    terms = (grid * stride for grid, stride in zip(grids, strides, strict=True) if stride)
+    return np.asarray(sum(terms)).astype(np.int32)
 
 
 def largest_positions(out: Array, values: Array) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -20,14 +21,16 @@ from kernellang.ir.ops import Loop, Op
 from kernellang.ir.program import Program
 from kernellang.runtime.machine import Rules
 
-_QUADRANTS = 4
+QUADRANTS = 4
 _NAMED = 4
 
 _Rectangle = tuple[range, int, int]  # quadrants, first byte, bytes
 
 
 @dataclass(frozen=True)
-class _Memory:
+class Capacity:
+    """SBUF or PSUM. A partition has `size` bytes, which are given out in multiples of `granule`."""
+
     space: Space
     size: int
     granule: int
@@ -35,23 +38,23 @@ class _Memory:
 
     @property
     def room(self) -> int:
-        return _QUADRANTS * self.size
+        return QUADRANTS * self.size
 
     def area(self, partitions: int, length: int) -> int:
-        quadrants = -(-partitions * _QUADRANTS // self.rules.partitions)
-        return (quadrants if quadrants <= 2 else _QUADRANTS) * -(-length // self.granule) * self.granule
+        quadrants = -(-partitions * QUADRANTS // self.rules.partitions)
+        return (quadrants if quadrants <= 2 else QUADRANTS) * -(-length // self.granule) * self.granule
 
     def rectangle(self, tile: Buffer) -> _Rectangle:
         assert tile.address is not None
-        (top, left), height = tile.address, self.rules.partitions // _QUADRANTS
+        (top, left), height = tile.address, self.rules.partitions // QUADRANTS
         length = -(-tile.partition_bytes // self.granule) * self.granule
         return range(top // height, -(-(top + tile.shape[0]) // height)), left, length
 
     def amount(self, area: int) -> str:
         if self.space is PSUM:
-            banks = area / _QUADRANTS / self.granule
+            banks = area / QUADRANTS / self.granule
             return f"{banks:g} bank{'' if banks == 1 else 's'}"
-        return f"{-(-area // _QUADRANTS):,} bytes a partition"
+        return f"{-(-area // QUADRANTS):,} bytes a partition"
 
     def limit(self) -> str:
         usable = self.rules.psum_banks if self.space is PSUM else self.size
@@ -65,17 +68,20 @@ class _Life:
     last: int
 
 
+def capacities(rules: Rules) -> list[Capacity]:
+    return [
+        Capacity(SBUF, rules.sbuf_usable_bytes, 1, rules),
+        Capacity(PSUM, rules.psum_bytes, rules.psum_bank_bytes, rules),
+    ]
+
+
 def find_overflows(program: Program, rules: Rules) -> list[Finding]:
-    memories = (
-        _Memory(SBUF, rules.sbuf_usable_bytes, 1, rules),
-        _Memory(PSUM, rules.psum_bytes, rules.psum_bank_bytes, rules),
-    )
     found: dict[object, Finding] = {}
     for body in program.cores:
         first, last = lifetimes(body)
         if finding := _hbm_overflow(program, rules, first):
             found["hbm"] = finding
-        for memory in memories:
+        for memory in capacities(rules):
             if _may_overflow(memory, first, last, len(body)):
                 for finding in _overflows(memory, body):
                     found.setdefault((finding.file, finding.line, memory.space), finding)
@@ -85,10 +91,11 @@ def find_overflows(program: Program, rules: Rules) -> list[Finding]:
 def _hbm_overflow(program: Program, rules: Rules, used: Iterable[Buffer]) -> Finding | None:
     lasting = {*program.arguments, *program.outputs}
     others = [buffer for buffer in used if buffer.space in HBM and buffer not in lasting]
-    tensors = sorted(lasting, key=_size) + sorted(others, key=_size)[-1:]
-    if (needed := sum(map(_size, tensors))) <= rules.hbm_bytes:
+    size = operator.attrgetter("nbytes")
+    tensors = [*program.arguments, *program.outputs, *sorted(others, key=size)[-1:]]
+    if (needed := sum(map(size, set(tensors)))) <= rules.hbm_bytes:
         return None
-    largest = max(tensors, key=_size)
+    largest = max(tensors, key=size)
     message = (
         f"the tensors need {needed / 2**30:,.1f} GiB, and HBM on {rules.name} has {rules.hbm_bytes >> 30}; "
         f"the largest is {largest.label}, of {largest.dtype}{list(largest.shape)}"
@@ -96,11 +103,7 @@ def _hbm_overflow(program: Program, rules: Rules, used: Iterable[Buffer]) -> Fin
     return largest.site.finding("capacity", message, "split the work over several launches")
 
 
-def _size(buffer: Buffer) -> int:
-    return buffer.nbytes
-
-
-def _may_overflow(memory: _Memory, first: dict[Buffer, int], last: dict[Buffer, int], length: int) -> bool:
+def _may_overflow(memory: Capacity, first: dict[Buffer, int], last: dict[Buffer, int], length: int) -> bool:
     """A quick bound, for which every tile takes all partitions from its first use to its last."""
     changes = [0] * (length + 1)
     space, granule, placed = memory.space, memory.granule, 0
@@ -116,7 +119,7 @@ def _may_overflow(memory: _Memory, first: dict[Buffer, int], last: dict[Buffer, 
     return peak > 0 and peak + placed > memory.size
 
 
-def _overflows(memory: _Memory, body: Sequence[Op]) -> list[Finding]:
+def _overflows(memory: Capacity, body: Sequence[Op]) -> list[Finding]:
     ops: list[Op] = []
     lives: list[_Life] = []
     _trace_lives(memory.space, body, ops, lives, {})
@@ -163,7 +166,7 @@ def _trace_lives(space: Space, body: Sequence[Op], ops: list[Op], lives: list[_L
                 use(view.storage, position, anew=is_whole(view) and view.storage not in read and not skips)
 
 
-def _pressure(memory: _Memory, lives: list[_Life]) -> tuple[list[int], int, int]:
+def _pressure(memory: Capacity, lives: list[_Life]) -> tuple[list[int], int, int]:
     """The positions at which the unplaced tiles do not fit beside the placed ones, and the worst with its area."""
     changes: dict[int, list[tuple[Buffer, int]]] = collections.defaultdict(list)
     for life in lives:
@@ -203,13 +206,13 @@ def _covered(rectangles: Iterable[_Rectangle]) -> int:
     return area
 
 
-def _oversized(memory: _Memory, tile: Buffer) -> Finding:
+def _oversized(memory: Capacity, tile: Buffer) -> Finding:
     needed = memory.amount(memory.area(memory.rules.partitions, tile.partition_bytes))
     message = f"{tile.label}, of {tile.dtype}{list(tile.shape)}, needs {needed}, and {memory.limit()}"
     return tile.site.finding("capacity", message, "loop over its free dimensions in smaller tiles")
 
 
-def _operands_overflow(memory: _Memory, op: Op) -> Finding | None:
+def _operands_overflow(memory: Capacity, op: Op) -> Finding | None:
     """Counts only the parts that the operation touches, since the rest of a tile can be spilled."""
     views: dict[Buffer, list[View]] = {}
     for view in (*op.reads(), *op.writes()):
@@ -232,7 +235,7 @@ def _operands_overflow(memory: _Memory, op: Op) -> Finding | None:
     )
 
 
-def _spill(memory: _Memory, op: Op, live: list[Buffer], area: int) -> Finding:
+def _spill(memory: Capacity, op: Op, live: list[Buffer], area: int) -> Finding:
     alike: dict[object, list[Buffer]] = {}
     for tile in live:
         alike.setdefault(tile.site, []).append(tile)

@@ -1,1 +1,1 @@
-"""The trn targets: a program becomes a list of NumPy calls."""
+"""The trn targets. A program becomes a list of NumPy calls (`plan`), and tasks on the engines (`timeline`)."""

@@ -13,6 +13,7 @@ from kernellang.ir.ops import Copy, Map, Matmul, Op, Reduce
 from kernellang.ir.scalars import Expr
 from lowering.neuron.issues import Issue
 
+BROADCAST = "nl.broadcast_to"
 _HALVES = (dtypes.bfloat16, dtypes.float16)
 _TRANSPOSES = ("nisa.nc_transpose", "nl.transpose")
 _COPIES = ("nisa.tensor_copy", "nisa.tensor_scalar", "nl.copy", "assignment")
@@ -44,7 +45,8 @@ def compute_work(core: NeuronCore, issue: Issue, in_psum: Collection[Buffer]) ->
 
 def engine_work(core: NeuronCore, engine: int, cycles: float, uses_sbuf: bool, uses_psum: bool, **more: int) -> Work:
     clock = {VECTOR: core.vector_gigahertz, SCALAR: core.scalar_gigahertz, GPSIMD: core.gpsimd_gigahertz}[engine]
-    ports = range(SBUF_PORT + (not uses_sbuf or engine == SCALAR), PSUM_PORT + uses_psum)
+    shares_sbuf_port = uses_sbuf and engine != SCALAR
+    ports = range(SBUF_PORT if shares_sbuf_port else PSUM_PORT, PSUM_PORT + 1 if uses_psum else PSUM_PORT)
     return Work(engine, cycles / clock, ports if core.shared_ports else range(0), **more)
 
 
@@ -173,7 +175,7 @@ def _tensor_work(core: NeuronCore, issue: Issue, operands: _Operands) -> tuple[W
     column = factor / core.tensor_gigahertz
     slowed = 1 if product is None or transposes else _stride_factor(core, [product.moving])
     nanoseconds = max(columns * slowed, min(core.least_cycles, rows)) * column
-    if name == "nl.broadcast_to":
+    if name == BROADCAST:
         if operands.stays_in_psum:
             return (Work(TENSOR, nanoseconds),)
         return Work(TENSOR, nanoseconds), engine_work(core, SCALAR, max(columns, core.least_cycles), True, True)

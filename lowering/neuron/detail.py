@@ -36,6 +36,7 @@ _TRAFFIC = ("DMA", "DMA issue", "HBM")
 _POOR = 0.6
 """A unit that gets no more than this of its rate is poorly used."""
 _MUCH = 0.25
+"""From this share of the time on, start-up or waiting is worth advice."""
 
 
 class Reading:
@@ -97,22 +98,17 @@ class Reading:
         )
 
     def _levels(self) -> Iterator[Level]:
-        machine = self._machine
-        sbuf, psum = machine.sbuf_bytes - machine.sbuf_reserved_bytes, machine.psum_banks * machine.psum_bank_bytes
-        for name, cores, size in (("SBUF", self._timeline.sbuf, sbuf), ("PSUM", self._timeline.psum, psum)):
+        for name, cores in (("SBUF", self._timeline.sbuf), ("PSUM", self._timeline.psum)):
             for core, held in enumerate(cores):
                 if len(held.times):
-                    times, values, bound = held.times * 1e-9, held.bytes.astype(np.float64), size * machine.partitions
-                    yield Level(name=self._of_core(name, core), unit="B", times=times, values=values, bound=bound)
+                    times, values = held.times * 1e-9, held.bytes.astype(np.float64)
+                    yield Level(name=self._of_core(name, core), unit="B", times=times, values=values, bound=held.bound)
 
     def _roofline(self, survey: Survey) -> Roofline | None:
         """With no product to set it, the roof is the rate at which the busiest engine does this mix of instructions."""
         timeline, machine, profile = self._timeline, self._machine, self._profile
-        operations, share, unit = (
-            2 * float(timeline.multiply_adds @ timeline.passes),
-            profile.peak_share,
-            LABELS[TENSOR],
-        )
+        unit = LABELS[TENSOR]
+        operations, share = 2 * float(timeline.multiply_adds @ timeline.passes), profile.peak_share
         if not operations:
             unit = max(LABELS[:DMA], key=profile.busy.__getitem__)
             operations, share = survey.operations, profile.busy[unit]
@@ -167,10 +163,8 @@ class Reading:
         timeline, machine = self._timeline, self._machine
         columns = (timeline.moved_bytes.astype(np.float64), timeline.dma_engines.astype(np.float64))
         for kind, call, charged, length, (size, engines) in self._on(DMA, *columns):
-            ideal, issue = (
-                size / (machine.dma_engines * machine.dma_bytes_per_nanosecond),
-                machine.dma_issue_nanoseconds,
-            )
+            ideal = size / (machine.dma_engines * machine.dma_bytes_per_nanosecond)
+            issue = machine.dma_issue_nanoseconds
             reached = ideal / (max(length, issue) or 1)
             if not 0 < reached <= _POOR or self._kinds[kind].name in TRANSPOSES:
                 continue

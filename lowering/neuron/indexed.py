@@ -22,6 +22,7 @@ class IndexedAccess:
         assert index is not None
         self._fault = None if index.skip else (instruction, view, report)
         self._limit = index.limit
+        self._places: Any = ...  # those that the last gather did not skip
         values = index.values
         self._varying = [axis for axis, size in enumerate(view.shape) if size > 1 and values.strides[axis]] or [0]
         self._order = (*self._varying, *(axis for axis in range(view.ndim) if axis not in self._varying))
@@ -49,9 +50,8 @@ class IndexedAccess:
 
     def gather(self, out: Array, windows: Array, indices: Array) -> None:
         """What is skipped keeps its value in `out`."""
-        key, places = self._select(indices)
-        self._places = places
-        out.transpose(self._order)[places] = windows[key]
+        key, self._places = self._select(indices)
+        out.transpose(self._order)[self._places] = windows[key]
 
     def keep_gathered(self, out: Array, converted: Array) -> None:
         """After a gather that had to be converted: copies the places that it did not skip."""

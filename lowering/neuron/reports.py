@@ -15,9 +15,10 @@ import numpy as np
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import DMA, ENGINES, INSTRUCTION, LATER_PASSES, LAUNCH, RELOAD, SPILL, SYNC
+from kernellang.profiling.record import Floats, Integers
 from kernellang.runtime.profile import LineCost, Profile
 from lowering.neuron.detail import LABELS, LAUNCH_LABEL, Reading
-from lowering.neuron.timeline import Floats, Integers, Timeline
+from lowering.neuron.timeline import Timeline
 
 _TILES_NAMED = 3
 
@@ -42,7 +43,7 @@ def _busy_nanoseconds(timeline: Timeline, track: _Track) -> float:
     return 0.0 if engine == SYNC else float((done - began) @ timeline.passes[rows])
 
 
-def busy_shares(timeline: Timeline, machine: NeuronCore) -> dict[str, float]:
+def _busy_shares(timeline: Timeline, machine: NeuronCore) -> dict[str, float]:
     """Of the whole time, on the core where each is busiest. DMA is busy while any of its engines is."""
     busy = dict.fromkeys(LABELS[:SYNC], 0.0)
     for track in _tracks(timeline):
@@ -55,7 +56,7 @@ def busy_shares(timeline: Timeline, machine: NeuronCore) -> dict[str, float]:
     return {name: min(time / (timeline.nanoseconds or 1), 1.0) for name, time in busy.items()}
 
 
-def charges(timeline: Timeline) -> tuple[Floats, Floats]:
+def _charges(timeline: Timeline) -> tuple[Floats, Floats]:
     """The nanoseconds charged to each task while it runs, and while all wait for it. They add up to the whole."""
     edges = np.unique(np.concatenate([timeline.start, timeline.end]))
     moments, lengths = edges[:-1], np.diff(edges)
@@ -94,9 +95,8 @@ def _notes(timeline: Timeline, machine: NeuronCore) -> list[str]:
     return notes
 
 
-def profile(timeline: Timeline, machine: NeuronCore) -> Profile:
-    working, waiting = charges(timeline)
-    cycles = round(timeline.nanoseconds * machine.tensor_gigahertz)
+def _by_activity(timeline: Timeline, working: Floats, waiting: Floats) -> dict[str, float]:
+    """Nanoseconds, the most first."""
     spent = {
         label: working[(timeline.engine == engine) & (timeline.purpose == INSTRUCTION)].sum()
         for engine, label in enumerate(LABELS)
@@ -105,16 +105,28 @@ def profile(timeline: Timeline, machine: NeuronCore) -> Profile:
     spent["waiting for DMA to start"] = waiting[timeline.engine == DMA].sum()
     spent["waiting for a result"] = waiting[timeline.engine != DMA].sum()
     spent[LAUNCH_LABEL] = working[timeline.purpose == LAUNCH].sum()
+    return dict(sorted(((label, time) for label, time in spent.items() if time), key=lambda item: -item[1]))
+
+
+def _by_source(timeline: Timeline, charged: Floats) -> tuple[dict[tuple[str, int], float], dict[str, float]]:
+    """The nanoseconds of each line, and the seconds of each node."""
     sites = dict.fromkeys((instruction.site for instruction in timeline.instructions), 0.0)
-    for instruction, nanoseconds in zip(timeline.instructions, (working + waiting).tolist(), strict=True):
+    for instruction, nanoseconds in zip(timeline.instructions, charged.tolist(), strict=True):
         sites[instruction.site] += nanoseconds
     lines: dict[tuple[str, int], float] = collections.defaultdict(float)
     nodes: dict[str, float] = collections.defaultdict(float)
     for site, nanoseconds in sites.items():
         lines[site.file, site.line] += nanoseconds
         nodes[site.node or LAUNCH_LABEL] += nanoseconds * 1e-9
-    busy = busy_shares(timeline, machine)
-    ranked = dict(sorted(((label, time) for label, time in spent.items() if time), key=lambda item: -item[1]))
+    return lines, nodes
+
+
+def profile(timeline: Timeline, machine: NeuronCore) -> Profile:
+    working, waiting = _charges(timeline)
+    cycles = round(timeline.nanoseconds * machine.tensor_gigahertz)
+    ranked = _by_activity(timeline, working, waiting)
+    lines, nodes = _by_source(timeline, working + waiting)
+    busy = _busy_shares(timeline, machine)
     totals = Profile(
         target=machine.base,
         seconds=timeline.nanoseconds * 1e-9,

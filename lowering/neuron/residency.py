@@ -2,7 +2,7 @@
 
 A new tile takes the room that has been free longest, and waits for the last users of it: so tiles that are allocated in
 a loop are buffered as deeply as the memory allows. With no room left, the tile whose next use is furthest is spilled.
-Room is counted as the `capacity` check counts it, in quadrants of the partitions times bytes, with no fragmentation.
+Room is counted as the `capacity` check counts it, with no fragmentation.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from heapq import heappop, heappush
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import RELOAD, SPILL, VECTOR, Engines, Work
+from kernellang.checks.capacity import Capacity
 from kernellang.ir.memory import PSUM, Buffer, Space
 from kernellang.ir.ops import Instruction
 from lowering.neuron.costs import engine_work
 from lowering.neuron.transfers import spill_work
 from lowering.passes.hazards import Accesses
 
-QUADRANTS = 4
 NOTHING = -1
 
 Move = tuple[int, Instruction, Buffer]
@@ -56,23 +56,18 @@ class Memory:
     `overwrites` are the uses, as tile and step, that need nothing of the tile's old contents.
     """
 
-    def __init__(self, machine: NeuronCore, space: Space, core: int, engines: Engines, moves: list[Move]) -> None:
+    def __init__(self, machine: NeuronCore, capacity: Capacity, core: int, engines: Engines, moves: list[Move]) -> None:
+        self.capacity = capacity
         self.resident: dict[Tracked, None] = {}
         self.overwrites: set[tuple[Tracked, int]] = set()
         self.stays: list[tuple[int, int, int]] = []
         self._machine, self._core, self._engines, self._moves = machine, core, engines, moves
-        self._granule = machine.psum_bank_bytes if space is PSUM else 1
-        size = machine.psum_banks * self._granule if space is PSUM else machine.sbuf_bytes - machine.sbuf_reserved_bytes
-        self._size = self._room = QUADRANTS * size
+        self._size = self._room = capacity.room
         self._slack = 0
         self._free = collections.deque([(self._room, NOTHING)])  # areas, each with the task that frees it
         self._victims: list[tuple[float, int, int, Tracked]] | None = None  # kept from the first spill on
         self._ties = itertools.count()
-        self._move = functools.cache(functools.partial(_move_work, machine, space))
-
-    def area(self, tile: Buffer) -> int:
-        quadrants = -(-tile.shape[0] * QUADRANTS // self._machine.partitions)
-        return (quadrants if quadrants <= 2 else QUADRANTS) * -(-tile.partition_bytes // self._granule) * self._granule
+        self._move = functools.cache(functools.partial(_move_work, machine, capacity.space))
 
     def admit(self, tile: Tracked, step: int, instruction: Instruction) -> None:
         """Makes room for a tile that is not resident, and brings back what was spilled of it."""

@@ -9,7 +9,7 @@ from typing import Any
 from backends.neuron.description import FILES, NeuronCore
 from kernellang.ir.program import Program
 from kernellang.machine_file import describe
-from kernellang.runtime.launch import collector_paused
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.machine import Executable, Rules
 from kernellang.runtime.options import Options
 from kernellang.runtime.profile import Profile
@@ -41,7 +41,7 @@ class NeuronMachine:
 
     def timeline(self, program: Program) -> Timeline:
         with collector_paused():
-            return timeline_of(program, self.description)
+            return timeline_of(program, self.description, self.rules)
 
     def profile(self, program: Program) -> Profile:
         return reports.profile(self.timeline(program), self.description)

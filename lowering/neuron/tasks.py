@@ -10,17 +10,18 @@ from collections.abc import Hashable, Sequence
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import LATER_PASSES, LAUNCH, SYNC, Engines, Work
+from kernellang.checks.capacity import capacities
+from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import HBM, ON_CHIP, SHARED_HBM, Buffer, is_whole
 from kernellang.ir.ops import Barrier, Instruction, Loop, Map, Op, Reduce
 from kernellang.ir.program import Program
-from lowering.neuron.costs import compute_work, fills_with_zero
+from kernellang.runtime.machine import Rules
+from lowering.neuron.costs import BROADCAST, compute_work, fills_with_zero
 from lowering.neuron.issues import Issue, LoopEnd, Step, steps_of
 from lowering.neuron.loads import sink_loads
 from lowering.neuron.residency import NOTHING, Memory, Move, Tracked
 from lowering.neuron.transfers import transfer_work
 from lowering.passes.hazards import Accesses, Geometry
-
-_FLOAT32_BYTES = 4
 
 
 class Tasks:
@@ -29,7 +30,7 @@ class Tasks:
     `origins` has the instruction of each task that is more than a join, and `passes` how often a range of tasks runs.
     """
 
-    def __init__(self, program: Program, machine: NeuronCore) -> None:
+    def __init__(self, program: Program, machine: NeuronCore, rules: Rules) -> None:
         cores = range(len(program.cores))
         self.engines = Engines(machine, len(cores))
         self.origins: dict[int, Instruction] = {}
@@ -37,7 +38,9 @@ class Tasks:
         self.moves: list[Move] = []
         self.unbounded: list[Instruction] = []
         self.memories = {
-            (core, space): Memory(machine, space, core, self.engines, self.moves) for core in cores for space in ON_CHIP
+            (core, capacity.space): Memory(machine, capacity, core, self.engines, self.moves)
+            for core in cores
+            for capacity in capacities(rules)
         }
         self._machine = machine
         self._tracked: dict[Buffer, Tracked] = {}
@@ -51,6 +54,7 @@ class Tasks:
         self._shared_users: list[list[int]] = [[] for _ in cores]  # since the core's last barrier
         steps = sink_loads(steps_of(program.schedule, machine.run_time_trips))
         self._find_uses(steps)
+        self._leave_broadcasts_in_psum(steps)
         self._pause(machine.launch_nanoseconds, LAUNCH, Instruction("launch", "sync", program.site, 0))
         self._follow(steps)
         self.origins.update((task, instruction) for task, instruction, _ in self.moves)
@@ -58,7 +62,6 @@ class Tasks:
     def _find_uses(self, steps: Sequence[Step]) -> None:
         tracked = self._tracked
         loops: list[tuple[int, dict[Tracked, None]]] = []
-        broadcasts = []
         for position, step in enumerate(steps):
             if type(step) is Issue:
                 reads = len(step.reads)
@@ -75,8 +78,6 @@ class Tasks:
                             tile.memory.overwrites.add((tile, position))
                         if loops and tile.uses[0] < loops[-1][0]:
                             loops[-1][1][tile] = None
-                if step.instruction.name == "nl.broadcast_to" and step.instruction.engine == "tensor":
-                    broadcasts.append(step.writes[0].storage)
             elif type(step) is Loop:
                 loops.append((position, {}))
             elif type(step) is LoopEnd:
@@ -85,19 +86,25 @@ class Tasks:
                     tile.uses.append(position)
                     if loops and tile.uses[0] < loops[-1][0]:
                         loops[-1][1][tile] = None
-        # A product with ones lands in PSUM. If it fits a bank and the vector engine alone reads it, it is read there.
-        for buffer in broadcasts:
-            readers = [steps[position] for position in tracked[buffer].uses[1:]]
-            fits = buffer.size // buffer.shape[0] * _FLOAT32_BYTES <= self._machine.psum_bank_bytes
+
+    def _leave_broadcasts_in_psum(self, steps: Sequence[Step]) -> None:
+        """A product with ones lands in PSUM. If it fits a bank and only the vector engine reads it, it stays there."""
+        for step in steps:
+            if type(step) is not Issue or step.instruction.name != BROADCAST or step.instruction.engine != "tensor":
+                continue
+            buffer = step.writes[0].storage
+            readers = [steps[position] for position in self._tracked[buffer].uses[1:]]
+            fits = buffer.size // buffer.shape[0] * float32.itemsize <= self._machine.psum_bank_bytes
             if fits and len(readers) == 1 and type(readers[0]) is Issue and readers[0].instruction.engine == "vector":
                 self._in_psum.add(buffer)
-                tracked[buffer].place = "left in PSUM"
+                self._tracked[buffer].place = "left in PSUM"
 
     def _track(self, buffer: Buffer) -> Tracked:
         key = (buffer.shape, buffer.dtype, id(buffer.space), buffer.core)  # an enum's own hash is slow
         if key not in self._kinds:
             memory = self.memories[buffer.core or 0, buffer.space] if buffer.space in ON_CHIP else None
-            self._kinds[key] = Geometry(), memory, memory.area(buffer) if memory else 0
+            area = memory.capacity.area(buffer.shape[0], buffer.partition_bytes) if memory else 0
+            self._kinds[key] = Geometry(), memory, area
         geometry, memory, area = self._kinds[key]
         accesses = Accesses(geometry) if buffer.address is None else self._placed[memory]
         self._tracked[buffer] = tile = Tracked(buffer, accesses, memory, area)

@@ -5,26 +5,29 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import DMA
+from kernellang.checks.capacity import QUADRANTS
 from kernellang.ir.memory import PSUM, SBUF, Buffer
 from kernellang.ir.ops import Instruction
 from kernellang.ir.program import Program
-from lowering.neuron.residency import QUADRANTS, Memory
+from kernellang.profiling.record import Floats, Integers
+from kernellang.runtime.machine import Rules
+from lowering.neuron.residency import Memory
 from lowering.neuron.tasks import Tasks
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Held:
-    """The bytes of a memory that tiles hold from each of `times` on. A tile holds whole quadrants of the partitions."""
+    """The bytes of a memory that tiles hold from each of `times` on, of `bound` in all.
+
+    A tile holds whole quadrants of the partitions.
+    """
 
     times: Floats
     bytes: Integers
+    bound: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,8 +64,8 @@ class Timeline:
     unbounded: list[Instruction]
 
 
-def timeline_of(program: Program, machine: NeuronCore) -> Timeline:
-    tasks = Tasks(program, machine)
+def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> Timeline:
+    tasks = Tasks(program, machine, rules)
     engines, cores = tasks.engines, range(len(program.cores))
     rows = np.fromiter(tasks.origins, np.int64)
     starts, ends = np.array(engines.starts), np.array(engines.ends)
@@ -76,7 +79,7 @@ def timeline_of(program: Program, machine: NeuronCore) -> Timeline:
         first, last, area = np.array(memory.stays, np.int64).reshape(-1, 3).T
         times, moment = np.unique(np.concatenate([starts[first], ends[last]]), return_inverse=True)
         changes = np.bincount(moment, np.concatenate([area, -area]) * (machine.partitions // QUADRANTS))
-        return Held(times, changes.cumsum().astype(np.int64))
+        return Held(times, changes.cumsum().astype(np.int64), memory.capacity.size * machine.partitions)
 
     return Timeline(
         nanoseconds=engines.now,

@@ -1,1 +1,1 @@
-"""Analyses and rewrites that several targets share."""
+"""Analyses and rewrites of the IR that know no machine, so that any target can use them."""
