@@ -20,9 +20,9 @@ from kernellang.errors import Finding, KernelError
 from kernellang.ir.scalars import Expr
 from lowering.pim.functions import table_of
 from lowering.pim.gemv import ZEROS, relocated
-from lowering.pim.layout import ceil_div
 from lowering.pim.sources import Source
 from lowering.pim.tiling import Tiling
+from stdlib_kernels.tiling import ceil_div
 
 
 class Rows:
@@ -87,9 +87,8 @@ class Board:
         self.device = functools.cache(functools.partial(Device, system))
         self._rows = [Rows(system.rows) for _ in range(system.devices)]
         self._tables: dict[tuple[int, int], Expr] = {}
-        self._held: dict[
-            int, tuple[dict[int, int], dict[int, int]]
-        ] = {}  # the first rows and counts of each allocation
+        # Each allocation's first rows and their counts. The allocation itself is not held, so that it can go.
+        self._held: dict[int, tuple[dict[int, int], dict[int, int]]] = {}
         self._numbers = itertools.count()
         self._dropped: list[int] = []  # the collector may add to it at any moment, in any thread
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from backends.pim.system import BANKS, COLUMNS, WORD_BYTES, System
-from kernellang.errors import KernelError
+from backends.pim.system import BANKS, COLUMNS, LANES, System
+from kernellang.callsite import refuse
 from kernellang.ir.ops import Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from lowering.pim.chains import chained
 from lowering.pim.host_cost import host_wins
 from lowering.pim.integers import integer_matmuls
-from lowering.pim.layout import ceil_div
-from lowering.pim.multiplies import Multiply, with_multiplies
-from lowering.pim.products import Lasting, Product, Tilings, recover_products
-from lowering.pim.tiling import Tiling
+from lowering.pim.multiplies import Multiply, Spread, with_multiplies
+from lowering.pim.products import Lasting, Product, recover_products
+from lowering.pim.tiling import Tilings, choose_tiling, rows_of
 from lowering.pim.updates import with_updates
+from stdlib_kernels.tiling import ceil_div
 
 _MOST_CHANNELS = 4096
 
@@ -27,16 +27,20 @@ def products_in(body: Sequence[Op]) -> list[Product]:
     return [op for op in walk(body) if type(op) is Product]
 
 
-def rows_of(tiling: Tiling) -> dict[int, int]:
-    return {share.device: share.layout.rows for share in tiling}
+def working_rows_of(op: Op) -> collections.Counter[int]:
+    """By device, the rows that an operation fills while it runs."""
+    if type(op) is Product and not isinstance(op.matrix, Lasting):
+        return rows_of(op.tiling)
+    return collections.Counter({0: op.spread.rows} if type(op) is Multiply else {})
 
 
 class Lowered:
     """A program for one system.
 
     `schedule` is what runs: the host's operations, and a `Product`, `Multiply` or `Update` wherever the device works.
-    `tables` numbers its activations. `lasting` are the matrices that stay in the banks, and `working_rows` what each
-    device needs besides, for one operation at a time.
+    `tables` numbers its activations. `lasting` are the matrices that stay in the banks. They start at `first_rows` on a
+    device that holds nothing else, and take `lasting_rows` of each device. `working_rows` is what it needs besides, for
+    one operation at a time.
     """
 
     def __init__(self, program: Program, system: System, tilings: Tilings | None = None) -> None:
@@ -48,10 +52,14 @@ class Lowered:
         activations = dict.fromkeys(product.activation for product in products if product.activation is not None)
         self.tables: dict[Expr, int] = {activation: number for number, activation in enumerate(activations)}
         self.lasting = {op.matrix: op.tiling for op in products if isinstance(op.matrix, Lasting)}
-        self.working_rows = _largest(
-            [rows_of(op.tiling) for op in products if not isinstance(op.matrix, Lasting)]
-            + [{0: op.spread.rows} for op in walk(self.schedule) if type(op) is Multiply]
-        )
+        self.first_rows: dict[tuple[Lasting, int], int] = {}
+        self.lasting_rows, self.working_rows = collections.Counter[int](), collections.Counter[int]()
+        for matrix, tiling in self.lasting.items():
+            self.first_rows |= {(matrix, share.device): self.lasting_rows[share.device] for share in tiling}
+            self.lasting_rows += rows_of(tiling)
+        for op in walk(self.schedule):
+            if isinstance(op, Product | Multiply):
+                self.working_rows |= working_rows_of(op)
 
     @functools.cached_property
     def recovered(self) -> list[Op]:
@@ -74,39 +82,39 @@ class Lowered:
         body = chained(self.recovered, self.program.outputs, self.system)
         return list(with_multiplies(body, self.system.channels_of(0))) if self.system.offload == "capable" else body
 
-    def _rows_needed(self, system: System) -> int:
-        """In the fullest device, if the same matrices were tiled for that system."""
-        tilings = self.tilings if system is self.system else Tilings(system)
-        working = (
-            rows_of(tilings[op.extent, True]) for op in products_in(self.schedule) if not isinstance(op.matrix, Lasting)
-        )
-        rows = collections.Counter(self.working_rows if system is self.system else _largest(working))
-        for matrix in self.lasting:
-            rows.update(rows_of(tilings[matrix.source.extent, not matrix.buffer.written]))
-        return max(rows.values(), default=0)
-
     def require_room(self) -> None:
-        system = self.system
-        needed = self._rows_needed(system)
+        system, needed = self.system, max((self.lasting_rows + self.working_rows).values(), default=0)
         if needed <= system.rows:
             return
-        values = sum(matrix.source.extent.size for matrix in self.lasting)
-        fewest = max(system.channels + 1, ceil_div(2 * values, system.rows * BANKS * COLUMNS * WORD_BYTES))
-        channels, advice = fewest, 'run a part of the program at a time, or use kl.target("pim", offload="never")'
-        while channels <= _MOST_CHANNELS:
-            if self._rows_needed(system.model_copy(update={"channels": channels})) <= system.rows:
-                advice = f'{channels} channels would do: use kl.target("{system.base}", channels={channels})'
-                break
-            channels += 1 + (channels - fewest) // 16
         message = (
             f"the matrices do not fit in the banks: on {system.channels} channel{'s' * (system.channels > 1)} they "
             f"need {needed:,} rows of each bank, which has {system.rows:,}"
         )
-        raise KernelError(self.program.site.finding("out-of-memory", message, advice))
+        if channels := self._enough_channels():
+            advice = f'{channels} channels would do: use kl.target("{system.base}", channels={channels})'
+        else:
+            advice = f'run a part of the program at a time, or use kl.target("{system.base}", offload="never")'
+        refuse("out-of-memory", message, advice)
 
+    def _enough_channels(self) -> int | None:
+        system = self.system
+        computed = (op.extent.size for op in products_in(self.schedule) if not isinstance(op.matrix, Lasting))
+        values = sum(matrix.source.extent.size for matrix in self.lasting) + max(computed, default=0)
+        channels = fewest = max(system.channels + 1, ceil_div(values, system.rows * BANKS * COLUMNS * LANES))
+        while channels <= _MOST_CHANNELS:
+            if self._would_fit(system.model_copy(update={"channels": channels})):
+                return channels
+            channels += 1 + (channels - fewest) // 16
+        return None
 
-def _largest(demands: Iterable[dict[int, int]]) -> dict[int, int]:
-    largest: collections.Counter[int] = collections.Counter()
-    for demand in demands:
-        largest |= collections.Counter(demand)
-    return dict(largest)
+    def _would_fit(self, system: System) -> bool:
+        """If the same work were tiled for that system."""
+        rows = collections.Counter[int]()
+        for op in walk(self.schedule):
+            if type(op) is Multiply:
+                rows[0] = max(rows[0], Spread.over(op.spread.size, system.channels_of(0)).rows)
+            elif type(op) is Product and not isinstance(op.matrix, Lasting):
+                rows |= rows_of(choose_tiling(system, op.extent, True))
+        for matrix in self.lasting:
+            rows += rows_of(choose_tiling(system, matrix.source.extent, not matrix.buffer.written))
+        return max(rows.values()) <= system.rows

@@ -17,9 +17,8 @@ from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, 
 from kernellang.profiling.survey import best
 from kernellang.profiling.units import duration, quantity
 from kernellang.runtime.profile import Profile
-from lowering.pim.compiler import Lowered, rows_of
+from lowering.pim.compiler import Lowered, working_rows_of
 from lowering.pim.host_cost import counted, host_seconds, other_seconds
-from lowering.pim.multiplies import Multiply
 from lowering.pim.pictures import bank_pictures
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import write_cost
@@ -115,8 +114,8 @@ class Reading:
 
     def _levels(self, times: Floats, ops: list[Op | None]) -> list[Level]:
         system, row = self._system, self._system.channels_of(0) * BANKS * COLUMNS * WORD_BYTES
-        lasting = sum(rows_of(tiling).get(0, 0) for tiling in self._lowered.lasting.values())
-        values = row * np.array([lasting + _working_rows(op) for op in ops], np.float64)
+        working = [0 if op is None else working_rows_of(op)[0] for op in ops]
+        values = row * (self._lowered.lasting_rows[0] + np.array(working, np.float64))
         name = "banks" if system.devices == 1 else "banks of the first device"
         return [Level(name=name, unit="B", times=times, values=values, bound=row * system.rows)] if values.any() else []
 
@@ -175,12 +174,6 @@ def uploads(lowered: Lowered) -> Iterator[tuple[str, float]]:
     """The seconds to write each resident matrix to the banks."""
     for matrix, tiling in lowered.lasting.items():
         yield matrix.buffer.label, max(write_cost(lowered.system, share.layout).seconds for share in tiling)
-
-
-def _working_rows(op: Op | None) -> int:
-    if type(op) is Product and not isinstance(op.matrix, Lasting):
-        return rows_of(op.tiling).get(0, 0)
-    return op.spread.rows if type(op) is Multiply else 0
 
 
 def _host_roofline(lowered: Lowered, seconds: float) -> Roofline | None:

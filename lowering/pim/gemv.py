@@ -15,7 +15,8 @@ import numpy as np
 
 from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op, repeat, row_writes
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, LANES, System
-from lowering.pim.layout import Extent, Layout, ceil_div, padded
+from lowering.pim.layout import Extent, Layout, padded
+from stdlib_kernels.tiling import ceil_div
 
 ROW_MAJOR, COLUMN_MAJOR = ORDERS = ("row-major", "column-major")
 ZEROS = DEVICE_CHANNELS

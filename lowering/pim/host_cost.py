@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from backends.pim.system import System
 from kernellang.ir.memory import HBM, View
 from kernellang.ir.ops import Barrier, Loop, Map, Matmul, Op, Reduce, Scan, Sort
-from kernellang.ir.scalars import Expr
+from kernellang.ir.scalars import functions_in
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import product_seconds
 
@@ -29,15 +29,10 @@ def _roofline(system: System, flops: float, moved_bytes: float) -> float:
     return max(flops / system.host_gflops, moved_bytes / system.host_bandwidth) * 1e-9
 
 
-@functools.lru_cache(maxsize=4096)
-def _calls(expr: Expr) -> int:
-    return 0 if isinstance(expr, int) or expr[0] == "const" else 1 + sum(map(_calls, expr[1:]))
-
-
 def _flops(op: Op) -> int:
     match op:
         case Map():
-            return op.dst.size * _calls(op.expr)
+            return op.dst.size * len(functions_in(op.expr))
         case Matmul():
             return 2 * op.dst.size * op.moving.shape[0]
         case Reduce() | Sort():

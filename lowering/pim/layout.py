@@ -16,10 +16,7 @@ import numpy as np
 
 from backends.pim.instructions import Array
 from backends.pim.system import BANKS, COLUMNS, LANES
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+from stdlib_kernels.tiling import ceil_div
 
 
 class Extent(NamedTuple):

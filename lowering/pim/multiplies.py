@@ -17,8 +17,9 @@ from backends.pim.system import BANKS, COLUMNS, GROUP, LANES
 from kernellang.ir.dtypes import bfloat16, float32
 from kernellang.ir.memory import View
 from kernellang.ir.ops import Copy, Loop, Map, Op
-from lowering.pim.layout import ceil_div, padded
+from lowering.pim.layout import padded
 from lowering.pim.sums import scratch
+from stdlib_kernels.tiling import ceil_div
 
 _GROUPS = BANKS // GROUP
 

@@ -9,13 +9,14 @@ from kernellang.profiling.record import Box, Picture
 from lowering.pim.compiler import Lowered
 from lowering.pim.products import Lasting
 from lowering.pim.tiling import Share
+from stdlib_kernels.tiling import ceil_div
 
 _TICKS = 8
 
 
 def _channels(system: System) -> tuple[str, dict[float, str]]:
     count = system.channels_of(0)
-    return "channel", {channel + 0.5: str(channel) for channel in range(0, count, -(-count // _TICKS))}
+    return "channel", {channel + 0.5: str(channel) for channel in range(0, count, ceil_div(count, _TICKS))}
 
 
 def bank_pictures(lowered: Lowered) -> list[Picture]:
@@ -28,13 +29,13 @@ def bank_pictures(lowered: Lowered) -> list[Picture]:
 
 
 def _rows(lowered: Lowered, shares: dict[Lasting, Share]) -> Picture:
-    system, boxes, row = lowered.system, [], 0
+    system, boxes = lowered.system, []
     for matrix, share in shares.items():
-        layout, name = share.layout, matrix.buffer.label
+        layout, name, row = share.layout, matrix.buffer.label, lowered.first_rows[matrix, 0]
         tip = f"{name}: {share}, rows {row:,} to {row + layout.rows - 1:,}"
         boxes.append(Box(0, row, layout.channels, layout.rows, name, tip))
-        row += layout.rows
-    if working := lowered.working_rows.get(0, 0):
+    row = lowered.lasting_rows[0]
+    if working := lowered.working_rows[0]:
         boxes.append(Box(0, row, system.channels_of(0), working, "written in each call", f"{working:,} working rows"))
     row += working
     return Picture(
@@ -45,7 +46,7 @@ def _rows(lowered: Lowered, shares: dict[Lasting, Share]) -> Picture:
         columns=system.channels_of(0),
         rows=row,
         across=_channels(system),
-        down=("row", {each: f"{each:,}" for each in range(0, row + 1, -(-row // _TICKS))}),
+        down=("row", {each: f"{each:,}" for each in range(0, row + 1, ceil_div(row, _TICKS))}),
         boxes=[Box(0, 0, system.channels_of(0), row, None, "unused"), *boxes],
     )
 

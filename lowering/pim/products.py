@@ -14,7 +14,7 @@ import functools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from backends.pim.system import LANES, TABLES, System
+from backends.pim.system import TABLES, System
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, walk
@@ -27,7 +27,7 @@ from lowering.pim.pruning import Pruner
 from lowering.pim.rectangles import Cell, Rectangle, Strip, cells_of, rectangles_of, source_of
 from lowering.pim.sources import Source
 from lowering.pim.sums import SumFinder, Take, Term, scratch
-from lowering.pim.tiling import Share, Tiling, choose_tiling, product_seconds
+from lowering.pim.tiling import Share, Tiling, Tilings, product_seconds
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,10 @@ class Product(Op):
     def gemvs(self, tables: Mapping[Expr, int]) -> Iterator[tuple[Share, Gemv]]:
         """What each device does for one vector, given the numbers of the activations' tables."""
         table = None if self.activation is None else tables[self.activation]
+        biased = self.bias is not None
         for share in self.tiling:
             if (live := share.live(self.extent)).size:
-                yield (
-                    share,
-                    Gemv(
-                        share.layout, share.order, live, self.bias is not None, table, self.fed, self.kept, self.returns
-                    ),
-                )
+                yield share, Gemv(share.layout, share.order, live, biased, table, self.fed, self.kept, self.returns)
 
 
 class _LastingBuffers:
@@ -110,18 +106,6 @@ def _residuals(body: Sequence[Op]) -> set[Buffer]:
     """The biases that the host reads too. They are data, like a residual stream, and are not to be rounded."""
     biases = {op.sum.bias.storage for op in walk(body) if type(op) is Take and op.sum.bias is not None}
     return biases and biases & {view.storage for op in walk(body) if type(op) is not Term for view in op.reads()}
-
-
-class Tilings(dict[tuple[Extent, bool], Tiling]):
-    """The tilings of a program, by extent and by whether inputs may be split. A missing one is chosen by cost."""
-
-    def __init__(self, system: System) -> None:
-        super().__init__()
-        self._system = system
-
-    def __missing__(self, key: tuple[Extent, bool]) -> Tiling:
-        self[key] = choose_tiling(self._system, *key)
-        return self[key]
 
 
 class _Merger:
@@ -214,7 +198,7 @@ def _stacked(homes: list[Lasting]) -> Lasting | None:
     if not homes:
         return None
     buffer, source = homes[0].buffer, homes[0].source._replace(offsets=tuple(h.source.offsets[0] for h in homes))
-    return Lasting(buffer, source.widened(buffer.shape, LANES) if buffer.written else source)
+    return Lasting(buffer, source.widened(buffer.shape) if buffer.written else source)
 
 
 def _gathers(whole: View, number: int, side: list[Strip]) -> Iterator[tuple[View, View]]:

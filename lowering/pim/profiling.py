@@ -19,15 +19,16 @@ from backends.pim.timing import Timing, traffic
 from kernellang.ir.ops import Loop, Matmul, Op
 from kernellang.ir.source import Site
 from kernellang.runtime.profile import LineCost, Profile
-from lowering.pim.compiler import Lowered, rows_of
+from lowering.pim.compiler import Lowered
 from lowering.pim.detail import DEVICE, HOST, LINK, LOADING, Reading, Turn, uploads
 from lowering.pim.host_cost import counted, host_seconds, other_seconds
 from lowering.pim.products import Product
-from lowering.pim.streams import DEVICE_OPS, Stream, Streams, in_order
+from lowering.pim.streams import DEVICE_OPS, Stream, in_order, streams_of
 
 SIMULATED = 300_000
 """The most instructions, and words of ordinary access, for which the controller times the whole call."""
 
+_NAMED = 3
 _PHASES = {"input": "input", "compute": "compute", "readback": "read-back"}
 Key = TypeVar("Key", bound=Hashable)
 
@@ -67,9 +68,8 @@ def _banked_words(stream: Stream, *ops: isa.Op) -> int:
 class _Timer:
     def __init__(self, lowered: Lowered) -> None:
         self._lowered, self._system = lowered, lowered.system
-        streams = Streams(lowered)
         self.trips: dict[Op, int] = {op: n for op, n in counted(lowered.schedule) if isinstance(op, DEVICE_OPS) and n}
-        self.streams = {op: list(streams.of(op)) for op in self.trips}
+        self.streams = {op: list(streams_of(lowered, op)) for op in self.trips}
         self._estimates: dict[Hashable, Timing] = {}
 
     def _estimate(self, stream: Stream) -> Timing:
@@ -104,18 +104,17 @@ class _Timer:
         return simulate(self._system, join(*parts, isr(isa.Op.EOC)))
 
 
-def _lasting_rows(lowered: Lowered) -> int:
-    """In the fullest device."""
-    rows: collections.Counter[int] = collections.Counter()
-    for tiling in lowered.lasting.values():
-        rows.update(rows_of(tiling))
-    return max(rows.values(), default=0)
-
-
 def _notes(lowered: Lowered, steps: list[_Step]) -> list[str]:
     notes = []
     if not steps:
         notes.append(f"nothing runs on the device: {why_idle(lowered)}")
+    in_banks = {matrix.buffer for matrix in lowered.lasting}
+    if names := [buffer.label for buffer in lowered.program.arguments if buffer in in_banks]:
+        listed = ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+        notes.append(
+            f"the loading lays out {listed} in the banks, and recurs for a matrix that a call passes as a host array "
+            "or as a new device array"
+        )
     if lowered.of_integers:
         notes.append("products of integers run on the host, since BF16 would round them")
     if any(type(op) is Loop and op.trips is None for op, _ in counted(lowered.schedule)):
@@ -201,7 +200,7 @@ def profile(target: str, lowered: Lowered) -> Profile:
         host_multiply_adds=host_multiply_adds,
         written_bytes=written * WORD_BYTES,
         gpr_additions=total.added_words * LANES,
-        memory_share=_lasting_rows(lowered) / system.rows,
+        memory_share=max(lowered.lasting_rows.values(), default=0) / system.rows,
         notes=_notes(lowered, steps),
     )
     return dataclasses.replace(totals, detail=lambda program: Reading(lowered, turns, by_node, total, totals).detail())

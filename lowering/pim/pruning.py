@@ -62,7 +62,7 @@ class Pruner:
     def _is_needed(self, op: Op) -> bool:
         if type(op) is Term:
             return op in self._terms
-        if not op.writes() or op in self._pinned or (type(op) is Copy and (op.src.index or op.dst.index)):
+        if not op.writes() or op in self._pinned or (type(op) is Copy and op.index):
             return True  # an index may be out of range, and then leaves the destination as it was
         dst = op.writes()[0]
         storage = dst.storage

@@ -16,7 +16,7 @@ from lowering.pim.host_cost import break_even
 from lowering.pim.multiplies import Multiply
 from lowering.pim.products import Lasting, Product
 from lowering.pim.profiling import why_idle
-from lowering.pim.streams import Streams, in_order
+from lowering.pim.streams import in_order, streams_of
 from lowering.pim.updates import Update
 
 _END = "AiM EOC\n"
@@ -80,11 +80,10 @@ def products(lowered: Lowered) -> str:
 
 def assembly(lowered: Lowered, device: int) -> str:
     """One device's trace of one call, with the lasting matrices and the activation tables already in place."""
-    streams = Streams(lowered)
 
     @functools.cache
     def text(op: Op) -> str:
-        own = (stream for stream in streams.of(op) if stream.device == device)
+        own = (stream for stream in streams_of(lowered, op) if stream.device == device)
         body = "".join(export(stream.placed()).removesuffix(_END) for stream in own)
         return body and f"# {_heading(op)}\n{body}"
 

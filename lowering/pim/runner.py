@@ -20,11 +20,11 @@ from kernellang.ir.ops import Copy, Loop, Op, Print, walk
 from kernellang.runtime.options import Options
 from lowering.neuron.plan import Plan
 from lowering.pim.banks import Allocation, Board, ResidentArray
-from lowering.pim.compiler import Lowered, rows_of
+from lowering.pim.compiler import Lowered
 from lowering.pim.gemv import Gemv, matrix_writes, relocated
 from lowering.pim.multiplies import Multiply
 from lowering.pim.products import Lasting, Product
-from lowering.pim.tiling import Tiling, instructions_of
+from lowering.pim.tiling import Tiling, instructions_of, rows_of
 from lowering.pim.updates import Change, Update, word_writes
 
 _AT_ONCE = 1 << 16  # instructions in one run of the device

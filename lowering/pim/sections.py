@@ -9,16 +9,18 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from backends.pim.system import BANKS, System
-from kernellang.errors import Finding, KernelError
+from kernellang.errors import Finding
+from kernellang.runtime.container import bad_binary, require, require_sections
 from kernellang.runtime.device import Section
 from lowering.pim.compiler import Lowered, products_in
 from lowering.pim.gemv import ORDERS
-from lowering.pim.layout import Extent, Layout, ceil_div
-from lowering.pim.products import Lasting, Tilings
-from lowering.pim.tiling import Share, Tiling, divided
+from lowering.pim.layout import Extent, Layout
+from lowering.pim.products import Lasting
+from lowering.pim.tiling import Share, Tiling, Tilings, divided
+from stdlib_kernels.tiling import ceil_div
 
 NAME, VERSION = "pim-tilings", 2
 
@@ -43,10 +45,6 @@ def write(lowered: Lowered) -> dict[str, Section]:
     return {NAME: Section(VERSION, json.dumps({"tilings": records, "products": _summary(lowered)}).encode())}
 
 
-def _refuse(message: str, advice: str = "compile and save it anew") -> NoReturn:
-    raise KernelError(Finding(code="bad-binary", message=message, help=advice)) from None
-
-
 def _from_first_version(system: System, records: list[Any]) -> dict[str, Any]:
     """It had no summary, and left it to `divided` which part of a matrix each device holds."""
     for record in records:
@@ -61,15 +59,15 @@ def _tiling(system: System, extent: Extent, may_split: bool, shares: list[Any]) 
         layout = Layout(Extent(matrices, outputs, extent.inputs), *numbers)
         is_counted = all(type(number) is int and number > 0 for number in (*extent, matrices, outputs, *numbers))
         is_placed = all(type(number) is int and number >= 0 for number in (device, first_matrix, first_output))
-        if not (is_counted and is_placed) or order not in ORDERS or layout.channels > system.channels_of(device):
-            raise ValueError(f"device {device} cannot hold {layout} in the order {order!r}")
+        is_possible = is_counted and is_placed and order in ORDERS and layout.channels <= system.channels_of(device)
+        require(is_possible, f"device {device} cannot hold {layout} in the order {order!r}")
         is_inside = first_matrix + matrices <= extent.matrices and first_output + outputs <= extent.outputs
-        if not is_inside or (layout.splits > 1 and not may_split) or layout.width > ceil_div(outputs, BANKS):
-            raise ValueError(f"{layout} does not suit its matrix")
+        suits = is_inside and (layout.splits == 1 or may_split) and layout.width <= ceil_div(outputs, BANKS)
+        require(suits, f"{layout} does not suit its matrix")
         tiling.append(Share(device, first_matrix, first_output, layout, order))
     covered = sum(share.layout.extent.size for share in tiling)
-    if not covered == extent.size > 0 or any(_clash(*pair) for pair in itertools.combinations(tiling, 2)):
-        raise ValueError(f"the shares do not divide {extent} among the devices")
+    divides = covered == extent.size > 0 and not any(_clash(*pair) for pair in itertools.combinations(tiling, 2))
+    require(divides, f"the shares do not divide {extent} among the devices")
     return tuple(tiling)
 
 
@@ -80,12 +78,8 @@ def _clash(one: Share, other: Share) -> bool:
 
 def read(sections: Mapping[str, Section], system: System) -> tuple[Tilings, Any]:
     """The tilings, and the summary for `changes`."""
-    if NAME not in sections:
-        _refuse(f"the file has no section {NAME!r}")
+    require_sections(sections, {NAME: VERSION})
     version, contents = sections[NAME]
-    if version > VERSION:
-        message = f"the section {NAME!r} has version {version}, and this kernellang reads up to {VERSION}"
-        _refuse(message, "it was saved by a newer release: upgrade kernellang")
     tilings = Tilings(system)
     try:
         stored = _from_first_version(system, json.loads(contents)) if version == 1 else json.loads(contents)
@@ -94,7 +88,7 @@ def read(sections: Mapping[str, Section], system: System) -> tuple[Tilings, Any]
             tilings[key] = _tiling(system, *key, record["shares"])
         return tilings, stored["products"]
     except (LookupError, TypeError, ValueError, ArithmeticError, RecursionError) as problem:
-        _refuse(f"the section {NAME!r} holds no tilings for this machine: {problem}")
+        bad_binary(f"the section {NAME!r} holds no tilings for this machine: {problem}")
 
 
 def changes(lowered: Lowered, summary: Any) -> Finding | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from backends.pim.instructions import Array
+from backends.pim.system import LANES
 from kernellang.ir.memory import Shape, row_major
 from lowering.pim.layout import Extent
 
@@ -59,10 +60,13 @@ class Source(NamedTuple):
         return nested and all(run.stride > 0 for run in runs)
 
     @property
+    def _reach(self) -> int:
+        return sum((run.count - 1) * run.stride for run in (*self.outputs, *self.inputs))
+
+    @property
     def span(self) -> tuple[int, int]:
         """The lowest and the highest address of an invertible source."""
-        reach = sum((run.count - 1) * run.stride for run in (*self.outputs, *self.inputs))
-        return min(self.offsets), max(self.offsets) + reach
+        return min(self.offsets), max(self.offsets) + self._reach
 
     def address(self, matrix: Array, output: Array, input_: Array) -> Array:
         """Where elements of an invertible source lie."""
@@ -71,21 +75,25 @@ class Source(NamedTuple):
 
     def find(self, addresses: Array) -> tuple[Array, Array, Array]:
         """The matrices, outputs and inputs of all the elements at those addresses."""
-        left = addresses - np.asarray(self.offsets)[:, None]
-        runs, inside = (self.outputs[0], self.inputs[0]), left >= 0
+        # Each matrix is paired only with the addresses in its own span.
+        addresses, offsets = np.sort(addresses), np.asarray(self.offsets)
+        starts, stops = np.searchsorted(addresses, (offsets, offsets + self._reach + 1))
+        matrix = np.repeat(np.arange(len(offsets)), stops - starts)
+        left = addresses[np.arange(len(matrix)) + (stops - np.cumsum(stops - starts))[matrix]] - offsets[matrix]
+        runs, inside = (self.outputs[0], self.inputs[0]), np.ones(len(left), bool)
         positions = [left, left]
         for axis in sorted((0, 1), key=lambda axis: -runs[axis].stride):
             positions[axis] = left // runs[axis].stride if runs[axis].count > 1 else np.zeros_like(left)
             left = left - positions[axis] * runs[axis].stride
             inside &= positions[axis] < runs[axis].count
         inside &= left == 0
-        return np.nonzero(inside)[0], positions[0][inside], positions[1][inside]
+        return matrix[inside], positions[0][inside], positions[1][inside]
 
-    def widened(self, shape: Shape, lanes: int) -> Source:
+    def widened(self, shape: Shape) -> Source:
         """An invertible source in which a run over the start of one of the buffer's axes covers all of that axis.
 
         Programs that read different prefixes of a cache then have the same source. A prefix of the inputs has to be
-        whole words, since a MAC takes all of a word's `lanes`.
+        whole words, since a MAC takes all of a word's lanes.
         """
 
         def widen(run: Run, other: Run, multiple: int) -> tuple[Run]:
@@ -97,5 +105,5 @@ class Source(NamedTuple):
             return (run,)
 
         (down,), (across,) = self.outputs, self.inputs
-        wide = Source(self.offsets, widen(down, across, 1), widen(across, down, lanes))
+        wide = Source(self.offsets, widen(down, across, 1), widen(across, down, LANES))
         return wide if wide.is_invertible and wide.span[1] < np.prod(shape) else self

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,37 +35,26 @@ class Stream(NamedTuple):
         return self.gemv.for_batch(instructions, self.repeats) if self.gemv else instructions
 
 
-class Streams:
+def streams_of(lowered: Lowered, op: Op) -> Iterator[Stream]:
     """Rows are given out as on devices that hold nothing else, and a scatter's indices are taken to count up from 0."""
-
-    def __init__(self, lowered: Lowered) -> None:
-        self._lowered = lowered
-        self._working: collections.Counter[int] = collections.Counter()
-        self._first_rows: dict[tuple[Lasting, int], int] = {}
-        for matrix, tiling in lowered.lasting.items():
-            for share in tiling:
-                self._first_rows[matrix, share.device] = self._working[share.device]
-                self._working[share.device] += share.layout.rows
-
-    def of(self, op: Op) -> Iterator[Stream]:
-        sync = isr(isa.Op.SYNC)
-        if type(op) is Product:
-            for share, gemv in op.gemvs(self._lowered.tables):
-                if isinstance(op.matrix, Lasting):
-                    row = self._first_rows[op.matrix, share.device]
-                else:
-                    row = self._working[share.device]
-                    yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
-                yield Stream(share.device, row, instructions_of(self._lowered.system, gemv), op.count, gemv)
-        elif type(op) is Multiply:
-            yield Stream(0, self._working[0], op.spread.writes(), writes_banks=True)
-            yield Stream(0, self._working[0], op.spread.products())
-        elif type(op) is Update:
-            addresses = np.concatenate([change.addresses() for change in op.changes])
-            for source, tiling in op.matrices:
-                for device, writes, _ in word_writes(source, tiling, addresses):
-                    row = self._first_rows[Lasting(op.buffer, source), device]
-                    yield Stream(device, row, join(writes, sync), writes_banks=True)
+    sync, first_working = isr(isa.Op.SYNC), lowered.lasting_rows
+    if type(op) is Product:
+        for share, gemv in op.gemvs(lowered.tables):
+            if isinstance(op.matrix, Lasting):
+                row = lowered.first_rows[op.matrix, share.device]
+            else:
+                row = first_working[share.device]
+                yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
+            yield Stream(share.device, row, instructions_of(lowered.system, gemv), op.count, gemv)
+    elif type(op) is Multiply:
+        yield Stream(0, first_working[0], op.spread.writes(), writes_banks=True)
+        yield Stream(0, first_working[0], op.spread.products())
+    elif type(op) is Update:
+        addresses = np.concatenate([change.addresses() for change in op.changes])
+        for source, tiling in op.matrices:
+            for device, writes, _ in word_writes(source, tiling, addresses):
+                row = lowered.first_rows[Lasting(op.buffer, source), device]
+                yield Stream(device, row, join(writes, sync), writes_banks=True)
 
 
 def in_order(body: Sequence[Op]) -> Iterator[Op]:

@@ -24,8 +24,8 @@ from lowering.pim import profiling, reports
 from lowering.pim import sections as binary
 from lowering.pim.banks import Board, ResidentArray
 from lowering.pim.compiler import Lowered
-from lowering.pim.products import Tilings
 from lowering.pim.runner import Runner
+from lowering.pim.tiling import Tilings
 
 _MOST_CORES = 8
 

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from backends.pim.analytical import estimate, estimate_load
 from backends.pim.instructions import Array
-from backends.pim.system import BANKS, LANES, System
+from backends.pim.system import BANKS, COLUMNS, LANES, System
 from backends.pim.timing import Timing
 from lowering.pim.gemv import ORDERS, ROW_MAJOR, Gemv
-from lowering.pim.layout import Extent, Layout, ceil_div
+from lowering.pim.layout import Extent, Layout
+from stdlib_kernels.tiling import ceil_div
 
 # Splitting the inputs rounds each part's sum to BF16 before the GPR adds them, so it has to win by a margin.
 _SPLIT_MARGIN = 1.05
 # With this many groups, filling the idle banks of the last one cannot gain that margin.
 _MANY_GROUPS = 20
+# A half of this many rows is long enough for its refreshes to be counted to within the margin below.
+_MANY_ROWS = 2048
+_HALVING_MARGIN = 1.01
 
 
 class Share(NamedTuple):
@@ -56,6 +63,23 @@ class Share(NamedTuple):
 Tiling = tuple[Share, ...]
 
 
+def rows_of(tiling: Tiling) -> collections.Counter[int]:
+    """By device."""
+    return collections.Counter({share.device: share.layout.rows for share in tiling})
+
+
+class Tilings(dict[tuple[Extent, bool], Tiling]):
+    """The tilings of a program, by extent and by whether inputs may be split. A missing one is chosen by cost."""
+
+    def __init__(self, system: System) -> None:
+        super().__init__()
+        self._system = system
+
+    def __missing__(self, key: tuple[Extent, bool]) -> Tiling:
+        self[key] = choose_tiling(self._system, *key)
+        return self[key]
+
+
 def divided(system: System, extent: Extent) -> Iterator[tuple[int, int, int, Extent]]:
     """Each device with its first matrix, its first output and its extent: whole matrices if they go evenly."""
     by_matrix = extent.matrices % system.devices == 0 and system.channels == system.devices * system.channels_of(0)
@@ -90,9 +114,7 @@ def _best(system: System, channels: int, extent: Extent, may_split: bool) -> Gem
         is_free = system.tiling == "auto" and min(layout.rounds * layout.groups for layout in whole) < _MANY_GROUPS
         layouts = whole + split * is_free
     candidates = [Gemv(layout, order, extent) for layout in layouts for order in _orders(system, layout)]
-    return min(
-        candidates, key=lambda gemv: vector_cost(system, gemv).seconds * _SPLIT_MARGIN ** (gemv.layout.splits > 1)
-    )
+    return min(candidates, key=lambda gemv: _gemv_seconds(system, gemv, 1) * _SPLIT_MARGIN ** (gemv.layout.splits > 1))
 
 
 def _orders(system: System, layout: Layout) -> tuple[str, ...]:
@@ -111,9 +133,18 @@ def _layouts(channels: int, extent: Extent) -> Iterator[Layout]:
 
 
 @functools.lru_cache(maxsize=4096)
-def vector_cost(system: System, gemv: Gemv, vectors: int = 1) -> Timing:
-    """Whether the layout fits in the banks is a later question, and so must not be refused here."""
-    return estimate(_with_room(system), instructions_of(system, gemv), repeats=vectors)
+def _gemv_seconds(system: System, gemv: Gemv, vectors: int) -> float:
+    """Whether the layout fits in the banks is a later question, and so must not be refused here.
+
+    One that cannot fit is costed by halves, so that it takes no more instructions than one that can. That errs on the
+    high side, so it never displaces a choice that fits.
+    """
+    counts = [gemv.rounds, gemv.groups, gemv.depth / COLUMNS]
+    if math.prod(counts) <= max(system.rows, _MANY_ROWS):
+        return estimate(_with_room(system), instructions_of(system, gemv), repeats=vectors).seconds
+    half, longest = list(gemv.live), counts.index(max(counts))
+    half[longest] = ceil_div(half[longest], 2)
+    return 2 * _HALVING_MARGIN * _gemv_seconds(system, dataclasses.replace(gemv, live=Extent(*half)), vectors)
 
 
 @functools.lru_cache(maxsize=64)
@@ -139,6 +170,6 @@ def product_seconds(system: System, tiling: Tiling, extent: Extent, vectors: int
 
     def seconds(share: Share) -> float:
         writing = write_cost(system, share.layout).seconds if writes_matrix else 0.0
-        return writing + vector_cost(system, Gemv(share.layout, share.order, share.live(extent)), vectors).seconds
+        return writing + _gemv_seconds(system, Gemv(share.layout, share.order, share.live(extent)), vectors)
 
     return system.link_latency * 1e-6 + max(seconds(share) for share in tiling if share.live(extent).size)

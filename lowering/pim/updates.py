@@ -17,13 +17,14 @@ import numpy as np
 from backends.pim import instructions as isa
 from backends.pim.instructions import Array, isr
 from backends.pim.system import LANES
+from kernellang.checks.footprints import affine
 from kernellang.checks.settle import indices_of
 from kernellang.ir.memory import Buffer, View, extent
 from kernellang.ir.ops import Copy, Loop, Op, walk
-from lowering.pim.layout import ceil_div
 from lowering.pim.products import Lasting, Product
 from lowering.pim.sources import Source
 from lowering.pim.tiling import Tiling
+from stdlib_kernels.tiling import ceil_div
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +42,7 @@ class Change(Op):
         """The elements of the buffer that were written. Without `indices`, those of a scatter count up from 0."""
         view, index = self.written, self.written.index
         if self._pattern is None:
-            self._pattern = view.offset + np.tensordot(view.strides, np.indices(view.shape), 1)
+            self._pattern = affine(view.shape, view.strides, view.offset)
         addresses = self._pattern
         if index is not None and self.indices is not None:
             if indices is None:

@@ -14,11 +14,14 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from backends.pim.arithmetic import to_bf16
 from backends.pim.controller import simulate
+from backends.pim.instructions import Op, isr
 from backends.pim.trace import parse_file
 from kernellang.runtime.container import read_sections, write_sections
 from kernellang.runtime.device import Section
 from lowering.pim import sums, tiling
 from lowering.pim.banks import Rows
+from lowering.pim.gemv import Gemv
+from stdlib_kernels import gemv
 from tests.lowering.pim.subjects import attend, linear, shaped, small
 from tests.tiles import normal, refused, stored
 
@@ -48,17 +51,36 @@ def test_changing_one_weight_in_a_bank_changes_the_result():
     resident = kl.device_put(w)
     before = np.asarray(linear(resident, x))
     (allocation,) = resident.memory.resident.in_banks.values()
-    kl.target().device.board.device(0).row(channel=2, bank=5, row=allocation.first_rows[0])[7] = to_bf16(w[37, 7] + 8)
+    write = isr(Op.WR_MEM, mask=1 << 2, bank=5, row=allocation.first_rows[0])
+    kl.target().device.board.device(0).run(write, to_bf16(w[37, :16] + 8 * (np.arange(16) == 7)))
     assert_array_equal(np.asarray(linear(resident, x)) - before, 8.0 * (np.arange(512) == 37)[:, None])
 
 
 def test_weights_that_do_not_fit_say_how_many_channels_would_do():
     arrays = shaped(1000, 2048), shaped(2048, 1)
-    with pytest.raises(kl.KernelError, match="out-of-memory") as caught:
+    with refused("out-of-memory", "8 channels would do", at="kl.compile"):  # 4 MB at half a megabyte a channel
         kl.compile(linear, *arrays, target=kl.target("pim", channels=2, rows=16))
-    channels = int(re.search(r"(\d+) channels would do", str(caught.value))[1])
-    assert channels == 8  # 4 MB at half a megabyte a channel
-    kl.compile(linear, *arrays, target=kl.target("pim", channels=channels, rows=16))
+    kl.compile(linear, *arrays, target=kl.target("pim", channels=8, rows=16))
+
+
+def test_the_channels_that_would_do_have_room_for_element_wise_products():
+    square, x = kl.jit(lambda x: stored(nl.multiply(nl.load(x), nl.load(x)))), shaped(128, 2048)
+    with refused("out-of-memory", "8 channels would do"):  # a row of a channel takes 4,096 pairs
+        kl.compile(square, x, target=kl.target("pim", channels=1, rows=8))
+    kl.compile(square, x, target=kl.target("pim", channels=8, rows=8))
+
+
+def test_no_instructions_are_written_for_the_whole_of_a_matrix_that_cannot_fit(monkeypatch):
+    rows, instructions = [], Gemv.instructions
+
+    def counting(self, system):
+        rows.append(self.groups * self.depth / 64)
+        return instructions(self, system)
+
+    monkeypatch.setattr(Gemv, "instructions", counting)
+    with refused("out-of-memory", "need 8,192 rows"):
+        kl.compile(gemv, shaped(2**14, 2**13), shaped(2**13), target=kl.target("pim", channels=1, rows=2048))
+    assert max(rows) == 2048
 
 
 def test_rows_are_freed_with_their_array():
@@ -144,6 +166,17 @@ def test_the_channels_append_to_their_caches_at_the_same_time():
     assert cycles(4) < 1.5 * cycles(1)
 
 
+def test_the_memory_to_update_a_stack_of_caches_grows_no_faster_than_the_stack():
+    heads, new = 128, shaped(128, 128)
+    arrays = (*[shaped(heads, 128, 128)] * 2, shaped(heads, 128, 1), new, new, shaped(1, 1, dtype=np.int32), 128)
+    compiled = kl.compile(attend, *arrays, donate=(0, 1))
+    tracemalloc.start()
+    assert "update of keys" in compiled.assembly
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 << 20  # pairing each written element with each head would take that for one array of int64
+
+
 def test_a_run_that_stops_after_a_write_leaves_the_banks_right():
     @kl.jit
     def kernel(w, x, row):
@@ -199,6 +232,12 @@ def test_a_profile_from_shapes_allocates_no_data():
     assert profile.load_seconds > weight_bytes / system.link_bandwidth / 1e9
     assert profile.memory_share == weight_bytes / (32 * 512 * 2**20)
     assert profile.joules > 0
+
+
+def test_the_profile_names_an_input_that_became_the_matrix():
+    w = small(512, 1)
+    (note,) = kl.profile(lambda x: x @ w, shaped(1024, 512, dtype=np.float32)).notes
+    assert "lays out x in the banks, and recurs" in note
 
 
 def test_never_offloading_is_the_hosts_time_and_trn3s_values():
