@@ -112,6 +112,8 @@ def _constraints(system: System) -> list[tuple[str, str, str, int]]:
     short, long = system.cycles("t_wtr_s"), system.cycles("t_wtr_l")
     act4, act16, reg, wide = "ACT4 ACTAF4", "ACT16 ACTAF16", "RDMAC16 RDAF16", "WRA16 WRBK"
     acts = f"ACT {act4} {act16}"
+    # If a row could close before the access that opened it is legal, two requests would take turns at opening forever.
+    usable = max(ras, system.cycles("t_rcd_rd"), system.cycles("t_rcd_wr"))
     column_sets = (
         f"RD MAC MAC4B MAC16 RDCP EWMUL16 {reg}",
         f"WR WRCP WRMAC16 WRGB {wide}",
@@ -154,7 +156,8 @@ def _constraints(system: System) -> list[tuple[str, str, str, int]]:
         ("channel", acts, f"{act16} REFab", rc),
         ("channel", act16, acts, rc),
         ("channel", acts, "PREA", ras),
-        ("bank", "ACT", "PRE", ras),
+        ("channel", "ACT", "PREA", usable),
+        ("bank", "ACT", "PRE", usable),
         ("group", act4, "PRE", ras),
         ("channel", act16, "PRE", ras),
         ("channel", "PREA", f"{acts} PRE PREA REFab", rp),

@@ -96,6 +96,12 @@ def test_no_request_is_lost_to_a_refresh_or_a_policy(overrides, pin_rate):
             assert commands[command] == int(row[command])
 
 
+@pytest.mark.parametrize(("op", "command"), [(Op.RD_MEM, "RD"), (Op.WR_MEM, "WR")])
+def test_a_row_stays_open_for_the_access_that_opened_it_however_short_t_ras_is(op, command):
+    timing = timed(join(isr(op, mask=1, row=1), MAC), t_ras=20)
+    assert issued(timing) == {"ACT": 1, command: 1, "PREA": 1, "ACT16": 1, "MAC16": 64}
+
+
 def test_the_link_is_charged_for_host_words_and_gpr_additions_are_told_apart():
     program = join(isr(Op.WR_GPR, columns=100), isr(Op.EWADD, columns=7), row_writes(7, 0, 1, 2), isr(Op.RD_GPR))
     timing, words = timed(program, link_bandwidth=4), 100 + 16 * 3 * 2 + 1
