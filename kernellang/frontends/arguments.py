@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from kernellang.callsite import refuse
 from kernellang.runtime import arrays
 from kernellang.runtime.compiled import constant_text
+from kernellang.runtime.partials import unbound
 from kernellang.runtime.ports import with_scalars_as_arrays
 from kernellang.tracing.trace import Output
 from kernellang.tracing.trees import named_arrays, replace_leaves
@@ -52,8 +52,7 @@ class Arguments:
 
 
 def name_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = unbound(function)[0]
     name = getattr(function, "__name__", type(function).__name__)
     return "function" if name == "<lambda>" else str(name)
 

@@ -11,7 +11,6 @@ an unfilled NumPy array standing for each variable, so that NumPy itself says wh
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +20,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from kernellang.errors import Finding, Note
-from kernellang.frontends.jaxpr.converter import is_users
+from kernellang.frontends.jaxpr.origins import origin
 from kernellang.ir.source import Site
 from kernellang.runtime.arrays import Array
 
@@ -44,6 +43,8 @@ _VIEWS: dict[str, Callable[..., list[Array]]] = {
     "transpose": lambda x, *, permutation: [x.transpose(permutation)],
 }
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+# NumPy gives views from these, and JAX wraps them in a jit.
+_JITTED_VIEWS = ("_flip", "rot90", "rollaxis", "atleast_1d", "atleast_2d", "atleast_3d")
 
 
 def marked(old: Any, new: Any) -> Any:
@@ -91,11 +92,11 @@ def lost_changes(jaxpr: Any, numpy_arguments: Mapping[int, str]) -> Iterator[Fin
 
     old = None
     for equation in jaxpr.eqns:
-        name, reads = equation.primitive.name, [each for each in equation.invars if _is_in(each, varying)]
+        reads = [each for each in equation.invars if _is_in(each, varying)]
         if not reads:
             continue
         varying.update(equation.outvars)
-        site, entry = _call(equation)
+        site, entry = origin(equation)
         given, mark = [shadows[each] for each in reads if each in shadows], equation.params.get("name")
         is_numpy = site is not None and len(given) == len(reads) and entry in _NUMPY_STYLE
         if mark == _OLD:
@@ -103,7 +104,7 @@ def lost_changes(jaxpr: Any, numpy_arguments: Mapping[int, str]) -> Iterator[Fin
         elif mark == _NEW and old and site and is_numpy:
             old.memory.changes.append((old.view, site))
             shadows[equation.outvars[0]] = _Shadow(old.view, old.memory, len(old.memory.changes))
-        elif is_numpy and (views := _views(name, given[0].view, equation)):
+        elif is_numpy and (views := _views(given[0].view, equation)):
             shadows.update(
                 (each, _Shadow(view, given[0].memory, given[0].seen))
                 for each, view in zip(equation.outvars, views, strict=True)
@@ -129,18 +130,19 @@ def _fresh(variable: Any, argument: str | None = None) -> _Shadow:
     return _Shadow(np.empty(getattr(variable.aval, "shape", ()), bool), _Memory(argument))
 
 
-def _views(primitive: str, x: Array, equation: Any) -> list[Array]:
+def _views(x: Array, equation: Any) -> list[Array]:
     """The results, where NumPy would give views. One element is a scalar, and so a copy."""
-    aval = equation.outvars[0].aval
+    primitive, aval = equation.primitive.name, equation.outvars[0].aval
+    if primitive == "jit" and equation.params["name"] in _JITTED_VIEWS:
+        return _views_within(equation.params["jaxpr"].jaxpr, x)
     if primitive in _RESHAPES and aval.ndim and aval.size == x.size:
         return [view] if np.may_share_memory(view := x.reshape(aval.shape), x) else []
     return _VIEWS[primitive](x, **equation.params) if primitive in _VIEWS and aval.ndim else []
 
 
-def _call(equation: Any) -> tuple[Site | None, str]:
-    """The user's line, and the file of the function that it calls."""
-    frames = zip(*equation.source_info.traceback.raw_frames(), strict=True) if equation.source_info.traceback else ()
-    for (inner, _), frame in itertools.pairwise(frames):
-        if is_users(frame[0].co_filename):
-            return Site(*frame), os.path.basename(inner.co_filename)
-    return None, ""
+def _views_within(jaxpr: Any, x: Array) -> list[Array]:
+    views = {jaxpr.invars[0]: x}
+    for equation in jaxpr.eqns:
+        if equation.invars and _is_in(equation.invars[0], views):
+            views.update(zip(equation.outvars, _views(views[equation.invars[0]], equation), strict=False))
+    return [views[each] for each in jaxpr.outvars] if all(_is_in(each, views) for each in jaxpr.outvars) else []

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernellang.callsite import refuse
-from kernellang.errors import Finding, KernelError
+from kernellang.errors import Finding, KernelError, first_line
 from kernellang.frontends.arguments import Arguments, name_of, split_result
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.in_place_changes import lost_changes
-from kernellang.frontends.jaxpr.converter import Converter, is_users
+from kernellang.frontends.jaxpr.converter import Converter
+from kernellang.frontends.jaxpr.origins import is_users
 from kernellang.frontends.model import Model
 from kernellang.frontends.numpy_constants import refuse_cut_constants
 from kernellang.frontends.numpy_style import numpy_takes_tracers
@@ -103,15 +104,24 @@ def _trace(flat: Callable[..., Any], shapes: Sequence[Any], name: str) -> Any:
         if error.code == "outside-kernel":
             refuse("unsupported", f"{name} calls instructions, so it is a kernel", "decorate the function with @kl.jit")
         raise
-    except (TypeError, IndexError) as problem:
-        known = next((words for kinds, words in _NEEDS_VALUES.items() if isinstance(problem, kinds)), None)  # type: ignore[arg-type]
-        if "JAX arrays are immutable" in str(problem):
-            known = "an array is changed in place, and a compiled function changes none", "write x = x.at[i].set(y)"
-        if known is None:
+    except (TypeError, IndexError, ValueError, NotImplementedError) as problem:
+        frames = traceback.extract_tb(problem.__traceback__)
+        if (diagnosis := _diagnosis(problem, is_users(frames[-1].filename))) is None:
             raise
-        frames = [frame for frame in traceback.extract_tb(problem.__traceback__) if is_users(frame.filename)]
-    file, line = (frames[-1].filename, frames[-1].lineno) if frames else (None, None)
-    raise KernelError(Finding(code="traced-value", message=known[0], help=known[1], file=file, line=line))
+    code, message, advice = diagnosis
+    file, line = next(((each.filename, each.lineno) for each in frames[::-1] if is_users(each.filename)), (None, None))
+    raise KernelError(Finding(code=code, message=message, help=advice, file=file, line=line))
+
+
+def _diagnosis(problem: Exception, raised_by_user: bool) -> tuple[str, str, str] | None:
+    """The code, message and help for what only tracing objects to. None for an error of the function's own."""
+    if "are immutable" in str(problem) and not raised_by_user:
+        message = "an array is changed in place, and a compiled function changes none"
+        return "traced-value", message, "write x = x.at[i].set(y)"
+    if isinstance(problem, NotImplementedError) and not raised_by_user:
+        return "unsupported", f"JAX cannot trace this: {first_line(problem)}", "write it in other terms"
+    known = (words for kinds, words in _NEEDS_VALUES.items() if isinstance(problem, kinds))  # type: ignore[arg-type]
+    return next((("traced-value", *words) for words in known), None)
 
 
 def _run_natively(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

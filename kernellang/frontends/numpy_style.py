@@ -24,24 +24,18 @@ from kernellang.frontends.in_place_changes import marked
 from kernellang.frontends.numpy_constants import Snapshots
 
 _ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
+    *("and", "or", "xor", "lshift", "rshift"),
 )
-_OPERATORS = {
-    name: getattr(jax.core.Tracer, name)
-    for name in (f"__{each}__" for each in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "getitem"))
-}
+_OPERATORS = [f"__{name}__" for name in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "getitem")]
+_ORIGINALS = {name: getattr(jax.core.Tracer, name) for name in (*_OPERATORS, "__iter__")}
+# NumPy gives a copy, even where JAX gives the array itself.
+_COPYING = ("astype", "flatten", "concatenate", "hstack", "vstack", "dstack", "column_stack")
+_METHODS = (
+    *("astype", "flatten", "sort"),
+    *("dot", "clip", "take", "choose", "searchsorted"),  # these take arrays
+    *("sum", "prod", "mean", "var", "std", "max", "min", "all", "any"),  # and these where=
+)
 _marks: ContextVar[type | None] = ContextVar("kernellang tracers to mark", default=None)
 _snapshots: ContextVar[Snapshots | None] = ContextVar("kernellang snapshots", default=None)
 _lock = threading.Lock()
@@ -54,14 +48,19 @@ def _as_now(operands: Any) -> Any:
 
 
 def _operator(name: str, tracer: Any, other: Any) -> Any:
-    return _OPERATORS[name](tracer, other if _is_jax(sys._getframe(2)) else _as_now(other))
+    return _ORIGINALS[name](tracer, other if _is_jax(sys._getframe(2)) else _as_now(other))
+
+
+def _rows(tracer: Any) -> Iterator[Any]:
+    """JAX slices each row when it is asked for. With a frame of this file above that, it counts as NumPy's view."""
+    return (row for row in _ORIGINALS["__iter__"](tracer))
 
 
 def _twin(name: str, *modules: Any) -> Any:
-    found = next((getattr(module, name) for module in modules if hasattr(module, name)), None)
-    if found is None:
-        refuse("unsupported", f"NumPy's {name} cannot be compiled", "use the functions that jax.numpy has too")
-    return found
+    for module in modules:
+        with contextlib.suppress(AttributeError):
+            return operator.attrgetter(name)(module)
+    refuse("unsupported", f"NumPy's {name} cannot be compiled", "use the functions that jax.numpy has too")
 
 
 def _ufunc(tracer: Any, ufunc: Any, method: str, *operands: Any, out: Any = None, **keywords: Any) -> Any:
@@ -83,8 +82,13 @@ def _function(tracer: Any, function: Any, types: Any, args: Any, kwargs: Any) ->
         _refuse_out(function.__name__)
     if function.__name__ in ("cumsum", "cumprod") and len(args) < 3 and kwargs.get("dtype") is None:
         kwargs = {**kwargs, "dtype": jax.eval_shape(jnp.sum, args[0]).dtype}  # NumPy widens small integers, as in a sum
-    module = getattr(jnp, function.__module__.partition(".")[2], jnp)
-    return _twin(function.__name__, module)(*_as_now(args), **_as_now(kwargs))
+    name = ".".join([*function.__module__.split(".")[1:], function.__name__])  # as in linalg.norm
+    result = _twin(name, jnp)(*_as_now(args), **_as_now(kwargs))
+    if type(tracer) is not _marks.get():
+        return result
+    if name == "nan_to_num" and not kwargs.get("copy", args[1] if len(args) > 1 else True):
+        return marked(tracer, result)
+    return result.copy() if name in _COPYING and kwargs.get("copy", True) else result
 
 
 def _refuse_out(name: str) -> None:
@@ -98,11 +102,20 @@ def _in_place(name: str, tracer: Any, other: Any) -> Any:
     return marked(tracer, new) if is_ours else new
 
 
-def _copying(name: str, tracer: Any, *args: Any, **kwargs: Any) -> Any:
-    """NumPy's method gives a copy, even where JAX's gives the array itself."""
-    result = tracer.__getattr__(name)(*args, **kwargs)
-    is_ours = type(tracer) is _marks.get() and not _is_jax(sys._getframe(2))
-    return result.copy() if is_ours and kwargs.get("copy", True) else result
+def _array_method(name: str, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+    method, caller = tracer.__getattr__(name), sys._getframe(2)
+    if _is_jax(caller):
+        return method(*args, **kwargs)
+    is_numpy = type(tracer) is _marks.get()
+    if is_numpy and name == "sort" and _drops_result(caller):
+        refuse("unsupported", "x.sort() sorts in place, and a compiled function changes no array", "use np.sort(x)")
+    result = method(*_as_now(args), **_as_now(kwargs))
+    return result.copy() if is_numpy and name in _COPYING and kwargs.get("copy", True) else result
+
+
+def _drops_result(frame: FrameType) -> bool:
+    """Whether the call that the frame is making is a statement of its own."""
+    return next(each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti).opname == "POP_TOP"
 
 
 def _method(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -116,10 +129,10 @@ def _is_jax(frame: FrameType) -> bool:
 @contextlib.contextmanager
 def numpy_takes_tracers(marks: type | None = None) -> Iterator[None]:
     """Tracers of the type `marks` stand for NumPy arrays, and are `marked` where `+=` or the like would change them."""
-    hooks: dict[str, Any] = {"__array_ufunc__": _ufunc, "__array_function__": _function}
+    hooks: dict[str, Any] = {"__array_ufunc__": _ufunc, "__array_function__": _function, "__iter__": _rows}
     hooks |= {f"__i{name}__": _method(_in_place, name) for name in _ARITHMETIC}
     hooks |= {name: _method(_operator, name) for name in _OPERATORS}
-    hooks |= {name: _method(_copying, name) for name in ("astype", "flatten")}
+    hooks |= {name: _method(_array_method, name) for name in _METHODS}
     snapshots = Snapshots()
     tokens = _marks.set(marks), _snapshots.set(snapshots)
     with _lock:
@@ -135,7 +148,7 @@ def numpy_takes_tracers(marks: type | None = None) -> Iterator[None]:
         with _lock:
             _tracing.pop()
             for name in () if _tracing else hooks:
-                if name in _OPERATORS:
-                    setattr(jax.core.Tracer, name, _OPERATORS[name])
+                if name in _ORIGINALS:
+                    setattr(jax.core.Tracer, name, _ORIGINALS[name])
                 else:
                     delattr(jax.core.Tracer, name)

@@ -18,12 +18,13 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from kernellang.callsite import refuse
-from kernellang.errors import Finding, KernelError
+from kernellang.errors import Finding, KernelError, first_line
+from kernellang.runtime.container import MAGIC
 
 OLDEST_OPSET = 9
+STANDARD_DOMAINS = ("", "ai.onnx")
 _MAX_BYTES = 1 << 31  # protobuf's limit; larger models keep their weights in external files
 _AGAIN = "copy the file again, or export the model anew"
-_STANDARD = ("", "ai.onnx")
 
 
 def read_onnx(source: Any) -> tuple[str, ir.Model]:
@@ -71,7 +72,7 @@ def _corrupt(path: Path | None, reason: str) -> NoReturn:
 def first_cause(problem: BaseException) -> str:
     while problem.__cause__ is not None:
         problem = problem.__cause__
-    return str(problem).strip().partition("\n")[0]
+    return first_line(problem)
 
 
 def _parse(source: Any, path: Path | None) -> onnx.ModelProto:
@@ -85,7 +86,7 @@ def _parse(source: Any, path: Path | None) -> onnx.ModelProto:
         if contents.startswith(b"PK\3\4"):
             advice = "for a torch checkpoint, load it into its module and give that to kl.compile"
             _bad_file(path, f"{label} is a zip archive, not an ONNX model", advice)
-        if contents.startswith(b"\x89KLB"):
+        if contents.startswith(MAGIC[:4]):
             _bad_file(path, f"{label} is compiled already", "open it with kl.load")
         try:
             proto.ParseFromString(contents)
@@ -122,8 +123,8 @@ def make_dense(graph: onnx.GraphProto, path: Path | None = None) -> None:
     graph.ClearField("sparse_initializer")
 
 
-def _opset(proto: onnx.ModelProto) -> int:
-    return next((entry.version for entry in proto.opset_import if entry.domain in _STANDARD), OLDEST_OPSET)
+def opset_of(proto: onnx.ModelProto) -> int:
+    return next((entry.version for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS), OLDEST_OPSET)
 
 
 def _check_texts(graph: onnx.GraphProto, path: Path | None) -> None:
@@ -133,7 +134,7 @@ def _check_texts(graph: onnx.GraphProto, path: Path | None) -> None:
         for attribute in node.attribute:
             if attribute.type == attribute.UNDEFINED and attribute.HasField("g"):
                 _corrupt(path, f"the attribute {attribute.name!r} of {node.op_type} has no type")
-            if node.domain in _STANDARD and attribute.s != attribute.s.decode(errors="ignore").encode():
+            if node.domain in STANDARD_DOMAINS and attribute.s != attribute.s.decode(errors="ignore").encode():
                 _corrupt(path, f"the attribute {attribute.name!r} of {node.op_type} is not text")
             if attribute.HasField("g"):
                 _check_texts(attribute.g, path)
@@ -146,7 +147,7 @@ def _check_nodes(proto: onnx.ModelProto, path: Path | None) -> None:
     ):
         _corrupt(path, "it has an impossible version")
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = max(proto.ir_version, 3), {"": _opset(proto)}
+    context.ir_version, context.opset_imports = max(proto.ir_version, 3), {"": opset_of(proto)}
     _check_texts(proto.graph, path)
     for node in proto.graph.node:
         nested = any(each.HasField("g") or each.HasField("t") for each in node.attribute)
@@ -154,18 +155,18 @@ def _check_nodes(proto: onnx.ModelProto, path: Path | None) -> None:
             try:
                 onnx.checker.check_node(node, context)
             except (onnx.checker.ValidationError, UnicodeDecodeError) as problem:
-                if "deprecated" not in str(problem) and onnx.defs.has(node.op_type, _opset(proto)):
+                if "deprecated" not in str(problem) and onnx.defs.has(node.op_type, opset_of(proto)):
                     _corrupt(path, f"node {node.name or node.op_type!r}: {first_cause(problem)}")
 
 
 def _at_a_known_opset(proto: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
-    opset = _opset(proto)
+    opset = opset_of(proto)
     if opset >= OLDEST_OPSET:
         return proto
     known = {node.op_type for node in proto.graph.node if onnx.defs.has(node.op_type, OLDEST_OPSET)}
     if all(onnx.defs.get_schema(name, OLDEST_OPSET).since_version <= opset for name in known):
         for entry in proto.opset_import:
-            if entry.domain in _STANDARD:
+            if entry.domain in STANDARD_DOMAINS:
                 entry.version = OLDEST_OPSET
         return proto
     try:

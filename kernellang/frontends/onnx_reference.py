@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from kernellang.callsite import refuse
+from kernellang.errors import first_line
 from kernellang.runtime.arrays import Array, to_numpy
 
 
@@ -31,5 +32,5 @@ def run_onnx(model: ir.Model, feeds: Mapping[str, Any], also: Collection[str] = 
         session = onnxruntime.InferenceSession(contents, settings, providers=["CPUExecutionProvider"])
         return dict(zip(names, session.run(names, given), strict=True))
     except Exception as problem:  # its errors have no base class of their own
-        reason = str(problem).strip().partition("\n")[0]
+        reason = first_line(problem)
     refuse("unsupported", f"ONNX Runtime cannot run the model: {reason}", "give kl.compare a reference= of your own")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernellang.callsite import refuse
-from kernellang.errors import KernelError
+from kernellang.errors import KernelError, first_line
 from kernellang.frontends.imported import Imported
 from kernellang.tracing.trees import named_arrays
 
@@ -78,9 +78,8 @@ def _by_torch_first(source: Callable[..., Any], args: Sequence[Any], kwargs: Map
             raise
         except Exception:  # it is a torch function after all, so torch's reason is the one to give
             pass
-    reason = (problem.finding.message if isinstance(problem, KernelError) else str(problem)).strip().partition("\n")[0]
     advice = "it must run on this sample, with no choice that depends on data, and call kernels only from JAX code"
     try:
-        refuse("unsupported", f"torch cannot trace it: {type(problem).__name__}: {reason}", advice)
+        refuse("unsupported", f"torch cannot trace it: {type(problem).__name__}: {first_line(problem)}", advice)
     except KernelError as error:
         raise error from problem

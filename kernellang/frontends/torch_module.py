@@ -25,12 +25,14 @@ from kernellang.frontends.model import Model
 from kernellang.frontends.onnx_file import first_cause, name_nodes
 from kernellang.frontends.onnx_model import ports_of, small_samples
 from kernellang.frontends.onnx_reference import run_onnx
+from kernellang.frontends.torch_state import carried_state, held_tensors, not_among
 from kernellang.runtime import arrays, ports
 from kernellang.runtime.options import current_options
 from kernellang.tracing.trees import replace_leaves
 
 _OPSET = 23  # the first with whole Attention and RMSNormalization nodes
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_PASS_STATE = "pass that state as an argument, return its new value, and use donate="
 _exporting = threading.Lock()  # the exporter patches torch while it runs
 
 
@@ -41,8 +43,8 @@ class NotTraced(Exception):
 def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
     name, is_module = name_of(source), isinstance(source, torch.nn.Module)
     sample = Arguments(getattr(source, "forward") if is_module else source, args, kwargs)  # noqa: B009
-    tensors = tuple(torch.zeros(tuple(array.shape), dtype=_dtype(path, array)) for path, array in sample.arrays.items())
-    skeleton, paths = None, list[str]()
+    tensors = tuple(torch.empty(tuple(array.shape), dtype=_dtype(path, array)) for path, array in sample.arrays.items())
+    skeleton, paths, stores = None, list[str](), False
 
     class Flat(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -50,9 +52,10 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
             self.training, self.source = False, source
 
         def forward(self, *tensors: Any) -> tuple[Any, ...]:
-            nonlocal skeleton, paths
+            nonlocal skeleton, paths, stores
+            before = held_tensors(self)
             skeleton, results = split_result(sample.call(self.source, tensors), name)
-            paths = list(results)
+            paths, stores = list(results), bool(not_among(held_tensors(self), before))
             return tuple(map(torch.as_tensor, results.values()))
 
     with _exporting, _quietly(), torch.no_grad():
@@ -64,6 +67,10 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
             raise NotTraced from problem
         _refuse_training(program, name)
         model, changed = _to_onnx(program, name)
+        state = [each.removeprefix("source.") for each in carried_state(Flat(), tensors)] if stores else []
+    if state:
+        message = f"{name} keeps {', '.join(state)} for its next call, but the compiled model starts afresh in each"
+        current_options().report(user_site().finding("unsupported", message, _PASS_STATE, severity="warning"))
     for path in (path for place, path in enumerate(sample.arrays) if place in changed):
         message = f"{name} changes {path} in place, but the compiled model leaves the caller's tensor as it is"
         advice = "return its new value and use donate=, or work on a clone"
@@ -130,9 +137,9 @@ def _to_onnx(program: Any, name: str) -> tuple[ir.Model, set[int]]:
             user_site().finding("unsupported", message, "write those parts in other terms", *notes)
         ) from None
     signature = exported.exported_program.graph_signature
-    if changed := signature.buffers_to_mutate.values():
+    if changed := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
         message = f"{name} changes its own {', '.join(each.removeprefix('source.') for each in changed)} in each call"
-        refuse("unsupported", message, "pass that state as an argument, return its new value, and use donate=")
+        refuse("unsupported", message, _PASS_STATE)
     model: ir.Model = exported.model
     for value in model.graph.initializers.values():
         assert value.const_value is not None

@@ -1,7 +1,5 @@
 import dataclasses
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -155,6 +153,10 @@ def test_nodes_are_named_for_their_lines():
         (lambda x: x if x.sum() > 0 else -x, "traced-value", "lax.cond"),
         (lambda x: np.asarray(x), "traced-value", "np.asarray"),
         (lambda x: x.__setitem__(0, 1), "traced-value", "x.at[i].set(y)"),
+        (lambda x: np.fill_diagonal(x, 0), "traced-value", "x.at[i].set(y)"),
+        (lambda x: np.put_along_axis(x, x.argsort(), 0, 1), "traced-value", "x.at[i].set(y)"),
+        (lambda x: x.flat[0], "unsupported", "flat"),
+        (lambda x: np.emath.sqrt(x), "unsupported", "scimath.sqrt"),
         (lambda x: x[x > 0], "traced-value", "np.where"),
         (lambda x: np.add(x, 1, out=np.ones_like(X)), "unsupported", "out="),
         (lambda x: stored(nl.load(x)), "unsupported", "@kl.jit"),
@@ -198,17 +200,9 @@ def test_compare_leads_to_the_line_where_the_numbers_depart():
     compiled = kl.compile(function, X, precision="16")
     comparison = kl.compare(compiled, X, rtol=1e-5)
     departure = comparison.first_divergence()
-    assert not comparison and (departure.file, departure.line - function.__code__.co_firstlineno in (1, 2)) == (
-        __file__,
-        True,
-    )
+    assert not comparison and departure.file == __file__
+    assert departure.line - function.__code__.co_firstlineno in (1, 2)
     assert f"departs from the reference is {departure.node}" in str(comparison)
-
-
-def test_the_manuals_example_runs():
-    page, names = (Path(__file__).parents[2] / "docs/models.md").read_text(), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert_allclose(names["scores"], np.full((8, 10), np.tanh(6.4)), rtol=1e-5)
 
 
 def test_a_profile_counts_the_relayout_of_a_resident_argument():

@@ -28,6 +28,20 @@ def through_a_view(x):
     return y
 
 
+def through_a_flip(x):
+    y = x + 1
+    turned = np.atleast_3d(np.rot90(y))
+    turned *= 3
+    return y
+
+
+def each_row(x):
+    y = x + 1
+    for row in y:
+        row -= row.mean()
+    return y
+
+
 def each_parameter(x):
     parameters = [x + 1]
     for each in parameters:
@@ -53,11 +67,41 @@ def a_global(x):
 
 
 @pytest.mark.parametrize(
-    "function", [skip_connection, through_a_view, each_parameter, the_argument, a_local_constant, a_global]
+    "function",
+    [
+        skip_connection,
+        through_a_view,
+        through_a_flip,
+        each_row,
+        each_parameter,
+        the_argument,
+        a_local_constant,
+        a_global,
+    ],
 )
 def test_a_change_that_numpy_would_show_elsewhere_warns_at_its_line(function):
     with pytest.warns(kl.KernelWarning, match=r"(?s)NumPy would change the array in place.*\| +\w+ [-+*]= "):
         kl.compile(function, X)
+
+
+def test_a_function_that_numpy_runs_in_place_warns_if_the_old_value_is_used():
+    def cleaned(x):
+        y = np.log(x)
+        np.nan_to_num(y, copy=False)
+        return y
+
+    with pytest.warns(kl.KernelWarning, match=r"(?s)returns its old value.*nan_to_num"):
+        kl.compile(cleaned, X)
+
+
+def test_sorting_in_place_is_refused_and_jaxs_use_of_the_method_is_not():
+    def ordered(x):
+        x.sort()
+        return x
+
+    with refused("unsupported", "np.sort(x)", at="x.sort()"):
+        kl.compile(ordered, X)
+    assert_array_equal(kl.compile(lambda x: x.sort() - x, X)(X), np.sort(X) - X)
 
 
 def rebinding(x):
@@ -74,6 +118,7 @@ def disjoint_parts(x):
 
 def copies(x):
     changed = [x.astype(np.float32), x.flatten(), x.copy(), x.T.reshape(-1), x[0, 0], x.sum()]
+    changed += [np.concatenate([x]), np.vstack([x]), np.dstack([x])]
     for place in range(len(changed)):
         changed[place] += 1
     return x * sum(each.sum() for each in changed)
@@ -96,7 +141,7 @@ def a_changing_constant(x):
     mask, total = np.zeros(6), 0
     for column in range(3):
         mask[column] = 1
-        total = total + x * mask + np.maximum(mask, x)
+        total = total + x * mask + np.maximum(mask, x) + x.clip(mask) + x.dot(mask).sum()
     return total
 
 

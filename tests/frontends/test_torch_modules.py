@@ -106,3 +106,53 @@ def test_a_change_to_an_argument_that_is_not_returned_warns(torch):
         kl.compile(remember, torch.tensor(X), torch.tensor(X))
     with warnings.catch_warnings(action="error", category=kl.KernelWarning):
         kl.compile(torch.nn.ReLU(inplace=True), X)
+
+
+def stateful(torch, step):
+    class Stateful(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(()))
+            self.scale, self.kept = torch.nn.Parameter(torch.ones(())), None
+
+        forward = step
+
+    return Stateful()
+
+
+def accumulates(self, x):
+    self.kept = x if self.kept is None else self.kept + x
+    return self.kept * 2
+
+
+def counts(self, x):
+    self.count = self.count + 1
+    return x * self.count
+
+
+def shows_its_input(self, x):
+    self.kept = x
+    return x * 2
+
+
+def caches_a_table(self, x):
+    if self.kept is None:
+        self.kept = self.scale.cos()
+    return x * self.kept
+
+
+def test_state_that_the_next_call_would_read_warns(torch):
+    for step, name in ((accumulates, "kept"), (counts, "count")):
+        with pytest.warns(kl.KernelWarning, match=f"keeps {name} for its next call"):
+            kl.compile(stateful(torch, step), X)
+    with refused("unsupported", "changes its own scale"):
+        kl.compile(stateful(torch, lambda self, x: x * self.scale.add_(1)), X)
+
+
+def test_a_tensor_that_is_only_kept_or_cached_does_not_warn(torch):
+    from torch.nn.utils import prune
+
+    pruned = prune.identity(torch.nn.Linear(6, 2), "weight")
+    for module in (stateful(torch, shows_its_input), stateful(torch, caches_a_table), pruned):
+        with warnings.catch_warnings(action="error", category=kl.KernelWarning):
+            kl.compile(module, X)

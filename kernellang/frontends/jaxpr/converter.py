@@ -16,6 +16,7 @@ from jax.extend import core
 from kernellang.callsite import is_ours, user_site
 from kernellang.errors import KernelError
 from kernellang.frontends.jaxpr import elementwise, indexing, layout, products, reductions, windows
+from kernellang.frontends.jaxpr.origins import LIBRARIES, origin
 from kernellang.frontends.jaxpr.recipes import Recipes
 from kernellang.frontends.jaxpr.terms import NoRule, Term, Writer, stack, unstack
 from kernellang.frontends.model import KERNEL_DOMAIN
@@ -31,10 +32,6 @@ _MAY_OVERFLOW = frozenset(
 )
 _RESULT_TYPES = ("preferred_element_type", "out_dtype")
 _CALLS = ("jit", "call", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
-_LIBRARIES = tuple(os.path.join(os.path.dirname(str(module.__file__)), "") for module in (jax, np))
-_STANDARD_LIBRARY = tuple(
-    os.path.join(os.path.dirname(os.__file__), name) for name in ("contextlib.py", "functools.py")
-)
 _MISSING = "missing"  # the domain of the nodes that stand for what has no rule, until it is known whether they matter
 _KERNEL_GRADIENT = "wrap the kernel in jax.custom_vjp, with a kernel or JAX code for its backward pass"
 _RANDOM = "draw random numbers outside the function, and pass them as an argument"
@@ -45,7 +42,7 @@ class Converter:
         self.writer, self.recipes = Writer(), Recipes()
         self.kernels: list[Program] = []
         self._faults: dict[ir.Node, tuple[str, Site]] = {}
-        self._effects: list[ir.Node] = []
+        self._effects: set[ir.Node] = set()
         self._wide: set[Term] = set()  # the integers that follow from a 64-bit argument, and so may not wrap
         self._constants: dict[int, tuple[Any, Term]] = {}
         self._site, self._in_library, self._steps = user_site(), False, 0
@@ -92,9 +89,8 @@ class Converter:
 
     def _enter(self, equation: Any) -> None:
         """JAX traces each of its own functions once, so the lines within one are those of its first caller."""
-        if not self._in_library and equation.source_info.traceback is not None:
-            frames = zip(*equation.source_info.traceback.raw_frames(), strict=True)
-            self._site = next((Site(*frame) for frame in frames if is_users(frame[0].co_filename)), self._site)
+        if not self._in_library:
+            self._site = origin(equation)[0] or self._site
         self._label(equation.primitive.name)
         self._steps += 1
         if self._steps > MAX_STEPS:
@@ -131,7 +127,7 @@ class Converter:
                 return list(map(self.constant, compute(*map(self.recipes.constant, operands))))
         results = self._stand_ins(reason, operands, avals)
         if equation.effects:
-            self._effects.append(self.writer.nodes[-1])
+            self._effects.add(self.writer.nodes[-1])
         return results
 
     def _by_rule(self, equation: Any, operands: list[Term]) -> list[Term]:
@@ -186,7 +182,7 @@ class Converter:
             if is_ours(file):  # JAX has put the derivative of the kernel's lowering in place of the launch
                 reason = f"the derivative of the kernel {params.get('name', '')}: {_KERNEL_GRADIENT}"
                 return self._stand_ins(reason, operands, avals)
-            self._in_library |= name == "jit" and file.startswith(_LIBRARIES)
+            self._in_library |= name == "jit" and file.startswith(LIBRARIES)
             return self.call(params.get("jaxpr") or params["call_jaxpr"], operands)
         if name == "cond":
             return self._branch(params["branches"], operands[0], operands[1:])
@@ -254,7 +250,8 @@ class Converter:
         self._constants.clear()  # while JAX's 32-bit copy of an array lives, later traces get it, and miss any change
         outputs = []
         self.writer.metadata = {}
-        for self.writer.label, term in results.items():
+        for label, term in results.items():
+            self.writer.label = label
             outputs.append(term.op("Identity", shape=term.shape).value)
         needed, nodes = dict.fromkeys(outputs), []
         for node in reversed(self.writer.nodes):
@@ -295,8 +292,3 @@ def _is_plain(aval: Any) -> bool:
         and dtype.kind != "c"
         and dtype.itemsize > 0
     )
-
-
-@functools.cache
-def is_users(file: str) -> bool:
-    return not is_ours(file) and not file.startswith(_LIBRARIES + _STANDARD_LIBRARY)
