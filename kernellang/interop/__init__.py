@@ -1,1 +1,1 @@
-"""Running code that was written for NKI."""
+"""Running code that was written for NKI, torch, ONNX Runtime or pytest."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -12,17 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernellang.callsite import refuse, user_facing
-from kernellang.errors import KernelError
-from kernellang.interop.families import family_target
+from kernellang.errors import KernelError, first_line
+from kernellang.interop.providers import CPU, FAMILIES, machine_of, with_options
 from kernellang.interop.run_report import Assignment, RunReport
-from kernellang.runtime import targets
 from kernellang.runtime.profile import Profile
 
 if TYPE_CHECKING:
     from kernellang.interop.onnx_partition import Partitioner
 
-_CPU = "CPUExecutionProvider"
-_FAMILIES = {"PIMExecutionProvider": "pim", "AiMExecutionProvider": "pim", "SpatialExecutionProvider": "spatial"}
 _ERRORS_ONLY = 3  # of ONNX Runtime's log_severity_level
 _log = logging.getLogger("kernellang")
 
@@ -63,28 +59,28 @@ class InferenceSession:
         from kernellang.interop.onnx_partition import Partitioner
         from kernellang.interop.onnx_pieces import Pieces
 
-        chosen = _with_options(providers, provider_options)
-        first = next(name for name in chosen if name in _FAMILIES or name == _CPU)
-        ours = {first: chosen[first]} if first in _FAMILIES else {}
-        target, settings = _machine(first, chosen[first]) if ours else (None, {})
-        theirs = [pair for pair in chosen.items() if pair[0] not in _FAMILIES]
+        chosen = with_options(providers, provider_options)
+        first = next(name for name in chosen if name in FAMILIES or name == CPU)
+        ours = {first: chosen[first]} if first in FAMILIES else {}
+        target, precision = machine_of(first, chosen[first]) if ours else (None, None)
+        theirs = [pair for pair in chosen.items() if pair[0] not in FAMILIES]
         try:
             self._whole = onnxruntime.InferenceSession(self._source, self._options, providers=theirs)
         except Exception:
             _explain_bad_file(self._source)
             raise
-        self._ours, self._target_name, self._told = ours, target.name if target else _CPU, set[str]()
+        self._ours, self._target_name, self._told = ours, target.name if target else CPU, set[str]()
         self._partitioner: Partitioner | None = None
-        self._obstacle = f"{_CPU} comes first among the providers"
-        self.report = RunReport(target=self._target_name, outsider=_CPU)
-        if unused := [name for name in chosen if name in _FAMILIES and name not in ours]:
+        self._obstacle = f"{CPU} comes first among the providers"
+        self.report = RunReport(target=self._target_name, outsider=CPU)
+        if unused := [name for name in chosen if name in FAMILIES and name not in ours]:
             self._tell(f"{first} comes first, so {' and '.join(unused)} will get no nodes")
         if target:
             try:
                 pieces = Pieces(self._source)
                 if self._options is not None:
                     pieces.reread_weights(self._open_piece)
-                self._partitioner = Partitioner(pieces, first, target, settings, self._open_piece)
+                self._partitioner = Partitioner(pieces, first, target, precision, self._open_piece)
             except Exception as problem:  # ONNX Runtime has more formats than ONNX, such as .ort
                 self._obstacle = f"it cannot be read as ONNX: {_reason(problem)}"
 
@@ -112,8 +108,8 @@ class InferenceSession:
                 self._record(report)
                 return results
         results = self._whole.run(output_names, input_feed, run_options)
-        whole = Assignment(node="the whole model", op="all", provider=_CPU, where="host", reason=reason)
-        self._record(RunReport(target=self._target_name, outsider=_CPU, placement=[whole]))
+        whole = Assignment(node="the whole model", op="all", provider=CPU, where="host", reason=reason)
+        self._record(RunReport(target=self._target_name, outsider=CPU, placement=[whole]))
         return results
 
     def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,7 +133,7 @@ class InferenceSession:
 
     def _record(self, report: RunReport) -> None:
         self.report = report
-        left = collections.Counter((each.op, each.reason) for each in report.placement if each.provider == _CPU)
+        left = collections.Counter((each.op, each.reason) for each in report.placement if each.provider == CPU)
         if left and self._ours:
             parts = (f"{op}{f' x {count}' * (count > 1)} ({reason})" for (op, reason), count in left.items())
             self._tell(f"these nodes ran in ONNX Runtime, not on {self._target_name}: {'; '.join(parts)}")
@@ -179,47 +175,8 @@ class InferenceSession:
 
 
 def _reason(problem: Exception) -> str:
-    text = problem.finding.message if isinstance(problem, KernelError) else f"{type(problem).__name__}: {problem}"
-    return text.strip().partition("\n")[0]
-
-
-def _with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) -> dict[str, dict[str, Any]]:
-    """The providers in order. As in ONNX Runtime, the CPU's is the last resort whether or not it is listed."""
-    import onnxruntime
-
-    if not providers:
-        is_spatial = targets.current_target().base.startswith("spatial")
-        providers = ["SpatialExecutionProvider" if is_spatial else "PIMExecutionProvider"]
-    entries = [providers] if isinstance(providers, str) else list(providers)
-    if options is not None and len(options) != len(entries):
-        refuse("bad-option", f"there are {len(entries)} providers and {len(options)} sets of options", "give one each")
-    chosen: dict[str, dict[str, Any]] = {}
-    for entry, apart in zip(entries, options or [{}] * len(entries), strict=True):
-        match (entry, {}) if isinstance(entry, str) else entry:
-            case (str(name), {**own}) if name in _FAMILIES or name in onnxruntime.get_all_providers():
-                chosen.setdefault(name, {str(key): value for key, value in (own | dict(apart)).items()})
-            case _:
-                advice = f"give {', '.join(_FAMILIES)} or one of ONNX Runtime's, alone or as (name, options)"
-                refuse("bad-option", f"{entry!r} is not a provider", advice)
-    chosen.setdefault(_CPU, {})
-    return chosen
-
-
-def _machine(provider: str, options: Mapping[str, Any]) -> tuple[targets.Target, dict[str, Any]]:
-    """The target, and the keywords of `kl.compile`."""
-    values = {key: _from_text(value) for key, value in options.items()}
-    name, precision = values.pop("target", None), values.pop("precision", None)
-    if precision not in (None, 16, 32):
-        refuse("bad-option", f"the precision of {provider} is {precision!r}", 'give "16", or leave it out')
-    return targets.target(family_target(_FAMILIES[provider], name, provider), **values), {"precision": precision}
-
-
-def _from_text(value: Any) -> Any:
-    """ONNX Runtime's users write every option as a string."""
-    try:
-        return json.loads(value.lower()) if isinstance(value, str) else value
-    except ValueError:
-        return value
+    kind = "" if isinstance(problem, KernelError) else f"{type(problem).__name__}: "
+    return kind + first_line(problem)
 
 
 def _explain_bad_file(source: Any) -> None:

@@ -12,34 +12,33 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kernellang.errors import KernelError
+from kernellang.errors import KernelError, first_line
 from kernellang.interop.onnx_pieces import Node, Piece, Pieces, value_obstacle
+from kernellang.interop.providers import CPU
 from kernellang.interop.recent import Recent
 from kernellang.interop.run_report import Assignment, RunReport
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.targets import Target
 from kernellang.tools.compilation import compile
 
-CPU = "CPUExecutionProvider"
 _RUNS_KEPT = 4  # each program holds a copy of its weights
 
 Refusals = dict[Node, str]
 
 
 class Partitioner:
-    """`host_session` opens a model in ONNX Runtime, and `settings` are keywords of `kl.compile`."""
+    """`host_session` opens a model in ONNX Runtime."""
 
     def __init__(
         self,
         pieces: Pieces,
         provider: str,
         target: Target,
-        settings: Mapping[str, Any],
+        precision: str | None,
         host_session: Callable[[onnx.ModelProto], Any],
     ) -> None:
         self._pieces, self._provider, self._target, self._host_session = pieces, provider, target, host_session
-        self._settings = settings
-        self._made = Recent[Any](_RUNS_KEPT)
+        self._precision, self._made = precision, Recent[Any](_RUNS_KEPT)
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> tuple[list[Any], RunReport]:
         pieces, values, report = self._pieces, dict(feeds), RunReport(target=self._target.name, outsider=CPU)
@@ -59,7 +58,7 @@ class Partitioner:
             if not piece.nodes:
                 piece = pieces.next_piece(left, values, outputs, lambda node: not takes(node))
                 self._on_host(piece, values)
-                report.placement.extend(left_to_host(node.proto, refused[node]) for node in piece.nodes)
+                report.placement.extend(_left_to_host(node.proto, refused[node]) for node in piece.nodes)
             elif refusals := self._on_device(piece, values, report):
                 refused |= refusals
                 continue
@@ -96,7 +95,8 @@ class Partitioner:
     def _program(self, piece: Piece, given: Mapping[str, Any]) -> CompiledModel | Refusals:
         def make() -> Any:
             try:
-                return compile(self._pieces.as_model(piece, given), given, target=self._target, **self._settings)
+                model = self._pieces.as_model(piece, given)
+                return compile(model, given, target=self._target, precision=self._precision)
             except KernelError as error:
                 return _blamed(piece, error)
 
@@ -110,7 +110,7 @@ class Partitioner:
         return program
 
 
-def left_to_host(node: Any, reason: str) -> Assignment:
+def _left_to_host(node: Any, reason: str) -> Assignment:
     return Assignment(node=node.name, op=node.op_type, provider=CPU, where="host", reason=reason)
 
 
@@ -122,5 +122,5 @@ def _blamed(piece: Piece, error: KernelError) -> Refusals:
         for label in labels:
             if label in finding.message:
                 found[node] = finding.message.partition(label)[2].partition("\n")[0].lstrip(": ")
-    reason = "; ".join(filter(None, [finding.message.partition("\n")[0], finding.help]))
+    reason = "; ".join(filter(None, [first_line(error), finding.help]))
     return found or dict.fromkeys(piece.nodes, reason)

@@ -12,11 +12,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from kernellang.frontends.onnx_file import make_dense, read_onnx
+from kernellang.frontends.onnx_file import STANDARD_DOMAINS, make_dense, opset_of, read_onnx
 
 # The types that the device has and that ONNX Runtime exchanges as NumPy arrays.
 _CARRIED = {"float32", "float16", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
-_STANDARD = ("", "ai.onnx")
 _MASKED = "not.in.this.opset"
 
 
@@ -128,9 +127,8 @@ def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict
     types = {each.name: copy.deepcopy(each.type) for each in (*typed.value_info, *typed.input, *typed.output)}
     for each in (*proto.graph.value_info, *proto.graph.input, *proto.graph.output):
         each.ClearField("type")  # the reader has no maps, which scikit-learn's classifiers give
-    opset = next((entry.version for entry in proto.opset_import if entry.domain in _STANDARD), 1)
     for node in proto.graph.node:
-        if node.domain in _STANDARD and not onnx.defs.has(node.op_type, opset):
+        if node.domain in STANDARD_DOMAINS and not onnx.defs.has(node.op_type, opset_of(proto)):
             node.domain = _MASKED  # ONNX Runtime's optimizer writes LayerNormalization into any opset
     onnx.load_external_data_for_model(proto, folder)
     return ir.to_proto(read_onnx(proto)[1]), types
@@ -155,7 +153,7 @@ def _type_obstacle(known: onnx.TypeProto) -> str | None:
 
 
 def _is_constant(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Constant" and node.domain in _STANDARD
+    return node.op_type == "Constant" and node.domain in STANDARD_DOMAINS
 
 
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

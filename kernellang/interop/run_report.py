@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernellang.profiling.terminal import aligned
+from kernellang.profiling.units import aligned
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.profile import Profile

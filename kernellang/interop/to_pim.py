@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.frontends.sources import is_module
 from kernellang.interop.families import family_target
+from kernellang.runtime.plugins import import_extra
 from kernellang.runtime.targets import TargetLike
 
 
@@ -19,9 +19,7 @@ def to_pim(module: Any, *, target: TargetLike | None = None) -> Any:
     The copy's attribute `pim` tells what ran where in the latest call, and its modelled cost.
     """
     if not is_module(module):
-        if importlib.util.find_spec("torch") is None:
-            advice = 'run `pip install ".[torch]"` in the checkout of kernellang'
-            refuse("bad-install", "kl.to_pim needs torch, which is not installed", advice)
+        import_extra("torch", "torch", "kl.to_pim")
         advice = "give a torch.nn.Module; kl.compile takes functions, and kl.InferenceSession ONNX models"
         refuse("bad-argument", f"a {type(module).__name__} is not a torch module", advice)
     from kernellang.interop.torch_offload import offloaded_copy

@@ -1,4 +1,4 @@
-"""Kernels and torch's autograd. A kernel has no backward pass of its own, and must never look as if it had zero."""
+"""A kernel or a layer on the PIM has no backward pass, and must never look to torch as if its gradient were zero."""
 
 from __future__ import annotations
 
@@ -13,17 +13,26 @@ from kernellang.ir.program import Program
 
 
 class _Blocked(torch.autograd.Function):  # type: ignore[misc]
-    """Ties `result` to the tensors that it was computed from, with a backward pass that raises."""
-
     @staticmethod
-    def forward(ctx: Any, result: Any, finding: Finding, *sources: Any) -> Any:
-        ctx.finding = finding
-        ctx.mark_dirty(result)
+    def forward(ctx: Any, make: Callable[[], Any], finding: Callable[[], Finding], *sources: Any) -> Any:
+        ctx.finding, result = finding, make()
+        ctx.mark_dirty(*(source for source in sources if source is result))
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        raise KernelError(ctx.finding)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise KernelError(ctx.finding())
+
+
+def without_backward(make: Callable[[], Any], layer: str, sources: Sequence[Any]) -> Any:
+    """What `make` gives. It requires a gradient where torch's would, so that a backward pass fails and is not zero."""
+    message = f"a backward pass reached {layer}, which ran on the PIM and has no gradient"
+    advice = "train the original module and give its state_dict() to load_state_dict, or freeze this layer's side"
+    return _Blocked.apply(make, lambda: user_site().finding("unsupported", message, advice), *sources)
+
+
+def _block_in_place(tensor: Any, finding: Finding, sources: Sequence[Any]) -> None:
+    _Blocked.apply(lambda: tensor, lambda: finding, tensor, *(source for source in sources if source is not tensor))
 
 
 def without_gradient(execute: Callable[[], list[Any]], given: Sequence[Any], program: Program) -> list[Any]:
@@ -52,5 +61,5 @@ def without_gradient(execute: Callable[[], list[Any]], given: Sequence[Any], pro
     outputs = [output.detach() for output in execute()]
     for tensor in (*outputs, *changed):
         if tensor.is_floating_point():
-            _Blocked.apply(tensor, finding, *(source for source in sources if source is not tensor))
+            _block_in_place(tensor, finding, sources)
     return outputs

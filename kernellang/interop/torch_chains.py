@@ -17,10 +17,8 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from kernellang.callsite import user_site
-from kernellang.errors import KernelError
-from kernellang.interop.torch_programs import Step, host_copy, product
-from kernellang.interop.torch_recurrent import Run
+from kernellang.interop.torch_autograd import without_backward
+from kernellang.interop.torch_programs import Run, Step, host_copy, product
 from kernellang.runtime.arrays import Array
 
 _ABOUT_SHAPE = {"dim", "size", "numel", "__len__", "is_floating_point"}
@@ -46,24 +44,6 @@ _ACTIVATIONS: dict[Any, Callable[..., tuple[str, bool]]] = {
     functional.leaky_relu: lambda negative_slope, inplace: (f"LeakyRelu<alpha = {float(negative_slope):e}>", inplace),
     functional.elu: lambda alpha, inplace: (f"Elu<alpha = {float(alpha):e}>", inplace),
 }
-
-
-class _NoBackward(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, make: Callable[[], Any], layer: str, *sources: Any) -> Any:
-        ctx.layer = layer
-        return make()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        message = f"a backward pass reached {ctx.layer}, which ran on the PIM and has no gradient"
-        advice = "train the original module and give its state_dict() to load_state_dict, or freeze this layer's side"
-        raise KernelError(user_site().finding("unsupported", message, advice))
-
-
-def without_backward(make: Callable[[], Any], layer: str, sources: Sequence[Any]) -> Any:
-    """What `make` gives. It requires a gradient where torch's would, so that a backward pass fails and is not zero."""
-    return _NoBackward.apply(make, layer, *sources)
 
 
 @dataclass(eq=False)

@@ -17,7 +17,8 @@ from torch.nn import functional
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.interop.run_report import Assignment, RunReport
-from kernellang.interop.torch_chains import Chains, Waiting, settled, without_backward
+from kernellang.interop.torch_autograd import without_backward
+from kernellang.interop.torch_chains import Chains, Waiting, settled
 from kernellang.interop.torch_programs import TORCH, Programs
 from kernellang.interop.torch_recurrent import CELLS, Stack, run_stack
 from kernellang.runtime.profile import Profile
@@ -100,6 +101,7 @@ class _Forward:
             call.chains.finish()
         finally:
             _call.reset(token)
+        call.report.placement[:] = dict.fromkeys(call.report.placement)  # a layer may run many times
         self.offload.report = call.report
         return result
 
@@ -127,9 +129,7 @@ class _Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _left(self, layer: str, op: str, reason: str | None) -> None:
         self._seen.add(layer)
-        record = Assignment(node=layer, op=op, provider=TORCH, where="host", reason=reason)
-        if record not in self.report.placement:
-            self.report.placement.append(record)
+        self.report.placement.append(Assignment(node=layer, op=op, provider=TORCH, where="host", reason=reason))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, None

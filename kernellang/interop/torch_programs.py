@@ -6,7 +6,7 @@ Programs for different shapes then share one copy of each weight, and a changed 
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,8 @@ from kernellang.interop.run_report import Assignment, RunReport
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.targets import Target
-from kernellang.tools.compilation import compile, device_put
+from kernellang.tools.compilation import compile
+from kernellang.tools.device_put import device_put
 
 PIM, TORCH = "pim", "torch"
 _OPSET = 24
@@ -31,6 +32,10 @@ class Step(NamedTuple):
 
     layer: str
     text: str
+
+
+Run = Callable[[Sequence[Step], Mapping[str, Any], Sequence[str]], list[Array]]
+"""`Programs.run`, with its report given."""
 
 
 def product(layer: str, result: str, x: str, weight: str, bias: str | None) -> Step:
@@ -65,9 +70,7 @@ class Programs:
         results = program(inputs)
         report.add(program, inputs)
         for step, place in zip(steps, places, strict=True):
-            record = Assignment(node=step.layer, op=place.op, provider=PIM, where=place.where)
-            if record not in report.placement:
-                report.placement.append(record)
+            report.placement.append(Assignment(node=step.layer, op=place.op, provider=PIM, where=place.where))
         return [np.asarray(results[name]) for name in outputs]
 
     def _compile(self, texts: Sequence[str], inputs: Mapping[str, Any], outputs: Sequence[str]) -> Any:

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kernellang.interop.torch_programs import Step, host_copy, product
+from kernellang.interop.torch_programs import Run, Step, host_copy, product
 from kernellang.runtime.arrays import Array
-
-Run = Callable[[Sequence[Step], Mapping[str, Any], Sequence[str]], list[Array]]
 
 # From `given`, the inputs' part of the gates, and `back`, the state's. The gates are in torch's order.
 CELLS = {
@@ -102,9 +100,8 @@ def _direction(
     y, starts = np.empty((len(rows), states["h"].shape[1]), np.float32), np.cumsum([0, *sizes])
     for time in range(len(sizes))[:: -1 if reverse else 1]:
         span, live = slice(*starts[time : time + 2]), {name: each[: sizes[time]] for name, each in states.items()}
-        for state, new in zip(
-            live.values(), run(steps, {"given": given[span], **live, **weights}, outputs), strict=True
-        ):
+        results = run(steps, {"given": given[span], **live, **weights}, outputs)
+        for state, new in zip(live.values(), results, strict=True):
             state[...] = new
         y[span] = live["h"]
     return y

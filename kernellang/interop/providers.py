@@ -1,0 +1,53 @@
+"""The providers of `kl.InferenceSession`, and the machines that their options describe."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernellang.callsite import refuse
+from kernellang.interop.families import family_target
+from kernellang.runtime import targets
+
+CPU = "CPUExecutionProvider"
+FAMILIES = {"PIMExecutionProvider": "pim", "AiMExecutionProvider": "pim", "SpatialExecutionProvider": "spatial"}
+
+
+def with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) -> dict[str, dict[str, Any]]:
+    """The providers in order. As in ONNX Runtime, the CPU's is the last resort whether or not it is listed."""
+    import onnxruntime
+
+    if not providers:
+        is_spatial = targets.current_target().base.startswith("spatial")
+        providers = ["SpatialExecutionProvider" if is_spatial else "PIMExecutionProvider"]
+    entries = [providers] if isinstance(providers, str) else list(providers)
+    if options is not None and len(options) != len(entries):
+        refuse("bad-option", f"there are {len(entries)} providers and {len(options)} sets of options", "give one each")
+    chosen: dict[str, dict[str, Any]] = {}
+    for entry, apart in zip(entries, options or [{}] * len(entries), strict=True):
+        match (entry, {}) if isinstance(entry, str) else entry:
+            case (str(name), {**own}) if name in FAMILIES or name in onnxruntime.get_all_providers():
+                chosen.setdefault(name, {str(key): value for key, value in (own | dict(apart)).items()})
+            case _:
+                advice = f"give {', '.join(FAMILIES)} or one of ONNX Runtime's, alone or as (name, options)"
+                refuse("bad-option", f"{entry!r} is not a provider", advice)
+    chosen.setdefault(CPU, {})
+    return chosen
+
+
+def machine_of(provider: str, options: Mapping[str, Any]) -> tuple[targets.Target, str | None]:
+    """The target and the precision."""
+    values = {key: _from_text(value) for key, value in options.items()}
+    name, precision = values.pop("target", None), values.pop("precision", None)
+    if precision not in (None, 16, 32):
+        refuse("bad-option", f"the precision of {provider} is {precision!r}", 'give "16", or leave it out')
+    return targets.target(family_target(FAMILIES[provider], name, provider), **values), precision and str(precision)
+
+
+def _from_text(value: Any) -> Any:
+    """ONNX Runtime's users write every option as a string."""
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except ValueError:
+        return value
