@@ -17,7 +17,8 @@ from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.configuration import BUILT_IN, configuration_of
 from kernellang.models.costs import Cost
 from kernellang.models.decoder import Decoder
-from kernellang.models.estimates import estimates, save_plot
+from kernellang.models.estimate_plot import save_plot
+from kernellang.models.estimates import estimates
 from kernellang.models.programs import Programs
 from kernellang.models.text import Tokenizer
 from kernellang.models.weights import Weights

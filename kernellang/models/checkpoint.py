@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import json
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,9 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 import safetensors
 
-from kernellang.errors import Finding, KernelError
+from kernellang.errors import Finding, KernelError, first_line
 from kernellang.models.configuration import Configuration, configuration_of
 from kernellang.runtime.arrays import Array
+from kernellang.runtime.files import read_text
+from kernellang.runtime.plugins import import_extra
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")  # NumPy knows the last through ml_dtypes, which kernellang has imported
@@ -22,16 +23,6 @@ _FETCH_AGAIN = "fetch the model's files again"
 
 def bad_file(message: str, help: str = _FETCH_AGAIN) -> NoReturn:
     raise KernelError(Finding(code="bad-file", message=message, help=help))
-
-
-def extra(module: str) -> Any:
-    """A module that only language models need."""
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        message = f"language models need {module}, which is not installed"
-    advice = 'run `pip install ".[llm]"` in the checkout of kernellang'
-    raise KernelError(Finding(code="bad-install", message=message, help=advice))
 
 
 class Checkpoint:
@@ -47,23 +38,20 @@ class Checkpoint:
     def find(self, file: str) -> Path | None:
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None
-        hub = extra("huggingface_hub")
+        hub = import_extra("huggingface_hub", "llm", "a model from the hub")
         try:
             return Path(hub.hf_hub_download(self.name, file))
         except Exception as problem:  # its own errors and those of its HTTP client have no common base
             is_offline = isinstance(problem, hub.errors.LocalEntryNotFoundError)
             if isinstance(problem, hub.errors.EntryNotFoundError) and not (is_offline and file == self._config):
                 return None
-            reason = str(problem).strip().partition("\n")[0]
+            reason = first_line(problem)
         advice = "check the name and the network; a gated model needs `hf auth login`"
         bad_file(f"{self.name} is no folder, and the hub did not give its {file}: {reason}", advice)
 
     def text(self, file: str) -> str | None:
         path = self.find(file)
-        try:
-            return None if path is None else path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as problem:
-            bad_file(f"cannot read {path}: {problem}")
+        return None if path is None else read_text(path)
 
     def table(self, file: str) -> dict[str, Any] | None:
         if (text := self.text(file)) is None:

@@ -11,7 +11,7 @@ from kernellang.models.costs import Cost, blocks_cost, cache_loads, token_cost
 from kernellang.models.programs import CACHES, Programs
 from kernellang.models.weights import Weights
 from kernellang.runtime.arrays import Array
-from kernellang.tools.compilation import device_put
+from kernellang.tools.device_put import device_put
 
 _PROMPT_CHUNK = 64
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Sequence
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from kernellang.errors import Finding, KernelError
-from kernellang.models.checkpoint import Checkpoint, bad_file, extra
+from kernellang.models.chat import as_chat
+from kernellang.models.checkpoint import Checkpoint, bad_file
+from kernellang.runtime.plugins import import_extra
 
 _GPT2_END = "<|endoftext|>"
 
@@ -40,52 +38,15 @@ class Tokenizer:
         except UnicodeError:
             message, advice = "the prompt holds bytes that are not text", "convert it to UTF-8"
             raise KernelError(Finding(code="bad-argument", message=message, help=advice)) from None
-        text = self._as_chat(prompt) if chat else prompt
+        text = as_chat(self._checkpoint, prompt) if chat else prompt
         return self._tokenizer.encode(text, add_special_tokens=not chat).ids or self._special("bos_token_id")[:1]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens))
 
-    def _as_chat(self, prompt: str) -> str:
-        checkpoint = self._checkpoint
-        settings = (checkpoint.table("special_tokens_map.json") or {}) | (
-            checkpoint.table("tokenizer_config.json") or {}
-        )
-        template = checkpoint.text("chat_template.jinja") or settings.get("chat_template")
-        if isinstance(template, list):
-            template = next((each.get("template") for each in template if each.get("name") == "default"), None)
-        if not isinstance(template, str):
-            bad_file(f"{checkpoint.name} has no chat template", "leave out --chat, or use an instruct model")
-
-        def raise_exception(message: str) -> NoReturn:
-            raise jinja2.TemplateError(message)
-
-        tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token") and value is not None
-        }
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        try:
-            return str(
-                environment.from_string(template).render(
-                    tokens,
-                    messages=[{"role": "user", "content": prompt}],
-                    add_generation_prompt=True,
-                    tools=None,
-                    documents=None,
-                    raise_exception=raise_exception,
-                    strftime_now=datetime.datetime.now().strftime,
-                )
-            )
-        except (jinja2.TemplateError, TypeError) as problem:
-            bad_file(f"the chat template of {checkpoint.name} fails: {problem}", "leave out --chat")
-
 
 def _load(checkpoint: Checkpoint) -> Any:
-    tokenizers = extra("tokenizers")
+    tokenizers = import_extra("tokenizers", "llm", "a language model")
     whole = checkpoint.text("tokenizer.json")
     vocabulary = checkpoint.table("vocab.json") if whole is None else None
     merges = checkpoint.text("merges.txt") if whole is None else None

@@ -76,6 +76,18 @@ def test_a_chat_template_gets_the_prompt_as_text(folder):
     assert load(folder).encode("{{ 1 }}", chat=True) == byte_tokenizer().encode("<|endoftext|>[user]{{ 1 }}>").ids
 
 
+def test_a_chat_templates_json_is_not_escaped_for_html(folder):
+    (folder / "chat_template.jinja").write_text("{{ '<' + messages[0].content | tojson }}")
+    assert load(folder).encode("é>", chat=True) == byte_tokenizer().encode('<"é>"').ids
+
+
+@pytest.mark.parametrize("template", [["default"], "{{ 1 // 0 }}", "{{ range(10**9) }}", "{{ raise_exception('no') }}"])
+def test_a_broken_chat_template_is_named(folder, template):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    with pytest.raises(KernelError, match="chat template"):
+        load(folder).encode("a", chat=True)
+
+
 @pytest.mark.parametrize(
     ("sampling", "expected"),
     [
