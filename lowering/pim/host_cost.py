@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from backends.pim.system import System
 from kernellang.ir.memory import HBM, View
-from kernellang.ir.ops import Barrier, Loop, Map, Matmul, Op, Reduce, Scan, Sort
-from kernellang.ir.scalars import functions_in
+from kernellang.ir.ops import Barrier, Loop, Op
+from kernellang.profiling.survey import operations_of
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import product_seconds
 
@@ -27,19 +27,6 @@ def counted(body: Sequence[Op], trips: int = 1) -> Iterator[tuple[Op, int]]:
 
 def _roofline(system: System, flops: float, moved_bytes: float) -> float:
     return max(flops / system.host_gflops, moved_bytes / system.host_bandwidth) * 1e-9
-
-
-def _flops(op: Op) -> int:
-    match op:
-        case Map():
-            return op.dst.size * len(functions_in(op.expr))
-        case Matmul():
-            return 2 * op.dst.size * op.moving.shape[0]
-        case Reduce() | Sort():
-            return op.src.size
-        case Scan():
-            return 2 * op.dst.size
-    return 0
 
 
 def _moved_bytes(view: View) -> int:
@@ -66,7 +53,7 @@ def other_seconds(system: System, body: Sequence[Op]) -> dict[str, float]:
             settle()
         else:
             totals = work[node_of(op.instruction.site)]
-            totals[0] += trips * _flops(op)
+            totals[0] += trips * operations_of(op)
             totals[1] += trips * sum(map(_moved_bytes, (*op.reads(), *op.writes())))
     settle()
     return seconds
