@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from backends.pim.bounds import checked
-from backends.pim.commands import ENGINE, PHASES, Command, rules_of
 from backends.pim.controller import alike_channels
 from backends.pim.critical_path import TRACK, follow
+from backends.pim.dram_commands import ENGINE, PHASES, Command, rules_of
 from backends.pim.instructions import END, SLICE, Array, repeat, row_writes, without_end
 from backends.pim.system import COLUMNS, System
 from backends.pim.timing import Timing, account, traffic

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from backends.pim.arithmetic import compiled, widened
 from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op
+from backends.pim.jit import compiled, widened
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, LANES, TABLES, System
 from kernellang.errors import Finding, KernelError
 

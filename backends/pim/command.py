@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from backends.pim.commands import Command
 from backends.pim.controller import simulate
+from backends.pim.dram_commands import Command
 from backends.pim.system import load_system
 from backends.pim.trace import parse_file
 from kernellang.errors import Finding

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from backends.pim.bounds import checked
-from backends.pim.commands import ENGINE, rules_of
+from backends.pim.dram_commands import ENGINE, rules_of
 from backends.pim.instructions import END, SLICE, Array, Op, without_end
 from backends.pim.scheduler import CHANNEL, schedule
 from backends.pim.system import System

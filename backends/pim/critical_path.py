@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from backends.pim.arithmetic import compiled, inner, widened
-from backends.pim.commands import COMMANDS, TABLE_ROW, Command, Reach, Route
+from backends.pim.dram_commands import COMMANDS, TABLE_ROW, Command, Reach, Route
 from backends.pim.instructions import Array, Cfr, Op
+from backends.pim.jit import compiled, inner, widened
 from backends.pim.system import BANKS, GROUP
 
 TRACK = np.dtype(

@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.pim.bounds import checked
 from backends.pim.instructions import SLICE, Array, Op
-from backends.pim.interpreter import BEYOND_TABLE, PAGE, ROW, SPARE_PAGES, Arithmetic, Memories, execute, touch
+from backends.pim.interpreter import PAGE, ROW, Arithmetic, Memories, execute
 from backends.pim.system import BANKS, DEVICE_CHANNELS, LANES, TABLES, System
 
 
@@ -23,24 +23,13 @@ class Device:
             pages=np.zeros(PAGE, np.uint16),
             page_of=np.zeros((self.channels, system.rows + TABLES), np.int32),
             spare=np.zeros(1, np.int32),
-            counters=np.zeros(2, np.int64),
+            spare_count=np.zeros(1, np.int64),
             buffers=np.zeros(self.channels * ROW, np.uint16),
             gpr=np.zeros(system.gpr_words * LANES, np.uint16),
             accumulators=np.zeros(registers, np.float32),
             activated=np.zeros(registers, np.uint16),
             cfr=np.array([0, 1, 0]),
         )
-        self._lent = False
-
-    @property
-    def allocated_bytes(self) -> int:
-        """The size of the rows that hold data."""
-        return 2 * PAGE * (len(self._memories.spare) - 1 - int(self._memories.counters[SPARE_PAGES]))
-
-    @property
-    def beyond_table(self) -> int:
-        """How many values AF has been given, so far, that lay beyond `table_range`."""
-        return int(self._memories.counters[BEYOND_TABLE])
 
     def run(self, instructions: Array, host: Array | None = None) -> None:
         """Runs the instructions in order, or none of them if one is illegal.
@@ -72,29 +61,18 @@ class Device:
         memories.pages.reshape(-1, PAGE)[pages] = 0
         self._add_spare(pages)
 
-    def row(self, channel: int, bank: int, row: int) -> Array:
-        """The 1,024 values of one row, to read or change in place until the device is next used."""
-        if not (0 <= channel < self.channels and 0 <= bank < BANKS and 0 <= row < self.system.rows):
-            raise IndexError(f"the device has no row {row} in bank {bank} of channel {channel}")
-        self._reserve()
-        start = touch(self._memories, channel, row) + bank * ROW
-        self._lent = True
-        return self._memories.pages[start : start + ROW]
-
     def _reserve(self) -> None:
         """Sees to it that the next instruction finds a spare page for every channel."""
-        if self._memories.counters[SPARE_PAGES] >= DEVICE_CHANNELS:
+        if self._memories.spare_count[0] >= DEVICE_CHANNELS:
             return
         pages, before = self._memories.pages, len(self._memories.spare)
         after = before + before // 8 + 2 * DEVICE_CHANNELS
-        # Growing in place copies nothing, but would leave a view that `row` gave out pointing at freed memory.
-        if self._lent:
-            pages, self._lent = pages.copy(), False
+        # Growing in place copies nothing, and is safe because no view of the pages outlives a call.
         pages.resize(after * PAGE, refcheck=False)
         self._memories = self._memories._replace(pages=pages, spare=np.resize(self._memories.spare, after))
         self._add_spare(np.arange(before, after))
 
     def _add_spare(self, pages: Array) -> None:
-        count = self._memories.counters[SPARE_PAGES]
+        count = self._memories.spare_count[0]
         self._memories.spare[count : count + len(pages)] = pages[::-1]
-        self._memories.counters[SPARE_PAGES] += len(pages)
+        self._memories.spare_count[0] += len(pages)

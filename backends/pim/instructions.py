@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -118,11 +117,6 @@ def repeat(body: Array, times: int, **steps: ArrayLike) -> Array:
     for name, step in steps.items():
         _store(made, name, body[name] + np.arange(times)[:, None] * np.asarray(step, np.int64))
     return made.ravel()
-
-
-def mask_of(channels: Iterable[int]) -> int:
-    """The mask of some of one device's channels."""
-    return sum(1 << int(channel) for channel in set(channels))
 
 
 def configure(register: Cfr, value: int) -> Array:

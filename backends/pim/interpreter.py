@@ -13,8 +13,8 @@ from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from backends.pim.arithmetic import compiled, inner, widened
 from backends.pim.instructions import Array, Cfr, Op
+from backends.pim.jit import compiled, inner, widened
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, GROUP, LANES, TABLES, System
 
 ROW = COLUMNS * LANES
@@ -48,15 +48,12 @@ class Memories(NamedTuple):
     pages: Array  # page 0 stays zero, and stands for every row that was never written
     page_of: Array  # [channel, row], with the tables' rows last
     spare: Array  # a stack of free pages
-    counters: Array
+    spare_count: Array  # one element
     buffers: Array
     gpr: Array
     accumulators: Array  # [channel, accumulator, bank]
     activated: Array  # the AF registers, likewise
     cfr: Array
-
-
-SPARE_PAGES, BEYOND_TABLE = range(2)
 
 
 def _emit_dot(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -140,11 +137,11 @@ def look_up_all(table: Array, values: Array, results: Array, arithmetic: Arithme
 
 
 @inner
-def touch(memories: Memories, channel: int, row: int) -> Any:
+def _touch(memories: Memories, channel: int, row: int) -> Any:
     """Where a row that is about to be written starts in bank 0."""
     if memories.page_of[channel, row] == 0:
-        memories.counters[SPARE_PAGES] -= 1
-        memories.page_of[channel, row] = memories.spare[memories.counters[SPARE_PAGES]]
+        memories.spare_count[0] -= 1
+        memories.page_of[channel, row] = memories.spare[memories.spare_count[0]]
     return widened(memories.page_of[channel, row]) * PAGE
 
 
@@ -187,7 +184,6 @@ def _use_registers(each: Any, channel: int, rank: int, memories: Memories, arith
         tables = memories.page_of[channel, memories.cfr[Cfr.TABLE.value] - TABLES] * PAGE
         for bank in range(BANKS):
             activated[bank] = _look_up(memories.pages, tables + bank * ROW, sums[bank], arithmetic)
-            memories.counters[BEYOND_TABLE] += abs(sums[bank]) > arithmetic.table_range
 
 
 @inner
@@ -199,17 +195,17 @@ def _move(each: Any, channel: int, rank: int, memories: Memories, host: Array) -
     if op == Op.WR_GB.value:
         _copy(memories.buffers, buffer, gpr, word, count)
     elif op == Op.WR_MEM.value:
-        _copy(pages, touch(memories, channel, widened(each.row)) + cell, host, each.address * LANES + own, count)
+        _copy(pages, _touch(memories, channel, widened(each.row)) + cell, host, each.address * LANES + own, count)
     elif op == Op.WR_SBK.value:
-        _copy(pages, touch(memories, channel, widened(each.row)) + cell, gpr, word, count)
+        _copy(pages, _touch(memories, channel, widened(each.row)) + cell, gpr, word, count)
     elif op == Op.COPY_GBBK.value:
-        _copy(pages, touch(memories, channel, widened(each.row)) + cell, memories.buffers, buffer, count)
+        _copy(pages, _touch(memories, channel, widened(each.row)) + cell, memories.buffers, buffer, count)
     elif op == Op.WR_ABK.value:
-        lane = touch(memories, channel, widened(each.row)) + each.column * LANES + each.lane
+        lane = _touch(memories, channel, widened(each.row)) + each.column * LANES + each.lane
         for bank in range(BANKS):
             pages[lane + bank * ROW] = gpr[word + bank]
     elif op == Op.WR_AFLUT.value:
-        table = touch(memories, channel, memories.cfr[Cfr.TABLE.value] - TABLES) + each.column * LANES
+        table = _touch(memories, channel, memories.cfr[Cfr.TABLE.value] - TABLES) + each.column * LANES
         for bank in range(BANKS):
             _copy(pages, table + bank * ROW, gpr, word, count)
     else:
@@ -224,7 +220,7 @@ def _move(each: Any, channel: int, rank: int, memories: Memories, host: Array) -
 
 @inner
 def _multiply(each: Any, channel: int, memories: Memories, arithmetic: Arithmetic) -> None:
-    pages, row = memories.pages, touch(memories, channel, widened(each.row)) + each.column * LANES
+    pages, row = memories.pages, _touch(memories, channel, widened(each.row)) + each.column * LANES
     for group in range(BANKS // GROUP):
         if memories.cfr[Cfr.ALL_GROUPS.value] or group == each.bank // GROUP:
             first = row + group * GROUP * ROW
@@ -237,7 +233,7 @@ def execute(program: Array, start: int, memories: Memories, host: Array, arithme
     """Runs legal instructions from `start`, and returns where it stopped: at the end, or for want of spare pages."""
     gpr = memories.gpr
     for position in range(start, len(program)):
-        if memories.counters[SPARE_PAGES] < DEVICE_CHANNELS:
+        if memories.spare_count[0] < DEVICE_CHANNELS:
             return position
         each = program[position]
         op = each.op

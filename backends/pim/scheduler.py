@@ -13,9 +13,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from backends.pim.arithmetic import compiled, inner, widened
-from backends.pim.commands import COMMANDS, TABLE_ROW, Command, Reach, Route
+from backends.pim.dram_commands import COMMANDS, TABLE_ROW, Command, Reach, Route
 from backends.pim.instructions import Array, Cfr, Op
+from backends.pim.jit import compiled, inner, widened
 from backends.pim.system import BANKS, GROUP, QUEUE_SLOTS
 
 # These are NumPy's integers because numba gives each plain one a type of its own.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.pim.commands import PHASES, Command
+from backends.pim.dram_commands import PHASES, Command
 from backends.pim.instructions import Array, Op
 from backends.pim.system import BANKS, GROUP, WORD_BYTES, System
 

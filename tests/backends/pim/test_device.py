@@ -5,7 +5,7 @@ from scipy import special
 
 from backends.pim.activations import ACTIVATIONS, make_table, table_error
 from backends.pim.device import Device
-from backends.pim.instructions import Cfr, Op, configure, isr, join, mask_of, row_writes
+from backends.pim.instructions import Cfr, Op, configure, isr, join, row_writes
 from backends.pim.system import load_system
 from kernellang.errors import KernelError
 
@@ -43,7 +43,9 @@ def fill(device, rows, first_row=0):
 
 
 def cells(device, channel, bank, row):
-    return device.row(channel, bank, row).view(bfloat16).astype(np.float32)
+    host = np.zeros(1024, np.uint16)
+    device.run(isr(Op.RD_MEM, mask=1 << channel, bank=bank, row=row, columns=64), host)
+    return host.view(bfloat16).astype(np.float32)
 
 
 def rounded(values):
@@ -73,7 +75,7 @@ def test_a_gemv_with_bias_is_numpys_and_follows_a_changed_weight(channels):
         exact = np.einsum("rbcv,rv->cb", weights.astype(float), vector.astype(float)) + bias.astype(float)
         np.testing.assert_allclose(sums(device, mask), exact, rtol=2**-8, atol=1e-4)
         weights[1, 3, -1, 500] = 1000
-        device.row(channels - 1, 3, 8)[500] = bits([1000])[0]
+        device.run(isr(Op.WR_MEM, mask=1 << channels - 1, bank=3, row=8, columns=64), bits(weights[1, 3, -1]))
 
 
 def test_a_mac_takes_its_own_columns_buffer_words_accumulator_and_channels():
@@ -81,7 +83,7 @@ def test_a_mac_takes_its_own_columns_buffer_words_accumulator_and_channels():
     weights, vector = whole_numbers(1, 16, 4, 1024), whole_numbers(48)
     fill(device, weights)
     put(device, vector, gpr=9)
-    where = {"mask": mask_of([1, 3]), "columns": 3, "buffer": 61}
+    where = {"mask": 0b1010, "columns": 3, "buffer": 61}
     device.run(isr(Op.WR_GB, gpr=9, **where))
     device.run(isr(Op.MAC_ABK, column=5, accumulator=2, **where))
     device.run(isr(Op.MAC_SBK, bank=6, accumulator=1, **where))
@@ -160,7 +162,7 @@ def test_ewadd_rounds_as_bf16_does():
 )
 def test_unpublished_arithmetic_follows_the_machine_file(overrides, terms, expected):
     device = device_of(**overrides)
-    device.row(0, 0, 0)[: 16 * len(terms) : 16] = bits(terms)
+    device.run(isr(Op.WR_MEM, mask=1, columns=len(terms)), bits(np.pad(np.array(terms)[:, None], [(0, 0), (0, 15)])))
     put(device, np.ones(64))
     device.run(join(isr(Op.WR_GB, mask=1, columns=4), isr(Op.MAC_ABK, mask=1, columns=4)))
     np.testing.assert_array_equal(sums(device)[0, 0], expected)
@@ -206,7 +208,6 @@ def test_af_is_within_its_stated_error_at_every_finite_value():
         exact = reference(values)
         errors = np.abs(activate(device, values, table) - exact) / np.maximum(1, np.abs(exact))
         assert errors.max() <= max(table_error(device.system, function)) + 1e-12 < 2**-7
-    assert device.beyond_table == len(functions) * (np.abs(values) > 64).sum()
 
 
 def test_af_takes_infinities_and_nan():
@@ -225,14 +226,14 @@ def test_a_function_that_does_not_end_in_a_line_is_reported_as_wrong_beyond_the_
 def test_rows_take_memory_once_written_and_read_as_zero_once_released():
     device = device_of(32)
     device.run(isr(Op.MAC_ABK, mask=2**32 - 1, columns=64, row=np.arange(50)))
-    assert device.allocated_bytes == 0
+    pages = device._memories.page_of
+    assert not pages.any()
     rows = draw(9, 16, 32, 16)
-    early = device.row(31, 0, 3)
     fill(device, rows)
-    assert device.allocated_bytes == 9 * 32 * 16 * 2048
-    assert not early[16:].any()
-    device.release(mask_of([4]), 2, 3)
-    assert device.allocated_bytes == (9 * 32 - 3) * 16 * 2048
+    assert np.count_nonzero(pages) == 9 * 32
+    device.release(1 << 4, 2, 3)
+    assert np.count_nonzero(pages) == 9 * 32 - 3
+    device.run(isr(Op.WR_SBK, mask=1 << 4, row=100))
     assert not cells(device, 4, 1, 100).any()
     rows[2:5, :, 4] = 0
     found = [[cells(device, channel, 1, row)[:16] for channel in range(32)] for row in range(9)]
