@@ -28,9 +28,9 @@ _ARITHMETIC = (
     *("and", "or", "xor", "lshift", "rshift"),
 )
 _OPERATORS = [f"__{name}__" for name in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "getitem")]
-_ORIGINALS = {name: getattr(jax.core.Tracer, name) for name in (*_OPERATORS, "__iter__")}
+_ORIGINALS = {name: getattr(jax.core.Tracer, name) for name in (*_OPERATORS, "__iter__", "__pos__")}
 # NumPy gives a copy, even where JAX gives the array itself.
-_COPYING = ("astype", "flatten", "concatenate", "hstack", "vstack", "dstack", "column_stack")
+_COPYING = ("astype", "flatten", "concatenate", "hstack", "vstack", "dstack", "column_stack", "tile", "repeat", "roll")
 _METHODS = (
     *("astype", "flatten", "sort"),
     *("dot", "clip", "take", "choose", "searchsorted"),  # these take arrays
@@ -48,7 +48,15 @@ def _as_now(operands: Any) -> Any:
 
 
 def _operator(name: str, tracer: Any, other: Any) -> Any:
-    return _ORIGINALS[name](tracer, other if _is_jax(sys._getframe(2)) else _as_now(other))
+    if _is_jax(sys._getframe(2)):
+        return _ORIGINALS[name](tracer, other)
+    result = _ORIGINALS[name](tracer, _as_now(other))
+    return result if name == "__getitem__" else _apart(result, tracer)
+
+
+def _apart(result: Any, tracer: Any) -> Any:
+    """Arithmetic that changes nothing, such as `x ** 1`, gives JAX the array itself, and NumPy a new one."""
+    return result.copy() if result is tracer and type(tracer) is _marks.get() else result
 
 
 def _rows(tracer: Any) -> Iterator[Any]:
@@ -72,7 +80,7 @@ def _ufunc(tracer: Any, ufunc: Any, method: str, *operands: Any, out: Any = None
     result = (twin if method == "__call__" else _twin(method, twin))(*_as_now(operands), **_as_now(keywords))
     if out is not None and _marks.get() and (snapshots := _snapshots.get()):
         snapshots.overwrite(out[0])
-    return result
+    return _apart(result, tracer)
 
 
 def _function(tracer: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -130,6 +138,7 @@ def _is_jax(frame: FrameType) -> bool:
 def numpy_takes_tracers(marks: type | None = None) -> Iterator[None]:
     """Tracers of the type `marks` stand for NumPy arrays, and are `marked` where `+=` or the like would change them."""
     hooks: dict[str, Any] = {"__array_ufunc__": _ufunc, "__array_function__": _function, "__iter__": _rows}
+    hooks["__pos__"] = lambda tracer: _apart(_ORIGINALS["__pos__"](tracer), tracer)
     hooks |= {f"__i{name}__": _method(_in_place, name) for name in _ARITHMETIC}
     hooks |= {name: _method(_operator, name) for name in _OPERATORS}
     hooks |= {name: _method(_array_method, name) for name in _METHODS}

@@ -119,6 +119,7 @@ def disjoint_parts(x):
 def copies(x):
     changed = [x.astype(np.float32), x.flatten(), x.copy(), x.T.reshape(-1), x[0, 0], x.sum()]
     changed += [np.concatenate([x]), np.vstack([x]), np.dstack([x])]
+    changed += [+x, x**1, np.positive(x), np.conj(x), np.tile(x, 1), np.repeat(x, 1, 0), np.roll(x, 0), np.pad(x, 0)]
     for place in range(len(changed)):
         changed[place] += 1
     return x * sum(each.sum() for each in changed)
