@@ -12,12 +12,12 @@ import numpy as np
 
 from kernellang.checks import field
 from kernellang.checks.field import PRIME
-from kernellang.checks.footprints import Array, affine, strided, windows, without_repeats
-from kernellang.checks.timeline import Access, Segment, Timeline
+from kernellang.checks.footprints import Array, affine, strided, windows
+from kernellang.checks.timeline import Access, Segment, Timeline, is_shared
 from kernellang.ir import regions
 from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.lifetimes import lifetimes
-from kernellang.ir.memory import SCRATCH, Buffer, Shape, View
+from kernellang.ir.memory import Buffer, Shape, View, unrepeated_shape
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Operand, Reduce, Scan
 from kernellang.ir.regions import EMPTY, Region
 from kernellang.ir.scalars import Expr
@@ -67,7 +67,7 @@ class Fingerprints:
                     self._private.pop(view.storage, None)
 
     def _version(self, buffer: Buffer, segment: Segment) -> _Version:
-        return buffer, segment.era if self._shallow and buffer.written and _is_shared(buffer) else 0
+        return buffer, segment.era if self._shallow and buffer.written and is_shared(buffer) else 0
 
     def _leading_to(self, timeline: Timeline, asked: dict[int, list[Access]]) -> dict[int, bool]:
         """The positions that matter to the asked accesses, in order, and whether the result of each is needed."""
@@ -82,7 +82,7 @@ class Fingerprints:
                 partial = dst.index is not None or any(view.index and view.index.skip for view in op.reads())
                 if needed.get(version) and regions.intersect(needed[version], touched := regions.footprint(dst, 1)):
                     computed = True
-                    if not partial and not _is_shared(dst.storage):
+                    if not partial and not is_shared(dst.storage):
                         needed[version] = regions.subtract(needed[version], touched)
                 if computed:
                     views += [*op.reads(), dst] if partial else op.reads()
@@ -117,7 +117,7 @@ class Fingerprints:
 
     def _memory(self, buffer: Buffer, segment: Segment) -> Array:
         version = self._version(buffer, segment)
-        if not _is_shared(buffer):
+        if not is_shared(buffer):
             if buffer not in self._private:
                 self._private[buffer] = self._fresh(version)
             return self._private[buffer]
@@ -136,12 +136,13 @@ class Fingerprints:
         storage, span = view.storage, self.span(view)
         if storage.written or storage not in self._given:
             return self.window(self._memory(storage, segment), view).astype(np.int64)
-        addresses = affine(without_repeats(view).shape, view.strides, view.offset)[..., None] * span + np.arange(span)
+        elements = affine(unrepeated_shape(view.shape, view.strides), view.strides, view.offset)
+        addresses = elements[..., None] * span + np.arange(span)
         return np.broadcast_to(self._initial((storage, 0), addresses), (*view.shape, span))
 
     def _store(self, view: View, cells: Array, segment: Segment) -> None:
         view = view if view.index is None else windows(view)
-        if _is_shared(view.storage):
+        if is_shared(view.storage):
             self._logs.setdefault(self._version(view.storage, segment), []).append(
                 (segment, view, cells.astype(np.int32))
             )
@@ -200,10 +201,6 @@ class Fingerprints:
         if src.dtype is dst.dtype:
             return self._cells(src, segment)
         return self._split(self._values(src, segment), dst, src.dtype)
-
-
-def _is_shared(buffer: Buffer) -> bool:
-    return buffer.core is None and buffer.space is not SCRATCH
 
 
 def _cell_sizes(ops: list[Op], buffers: Iterable[Buffer]) -> dict[Buffer, int]:

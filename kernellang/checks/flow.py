@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, affine, windows, without_repeats
+from kernellang.checks.footprints import Array, affine, windows
 from kernellang.checks.settle import settle
 from kernellang.checks.shadows import UNWRITTEN, Mask, Parts, Shadows, within
 from kernellang.ir import regions
-from kernellang.ir.memory import HBM, Buffer, Index, Shape, View
+from kernellang.ir.memory import HBM, Buffer, Index, Shape, View, without_repeats
 from kernellang.ir.ops import Copy, Iota, Loop, Map, Matmul, Op, Reduce, Scan, walk
 from kernellang.ir.program import Program
 from kernellang.ir.regions import EMPTY, Region
@@ -64,8 +64,8 @@ class Flow:
         good, write = self.shadows.good, self.shadows.write
         for op in body:
             if type(op) is Copy:
-                if op.src.index is not None or op.dst.index is not None:
-                    self._indexed(op)
+                if index := op.index:
+                    self._indexed(op, index)
                 elif op.src.storage not in good:
                     self._compute(op, op.dst, (op.src,))
                 elif op.dst.storage not in good:
@@ -127,9 +127,7 @@ class Flow:
             self.doubted.add(op)
         self._write(op, dst, known[0])
 
-    def _indexed(self, op: Copy) -> None:
-        index = op.src.index or op.dst.index
-        assert index is not None
+    def _indexed(self, op: Copy, index: Index) -> None:
         steering = _by_element(self._read(op, index.values))
         if op.src.index is None:
             self._scatter(op, steering, index)

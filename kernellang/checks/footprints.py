@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.ir import regions
-from kernellang.ir.memory import Shape, View, extent
+from kernellang.ir.memory import Shape, View, extent, restrided, unrepeated_shape, without_repeats
 from kernellang.ir.regions import Region
 
 Array = np.ndarray[Any, Any]
@@ -25,16 +25,7 @@ def windows(view: View) -> View:
     """A view with a run-time index as a plain one, with a first axis for the index. Axes that repeat get size 1."""
     assert view.index is not None
     strides = (view.index.scale, *view.strides)
-    return View(view.storage, view.dtype, _unrepeated((view.index.limit, *view.shape), strides), strides, view.offset)
-
-
-def without_repeats(view: View) -> View:
-    return View(view.storage, view.dtype, _unrepeated(view.shape, view.strides), view.strides, view.offset)
-
-
-@functools.lru_cache(maxsize=1024)
-def _unrepeated(shape: Shape, strides: Shape) -> Shape:
-    return tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
+    return restrided(view, unrepeated_shape((view.index.limit, *view.shape), strides), strides)
 
 
 def cover(views: list[View], top: int = 0) -> Region:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from kernellang.checks.timeline import Segment, Timeline
-from kernellang.ir.memory import SCRATCH, Buffer, View, is_whole
+from kernellang.checks.timeline import Segment, Timeline, is_shared
+from kernellang.ir.memory import Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Reduce, Scan
 
 _SYMMETRIC = {(function, 0, 1) for function in ("add", "multiply", "maximum", "minimum")}
@@ -31,7 +31,7 @@ class Numbering:
                 self._write(position, op, dst, segment)
 
     def _held(self, buffer: Buffer, segment: Segment) -> Hashable:
-        if buffer.core is not None or buffer.space is SCRATCH:
+        if not is_shared(buffer):
             return buffer.data is None or buffer  # all that nothing wrote is alike
         # Since the last barrier of all, a core sees its own writes, and those of others only if it heard from them.
         own = self._shared.get((buffer, segment.core, segment.era))
@@ -50,7 +50,7 @@ class Numbering:
                 self._contents[storage] = self._contents[src.storage]
                 return
             made = self._operand(src, segment)
-            if index := src.index or dst.index:
+            if index := op.index:
                 steering = (self._operand(index.values, segment), index.scale, index.limit, index.skip)
                 self.indices[position] = numbers.setdefault(steering, len(numbers) + 2)
                 made = (made, src.index and (steering, index.skip and self._operand(dst, segment)))
@@ -58,7 +58,7 @@ class Numbering:
             made = self._computation(op, segment)
         value = numbers.setdefault((made, id(dst.dtype)), len(numbers) + 2)
         place = (dst.shape, dst.strides, dst.offset, dst.index and self.indices[position])
-        if storage.core is None and storage.space is not SCRATCH:
+        if is_shared(storage):
             self.values[position] = value
             if type(op) is Copy and made == self._operand(dst, segment) and op.src.storage is storage:
                 self.idle.add(position)
@@ -92,4 +92,4 @@ def _immediate(operand: Iota | float) -> Hashable:
 
 def _is_own(view: View) -> bool:
     """Whether the view is the whole of a buffer that the cores do not share."""
-    return (view.storage.core is not None or view.storage.space is SCRATCH) and is_whole(view)
+    return not is_shared(view.storage) and is_whole(view)

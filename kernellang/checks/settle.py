@@ -16,10 +16,10 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, without_repeats
+from kernellang.checks.footprints import Array
 from kernellang.ir.dtypes import DType, bool_
 from kernellang.ir.lifetimes import maybe_unwritten
-from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, Shape, View, restrided, sliced
+from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, Shape, View, restrided, sliced, without_repeats
 from kernellang.ir.ops import Copy, Loop, Map, Op, Print, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr, const
@@ -68,8 +68,7 @@ def _positions_in(expr: Expr) -> Iterator[int]:
 def _steering(op: Op) -> list[View]:
     """For a gather, a scatter or a select, the views that steer it."""
     if type(op) is Copy:
-        index = op.src.index or op.dst.index
-        return [] if index is None else [index.values]
+        return [] if op.index is None else [op.index.values]
     # A select that can hide an operand stands at the top of its instruction's expression.
     if type(op) is Map and type(op.expr) is tuple and op.expr[0] == "where":
         operands = (op.operands[position] for position in _positions_in(op.expr[1]))
@@ -176,9 +175,8 @@ def scratch_for(op: Op, shape: Shape, dtype: DType) -> View:
 
 
 def indices_of(copy: Copy) -> View:
-    index = copy.src.index or copy.dst.index
-    assert index is not None
-    return without_repeats(index.values)
+    assert copy.index is not None
+    return without_repeats(copy.index.values)
 
 
 def resolved(copy: Copy, indices: Array) -> list[Op]:

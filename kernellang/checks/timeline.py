@@ -8,9 +8,14 @@ from typing import NamedTuple
 
 from kernellang.checks.footprints import cover
 from kernellang.ir import regions
-from kernellang.ir.memory import SCRATCH, Buffer, View
+from kernellang.ir.memory import SCRATCH, Buffer, View, is_message
 from kernellang.ir.ops import Barrier, Copy, Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region
+
+
+def is_shared(buffer: Buffer) -> bool:
+    """Whether it is a tensor that every core can reach."""
+    return buffer.core is None and buffer.space is not SCRATCH
 
 
 class Access(NamedTuple):
@@ -220,8 +225,7 @@ def _reach(use: Use) -> Reach:
 def _passes(loop: Loop, cores: int) -> int:
     """Two passes show what races between passes. Order that is handed from core to core can take a pass a core."""
     hands_on = any(
-        (type(op) is Barrier and len(op.cores) < cores)
-        or (type(op) is Copy and op.dst.storage.core is None and op.dst.storage.space is SCRATCH)
+        (type(op) is Barrier and len(op.cores) < cores) or (type(op) is Copy and is_message(op.dst.storage))
         for op in walk(loop.body)
     )
     enough = max(2, cores) if hands_on else 2

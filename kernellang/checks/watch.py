@@ -41,7 +41,7 @@ def compile_watched(machine: Machine, program: Program, options: Options) -> Exe
         indexed = indexed_in(timeline, list(timeline.conflicts()))
         codes += ["race"] * bool(indexed)
     if "nan" in codes:  # a NaN can also come from a row that no scatter happened to write
-        indexed |= {op for op in walk(program.schedule) if type(op) is Copy and (op.src.index or op.dst.index)}
+        indexed |= {op for op in walk(program.schedule) if type(op) is Copy and op.index}
     if not codes and not any(map(values.is_scatter_add, walk(program.schedule))):
         return machine.compile(program, options)
     return _Watched(machine, program, options, codes, indexed)

@@ -59,8 +59,7 @@ class Host:
 
     def _can_fault(self, op: ops.Op) -> bool:
         if type(op) is ops.Copy:
-            index = op.src.index or op.dst.index
-            return index is not None and not index.skip and self._index_level != "off"
+            return op.index is not None and not op.index.skip and self._index_level != "off"
         return type(op) is ops.Loop and op.trips is None
 
     def start(self) -> Status:

@@ -10,7 +10,7 @@ from backends.neuron.engines import ENGINES, GPSIMD, PSUM_PORT, SBUF_PORT, SCALA
 from kernellang.ir import dtypes, regions
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, Buffer, View, is_contiguous
 from kernellang.ir.ops import Copy, Map, Matmul, Op, Reduce
-from kernellang.ir.scalars import Expr
+from kernellang.ir.scalars import functions_in
 from lowering.neuron.issues import Issue
 
 BROADCAST = "nl.broadcast_to"
@@ -96,15 +96,8 @@ def _stride_factor(core: NeuronCore, views: list[View]) -> float:
     return 1
 
 
-def _functions(expr: Expr) -> list[str]:
-    """The functions of an expression, innermost first."""
-    if not isinstance(expr, tuple) or expr[0] == "const":
-        return []
-    return [*(name for argument in expr[1:] for name in _functions(argument)), expr[0]]
-
-
 def _applied(issue: Issue) -> list[str]:
-    maps = [name for op in issue.ops if type(op) is Map for name in _functions(op.expr)]
+    maps = [name for op in issue.ops if type(op) is Map for name in functions_in(op.expr)]
     return maps + [op.function for op in issue.ops if type(op) is Reduce]
 
 
@@ -112,7 +105,7 @@ def _stream_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float
     """The vector and scalar engines take an element of each partition in a cycle, but for these cases."""
     name, length, first = issue.instruction.name, operands.length, issue.ops[0]
     halves, bfloats = operands.types <= {*_HALVES}, operands.types == {dtypes.bfloat16}
-    if name in _COPIES and any(type(op) is Copy and (op.src.index or op.dst.index) for op in issue.ops):
+    if name in _COPIES and any(type(op) is Copy and op.index for op in issue.ops):
         return max(core.indexed_copy_cycles, length)
     if issue.instruction.engine == "scalar":
         return length / core.scalar_copy_speedup if halves and name in _COPIES else length

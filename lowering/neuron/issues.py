@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernellang.ir.memory import SCRATCH, Buffer, View
+from kernellang.ir.memory import SCRATCH, Buffer, View, is_message
 from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Op, Print
 
 
@@ -30,10 +30,6 @@ class LoopEnd:
 
 
 Step = Issue | Barrier | Loop | LoopEnd
-
-
-def is_message(buffer: Buffer) -> bool:
-    return buffer.space is SCRATCH and buffer.core is None
 
 
 def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[Step]:

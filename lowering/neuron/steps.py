@@ -152,7 +152,7 @@ class StepWriter:
 
     def _copy(self, op: ops.Copy) -> None:
         dst, src = op.dst, op.src
-        if dst.index is None and src.index is None:
+        if op.index is None:
             if not self._move_run(dst, src):
                 self._convert(self._array(dst), dst, self._array(src), src)
             return

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from backends.neuron.description import NeuronCore
 from backends.neuron.dma import engines_for, run_nanoseconds
 from backends.neuron.engines import DMA, FIRST_DMA_ENGINE, Work
-from kernellang.ir.memory import HBM, SBUF, SCRATCH, View, extent
+from kernellang.ir.memory import HBM, SBUF, SCRATCH, View, extent, is_message
 from kernellang.ir.ops import Copy
-from lowering.neuron.issues import Issue, corner, is_message
+from lowering.neuron.issues import Issue, corner
 
 TRANSPOSES = ("nisa.dma_transpose", "nl.load_transpose2d")
 

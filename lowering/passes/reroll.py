@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.ir import ops
-from kernellang.ir.memory import Buffer, View
+from kernellang.ir.memory import Buffer, View, without_repeats
 from kernellang.ir.program import Program
 from lowering.passes.repeats import Folder, Integers
 from lowering.passes.variables import EndOfLoop, Forget, SourcePlaces, Tenancy, Variable, assign_variables
@@ -242,5 +242,4 @@ def _note_variables(nest: Nest) -> None:
 
 def _is_part(place: Place) -> bool:
     view = place.view
-    reached = np.prod([size for size, stride in zip(view.shape, view.strides, strict=True) if stride])
-    return view.index is not None or bool(reached < place.variable.slots * view.storage.size)
+    return view.index is not None or without_repeats(view).size < place.variable.slots * view.storage.size
