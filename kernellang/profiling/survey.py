@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from kernellang.ir.memory import HBM, Buffer, Shape
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Reduce, Scan, Sort
 from kernellang.ir.program import Program
-from kernellang.ir.scalars import Expr
+from kernellang.ir.scalars import functions_in
 from kernellang.profiling.record import Advice, Call, call_of
 from kernellang.profiling.units import quantity
 
@@ -19,16 +19,25 @@ def best(advice: Iterable[Advice]) -> list[Advice]:
     return sorted(advice, reverse=True)[:1]
 
 
-@functools.lru_cache(maxsize=4096)
-def _functions(expr: Expr) -> int:
-    return 0 if isinstance(expr, int) or expr[0] == "const" else 1 + sum(map(_functions, expr[1:]))
+def operations_of(op: Op) -> int:
+    """Two for a multiply-add, and one for any other scalar function."""
+    match op:
+        case Map():
+            return op.dst.size * len(functions_in(op.expr))
+        case Matmul():
+            return 2 * op.dst.size * op.stationary.shape[0]
+        case Reduce() | Sort():
+            return op.src.size
+        case Scan():
+            return 2 * op.dst.size
+    return 0
 
 
 class Survey:
     """A device loop counts for all its passes, or for one where their number is not known.
 
-    `operations` has two for a multiply-add, and one for any other scalar function. `products` counts each call's
-    matmuls by K, M and N. `loops` says whether a core runs any load for more than one tile.
+    `operations` sums `operations_of`. `products` counts each call's matmuls by K, M and N. `loops` says whether a core
+    runs any load for more than one tile.
     """
 
     def __init__(self, program: Program) -> None:
@@ -44,18 +53,11 @@ class Survey:
 
     def _follow(self, body: Sequence[Op], trips: int, in_loop: bool = False) -> None:
         for op in body:
+            self.operations += trips * operations_of(op)
             if type(op) is Copy:
                 self._copy(op, trips, in_loop)
-            elif type(op) is Map:
-                self.operations += trips * op.dst.size * _functions(op.expr)
             elif type(op) is Matmul:
-                depth = op.stationary.shape[0]
-                self.operations += trips * 2 * depth * op.dst.size
-                self.products[self._call_at(op.instruction.site)][depth, *op.dst.shape] += trips
-            elif isinstance(op, Reduce | Sort):
-                self.operations += trips * op.src.size
-            elif type(op) is Scan:
-                self.operations += trips * 2 * op.dst.size
+                self.products[self._call_at(op.instruction.site)][op.stationary.shape[0], *op.dst.shape] += trips
             elif type(op) is Loop and op.trips != 0:
                 self._follow(op.body, trips * (op.trips or 1), True)
             if type(op) is not Copy:

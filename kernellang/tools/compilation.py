@@ -31,7 +31,7 @@ def compile(
     source: Any,
     *sample: Any,
     cores: int | None = None,
-    precision: str | None = None,
+    precision: str | int | None = None,
     donate: Iterable[int | str] | int | str | None = (),
     hints: Iterable[Mapping[str, str]] | None = None,
     target: targets.TargetLike | None = None,
