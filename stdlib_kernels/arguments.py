@@ -1,9 +1,13 @@
-"""Checking a kernel's arguments. A fault is a `bad-argument` error at the line that called the kernel."""
+"""Checking a kernel's arguments. A fault is a `bad-argument` error at the line that called the kernel.
+
+So a kernel that hands its caller's arguments on to another calls `other.func`. The library keeps to the public
+language, and therefore cannot use the language's own checks.
+"""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -58,9 +62,17 @@ def as_axis(axis: Any, rank: int) -> int:
     return int(axis) % rank
 
 
-def as_dtype(dtype: Any) -> nl.DType:
-    """The language's dtype for a name, or for a NumPy, JAX or torch type."""
-    return nl.ndarray((1, 1), dtype).dtype
+def as_operand_dtype(given: Any, default: nl.DType) -> nl.DType:
+    """The type to multiply in, for a name, for a NumPy, JAX or torch type, or for None."""
+    dtype = default if given is None else nl.ndarray((1, 1), given).dtype
+    if dtype.kind != "float":
+        refuse(f"operand_dtype is {dtype}", "the tensor engine multiplies floats")
+    return dtype
+
+
+def check_choice(value: Any, choices: Collection[str], role: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        refuse(f"{value!r} is not {role}", f"use one of {', '.join(map(repr, choices))}")
 
 
 def as_activation(activation: Any) -> Any:

@@ -58,7 +58,7 @@ def my_elements(*views: Tensor, width: int = WIDTH) -> Iterator[tuple[list[Tenso
     merged = merge_rows(owned, columns=0)
     shape = merged[0].shape
     # A broadcast column is contiguous along the rows too, but there is nothing in it to transpose.
-    fastest = [fastest_axis(view) for view in merged if view.strides[-1]]
+    fastest = [fastest_axis(view.shape, view.strides) for view in merged if view.strides[-1]]
     crossing = [axis for axis in fastest if axis is not None and axis < len(shape) - 1]
     if crossing and min(shape[crossing[0]], shape[-1]) >= SHORTEST_TRANSPOSE:
         parts = [(merged, crossing[0] + 1)]

@@ -9,7 +9,16 @@ from typing import Any
 
 import kernellang as kl
 import kernellang.language as nl
-from stdlib_kernels.arguments import Tensor, TileFunction, as_activation, as_dtype, as_int, check_floats, refuse, wider
+from stdlib_kernels.arguments import (
+    Tensor,
+    TileFunction,
+    as_activation,
+    as_int,
+    as_operand_dtype,
+    check_floats,
+    refuse,
+    wider,
+)
 from stdlib_kernels.output import Output
 from stdlib_kernels.tap_sums import Ending, multiply, scale_and_add
 from stdlib_kernels.tiling import PARTITIONS, ceil_div, tiles
@@ -124,7 +133,7 @@ def _convolve(
         if bias.shape != (groups * outputs,):
             refuse(f"bias has shape {bias.shape}", f"give one value for each of the {groups * outputs} output channels")
     ending = Ending(bias, as_activation(activation))
-    dtype = wider(x.dtype, w.dtype) if operand_dtype is None else as_dtype(operand_dtype)
+    dtype = as_operand_dtype(operand_dtype, wider(x.dtype, w.dtype))
     depthwise = inputs == 1 and groups > outputs
     share = my_share(x.shape[0], groups if groups > 1 else outputs, axes, 1 if groups > 1 and not depthwise else None)
     if share is None:

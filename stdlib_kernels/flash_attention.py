@@ -14,11 +14,21 @@ import numpy as np
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from stdlib_kernels.arguments import Tensor, as_dtype, as_int, check_floats, check_tensors, common_shape, refuse, wider
-from stdlib_kernels.long_rows import apply_and_sum, reciprocal, transposed_pieces
+from stdlib_kernels.arguments import (
+    Shape,
+    Tensor,
+    as_int,
+    as_operand_dtype,
+    check_floats,
+    check_tensors,
+    common_shape,
+    refuse,
+    wider,
+)
+from stdlib_kernels.long_rows import apply_and_sum, reciprocal
 from stdlib_kernels.output import result_tensor
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, my_box, tiles
-from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, store
+from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, store, transposed_pieces
 from stdlib_kernels.views import broadcast, move_axis
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -46,10 +56,10 @@ def attention(
     other is true where a query may look. Only the first `length` keys exist: the rest of a cache may hold anything.
     `causal` lets the last query see the last of them. A query that sees no key gives zeros.
     """
-    leading, heads = _check(q, k, v, mask, scale, length)
+    leading, heads = _check(q, k, v, causal, mask, scale, length)
     widest, tokens = wider(q.dtype, wider(k.dtype, v.dtype)), q.shape[-2]
     out = result_tensor(out, (*leading, tokens, v.shape[-1]), widest)
-    dtype = widest if operand_dtype is None else as_dtype(operand_dtype)
+    dtype = as_operand_dtype(operand_dtype, widest)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
 
     def grouped(x: Tensor, width: int, name: str = "q") -> Tensor:
@@ -207,7 +217,7 @@ def _positions(shape: Sequence[int], first: int, down: bool = False) -> Tensor:
     return tile
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, length: Any) -> tuple[tuple[int, ...], int]:
+def _check(q: Tensor, k: Tensor, v: Tensor, causal: Any, mask: Any, scale: Any, length: Any) -> tuple[Shape, int]:
     """Gives the result's axes before its tokens, and the number of heads of k."""
     check_floats(q=q, k=k, v=v)
     shapes = f"q has shape {q.shape}, k {k.shape} and v {v.shape}"
@@ -215,6 +225,8 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, length: Any) 
         refuse(shapes, "each is [..., heads, tokens, size]: q and k agree in size, and k and v in heads and tokens")
     if q.ndim > 2 and q.shape[-3] % k.shape[-3]:
         refuse(shapes, "the heads of q must be a multiple of those of k")
+    if isinstance(causal, Tensor):
+        refuse("causal is a tensor", "it is True or False: pass a mask as mask=")
     if mask is not None:
         check_tensors(mask=mask)
     if scale is not None and not isinstance(scale, numbers.Real):

@@ -10,7 +10,7 @@ import numpy as np
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from stdlib_kernels.arguments import Tensor, as_axis, as_int, check_tensors, refuse
+from stdlib_kernels.arguments import Tensor, as_axis, as_int, check_choice, check_tensors, refuse
 from stdlib_kernels.blocks import my_packed_rows
 from stdlib_kernels.moves import move
 from stdlib_kernels.output import result_tensor
@@ -48,10 +48,10 @@ def scatter(table: Tensor, indices: Tensor, updates: Tensor, reduction: str | No
     """`table[indices] = updates`, in place. Of repeated indices the last wins, unless a reduction combines them all."""
     check_tensors(table=table, updates=updates)
     _check_indices("indices", indices)
-    if reduction is not None and reduction not in _REDUCTIONS:
-        refuse(f"{reduction!r} is not a reduction", f"use None or one of {', '.join(map(repr, _REDUCTIONS))}")
-    if reduction is not None and table.dtype.kind != "float" and updates.dtype.kind == "float":
-        refuse(f"the table is {table.dtype}, and the updates are {updates.dtype}", "convert one of them with copy")
+    if reduction is not None:
+        check_choice(reduction, _REDUCTIONS, "a reduction")
+        if table.dtype.kind != "float" and updates.dtype.kind == "float":
+            refuse(f"the table is {table.dtype}, and the updates are {updates.dtype}", "convert one of them with copy")
     updates = broadcast(updates, (*indices.shape, *table.shape[1:]), "updates")
     rows, updates = (table, updates) if table.ndim > 1 else (table.expand_dim(1), updates.expand_dim(updates.ndim))
     # Any two indices may be equal, so the cores divide the columns.
@@ -77,7 +77,7 @@ def scatter(table: Tensor, indices: Tensor, updates: Tensor, reduction: str | No
 @kl.jit
 def scatter_add(table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     """`np.add.at(table, indices, updates)`."""
-    scatter(table, indices, updates, "add")
+    scatter.func(table, indices, updates, "add")
     return table
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, length, tiles
+from stdlib_kernels.tiling import WIDTH, boxes
 from stdlib_kernels.transfers import load
 
 RESIDENT = 8 * WIDTH
@@ -68,12 +68,3 @@ def reciprocal(tile: Tensor) -> Tensor:
     result = nl.ndarray(tile.shape, nl.float32)
     nisa.reciprocal(result, tile)
     return result
-
-
-def transposed_pieces(tile: Tensor) -> list[Tensor]:
-    """The rows turned onto the partitions, 128 elements at a time, as a product that contracts them needs."""
-    pieces = []
-    for span in tiles(tile.shape[1], PARTITIONS):
-        pieces.append(nl.ndarray((length(span), tile.shape[0]), tile.dtype))
-        nisa.dma_transpose(pieces[-1], tile[:, span])
-    return pieces

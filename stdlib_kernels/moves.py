@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,8 @@ def copy(x: Tensor, out: Tensor | None = None, dtype: Any = None) -> Tensor:
 def transpose(x: Tensor, axes: Sequence[int] | None = None, out: Tensor | None = None) -> Tensor:
     """As `np.transpose`."""
     check_tensors(x=x)
-    order = range(x.ndim)[::-1] if axes is None else [as_axis(axis, x.ndim) for axis in axes]
+    listed = range(x.ndim)[::-1] if axes is None else axes if isinstance(axes, Iterable) else [axes]
+    order = [as_axis(axis, x.ndim) for axis in listed]
     if sorted(order) != list(range(x.ndim)):
         refuse(f"{axes} is not an order of the axes of shape {x.shape}", "name each axis once")
     return _copy_whole(x.permute(order), out)

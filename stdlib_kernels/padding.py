@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 import kernellang as kl
-from stdlib_kernels.arguments import Tensor, check_tensors, refuse
+from stdlib_kernels.arguments import Tensor, check_choice, check_tensors, refuse
 from stdlib_kernels.moves import fill, move
 from stdlib_kernels.output import result_tensor
 from stdlib_kernels.tiling import length
 from stdlib_kernels.views import strided
 
 Mode = Literal["constant", "edge", "reflect", "wrap"]
-_MODES = ("constant", "edge", "reflect", "wrap")
 
 
 @kl.jit
 def pad(x: Tensor, widths: Any, value: float = 0, mode: Mode = "constant", out: Tensor | None = None) -> Tensor:
     """As `np.pad`: `widths` is a number, a pair (before, after), or a pair for each axis."""
     check_tensors(x=x)
-    if mode not in _MODES:
-        refuse(f"{mode!r} is not a mode of padding", f"use one of {', '.join(map(repr, _MODES))}")
+    check_choice(mode, get_args(Mode), "a mode of padding")
     pairs = _pairs(widths, x.ndim)
     out = result_tensor(
         out, [before + size + after for size, (before, after) in zip(x.shape, pairs, strict=True)], x.dtype
@@ -34,7 +32,7 @@ def pad(x: Tensor, widths: Any, value: float = 0, mode: Mode = "constant", out: 
         for axis, (size, (before, after)) in enumerate(zip(x.shape, pairs, strict=True)):
             for start, count in ((0, before), (before + size, after)):
                 if count:
-                    fill(value, out=inside.slice(axis, start, start + count))
+                    fill.func(value, out=inside.slice(axis, start, start + count))
             inside = inside.slice(axis, before, before + size)
         move(inside, x)
         return out

@@ -18,8 +18,8 @@ from stdlib_kernels.arguments import (
     Tensor,
     TileFunction,
     as_activation,
-    as_dtype,
     as_int,
+    as_operand_dtype,
     check_floats,
     check_tensors,
     common_shape,
@@ -64,9 +64,7 @@ def matmul(
     """
     (check_floats if operand_dtype is None else check_tensors)(a=a, b=b)
     natural = wider(*(x.dtype if x.dtype.kind == "float" else nl.float32 for x in (a, b)))
-    dtype = natural if operand_dtype is None else as_dtype(operand_dtype)
-    if dtype.kind != "float":
-        refuse(f"operand_dtype is {dtype}", "the tensor engine multiplies floats")
+    dtype = as_operand_dtype(operand_dtype, natural)
     left = a.expand_dim(1) if a.ndim == 1 else a if transpose_a else _swapped(a)
     right = b.expand_dim(1) if b.ndim == 1 else _swapped(b) if transpose_b else b
     (depth, rows), columns = left.shape[-2:], right.shape[-1]
@@ -109,7 +107,7 @@ def gemv(
     check_tensors(w=w, x=x)
     if w.ndim != 2 or x.shape[-1] != w.shape[1]:
         refuse(f"w has shape {w.shape} and x has shape {x.shape}", "w is [outputs, inputs], and x is [..., inputs]")
-    product: Tensor = matmul(x, w, bias, activation, False, True, operand_dtype, out, epilogue, extras, **blocks)
+    product: Tensor = matmul.func(x, w, bias, activation, False, True, operand_dtype, out, epilogue, extras, **blocks)
     return product
 
 

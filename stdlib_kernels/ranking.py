@@ -1,4 +1,4 @@
-"""The largest elements of each row. NaN counts as the largest, and of equals the first comes first.
+"""The largest or the smallest elements of each row. NaN counts as the largest, and of equals the first comes first.
 
 `max8` cannot tell a taken element from minus infinity, and rounds 32-bit integers. So each element gets a key of two
 float32 numbers that no other in its row shares: `major` orders the values, and `minor` breaks their ties.
@@ -7,6 +7,7 @@ float32 numbers that no other in its row shares: `major` orders the values, and 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from stdlib_kernels.tiling import PARTITIONS, ceil_div, length, tiles, wait_for_
 from stdlib_kernels.transfers import WORDS, load, store
 from stdlib_kernels.views import broadcast, move_axis
 
+Keys = Callable[[Tensor], tuple[Tensor, Tensor]]
+
 _LONGEST_ROW = 4096
 _SHORTEST_PIECE = 512
 _PLACES = 1 << 16
@@ -32,13 +35,15 @@ def argmax(x: Tensor, axis: int = -1, out: Tensor | None = None) -> Tensor:
     check_tensors(x=x)
     rows = move_axis(x, as_axis(axis, x.ndim))
     out = result_tensor(out, rows.shape[:-1], nl.int32)
-    _select(rows, None, None, out.reshape((*rows.shape[:-1], 1)))
+    _select(_keys, rows, None, None, out.reshape((*rows.shape[:-1], 1)))
     return out
 
 
 @kl.jit
-def top_k(x: Tensor, k: int, axis: int = -1, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """The `k` largest values along one axis, in descending order, and their int32 positions."""
+def top_k(
+    x: Tensor, k: int, axis: int = -1, out: tuple[Tensor, Tensor] | None = None, largest: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest values along one axis, or else the smallest, the extreme first, and their int32 positions."""
     check_tensors(x=x)
     axis = as_axis(axis, x.ndim)
     if not 0 < as_int(k, "k") <= x.shape[axis]:
@@ -46,29 +51,30 @@ def top_k(x: Tensor, k: int, axis: int = -1, out: tuple[Tensor, Tensor] | None =
     shape = (*x.shape[:axis], int(k), *x.shape[axis + 1 :])
     values, indices = result_tensors(out, (shape, x.dtype), (shape, nl.int32))
     rows, *results = (move_axis(each, axis) for each in (x, values, indices))
+    keys_of = _keys if largest else _reversed_keys
     if x.shape[axis] > _LONGEST_ROW and k > _LONGEST_ROW // 8:  # a shortlist would hardly be shorter than the row
-        _count_ranks(rows, *results)
+        _count_ranks(keys_of, rows, *results)
     else:
-        _select(rows, None, *results)
+        _select(keys_of, rows, None, *results)
     return values, indices
 
 
-def _select(x: Tensor, labels: Tensor | None, values: Tensor | None, indices: Tensor) -> None:
+def _select(keys_of: Keys, x: Tensor, labels: Tensor | None, values: Tensor | None, indices: Tensor) -> None:
     """Ranks the last axis. `indices` gets the winners' `labels`, or where there are none their positions."""
     if x.shape[-1] > _LONGEST_ROW:
-        _select(*_shortlist(x, labels, indices.shape[-1]), values, indices)
+        _select(keys_of, *_shortlist(keys_of, x, labels, indices.shape[-1]), values, indices)
         return
     # A missing operand has a stand-in, which is not touched.
     operands = (x, x if labels is None else labels, indices if values is None else values, indices)
     for block, block_labels, best, best_labels in my_rows(*operands):
         tile = load(block)
-        places = _places_of_largest(tile, indices.shape[-1])
+        places = _places_of_largest(*keys_of(tile), indices.shape[-1])
         if values is not None:
             store(best, nl.gather_flattened(tile, places))
         store(best_labels, places if labels is None else nl.gather_flattened(load(block_labels), places))
 
 
-def _shortlist(x: Tensor, labels: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+def _shortlist(keys_of: Keys, x: Tensor, labels: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     """Cuts long rows into pieces, which fill the partitions, and gives the best `k` of each with their labels."""
     *rows, size = x.shape
     if labels is None:
@@ -79,20 +85,19 @@ def _shortlist(x: Tensor, labels: Tensor | None, k: int) -> tuple[Tensor, Tensor
     values, indices = (nl.ndarray(shape, dtype, buffer=nl.shared_hbm) for dtype in (x.dtype, nl.int32))
     sources = [each[..., : pieces * width].reshape_dim(-1, (pieces, width)) for each in (x, labels)]
     targets = [each[..., : pieces * k].reshape_dim(-1, (pieces, k)) for each in (values, indices)]
-    _select(sources[0], sources[1], targets[0], targets[1])
+    _select(keys_of, sources[0], sources[1], targets[0], targets[1])
     if rest:
-        _select(x[..., -rest:], labels[..., -rest:], values[..., pieces * k :], indices[..., pieces * k :])
+        _select(keys_of, x[..., -rest:], labels[..., -rest:], values[..., pieces * k :], indices[..., pieces * k :])
     wait_for_cores(values)
     return values, indices
 
 
-def _places_of_largest(tile: Tensor, k: int) -> Tensor:
-    height, width = tile.shape
-    major, minor = _keys(tile)
-    from_the_end = nl.ndarray(tile.shape, nl.float32)
+def _places_of_largest(major: Tensor, minor: Tensor, k: int) -> Tensor:
+    height, width = major.shape
+    from_the_end = nl.ndarray(major.shape, nl.float32)
     nisa.iota(from_the_end, [[-1, width]], offset=width)
     nisa.scalar_tensor_tensor(minor, minor, nl.multiply, _PLACES, nl.add, from_the_end)
-    winners, tied = nl.ndarray((height, k), nl.float32), nl.ndarray(tile.shape, nl.float32)
+    winners, tied = nl.ndarray((height, k), nl.float32), nl.ndarray(major.shape, nl.float32)
     for rank in range(k):
         nisa.scalar_tensor_tensor(tied, major, nl.equal, nl.max(major, axis=1), nl.multiply, minor)
         nisa.tensor_reduce(winners[:, rank], nl.maximum, tied, axis=1)
@@ -112,17 +117,22 @@ def _keys(tile: Tensor) -> tuple[Tensor, Tensor]:
     return nl.where(is_nan, math.inf, tile, nl.float32), is_nan
 
 
-def _count_ranks(x: Tensor, values: Tensor, indices: Tensor) -> None:
+def _reversed_keys(tile: Tensor) -> tuple[Tensor, Tensor]:
+    major, minor = _keys(tile)
+    return nl.negative(major), nl.subtract(255.0, minor)
+
+
+def _count_ranks(keys_of: Keys, x: Tensor, values: Tensor, indices: Tensor) -> None:
     """For a large `k`: an element's rank is the number of those that beat it, and it is scattered to that place."""
     size = x.shape[-1]
     for block in my_rows(x, values, indices, height=1):
         row, best, best_places = (each.reshape((-1, 1)) for each in block)
         for own in tiles(size, PARTITIONS):
             height, column = length(own), load(row[own])
-            major, minor = _keys(column)
+            major, minor = keys_of(column)
             rank = nl.zeros((height, 1), nl.int32)
             for others in tiles(size, _LONGEST_ROW):
-                majors, minors = _keys(load(broadcast(row[others, 0], (height, length(others)))))
+                majors, minors = keys_of(load(broadcast(row[others, 0], (height, length(others)))))
                 wins_tie = nl.greater_equal(minors, minor)
                 nisa.affine_select(
                     wins_tie, [[-1, length(others)]], 1, wins_tie, 0.0, nl.greater, own.start - others.start

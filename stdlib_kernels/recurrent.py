@@ -13,12 +13,11 @@ from typing import Any
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from stdlib_kernels.arguments import Shape, Tensor, as_activation, as_dtype, check_floats, refuse, wider
-from stdlib_kernels.long_rows import transposed_pieces
+from stdlib_kernels.arguments import Shape, Tensor, as_activation, as_operand_dtype, check_floats, refuse, wider
 from stdlib_kernels.output import result_tensors
 from stdlib_kernels.products import matmul
-from stdlib_kernels.tiling import PARTITIONS, length, my_box, tiles
-from stdlib_kernels.transfers import load, store
+from stdlib_kernels.tiling import PARTITIONS, length, my_box, tiles, wait_for_cores
+from stdlib_kernels.transfers import load, store, transposed_pieces
 from stdlib_kernels.views import broadcast
 
 _RESIDENT_BYTES = 128 * 1024
@@ -36,14 +35,14 @@ def rnn(
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """`h = activation(x[t] @ w.T + h @ r.T + bias)` over `x` [T, B, I]. Gives every h as [T, B, H], and the last."""
-    function = as_activation(activation) or nl.copy
+    layer, function = _Layer(1, x, w, r, operand_dtype), as_activation(activation) or nl.copy
 
-    def cell(layer: _Layer, gate_input: Callable[[int], Tensor], h: Tensor) -> list[Tensor]:
+    def cell(gate_input: Callable[[int], Tensor], h: Tensor) -> list[Tensor]:
         sums = layer.gate(0, layer.operand(h), gate_input(0))
         nisa.activation(sums, function, sums)
         return [sums]
 
-    return _Layer(1, x, w, r, operand_dtype).run(cell, bias, {"h0": h0}, out)
+    return layer.run(cell, bias, {"h0": h0}, out)
 
 
 @kl.jit
@@ -59,16 +58,16 @@ def gru(
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """As `torch.nn.GRU`, with the gates r, z, n. Without `linear_before_reset`, the reset gate scales h itself."""
-    whole = _Layer(3, x, w, r, operand_dtype)
+    layer = _Layer(3, x, w, r, operand_dtype)
     _check_shapes(r.shape[:1], bias_r=bias_r)
 
     @functools.cache
     def bias_of(gate: int, height: int) -> Tensor:
         if bias_r is None:
-            return nl.zeros((height, whole.size), nl.float32)
-        return load(broadcast(bias_r[nl.ds(gate * whole.size, whole.size)], (height, whole.size)), nl.float32)
+            return nl.zeros((height, layer.size), nl.float32)
+        return load(broadcast(bias_r[nl.ds(gate * layer.size, layer.size)], (height, layer.size)), nl.float32)
 
-    def cell(layer: _Layer, gate_input: Callable[[int], Tensor], h: Tensor) -> list[Tensor]:
+    def cell(gate_input: Callable[[int], Tensor], h: Tensor) -> list[Tensor]:
         def recurrent(gate: int, state: Sequence[Tensor]) -> Tensor:
             return layer.gate(gate, state, bias_of(gate, h.shape[0]))
 
@@ -81,7 +80,7 @@ def gru(
         new = nl.tanh(nl.add(gate_input(2), carried))
         return [nl.add(new, nl.multiply(update, nl.subtract(h, new)))]
 
-    return whole.run(cell, bias_w, {"h0": h0}, out)
+    return layer.run(cell, bias_w, {"h0": h0}, out)
 
 
 @kl.jit
@@ -96,14 +95,15 @@ def lstm(
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """As `torch.nn.LSTM`, with the gates i, f, g, o and its two biases summed. Gives every h, the last h and c."""
+    layer = _Layer(4, x, w, r, operand_dtype)
 
-    def cell(layer: _Layer, gate_input: Callable[[int], Tensor], h: Tensor, c: Tensor) -> list[Tensor]:
+    def cell(gate_input: Callable[[int], Tensor], h: Tensor, c: Tensor) -> list[Tensor]:
         state, functions = layer.operand(h), (nl.sigmoid, nl.sigmoid, nl.tanh, nl.sigmoid)
         i, f, g, o = (function(layer.gate(gate, state, gate_input(gate))) for gate, function in enumerate(functions))
         c = nl.add(nl.multiply(f, c), nl.multiply(i, g))
         return [nl.multiply(o, nl.tanh(c)), c]
 
-    return _Layer(4, x, w, r, operand_dtype).run(cell, bias, {"h0": h0, "c0": c0}, out)
+    return layer.run(cell, bias, {"h0": h0, "c0": c0}, out)
 
 
 class _Layer:
@@ -117,7 +117,7 @@ class _Layer:
         _check_shapes((gates * self.size, self.size), r=r)
         _check_shapes((gates * self.size, x.shape[2]), w=w)
         self._result_dtype = wider(x.dtype, wider(w.dtype, r.dtype))
-        self._dtype = self._result_dtype if operand_dtype is None else as_dtype(operand_dtype)
+        self._dtype = as_operand_dtype(operand_dtype, self._result_dtype)
         fit = len(tiles(self.size, PARTITIONS)) * r.shape[0] * self._dtype.itemsize <= _RESIDENT_BYTES
         self._weights: Callable[..., Tensor] = functools.cache(self._load_weights) if fit else self._load_weights
 
@@ -138,7 +138,7 @@ class _Layer:
     def run(
         self, cell: Callable[..., list[Tensor]], bias: Tensor | None, initial: dict[str, Tensor | None], out: Any
     ) -> tuple[Tensor, ...]:
-        """`cell(layer, gate_input, *states)` gives the next states, h first. The cores divide the batch."""
+        """`cell(gate_input, *states)` gives the next states, h first. The cores divide the batch."""
         steps, batch, _ = self._x.shape
         _check_shapes(self._r.shape[:1], bias=bias)
         _check_shapes((batch, self.size), **initial)
@@ -146,14 +146,13 @@ class _Layer:
         y, *finals = results = result_tensors(out, *((shape, self._result_dtype) for shape in shapes))
         inputs = nl.ndarray((steps, batch, self._r.shape[0]), nl.float32, nl.shared_hbm)
         matmul(self._x, self._w, bias, transpose_b=True, operand_dtype=self._dtype, out=inputs)
-        if nl.num_programs(0) > 1:
-            nisa.core_barrier(inputs, tuple(range(nl.num_programs(0))))
+        wait_for_cores(inputs)
         mine = my_box((batch,))
         for rows in tiles(mine[0], PARTITIONS) if mine else ():
             shape = (length(rows), self.size)
             states = [nl.zeros(shape, nl.float32) if x is None else load(x[rows], nl.float32) for x in initial.values()]
             for step in range(steps):
-                states = cell(self, functools.partial(self._load_input, inputs[step, rows]), *states)
+                states = cell(functools.partial(self._load_input, inputs[step, rows]), *states)
                 store(y[step, rows], states[0])
             for final, state in zip(finals, states, strict=True):
                 store(final[rows], state)

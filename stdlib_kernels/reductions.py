@@ -9,14 +9,14 @@ from typing import Any
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from stdlib_kernels.arguments import Tensor, TileFunction, as_axis, check_tensors, refuse
+from stdlib_kernels.arguments import Tensor, TileFunction, as_axis, check_choice, check_tensors, refuse
 from stdlib_kernels.blocks import fold, my_packed_rows
 from stdlib_kernels.output import Output
 from stdlib_kernels.tiling import PARTITIONS, boxes, ceil_div, wait_for_cores
 from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, WORDS, load
 from stdlib_kernels.views import fastest_axis, memory_order, merged_sizes
 
-OPERATORS = {"sum": nl.add, "mean": nl.add, "prod": nl.multiply, "max": nl.maximum, "min": nl.minimum}
+_OPERATORS = {"sum": nl.add, "mean": nl.add, "prod": nl.multiply, "max": nl.maximum, "min": nl.minimum}
 _CHUNK = 4096
 _SHORTEST_PIECE = 512
 
@@ -33,8 +33,7 @@ def reduce(
 ) -> Tensor:
     """The "sum", "mean", "prod", "max" or "min" over `axes` (default: all). Integers wrap at 32 bits."""
     check_tensors(x=x)
-    if not isinstance(op, str) or op not in OPERATORS:
-        refuse(f"{op!r} is not a reduction", f"use one of {', '.join(map(repr, OPERATORS))}")
+    check_choice(op, _OPERATORS, "a reduction")
     listed = range(x.ndim) if axes is None else axes if isinstance(axes, Sequence) else [axes]
     folded = memory_order(x, [as_axis(axis, x.ndim) for axis in listed])
     if len(set(folded)) < len(folded):
@@ -53,13 +52,13 @@ def reduce(
     rows, sizes = [x.shape[axis] for axis in kept] or [1], merged_sizes([x], folded)
     source = x.permute([*kept, *folded]).reshape((*rows, *sizes))
     if math.prod(rows) < PARTITIONS // 2 and math.prod(sizes) > _CHUNK:
-        source = _reduce_pieces(source, len(rows), OPERATORS[op], work)
+        source = _reduce_pieces(source, len(rows), _OPERATORS[op], work)
     scale = 1 / math.prod(sizes) if op == "mean" else None
-    _reduce_rows(result.apply(lambda view: view.reshape(rows)), source, OPERATORS[op], work, scale)
+    _reduce_rows(result.apply(lambda view: view.reshape(rows)), source, _OPERATORS[op], work, scale)
     return result.tensor
 
 
-def fold_tile(tile: Tensor, op: Any) -> Tensor:
+def _fold_tile(tile: Tensor, op: Any) -> Tensor:
     """Reduces the last axis of a [P, rows, length] tile, which it may overwrite."""
     if tile.dtype not in WORDS:
         folded = nl.ndarray(tile.shape[:2], nl.float32)
@@ -77,7 +76,7 @@ def _reduce_rows(result: Output, x: Tensor, op: Any, work: nl.DType, scale: floa
     """`x` has the axes of `result`, and then those that are reduced."""
     columns = x.ndim - len(result.shape)
     sizes = x.shape[-columns:]
-    most, across_rows = _CHUNK // math.prod(sizes), (fastest_axis(x) or 0) < x.ndim - columns
+    most, across_rows = _CHUNK // math.prod(sizes), (fastest_axis(x.shape, x.strides) or 0) < x.ndim - columns
     if across_rows and min(most, math.prod(result.shape) // PARTITIONS) < SHORTEST_TRANSPOSE:
         most = 1  # one row to a partition lets the load transpose
     for (block, target), first in my_packed_rows(x, result, columns=columns, most=most):
@@ -89,12 +88,8 @@ def _reduce_rows(result: Output, x: Tensor, op: Any, work: nl.DType, scale: floa
                 rows = range(first, piece.ndim - columns)
                 piece = piece.permute([*range(first), *range(rows.stop, piece.ndim), *rows])
             tile = load(piece, work, piece.ndim - first)
-            tile = (
-                tile.reshape((height, -1, count)).permute((0, 2, 1))
-                if across_rows
-                else tile.reshape((height, count, -1))
-            )
-            part = fold_tile(tile, op)
+            tile = tile.reshape((height, -1, count) if across_rows else (height, count, -1))
+            part = _fold_tile(tile.permute((0, 2, 1)) if across_rows else tile, op)
             total = part if total is None else op(total, part)
         assert total is not None
         target.store(total if scale is None else nl.multiply(total, scale))

@@ -18,7 +18,7 @@ from stdlib_kernels.windows import Ranges, Sweep, Window, cover, largest_box
 
 _RESIDENT_BYTES = 64 * 1024
 """Weights that take no more of a partition than this are loaded once for all pixels."""
-_MOVING_WIDTH = nl.tile_size.gemm_moving_fmax
+MOVING_WIDTH = nl.tile_size.gemm_moving_fmax
 _SHORT_STRIDE = 8
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
@@ -30,7 +30,7 @@ class Operands:
     def __init__(self, x: Tensor, w: Tensor, axes: Sequence[Axis], dtype: nl.DType) -> None:
         self._w, self._axes, self._dtype, self._phased = w, axes, dtype, has_few_phases(w, axes)
         itemsize = dtype.itemsize + x.dtype.itemsize * (is_spatial() and x.dtype != dtype)
-        width = WIDTH if is_spatial() else _MOVING_WIDTH
+        width = WIDTH if is_spatial() else MOVING_WIDTH
         self.sweep = sweep = Sweep([*map(by_phases, axes)] if self._phased else axes, width, itemsize)
         parts = [space_to_depth(x, axes)] if self._phased else [x[inputs] for inputs in tiles(len(x), PARTITIONS)]
         depths = [SPATIAL_BAND if self._phased else len(part) for part in parts]
@@ -74,7 +74,7 @@ def _stacks(channels: int) -> bool:
 
 def _bundles(box: Ranges, channels: int, outputs: int) -> list[Ranges]:
     """The taps in bundles whose weights are one tile."""
-    together = 1 if is_spatial() else WIDTH // min(outputs, _MOVING_WIDTH)  # there small loads overlap better
+    together = 1 if is_spatial() else WIDTH // min(outputs, MOVING_WIDTH)  # there small loads overlap better
     most = PARTITIONS // channels if _stacks(channels) else together
     return cover(box, largest_box([len(taps) for taps in box], lambda bundle: math.prod(bundle) <= most))
 

@@ -13,13 +13,12 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.output import Output
-from stdlib_kernels.tap_operands import Operands, as_slices, single_taps
+from stdlib_kernels.tap_operands import MOVING_WIDTH, Operands, as_slices, single_taps
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, length, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.window_geometry import Axis
 from stdlib_kernels.windows import Ranges, Sweep
 
-_MOVING_WIDTH = nl.tile_size.gemm_moving_fmax
 _WORTH_TURNING = 16
 """From this many products in a sum, a stationary operand of few pixels saves more than turning the result costs."""
 
@@ -67,7 +66,7 @@ def multiply(
             _Target(result, nl.ds(channels.start + slab.start + at.start, length(at)), ending, sweep) for at in spans
         ]
         for block, pairs in operands.of_each_block(slab):
-            if turns and length(slab) >= _MOVING_WIDTH:
+            if turns and length(slab) >= MOVING_WIDTH:
                 sums = _with_pixels_stationary(pairs, sweep.columns(block), length(slab))
             else:
                 sums = [target.start(block, nl.psum, filled) for target in targets]

@@ -11,7 +11,7 @@ import math
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
-from stdlib_kernels.tiling import PARTITIONS, is_spatial, length, spans
+from stdlib_kernels.tiling import PARTITIONS, is_spatial, length, spans, tiles
 from stdlib_kernels.views import fastest_axis, merged_sizes, strided
 
 SHORTEST_TRANSPOSE = 32
@@ -73,6 +73,15 @@ def store(block: Tensor, tile: Tensor) -> None:
         nisa.dma_copy(block[box], piece)
 
 
+def transposed_pieces(tile: Tensor) -> list[Tensor]:
+    """The rows turned onto the partitions, 128 elements at a time, as a product that contracts them needs."""
+    pieces = []
+    for span in tiles(tile.shape[1], PARTITIONS):
+        pieces.append(nl.ndarray((length(span), tile.shape[0]), tile.dtype))
+        nisa.dma_transpose(pieces[-1], tile[:, span])
+    return pieces
+
+
 def flat(tile: Tensor) -> Tensor:
     """The tile with one free dimension."""
     if tile.ndim == 2:
@@ -92,11 +101,11 @@ def _differ_in_sign(tile: Tensor, block: Tensor) -> bool:
 
 def _turned(block: Tensor, tile: Tensor) -> tuple[Tensor, int] | None:
     """If the block is contiguous across the partitions: the block with its axes merged, and how many are rows."""
-    rows, fastest = row_axes(block, tile.shape[0]), fastest_axis(block)
+    rows, fastest = row_axes(block, tile.shape[0]), fastest_axis(block.shape, block.strides)
     if fastest is None or fastest >= rows or tile.size == tile.shape[0] or block.is_indirect() or is_spatial():
         return None
     heights, widths = merged_sizes([block], range(rows)), merged_sizes([block], range(rows, block.ndim))
     block = block.reshape((*heights, *widths))
-    if fastest_axis(block) != len(heights) - 1 or heights[-1] < SHORTEST_TRANSPOSE:
+    if fastest_axis(block.shape, block.strides) != len(heights) - 1 or heights[-1] < SHORTEST_TRANSPOSE:
         return None
     return block, len(heights)

@@ -37,10 +37,10 @@ def stepped(x: Tensor, axis: int, positions: range) -> Tensor:
     return strided(x, shape, strides, positions.start * x.strides[axis])
 
 
-def fastest_axis(x: Tensor) -> int | None:
+def fastest_axis(shape: Shape, strides: Shape) -> int | None:
     """The axis whose neighbours lie closest in memory. None if the view is one element, however often repeated."""
-    moving = [axis for axis in reversed(range(x.ndim)) if x.shape[axis] > 1 and x.strides[axis]]
-    return min(moving, key=lambda axis: abs(x.strides[axis]), default=None)
+    moving = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1 and strides[axis]]
+    return min(moving, key=lambda axis: abs(strides[axis]), default=None)
 
 
 def memory_order(x: Tensor, axes: Sequence[int]) -> list[int]:

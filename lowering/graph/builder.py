@@ -34,6 +34,24 @@ def carrier(dtype: np.dtype[Any]) -> DType:
     return found
 
 
+def is_wide(dtype: np.dtype[Any]) -> bool:
+    """Whether it is an integer type that is carried in half its bits."""
+    return dtype in _CARRIERS
+
+
+def result_dtype(function: str, values: Sequence[Value], given: Any) -> Any:
+    """Of a map. By default it is bool for a predicate, and else that of the last value which is not a bool."""
+    if given is not None:
+        return given
+    typed = [value.dtype for value in values if value.dtype != bool]
+    return typed[-1] if typed and not SCALARS[function].predicate else bool
+
+
+def in_words(x: Value) -> Value:
+    """Narrow integers as int32. A kernel sums in that type, and would saturate on storing a narrower one."""
+    return x.astype(np.int32) if x.dtype.kind in "iu" and x.dtype.itemsize < 4 else x
+
+
 class Graph:
     """Steps belong to the current `node`. Each of `requirements` is a flag of one element, and what it reports."""
 
@@ -58,15 +76,10 @@ class Graph:
         return Tensor(self, kept.shape, kept.dtype, name, kept).whole().broadcast_to(array.shape)
 
     def map(self, function: str, *operands: Value | Number, dtype: Any = None) -> Value:
-        """A row of `SCALARS`, with NumPy's broadcasting. Neighbouring maps are fused, so small steps cost little.
-
-        The result is bool for a predicate, and else of `dtype`, or by default of the last value that is not a bool.
-        """
+        """A row of `SCALARS`, with NumPy's broadcasting. Neighbouring maps are fused, so small steps cost little."""
         values = [each for each in operands if isinstance(each, Value)]
         shape = np.broadcast_shapes(*(value.shape for value in values))
-        if dtype is None:
-            typed = [value.dtype for value in values if value.dtype != bool]
-            dtype = typed[-1] if typed and not SCALARS[function].predicate else bool
+        dtype = result_dtype(function, values, dtype)
         for value in values:
             carrier(value.dtype)
         anchor = next((value for value in values if value.data is None), values[0])
@@ -109,8 +122,10 @@ class Graph:
         elif kept == x.shape:
             result = x
         else:
-            result = self._tensor(kept, x.dtype).whole()
-            self._add(Fold(self.node, (result.tensor,), op, x, tuple(sorted(a for a in folded if x.shape[a] > 1))))
+            source = x if op in ("max", "min") else in_words(x)
+            total = self._tensor(kept, source.dtype)
+            self._add(Fold(self.node, (total,), op, source, tuple(sorted(a for a in folded if x.shape[a] > 1))))
+            result = total.whole().astype(x.dtype)
         return result if keepdims else result.reshape([size for axis, size in enumerate(kept) if axis not in folded])
 
     def call(self, kernel: Callable[..., Any], *args: Any, like: Like, **kwargs: Any) -> Value:

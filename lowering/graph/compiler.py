@@ -9,8 +9,8 @@ from kernellang.frontends.model import Model, PlannedModel, Request, Result
 from kernellang.ir.memory import ON_CHIP, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
+from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.device import Hint
-from kernellang.runtime.launch import collector_paused
 from kernellang.runtime.options import announce
 from lowering.graph.emit import trace_plan
 from lowering.graph.hints import CHIP, DRAM, Choices, match_hints
@@ -28,7 +28,7 @@ def compile_graph(model: Model, request: Request) -> PlannedModel:
         name_edges(imported)
         choices = match_hints(request.hints, imported.nodes, _tile_names(model))
         exposed = _computed(imported) if request.expose else {}
-        requirements = [(flag, message) for flag, message in imported.graph.requirements if _may_be_set(flag)]
+        requirements = imported.graph.requirements
         values = [*imported.outputs, *(flag for flag, _ in requirements)]
         plan = make_plan(imported, values, list(exposed.values()), choices, request)
         trace, state, buffers = trace_plan(model.name, plan, request)
@@ -56,10 +56,6 @@ def compile_graph(model: Model, request: Request) -> PlannedModel:
         placement=placement(imported, plan, on_chip),
         tile_hints=tile_hints,
     )
-
-
-def _may_be_set(flag: Value) -> bool:
-    return flag.data is None or bool(flag.data.any())
 
 
 def _computed(imported: Imported) -> dict[str, Value]:

@@ -7,7 +7,6 @@ import functools
 import inspect
 from typing import Any
 
-import kernellang.isa as nisa
 import kernellang.language as nl
 from kernellang.errors import KernelError
 from kernellang.frontends.model import Request
@@ -23,6 +22,8 @@ from lowering.graph.launches import Launch
 from lowering.graph.plan import Plan
 from lowering.graph.steps import replace_values
 from lowering.graph.values import Tensor, Value
+from stdlib_kernels.tiling import wait_for_cores
+from stdlib_kernels.views import strided
 
 _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
@@ -77,8 +78,8 @@ class _Core:
         read = {self._plan.owner(value.tensor) for value in launch.reads()}
         written = set(map(self._plan.owner, launch.results()))
         awaited = (read & self._written) | (written & (self._read | self._written))
-        if awaited and nl.num_programs() > 1:
-            nisa.core_barrier(self.tensors[min(awaited, key=lambda edge: edge.name)], range(nl.num_programs()))
+        if awaited:
+            wait_for_cores(self.tensors[min(awaited, key=lambda edge: edge.name)])
             self._read, self._written = set(), set()
         self._read |= read
         self._written |= written
@@ -88,5 +89,4 @@ class _Core:
         edge, stored = plan.owner(value.tensor), plan.layouts.stored(value)
         if edge not in self.tensors:
             self.tensors[edge] = nl.ndarray(plan.layouts.shape(edge), plan.dtype(edge), nl.shared_hbm, edge.name)
-        pattern = [[stride, size] for stride, size in zip(stored.strides, stored.shape, strict=True)]
-        return self.tensors[edge].ap(pattern or [[1, 1]], stored.offset)
+        return strided(self.tensors[edge], stored.shape, stored.strides, stored.offset)

@@ -12,7 +12,7 @@ import numpy as np
 import kernellang as kl
 from kernellang.ir.dtypes import find_dtype
 from kernellang.runtime.arrays import Array
-from lowering.graph.builder import Graph, Like, Unsupported, carrier
+from lowering.graph.builder import Graph, Like, Unsupported, carrier, is_wide, result_dtype
 from lowering.graph.scalars import SCALARS
 from lowering.graph.steps import Map, Step, replace_values, values_in
 from lowering.graph.values import Number, Tensor, Value
@@ -58,9 +58,7 @@ class FoldingGraph(Graph):
     def map(self, function: str, *operands: Value | Number, dtype: Any = None) -> Value:
         values = values_in(operands)
         shape = np.broadcast_shapes(*(value.shape for value in values))
-        if dtype is None:
-            typed = [value.dtype for value in values if value.dtype != bool]
-            dtype = typed[-1] if typed and not SCALARS[function].predicate else bool
+        dtype = result_dtype(function, values, dtype)
         if not math.prod(shape):
             return self.constant(np.empty(shape, dtype))
         if function == "multiply" and len(values) == 2 and dtype == np.float32:
@@ -142,19 +140,23 @@ class FoldingGraph(Graph):
             self._reached = outer
 
     def _add(self, step: Step) -> None:
-        wide = [value for value in step.reads() if value.dtype.kind in "iu" and value.dtype.itemsize == 8]
-        for value in wide:
-            if value.size and value.data is not None:
-                _check_fits(_distinct(value), value.dtype)
+        for value in step.reads():
+            check_fits(value)
         if isinstance(step, Map):
             self._maps[step.results[0]] = step
-            dtype = wide[0].dtype if wide else step.results[0].dtype
-            if dtype.kind in "iu" and dtype.itemsize == 8:
-                _check_fits(np.array([each for each in step.operands if isinstance(each, int)], object), dtype)
+            dtypes = [*(value.dtype for value in step.reads()), step.results[0].dtype]
+            if wide := list(filter(is_wide, dtypes)):
+                _check_range(np.array([each for each in step.operands if isinstance(each, int)], object), wide[0])
         super()._add(step)
 
 
-def _check_fits(data: Array, dtype: np.dtype[Any]) -> None:
+def check_fits(value: Value) -> None:
+    """A constant of 64-bit integers that goes to the device has to fit in 32."""
+    if is_wide(value.dtype) and value.size and value.data is not None:
+        _check_range(_distinct(value), value.dtype)
+
+
+def _check_range(data: Array, dtype: np.dtype[Any]) -> None:
     limits = np.iinfo(carrier(dtype).numpy)
     outside = data[(data < limits.min) | (data > limits.max)]
     if outside.size:
@@ -164,8 +166,7 @@ def _check_fits(data: Array, dtype: np.dtype[Any]) -> None:
 def _carried(value: Value) -> Array:
     if not value.size:
         raise Unsupported(f"an operand of shape {value.shape} is empty")
-    if value.dtype.kind in "iu":
-        _check_fits(_distinct(value), value.dtype)
+    check_fits(value)
     return np.array(value.data, carrier(value.dtype).numpy, ndmin=1)
 
 

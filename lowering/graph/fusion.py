@@ -17,6 +17,7 @@ import heapq
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import stdlib_kernels as library
 from kernellang.ir.memory import is_contiguous
@@ -61,7 +62,7 @@ class _Group:
                 operands = tuple(term(each) if isinstance(each, Value) else each for each in read)
                 if step is None:
                     terms[value] = Given(column, inputs.index(value))
-                elif isinstance(step, Map) and step.function == "copy" and isinstance(operands[0], Term):
+                elif isinstance(step, Map) and step.function == "copy" and _is_like(operands[0], column):
                     terms[value] = operands[0]
                 elif isinstance(step, Map):
                     terms[value] = Applied(column, step.function, operands, carrier(value.dtype))
@@ -72,6 +73,11 @@ class _Group:
 
         term(self.root)
         return Formula(list(dict.fromkeys(terms.values())))
+
+
+def _is_like(operand: Term | Number, column: bool) -> TypeGuard[Term]:
+    """Whether a copy of it changes nothing, where that of a column may spread it over the row."""
+    return isinstance(operand, Term) and operand.column == column
 
 
 def fuse(steps: Sequence[Step], needed: Collection[Tensor], pinned: Collection[Tensor]) -> list[Launch]:

@@ -16,7 +16,7 @@ from kernellang.frontends.model import KERNEL_DOMAIN, Model
 from kernellang.runtime.arrays import Array
 from lowering.graph import schemas
 from lowering.graph.builder import Graph, Unsupported, carrier
-from lowering.graph.folding import FoldingGraph
+from lowering.graph.folding import FoldingGraph, check_fits
 from lowering.graph.operators import RULES
 from lowering.graph.operators.table import NotKnown, Operation
 from lowering.graph.steps import Call, Fold, Node, Splice
@@ -260,4 +260,5 @@ def _checked_output(result: Any) -> Value:
     if not isinstance(result, Value):
         raise Unsupported("only tensors can leave the device, and it is a sequence or an optional")
     carrier(result.dtype)
+    check_fits(result)
     return result

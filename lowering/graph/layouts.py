@@ -21,6 +21,7 @@ from lowering.graph.hints import Choices
 from lowering.graph.launches import Launch, matrix_operands
 from lowering.graph.splice import UserKernel
 from lowering.graph.values import Tensor, Value
+from stdlib_kernels.views import fastest_axis
 
 
 class Layouts:
@@ -78,17 +79,12 @@ def _wish(launch: Launch, name: str, value: Value, out: Value | None) -> int | N
     elif kernel in (library.rowwise, library.softmax):
         axis = launch.arguments.get("axis", -1)
     elif kernel in (library.elementwise, library.copy) or name == "extras":
-        axis = None if out is None else fastest_axis(out)
+        axis = None if out is None else fastest_axis(out.shape, out.strides)
     elif name == "out" and kernel in (library.matmul, library.reduce):
         axis = None
     if axis is None or not -value.ndim <= axis < value.ndim or value.shape[axis] == 1 or not value.strides[axis]:
         return None
     return axis % value.ndim
-
-
-def fastest_axis(value: Value) -> int | None:
-    moving = [axis for axis in range(value.ndim) if value.shape[axis] > 1 and value.strides[axis]]
-    return min(moving, key=lambda axis: abs(value.strides[axis]), default=None)
 
 
 def _under(value: Value, order: Sequence[int]) -> Value | None:
@@ -110,7 +106,7 @@ def _best(tensor: Tensor, uses: Sequence[tuple[Value, int | None]]) -> tuple[int
         for value, axis in uses:
             if (stored := _under(value, order)) is None:
                 return np.inf
-            total += value.size * (axis not in (None, fastest_axis(stored)))
+            total += value.size * (axis not in (None, fastest_axis(stored.shape, stored.strides)))
         return total
 
     return axes if not transposed(axes) else min(dict.fromkeys(candidates), key=transposed)

@@ -1,5 +1,8 @@
 """`precision="16"`: matrix operands, and the edges that follow from a product, are bfloat16. Sums stay float32.
 
+    t: float32 = matmul(x, w)             t: bfloat16 = matmul(x, w, operand_dtype=bfloat16)
+    y: float32 = softmax(t)       ->      y: float32 = softmax(t)
+
 Masks, positions and an optimiser's state come before any product, and stay as they are. So do the model's outputs,
 the way from a donated argument to its new value, and a product whose rule names its own `operand_dtype`, as that of
 integers does.

@@ -55,9 +55,8 @@ def plan_text(
 ) -> str:
     """`traffic` is what the program moved before any edge was kept on the chip."""
     weights = sum(buffers[tensor].nbytes for tensor in plan.arguments.values() if tensor.data is not None)
-    inner = {tensor: buffer for tensor, buffer in buffers.items() if buffer not in {*program.outputs}}
-    inner = {tensor: buffer for tensor, buffer in inner.items() if plan.arguments.get(tensor.name) is not tensor}
-    in_dram = {tensor: buffer.nbytes for tensor, buffer in inner.items() if tensor not in on_chip}
+    elsewhere = {*program.arguments, *program.outputs, *(buffers[tensor] for tensor in on_chip)}
+    in_dram = {tensor: buffer.nbytes for tensor, buffer in buffers.items() if buffer not in elsewhere}
     lines = [
         f"graph {program.name}: {len(plan.launches):,} kernels on {len(program.cores)} core(s)",
         f"resident weights: {weights:,} bytes",

@@ -11,15 +11,13 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from kernellang.frontends.onnx_file import OLDEST_OPSET
 from kernellang.runtime.arrays import Array
 from lowering.graph.builder import Like, Unsupported
 from lowering.graph.values import Value
 
-OLDEST_OPSET = 9
 NEWEST_OPSET = 29
-"""The rules were written against these. A later version of an operator may mean something else."""
-
-_OPTION = OpSchema.FormalParameterOption
+"""The rules were written for the opsets up to this. A later version of an operator may mean something else."""
 
 
 def find(node: ir.Node, opsets: Mapping[str, int]) -> OpSchema:
@@ -63,8 +61,11 @@ def check(schema: OpSchema, operands: Sequence[Any], attributes: Mapping[str, ir
     bound: dict[str, Any] = {}
     for place, operand in enumerate(operands):
         formal = formals[min(place, len(formals) - 1)]
-        if operand is None and formal.option == _OPTION.Single and not schema.name.startswith(("Optional", "Identity")):
+        only_passes_on = schema.name.startswith(("Optional", "Identity")) or (schema.name == "Loop" and place > 1)
+        if operand is None and formal.option != OpSchema.FormalParameterOption.Optional and not only_passes_on:
             raise ValueError(f"{schema.name} needs its input {formal.name}")
+        if isinstance(operand, list) and "seq" not in allowed.get(formal.type_str, ()) and not only_passes_on:
+            raise ValueError(f"the input {formal.name} of {schema.name} cannot be a sequence")
         if isinstance(operand, Value) and formal.is_homogeneous and formal.type_str in allowed:
             if bound.setdefault(formal.type_str, operand.dtype) != operand.dtype:
                 raise ValueError(f"{schema.name} cannot mix {bound[formal.type_str]} and {operand.dtype}")

@@ -1,4 +1,8 @@
-"""Lays each constant out for the kernel that reads it, once, while compiling."""
+"""Lays each constant out for the kernel that reads it, once, while compiling.
+
+w: float32 [out, in]                     w: bfloat16 [in, out]
+y = matmul(x, w.T)               ->      y = matmul(x, w)                  with precision="16"
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,6 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from kernellang.callsite import refuse
-from kernellang.runtime.arrays import Array
 from lowering.graph.builder import carrier
 from lowering.graph.launches import Launch, matrix_operands
 from lowering.graph.layouts import Layouts, wished_axis
@@ -34,7 +36,7 @@ def place_weights(launches: Sequence[Launch], layouts: Layouts) -> list[Tensor]:
             flat = part.viewed_as((part.size,))
             key = (part if flat is None else flat, dtype)
             if key not in weights:
-                data = _converted(part, dtype, launch)
+                data = np.asarray(part.data, dtype, order="C")
                 weights[key] = Tensor(value.graph, data.shape, dtype, value.tensor.name or launch.nodes[0].name, data)
             if overlaps:
                 return Value(weights[key], value.shape, value.strides, value.offset)
@@ -43,14 +45,3 @@ def place_weights(launches: Sequence[Launch], layouts: Layouts) -> list[Tensor]:
 
         launch.replace_reads(placed)
     return list(weights.values())
-
-
-def _converted(value: Value, dtype: np.dtype[np.generic], launch: Launch) -> Array:
-    data = value.data
-    assert data is not None
-    converted = np.asarray(data, dtype, order="C")
-    if data.dtype.kind in "iu" and data.dtype != dtype and not np.array_equal(converted, data):
-        node, wide = launch.nodes[0], data[converted != data].flat[0]
-        message = f"node {node.name} ({node.op}) computes with the constant {wide}, which does not fit in {dtype}"
-        refuse("unsupported", message, f"{data.dtype} is carried as {dtype} on the device")
-    return converted

@@ -22,6 +22,6 @@ def argmax(x: Array, axis: int = -1) -> Array:
     return jnp.atleast_1d(jnp.argmax(x, axis)).astype(jnp.int32)
 
 
-def top_k(x: Array, k: int, axis: int = -1) -> tuple[Array, Array]:
-    indices = jnp.take(jnp.argsort(x, axis, stable=True, descending=True), jnp.arange(k), axis)
+def top_k(x: Array, k: int, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
+    indices = jnp.take(jnp.argsort(x, axis, stable=True, descending=largest), jnp.arange(k), axis)
     return jnp.take_along_axis(x, indices, axis), indices.astype(jnp.int32)

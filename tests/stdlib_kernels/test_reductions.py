@@ -85,13 +85,13 @@ def test_argmax_takes_the_first_of_equals_and_nan(random):
     assert_same_bits(launch(random, sk.argmax, x, axis, out=maybe_out(random, expected)), expected)
 
 
-def _check_top_k(random, x, k, axis):
+def _check_top_k(random, x, k, axis, largest):
     wide = x.astype(np.float64)
-    indices = np.lexsort((np.nan_to_num(-wide), ~np.isnan(wide)), axis).take(range(k), axis).astype(np.int32)
+    keys = np.array([np.nan_to_num(wide), np.isnan(wide)])
+    indices = np.lexsort(-keys if largest else keys, axis).take(range(k), axis).astype(np.int32)
     expected = np.take_along_axis(x, indices, axis), indices
-    for actual, wanted in zip(
-        launch(random, sk.top_k, x, k, axis, out=maybe_out(random, *expected)), expected, strict=True
-    ):
+    results = launch(random, sk.top_k, x, k, axis, out=maybe_out(random, *expected), largest=largest)
+    for actual, wanted in zip(results, expected, strict=True):
         assert_same_bits(actual, wanted)
 
 
@@ -99,10 +99,11 @@ def _check_top_k(random, x, k, axis):
 def test_top_k_is_a_stable_sort(random):
     x = _with_ties(random, ragged_shape(random, random.integers(1, 4), 10_000))
     axis = int(np.argmax(x.shape))
-    _check_top_k(random, x, min(pick(random, (1, 3, 40)), x.shape[axis]), axis)
+    _check_top_k(random, x, min(pick(random, (1, 3, 40)), x.shape[axis]), axis, pick(random, (True, False)))
 
 
 @pytest.mark.parametrize(("shape", "k"), [((150,), 150), ((2, 50_257), 50), ((1, 4100), 3000)])
-def test_top_k_takes_any_k_of_any_length(shape, k):
+@pytest.mark.parametrize("largest", [True, False])
+def test_top_k_takes_any_k_of_any_length(shape, k, largest):
     random = np.random.default_rng(k)
-    _check_top_k(random, _with_ties(random, shape), k, -1)
+    _check_top_k(random, _with_ties(random, shape), k, -1, largest)

@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from lowering.graph.builder import Unsupported
-from lowering.graph.operators.arrays import apply, checked, is_float, where, widened
+from lowering.graph.builder import Unsupported, is_wide
+from lowering.graph.operators.arrays import apply, checked, forbid_overflow, is_float, where, widened
 from lowering.graph.operators.conversions import converted
 from lowering.graph.operators.table import Operation, one_of, rule
 from lowering.graph.values import Value
@@ -54,8 +54,7 @@ def div(op: Operation, x: Value, y: Value) -> Value:
     """Dividing an integer by zero is an error."""
     _forbid_zero(op, x, y)
     if x.dtype == np.int64 and (y.data is None or (x.data is None and (y.data == -1).any())):
-        overflows = apply("equal", x, -(2**31)) & apply("equal", y, -1)
-        op.graph.forbid(overflows, "int64 is carried in 32 bits, and a result does not fit")
+        forbid_overflow(apply("equal", x, -(2**31)) & apply("equal", y, -1), x.dtype)
     return x / y
 
 
@@ -88,9 +87,9 @@ def bitwise_not(op: Operation, x: Value) -> Value:
 def bit_shift(op: Operation, x: Value, places: Value, *, direction: str) -> Value:
     one_of("direction", direction, ("LEFT", "RIGHT"))
     result = apply(f"{direction.lower()}_shift", x, places)
-    if direction == "LEFT" and x.dtype.itemsize == 8 and result.data is None:
+    if direction == "LEFT" and is_wide(x.dtype) and result.data is None:
         lost = apply("not_equal", apply("right_shift", result, places), x) & (places >= 0) & (places < 64)
-        op.graph.forbid(lost, f"{x.dtype} is carried in 32 bits, and a result does not fit")
+        forbid_overflow(lost, x.dtype)
     return result
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import stdlib_kernels as kernels
-from lowering.graph.builder import Graph
+from lowering.graph.builder import Graph, is_wide
+from lowering.graph.operators.table import axis_of
 from lowering.graph.values import Number, Value
 
 Widths = Sequence[tuple[int, int]]
@@ -73,7 +74,7 @@ def flipped(x: Value, axis: int) -> Value:
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
-    axis = int(np.lib.array_utils.normalize_axis_index(axis, parts[0].ndim))
+    axis = axis_of(axis, parts[0].ndim)
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ValueError(f"the parts differ on an axis other than {axis}")
     first, filled = parts[0], tuple(part for part in parts if part.size)
@@ -135,8 +136,11 @@ def checked(function: Callable[..., Value], *operands: Value) -> Value:
     Wrapping moves a result by a multiple of 2**32, which the same arithmetic in float32 shows.
     """
     result = function(*operands)
-    if result.dtype.kind in "iu" and result.dtype.itemsize == 8 and result.data is None:
+    if is_wide(result.dtype) and result.data is None:
         estimate = function(*(each.astype(np.float32) for each in operands))
-        message = f"{result.dtype} is carried in 32 bits, and a result does not fit"
-        result.graph.forbid(apply("abs", estimate - result.astype(np.float32)) >= 2.0**31, message)
+        forbid_overflow(apply("abs", estimate - result.astype(np.float32)) >= 2.0**31, result.dtype)
     return result
+
+
+def forbid_overflow(fault: Value, dtype: np.dtype[Any]) -> None:
+    fault.graph.forbid(fault, f"{dtype} is carried in 32 bits, and a result does not fit")

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 import stdlib_kernels as kernels
-from lowering.graph.operators.arrays import apply, concatenate, iota, merged, on_axis, pad, where
+from lowering.graph.operators.arrays import apply, concatenate, iota, is_float, merged, on_axis, pad, where
 from lowering.graph.operators.indexing import within
 from lowering.graph.operators.table import Operation, rule
 from lowering.graph.values import Value
@@ -61,7 +61,7 @@ def attention(
     if k.shape[:3] != v.shape[:3] or (batch, size) != (k.shape[0], k.shape[3]) or heads % k.shape[1]:
         raise ValueError("the queries, keys and values do not fit each other")
     if mask is not None:
-        mask = mask if mask.dtype == bool or "float" in mask.dtype.name else mask.astype(np.float32)
+        mask = mask if mask.dtype == bool or is_float(mask) else mask.astype(np.float32)
         widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
         mask = pad(mask, widths, False if mask.dtype == bool else -math.inf)
     column = iota(op.graph, keys, 3, 4)
@@ -84,7 +84,7 @@ def attention(
     if right_window_size >= 0:
         mask = _restricted(mask, column <= row + min(right_window_size, keys + queries))
     if mask is not None:
-        mask.broadcast_to([batch, heads, queries, keys])
+        mask.broadcast_to([batch, heads, queries, keys])  # raises where it does not fit
     like = ((batch, heads, queries, v.shape[3]), q.dtype)
     y = op.graph.call(kernels.attention, q, k, v, causal, mask, scale, length, like=like)
     if mask is not None:

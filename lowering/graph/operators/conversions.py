@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from lowering.graph.builder import Unsupported, carrier
-from lowering.graph.operators.arrays import apply, clip, is_float, merged, on_axis, where, widened
+from lowering.graph.builder import Unsupported, carrier, is_wide
+from lowering.graph.operators.arrays import apply, clip, forbid_overflow, is_float, merged, on_axis, where, widened
 from lowering.graph.operators.table import Operation, axis_of, rule
 from lowering.graph.values import Value
 
@@ -27,15 +27,14 @@ def converted(x: Value, dtype: np.dtype[Any], saturate: int = 1) -> Value:
     if saturate and dtype.name.startswith(("float8", "float4")):
         largest = float(ml_dtypes.finfo(dtype).max)
         x = clip(widened(x), -largest, largest)
-    if dtype.kind in "iu" and dtype.itemsize == 8 and x.data is None:
+    if is_wide(dtype) and x.data is None:
         limits = np.iinfo(carrier(dtype).numpy)
-        message = f"{dtype} is carried as {carrier(dtype)}, and a value does not fit"
         if is_float(x):
-            x.graph.forbid(~((x >= (limits.min or -0.99999994)) & (x < limits.max + 1.0)), message)
+            forbid_overflow(~((x >= (limits.min or -0.99999994)) & (x < limits.max + 1.0)), dtype)
         elif dtype.kind == "u" and x.dtype.kind == "i":
-            x.graph.forbid(x < 0, message)
+            forbid_overflow(x < 0, dtype)
         elif x.dtype.kind == "u" and x.dtype.itemsize >= 4 and dtype.kind == "i":
-            x.graph.forbid(x > limits.max, message)
+            forbid_overflow(x > limits.max, dtype)
     return x.astype(dtype)
 
 
@@ -72,6 +71,10 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
     blocks = parameter[None].moveaxis(0, axis + 1)
     repeated = blocks.broadcast_to([*blocks.shape[: axis + 1], block_size, *blocks.shape[axis + 2 :]])
     return merged(repeated, axis, axis + 2).along(axis, slice(x.shape[axis])).broadcast_to(x.shape)
+
+
+def centred(x: Value, zero: Value | None) -> Value:
+    return widened(x) if zero is None else widened(x) - widened(zero)
 
 
 def quantized(scaled: Value, zero: Value | None, dtype: Any) -> Value:
@@ -114,8 +117,8 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    centred = widened(x) if zero is None else widened(x) - widened(_spread(zero, x, axis, block_size))
-    result = centred * widened(_spread(scale, x, axis, block_size))
+    offset = None if zero is None else _spread(zero, x, axis, block_size)
+    result = centred(x, offset) * widened(_spread(scale, x, axis, block_size))
     return result.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 

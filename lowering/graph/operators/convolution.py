@@ -11,8 +11,8 @@ import stdlib_kernels as kernels
 from kernellang.ir.dtypes import float32
 from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import merged, on_axis, widened
-from lowering.graph.operators.conversions import quantized
-from lowering.graph.operators.products import EXACT_TERMS, centred, rounds_products
+from lowering.graph.operators.conversions import centred, quantized
+from lowering.graph.operators.products import EXACT_TERMS, rounds_products
 from lowering.graph.operators.table import Operation, one_of, rule
 from lowering.graph.operators.windows import Sizes, explicit_padding, halves, per_axis, windows
 from lowering.graph.values import Value

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import stdlib_kernels as kernels
+from lowering.graph.folding import check_fits
 from lowering.graph.operators.arrays import apply, checked, clip, full, iota, is_float, merged, on_axis, take, where
 from lowering.graph.operators.table import Operation, axis_of, one_int, one_of, rule
 from lowering.graph.values import Value
@@ -92,10 +93,8 @@ def scattered(table: Value, rows: Value, updates: Value, reduction: str = "none"
         return checked(combined, table, updates) if how in ("add", "multiply") else combined(table, updates)
     wide = np.float32 if is_float(table) else table.dtype if table.dtype.itemsize >= 4 else np.int32
     counts = combined(full(graph, table.shape[:1], 1, np.int32), full(graph, rows.shape, 1, np.int32))
-    counts, sums = (
-        on_axis(counts, 0, table.ndim).astype(wide),
-        checked(combined, table.astype(wide), updates.astype(wide)),
-    )
+    counts = on_axis(counts, 0, table.ndim).astype(wide)
+    sums = checked(combined, table.astype(wide), updates.astype(wide))
     means = sums / counts
     return (means if is_float(table) else means - (apply("fmod", sums, counts) < 0).astype(wide)).astype(table.dtype)
 
@@ -143,6 +142,7 @@ def one_hot(op: Operation, indices: Value, depth: Value, values: Value, *, axis:
     size, axis = one_int(depth, "depth"), axis_of(axis, indices.ndim + 1)
     if values.shape != (2,):
         raise ValueError("values must hold the value for off and the value for on")
+    check_fits(indices)
     large = indices.dtype.kind == "u" and indices.dtype.itemsize >= 4  # it would wrap to a negative index
     index = (apply("minimum", indices, size) if large else indices).astype(np.int32)
     index = where(index < 0, index + size, index)

@@ -14,7 +14,7 @@ from kernellang.ir.dtypes import float32
 from kernellang.runtime.targets import current_target
 from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import apply, checked, full, in_float32, iota, is_float, merged, where, widened
-from lowering.graph.operators.conversions import quantized
+from lowering.graph.operators.conversions import centred, quantized
 from lowering.graph.operators.reductions import argmax
 from lowering.graph.operators.table import Operation, rule
 from lowering.graph.values import Value
@@ -80,10 +80,6 @@ def gemm(
     return checked(total, *(value for value, _ in terms))
 
 
-def centred(x: Value, zero: Value | None) -> Value:
-    return widened(x) if zero is None else widened(x) - widened(zero)
-
-
 def rounds_products() -> bool:
     """Whether the target's matrix kernels would round integers that are given to them as float32."""
     return current_target().tolerance.get(float32, 0) >= 2**-8
@@ -118,11 +114,8 @@ def q_linear_mat_mul(op: Operation, *operands: Value) -> Value:
 def _labelled(equation: str, operands: tuple[Value, ...]) -> tuple[list[str], str]:
     """A letter for each axis of each operand and of the result. Those of `...` get characters of their own."""
     left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if len(terms) != len(operands) or set(left.replace("...", "") + right.replace("...", "")) - {
-        *string.ascii_letters,
-        ",",
-    }:
+    terms, used = left.split(","), set(f"{left},{right}".replace("...", ""))
+    if len(terms) != len(operands) or used - {*string.ascii_letters, ","}:
         raise ValueError(f"{equation!r} is no equation of {len(operands)} operands")
     extras = [x.ndim - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
     if any(extra < 0 or (extra and "..." not in term) for extra, term in zip(extras, terms, strict=True)):

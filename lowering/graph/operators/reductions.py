@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 import stdlib_kernels as kernels
+from lowering.graph.builder import in_words
 from lowering.graph.operators.arrays import apply, checked, flipped, is_float, pad, where, widened
 from lowering.graph.operators.table import Ints, Operation, axes_of, axis_of, one_int, rule
 from lowering.graph.values import Value
@@ -26,7 +27,7 @@ def mean(x: Value, axes: Axes) -> Value:
     if is_float(x):
         return _fold("mean", x, axes)
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
-    return checked(lambda x: _fold("sum", x, axes), x) / count
+    return (checked(lambda x: _fold("sum", x, axes), in_words(x)) / count).astype(x.dtype)
 
 
 def _log_sum_exp(x: Value, axes: Axes) -> Value:
@@ -77,11 +78,6 @@ for _row in _REDUCTIONS.items():
     _enter(*_row)
 
 
-def _reversed_order(x: Value) -> Value:
-    """Its own inverse. Negating the lowest integer would overflow."""
-    return -x if is_float(x) else ~x if x.dtype != np.uint64 else ~x.astype(np.uint32)
-
-
 def argmax(x: Value, axis: int) -> Value:
     """int32, with the axis kept."""
     if not x.shape[axis]:
@@ -101,7 +97,9 @@ def arg_max(op: Operation, x: Value, *, axis: int, keepdims: int, select_last_in
 
 @rule("ArgMin")
 def arg_min(op: Operation, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
-    return arg_max(op, _reversed_order(x), axis=axis, keepdims=keepdims, select_last_index=select_last_index)
+    x = x.astype(np.uint32) if x.dtype == np.uint64 and x.data is None else x  # or no inverse would fit
+    reversed_order = -x if is_float(x) else ~x  # negating the lowest integer would overflow
+    return arg_max(op, reversed_order, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
 
 
 @rule("TopK")
@@ -111,9 +109,9 @@ def top_k(
     count, axis = one_int(k, "k"), axis_of(axis, x.ndim)
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k is {count}, for an axis of {x.shape[axis]}")
-    shape, keys = x.along(axis, slice(count)).shape, x if largest else _reversed_order(x)
-    values, places = op.graph.call_several(kernels.top_k, keys, count, axis, like=[(shape, keys.dtype), (shape, "i4")])
-    return (values if largest else _reversed_order(values)).astype(x.dtype), places.astype(np.int64)
+    like = [(x.along(axis, slice(count)).shape, dtype) for dtype in (x.dtype, np.int32)]
+    values, places = op.graph.call_several(kernels.top_k, x, count, axis, like=like, largest=bool(largest))
+    return values, places.astype(np.int64)
 
 
 def _shifted(x: Value, axis: int, places: int, filler: int) -> Value:
@@ -132,7 +130,8 @@ def _scan(x: Value, axis: Value, exclusive: int, reverse: int, start: int, run: 
 @rule("CumSum")
 def cum_sum(op: Operation, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
     def run(x: Value, axis: int) -> Value:
-        return op.graph.call(kernels.cumsum, x, axis, like=(x.shape, x.dtype))
+        terms = in_words(x)
+        return op.graph.call(kernels.cumsum, terms, axis, like=(x.shape, terms.dtype)).astype(x.dtype)
 
     return _scan(x, axis, exclusive, reverse, 0, run)
 

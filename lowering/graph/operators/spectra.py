@@ -18,16 +18,14 @@ def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
     """Of [..., samples, 1 or 2], as a product with the transform of each unit vector."""
     if x.shape[-1] not in (1, 2) or length < 1:
         raise ValueError("the last axis must hold a real or a complex number, and the length be positive")
-    if inverse and not onesided:
-        raise Unsupported("the two-sided inverse is not implemented: conjugate, transform, conjugate and scale")
     if length > _LONGEST:
         raise Unsupported(f"the transform is longer than {_LONGEST}")
-    x = x[..., : length // 2 + 1 if inverse else length, :]
+    x = x[..., : length // 2 + 1 if inverse and onesided else length, :]
     units = np.eye(x.shape[-2])[:, None] * np.array([1, 1j])[: x.shape[-1], None]
-    if inverse:
+    if inverse and onesided:
         matrix = np.fft.irfft(units, length)[..., None]
     else:
-        spectra = np.fft.fft(units, length)[..., : length // 2 + 1 if onesided else None]
+        spectra = (np.fft.ifft if inverse else np.fft.fft)(units, length)[..., : length // 2 + 1 if onesided else None]
         matrix = np.stack([spectra.real, spectra.imag], axis=-1)
     y = matmul(merged(x, x.ndim - 2), x.graph.constant(matrix.reshape(x.shape[-2] * x.shape[-1], -1), np.float32))
     return y.reshape([*x.shape[:-2], *matrix.shape[2:]])
@@ -44,11 +42,11 @@ def dft(
     inverse: int,
     onesided: int,
 ) -> Value:
-    """A matrix product, for lengths up to 2,048. The inverse only of a one-sided spectrum."""
+    """A matrix product, for lengths up to 2,048."""
     along = axis_of(-2 if axis is None else one_int(axis, "axis"), x.ndim)
     if along == x.ndim - 1:
         raise ValueError("the last axis holds the parts of a complex number")
-    size = 2 * (x.shape[along] - 1) if inverse else x.shape[along]
+    size = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     size = size if length is None else one_int(length, "dft_length")
     return _transform(x.moveaxis(along, -2), size, inverse, onesided).moveaxis(-2, along)
 

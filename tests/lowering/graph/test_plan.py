@@ -34,6 +34,12 @@ def test_a_layer_norm_that_is_written_out_is_one_kernel():
     assert kernels(checked(model_of(text, last=[-1], eps=np.float32(1e-5), gain=normal(70)))) == ["rowwise"]
 
 
+@pytest.mark.parametrize("target", ["trn3", "spatial"])
+def test_a_rows_mean_is_spread_over_the_row_in_the_same_kernel(target):
+    text = "g (float[4, 6] x) => (float[4, 6] y) { m = ReduceMean(x, last)  y = Expand(m, shape) }"
+    assert kernels(checked(model_of(text, last=[-1], shape=[4, 6]), target=target)) == ["rowwise"]
+
+
 def test_splitting_and_joining_heads_copies_nothing():
     text = """g (float[40, 32] x) => (float[40, 32] y) {
         p = MatMul(x, w)  h = Reshape(p, heads)  q = Transpose<perm=[1,0,2]>(h)  k = Transpose<perm=[1,2,0]>(h)
@@ -133,12 +139,6 @@ def test_outputs_that_are_inputs_constants_or_each_other_have_their_own_memory()
     text = """g (float[4, 6] x) => (float[4, 6] same, float[6, 4] turned, float[4, 6] a, float[4, 6] b, float[3] c) {
         same = Identity(x)  a = Exp(x)  b = Identity(a)  turned = Transpose(a)  c = Identity(w) }"""
     checked(model_of(text, w=normal(3)))
-
-
-def test_a_constant_beyond_int32_is_refused():
-    text = "g (int64[2] x) => (int64[2] y) { y = Max(x, w) }"
-    with pytest.raises(kl.KernelError, match="1099511627776"):
-        kl.compile(model_of(text, w=[1, 2**40]), {"x": np.zeros(2, np.int64)})
 
 
 def cache_model(extra=""):

@@ -46,6 +46,12 @@ def test_an_invalid_node_is_named(op, operands, attributes):
     assert f"node only ({op}) is invalid" in error_of("bad-file", run, op, 20, *operands, **attributes)
 
 
+@pytest.mark.parametrize(("node", "said"), [("Neg(s)", "cannot be a sequence"), ('Max(x, "")', "needs its input")])
+def test_an_operand_that_is_no_tensor_is_named(node, said):
+    model = model_of(f"g(float[2] x) => (y) {{ s = SequenceConstruct(x, x)  y = {node} }}")
+    assert said in error_of("bad-file", kl.compile, model)
+
+
 def test_shape_arithmetic_leaves_no_kernel():
     model = model_of(
         """g(float[2,3,4] x) => (y) {
@@ -105,8 +111,21 @@ def test_int64_reaches_the_ends_of_int32_with_no_error():
     assert run("Add", 14, np.array([2**31 - 2, 1 - 2**31]), np.array([1, -1])).tolist() == [2**31 - 1, -(2**31)]
 
 
-def test_an_int64_constant_that_does_not_fit_is_refused():
-    assert "cannot hold the constant 4294967296" in error_of("unsupported", run, "Add", 14, np.arange(3), [2**32])
+@pytest.mark.parametrize(
+    ("op", "operands"),
+    [
+        ("Add", [np.arange(2), [2**32]]),
+        ("Max", [np.arange(2), [1, 2**32]]),
+        ("Identity", [[1, 2**32]]),
+        ("OneHot", [[2**32], [3], normal(2)]),
+    ],
+)
+def test_an_int64_constant_that_does_not_fit_is_refused(op, operands):
+    assert "cannot hold the constant 4294967296" in error_of("unsupported", run, op, 14, *operands)
+
+
+def test_constants_are_ordered_by_all_their_64_bits():
+    assert run("ArgMin", 13, Const([2**32, 5], np.uint64)).tolist() == [1]
 
 
 def test_run_time_faults_name_their_node():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.lowering.graph.graphs import normal
-from tests.lowering.graph.operators.nodes import Const, agrees, node_model, whole
+from tests.lowering.graph.operators.nodes import Const, agrees, node_model, run, whole
 
 
 def case(op, opset, *operands, **attributes):
@@ -102,6 +102,7 @@ LARGER = [
     case("Pad", 19, BLOCK, [5, 3], None, [-2], mode="reflect"),
     case("CumSum", 14, whole(-(2**20), 2**22, 3, 300), np.int32(1), exclusive=1, reverse=1),
     case("TopK", 11, whole(-(2**31), 2**31 - 1, 3, 300), [20], outputs=2, largest=0),
+    case("TopK", 11, np.float32([3, np.nan, 1, np.inf, -np.inf, np.nan, np.inf]), [6], outputs=2, largest=0),
     case("ArgMax", 13, whole(0, 9, 3, 300, dtype=np.int32) + 2**30, axis=1, select_last_index=1),
     case("ReduceMean", 18, whole(-99, 99, 3, 300, dtype=np.int32), [1]),
     case("ReduceSum", 13, whole(0, 2**22, 3, 300), [1]),
@@ -138,3 +139,11 @@ def test_a_node_agrees_with_onnx_runtime(op, opset, operands, attributes):
 def test_a_node_of_constants_folds_to_the_same(op, opset, operands, attributes):
     constants = [Const(each) if isinstance(each, np.ndarray | np.generic) else each for each in operands]
     agrees(*node_model(op, opset, *constants, **attributes))
+
+
+@pytest.mark.parametrize(("parts", "length"), [(2, None), (1, None), (2, 9), (2, 150)])
+def test_the_inverse_fourier_transform_agrees_with_numpy(parts, length):
+    x = normal(3, 140, 2, parts)
+    wanted = np.fft.ifft(x @ np.array([1, 1j])[:parts], length, axis=1)
+    got = run("DFT", 20, x, length and Const(length), Const(1), inverse=1)
+    np.testing.assert_allclose(got @ [1, 1j], wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())

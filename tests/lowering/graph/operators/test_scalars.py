@@ -67,6 +67,20 @@ def test_integer_arithmetic_is_exact_and_wraps(dtype, target):
         np.testing.assert_array_equal(got[name], wanted[text], strict=True, err_msg=text)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+@pytest.mark.parametrize("given", [np.asarray, Const])
+def test_sums_of_narrow_integers_wrap_and_their_mean_does_not(dtype, given):
+    x = whole(np.iinfo(dtype).min, np.iinfo(dtype).max, 6, 9, dtype=dtype) | 1
+    for got, wanted in [
+        (run("ReduceSum", 13, given(x), [1], keepdims=0), x.sum(1, dtype)),
+        (run("ReduceProd", 18, given(x), [1], keepdims=0), x.prod(1, dtype)),
+        (run("ReduceMean", 18, given(x), [1], keepdims=0), x.mean(1).astype(dtype)),
+        (run("CumSum", 14, given(x), Const(1)), x.cumsum(1, dtype)),
+        (run("MatMul", 13, given(x), given(x.T)), x @ x.T),
+    ]:
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
 @pytest.mark.parametrize("number", [2**24 + 1, -(2**31) + 1, 3])
 def test_an_integer_constant_is_not_rounded(number):
     x, constant = np.array([number - 1, number, number + 1, 5], np.int32), Const(number, np.int32)
