@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from kernellang.callsite import refuse
+from kernellang.errors import first_line
 from kernellang.ir.dtypes import UNSIGNED, DType, find_dtype
 from kernellang.runtime.device_array import DeviceArray
 
@@ -79,7 +80,7 @@ def to_numpy(array: Any) -> Array:
     try:
         return _torch_to_numpy(array.detach().cpu().resolve_neg())
     except (RuntimeError, TypeError) as problem:
-        reason = str(problem).partition("\n")[0]
+        reason = first_line(problem)
     advice = "pass a dense tensor, outside torch.vmap and the other function transforms"
     refuse("bad-argument", f"a torch tensor's values cannot be read: {reason}", advice)
 

@@ -148,6 +148,8 @@ def _build(label: str, base: str, table: dict[str, Any], overrides: dict[str, An
     base = _canonical(base)
     if base not in plugin_names(_GROUP):
         refuse("bad-machine", f"there is no target {base!r}", _choices())
+    if _canonical(str(overrides.get("base", base))) != base:
+        refuse("bad-machine", f"base cannot be overridden: {label} is a {base}", "name the other machine as the target")
     machine = load_plugin(_GROUP, base)(base, {**table, **overrides, "base": base}, origin)
     changes = ", ".join(f"{key}={value!r}" for key, value in overrides.items())
     return Target(f"{label}({changes})" if changes else label, machine)

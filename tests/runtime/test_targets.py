@@ -72,6 +72,8 @@ def test_an_unknown_target_or_key_is_refused():
         kl.target("trn9")
     with refused("bad-machine", "unknown key 'percise' (did you mean 'precise'?)", at="percise"):
         kl.target("trn3", percise=False)
+    with refused("bad-machine", "base cannot be overridden"):
+        kl.target("trn3", base="trn1")
 
 
 @pytest.mark.parametrize(
