@@ -14,7 +14,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from kernellang.ir.memory import SCRATCH, Buffer, View
+from kernellang.ir.memory import Buffer, View, is_message
 from kernellang.ir.ops import Barrier, Iota, Op, with_views
 from lowering.spatial.tasks import Task, is_in_dram, moved, source_of, views_of
 
@@ -43,9 +43,7 @@ def align(ops: Sequence[Op], cores: int) -> Aligned:
             for core in op.cores:
                 queues[core].append(_Entry(op, {}))
             continue
-        messages = {
-            view.storage for view in views_of(op) if view.storage.space is SCRATCH and view.storage.core is None
-        }
+        messages = {view.storage for view in views_of(op) if is_message(view.storage)}
         queues[op.instruction.core].append(_Entry(op, {message: issued[message] for message in messages}))
         issued.update(messages)
     backlogs = [_until_barriers(queue) for queue in queues]

@@ -18,7 +18,7 @@ from lowering.spatial.allocator import Allocation, Allocator
 from lowering.spatial.compiler import compile_relayout
 from lowering.spatial.image import Image
 from lowering.spatial.lanes import UNIT, Array
-from lowering.spatial.paging import Page, Paging, long_words_of, read_units, write_units
+from lowering.spatial.paging import Page, Paging, read_units, units_of, write_units
 from lowering.spatial.transfers import Home
 
 _RELAYOUTS_KEPT = 64
@@ -85,7 +85,7 @@ class Board:
             if area.role == "bases" and area.length:
                 words = np.resize([each.address // PIECE for each in allocations], 2 * area.length).astype(np.uint32)
                 homes = [Home(0, address) for address in range(0, area.length, UNIT)]
-                write_units(self.emulator.dram, allocation.address, homes, long_words_of(words))
+                write_units(self.emulator.dram, allocation.address, homes, units_of(words))
         moves = [allocation.address - area.start for area, allocation in zip(areas, allocations, strict=True)]
         offsets = {position: moves[number] for position, number in program.image.relocations.items()}
         if read_only is None:

@@ -19,7 +19,7 @@ from lowering.spatial.accesses import Access, Tensor, find_accesses
 from lowering.spatial.fetching import Fetcher, Input, Tile
 from lowering.spatial.formulas import Term
 from lowering.spatial.graph import ONES, bits_of
-from lowering.spatial.lanes import UNIT_ROWS, Array
+from lowering.spatial.lanes import L2B_MABS, UNIT_ROWS, Array
 from lowering.spatial.layouts import (
     Layout,
     Pattern,
@@ -34,9 +34,10 @@ from lowering.spatial.local_memory import SEGMENT, Block, LocalMemory, OutOfLoca
 from lowering.spatial.local_tensors import LocalTensor
 from lowering.spatial.lookup import look_up
 from lowering.spatial.moves import Mover
+from lowering.spatial.observing import observe, observe_sums
 from lowering.spatial.origins import origin_of
 from lowering.spatial.paging import sides
-from lowering.spatial.pieces import Table, gather_pieces, scatter_pieces
+from lowering.spatial.pieces import Table, entries_for, gather_pieces, scatter_pieces
 from lowering.spatial.products import Multiplier, result_rows
 from lowering.spatial.ranges import Range, Ranges
 from lowering.spatial.scheduler import Scheduler
@@ -53,7 +54,7 @@ from lowering.spatial.tasks import (
     views_of,
 )
 from lowering.spatial.transfers import Region, Transfers
-from lowering.spatial.watches import Watch, maximum_homes, observe, observe_sums, watch_at
+from lowering.spatial.watches import Watch, maximum_homes, watch_at
 from lowering.spatial.writing import Target
 
 
@@ -173,12 +174,12 @@ class Generator:
             look_up(self._fetcher, result, self._input(op.table), self._input(op.indices), op.table.shape[1])
             self._note_write(result, task.cores)
         elif type(op) is GatherRows:
-            result, table = self._tile(op.dst.storage), self._table(op.table)
+            result, table = self._tile(op.dst.storage), self._table(op)
             with self.memory.scope():
                 gather_pieces(self._fetcher, self._transfers, result, table, self._input(op.pieces), task.cores)
             self._note_write(result, task.cores)
         elif type(op) is ScatterRows:
-            source, table, self.scatters = self._tile(op.src.storage), self._table(op.table), True
+            source, table, self.scatters = self._tile(op.src.storage), self._table(op), True
             (core,), numbers = task.cores, self._input(op.pieces)
             with self.memory.scope():
                 scatter_pieces(self._fetcher, self._transfers, source, table, numbers, core, self._own.spare)
@@ -222,8 +223,11 @@ class Generator:
             self._tiles[storage] = Tile(storage, self._layouts.get(storage) or column_layout(storage.shape))
         return self._tiles[storage]
 
-    def _table(self, view: View) -> Table:
-        (paging, region, offset), self.reads_bases = self._tensors[view.storage], True
+    def _table(self, op: GatherRows | ScatterRows) -> Table:
+        if (needed := entries_for(op.pieces.size)) > self._chip.dar_size:
+            message = f"{op.instruction.name} needs {needed} entries of an address table of {self._chip.dar_size}"
+            raise KernelError(op.instruction.site.finding("capacity", message, "raise dar_size, or index fewer rows"))
+        (paging, region, offset), self.reads_bases = self._tensors[op.table.storage], True
         return Table(region, offset, paging.is_packed, self._own.bases)
 
     def _discard(self, tile: Tile) -> None:
@@ -274,7 +278,7 @@ class Generator:
                 if self._ranges.of(op.src.storage) is Range.BITS:
                     self._fetcher.vector.apply(formulas.WITH_ONE_NAN, [long_words], targets)
                     long_words = targets
-                if op.src.shape[1] < matmul.MAX_ROWS:
+                if op.src.shape[1] < L2B_MABS:
                     padded = formulas.padded_with(tree.TREE_FUNCTIONS[op.function][1])
                     self._fetcher.vector.apply(padded, [long_words, self._fetcher.mask(wanted)], targets)
                     long_words = targets

@@ -23,15 +23,16 @@ from lowering.spatial.core_sums import sum_across_cores
 from lowering.spatial.expand import expand
 from lowering.spatial.fold import fold
 from lowering.spatial.fuse_maps import fuse_maps
+from lowering.spatial.hints import apply_hints
 from lowering.spatial.image import Area, Image, TileRecord
 from lowering.spatial.lanes import LANES, UNIT, UNIT_ROWS, round_up
 from lowering.spatial.layouts import Layout
 from lowering.spatial.local_memory import slot_length
 from lowering.spatial.local_tensors import LocalTensor, find_local_tensors
 from lowering.spatial.matmul import precision_of
-from lowering.spatial.paging import MAX_PLACES, Paging, is_packed, long_words_of
+from lowering.spatial.paging import MAX_PLACES, Paging, is_packed, units_of
 from lowering.spatial.plan_areas import AreaPlan, plan_areas
-from lowering.spatial.plan_layouts import apply_hints, plan_layouts
+from lowering.spatial.plan_layouts import plan_layouts
 from lowering.spatial.plan_pages import plan_pages
 from lowering.spatial.prefetch import prefetch
 from lowering.spatial.prescale import prescale
@@ -138,7 +139,7 @@ def _require_room(length: int, chip: Chip, qualifier: str = "") -> None:
 def _own_areas(generator: Generator, chip: Chip, before: Sequence[Area]) -> list[Area]:
     start, listed = sum(area.length for area in before), round_up(len(before) + _OWN_AREAS, 2 * UNIT) // 2
     memory, step = generator.memory, pitch(STRIPED, chip.groups)
-    units = long_words_of(np.concatenate([np.zeros((0, LANES), np.uint32), *memory.tables]))
+    units = units_of(np.concatenate([np.zeros((0, LANES), np.uint32), *memory.tables]))
     homes = tuple(Home(STRIPED, unit * step) for unit in range(len(units)))
     tables = Area(
         "address tables and masks", "constant", start, round_up(memory.table_length, UNIT), homes=homes, units=units

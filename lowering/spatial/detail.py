@@ -20,7 +20,7 @@ from kernellang.profiling.units import quantity
 from kernellang.runtime.profile import Profile
 from lowering.spatial import ramp
 from lowering.spatial.image import Image
-from lowering.spatial.lanes import round_up
+from lowering.spatial.lanes import L2B_MABS, round_up
 from lowering.spatial.occupancy import memory_levels
 from lowering.spatial.origins import Calls
 from lowering.spatial.pictures import layout_pictures
@@ -56,36 +56,29 @@ class Reading:
         self._follow()
 
     def _follow(self) -> None:
-        """When each unit and link works. `Timing` has the steps' lengths, and transfers queue as they do there."""
-        chip, image, cycle, next_issue = self._chip, self._image, self._first, 0
-        free_at: dict[str, int] = collections.defaultdict(int)
+        """When each unit and link works."""
+        chip, image, stream = self._chip, self._image, self._first
         spills = {area.name: number for number, area in enumerate(image.areas)}.get("spills")
-        rows = zip(image.instructions, self._timing.instruction_cycles, self._origins.numbers, strict=True)
-        for position, (instruction, cycles, call) in enumerate(rows):
+        rows = zip(image.instructions, self._timing.instruction_ends, self._origins.numbers, strict=True)
+        for position, (instruction, done, call) in enumerate(rows):
+            end = self._first + done
             if isinstance(instruction, isa.Step):
-                cycle += cycles
+                stream = end
                 for unit in map(power.activity, instruction.expressions):
-                    self._note(unit, call, cycle - CYCLES, cycle)
+                    self._note(unit, call, end - CYCLES, end)
                 if instruction.comment == ramp.COMMENT:
-                    self._note(ramp.COMMENT, call, cycle - cycles, cycle)
-            elif isinstance(instruction, isa.Transfer | isa.NoTransfer):
-                cycle = max(cycle, round_up(next_issue, CYCLES))
-                next_issue = cycle + chip.transfer_interval
-            if isinstance(instruction, isa.Transfer):
-                route = route_of(instruction, chip)
-                ports, flowing = route.ports(), route.data_cycles(chip)
-                end = max(cycle, *(free_at[port] for port in ports)) + chip.transfer_latency + flowing
-                free_at.update(dict.fromkeys(ports, end))
-                area = image.relocations.get(position, -1)
-                is_check = area >= 0 and image.areas[area].role == "maxima"
-                for port in ports:
+                    self._note(ramp.COMMENT, call, end - CYCLES, end)
+            elif isinstance(instruction, isa.Transfer):
+                route, area = route_of(instruction, chip), image.relocations.get(position, -1)
+                owner = call + len(self._calls) * (area >= 0 and image.areas[area].role == "maxima")
+                for port in route.ports():
                     if not port.startswith("l2bm"):
-                        self._note(f"{port} link", call + is_check * len(self._calls), end - flowing, end)
+                        self._note(f"{port} link", owner, end - route.data_cycles(chip), end)
                 size = sum(8 * span.length * len(span.units) for span in route[:2] if span.memory == "dram")
                 self._dram_bytes += size
                 if area == spills:
                     self._spilled_bytes += size
-            self._ends.append(cycle)
+            self._ends.append(stream)
 
     def _note(self, track: str, call: int, start: int, end: int) -> None:
         runs = self._runs[track]
@@ -183,15 +176,14 @@ class Reading:
 
     def _thin_products(self) -> Iterator[Advice]:
         """A product has a MAB for each column of its result."""
-        mabs = self._chip.mabs // self._chip.l2bs
         for call, shapes in self._survey.products.items():
             work = {(k, m, n): count * k * m for (k, m, n), count in shapes.items()}
-            offered = sum(amount * round_up(n, mabs) for (_, _, n), amount in work.items())
+            offered = sum(amount * round_up(n, L2B_MABS) for (_, _, n), amount in work.items())
             fill = sum(amount * n for (_, _, n), amount in work.items()) / offered
-            shape = self._survey.thin_product(call, (0, 0, mabs))
+            shape = self._survey.thin_product(call, (0, 0, L2B_MABS))
             if shape and fill <= _POOR and not call.is_generated:
                 text = (
-                    f"The matmul at {call} uses {fill:.0%} of a core's {mabs} MABs, with {shape}: "
-                    f"make N a multiple of {mabs}."
+                    f"The matmul at {call} uses {fill:.0%} of a core's {L2B_MABS} MABs, with {shape}: "
+                    f"make N a multiple of {L2B_MABS}."
                 )
                 yield Advice(self._charges.get(call, 0) * (1 - fill), text)

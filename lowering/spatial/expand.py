@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 from kernellang.ir import ops
 from kernellang.ir.dtypes import DType, float32, uint32
-from kernellang.ir.memory import Buffer, View, sliced
+from kernellang.ir.memory import Buffer, View, broadcast, sliced
 from kernellang.ir.scalars import Expr, const
 from lowering.spatial import indexing
 from lowering.spatial.functions import LARGEST
 from lowering.spatial.graph import bits_of
+from lowering.spatial.lanes import L2B_MABS
 from lowering.spatial.layouts import Layout, serial_layout
-from lowering.spatial.matmul import MAX_DEPTH, MAX_ROWS, widest
+from lowering.spatial.matmul import MAX_DEPTH, widest
 from lowering.spatial.plan_tables import plan_tables
 from lowering.spatial.refusals import Refusal
-from lowering.spatial.staging import Stage, Tables, overlaps, repeated
+from lowering.spatial.staging import Stage, Tables, overlaps
 from lowering.spatial.tasks import Task, is_in_dram
 
 _IDENTITIES = {"multiply": 1, "maximum": -math.inf, "minimum": math.inf, "bitwise_and": -1}
@@ -120,12 +121,12 @@ def _sort(stage: Stage, dst: View, src: View) -> None:
         largest, first = stage.tile(column, uint32), stage.tile(column, uint32)
         _reduce(stage, largest, "maximum", keys, uint32)
         ties = ("where", ("equal", 0, 1), 2, const(shape[1]))
-        tied = stage.computed(shape, uint32, ties, keys, repeated(largest, shape), positions, compute=uint32)
+        tied = stage.computed(shape, uint32, ties, keys, broadcast(largest, shape), positions, compute=uint32)
         _reduce(stage, first, "minimum", tied, uint32)
         stage.copy(sliced(found, 1, rank, 1), first)
         if rank + 1 < dst.shape[1]:
             taken = ("where", ("equal", 0, 1), const(0), 2)
-            stage.map(keys, taken, repeated(first, shape), positions, keys, compute=uint32)
+            stage.map(keys, taken, broadcast(first, shape), positions, keys, compute=uint32)
     stage.copy(dst, found)
 
 
@@ -142,14 +143,14 @@ def _multiply(stage: Stage, op: ops.Matmul) -> None:
         return sliced(view, 1, left, min(width, view.shape[1] - left))
 
     width = widest(stationary.dtype, moving.dtype)
-    for row in range(0, rows, MAX_ROWS):
+    for row in range(0, rows, L2B_MABS):
         for column in range(0, columns, width):
             for start in range(0, depth, MAX_DEPTH):
                 factors = (
-                    piece(stationary, start, MAX_DEPTH, row, MAX_ROWS),
+                    piece(stationary, start, MAX_DEPTH, row, L2B_MABS),
                     piece(moving, start, MAX_DEPTH, column, width),
                 )
-                target = piece(dst, row, MAX_ROWS, column, width)
+                target = piece(dst, row, L2B_MABS, column, width)
                 stage.emit(ops.Matmul(op.instruction, target, *factors, op.accumulate or start > 0))
     if dst is not op.dst:
         stage.copy(op.dst, dst)

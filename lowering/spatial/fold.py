@@ -14,7 +14,7 @@ from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer, Shape, View, permuted, reshaped, sliced
 from kernellang.ir.ops import Reduce
 from lowering.spatial import nans
-from lowering.spatial.lanes import L1BS, MABS
+from lowering.spatial.lanes import L2B_MABS
 from lowering.spatial.layouts import Layout, column_layout, row_layout
 from lowering.spatial.staging import Stage
 from lowering.spatial.tasks import Task
@@ -70,7 +70,7 @@ def _folded(stage: Stage, op: Reduce, function: str, of_pairs: str) -> View:
 
     for axis in (axis for axis in range(src.ndim) if op.dst.shape[axis] == 1 < op.src.shape[axis]):
         over_mabs = axis > 0 and src.size == src.shape[0] * src.shape[axis] if in_columns else axis == 0
-        src = halve(axis, L1BS * MABS if by_tree and over_mabs else 1)
+        src = halve(axis, L2B_MABS if by_tree and over_mabs else 1)
         matrix = reshaped(src, (src.shape[0], src.size // src.shape[0]))
         if src.shape[axis] > 1 and matrix is not None:
             src = tile((*src.shape[:axis], 1, *src.shape[axis + 1 :]))

@@ -108,8 +108,7 @@ def _real(graph: Graph, expr: Expr, terms: Sequence[Term], words: Sequence[Word]
     return _evaluate(expr, nans.FUNCTIONS, reals, lambda value: nans.constant(graph.word(float(value))))
 
 
-_GRAPH = Graph()
-_FIRST, _SECOND, _THIRD = map(_GRAPH.input, range(3))
+_FIRST, _SECOND, _THIRD = map(Graph().input, range(3))
 SAME = Formula(_FIRST)
 MASKED = Formula(_FIRST & _SECOND)
 MERGED = Formula(select(_THIRD, _FIRST, _SECOND))
@@ -121,10 +120,11 @@ BOTH_HALVES = Formula((_FIRST & 0xFFFF0000) | (_SECOND >> 16))
 @functools.cache
 def padded_with(value: float) -> Formula:
     """Of words and a mask."""
-    return Formula(select(_SECOND, _FIRST, value))
+    words, mask = map(Graph().input, range(2))
+    return Formula(select(mask, words, value))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def filled_with(value: float) -> Formula:
     """A single, or for an int those bits."""
-    return Formula(_GRAPH.word(value))
+    return Formula(Graph().word(value))

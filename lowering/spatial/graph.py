@@ -6,7 +6,6 @@ A Python float stands for a single, and an int for those bits. A *mask* is a wor
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,7 +51,7 @@ class Graph:
 
 def bits_of(value: float) -> int:
     with np.errstate(over="ignore"):
-        return int(struct.unpack("I", np.float32(value).tobytes())[0])
+        return int(np.float32(value).view(np.uint32))
 
 
 @dataclass(frozen=True, eq=False)

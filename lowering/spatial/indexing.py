@@ -14,14 +14,24 @@ import math
 from collections.abc import Iterator, Sequence
 
 from kernellang.ir.dtypes import int32, uint32
-from kernellang.ir.memory import SHARED_HBM, Buffer, Index, Shape, View, restrided
+from kernellang.ir.memory import (
+    SHARED_HBM,
+    Buffer,
+    Index,
+    Shape,
+    View,
+    broadcast,
+    is_nested,
+    restrided,
+    without_repeats,
+)
 from kernellang.ir.ops import Iota
-from lowering.spatial.lanes import L1BS, MABS
+from lowering.spatial.lanes import L2B_MABS
 from lowering.spatial.layouts import Pattern, pattern_of
-from lowering.spatial.staging import Stage, repeated, without_repeats
+from lowering.spatial.staging import Stage
 from lowering.spatial.table_rows import find_rows, gather_rows, scatter_rows
 from lowering.spatial.table_runs import find_runs, gather_runs, look_up, scatter_runs
-from lowering.spatial.tasks import CheckIndex, is_in_dram, is_injective, moved
+from lowering.spatial.tasks import CheckIndex, is_in_dram, moved
 
 # A cost counts the elements that are selected among, or the like in other work.
 MAX_COST = 1 << 30
@@ -45,9 +55,10 @@ def cost_of_runs(view: View, index: Index, writes: bool) -> int:
 
 
 def cost_of_passes(view: View, index: Index, writes: bool) -> int:
+    region = _region(view, index)[0]
     if not writes:
         passes, size = -(-index.limit // _LOOKUPS_A_PASS) if _is_lookup(view) else index.limit, view.size
-    elif is_injective(region := _region(view, index)[0]):
+    elif is_nested(region.shape, region.strides):
         passes, size = view.size * index.limit // max(region.size, 1), region.size
     else:
         size = math.prod(_one_turn(view, index.values)[0])
@@ -56,7 +67,7 @@ def cost_of_passes(view: View, index: Index, writes: bool) -> int:
 
 
 def _is_lookup(src: View) -> bool:
-    return src.shape[0] <= L1BS * MABS and not any(pattern_of(src).strides[1:])
+    return src.shape[0] <= L2B_MABS and not any(pattern_of(src).strides[1:])
 
 
 def _goes_by_runs(stage: Stage, view: View, index: Index, writes: bool) -> bool:
@@ -90,7 +101,7 @@ def _checked_values(stage: Stage, view: View, index: Index) -> View:
         values = stage.copied(values, int32)
     if not index.skip:
         stage.emit(CheckIndex(stage.instruction, values, index.limit, view.storage.label))
-    return repeated(values, plain.shape)
+    return broadcast(values, plain.shape)
 
 
 def gather(stage: Stage, dst: View, src: View, index: Index) -> None:
@@ -123,7 +134,7 @@ def scatter(stage: Stage, dst: View, src: View, index: Index) -> None:
         stage.reinterpret(dst.storage, whole)
         return
     values, src = stage.copied(without_repeats(_checked_values(stage, dst, index))), stage.copied(src, dst.dtype)
-    values = repeated(values, dst.shape)
+    values, region = broadcast(values, dst.shape), _region(dst, index)[0]
     if (rows := find_rows(dst, index)) and stage.tables.get(dst.storage) == rows.table:
         scatter_rows(stage, dst, src, values, index, rows)
     elif _goes_by_runs(stage, dst, index, writes=True):
@@ -131,7 +142,7 @@ def scatter(stage: Stage, dst: View, src: View, index: Index) -> None:
             scatter_runs(alone, view, src, values, index)
             if view.storage is not dst.storage:
                 alone.copy(dst.storage.whole(), view.storage.whole())
-    elif is_injective(_region(dst, index)[0]):
+    elif is_nested(region.shape, region.strides):
         _scatter_by_turn(stage, dst, src, values, index)
     else:
         _scatter_by_position(stage, dst, src, values, index)

@@ -18,6 +18,7 @@ from kernellang.errors import Finding, KernelError
 Array = NDArray[Any]
 
 L1BS, MABS = real_chip().l1bs_per_l2b, real_chip().mabs_per_l1b
+L2B_MABS = L1BS * MABS
 L1B_LANES = MABS * PES
 LANES = L1BS * L1B_LANES
 NOTHING = -1
@@ -34,7 +35,6 @@ _ASSUMED_SIZES = ("l1bs_per_l2b", "mabs_per_l1b", "l2bm_size", "l1bm_size", "lm_
 class Level(NamedTuple):
     """A level of the tree. `position` is each lane's number there, and `lane_at[lane, n]` its neighbour number `n`."""
 
-    name: str
     size: int
     position: Array
     lane_at: Array
@@ -49,9 +49,9 @@ def _levels() -> tuple[Level, Level, Level]:
     outer, l1b, inner, pe = np.unravel_index(np.arange(LANES)[:, None], (MABS // DEALT_MABS, L1BS, DEALT_MABS, PES))
     mab = outer * DEALT_MABS + inner
     return (
-        Level("L1B", L1BS, l1b[:, 0], lane_of(np.arange(L1BS), mab, pe)),
-        Level("MAB", MABS, mab[:, 0], lane_of(l1b, np.arange(MABS), pe)),
-        Level("PE", PES, pe[:, 0], lane_of(l1b, mab, np.arange(PES))),
+        Level(L1BS, l1b[:, 0], lane_of(np.arange(L1BS), mab, pe)),
+        Level(MABS, mab[:, 0], lane_of(l1b, np.arange(MABS), pe)),
+        Level(PES, pe[:, 0], lane_of(l1b, mab, np.arange(PES))),
     )
 
 

@@ -15,7 +15,7 @@ from kernellang.runtime.device import Placement, Section
 from kernellang.runtime.machine import UNWRITTEN_INTEGER
 from kernellang.runtime.options import Options
 from kernellang.runtime.profile import Profile
-from lowering.spatial import reports, sections
+from lowering.spatial import profiles, reports, sections
 from lowering.spatial.allocator import Allocation
 from lowering.spatial.board import Board, Loaded, ResidentArray, Stored, refuse_nan
 from lowering.spatial.compiler import host_tensors
@@ -134,7 +134,7 @@ class Launcher:
                 if kept and tensor.written and area.paging:
                     copies.append(board.relayout(area.paging, area.paging))
         uploaded = [area.paging.homes for area in areas[: len(arguments)] if area.paging]
-        profile = reports.profile(
+        profile = profiles.profile(
             self._name, self.loaded.image, self.loaded.executable, [each.executable for each in copies]
         )
         return dataclasses.replace(

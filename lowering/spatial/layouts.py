@@ -12,7 +12,7 @@ import numpy as np
 
 from backends.spatial.chip import PES, PIECE
 from kernellang.ir.memory import Shape, View
-from lowering.spatial.lanes import DEALT_MABS, L1BS, LANES, MABS, NOTHING, Array, lane_of, ranked, round_up
+from lowering.spatial.lanes import DEALT_MABS, L1BS, L2B_MABS, LANES, MABS, NOTHING, Array, lane_of, ranked, round_up
 
 QUAD = 4
 """Neighbouring elements that one PE holds: what it gives to, and gets from, a half-precision matrix product."""
@@ -84,7 +84,7 @@ def _matrix(shape: Shape) -> tuple[int, int]:
 def _spread(size: int, pitch: int) -> tuple[Factor, ...]:
     """An axis dealt over the MABs, which starts again `pitch` long words further on."""
     dealt = (Factor(MABS // DEALT_MABS, "MAB", DEALT_MABS), Factor(L1BS, "L1B", 1), Factor(DEALT_MABS, "MAB", 1))
-    rounds = -(-size // (L1BS * MABS))
+    rounds = -(-size // L2B_MABS)
     return (Factor(rounds, "", pitch), *dealt) if rounds > 1 else dealt
 
 

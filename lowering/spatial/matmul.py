@@ -14,12 +14,12 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES, PES, real_chip
 from backends.spatial.formats import MATRIX_ROWS
 from kernellang.ir.dtypes import DType
-from lowering.spatial.lanes import L1BS, LANES, MABS, UNIT, UNIT_ROWS, Array, round_up
+from lowering.spatial.lanes import L2B_MABS, LANES, UNIT, UNIT_ROWS, Array, round_up
 from lowering.spatial.layouts import QUAD
-from lowering.spatial.moves import FORWARD_ONLY, Four, Mover, batches, in_memory, passa
+from lowering.spatial.moves import FORWARD_ONLY, FROM_MAU, Four, Mover, batches, in_memory, passa
 from lowering.spatial.scaling import Scaled, to_halves
 
-MAX_DEPTH = MAX_ROWS = L1BS * MABS
+MAX_DEPTH = L2B_MABS
 _BAND = PES * QUAD
 """Rows of the result that one quad of every PE holds."""
 _VECTOR_WORDS = real_chip().size("s") // 2
@@ -44,7 +44,7 @@ def precision_of(stationary: DType, moving: DType) -> Precision:
 def widest(stationary: DType, moving: DType) -> int:
     """The most columns whose block floats fit the register file."""
     vectors = MAX_DEPTH // MATRIX_ROWS[precision_of(stationary, moving)]
-    return _VECTOR_WORDS // 2 // vectors * L1BS * MABS
+    return _VECTOR_WORDS // 2 // vectors * L2B_MABS
 
 
 def multiply(mover: Mover, precision: Precision, stationary: Array, moving: Array, result: Array, adds: bool) -> None:
@@ -177,7 +177,7 @@ class _ScaledProduct(_HalfProduct):
         }
         for into, sums, of_rows, of_columns in batches(list(long_words), *zip(*long_words.values(), strict=True)):
             scales, target = (_held_scales("r", of_rows), _held_scales("s", of_columns)), in_memory(into)
-            sources = (isa.Local("r", sums), isa.Register("mauf"), *[target] * self._adds)
+            sources: tuple[isa.Operand, ...] = (isa.Local("r", sums), FROM_MAU, *[target] * self._adds)
             self._mover.issue(
                 isa.Mau("mul", "f", scales, FORWARD_ONLY),
                 isa.Mau("fma" if self._adds else "mul", "f", sources, (target,)),

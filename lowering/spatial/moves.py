@@ -22,7 +22,10 @@ LM_WORDS = _CHIP.size("m")
 REGISTER_WORDS = _CHIP.size("r") * 3 // 4
 """Words of each register file that hold passing values. The rest holds constants."""
 L1_UNIT = UNIT // L1BS
+_DEALT = CYCLES * L1_LINK // 2
+"""Long words that a step of `l2bmd` moves at each L1BM."""
 FORWARD_ONLY = (isa.Register("nowrite"),)
+FROM_ALU, FROM_MAU, T_REGISTER = isa.Register("aluf"), isa.Register("mauf"), isa.Register("t")
 
 Four = tuple[int, ...]
 
@@ -115,7 +118,7 @@ class Mover:
         reached, loaded = cells("m", area.start, len(area)), None
         for base, offset, target in batches(bases, offsets, targets):
             if offset != loaded:
-                self.issue(passa(in_memory(offset), isa.Register("t")))
+                self.issue(passa(in_memory(offset), T_REGISTER))
                 loaded = offset
             self._pass(isa.Local("m", base, 1, indirect=True), in_memory(target, 1), reached)
 
@@ -124,7 +127,7 @@ class Mover:
 
         def rotate(source: isa.Local, target: isa.Local) -> None:
             if distance == 2:
-                self.issue(isa.Alu("msl", "", (source,), FORWARD_ONLY), isa.Alu("msl", "", (_ALU,), (target,)))
+                self.issue(isa.Alu("msl", "", (source,), FORWARD_ONLY), isa.Alu("msl", "", (FROM_ALU,), (target,)))
             else:
                 self.issue(isa.Alu("msl" if distance == 1 else "msr", "", (source,), (target,)))
 
@@ -175,8 +178,3 @@ class Mover:
         for part in range(0, L1_UNIT, _DEALT):
             self.issue(isa.L2Down("d", (l2_address + part * L1BS) % _CHIP.l2bm_size, down + part))
         self.issue(isa.L1Down("d", down, (target,)))
-
-
-_ALU = isa.Register("aluf")
-_DEALT = CYCLES * L1_LINK // 2
-"""Long words that a step of `l2bmd` moves at each L1BM."""

@@ -18,7 +18,7 @@ from backends.spatial.memory import PagedMemory
 from kernellang.ir.dtypes import DType, bfloat16
 from kernellang.ir.memory import Shape, View, row_major
 from kernellang.ir.ops import Copy
-from lowering.spatial.lanes import L1BS, LANES, MABS, NOTHING, UNIT, UNIT_ROWS, Array, ranked
+from lowering.spatial.lanes import L2B_MABS, LANES, NOTHING, UNIT, UNIT_ROWS, Array, ranked
 from lowering.spatial.layouts import Layout, Pattern, places, row_layout
 from lowering.spatial.local_memory import SEGMENT
 from lowering.spatial.tasks import is_in_dram
@@ -49,7 +49,7 @@ class Page(NamedTuple):
 class Paging:
     """`places` count rows through all the units, in the order of `homes`. Two bfloat16 rows share one in DRAM."""
 
-    def __init__(self, size: int, dtype: DType, groups: int, pages: Sequence[Page] = ()) -> None:
+    def __init__(self, size: int, dtype: DType, groups: int) -> None:
         self.size, self.dtype, self.groups = size, dtype, groups
         self.is_packed = is_packed(dtype)
         self.unit_rows = UNIT_ROWS * (2 if self.is_packed else 1)
@@ -59,8 +59,6 @@ class Paging:
         self.occupancy: list[int] = []
         self.length = 0
         """Long words, at the same addresses in every group."""
-        for page in pages:
-            self.add(page)
 
     @functools.cached_property
     def key(self) -> tuple[Page, ...]:
@@ -107,7 +105,7 @@ class Paging:
         if self.is_packed:
             pairs = words.reshape(-1, 2, 2, LANES)
             words = pairs[:, 0] | pairs[:, 1] >> _HALF
-        return long_words_of(words)
+        return units_of(words)
 
     def unpack(self, units: Array) -> Array:
         words = words_of(units)
@@ -122,7 +120,7 @@ class Paging:
 
 
 def _blocks(shape: Shape) -> Iterator[Pattern]:
-    size, height = math.prod(shape), L1BS * MABS
+    size, height = math.prod(shape), L2B_MABS
     width = shape[-1] if len(shape) > 1 and shape[-1] >= height else -(-size // height)
     rows, widest = size // width, SEGMENT * LANES // height
     for top in range(0, rows, height):
@@ -132,7 +130,7 @@ def _blocks(shape: Shape) -> Iterator[Pattern]:
         yield Pattern((1, size % width), (0, 1), rows * width)
 
 
-def long_words_of(words: Array) -> Array:
+def units_of(words: Array) -> Array:
     """Rows of words as units. The even row is the upper half of a long word."""
     pairs = words.reshape(-1, 2, LANES)
     long_words = pairs[:, 0].astype(np.uint64)

@@ -26,9 +26,14 @@ class Table(NamedTuple):
     bases: Region
 
 
+def entries_for(pieces: int) -> int:
+    """A transfer moves whole blocks."""
+    return round_up(pieces, BLOCK // PIECE)
+
+
 def _entries(fetcher: Fetcher, table: Table, numbers: Input, cores: tuple[int, ...], spare: Region) -> tuple[int, int]:
     """The address of a long word that holds the entries, and their count. NO_PIECE names the start of `spare`."""
-    count = round_up(len(numbers.places), BLOCK // PIECE)
+    count = entries_for(len(numbers.places))
     # Entry 2n is the upper word of lane n. Entries that only fill a block name no piece.
     positions = np.arange(2 * LANES).reshape(-1, 2).T
     wanted = np.where(positions < len(numbers.places), positions, NOTHING)

@@ -51,9 +51,8 @@ def plan_pages(
                 readers[form.storage][pattern_of(form)].append(core)
             for tensor, cores in readers.items():
                 _add_pages(pagings[tensor], cores, layouts[tile.storage], pattern_of(tile), tensor not in written, chip)
-        for tensor in tensors:
-            if tensor in of_the_host or tensor.data is not None:
-                pagings[tensor].complete(tensor.shape)
+        for tensor in (*of_the_host, *(each for each in tensors if each.data is not None)):
+            pagings[tensor].complete(tensor.shape)
     except OverflowError:
         assert tensor is not None
         message = f"{tensor.label}, of shape {tensor.shape}, would take over {MAX_PLACES:,} places in DRAM"

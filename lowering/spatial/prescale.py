@@ -17,8 +17,9 @@ from backends.spatial.chip import PES
 from kernellang.ir.dtypes import bfloat16, uint32
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Matmul
+from lowering.spatial.lanes import L2B_MABS
 from lowering.spatial.layouts import QUAD, Layout, column_layout, pattern_of, serial_layout
-from lowering.spatial.matmul import MAX_ROWS, precision_of
+from lowering.spatial.matmul import precision_of
 from lowering.spatial.staging import Stage
 from lowering.spatial.tasks import Scale, ScaledMatmul, Task, source_of
 
@@ -40,7 +41,7 @@ def prescale(tasks: Sequence[Task], layouts: dict[Buffer, Layout]) -> list[Task]
         key = pattern_of(view), is_stationary, task.cores, source_of(task.op.instruction)
         if key not in known[view.storage]:
             stage = Stage(task, before[early(view, position) if is_stationary else position], layouts)
-            bands, columns = -(-view.shape[0] // (PES * QUAD)), -(-view.shape[1] // MAX_ROWS)
+            bands, columns = -(-view.shape[0] // (PES * QUAD)), -(-view.shape[1] // L2B_MABS)
             count = column_layout((view.shape[1], 1)).rows // 2 if is_stationary else columns
             blocks, scales = stage.tile((1, columns * bands), uint32), stage.tile((1, count), uint32)
             layouts.update({each.storage: serial_layout(each.shape) for each in (blocks, scales)})

@@ -11,13 +11,14 @@ from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Matmul
 from lowering.spatial import matmul, scaling
 from lowering.spatial.fetching import Fetcher, Tile
-from lowering.spatial.lanes import LANES, NOTHING, UNIT_ROWS, Array, round_up
+from lowering.spatial.lanes import L2B_MABS, LANES, NOTHING, UNIT_ROWS, Array, round_up
 from lowering.spatial.layouts import QUAD, Pattern, column_layout, in_columns, occupancy, pattern_of
 from lowering.spatial.local_memory import SEGMENT, Block
 from lowering.spatial.moves import LM_WORDS
+from lowering.spatial.observing import observe
 from lowering.spatial.ranges import Ranges
 from lowering.spatial.tasks import Scale, ScaledMatmul
-from lowering.spatial.watches import Watch, observe, watch_at
+from lowering.spatial.watches import Watch, watch_at
 
 
 class Multiplier:
@@ -36,7 +37,7 @@ class Multiplier:
     def multiply(self, op: Matmul | ScaledMatmul, rows: Array, cores: tuple[int, ...]) -> None:
         """`rows` are those of the result in its tile."""
         mover, tile = self._fetcher.mover, self._tile_of(op.dst.storage)
-        columns = -(-op.dst.shape[1] // matmul.MAX_ROWS)
+        columns = -(-op.dst.shape[1] // L2B_MABS)
         if isinstance(op, ScaledMatmul):
             left = self._scaled(op.stationary, op.stationary_scales, 1)
             right = self._scaled(op.moving, op.moving_scales, columns)
@@ -92,7 +93,7 @@ class Multiplier:
 
     def _quads(self, view: View) -> Array:
         """An operand in column layout, padded with zeros, as the addresses of its quads: [column, band]."""
-        fetcher, columns = self._fetcher, -(-view.shape[1] // matmul.MAX_ROWS)
+        fetcher, columns = self._fetcher, -(-view.shape[1] // L2B_MABS)
         rows = fetcher.fetch_or_zero(self._tile_of(view.storage).input(pattern_of(view)), in_columns(view.shape))
         in_lm1 = rows.reshape(columns, -1) >= LM_WORDS
         if not _are_quads(rows) or (in_lm1 != in_lm1[:, :1]).any():

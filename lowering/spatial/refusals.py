@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from kernellang.errors import KernelError
+from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Instruction, Loop, Op, walk
 from lowering.spatial.tasks import views_of
 
@@ -17,6 +19,7 @@ Refusal = tuple[Instruction, str]
 
 
 def find_refusals(schedule: Sequence[Op]) -> Iterator[Refusal]:
+    holds_nan = functools.cache(_holds_nan)
     for op in walk(schedule):
         name = op.instruction.name
         if type(op) is Loop and op.trips is None:
@@ -25,15 +28,12 @@ def find_refusals(schedule: Sequence[Op]) -> Iterator[Refusal]:
             yield op.instruction, "the chip has no random number generator"
         elif name in _MICROSCALING or any(view.dtype.kind == "packed" for view in views_of(op)):
             yield op.instruction, "the chip has no MX formats"
-        elif _holds_nan(op):
+        elif any(holds_nan(view.storage) for view in op.reads()):
             yield op.instruction, "a constant array here holds NaN, and the chip has none"
 
 
-def _holds_nan(op: Op) -> bool:
-    for view in op.reads():
-        if view.storage.data is not None and view.storage.dtype.kind == "float" and np.isnan(view.storage.data).any():
-            return True
-    return False
+def _holds_nan(buffer: Buffer) -> bool:
+    return buffer.data is not None and buffer.dtype.kind == "float" and bool(np.isnan(buffer.data).any())
 
 
 def refuse_all(refusals: Sequence[Refusal]) -> None:

@@ -19,12 +19,11 @@ from backends.spatial.formats import HALF, SINGLE
 from lowering.spatial import formulas, tree
 from lowering.spatial.fetching import Fetcher
 from lowering.spatial.graph import Graph, alu, bits_of, maximum
-from lowering.spatial.lanes import L1BS, MABS, NOTHING, UNIT_ROWS, Array
+from lowering.spatial.lanes import L2B_MABS, NOTHING, UNIT_ROWS, Array
 from lowering.spatial.layouts import QUAD, in_columns
-from lowering.spatial.moves import FORWARD_ONLY, Four, Mover, batches, in_memory, passa
+from lowering.spatial.moves import FORWARD_ONLY, FROM_ALU, T_REGISTER, Four, Mover, batches, in_memory, passa
 from lowering.spatial.vector import Formula
 
-_ALU, _T = isa.Register("aluf"), isa.Register("t")
 _CHAIN = 5
 """Maxima that forwarding joins. Longer chains fit into fewer gaps."""
 _TOP = HALF.bias - 3
@@ -68,22 +67,30 @@ def _steps(table: Array) -> Iterator[tuple[Four, list[Four]]]:
         yield tuple(numbers[cycle // parts] for cycle in range(CYCLES)), steps
 
 
+def keep_largest_doubled(words: isa.Operand, kept: isa.Operand) -> tuple[isa.Alu, isa.Alu]:
+    """Doubling a word drops its sign."""
+    doubled = isa.Alu("add", "i", (words, words), FORWARD_ONLY)
+    return doubled, isa.Alu("max", "i", (FROM_ALU, kept), (kept,), unsigned=True)
+
+
 def _largest_doubled(mover: Mover, operands: list[isa.Local]) -> None:
-    """Into the T register. Doubling a word drops its sign."""
-    mover.issue(isa.Alu("add", "i", (operands[0], operands[0]), (_T,)))
+    """Into the T register."""
+    mover.issue(isa.Alu("add", "i", (operands[0], operands[0]), (T_REGISTER,)))
     for words in operands[1:]:
-        doubled = isa.Alu("add", "i", (words, words), FORWARD_ONLY)
-        mover.issue(doubled, isa.Alu("max", "i", (_ALU, _T), (_T,), unsigned=True))
+        mover.issue(*keep_largest_doubled(words, T_REGISTER))
 
 
 def _largest_of_positives(mover: Mover, operands: list[isa.Local]) -> None:
     """The same in half the steps. As a signed integer, minus zero is the least."""
-    mover.issue(passa(operands[0], _T))
+    mover.issue(passa(operands[0], T_REGISTER))
     for start in range(1, len(operands), _CHAIN):
         chain = operands[start : start + _CHAIN]
-        sources, targets = [_T, *[_ALU] * (len(chain) - 1)], [*[FORWARD_ONLY] * (len(chain) - 1), (_T,)]
+        sources, targets = (
+            [T_REGISTER, *[FROM_ALU] * (len(chain) - 1)],
+            [*[FORWARD_ONLY] * (len(chain) - 1), (T_REGISTER,)],
+        )
         mover.issue(*(isa.Alu("max", "i", (a, b), into) for a, b, into in zip(chain, sources, targets, strict=True)))
-    mover.issue(isa.Alu("add", "i", (_T, _T), (_T,)))
+    mover.issue(isa.Alu("add", "i", (T_REGISTER, T_REGISTER), (T_REGISTER,)))
 
 
 def find_largest(fetcher: Fetcher, long_words: Array, targets: list[int], signed: bool) -> None:
@@ -97,15 +104,15 @@ def find_largest(fetcher: Fetcher, long_words: Array, targets: list[int], signed
         (_largest_doubled if signed else _largest_of_positives)(mover, operands)
         for distance in (1, 2)[: columns.count(columns[0]) // 2]:
             first = mover.registers.take(UNIT_ROWS)
-            mover.issue(passa(_T, isa.local("s", first)))
+            mover.issue(passa(T_REGISTER, isa.local("s", first)))
             partner = isa.Local("s", tuple(first + 2 * (cycle ^ distance) for cycle in range(CYCLES)))
-            mover.issue(isa.Alu("max", "i", (_T, partner), (_T,), unsigned=True))
-        mover.issue(passa(_T, in_memory(tuple(targets[column] for column in columns))))
+            mover.issue(isa.Alu("max", "i", (T_REGISTER, partner), (T_REGISTER,), unsigned=True))
+        mover.issue(passa(T_REGISTER, in_memory(tuple(targets[column] for column in columns))))
     for (four,) in batches(targets):
         # A block float's exponent is the largest in its MAB.
         mover.issue(
             isa.Alu("lsr", "i", (in_memory(four), fetcher.vector.constant("s", 1)), FORWARD_ONLY, unsigned=True),
-            isa.Alu("bfn", "g", (_ALU,), (in_memory(four),)),
+            isa.Alu("bfn", "g", (FROM_ALU,), (in_memory(four),)),
         )
 
 
@@ -118,20 +125,19 @@ def scale(fetcher: Fetcher, quads: Array, largest: list[int], is_stationary: boo
         _transpose(fetcher, own[0], result.scales)
     for columns, steps in _steps(quads):
         scales = in_memory(tuple(own[column] for column in columns))
-        mover.issue(isa.Alu("sub", "i", (fetcher.vector.constant("s", 2 * bits_of(1.0)), scales), (_T,)))
+        mover.issue(isa.Alu("sub", "i", (fetcher.vector.constant("s", 2 * bits_of(1.0)), scales), (T_REGISTER,)))
         for bands in steps:
             scaled = mover.registers.take(CYCLES * QUAD)
             for half in (0, 2):
                 singles = in_memory(tuple((quads[columns, bands] + half).tolist()))
-                mover.issue(isa.Mau("mul", "f", (singles, _T), (isa.local("r", scaled + half, 2, QUAD),)))
+                mover.issue(isa.Mau("mul", "f", (singles, T_REGISTER), (isa.local("r", scaled + half, 2, QUAD),)))
             to_halves(mover, isa.local("r", scaled, QUAD), in_memory(tuple(result.blocks[columns, bands].tolist())))
 
 
 def _transpose(fetcher: Fetcher, source: int, targets: list[int]) -> None:
     """Each MAB puts its scale on the diagonal of a square, and the tree takes the largest of each row."""
-    side = L1BS * MABS
-    square = in_columns((side, side))[: 2 * len(targets)]
-    diagonal = fetcher.mask(np.where(square % (side + 1), NOTHING, square))
+    square = in_columns((L2B_MABS, L2B_MABS))[: 2 * len(targets)]
+    diagonal = fetcher.mask(np.where(square % (L2B_MABS + 1), NOTHING, square))
     fetcher.vector.apply(formulas.MASKED, [[source] * len(targets), diagonal], targets)
     tree.reduce_mabs(fetcher.mover, "maximum", targets, targets)
 

@@ -129,7 +129,8 @@ class Scheduler:
         if memory == "l2bm":
             return cells(memory, address, length), []
         piece = UNIT // self._chip.groups
-        return [], [(memory, unit, start) for unit in units for start in range(address, address + length, piece)]
+        starts = range(address - address % piece, address + length, piece)
+        return [], [(memory, unit, start) for unit in units for start in starts]
 
     def _ready(self, route: Route) -> int:
         (read_cells, read_pieces), (written_cells, written_pieces) = (

@@ -6,7 +6,6 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
 
 import numpy as np
 import pydantic
@@ -15,8 +14,9 @@ from backends.spatial import instructions as isa
 from backends.spatial.assembly.encoding import decode, encode
 from backends.spatial.chip import Chip
 from backends.spatial.routes import route_of
-from kernellang.errors import Finding, KernelError
+from kernellang.errors import first_line
 from kernellang.ir.memory import Buffer
+from kernellang.runtime.container import bad_binary, require, require_sections
 from kernellang.runtime.device import Placement, Section
 from lowering.spatial.image import Area, Image, Role, TileRecord
 from lowering.spatial.lanes import NOTHING, UNIT, UNIT_ROWS
@@ -97,19 +97,8 @@ def _area_record(area: Area) -> _AreaRecord:
     )
 
 
-def _refuse(message: str, advice: str = "compile the kernel and save it again") -> NoReturn:
-    raise KernelError(Finding(code="bad-binary", message=message, help=advice)) from None
-
-
 def read(sections: Mapping[str, Section], of_the_host: Sequence[Buffer], chip: Chip) -> Image:
-    for name, newest in _VERSIONS.items():
-        if name not in sections:
-            _refuse(f"the binary lacks the section {name!r}")
-        if not 1 <= sections[name].version <= newest:
-            _refuse(
-                f"the section {name!r} has version {sections[name].version}, and this release reads up to {newest}",
-                "upgrade kernellang",
-            )
+    require_sections(sections, _VERSIONS)
     instructions = decode(sections["instructions"].contents)
     try:
         record = _MapRecord.model_validate_json(sections["map"].contents)
@@ -126,28 +115,23 @@ def read(sections: Mapping[str, Section], of_the_host: Sequence[Buffer], chip: C
         )
         _check_transfers(image, chip)
     except (ValueError, TypeError, OverflowError, zlib.error) as problem:
-        _refuse(f"the binary's map of memory is damaged: {str(problem).splitlines()[0]}")
+        bad_binary(f"the binary's map of memory is damaged: {first_line(problem)}")
     return image
-
-
-def _require(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise ValueError(complaint)
 
 
 def _areas(record: _MapRecord, of_the_host: Sequence[Buffer], chip: Chip) -> list[Area]:
     roles = [area.role == "host" for area in record.areas]
-    _require(roles == [number < len(of_the_host) for number in range(len(roles))], "it lists other tensors than the IR")
-    _require(len(roles) > len(of_the_host) and record.areas[-1].role == "maxima", "its last area is missing")
-    _require(record.areas[-1].length == len(record.watches) * slot_length(chip, UNIT_ROWS), "it has other watches")
-    _require(all(0 <= core < chip.l2bs for watch in record.watches for core in watch.cores), "it names a missing core")
+    require(roles == [number < len(of_the_host) for number in range(len(roles))], "it lists other tensors than the IR")
+    require(len(roles) > len(of_the_host) and record.areas[-1].role == "maxima", "its last area is missing")
+    require(record.areas[-1].length == len(record.watches) * slot_length(chip, UNIT_ROWS), "it has other watches")
+    require(all(0 <= core < chip.l2bs for watch in record.watches for core in watch.cores), "it names a missing core")
     areas = []
     for number, area in enumerate(record.areas):
-        _require(area.start + area.length <= chip.dram_size, f"{area.name} lies outside DRAM")
+        require(area.start + area.length <= chip.dram_size, f"{area.name} lies outside DRAM")
         paging = _paging(area, of_the_host[number], chip) if area.role == "host" else None
         for group, address in paging.homes if paging else area.homes:
             inside = STRIPED <= group < chip.groups and 0 <= address <= area.length - pitch(group, chip.groups)
-            _require(inside, f"a part of {area.name} lies outside its area")
+            require(inside, f"a part of {area.name} lies outside its area")
         areas.append(Area(area.name, area.role, area.start, area.length, paging, area.blank, area.homes))
     return areas
 
@@ -159,11 +143,11 @@ def _paging(area: _AreaRecord, tensor: Buffer, chip: Chip) -> Paging:
             page.tile.shape == page.tensor.shape
             and math.prod(page.tile.shape) <= math.prod(page.shape) <= _LARGEST_TILE
         )
-        _require(fits, f"a page of {area.name} does not fit its tile")
+        require(fits, f"a page of {area.name} does not fit its tile")
         if (page.layout, page.shape) not in layouts:
             layouts[page.layout, page.shape] = parse_layout(page.layout, page.shape)
         paging.add(Page(page.tensor, layouts[page.layout, page.shape], page.tile, page.home))
-    _require(not (paging.places == NOTHING).any(), f"its pages do not cover {area.name}")
+    require(not (paging.places == NOTHING).any(), f"its pages do not cover {area.name}")
     return paging
 
 
@@ -171,7 +155,7 @@ def _with_constants(areas: list[Area], packed: bytes) -> list[Area]:
     counts = [len(area.homes) for area in areas]
     expected = 8 * UNIT * sum(counts)
     contents = zlib.decompressobj().decompress(packed, expected + 1)
-    _require(len(contents) == expected, "the constants have another size than their areas")
+    require(len(contents) == expected, "the constants have another size than their areas")
     parts = np.split(np.frombuffer(contents, "<u8").astype(np.uint64).reshape(-1, UNIT), np.cumsum(counts))
     return [
         dataclasses.replace(area, units=units) if area.role == "constant" else area
@@ -183,14 +167,12 @@ def _check_transfers(image: Image, chip: Chip) -> None:
     """A transfer that left its area would reach other arrays on the device."""
     found = set()
     for position, instruction in enumerate(image.instructions):
-        if not isinstance(instruction, isa.Transfer):
-            continue
-        if is_indirect(instruction):
+        if not isinstance(instruction, isa.Transfer) or is_indirect(instruction):
             continue
         for span in (span for span in route_of(instruction, chip)[:2] if span.memory == "dram"):
-            _require(image.relocations.get(position, len(image.areas)) < len(image.areas), "a relocation is missing")
+            require(image.relocations.get(position, len(image.areas)) < len(image.areas), "a relocation is missing")
             area = image.areas[image.relocations[position]]
             inside = area.start <= span.address <= area.start + area.length - span.length
-            _require(inside, f"instruction {position} reaches outside {area.name}")
+            require(inside, f"instruction {position} reaches outside {area.name}")
             found.add(position)
-    _require(found == set(image.relocations), "it relocates an instruction that has no DRAM address")
+    require(found == set(image.relocations), "it relocates an instruction that has no DRAM address")

@@ -10,24 +10,14 @@ import functools
 
 from kernellang.ir import regions
 from kernellang.ir.dtypes import DType, float32, uint32
-from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, restrided
+from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, broadcast, is_nested, restrided, without_repeats
 from kernellang.ir.ops import Copy, Map, Op, Operand
 from kernellang.ir.scalars import Expr, const
 from lowering.spatial.layouts import Layout, Pattern, pattern_of
-from lowering.spatial.tasks import Task, is_in_dram, is_injective, moved
+from lowering.spatial.tasks import Task, is_in_dram, moved
 
 Tables = dict[Buffer, Pattern]
 """The tensors that are reached through the address table, each with its rows."""
-
-
-def without_repeats(view: View) -> View:
-    """The view with each broadcast axis cut to one position."""
-    shape = tuple(size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True))
-    return restrided(view, shape, view.strides)
-
-
-def repeated(view: View, shape: Shape) -> View:
-    return restrided(view, shape, pattern_of(view).strides)
 
 
 def overlaps(first: View, second: View) -> bool:
@@ -75,13 +65,15 @@ class Stage:
         if view.dtype is not view.storage.dtype:
             if view.dtype.itemsize != view.storage.dtype.itemsize:
                 return moved(view, self.retyped(view.storage, view.dtype), None)
-            return self.computed(view.shape, view.dtype, *self._recoded(view.dtype, _as_stored(view)), compute=uint32)
+            return self.computed(view.shape, view.dtype, *_recoded(view.dtype, _as_stored(view)), compute=uint32)
         if not is_in_dram(view.storage):
             return view
         source = without_repeats(view)
         tile = self.tile(source.shape, view.dtype)
-        self.emit(Copy(self.instruction, tile, source), {source: tuple(map(without_repeats, self._forms(view)))})
-        return repeated(tile, view.shape)
+        self.emit(
+            Copy(self.instruction, tile, source), {source: tuple(map(without_repeats, self._task.of_each_core(view)))}
+        )
+        return broadcast(tile, view.shape)
 
     def map(self, dst: View, expr: Expr, *operands: Operand, compute: DType = float32) -> None:
         if is_in_dram(dst.storage) or dst.dtype is not dst.storage.dtype:
@@ -93,7 +85,7 @@ class Stage:
     def copy(self, dst: View, src: View) -> None:
         """Neither has a run-time index."""
         near, far = (dst, src) if is_in_dram(src.storage) else (src, dst)
-        is_transfer = is_in_dram(far.storage) and not is_in_dram(near.storage) and is_injective(near)
+        is_transfer = is_in_dram(far.storage) and not is_in_dram(near.storage) and is_nested(near.shape, near.strides)
         if dst.dtype is not src.dtype and is_transfer and near.dtype is near.storage.dtype:
             # In a tile like the one on the chip, the conversion moves no element to another PE.
             between = View(self.tile(near.storage.shape, far.dtype).storage, far.dtype, *pattern_of(near))
@@ -105,10 +97,10 @@ class Stage:
             self._copy_as_other_type(dst, src)
         elif is_in_dram(dst.storage):
             tile = self.plain(src)
-            tile = tile if is_injective(tile) else self.copied(tile)
-            self.emit(Copy(self.instruction, dst, tile), {dst: self._forms(dst)})
+            tile = tile if is_nested(tile.shape, tile.strides) else self.copied(tile)
+            self.emit(Copy(self.instruction, dst, tile), {dst: self._task.of_each_core(dst)})
         elif is_in_dram(src.storage) and src.dtype is src.storage.dtype and without_repeats(src).size == src.size:
-            self.emit(Copy(self.instruction, dst, src), {src: self._forms(src)})
+            self.emit(Copy(self.instruction, dst, src), {src: self._task.of_each_core(src)})
         else:
             self.map(dst, 0, src, compute=uint32)
 
@@ -137,24 +129,22 @@ class Stage:
             word = ("bitwise_and", ("right_shift", (encode, 0), const(position * bits)), const((1 << bits) - 1))
             self.map(part, (decode, word), joined, compute=uint32)
 
-    def _forms(self, view: View) -> tuple[View, ...]:
-        return self._task.of_each_core(view)
-
     def _apart(self, operand: View, dst: View) -> View:
         if operand.storage is not dst.storage or pattern_of(operand) == pattern_of(dst) or not overlaps(operand, dst):
             return operand
-        return repeated(self.copied(without_repeats(operand)), operand.shape)
-
-    def _recoded(self, dtype: DType, src: View) -> tuple[Expr, View]:
-        return (f"decode {dtype}", (f"encode {src.dtype}", 0)), src
+        return broadcast(self.copied(without_repeats(operand)), operand.shape)
 
     def _copy_as_other_type(self, dst: View, src: View) -> None:
         if dst.dtype.itemsize == dst.storage.dtype.itemsize:
-            self.map(_as_stored(dst), *self._recoded(dst.storage.dtype, src), compute=uint32)
+            self.map(_as_stored(dst), *_recoded(dst.storage.dtype, src), compute=uint32)
             return
         whole = self.retyped(dst.storage, dst.dtype)
         self.copy(moved(dst, whole, None), src)
         self.reinterpret(dst.storage, whole)
+
+
+def _recoded(dtype: DType, src: View) -> tuple[Expr, View]:
+    return (f"decode {dtype}", (f"encode {src.dtype}", 0)), src
 
 
 def _as_stored(view: View) -> View:

@@ -12,17 +12,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernellang.ir.dtypes import float16, uint32
-from kernellang.ir.memory import Index, View, permuted, restrided
+from kernellang.ir.memory import Index, View, broadcast, is_nested, permuted, restrided
 from kernellang.ir.ops import Iota, Matmul, Reduce
 from kernellang.ir.scalars import Expr, const
-from lowering.spatial.lanes import L1BS, MABS, round_up
+from lowering.spatial.lanes import L2B_MABS, round_up
 from lowering.spatial.layouts import pattern_of, row_layout
 from lowering.spatial.lookup import AT_ONCE
-from lowering.spatial.staging import Stage, repeated
+from lowering.spatial.staging import Stage
 from lowering.spatial.table_rows import ENTRIES, linear_tile, per_piece, piece_numbers, pieces_in
-from lowering.spatial.tasks import NO_PIECE, GatherRows, Lookup, ScatterRows, is_injective
+from lowering.spatial.tasks import NO_PIECE, GatherRows, Lookup, ScatterRows
 
-_PARTITIONS = L1BS * MABS
 _NOWHERE = 0xFFFF0000
 """The address of a run whose index is out of range. It lies past any table, with all of the run."""
 
@@ -48,12 +47,12 @@ def find_runs(view: View, index: Index, writes: bool) -> Runs:
     size, strides, steps = per_piece(view.dtype), pattern_of(view).strides, pattern_of(index.values).strides
     length = view.shape[-1] if strides[-1] == 1 and not steps[-1] else 1
     count, width = view.size // length, min(length, AT_ONCE - size)
-    runs = Runs(count, length, min(_PARTITIONS, ENTRIES // pieces_in(width + size - 1, view.dtype)), width, False)
+    runs = Runs(count, length, min(L2B_MABS, ENTRIES // pieces_in(width + size - 1, view.dtype)), width, False)
     outer = view.ndim - (length > 1)
-    with_margins = restrided(view, (*view.shape[:outer], length + 3 * size), (*strides[:outer], 1))
-    if not writes or (not any(steps) and is_injective(with_margins)):
+    with_margins = (*view.shape[:outer], length + 3 * size), (*strides[:outer], 1)
+    if not writes or (not any(steps) and is_nested(*with_margins)):
         return runs
-    return min(runs._replace(height=1), Runs(view.size, 1, _PARTITIONS, 1, True), key=lambda option: option.rounds)
+    return min(runs._replace(height=1), Runs(view.size, 1, L2B_MABS, 1, True), key=lambda option: option.rounds)
 
 
 class _Round(NamedTuple):
@@ -86,7 +85,7 @@ def _rounds(stage: Stage, tile: View, view: View, values: View, index: Index, ru
                 stage,
                 entries,
                 ("where", inside, piece, const(NO_PIECE)),
-                repeated(starts, entries),
+                broadcast(starts, entries),
                 Iota((0, 1), 0),
                 math.ceil(view.storage.size / size),
                 held.shape[1] // size,
@@ -107,7 +106,7 @@ def _shifted(stage: Stage, each: _Round, function: str, width: int) -> View:
     """Positions, plus or less each run's place in its first piece."""
     shape, within = (each.starts.shape[0], width), ("bitwise_and", 1, const(per_piece(each.held.dtype) - 1))
     return stage.computed(
-        shape, uint32, (function, 0, within), Iota((0, 1), 0), repeated(each.starts, shape), compute=uint32
+        shape, uint32, (function, 0, within), Iota((0, 1), 0), broadcast(each.starts, shape), compute=uint32
     )
 
 
@@ -120,7 +119,7 @@ def scatter_runs(stage: Stage, dst: View, src: View, values: View, index: Index)
     runs = find_runs(dst, index, writes=True)
     for each in _rounds(stage, src, dst, values, index, runs):
         held, height = each.held, each.held.shape[0]
-        given = repeated(permuted(each.part, (1, 0)), (height, height)) if runs.collide else each.part
+        given = broadcast(permuted(each.part, (1, 0)), (height, height)) if runs.collide else each.part
         sources = _winners(stage, each) if runs.collide else _shifted(stage, each, "subtract", held.shape[1])
         chosen = ("where", ("less", 0, 1), 2, 3)
         stage.map(held, chosen, sources, given.shape[1], look_up(stage, given, sources), held, compute=uint32)
@@ -134,13 +133,13 @@ def _winners(stage: Stage, each: _Round) -> View:
     """
     (height, size), position = each.held.shape, Iota((1, 0), 0)
     square = height, height
-    own, others = repeated(each.starts, square), repeated(permuted(each.starts, (1, 0)), square)
+    own, others = broadcast(each.starts, square), broadcast(permuted(each.starts, (1, 0)), square)
     follows = ("minimum", ("equal", 0, 1), ("less", 2, 3))
     later = stage.computed(square, uint32, follows, own, others, position, Iota((0, 1), 0), compute=uint32)
     beaten = stage.tile((height, 1), uint32)
     stage.emit(Reduce(stage.instruction, beaten, "maximum", later, uint32))
     lands = ("less", 1, ("equal", ("bitwise_and", 0, const(size - 1)), 2))
-    columns = (repeated(column, each.held.shape) for column in (each.starts, beaten))
+    columns = (broadcast(column, each.held.shape) for column in (each.starts, beaten))
     claim = ("where", lands, ("add", 3, const(1)), const(0))
     claims = stage.computed(each.held.shape, uint32, claim, *columns, Iota((0, 1), 0), position, compute=uint32)
     together = stage.computed(square, uint32, ("less", ("bitwise_xor", 0, 1), const(size)), own, others, compute=uint32)

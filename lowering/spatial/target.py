@@ -10,10 +10,11 @@ from typing import Any
 
 from backends.spatial.chip import Chip, describe_chip
 from backends.spatial.faults import Fault
-from kernellang.errors import Finding, KernelError
+from kernellang.errors import Finding, KernelError, first_line
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program
+from kernellang.runtime.container import bad_binary
 from kernellang.runtime.device import Hint, Section
 from kernellang.runtime.machine import Executable
 from kernellang.runtime.options import Options
@@ -50,9 +51,7 @@ class SpatialDevice:
         except (Fault, KernelError) as problem:
             if isinstance(problem, KernelError) and problem.code in ("bad-binary", "undervoltage"):
                 raise
-            reason = problem.finding.message if isinstance(problem, KernelError) else str(problem)
-            message = f"the assembler refuses the binary's instructions: {reason}"
-            raise KernelError(Finding(code="bad-binary", message=message)) from None
+            bad_binary(f"the assembler refuses the binary's instructions: {first_line(problem)}")
 
 
 _devices: weakref.WeakValueDictionary[str, SpatialDevice] = weakref.WeakValueDictionary()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import ClassVar
@@ -127,12 +127,8 @@ def is_in_dram(buffer: Buffer) -> bool:
     return buffer.space in HBM or buffer.core is None or buffer.data is not None
 
 
-def views_of(op: Op) -> Iterator[View]:
-    """Every view of an operation, run-time indices included."""
-    for view in (*op.reads(), *op.writes()):
-        yield view
-        if view.index is not None:
-            yield view.index.values
+def views_of(op: Op) -> tuple[View, ...]:
+    return (*op.reads(), *op.writes())
 
 
 def bare(view: View) -> View:
@@ -151,13 +147,3 @@ def source_of(instruction: Instruction) -> Source:
 
 def moved(view: View, storage: Buffer, index: Index | None) -> View:
     return View(storage, view.dtype, view.shape, view.strides, view.offset, index)
-
-
-def is_injective(view: View) -> bool:
-    """Whether its strides nest, which shows that no two elements share an address."""
-    reach = 0
-    for stride, size in sorted((abs(stride), size) for size, stride in zip(view.shape, view.strides, strict=True)):
-        if size > 1 and stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True

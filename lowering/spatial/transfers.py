@@ -64,7 +64,7 @@ class Transfers:
             wanted = _relocated(region, homes, first)
             for core, home in wanted.items():
                 if home.group == STRIPED:
-                    self._stripe(region, self._l2bm(core, staged), home.address, size)
+                    self._stripe(region, core, staged, home.address, size)
             if homed := {core: home for core, home in wanted.items() if home.group != STRIPED}:
                 stores = [isa.Transfer("p", size, near, far) for far, near in self._pairs(homed, staged)]
                 self._scheduler.transfer(stores, region.number)
@@ -108,11 +108,14 @@ class Transfers:
             self._mover.collect(in_memory(tuple(long_words[start : start + CYCLES])), staged + unit * UNIT)
         return staged
 
-    def _stripe(self, region: Region, source: isa.Place, address: int, size: int) -> None:
+    def _stripe(self, region: Region, core: int, staged: int, address: int, size: int) -> None:
         """Only a PDM can deal one stream over the DRAMs."""
-        pdm = isa.Place("pdm", 0, source.group)
-        self._scheduler.transfer([isa.Transfer("p", size, source, pdm)], region.number)
-        self._scheduler.transfer([isa.Transfer("d", size, pdm, isa.Place("dram", address))], region.number)
+        chip = self._chip
+        for start in range(0, size, chip.pdm_size):
+            source, length = self._l2bm(core, (staged + start) % chip.l2bm_size), min(size - start, chip.pdm_size)
+            pdm, dram = isa.Place("pdm", 0, source.group), isa.Place("dram", address + start // chip.groups)
+            self._scheduler.transfer([isa.Transfer("p", length, source, pdm)], region.number)
+            self._scheduler.transfer([isa.Transfer("d", length, pdm, dram)], region.number)
 
     def _runs(self, homes: Homes) -> Iterator[tuple[int, int]]:
         """Runs of units that are consecutive for every core."""

@@ -57,7 +57,7 @@ def unroll(program: Program, max_instructions: int) -> Unrolled:
     ops = [op for op in ops if all(view.size for view in op.writes())]
     blank = maybe_unwritten(ops, program.arguments, program.outputs)
     tiles = {buffer for buffer in blank if not is_in_dram(buffer)}
-    return Unrolled(list(_with_marked_tiles(ops, tiles)), printouts, blank - tiles)
+    return Unrolled(list(_with_marked_tiles(ops, set(tiles))), printouts, blank - tiles)
 
 
 def _length(body: Sequence[Op]) -> int:
@@ -86,7 +86,7 @@ def _with_marked_tiles(ops: Sequence[Op], tiles: set[Buffer]) -> Iterator[Op]:
             factors.update(view.storage for view in op.reads())
     for op in ops:
         for storage in dict.fromkeys(view.storage for view in views_of(op) if view.storage in tiles):
-            tiles = tiles - {storage}
+            tiles.remove(storage)
             word = NAN if storage.dtype.kind == "float" else UNWRITTEN_INTEGER
             yield Map(op.instruction, storage.whole(), 0, (0 if storage in factors else word,), uint32)
         yield op
@@ -105,7 +105,7 @@ def _with_known_indices(ops: Iterator[Op]) -> Iterator[Op]:
         result = None
         if type(op) is Copy:
             result = _known_value(op.src, known)
-            op = with_views(op, resolved) if op.src.index or op.dst.index else op
+            op = with_views(op, resolved) if op.index else op
         elif type(op) is Map and op.dst.storage.size == 1:
             result = _evaluate(op.expr, [_known_value(operand, known) for operand in op.operands])
         for view in op.writes():

@@ -18,7 +18,19 @@ from backends.spatial.chip import real_chip
 from lowering.spatial.graph import ONES, Node, Word
 from lowering.spatial.lanes import UNIT_ROWS
 from lowering.spatial.local_memory import OutOfLocalMemoryError
-from lowering.spatial.moves import FORWARD_ONLY, LM_WORDS, REGISTER_WORDS, Four, Mover, batches, in_memory, passa
+from lowering.spatial.moves import (
+    FORWARD_ONLY,
+    FROM_ALU,
+    FROM_MAU,
+    LM_WORDS,
+    REGISTER_WORDS,
+    T_REGISTER,
+    Four,
+    Mover,
+    batches,
+    in_memory,
+    passa,
+)
 
 _CHAIN = 6
 """Operations that forwarding ties to consecutive steps. Longer chains fit into fewer gaps."""
@@ -26,7 +38,6 @@ _CONSTANT_SLOTS = range(REGISTER_WORDS, real_chip().size("r"), 2)
 _CORE_MASK = 1
 _REPEATS = 3
 """Steps that must share an input, on average, for it to be worth a place in the T register."""
-_T = isa.Register("t")
 
 Cores = tuple[int, ...] | None
 """The L2Bs that a write must be kept to, or None if it can do no harm in the others."""
@@ -133,9 +144,6 @@ def _register(file: str, address: int, stride: int) -> isa.Local:
     return isa.local(cast(isa.LocalMemory, file), address, 2, stride)
 
 
-_FORWARDS = {"alu": isa.Register("aluf"), "mau": isa.Register("mauf")}
-
-
 def _repeated_input(steps: Sequence[tuple[Four, ...]]) -> int | None:
     """A lone input has a port to itself."""
     counts = [len(set(fours)) for fours in zip(*steps, strict=True)][:-1]
@@ -162,7 +170,7 @@ class VectorUnit:
         for batch in steps:
             if repeated is not None and batch[repeated] != in_t:
                 in_t = batch[repeated]
-                self._mover.issue(passa(in_memory(in_t), _T))
+                self._mover.issue(passa(in_memory(in_t), T_REGISTER))
             ports = tuple(None if number == repeated else four[0] >= LM_WORDS for number, four in enumerate(batch))
             chains, slots = formula.code(ports)
             if slots * UNIT_ROWS > REGISTER_WORDS:
@@ -185,8 +193,8 @@ class VectorUnit:
         bits, one = (_register("r", self._constants[word], 0) for word in (others, 1))
         self._mover.issue(
             passa(isa.Register("l2bid"), *FORWARD_ONLY),
-            isa.Alu("lsr", "i", (bits, _FORWARDS["alu"]), FORWARD_ONLY),
-            isa.Alu("and", "i", (_FORWARDS["alu"], one), (isa.Flags(_CORE_MASK),)),
+            isa.Alu("lsr", "i", (bits, FROM_ALU), FORWARD_ONLY),
+            isa.Alu("and", "i", (FROM_ALU, one), (isa.Flags(_CORE_MASK),)),
         )
         self._flagged = cores
 
@@ -206,9 +214,9 @@ class VectorUnit:
         sources: list[isa.Operand] = []
         for argument, where in value.sources:
             if where == "forward":
-                sources.append(_FORWARDS[argument.node.unit])
+                sources.append(FROM_ALU if argument.node.unit == "alu" else FROM_MAU)
             elif where == "t":
-                sources.append(_T)
+                sources.append(T_REGISTER)
             elif where == "memory":
                 sources.append(operands[argument.node.number])
             elif argument.node.unit == "const":

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
 from backends.spatial.formats import HALF, SINGLE
 from kernellang.errors import Finding
 from kernellang.ir.ops import Instruction
-from lowering.spatial import formulas
-from lowering.spatial.fetching import Fetcher
-from lowering.spatial.graph import bits_of
 from lowering.spatial.lanes import UNIT_ROWS
-from lowering.spatial.local_memory import Block, slot_homes, slot_length
-from lowering.spatial.moves import FORWARD_ONLY, Four, batches, in_memory, passa
+from lowering.spatial.local_memory import slot_homes, slot_length
 from lowering.spatial.transfers import Homes
 
 _LARGEST_HALF = HALF.value(HALF.infinity - 1)
@@ -92,43 +85,3 @@ def watch_at(at: Instruction, kind: Kind, subject: str, limit: int, cores: tuple
 def maximum_homes(chip: Chip, watch: Watch, position: int) -> Homes:
     homes = slot_homes(chip, chip.l2bs, position * slot_length(chip, UNIT_ROWS), UNIT_ROWS)
     return {core: homes[core] for core in watch.cores}
-
-
-def _kept(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block]) -> Four:
-    is_new = watch not in maxima
-    address = fetcher.memory.pin(maxima.setdefault(watch, Block(UNIT_ROWS)), writes=True)
-    kept = tuple(range(address, address + UNIT_ROWS, 2))
-    if is_new:
-        fetcher.vector.apply(formulas.filled_with(0.0), [], kept)
-    return kept
-
-
-_NEGLIGIBLE = bits_of(2.0**-64)
-
-
-def observe_sums(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], long_words: Sequence[int]) -> None:
-    """An infinity stays in a running total, which the MAU can keep while the ALU works. Two totals take turns."""
-    mover, kept = fetcher.mover, in_memory(_kept(fetcher, watch, maxima))
-    steps = [in_memory(four) for (four,) in batches(long_words)]
-    totals = [isa.local("r", mover.registers.take(UNIT_ROWS)) for _ in steps[:2]]
-    factor = fetcher.vector.constant("s", _NEGLIGIBLE)
-    for step, (words, total) in enumerate(zip(steps, itertools.cycle(totals))):
-        sources = (words, factor) if step < len(totals) else (words, factor, total)
-        mover.issue(isa.Mau("mul" if step < len(totals) else "fma", "f", sources, (total,)))
-    for total in totals:
-        unsigned = isa.Alu("add", "i", (total, total), FORWARD_ONLY)
-        mover.issue(unsigned, isa.Alu("max", "i", (isa.Register("aluf"), kept), (kept,), unsigned=True))
-
-
-def observe(fetcher: Fetcher, watch: Watch, maxima: dict[Watch, Block], long_words: Sequence[int]) -> None:
-    mover, kept = fetcher.mover, _kept(fetcher, watch, maxima)
-    running = isa.local("r", mover.registers.take(UNIT_ROWS))
-    mover.issue(passa(in_memory(kept), running))
-    for (four,) in batches(long_words):
-        words = in_memory(four)
-        if watch.kind == "index":
-            mover.issue(isa.Alu("max", "i", (words, running), (running,), unsigned=True))
-        else:
-            unsigned = isa.Alu("add", "i", (words, words), FORWARD_ONLY)
-            mover.issue(unsigned, isa.Alu("max", "i", (isa.Register("aluf"), running), (running,), unsigned=True))
-    mover.issue(passa(running, in_memory(kept)))

@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from jax import ShapeDtypeStruct
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
@@ -184,13 +185,8 @@ def test_shared_operands_are_broadcast(column_shares, broadcast):
     assert broadcast in compiled.assembly
 
 
-class Shaped:
-    def __init__(self, shape, dtype):
-        self.shape, self.dtype = shape, np.dtype(dtype)
-
-
 def test_a_large_matmul_reaches_30_percent_of_peak_with_its_power_ramp():
-    operand = Shaped((2048, 2048), ml_dtypes.bfloat16)
+    operand = ShapeDtypeStruct((2048, 2048), ml_dtypes.bfloat16)
     profile = kl.profile(matmul[8], operand, operand)
     assert profile.peak_share >= 0.3
     assert profile.peak_share == pytest.approx(32_768 / profile.cycles)
@@ -200,7 +196,7 @@ def test_a_large_matmul_reaches_30_percent_of_peak_with_its_power_ramp():
 
 @pytest.mark.parametrize(("kernel", "share"), [(silu, 0.8), (softmax, 0.6)])
 def test_kernels_that_stream_rows_keep_the_dram_links_busy(kernel, share):
-    profile = kl.profile(kernel[8], Shaped((2048, 2048), np.float32))
+    profile = kl.profile(kernel[8], ShapeDtypeStruct((2048, 2048), np.float32))
     long_words, link_rate = 2 * 2048 * 2048 // 2, 64
     assert long_words / link_rate / profile.cycles >= share
     assert profile.limit.startswith("dram")

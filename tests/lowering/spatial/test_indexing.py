@@ -1,12 +1,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from jax import ShapeDtypeStruct
 from numpy.testing import assert_array_equal
 
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from tests.lowering.spatial.test_cores import Shaped
 from tests.lowering.spatial.test_operations import gather_rows
 from tests.tiles import integers, into, normal, refused
 
@@ -95,7 +95,7 @@ def test_a_donated_cache_is_written_at_a_run_time_offset(shape, new, axis, posit
 )
 def test_the_cost_of_an_index_does_not_grow_with_the_table(kernel, arguments):
     small, large = (
-        kl.profile(kernel, *map(Shaped, arguments(size), (np.float32, np.int32, np.float32))).cycles
+        kl.profile(kernel, *map(ShapeDtypeStruct, arguments(size), (np.float32, np.int32, np.float32))).cycles
         for size in (512, 4096)
     )
     assert large <= 1.05 * small

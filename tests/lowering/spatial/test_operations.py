@@ -167,6 +167,14 @@ def test_rows_are_gathered_from_dram_and_a_bad_index_is_reported(width):
         gather_rows(table, indices)
 
 
+def test_a_gather_that_the_address_table_cannot_hold_is_refused():
+    table, indices = normal(40, 24), integers(0, 40, 17, 1)
+    with kl.target("spatial", dar_size=16):
+        assert_array_equal(gather_rows(table, indices[:16]), table[indices[:16, 0]])
+        with refused("capacity", "20 entries", at="rows_at"):
+            gather_rows(table, indices)
+
+
 def test_two_cores_scatter_rows_into_one_tensor_and_the_last_row_wins():
     @kl.jit
     def kernel(table, indices, rows):

@@ -93,6 +93,12 @@ def test_a_binary_with_the_second_map_still_scales_and_scatters():
     assert_array_equal(np.asarray(result), expected)
 
 
+def test_a_binary_with_one_scale_to_a_stationary_tile_still_reports_a_lost_column():
+    x = np.tile([1e15, 1e-3, 1, 1], (3, 1)).astype(BF16)
+    with pytest.raises(kl.KernelError, match="loses its bits"):
+        kl.load(Path(__file__).with_name("one-scale-v2.kl"))(x)
+
+
 def test_a_thousand_launches_leak_no_device_memory():
     compiled = kl.compile(kl.jit(lambda x: stored(nl.load(x))), X[:2, :2])
     value = compiled(X[:2, :2])
@@ -103,20 +109,20 @@ def test_a_thousand_launches_leak_no_device_memory():
     assert_array_equal(np.asarray(value), X[:2, :2])
 
 
-@pytest.mark.parametrize("dtype", [np.float32, BF16])
-def test_an_array_passes_to_a_program_with_another_layout_without_touching_the_host(monkeypatch, dtype):
+@pytest.mark.parametrize(("dtype", "machine"), [(np.float32, {}), (BF16, {}), (np.float32, {"pdm_size": 256})])
+def test_an_array_passes_to_a_program_with_another_layout_without_touching_the_host(monkeypatch, dtype, machine):
     @kl.jit
     def shared_columns(x):
         core, out = nl.program_id(0), nl.ndarray((4, 29, 20), x.dtype, buffer=nl.shared_hbm)
         nl.store(out[core], nl.load(x.permute((1, 0))))
         return out
 
-    x = X.astype(dtype)
-    between = kl.compile(shifted, x)(x)
+    x, target = X.astype(dtype), kl.target("spatial", **machine)
+    between = kl.compile(shifted, x, target=target)(x)
     with monkeypatch.context() as patch:
         patch.delattr(Board, "upload")
         patch.delattr(Board, "download")
-        result = kl.compile(shared_columns[4], between)(between)
+        result = kl.compile(shared_columns[4], between, target=target)(between)
     assert_array_equal(np.asarray(result), np.broadcast_to((x[:, 1:] + x[:, :-1]).T, (4, 29, 20)))
 
 
@@ -131,9 +137,10 @@ def test_a_relayout_counts_in_the_profile_of_the_call_that_needs_it():
     assert f"x had to be copied into another layout, which takes {first.breakdown['relayout']:,}" in str(again)
 
 
-def test_the_upload_takes_as_long_as_the_hosts_link_needs():
+@pytest.mark.parametrize("link", ["host_gb_per_s", "dram_gb_per_s"])
+def test_the_upload_takes_as_long_as_the_slowest_link_needs(link):
     x = np.zeros((128, 2048), np.float32)
-    slow = kl.target("spatial", host_gb_per_s=1, host_latency_us=0)
+    slow = kl.target("spatial", host_latency_us=0, transfer_latency=0, **{link: 1})
     profile = kl.profile(kl.jit(lambda x: stored(nl.load(x))), x, target=slow)
     assert profile.load_seconds == pytest.approx(x.nbytes / 1e9)
 
@@ -183,7 +190,7 @@ def edited_map(edit):
     ("change", "cause"),
     [
         (lambda sections: {**sections, "map": Section(3, b"")}, "version 3"),
-        (lambda sections: {"map": sections["map"]}, "lacks"),
+        (lambda sections: {"map": sections["map"]}, "no section"),
         (lambda sections: {**sections, "map": Section(1, b"{")}, "damaged"),
         (lambda sections: {**sections, "constants": Section(1, b"x" * 9)}, "damaged"),
         (edited_map(lambda record: record["relocations"].pop()), "relocation is missing"),
