@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.callsite import refuse
-from kernellang.errors import first_line
+from kernellang.errors import KernelError, first_line
 
 MOST_POINTS = 100_000
 
@@ -35,5 +35,5 @@ def points_of(grid: Any, name: str) -> list[dict[str, Any]]:
 
 def failure_text(problem: BaseException) -> str:
     """One line for a table."""
-    first = first_line(problem)
-    return first if first.startswith("error[") else f"{type(problem).__name__}: {first}".removesuffix(": ")
+    kind = f"error[{problem.code}]" if isinstance(problem, KernelError) else type(problem).__name__
+    return f"{kind}: {first_line(problem)}".removesuffix(": ")
