@@ -61,6 +61,12 @@ def patch(dst, left, right, choice):
     nisa.tensor_copy(dst[:, choice % 2 :: 2], right[:, : dst.shape[1] // 2])
 
 
+def slide(dst, left, right, choice):
+    """Moves a tile's own elements along it."""
+    nisa.tensor_copy(dst, left)
+    nisa.tensor_copy(dst[:, 1:], nl.copy((dst[:, :-1], reversed_view(dst)[:, 1:])[choice % 2]))
+
+
 def predicated(dst, left, right, choice):
     nisa.tensor_copy(dst, left)
     nisa.tensor_copy_predicated(dst, nl.copy(right, dst.dtype), nl.greater(right, 0.0, nl.uint8), bool(choice % 2))
@@ -112,6 +118,7 @@ EXACT = {
     ),
     "running": lambda dst, left, right, choice: nisa.tensor_tensor_scan(dst, left, right, 0.0, nl.maximum, nl.minimum),
     "patch": patch,
+    "slide": slide,
     "predicated": predicated,
     "transpose": there_and_back,
     "gather": gather,

@@ -19,6 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import ad, batching
 
 from lowering.jax.derivatives import batch_in_front, define
@@ -67,6 +68,20 @@ def _read_early(array: Array, pattern: Pattern, where: Sequence[Array]) -> tuple
     return lax.dynamic_update_slice(array, element, origin), tile
 
 
+@jax.jit
+def _identity(tile: Array) -> Array:
+    return tile
+
+
+def _computed_first(tile: Array) -> Array:
+    """The same tile, from a call that XLA fuses with nothing, so that it is whole before any of it is written.
+
+    On a CPU, XLA would compute it while it updates the array in place, and so read elements that it has overwritten
+    (openxla/xla issue 49176). Any tile may be at risk, since XLA also merges arrays that hold the same values.
+    """
+    return set_xla_metadata(_identity(tile), inlineable="false")  # type: ignore[no-any-return]
+
+
 def _move(*operands: Array, kind: str, pattern: Pattern, batches: tuple[bool, ...]) -> list[Array]:
     """`batches` has an entry for each leading axis that `vmap` added: whether `where` has that axis too."""
     count = _linear_operands(kind)
@@ -77,7 +92,7 @@ def _move(*operands: Array, kind: str, pattern: Pattern, batches: tuple[bool, ..
     if kind in ("load", "reload"):
         return [array, pattern.read(array, where)]
     if kind in _WITH_TILE:
-        return [(pattern.add if kind == "add" else pattern.write)(array, where, operands[1])]
+        return [(pattern.add if kind == "add" else pattern.write)(array, where, _computed_first(operands[1]))]
     array, tile = _read_early(array, pattern, where)
     return [pattern.write(array, where, lax.full_like(tile, 0)) if kind == "take" else array, tile]
 
