@@ -89,7 +89,7 @@ CASES = {
     "the spatial DRAM": ("out-of-memory", lambda: kl.compile(corner, shape(40000, 40000), target="spatial")),
     "the banks": (
         "out-of-memory",
-        lambda: kl.compile(gemv, shape(1024, 1024), shape(1024), target=kl.target("pim", channels=1, rows=16)),
+        lambda: kl.compile(gemv, shape(20000, 20000), shape(20000), target=kl.target("pim", channels=1)),
     ),
     "channels": ("bad-machine", lambda: kl.target("pim", channels=HUGE)),
     "a sweep": ("bad-option", lambda: kl.sweep(corner, X, grid={"sbuf_bytes": range(HUGE)})),
