@@ -43,7 +43,7 @@ class Sites:
         key = (id(code), frame.f_lasti, caller)
         site = self._known.get(key)
         if site is None:
-            if is_ours(code.co_filename):
+            if is_ours(code.co_filename) or "__tracebackhide__" in frame.f_globals:  # as in pytest
                 return caller
             site = self._known[key] = Site(code, frame.f_lasti, caller)
         return site

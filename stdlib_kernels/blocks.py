@@ -9,7 +9,7 @@ from typing import Any
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.output import Output
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, ceil_div, length, my_box
-from stdlib_kernels.transfers import SHORTEST_TRANSPOSE
+from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, store
 from stdlib_kernels.views import fastest_axis, memory_order, merged_sizes
 
 Operand = Tensor | Output
@@ -101,3 +101,9 @@ def fold(operands: Sequence[Operand], width: int, columns: int = 0, first: int =
     if whole < size:
         parts.append((view_each(operands, lambda x: x.slice(axis, whole, size)), axis))
     return parts
+
+
+def move(out: Tensor, x: Tensor) -> None:
+    """This core's part of a copy between views of one shape. One of them may have a run-time offset."""
+    for (target, source), columns in my_elements(out, x):
+        store(target, load(source, columns=columns))

@@ -20,6 +20,7 @@ from stdlib_kernels.arguments import (
     wider,
 )
 from stdlib_kernels.output import Output
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tap_sums import Ending, multiply, scale_and_add
 from stdlib_kernels.tiling import PARTITIONS, ceil_div, tiles
 from stdlib_kernels.views import move_axis, stepped
@@ -29,6 +30,7 @@ _ORDER = "w is [outputs, inputs / groups, *kernel] for conv, and [inputs, output
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def conv(
     x: Tensor,
     w: Tensor,
@@ -58,6 +60,7 @@ def conv(
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def conv_transpose(
     x: Tensor,
     w: Tensor,

@@ -27,6 +27,7 @@ from stdlib_kernels.arguments import (
 )
 from stdlib_kernels.long_rows import apply_and_sum, reciprocal
 from stdlib_kernels.output import result_tensor
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, my_box, tiles
 from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, store, transposed_pieces
 from stdlib_kernels.views import broadcast, move_axis
@@ -39,6 +40,7 @@ Operands = tuple[list[Tensor], list[Tensor]]
 
 
 @kl.jit
+@reads_first()
 def attention(
     q: Tensor,
     k: Tensor,

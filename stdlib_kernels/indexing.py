@@ -11,9 +11,9 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, as_axis, as_int, check_choice, check_tensors, refuse
-from stdlib_kernels.blocks import my_packed_rows
-from stdlib_kernels.moves import move
+from stdlib_kernels.blocks import move, my_packed_rows
 from stdlib_kernels.output import result_tensor
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, my_box, tiles
 from stdlib_kernels.transfers import WORDS, load, store
 from stdlib_kernels.views import broadcast
@@ -24,6 +24,7 @@ _NARROWEST_SHARE = 128
 
 
 @kl.jit
+@reads_first()
 def gather(table: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:
     """`table[indices]`: a row of the table, or an element if it has one dimension, for each index."""
     check_tensors(table=table)
@@ -44,6 +45,7 @@ def gather(table: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 @kl.jit
+@reads_first("table")
 def scatter(table: Tensor, indices: Tensor, updates: Tensor, reduction: str | None = None) -> Tensor:
     """`table[indices] = updates`, in place. Of repeated indices the last wins, unless a reduction combines them all."""
     check_tensors(table=table, updates=updates)
@@ -82,6 +84,7 @@ def scatter_add(table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
 
 
 @kl.jit
+@reads_first()
 def dynamic_slice(x: Tensor, start: Tensor, size: int, axis: int = 0, out: Tensor | None = None) -> Tensor:
     """`size` positions of one axis, from the one that the one-element tensor `start` holds."""
     check_tensors(x=x)
@@ -92,6 +95,7 @@ def dynamic_slice(x: Tensor, start: Tensor, size: int, axis: int = 0, out: Tenso
 
 
 @kl.jit
+@reads_first("x")
 def dynamic_update(x: Tensor, update: Tensor, start: Tensor, axis: int = 0) -> Tensor:
     """Writes `update` into `x`, in place, from the position of one axis that the one-element tensor `start` holds."""
     check_tensors(x=x, update=update)

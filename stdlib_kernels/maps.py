@@ -10,6 +10,7 @@ import kernellang.language as nl
 from stdlib_kernels.arguments import Shape, Tensor, TileFunction, as_axis, check_tensors, common_shape, refuse
 from stdlib_kernels.blocks import my_elements, my_rows
 from stdlib_kernels.output import call_on_tiles, result_tensor
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import WIDTH
 from stdlib_kernels.transfers import load_operand, store
 from stdlib_kernels.views import broadcast, move_axis
@@ -20,6 +21,7 @@ _INPUTS_AT_FULL_WIDTH = 8
 
 
 @kl.jit
+@reads_first(in_place="inputs")
 def elementwise(function: TileFunction, *inputs: Tensor, out: Tensor | None = None, dtype: Any = None) -> Tensor:
     """`function(*tiles)` of inputs that broadcast as in NumPy, or to `out`. The default dtype is the function's."""
     shape = _shape_of(inputs, out)
@@ -34,6 +36,7 @@ def elementwise(function: TileFunction, *inputs: Tensor, out: Tensor | None = No
 
 
 @kl.jit
+@reads_first(in_place="inputs")
 def rowwise(
     function: TileFunction, *inputs: Tensor, axis: int = -1, out: Tensor | None = None, dtype: Any = None
 ) -> Tensor:

@@ -12,9 +12,10 @@ import numpy as np
 import kernellang as kl
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, as_axis, as_int, check_tensors, refuse
-from stdlib_kernels.blocks import my_elements
+from stdlib_kernels.blocks import move, my_elements
 from stdlib_kernels.output import result_tensor
-from stdlib_kernels.transfers import load, store
+from stdlib_kernels.overlap import reads_first
+from stdlib_kernels.transfers import store
 from stdlib_kernels.views import broadcast, stepped
 
 
@@ -42,6 +43,7 @@ def fill(value: float, shape: Any = None, dtype: Any = None, out: Tensor | None 
 
 
 @kl.jit
+@reads_first(in_place="x")
 def copy(x: Tensor, out: Tensor | None = None, dtype: Any = None) -> Tensor:
     """`x` in a new tensor, or broadcast to `out`. Dtypes convert as in the language: to the nearest, saturating."""
     check_tensors(x=x, **({} if out is None else {"out": out}))
@@ -52,6 +54,7 @@ def copy(x: Tensor, out: Tensor | None = None, dtype: Any = None) -> Tensor:
 
 
 @kl.jit
+@reads_first()
 def transpose(x: Tensor, axes: Sequence[int] | None = None, out: Tensor | None = None) -> Tensor:
     """As `np.transpose`."""
     check_tensors(x=x)
@@ -63,6 +66,7 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None, out: Tensor | None =
 
 
 @kl.jit
+@reads_first()
 def concatenate(xs: Sequence[Tensor], axis: int = 0, out: Tensor | None = None) -> Tensor:
     """As `np.concatenate`. Without `out`, the tensors have one dtype."""
     if not isinstance(xs, tuple | list) or not xs:
@@ -83,6 +87,7 @@ def concatenate(xs: Sequence[Tensor], axis: int = 0, out: Tensor | None = None) 
 
 
 @kl.jit
+@reads_first()
 def slice(
     x: Tensor,
     starts: Sequence[int | None],
@@ -103,12 +108,6 @@ def slice(
             refuse(f"{start}:{stop}:{step} takes nothing from axis {axis}, of size {x.shape[axis]}", "widen the slice")
         x = stepped(x, axis, positions)
     return _copy_whole(x, out)
-
-
-def move(out: Tensor, x: Tensor) -> None:
-    """This core's part of a copy between views of one shape. One of them may have a run-time offset."""
-    for (target, source), columns in my_elements(out, x):
-        store(target, load(source, columns=columns))
 
 
 def _copy_whole(x: Tensor, out: Tensor | None) -> Tensor:

@@ -13,12 +13,14 @@ from stdlib_kernels.arguments import Tensor, TileFunction, check_floats, refuse
 from stdlib_kernels.blocks import my_rows
 from stdlib_kernels.long_rows import RESIDENT, Rows, shifted
 from stdlib_kernels.output import Output
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, my_box, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.views import broadcast, move_axis
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def layer_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -34,6 +36,7 @@ def layer_norm(
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def rms_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -71,6 +74,7 @@ def _normalise_rows(
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def batch_norm(
     x: Tensor,
     weight: Tensor | None,

@@ -10,8 +10,10 @@ import numpy as np
 
 import kernellang as kl
 from stdlib_kernels.arguments import Tensor, check_choice, check_tensors, refuse
-from stdlib_kernels.moves import fill, move
+from stdlib_kernels.blocks import move
+from stdlib_kernels.moves import fill
 from stdlib_kernels.output import result_tensor
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import length
 from stdlib_kernels.views import strided
 
@@ -19,6 +21,7 @@ Mode = Literal["constant", "edge", "reflect", "wrap"]
 
 
 @kl.jit
+@reads_first()
 def pad(x: Tensor, widths: Any, value: float = 0, mode: Mode = "constant", out: Tensor | None = None) -> Tensor:
     """As `np.pad`: `widths` is a number, a pair (before, after), or a pair for each axis."""
     check_tensors(x=x)

@@ -14,6 +14,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, check_floats, check_tensors
 from stdlib_kernels.output import Output
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, is_spatial, tiles
 from stdlib_kernels.views import broadcast, move_axis
 from stdlib_kernels.window_geometry import Axis, my_share, per_axis, sliding_axes, spatial_rank
@@ -23,6 +24,7 @@ _FEW_TAPS = 4
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def max_pool(
     x: Tensor,
     window: Any,
@@ -46,6 +48,7 @@ def max_pool(
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def average_pool(
     x: Tensor,
     window: Any,

@@ -11,6 +11,7 @@ from stdlib_kernels.arguments import Tensor, TileFunction, as_axis, check_floats
 from stdlib_kernels.blocks import my_rows, view_each
 from stdlib_kernels.long_rows import Rows, apply_and_sum, reciprocal, shifted
 from stdlib_kernels.output import Output, result_tensor
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.transfers import load, store
 from stdlib_kernels.views import move_axis
 
@@ -18,6 +19,7 @@ _EXACT_IN_FLOAT32 = 1 << 24
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def softmax(
     x: Tensor,
     axis: int = -1,
@@ -45,6 +47,7 @@ def softmax(
 
 
 @kl.jit
+@reads_first()
 def cross_entropy(logits: Tensor, labels: Tensor, out: Tensor | None = None) -> Tensor:
     """`-log_softmax(logits)[label]` for each row of `logits` [..., classes].
 

@@ -28,6 +28,7 @@ from stdlib_kernels.arguments import (
 )
 from stdlib_kernels.blocks import merge_rows, view_each
 from stdlib_kernels.output import Output
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.product_plans import (
     LONGEST_LOAD,
     Blocking,
@@ -43,6 +44,7 @@ from stdlib_kernels.views import broadcast, merged_sizes, move_axis, strided
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def matmul(
     a: Tensor,
     b: Tensor,

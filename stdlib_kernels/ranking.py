@@ -17,6 +17,7 @@ import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, as_axis, as_int, check_tensors, refuse
 from stdlib_kernels.blocks import my_rows
 from stdlib_kernels.output import result_tensor, result_tensors
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, ceil_div, length, tiles, wait_for_cores
 from stdlib_kernels.transfers import WORDS, load, store
 from stdlib_kernels.views import broadcast, move_axis
@@ -30,6 +31,7 @@ _PLACES = 1 << 16
 
 
 @kl.jit
+@reads_first()
 def argmax(x: Tensor, axis: int = -1, out: Tensor | None = None) -> Tensor:
     """As `np.argmax` along one axis, in int32."""
     check_tensors(x=x)
@@ -40,6 +42,7 @@ def argmax(x: Tensor, axis: int = -1, out: Tensor | None = None) -> Tensor:
 
 
 @kl.jit
+@reads_first()
 def top_k(
     x: Tensor, k: int, axis: int = -1, out: tuple[Tensor, Tensor] | None = None, largest: bool = True
 ) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Shape, Tensor, as_activation, as_operand_dtype, check_floats, refuse, wider
 from stdlib_kernels.output import result_tensors
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.products import matmul
 from stdlib_kernels.tiling import PARTITIONS, length, my_box, tiles, wait_for_cores
 from stdlib_kernels.transfers import load, store, transposed_pieces
@@ -24,6 +25,7 @@ _RESIDENT_BYTES = 128 * 1024
 
 
 @kl.jit
+@reads_first()
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -46,6 +48,7 @@ def rnn(
 
 
 @kl.jit
+@reads_first()
 def gru(
     x: Tensor,
     w: Tensor,
@@ -84,6 +87,7 @@ def gru(
 
 
 @kl.jit
+@reads_first()
 def lstm(
     x: Tensor,
     w: Tensor,

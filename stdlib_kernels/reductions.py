@@ -12,6 +12,7 @@ import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, as_axis, check_choice, check_tensors, refuse
 from stdlib_kernels.blocks import fold, my_packed_rows
 from stdlib_kernels.output import Output
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, boxes, ceil_div, wait_for_cores
 from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, WORDS, load
 from stdlib_kernels.views import fastest_axis, memory_order, merged_sizes
@@ -22,6 +23,7 @@ _SHORTEST_PIECE = 512
 
 
 @kl.jit
+@reads_first(in_place="extras")
 def reduce(
     x: Tensor,
     op: str,

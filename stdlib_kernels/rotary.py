@@ -9,11 +9,13 @@ from stdlib_kernels.arguments import Tensor, check_floats, refuse
 from stdlib_kernels.blocks import my_rows
 from stdlib_kernels.maps import ROW_LIMIT
 from stdlib_kernels.output import result_tensor
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.transfers import load, store
 from stdlib_kernels.views import broadcast
 
 
 @kl.jit
+@reads_first()
 def rotary_embedding(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, out: Tensor | None = None
 ) -> Tensor:

@@ -8,12 +8,14 @@ import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, as_axis, check_tensors
 from stdlib_kernels.blocks import my_rows
 from stdlib_kernels.output import result_tensor
+from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import WIDTH, is_spatial, tiles
 from stdlib_kernels.transfers import load, store
 from stdlib_kernels.views import move_axis
 
 
 @kl.jit
+@reads_first()
 def cumsum(x: Tensor, axis: int = -1, out: Tensor | None = None) -> Tensor:
     """As `np.cumsum` along one axis. Integers sum exactly, and wrap at 32 bits."""
     check_tensors(x=x)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from kernellang.ir import regions
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import HBM, ON_CHIP, SBUF, Buffer, Shape, Space, View, is_contiguous, retyped, row_major
 from kernellang.ir.printing import format_slices
@@ -346,6 +347,14 @@ class NkiTensor(View, RunTimeValue):
     def is_indirect(self) -> bool:
         """Whether the view has a run-time index."""
         return self.dynamic is not None
+
+    def overlaps(self, other: NkiTensor) -> bool:
+        """Whether the two are views of one tensor that share a byte. A run-time index counts as 0. Not in NKI."""
+        if not isinstance(other, NkiTensor):
+            fail("illegal-operand", f"overlaps takes a tensor, not {type(other).__name__}", "pass a tensor or a view")
+        if self.storage is not other.storage or not (self.size and other.size):
+            return False
+        return bool(regions.intersect(regions.footprint(self, 1), regions.footprint(other, 1)))
 
     def describe(self) -> str:
         return f"the {'tile' if self.storage.space in ON_CHIP else 'tensor'} {self.storage.label}"
