@@ -11,8 +11,10 @@ from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.options import options
 from kernellang.runtime.targets import target
 from kernellang.tools.compare import compare
-from kernellang.tools.compilation import compile, device_put, profile
+from kernellang.tools.compilation import compile
+from kernellang.tools.device_put import device_put
 from kernellang.tools.inspection import check, trace
+from kernellang.tools.profile import profile
 from kernellang.tracing.cache import clear_cache
 from kernellang.tracing.kernel import jit, simulate
 from kernellang.tuning.autotune import autotune

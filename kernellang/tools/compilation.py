@@ -19,7 +19,6 @@ from kernellang.runtime.launch import prepare
 from kernellang.runtime.options import current_options
 from kernellang.runtime.partials import unbound
 from kernellang.runtime.ports import Port
-from kernellang.tools.device_put import device_put as device_put
 from kernellang.tools.donation import Choices, as_choices, donated_groups
 from kernellang.tools.model_compilation import compile_model
 from kernellang.tracing.call import Call
@@ -122,9 +121,3 @@ def as_hint(record: Any) -> Hint:
         )
         refuse("bad-hint", f"{record!r} is not a hint", advice)
     return Hint(**record)
-
-
-def profile(*args: Any, **kwargs: Any) -> Any:
-    from kernellang.tools.profile import profile
-
-    return profile(*args, **kwargs)
