@@ -18,7 +18,7 @@ from kernellang.profiling.phases import Phase, Stopwatch
 from kernellang.runtime import arrays, binding, writes
 from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.container import write_sections
-from kernellang.runtime.device import DeviceProgram, Hint, Placement, Resident
+from kernellang.runtime.device import DeviceProgram, Hint, Placement, Resident, require_cores
 from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.files import PathLike
 from kernellang.runtime.host_device import device_of
@@ -111,8 +111,8 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run_named(self.named_arguments(args, kwargs))
 
-    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arrays of a call, by their names. The constants must be those that were compiled in."""
+    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole: bool = True) -> dict[str, Any]:
+        """The arrays of a call by their names, all of them if `whole`. The constants must be those compiled in."""
         positional, constants = self.interface.positional, self.interface.constants
         if len(args) > len(positional) or kwargs.keys() & positional[: len(args)]:
             self._refuse("the call has too many arguments")
@@ -120,7 +120,7 @@ class Compiled:
         named = {path: array for name, value in given.items() for path, array in named_arrays(value, name).items()}
         for name in sorted((given.keys() - named.keys()) & self.signatures().keys()):
             self._refuse(f"argument {name} is a {type(given[name]).__name__}, and was compiled as an array")
-        self._match_names(named)
+        self._match_names(named, whole)
         for name, value in given.items():
             if all(constants.get(name) != constant_text(value, deep=deep) for deep in (True, False)):
                 compiled = f"as {constants[name]}" if name in constants else "with no such argument"
@@ -131,14 +131,16 @@ class Compiled:
         """The shape and dtype of each array that a call gives."""
         return {buffer.name: Port(buffer.shape, buffer.dtype.host) for buffer in self.trace.program.arguments}
 
-    def _match_names(self, named: Mapping[str, Any]) -> None:
-        for name in sorted(named.keys() ^ self.signatures().keys()):
+    def _match_names(self, named: Mapping[str, Any], whole: bool) -> None:
+        expected = self.signatures().keys()
+        for name in sorted(named.keys() ^ expected if whole else named.keys() - expected):
             self._refuse(f"argument {name} is {'not expected' if name in named else 'missing'}")
 
-    def _match_signatures(self, named: Mapping[str, Any]) -> None:
-        self._match_names(named)
-        for name, port in self.signatures().items():
-            array = named[name]
+    def _match_signatures(self, named: Mapping[str, Any], whole: bool = True) -> None:
+        self._match_names(named, whole)
+        ports = self.signatures()
+        for name, array in named.items():
+            port = ports[name]
             if tuple(array.shape) != port.shape or not self._takes(port, array.dtype):
                 self._refuse(f"argument {name} is {array.dtype}{list(array.shape)}, and was compiled as {port}")
 
@@ -147,11 +149,9 @@ class Compiled:
         return ours is not None and ours.host == port.dtype
 
     def checked_sample(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arrays or shapes that a profile is asked about, by their names. They may be left out altogether."""
-        if not args and not kwargs:
-            return {}
-        named = self.named_arguments(args, kwargs)
-        self._match_signatures(named)
+        """The arrays or shapes that a profile is asked about, by their names. Any may be left out."""
+        named = self.named_arguments(args, kwargs, whole=False)
+        self._match_signatures(named, whole=False)
         return named
 
     def run_named(self, named: Mapping[str, Any]) -> Any:
@@ -200,6 +200,7 @@ class Compiled:
     @user_facing
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """With the arguments of a call, it includes any copies that the device would first make of resident ones."""
+        require_cores(self.trace.program, self.target.name, self.target.machine.max_cores)
         timed: Callable[..., Profile] = self.built.profile
         given = self.checked_sample(args, kwargs)
         watch, program = Stopwatch("timing model"), self.trace.program
@@ -226,13 +227,9 @@ class Compiled:
 
     def _moved_to(self, target: Target) -> Self:
         """Hints were chosen for one kind of machine, so another kind goes without."""
-        program, most = self.trace.program, target.machine.max_cores
-        if len(program.cores) > most:
-            message = f"{program.name} is compiled for {len(program.cores)} cores, and {target.name} has {most}"
-            refuse("too-many-cores", message, f"compile its source for {target.name}")
         watch, hints = Stopwatch(f"lowering for {target.name}"), self.hints if target.base == self.target.base else ()
         with collector_paused():
-            built = device_of(target).build(program, self.options, hints)
+            built = device_of(target).build(self.trace.program, self.options, hints)
         return dataclasses.replace(self, target=target, built=built, hints=hints, phases=watch.phases())
 
     @user_facing

@@ -58,11 +58,12 @@ class CompiledModel(Compiled):
     _weights: dict[str, Resident] = field(default_factory=dict, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
-    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole: bool = True) -> dict[str, Any]:
         if not self.by_name:
-            return super().named_arguments(*ports.with_scalars_as_arrays((args, kwargs)))
+            args, kwargs = ports.with_scalars_as_arrays((args, kwargs))
+            return super().named_arguments(args, kwargs, whole)
         given = ports.by_name(args, kwargs, self.interface.positional)
-        self._match_names(given)
+        self._match_names(given, whole)
         return {name: ports.as_array(value, name, self.inputs[name].dtype) for name, value in given.items()}
 
     def signatures(self) -> dict[str, Port]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from kernellang.callsite import refuse
 from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program
 from kernellang.runtime.options import Options
@@ -87,3 +88,10 @@ class Device(Protocol):
 
     def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> DeviceProgram:
         """What `build` gave, from its sections and without compiling. Bad contents are a `bad-binary` error."""
+
+
+def require_cores(program: Program, target: str, most: int) -> None:
+    """A schedule gives its values on any number of cores, but has a time only on a machine with all of its own."""
+    if len(program.cores) > most:
+        message = f"{program.name} is compiled for {len(program.cores)} cores, and {target} has {most}"
+        refuse("too-many-cores", message, f"compile its source for {target}")

@@ -15,7 +15,7 @@ from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program
 from kernellang.runtime.container import bad_binary
-from kernellang.runtime.device import Hint, Section
+from kernellang.runtime.device import Hint, Section, require_cores
 from kernellang.runtime.machine import Executable
 from kernellang.runtime.options import Options
 from kernellang.runtime.targets import target
@@ -40,6 +40,7 @@ class SpatialDevice:
         return ResidentArray(self.board, array.shape, (array.copy(), reserved))
 
     def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> Launcher:
+        require_cores(program, self.name, self.board.chip.l2bs)
         image, unrolled = compile_program(program, self.board.chip, options, hints)
         return Launcher(self.board, self.name, program, unrolled, image, options)
 

@@ -179,11 +179,20 @@ def test_a_profile_is_not_passed_off_as_that_of_other_arguments():
             ask(compiled, X, Y[:2])
 
 
-def test_another_target_goes_by_name_and_needs_the_cores():
+def test_another_target_goes_by_name_and_needs_the_cores_only_for_a_time():
     compiled = kl.compile(scaled_sum[2], X, {"y": Y})
     assert compiled.for_target("trn2").target == kl.target("trn2")
-    with refused("too-many-cores", "compiled for 2 cores, and trn1 has 1", at="for_target"):
-        compiled.for_target("trn1")
+    moved = compiled.for_target("trn1")
+    assert_array_equal(moved(X, {"y": Y})["sum"], (X + Y).reshape(2, 12))
+    with refused("too-many-cores", "compiled for 2 cores, and trn1 has 1", at="profile"):
+        moved.profile()
+    with refused("too-many-cores", "compiled for 4 cores", at="for_target"):
+        kl.compile(scaled_sum[4], X, {"y": Y}, target="jax").for_target(kl.target("spatial", groups=1))
+
+
+def test_a_profile_takes_the_sample_of_a_partial_that_was_compiled():
+    compiled = kl.compile(functools.partial(add_into, x=Y), X)
+    assert kl.profile(compiled, X) == kl.profile(add_into, X, Y)
 
 
 def test_device_arrays_compare_by_their_elements():
