@@ -20,12 +20,13 @@ from kernellang.runtime import targets
 from kernellang.runtime.binary import from_sections, to_sections
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.options import current_options, options
+from kernellang.runtime.partials import unbound
 from kernellang.tools.compilation import compile
 from kernellang.tools.profile import as_given, profile
 from kernellang.tracing.kernel import Kernel
-from kernellang.tracing.trees import replace_leaves
+from kernellang.tracing.trees import named_arrays, replace_leaves
 from kernellang.tuning.grid import failure_text
-from kernellang.tuning.shapes import declared_inputs, in_place_of, named_sizes, shrunk, with_shapes
+from kernellang.tuning.shapes import declared_inputs, has_shapes, in_place_of, named_sizes, shrunk, with_shapes
 
 FIGURES = ("seconds", "cycles", "joules", "host_seconds", "load_seconds", "host_only_seconds", "peak_share", "limit")
 _SETTINGS = ("target", "cores", "precision")
@@ -95,7 +96,8 @@ def make_job(
     source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], points: Sequence[dict[str, Any]], target: Any
 ) -> Job:
     """Changes the points too: targets become their names, and large arrays their shapes."""
-    source, args, kwargs = as_given(source, args, kwargs)
+    opened = unbound if _varies_a_bound_array(source, points[0].keys()) else as_given
+    source, args, kwargs = opened(source, args, kwargs)
     if is_onnx(source) and len(args) == 1 and isinstance(args[0], Mapping):
         kwargs = {**args[0], **kwargs}
         args = ()
@@ -139,6 +141,16 @@ def make_job(
         machines=machines,
         options={**current, "checks": dict(current["checks"])},
     )
+
+
+def _varies_a_bound_array(source: Any, keys: Collection[str]) -> bool:
+    """Whether a partial gives a shape, or a value that the grid replaces. That cannot be a weight."""
+    inner, args, kwargs = unbound(source)
+    if not args and not kwargs:
+        return False
+    bound = dict(zip(_parameters(inner)[0], args, strict=False))
+    arrays = {name for name, value in kwargs.items() if named_arrays(value, name)}
+    return has_shapes((args, kwargs)) or any(key in bound or key in arrays for key in keys)
 
 
 def _machines(points: Sequence[dict[str, Any]], default: Any) -> dict[Any, tuple[str, dict[str, Any]]]:

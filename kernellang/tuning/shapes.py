@@ -67,11 +67,19 @@ def _spec(value: Any) -> tuple[np.dtype[Any], list[str]] | None:
     return dtype, re.findall(r"\w+", match[2])
 
 
-def named_sizes(tree: Any) -> set[str]:
+def _shapes_in(tree: Any) -> list[list[str]]:
     if (spec := _spec(tree)) is not None:
-        return {size for size in spec[1] if not size.isdecimal()}
+        return [spec[1]]
     items = tree.values() if type(tree) is dict else tree if type(tree) in (tuple, list) else ()
-    return {size for item in items for size in named_sizes(item)}
+    return [shape for item in items for shape in _shapes_in(item)]
+
+
+def has_shapes(tree: Any) -> bool:
+    return bool(_shapes_in(tree))
+
+
+def named_sizes(tree: Any) -> set[str]:
+    return {size for shape in _shapes_in(tree) for size in shape if not size.isdecimal()}
 
 
 def with_shapes(tree: Any, point: Mapping[str, Any]) -> Any:

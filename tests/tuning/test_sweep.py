@@ -303,5 +303,15 @@ def test_an_array_that_a_partial_gives_to_a_model_is_a_weight_as_in_a_profile(he
     assert row["cycles"] == kl.profile(model, X[:1]).cycles
 
 
+def test_what_a_partial_gives_to_a_model_can_still_vary(here):
+    def model(w, x):
+        return x @ w
+
+    x, expected = np.ones((4, 8), np.float32), kl.profile(model, np.ones((8, 600), np.float32), np.ones((4, 8), "f4"))
+    for w, grid in (("float32[8, n]", {"n": [600]}), (x.T, {"w": [(8, 600)]})):
+        (row,) = kl.sweep(functools.partial(model, w), x, grid=grid, executor=here).rows
+        assert row["cycles"] == expected.cycles
+
+
 def test_the_command_refuses_a_module_that_is_not_there():
     assert CliRunner().invoke(app, ["sweep", "stdlib_kernels.absent:f", "--grid", "n=1"]).exit_code == 2
