@@ -11,7 +11,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -66,10 +66,10 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
                 raise
             raise NotTraced from problem
         _refuse_training(program, name)
-        model, changed = _to_onnx(program, name)
-        state = [each.removeprefix("source.") for each in carried_state(Flat(), tensors)] if stores else []
+        model, changed, state = _to_onnx(program, name)
+        state += carried_state(Flat(), tensors) if stores else []
     if state:
-        message = f"{name} keeps {', '.join(state)} for its next call, but the compiled model starts afresh in each"
+        message = f"{name} keeps {_listed(state)} for its next call, but the compiled model starts afresh in each"
         current_options().report(user_site().finding("unsupported", message, _PASS_STATE, severity="warning"))
     for path in (path for place, path in enumerate(sample.arrays) if place in changed):
         message = f"{name} changes {path} in place, but the compiled model leaves the caller's tensor as it is"
@@ -121,8 +121,8 @@ def _refuse_training(program: Any, name: str) -> None:
         refuse("unsupported", message, "call .eval() on the module first; to train, compile a JAX step function")
 
 
-def _to_onnx(program: Any, name: str) -> tuple[ir.Model, set[int]]:
-    """The model with a copy of every weight, and the positions of the inputs that it changes and does not return."""
+def _to_onnx(program: Any, name: str) -> tuple[ir.Model, set[int], list[str]]:
+    """The model with a copy of every weight, the inputs that it changes and drops, and the parameters it changes."""
     if any(weight.dtype == torch.float64 for weight in program.parameters()):
         refuse(
             "unsupported", f"{name} has float64 weights, which the device does not have", "call .float() on it first"
@@ -137,9 +137,8 @@ def _to_onnx(program: Any, name: str) -> tuple[ir.Model, set[int]]:
             user_site().finding("unsupported", message, "write those parts in other terms", *notes)
         ) from None
     signature = exported.exported_program.graph_signature
-    if changed := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
-        message = f"{name} changes its own {', '.join(each.removeprefix('source.') for each in changed)} in each call"
-        refuse("unsupported", message, _PASS_STATE)
+    if changed := signature.buffers_to_mutate.values():
+        refuse("unsupported", f"{name} changes its own {_listed(changed)} in each call", _PASS_STATE)
     model: ir.Model = exported.model
     for value in model.graph.initializers.values():
         assert value.const_value is not None
@@ -147,7 +146,13 @@ def _to_onnx(program: Any, name: str) -> tuple[ir.Model, set[int]]:
             refuse("bad-argument", f"{name} has weights on the meta device, with no data", "load its weights first")
         value.const_value = ir.Tensor(value.const_value.numpy().copy(), value.const_value.dtype, name=value.name)
     dropped = {given for new, given in signature.user_inputs_to_mutate.items() if new not in signature.user_outputs}
-    return model, {place for place, given in enumerate(signature.user_inputs) if given in dropped}
+    places = {place for place, given in enumerate(signature.user_inputs) if given in dropped}
+    # A changed parameter is not refused, since a mask or a clamp changes it only once.
+    return model, places, list(signature.parameters_to_mutate.values())
+
+
+def _listed(paths: Iterable[str]) -> str:
+    return ", ".join(path.removeprefix("source.") for path in paths)
 
 
 def _lacking(program: Any) -> list[Note]:

@@ -145,8 +145,9 @@ def test_state_that_the_next_call_would_read_warns(torch):
     for step, name in ((accumulates, "kept"), (counts, "count")):
         with pytest.warns(kl.KernelWarning, match=f"keeps {name} for its next call"):
             kl.compile(stateful(torch, step), X)
-    with refused("unsupported", "changes its own scale"):
-        kl.compile(stateful(torch, lambda self, x: x * self.scale.add_(1)), X)
+    with pytest.warns(kl.KernelWarning, match="keeps scale for its next call"):
+        clamped = kl.compile(stateful(torch, lambda self, x: x * self.scale.clamp_(max=0.5)), X)
+    np.testing.assert_array_equal(clamped(X), X / 2)
 
 
 def test_a_tensor_that_is_only_kept_or_cached_does_not_warn(torch):
