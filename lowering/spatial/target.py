@@ -40,7 +40,7 @@ class SpatialDevice:
         return ResidentArray(self.board, array.shape, (array.copy(), reserved))
 
     def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> Launcher:
-        require_cores(program, self.name, self.board.chip.l2bs)
+        require_cores(program, "this chip", self.board.chip.l2bs)
         image, unrolled = compile_program(program, self.board.chip, options, hints)
         return Launcher(self.board, self.name, program, unrolled, image, options)
 
