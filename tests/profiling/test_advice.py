@@ -132,7 +132,9 @@ def test_idle_steps_that_protect_the_supply():
         kl.profile(on_chip_product[8], *halves((128, 512)), 128, 64, target=kl.target("spatial", minimum_volts=volts))
         for volts in (0.81, 0.75)
     )
-    assert f"above 0.81 V take {1 - usual.cycles / weak.cycles:.0%}" in said(weak) and "supply" not in said(usual)
+    hidden = usual.breakdown["waiting for transfers"] - weak.breakdown["waiting for transfers"]  # behind idle steps
+    share = (weak.cycles - usual.cycles + hidden) / weak.cycles
+    assert f"above 0.81 V take {share:.0%}" in said(weak) and "supply" not in said(usual)
 
 
 def test_small_products_that_each_wait_for_the_link():
