@@ -17,10 +17,10 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 import numpy as np
 
 from kernellang.checks.footprints import Array
-from kernellang.ir.dtypes import DType, bool_
+from kernellang.ir.dtypes import bool_
 from kernellang.ir.lifetimes import maybe_unwritten
-from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, Shape, View, restrided, sliced, without_repeats
-from kernellang.ir.ops import Copy, Loop, Map, Op, Print, walk
+from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View, restrided, sliced, without_repeats
+from kernellang.ir.ops import Copy, Loop, Map, Op, Print, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr, const
 from kernellang.runtime.options import Options
@@ -142,7 +142,7 @@ class _Probes:
         assert type(op) is Map and isinstance(op.expr, tuple)
         used = set(_positions_in(op.expr[1]))
         operands = tuple(operand if position in used else 0 for position, operand in enumerate(op.operands))
-        flags = scratch_for(op, op.dst.shape, bool_)
+        flags = scratch(op.instruction, op.dst.shape, dtype=bool_)
         self._ops.append(Map(op.instruction, flags, ("not_equal", op.expr[1], const(0)), operands, op.compute))
         self._ops.append(Print(op.instruction, (flags,), functools.partial(self._keep_flags, flags.storage)))
 
@@ -166,12 +166,6 @@ class _Probes:
                 assert type(op) is Copy
                 result += resolved(op, value)
         return result
-
-
-def scratch_for(op: Op, shape: Shape, dtype: DType) -> View:
-    buffer = Buffer(shape, dtype, SCRATCH, op.instruction.site, op.instruction.core)
-    buffer.written = True
-    return buffer.whole()
 
 
 def indices_of(copy: Copy) -> View:

@@ -19,14 +19,14 @@ from kernellang.checks import values
 from kernellang.checks.flow import Flow
 from kernellang.checks.footprints import Array
 from kernellang.checks.races import find_races, indexed_in
-from kernellang.checks.settle import indices_of, resolved, scratch_for
+from kernellang.checks.settle import indices_of, resolved
 from kernellang.checks.timeline import Timeline
 from kernellang.checks.unwritten import find_unwritten
 from kernellang.codes import WATCHED
 from kernellang.errors import Finding
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Index, View
-from kernellang.ir.ops import Copy, Loop, Map, Op, Print, walk
+from kernellang.ir.ops import Copy, Loop, Map, Op, Print, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import kind_of
 from kernellang.runtime.machine import Executable, Machine
@@ -112,7 +112,7 @@ class _Watched:
                 result.append(Print(op.instruction, (indices_of(op),), functools.partial(self._test_repeats, op)))
             if "out-of-domain" in self._codes and type(op) is Map and values.has_domain(op):
                 assert isinstance(op.expr, tuple)
-                argument = scratch_for(op, op.dst.shape, float32)
+                argument = scratch(op.instruction, op.dst.shape)
                 result.append(Map(op.instruction, argument, op.expr[1], op.operands, float32))
                 result.append(Print(op.instruction, (argument,), functools.partial(self._test_domain, op)))
             nan = "nan" in self._codes and values.may_make_nan(op)
@@ -130,7 +130,7 @@ class _Watched:
         if index is not None:
             skipping = Index(index.values, index.scale, index.limit, skip=True)
             src = View(src.storage, src.dtype, src.shape, src.strides, src.offset, skipping)
-        before, after = (scratch_for(op, src.shape, view.dtype) for view in (src, op.dst))
+        before, after = (scratch(op.instruction, src.shape, dtype=view.dtype) for view in (src, op.dst))
         return [
             Copy(instruction, before, src),
             Copy(instruction, after, before),

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import Index, Shape, View
+from kernellang.ir.dtypes import DType, float32
+from kernellang.ir.memory import SCRATCH, Buffer, Index, Shape, View
 from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
 
@@ -37,6 +37,13 @@ class Instruction:
     def node(self) -> str:
         """The node of a model that it is part of. Outside a model it is empty."""
         return self.site.node
+
+
+def scratch(instruction: Instruction, shape: Shape, name: str = "", dtype: DType = float32) -> View:
+    """A new buffer, which a pass is about to write on behalf of that instruction."""
+    buffer = Buffer(shape, dtype, SCRATCH, instruction.site, instruction.core, name)
+    buffer.written = True
+    return buffer.whole()
 
 
 @dataclass(slots=True, eq=False)
@@ -78,7 +85,7 @@ class Copy(Op):
         return self.src.index or self.dst.index
 
     def reads(self) -> Sequence[View]:
-        index = self.src.index or self.dst.index
+        index = self.index
         return (self.src,) if index is None else (self.src, index.values)
 
     def writes(self) -> Sequence[View]:

@@ -12,9 +12,9 @@ import collections
 from collections.abc import Hashable, Mapping, Sequence
 
 from kernellang.ir.memory import HBM, Buffer, View
-from kernellang.ir.ops import Barrier, Copy, Loop, Op, Print
+from kernellang.ir.ops import Barrier, Copy, Loop, Op, Print, scratch
 from lowering.pim.origins import Touched
-from lowering.pim.sums import Take, Term, scratch
+from lowering.pim.sums import Take, Term
 
 _FEW = 4
 

@@ -16,9 +16,8 @@ from backends.pim.instructions import Array, Cfr, configure, isr, join
 from backends.pim.system import BANKS, COLUMNS, GROUP, LANES
 from kernellang.ir.dtypes import bfloat16, float32
 from kernellang.ir.memory import View
-from kernellang.ir.ops import Copy, Loop, Map, Op
+from kernellang.ir.ops import Copy, Loop, Map, Op, scratch
 from lowering.pim.layout import padded
-from lowering.pim.sums import scratch
 from stdlib_kernels.tiling import ceil_div
 
 _GROUPS = BANKS // GROUP

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from backends.pim.system import TABLES, System
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer, View
-from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, walk
+from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr, substitute
 from lowering.pim.gemv import Gemv, Held
@@ -26,7 +26,7 @@ from lowering.pim.levels import in_levels, keep_operands
 from lowering.pim.pruning import Pruner
 from lowering.pim.rectangles import Cell, Rectangle, Strip, cells_of, rectangles_of, source_of
 from lowering.pim.sources import Source
-from lowering.pim.sums import SumFinder, Take, Term, scratch
+from lowering.pim.sums import SumFinder, Take, Term
 from lowering.pim.tiling import Share, Tiling, Tilings, product_seconds
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from kernellang.ir.dtypes import bfloat16, float32
 from kernellang.ir.memory import HBM, SCRATCH, Buffer, Shape, View
-from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Map, Matmul, Op, walk
+from kernellang.ir.ops import Barrier, Copy, Loop, Map, Matmul, Op, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from lowering.pim.functions import number_of, split_activation, without_neutrals
@@ -66,12 +66,6 @@ class Take(Op):
 
     def writes(self) -> Sequence[View]:
         return (self.dst,)
-
-
-def scratch(instruction: Instruction, shape: Shape, name: str) -> View:
-    buffer = Buffer(shape, float32, SCRATCH, instruction.site, instruction.core, name)
-    buffer.written = True
-    return buffer.whole()
 
 
 def copied_view(op: Op) -> View | None:
