@@ -7,6 +7,8 @@ from typing import Any
 import numba
 import numpy as np
 
+from backends.compiling import njit
+
 # A function's place in this list is its number in `_apply`.
 OPERATORS = (
     "add", "multiply", "subtract", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "greater",
@@ -14,7 +16,7 @@ OPERATORS = (
 )  # fmt: skip
 
 
-@numba.njit(cache=True, error_model="numpy", inline="always")  # type: ignore[untyped-decorator]
+@njit(error_model="numpy", inline="always")
 def _apply(operator: int, left: Any, right: Any) -> Any:
     if operator == 0:
         return left + right
@@ -23,7 +25,7 @@ def _apply(operator: int, left: Any, right: Any) -> Any:
     return _apply_rare(operator, left, right)
 
 
-@numba.njit(cache=True, error_model="numpy")  # type: ignore[untyped-decorator]
+@njit(error_model="numpy")
 def _apply_rare(operator: int, left: Any, right: Any) -> Any:
     if operator < 5:
         return left - right if operator == 2 else np.maximum(left, right) if operator == 3 else np.minimum(left, right)
@@ -44,7 +46,7 @@ _READ = numba.types.Array(numba.float32, 2, "A", readonly=True)
 _SIGNATURE = (numba.float32[:, :], _READ, _READ, _READ, numba.int64, numba.int64, numba.boolean, numba.boolean)
 
 
-@numba.njit(_SIGNATURE, cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@njit(_SIGNATURE, nogil=True)
 def scan(
     out: Any, first: Any, second: Any, initial: Any, inner: int, outer: int, reverse_inner: bool, reverse_outer: bool
 ) -> None:

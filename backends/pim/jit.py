@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from backends.compiling import Function, njit
 
 widened = cast(Callable[[Any], int], np.int64)
 """An instruction's field as a signed 64-bit integer. In compiled code, `int` would leave it narrow and unsigned."""
@@ -17,7 +16,7 @@ widened = cast(Callable[[Any], int], np.int64)
 
 def compiled(function: Function) -> Function:
     """Compiles a loop that allocates nothing: counting references to its arrays would take longer than its work."""
-    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False)(function))
+    return njit(error_model="numpy", _nrt=False)(function)
 
 
 def inner(function: Function) -> Function:

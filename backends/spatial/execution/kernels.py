@@ -6,22 +6,19 @@ Every loop is free of branches that the compiler cannot turn into selects, so th
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 
+from backends.compiling import Function, njit
 from backends.spatial.execution.bus import Array
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 Integer = Any
 """Inside compiled code, Python's integers and NumPy's are the same machine words."""
 
 
 def compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+    return njit(error_model="numpy")(function)
 
 
 @compiled
