@@ -18,6 +18,7 @@ from kernellang.errors import Finding, KernelError
 from kernellang.profiling.units import aligned, microseconds
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.device import Hint
+from kernellang.runtime.files import require_writable
 from kernellang.tools.compilation import as_hint
 from kernellang.tools.model_compilation import compile_model
 from kernellang.tools.progress import progress_bar
@@ -42,6 +43,7 @@ def compile(
     chosen, output = kl.target(target, **overrides(settings)), output or Path(f"{model.stem}.klb")
     if not output.resolve().parent.is_dir() or output.is_dir() or output.resolve() == model.resolve():
         raise typer.BadParameter(f"{output} must be a file of its own, in a folder that exists", param_hint="--output")
+    require_writable(output)
     given, records = dict(map(_shape, shapes or ())), _read_hints(hints) if hints else []
     with progress_bar(f"reading {model.name}") as progress:
         from kernellang.frontends.onnx_model import import_onnx

@@ -15,7 +15,7 @@ import kernellang as kl
 from kernellang.errors import Finding, KernelError
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.files import write_atomically
+from kernellang.runtime.files import require_writable, write_atomically
 from kernellang.tracing.trees import named_arrays
 
 
@@ -23,6 +23,8 @@ def emulate_binary(
     file: Path, inputs: Path | None, outputs: Path | None, target: str | None, overrides: Mapping[str, Any]
 ) -> tuple[list[str], dict[str, Any]]:
     """Gives the lines to print, and the report that `--json` prints in their place."""
+    if outputs is not None:
+        require_writable(outputs)
     compiled = kl.load(file)
     compiled = compiled.for_target(kl.target(target or compiled.target, **overrides))
     ports = compiled.signatures()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +21,10 @@ from kernellang.cli.generate import generate
 from kernellang.cli.inspect import inspect
 from kernellang.cli.run import run
 from kernellang.cli.sweep import sweep
-from kernellang.errors import KernelError
+from kernellang.errors import Finding, KernelError
+from kernellang.runtime.files import writing
+
+_FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF, errno.EPIPE)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -45,8 +50,31 @@ for _command in (demo, run, compile, inspect, emulate, generate, estimate, sweep
     app.command(context_settings=_PASSES_FLAGS_ON if _command is run else None)(_without_our_line()(_command))
 
 
+@contextlib.contextmanager
+def _without_system_errors() -> Iterator[None]:
+    """Our own files give errors of their own. What is left is the standard output, or a path that cannot be reached."""
+    try:
+        try:
+            yield
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()
+    except OSError as problem:
+        if problem.filename is not None:
+            message = f"cannot use {problem.filename}: {problem.strerror}"
+            raise KernelError(Finding(code="bad-file", message=message)) from None
+        if problem.errno not in _FAILED_WRITES:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again as it exits
+        if problem.errno == errno.EPIPE:
+            sys.exit(1)
+        with writing("the standard output"):
+            raise
+
+
 def main() -> None:
     try:
-        app()
+        with _without_system_errors():
+            app()
     except KernelError as error:
         sys.exit(str(error))

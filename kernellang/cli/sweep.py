@@ -16,7 +16,7 @@ import typer
 import kernellang as kl
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, flag_value, overrides
 from kernellang.runtime.container import is_binary
-from kernellang.runtime.files import PICTURES, checked_suffix, save_figure
+from kernellang.runtime.files import PICTURES, checked_suffix, require_writable, save_figure
 
 
 def sweep(
@@ -51,6 +51,7 @@ def sweep(
     given = [(match[1], flag_value(match[2])) for match in matches if match]
     plot = plot or out.with_suffix(".png")
     checked_suffix(plot, PICTURES, "a plot")
+    require_writable(plot)
     subject, changes = _subject(source), overrides(settings)
     if "target" in axes:
         axes["target"] = [kl.target(name, **changes) for name in axes["target"]]

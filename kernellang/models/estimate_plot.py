@@ -7,18 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernellang.runtime.files import save_figure
+from kernellang.runtime.files import new_figure, save_figure
 
 Row = Mapping[str, Any]
 
 
 def save_plot(tables: Mapping[str, Sequence[Row]], path: Path) -> None:
     """Tokens a second against the context, in a panel for each model and pin rate."""
-    from matplotlib.figure import Figure
-
     shown = {name: [row for row in rows if row["fits"]] for name, rows in tables.items()}
     rates = list(dict.fromkeys(row["pin_rate"] for rows in shown.values() for row in rows))
-    figure = Figure(figsize=(5 * len(rates), 4 * len(shown)), layout="constrained")
+    figure = new_figure(5 * len(rates), 4 * len(shown))
     panels = figure.subplots(len(shown), len(rates), squeeze=False, sharey="row")
     for panel, (name, rate) in zip(panels.flat, itertools.product(shown, rates), strict=True):
         _draw(panel, sorted((row for row in shown[name] if row["pin_rate"] == rate), key=lambda row: row["context"]))

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import io
 import os
 import shutil
+import stat
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from kernellang.errors import Finding, KernelError
+from kernellang.errors import Finding, KernelError, first_line
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PathLike = str | os.PathLike[str]
 PICTURES = (".png", ".svg", ".pdf")
+_ANY_WRITER = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+_ADVICE: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "make room, or choose a path on another disk"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "both the file and its folder must be writable"),
+}
 
 
 def _refuse(message: str, advice: str, code: str = "bad-file") -> NoReturn:
@@ -43,23 +51,50 @@ def read_text(path: Path, code: str = "bad-file") -> str:
 
 def write_atomically(path: PathLike, *parts: bytes) -> None:
     """Whatever happens, the path holds either its old contents or all of the new. A file keeps its permissions."""
-    final = Path(os.path.realpath(as_path(path)))
-    draft = final.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        if final.exists() and not final.is_file():  # a rename would replace a pipe or a device
-            _refuse(f"cannot write {path}: it is not a regular file", "choose another path")
+    with _draft_of(path) as (draft, final):
+        with draft.open("wb") as file:
+            if final.exists():
+                shutil.copymode(final, draft)
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(final)
+
+
+def require_writable(path: PathLike) -> None:
+    """Raises what `write_atomically` would, short of a full disk, so that long work need not come first."""
+    with _draft_of(path):
+        pass
+
+
+@contextlib.contextmanager
+def _draft_of(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    """A new empty file, and the file beside it that it may replace."""
+    given = as_path(path)
+    with writing(path):
+        final = Path(os.path.realpath(given))
+        if final.exists():  # a rename would replace anything, whatever its permissions
+            if not final.is_file():
+                _refuse(f"cannot write {path}: it is not a regular file", "choose another path")
+            if not final.stat().st_mode & _ANY_WRITER:
+                _refuse(f"cannot write {path}: the file is read-only", "make it writable, or choose another path")
+            os.close(os.open(final, os.O_WRONLY))
+        draft = final.parent / f".{uuid.uuid4().hex}.tmp"
+        draft.touch(exist_ok=False)
         try:
-            with draft.open("xb") as file:
-                if final.exists():
-                    shutil.copymode(final, draft)
-                file.writelines(parts)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(final)
+            yield draft, final
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(what: PathLike, advice: str | None = None) -> Iterator[None]:
+    """Turns the system's refusal of a write into an error that names `what`."""
+    try:
+        yield
     except OSError as problem:
-        _refuse(f"cannot write {path}: {problem.strerror}", "choose a path in a folder that exists and has room")
+        usual = _ADVICE.get(problem.errno, "choose a path in a folder that exists and has room")
+        _refuse(f"cannot write {what}: {problem.strerror}", advice or usual)
 
 
 def checked_suffix(path: PathLike, allowed: Sequence[str], what: str, code: str = "bad-file") -> str:
@@ -67,6 +102,15 @@ def checked_suffix(path: PathLike, allowed: Sequence[str], what: str, code: str 
     if (suffix := as_path(path).suffix.lower()) not in allowed:
         _refuse(f"{what} cannot be saved as {path}", f"give a name that ends in one of {', '.join(allowed)}", code)
     return suffix
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """The size is in inches. Importing Matplotlib fails where it finds no folder for its cache."""
+    try:
+        from matplotlib.figure import Figure
+    except OSError as problem:
+        _refuse(f"cannot draw a plot: {first_line(problem)}", "set MPLCONFIGDIR to a writable folder that has room")
+    return Figure(figsize=(width, height), layout="constrained")
 
 
 def save_figure(figure: Figure, path: PathLike) -> None:

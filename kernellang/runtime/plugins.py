@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +33,26 @@ def plugin_names(group: str) -> list[str]:
 
 def load_plugin(group: str, name: str) -> Any:
     for package in ("lowering", "backends"):
-        spec = importlib.util.find_spec(package)
-        if spec is None or spec.origin is None or Path(spec.origin).resolve().parent != _ROOT / package:
-            found = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
-            refuse(
-                "bad-install",
-                f"kernellang's own package {package!r} is hidden by {found}",
-                f"rename your {package!r}, or run from a folder that does not hold it",
-            )
+        _require_own(package)
     return _entries(group)[name].load()
+
+
+def _require_own(package: str) -> None:
+    """An editable install comes last in Python's search, even after a plain folder, which is a namespace package."""
+    ours, spec = _ROOT / package, importlib.util.find_spec(package)
+    found = spec and spec.origin
+    if spec is not None and found is None:
+        module = importlib.import_module(package)
+        if str(ours) not in module.__path__:
+            module.__path__ = [str(ours), *module.__path__]  # the user's modules in that folder stay importable
+        loaded = (sys.modules.get(f"{package}.{path.stem}") for path in ours.iterdir())
+        places = (each.__file__ or next(iter(each.__path__)) for each in loaded if each is not None)
+        if (found := next((place for place in places if not Path(place).is_relative_to(ours)), None)) is None:
+            return
+    elif found is not None and Path(found).resolve().parent == ours:
+        return
+    message = f"kernellang's own package {package!r} is hidden by {found}"
+    refuse("bad-install", message, f"rename your {package!r}, or run from a folder that does not hold it")
 
 
 def import_extra(module: str, extra: str, user: str) -> Any:

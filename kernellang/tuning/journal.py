@@ -12,7 +12,7 @@ from typing import Any
 from kernellang.frontends.sources import is_onnx
 from kernellang.profiling.report import version
 from kernellang.runtime.compiled import constant_text
-from kernellang.runtime.files import write_atomically
+from kernellang.runtime.files import write_atomically, writing
 from kernellang.tracing.guards import Guards
 from kernellang.tuning.job import Job
 from kernellang.tuning.pickling import digest_of
@@ -57,7 +57,8 @@ class Journal:
         self._path = out and out.with_name(f"{out.name}.resume")
         if self._path is None:
             return
-        lines = self._path.read_bytes().splitlines() if self._path.is_file() else []
+        with writing(self._path):
+            lines = self._path.read_bytes().splitlines() if self._path.is_file() else []
         self.was_stale = bool(lines) and lines[0] != stamp.encode()
         for line in [] if self.was_stale else lines[1:]:
             with contextlib.suppress(ValueError, TypeError):  # the last line may have been cut short
@@ -66,14 +67,16 @@ class Journal:
         write_atomically(self._path, f"{stamp}\n".encode(), *(_line(*pair) for pair in self.rows.items()))
 
     def add(self, number: int, row: dict[str, Any]) -> None:
-        self.rows[number] = row
         if self._path is not None:
-            with self._path.open("ab") as file:
+            advice = f"make room and run the sweep again: it goes on after the {len(self.rows):,} points that it kept"
+            with writing(self._path, advice), self._path.open("ab") as file:
                 file.write(_line(number, row))
+        self.rows[number] = row
 
     def discard(self) -> None:
         if self._path is not None:
-            self._path.unlink(missing_ok=True)
+            with writing(self._path):
+                self._path.unlink(missing_ok=True)
 
 
 def _line(number: int, row: Mapping[str, Any]) -> bytes:

@@ -6,12 +6,11 @@ import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.runtime import arrays
-from kernellang.runtime.files import PathLike, checked_suffix
+from kernellang.runtime.files import PathLike, as_path, checked_suffix, require_writable
 from kernellang.runtime.targets import TargetLike
 from kernellang.tools.progress import progress_bar
 from kernellang.tuning.grid import points_of
@@ -46,10 +45,11 @@ def sweep(
 
     if out is not None:
         checked_suffix(out, SUFFIXES, "a sweep")
+        require_writable(out)
     points = points_of(grid, "grid")
     job = make_job(f, args, kwargs or {}, points, target)
     packed, packed_points, stamp = _packed(job, points, executor, stamped=out is not None)
-    journal = Journal(None if out is None else Path(out), stamp)
+    journal = Journal(None if out is None else as_path(out), stamp)
     if journal.rows or journal.was_stale:
         resumed = f"going on after {len(journal.rows)} of {len(points)} points"
         print(f"{out}: {resumed if journal.rows else 'starting afresh, as the sweep has changed'}", file=sys.stderr)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.profiling.units import aligned
-from kernellang.runtime.files import PICTURES, PathLike, checked_suffix, save_figure, write_atomically
+from kernellang.runtime.files import PICTURES, PathLike, checked_suffix, new_figure, save_figure, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,8 +31,6 @@ class Sweep:
     @user_facing
     def plot(self, x: str | None = None, y: str = "seconds", by: str | Sequence[str] | None = None) -> Figure:
         """`y` against `x` where the point worked, with a line for each value of `by` and of other keys that vary."""
-        from matplotlib.figure import Figure
-
         varying = [key for key in self.keys if len({str(row[key]) for row in self.rows}) > 1]
         named = [by] if isinstance(by, str) else list(by or ())
         x = x or next((key for key in varying if key not in named and key != "target"), self.keys[0])
@@ -45,7 +43,7 @@ class Sweep:
             if row["error"] is None and row[x] is not None and row[y] is not None:
                 label = ", ".join(f"{key} = {row[key]}" for key in grouped)
                 lines.setdefault(label, []).append((_coordinate(row[x]), _coordinate(row[y])))
-        figure = Figure(figsize=(7, 4.2), layout="constrained")
+        figure = new_figure(7, 4.2)
         axes = figure.subplots()
         for label, pairs in lines.items():
             ordered = pairs if any(isinstance(at, str) for at, _ in pairs) else sorted(pairs)

@@ -105,6 +105,14 @@ def test_a_users_own_backends_package_is_named_as_the_cause(tmp_path):
     assert "'backends' is hidden by" in python("import kernellang as kl; kl.target()", tmp_path).stderr
 
 
+def test_plain_folders_named_as_our_packages_stop_no_launch(tmp_path):
+    for folder in ("lowering", "backends/neuron"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "backends/mine.py").touch()
+    code = "import numpy as np; from stdlib_kernels import cumsum; print(cumsum(np.ones((1, 2), 'f4')))"
+    assert python(code, tmp_path).stdout == "[[1. 2.]]\n"
+
+
 def test_options_can_be_entered_again_and_add_to_those_outside():
     limited = kl.options(max_instructions=1)
     for _ in range(2):
