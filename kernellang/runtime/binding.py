@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -25,12 +25,30 @@ from kernellang.tracing.trees import replace_leaves
 class Launched:
     """One run. `given` are the arrays for the program's arguments, and `results` those for its `returned` views."""
 
-    program: Program
+    trace: Trace
+    target: Target
     given: Sequence[Any]
     results: list[Any]
 
+    @property
+    def program(self) -> Program:
+        return self.trace.program
 
+
+Interceptor = Callable[[Any, dict[str, Any]], Any]
+"""Takes a launch's `Call`, or a `Compiled` and its arrays by name, and gives the result in place of the target."""
+
+interceptor: ContextVar[Interceptor | None] = ContextVar("kernellang interceptor", default=None)
 _launched: ContextVar[list[Launched] | None] = ContextVar("kernellang launches", default=None)
+
+
+@contextlib.contextmanager
+def intercepting(intercept: Interceptor | None) -> Iterator[None]:
+    token = interceptor.set(intercept)
+    try:
+        yield
+    finally:
+        interceptor.reset(token)
 
 
 @contextlib.contextmanager
@@ -95,7 +113,7 @@ def run_on_device(
     return [DeviceArray(memory, buffer.shape, buffer.dtype.host) for buffer, memory in memories.items()]
 
 
-def fill_result(trace: Trace, given: Sequence[Any], outputs: Sequence[Any]) -> Any:
+def fill_result(trace: Trace, target: Target, given: Sequence[Any], outputs: Sequence[Any]) -> Any:
     """What the kernel returned, with arrays in place of its tensors."""
     results = []
 
@@ -108,5 +126,5 @@ def fill_result(trace: Trace, given: Sequence[Any], outputs: Sequence[Any]) -> A
 
     result = replace_leaves(trace.result, "", leaf)
     if (launches := _launched.get()) is not None:
-        launches.append(Launched(trace.program, given, results))
+        launches.append(Launched(trace, target, given, results))
     return result

@@ -109,7 +109,8 @@ class Compiled:
 
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run_named(self.named_arguments(args, kwargs))
+        named, intercept = self.named_arguments(args, kwargs), binding.interceptor.get()
+        return intercept(self, named) if intercept else self.run_named(named)
 
     def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole: bool = True) -> dict[str, Any]:
         """The arrays of a call by their names, all of them if `whole`. The constants must be those compiled in."""
@@ -168,7 +169,7 @@ class Compiled:
         for pair in writes.check_written(program, given, changeable):
             writes.refuse_overlap(program, *pair)
         outputs = binding.run_on_device(program, self.built, self.target, given, changeable)
-        return binding.fill_result(self.trace, given, outputs)
+        return binding.fill_result(self.trace, self.target, given, outputs)
 
     def _refuse(self, message: str) -> NoReturn:
         refuse("bad-argument", message, f"call it as {self._usage()}, or compile it again for these arguments")

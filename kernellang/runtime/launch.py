@@ -37,6 +37,8 @@ def kernels_kept() -> Iterator[None]:
 
 
 def launch(call: Call) -> Any:
+    if intercept := binding.interceptor.get():
+        return intercept(call, {})
     chosen, options = current_target(), current_options()
     kind = _result_kind(call)
     entry = prepare(call, chosen, options)
@@ -51,7 +53,7 @@ def launch(call: Call) -> Any:
         outputs = binding.run_on_device(program, entry.built, chosen, given, changeable)
     else:
         outputs = _run_on_host(entry, chosen, options, given, kind)
-    return binding.fill_result(entry.trace, given, outputs)
+    return binding.fill_result(entry.trace, chosen, given, outputs)
 
 
 def _run_on_host(
