@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -15,7 +17,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _default_target(monkeypatch):
     monkeypatch.delenv("KERNELLANG_TARGET", raising=False)
-    monkeypatch.delenv("NEURON_PLATFORM_TARGET_OVERRIDE", raising=False)
+    for name in [name for name in os.environ if name.startswith(("NKI_", "NEURON_"))]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture(params=["trn3", "jax"])

@@ -20,6 +20,7 @@ from kernellang.isa.operands import (
     same_size,
     write,
 )
+from kernellang.runtime.environment import rules_in_force
 from kernellang.runtime.machine import Rules
 from kernellang.runtime.targets import current_target
 from kernellang.tensor.arguments import as_int, as_ints
@@ -31,7 +32,7 @@ _GPSIMD_DMA_MAX = 256
 
 def current_rules() -> Rules:
     builder = active.get()
-    return current_target().machine.rules if builder is None else builder.rules
+    return rules_in_force(current_target().machine.rules) if builder is None else builder.rules
 
 
 def get_nc_version() -> constants.nc_version:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kernellang.ir import dtypes, ops
-from kernellang.ir.memory import View, broadcast, sliced
+from kernellang.ir.memory import View, broadcast, permuted, sliced
 from kernellang.ir.scalars import const
 from kernellang.isa.gather import picked
 from kernellang.isa.handle import ISSUED, NkiInstruction
@@ -111,10 +111,13 @@ def nc_match_replace8(
     return ISSUED
 
 
-def topk(val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, name: str | None = None) -> NkiInstruction:
-    """The K largest of `n` values, ascending, with their positions. K is the width of `val_dst`.
+def topk(
+    val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, sorted: bool = False, name: str | None = None
+) -> NkiInstruction:
+    """The K largest of `n` values and their positions: unordered, or descending if `sorted`. K is `val_dst`'s width.
 
-    Each 16 partitions hold one list, down their columns, and each of the 16 gets its result.
+    Each 16 partitions hold one list. Its value j, and its result j, lie at partition `j % 16` and column `j // 16`.
+    The rest of the results' last column is junk, and later columns are not written.
     """
     builder = begin("nisa.topk", "gpsimd")
     values, positions = write(builder, "val_dst", val_dst, SBUF_ONLY), write(builder, "idx_dst", idx_dst, SBUF_ONLY)
@@ -122,19 +125,59 @@ def topk(val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, name: s
     has_dtype(builder, "src", source, (dtypes.bfloat16,))
     has_dtype(builder, "val_dst", values, (dtypes.bfloat16,))
     has_dtype(builder, "idx_dst", positions, (dtypes.uint32,))
+    not_indexed(builder, "val_dst", values)
+    not_indexed(builder, "idx_dst", positions)
     same_size(builder, "val_dst", values, "idx_dst", positions)
     groups, width, count = source.shape[0] // GPSIMD_GROUP, row_length(source), row_length(values)
     has_size(builder, "val_dst", values, source.shape[0], count, "it has the partitions of src")
     if source.shape[0] % GPSIMD_GROUP or not count <= as_int(n, "n") <= GPSIMD_GROUP * width:
         message = f"cannot take {count} of {n} values from src of shape {source.shape}"
         builder.fail("illegal-operand", message, "src has a multiple of 16 partitions, each 16 holding n values")
-    if not 8 <= n < 65536 or count >= 32768:
-        illegal(builder, f"cannot take {count} of {n} values", "n is 8 to 65535, and K is below 32768")
+    if isinstance(sorted, str | NkiTensor):
+        builder.fail("illegal-operand", f"sorted is {sorted!r}", "give True or False, and a name as name=")
+    if not 8 <= n < 65536 or count > (8192 if sorted else 16384):
+        illegal(builder, f"cannot take {count} of {n} values", "n is 8 to 65535; K is at most 16384, or 8192 if sorted")
     lists = down_columns(builder, "src", source, groups, int(n), (groups, int(n)))
-    ascending = sliced(_largest(builder, lists, count), 1, count - 1, count, -1)
-    for target, result in ((values, picked(lists, ascending)), (positions, ascending)):
-        builder.copy(target, broadcast(builder.source(result, (groups, 1, count)), (groups, GPSIMD_GROUP, count)))
+    chosen = _largest(builder, lists, count)
+    if not sorted:
+        chosen = _out_of_order(builder, chosen)
+    # The junk outranks every result and indexes nothing, so that a kernel which uses it goes visibly wrong.
+    _store_down_columns(builder, values, builder.source(picked(lists, chosen), chosen.shape), math.inf)
+    _store_down_columns(builder, positions, chosen, _ABSENT)
     return ISSUED
+
+
+def _out_of_order(builder: Builder, ranked: View) -> View:
+    """The odd ranks and then the even ones, so that a kernel which counts on an order fails here as on the device."""
+    count, mixed = ranked.shape[1], builder.scratch(ranked.shape, ranked.dtype)
+    odd = count // 2
+    if odd:
+        builder.copy(sliced(mixed, 1, 0, odd), sliced(ranked, 1, 1, odd, 2))
+    builder.copy(sliced(mixed, 1, odd, count - odd), sliced(ranked, 1, 0, count - odd, 2))
+    return mixed
+
+
+def _store_down_columns(builder: Builder, dst: View, lists: View, junk: float) -> None:
+    """Writes each list down the first columns of its 16 partitions, and fills the last of them up with `junk`."""
+    groups, count = lists.shape
+    columns = math.ceil(count / GPSIMD_GROUP)
+    padded = builder.scratch((groups, columns * GPSIMD_GROUP), dst.dtype)
+    builder.copy(sliced(padded, 1, 0, count), lists)
+    if count < padded.shape[1]:
+        builder.map(sliced(padded, 1, count, padded.shape[1] - count), 0, junk)
+    snake = permuted(builder.source(padded, (groups, columns, GPSIMD_GROUP)), (0, 2, 1))
+    _store_first(builder, dst, builder.source(snake, (dst.shape[0], columns)))
+
+
+def _store_first(builder: Builder, dst: View, rows: View) -> None:
+    """Writes the first elements of each partition of `dst`, which may have several free dimensions."""
+    axis = next((axis for axis in range(1, dst.ndim) if dst.shape[axis] > 1), 1)
+    step = math.prod(dst.shape[axis + 1 :])
+    whole, rest = divmod(rows.shape[1], step)
+    if whole:
+        builder.copy(sliced(dst, axis, 0, whole), sliced(rows, 1, 0, whole * step))
+    if rest:
+        _store_first(builder, sliced(dst, axis, whole, 1), sliced(rows, 1, whole * step, rest))
 
 
 def nonzero_with_count(

@@ -27,8 +27,8 @@ def num_programs(axes: Any = 0) -> int:
 
 
 def program_ndim() -> int:
-    """1 in a launch with brackets, else 0."""
-    return int(current("nl.program_ndim").launch.grid is not None)
+    """1 in a launch on several cores, and 0 on one."""
+    return int(current("nl.program_ndim").launch.cores > 1)
 
 
 def _on_only_axis(name: str, axes: Any) -> Builder:

@@ -14,7 +14,7 @@ class _TileSize:
     gemm_stationary_fmax = ARRAY_SIZE
     gemm_moving_fmax = MOVING_MAX
     bn_stats_fmax = BN_STATS_MAX
-    sbuf_min_align = psum_min_align = 1  # in elements; NKI does not publish its values
+    sbuf_min_align = psum_min_align = 4  # as NKI 0.7 reports them on trn2
 
     @property
     def pmax(self) -> int:

@@ -6,18 +6,21 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from kernellang.callsite import refuse, user_facing
+from kernellang.callsite import refuse, user_facing, user_site
 from kernellang.ir.dtypes import DType
+from kernellang.runtime import environment
 from kernellang.runtime.device import Device
 from kernellang.runtime.machine import Machine
+from kernellang.runtime.options import current_options
 from kernellang.runtime.plugins import load_plugin, plugin_names
 
 _GROUP = "kernellang.targets"
+_VARIABLES = ("KERNELLANG_TARGET", "NEURON_PLATFORM_TARGET_OVERRIDE")
 _NKI_NAMES = {"inf2": "trn1", "gen2": "trn1", "trn1n": "trn1", "gen3": "trn2", "trn2n": "trn2", "gen4": "trn3"}
 # Equal targets are one machine, and so have one device.
 _machines: weakref.WeakValueDictionary[str, Machine] = weakref.WeakValueDictionary()
@@ -26,11 +29,12 @@ _machines: weakref.WeakValueDictionary[str, Machine] = weakref.WeakValueDictiona
 class Target:
     """A machine. As a context manager, it is the current target of this thread and task.
 
-    `base` is the shipped machine that it is, or that its file or overrides change.
+    `base` is the shipped machine that it is, or that its file or overrides change. `given` has the keys that they set.
     """
 
-    def __init__(self, name: str, machine: Machine) -> None:
+    def __init__(self, name: str, machine: Machine, given: Collection[str] = ()) -> None:
         self.name = name
+        self.given = frozenset(given)
         self.base = machine.description.base
         self.key = machine.description.model_dump_json()
         self.machine = _machines.setdefault(self.key, machine)
@@ -69,7 +73,8 @@ def target(name: TargetLike | None = None, /, **overrides: Any) -> Target:
         if not overrides:
             return name
         table = name.machine.description.model_dump()
-        return _build(name.name, table["base"], table, overrides, None)
+        changed = _build(name.name, table["base"], table, overrides, None)
+        return Target(changed.name, changed.machine, {*name.given, *overrides})
     if not isinstance(name, str | os.PathLike):
         refuse("bad-machine", f"a target is a name or the path of a machine file, not {name!r}", _choices())
     if isinstance(name, str) and not name.lower().endswith(".toml"):
@@ -89,8 +94,21 @@ def current_target() -> Target:
         return entered[-1]
     if _defaults:
         return _defaults[-1]
-    name = os.environ.get("KERNELLANG_TARGET") or os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or "trn3"
-    return target(name) if name.lower().endswith(".toml") else _shipped(name)
+    for variable in _VARIABLES:
+        if name := os.environ.get(variable):
+            return target(name) if name.lower().endswith(".toml") else _named_by(variable, name)
+    return _shipped("trn3")
+
+
+def for_kernels(chosen: Target) -> Target:
+    """The target as a kernel meets it: `NKI_PRECISE_FP=0` means `precise=False`, unless the user has set that key."""
+    if not environment.keeps_narrow_floats_wide() or "precise" in chosen.given or not chosen.machine.precise:
+        return chosen
+    if "precise" in type(chosen.machine.description).model_fields:
+        return _imprecise(chosen, chosen.name)
+    message = f"{environment.PRECISE}=0 cannot apply to {chosen.name}, which computes in its own number formats"
+    current_options().report(user_site().finding("unsupported", message, "unset it, or run the kernel on trn3 or jax"))
+    return chosen
 
 
 @contextlib.contextmanager
@@ -135,6 +153,19 @@ def _shipped(name: str) -> Target:
     return _build(_canonical(name), name, {}, {}, None)
 
 
+@functools.cache
+def _named_by(variable: str, name: str) -> Target:
+    if _canonical(name) not in plugin_names(_GROUP):
+        refuse("bad-machine", f"there is no target {name!r}, which {variable} names", _choices())
+    return _shipped(name)
+
+
+@functools.lru_cache(maxsize=16)
+def _imprecise(chosen: Target, name: str) -> Target:
+    """`name` is part of the key, since equal targets can have different names."""
+    return target(chosen, precise=False)
+
+
 def _canonical(name: str) -> str:
     name = name.strip().lower()
     return _NKI_NAMES.get(name, name)
@@ -152,4 +183,4 @@ def _build(label: str, base: str, table: dict[str, Any], overrides: dict[str, An
         refuse("bad-machine", f"base cannot be overridden: {label} is a {base}", "name the other machine as the target")
     machine = load_plugin(_GROUP, base)(base, {**table, **overrides, "base": base}, origin)
     changes = ", ".join(f"{key}={value!r}" for key, value in overrides.items())
-    return Target(f"{label}({changes})" if changes else label, machine)
+    return Target(f"{label}({changes})" if changes else label, machine, {*table, *overrides})

@@ -76,7 +76,7 @@ class NkiTensor(View, RunTimeValue):
         new.index = None
         new.scope = self.scope
         new.dynamic = self.dynamic
-        new.plain = plain
+        new.plain = plain and len(shape) <= 5  # more may break the rule of four free dimensions
         return new
 
     @property

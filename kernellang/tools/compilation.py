@@ -39,7 +39,7 @@ def compile(
     """Compiles a kernel, a function, a torch module or an ONNX model for arguments like `sample`.
 
     Shapes can stand in for arrays.
-    cores: the number of logical cores. A model uses all by default, and a kernel those in its brackets.
+    cores: the number of logical cores. A model uses all by default, and a kernel those that a launch would.
     precision: "16" narrows a model's matrix operands and edges. Sums stay in float32.
     donate: the arguments, by position or name, that are updated in place.
     hints: records such as `{"trigger": "Softmax", "location": "dram"}`. They select a model's nodes by operator or
@@ -59,7 +59,7 @@ def compile(
                 "bad-launch", f"cores is {cores}, and the kernel's brackets say {kernel.grid}", "give one of the two"
             )
         call = _on_shapes(as_call(kernel if cores is None else kernel[cores], args, keywords))
-        return _compile_kernel(call, len(args) - len(sample), chosen, donated, chosen_hints)
+        return _compile_kernel(call, len(args) - len(sample), targets.for_kernels(chosen), donated, chosen_hints)
     watch = Stopwatch("front end")
     with chosen:
         imported = import_source(source, sample, kwargs or {})

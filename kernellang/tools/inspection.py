@@ -24,7 +24,7 @@ def trace(
 
     A broken operand rule raises. The checks over the whole trace do not run, so a faulty kernel can be looked at.
     """
-    with targets.target(target) as chosen, collector_paused():
+    with targets.for_kernels(targets.target(target)) as chosen, collector_paused():
         call = as_call(f, args, kwargs)
         return trace_call(call, start_launch(call, chosen, current_options())).program
 
@@ -38,7 +38,7 @@ def check(
     A fault after which the trace cannot go on is the last in the list.
     """
     findings: list[Finding] = []
-    with targets.target(target) as chosen, collector_paused():
+    with targets.for_kernels(targets.target(target)) as chosen, collector_paused():
         call, options = as_call(f, args, kwargs), current_options()
         try:
             launch = start_launch(call, chosen, options, collect=True)

@@ -62,7 +62,7 @@ def _side_by_side(machines: Sequence[Target], f: Any, args: Sequence[Any], kwarg
     """A machine's refusal is recorded beside the others' profiles. If all refuse, the first refusal is raised."""
     profiles: dict[str, Profile] = {}
     failures: dict[str, KernelError] = {}
-    asked = (f.grid or 1) if isinstance(f, Kernel) else 1  # a model is planned for each machine
+    asked = f.cores if isinstance(f, Kernel) else 1  # a model is planned for each machine
     for label, chosen in by_label(machines).items():
         most = chosen.machine.max_cores
         try:

@@ -9,6 +9,7 @@ from typing import Any
 from kernellang.callsite import refuse
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Shape
+from kernellang.runtime import environment
 from kernellang.runtime.arrays import Kind, dtype_of, is_shape_by_type, kind_of
 from kernellang.tracing.trees import Freezer, replace_leaves
 
@@ -44,7 +45,8 @@ class Call:
         self._uses: list[int] = []
         freezer = Freezer(self._array_key)
         keywords = tuple((name, freezer.freeze(value)) for name, value in kwargs.items()) if kwargs else ()
-        self.key: Hashable = (function, grid, keywords, tuple(map(freezer.freeze, args)))
+        reserves_bank = environment.transposes_on_tensor_engine()
+        self.key: Hashable = (function, grid, reserves_bank, keywords, tuple(map(freezer.freeze, args)))
         self.referenced = freezer.referenced
 
     def _kind(self, value: Any) -> Kind | None:

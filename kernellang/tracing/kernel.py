@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
 from kernellang.callsite import refuse, user_facing
+from kernellang.runtime import environment
 from kernellang.runtime.launch import launch
+from kernellang.runtime.targets import current_target, for_kernels
 from kernellang.tracing.builder import active, fail
 from kernellang.tracing.call import Call
 
@@ -17,12 +19,20 @@ _NKI_KEYWORDS = ("mode", "debug_kernel", "show_compiler_tb", "experimental_flags
 
 
 class Kernel:
-    """`kernel(x)` runs on one logical core and `kernel[n](x)` on n. Inside another kernel, a call is inlined."""
+    """`kernel[n](x)` runs on n logical cores, and `kernel(x)` on those of `NEURON_LOGICAL_NC_CONFIG`, or else on one.
+
+    Inside another kernel, a call is inlined.
+    """
 
     def __init__(self, function: Callable[..., Any], grid: int | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
         self.func = function
         self.grid = grid
+
+    @property
+    def cores(self) -> int:
+        """The logical cores that a launch would take now."""
+        return self.grid or environment.default_cores() or 1
 
     @user_facing
     def __getitem__(self, grid: Any) -> Kernel:
@@ -40,7 +50,11 @@ class Kernel:
                 message = f"a kernel on {builder.launch.cores} core(s) cannot launch another on {self.grid}"
                 fail("bad-launch", message, "call it without brackets: it is inlined on each core")
             return self.func(*args, **kwargs)
-        return launch(Call(self.func, self.grid, args, kwargs))
+        call = Call(self.func, self.cores, args, kwargs)
+        if not environment.keeps_narrow_floats_wide():
+            return launch(call)
+        with for_kernels(current_target()):
+            return launch(call)
 
     def __get__(self, instance: object, owner: type | None = None) -> Kernel:
         bind = getattr(self.func, "__get__", None)
@@ -89,4 +103,4 @@ def as_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping
         args, keywords = (*function.args, *args), {**function.keywords, **keywords}
         function = function.func
     kernel = as_kernel(function)
-    return Call(kernel.func, kernel.grid, args, keywords, takes_shapes=True)
+    return Call(kernel.func, kernel.cores, args, keywords, takes_shapes=True)

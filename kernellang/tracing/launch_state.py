@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir.memory import Buffer
 from kernellang.ir.source import Site
+from kernellang.runtime.environment import rules_in_force
 from kernellang.runtime.machine import Machine
 from kernellang.runtime.options import Options
 
@@ -19,13 +20,12 @@ _MATCHING = "cores match shared_hbm tensors by name=, or else by the order of al
 
 
 class LaunchState:
-    """`grid` is the number in the launch's brackets, if it had any. With `collect`, errors are kept, not raised."""
+    """With `collect`, errors are kept, not raised."""
 
-    def __init__(self, site: Site, grid: int | None, machine: Machine, options: Options, collect: bool = False) -> None:
+    def __init__(self, site: Site, cores: int, machine: Machine, options: Options, collect: bool = False) -> None:
         self.site = site
-        self.grid = grid
-        self.cores = grid or 1
-        self.rules = machine.rules
+        self.cores = cores
+        self.rules = rules_in_force(machine.rules)
         self.precise = machine.precise
         self.options = options
         self.collect = collect

@@ -19,6 +19,7 @@ from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, Vi
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.isa.registers import VirtualRegister
+from kernellang.runtime import environment
 from kernellang.runtime.options import Options
 from kernellang.runtime.targets import Target
 from kernellang.tensor.tensor import NkiTensor, tensor_of
@@ -49,16 +50,16 @@ class Trace:
 
 
 def start_launch(call: Call, target: Target, options: Options, collect: bool = False) -> LaunchState:
-    limit = target.machine.max_cores
-    if (call.grid or 1) > limit:
-        refuse(
-            "too-many-cores",
-            f"the launch asks for {call.grid} cores, and {target.name} has at most {limit}",
-            f'launch with [{limit}] or fewer, or choose a larger machine, such as kl.target("jax") with up to 8',
-        )
+    environment.check_other_variables(options)
+    cores, limit = call.grid or 1, target.machine.max_cores
+    if cores > limit:
+        advice = f'launch with [{limit}] or fewer, or choose a larger machine, such as kl.target("jax") with up to 8'
+        if cores == environment.default_cores():
+            advice += f"; a launch without brackets follows {environment.CORES}, which is {cores}"
+        refuse("too-many-cores", f"the launch asks for {cores} cores, and {target.name} has at most {limit}", advice)
     code = getattr(inspect.unwrap(call.function), "__code__", None)
     site = user_site() if code is None else Site(code, -1)
-    return LaunchState(site, call.grid, target.machine, options, collect)
+    return LaunchState(site, cores, target.machine, options, collect)
 
 
 def _arguments(call: Call, launch: LaunchState) -> list[Buffer]:

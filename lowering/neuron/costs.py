@@ -9,7 +9,7 @@ from backends.neuron.description import NeuronCore
 from backends.neuron.engines import ENGINES, GPSIMD, PSUM_PORT, SBUF_PORT, SCALAR, TENSOR, VECTOR, Work
 from kernellang.ir import dtypes, regions
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, Buffer, View, is_contiguous
-from kernellang.ir.ops import Copy, Map, Matmul, Op, Reduce
+from kernellang.ir.ops import Copy, Map, Matmul, Op, Reduce, Sort
 from kernellang.ir.scalars import functions_in
 from lowering.neuron.issues import Issue
 
@@ -148,7 +148,8 @@ def _two_tile_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> flo
 def _gpsimd_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float:
     name = issue.instruction.name
     if name == "nisa.topk":
-        return core.topk_cycles * operands.inputs[0].size + _length(operands.outputs[0])
+        sort = next(op for op in issue.ops if type(op) is Sort)  # the groups of 16 partitions work side by side
+        return core.topk_cycles * _length(sort.src) + _length(sort.dst)
     if name in ("nisa.nc_n_gather", "nisa.local_gather", "nl.gather_flattened"):
         return core.gpsimd_start_cycles + max(map(_length, operands.outputs))
     each = core.gpsimd_function_cycles if {"rsqrt", "power"} & {*_applied(issue)} else max(len(operands.streams), 1)

@@ -16,9 +16,11 @@ import numpy as np
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import DMA, ENGINES, INSTRUCTION, LATER_PASSES, LAUNCH, RELOAD, SPILL, SYNC
 from kernellang.profiling.record import Floats, Integers
+from kernellang.runtime import environment
 from kernellang.runtime.profile import LineCost, Profile
 from lowering.neuron.detail import LABELS, LAUNCH_LABEL, Reading
 from lowering.neuron.timeline import Timeline
+from lowering.neuron.transfers import TRANSPOSES
 
 _TILES_NAMED = 3
 
@@ -92,6 +94,8 @@ def _notes(timeline: Timeline, machine: NeuronCore) -> list[str]:
         most = collections.Counter(tile.site for tile in timeline.spilled).most_common(_TILES_NAMED)
         names = ", ".join(f"{examples[site].label} ({site})" for site, _ in most)
         notes.append(f"The tiles do not fit on chip: spills and reloads move {moved:,.0f} bytes, most often {names}.")
+    if environment.transposes_on_tensor_engine() and any(each.name in TRANSPOSES for each in timeline.instructions):
+        notes.append(f"{environment.TRANSPOSE_ON_TENSOR_ENGINE} is set, yet each dma_transpose is timed as a DMA.")
     return notes
 
 

@@ -85,19 +85,62 @@ def test_match_replace8_gives_repeated_values_descending_positions():
     assert replaced.tolist() == [[-1, -1, -1, -1, -1, 5, 7, -1, -1, -1]]
 
 
-def test_topk_reads_each_16_partitions_down_their_columns():
-    x = np.random.default_rng(0).permutation(96).reshape(32, 3).astype(nl.bfloat16.numpy)
+def lists_of(tile):
+    """Each 16 partitions, read down their columns."""
+    return tile.reshape(len(tile) // 16, 16, -1).swapaxes(1, 2).reshape(len(tile) // 16, -1).astype(np.float64)
 
+
+def top(x, n, count, **keywords):
     def body(a):
-        values, positions = nl.ndarray((32, 5), nl.bfloat16), nl.ndarray((32, 5), nl.uint32)
-        nisa.topk(values, positions, a, 42)
+        values, positions = nl.full((len(x), count), -1, nl.bfloat16), nl.full((len(x), count), 999, nl.uint32)
+        nisa.topk(values, positions, a, n, **keywords)
         return values, positions
 
-    values, positions = on_tiles(body, x)
-    for first in (0, 16):
-        snake = x[first : first + 16].T.reshape(-1)[:42].astype(np.float32)
-        assert_array_equal(positions[first], np.argsort(snake)[-5:])
-        assert_array_equal(values[first].astype(np.float32), np.sort(snake)[-5:])
+    return tuple(map(lists_of, on_tiles(body, x)))
+
+
+SHUFFLED = np.random.default_rng(0).permutation(160).reshape(32, 5).astype(nl.bfloat16.numpy)
+
+
+@pytest.mark.parametrize("count", [1, 5, 16, 37])
+def test_sorted_topk_descends_down_the_first_columns_of_each_16_partitions(count):
+    values, positions = top(SHUFFLED, 75, count, sorted=True)
+    lists, written = lists_of(SHUFFLED)[:, :75], count + -count % 16
+    assert_array_equal(positions[:, :count], np.argsort(-lists)[:, :count])
+    assert_array_equal(values[:, :count], -np.sort(-lists)[:, :count])
+    assert not np.isfinite(values[:, count:written]).any() and (positions[:, count:written] > 999).all()
+    assert (values[:, written:] == -1).all() and (positions[:, written:] == 999).all()
+
+
+@pytest.mark.parametrize("count", [3, 32])
+def test_unsorted_topk_has_the_largest_in_no_order_that_a_kernel_could_count_on(count):
+    values, positions = (each[:, :count] for each in top(SHUFFLED, 80, count))
+    lists = lists_of(SHUFFLED)
+    assert_array_equal(np.sort(values), np.sort(lists)[:, -count:])
+    assert_array_equal(np.take_along_axis(lists, positions.astype(int), 1), values)
+    assert (np.diff(values) > 0).any(1).all() and (np.diff(values) < 0).any(1).all()
+    assert (values[:, [0, -1]] < lists.max(1, keepdims=True)).all()
+
+
+def test_topk_fills_a_strided_destination_in_row_major_order():
+    def body(a):
+        values, positions = nl.full((32, 25, 4), -1, nl.bfloat16), nl.full((32, 50), 0, nl.uint32)
+        nisa.topk(values[:, :24, :2], positions[:, :48], a, 80, True)
+        return values
+
+    values = lists_of(on_tiles(body, SHUFFLED)[:, :, :2])
+    assert_array_equal(values[:, :48], -np.sort(-lists_of(SHUFFLED))[:, :48])
+    assert (values[:, 48:] == -1).all()
+
+
+def test_the_columns_that_topk_does_not_write_cannot_be_returned():
+    def body(a):
+        values, positions = nl.ndarray((32, 32), nl.bfloat16), nl.ndarray((32, 32), nl.uint32)
+        nisa.topk(values, positions, a, 80)
+        return values
+
+    with refused("uninitialized-read"):
+        on_tiles(body, SHUFFLED)
 
 
 def test_nonzero_with_count_writes_every_16th_partition_only():

@@ -79,6 +79,17 @@ def test_a_view_knows_its_layout():
 def test_an_argument_is_private_on_one_core_and_shared_on_two():
     kernel = kl.jit(lambda x: (x.buffer, x.name, nl.program_ndim()))
     assert (kernel(X), kernel[2](X)) == ((nl.hbm, "x", 0), (nl.shared_hbm, "x", 1))
+    assert kernel[1](X) == kernel(X)
+
+
+def test_a_slice_of_many_dimensions_is_held_to_four_free_ones():
+    def copied(key):
+        tile = nl.full((2, 3, 3, 3, 3, 3), 1.0, nl.float32)
+        return stored(nl.copy(tile.reshape(2, 3, 3, 3, 3, 3)[key]))
+
+    assert kl.jit(lambda: copied(np.s_[:, :2, :2]))().shape == (2, 2, 2, 3, 3, 3)
+    with refused("illegal-operand", "4 free dimensions"):
+        kl.jit(lambda: copied(np.s_[:, :2, :2, :2, :2, :2]))()
 
 
 MISTAKES = [
