@@ -20,7 +20,10 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One fault. `str()` gives the whole diagnosis, with the source lines."""
+    """One fault. `str()` gives the whole diagnosis, with the source lines.
+
+    `node` is the node of a model at which it arose. `causes` has a finding for each node that cannot be computed.
+    """
 
     code: str
     message: str
@@ -30,6 +33,8 @@ class Finding:
     column: int | None = None
     help: str | None = None
     notes: tuple[Note, ...] = ()
+    node: str | None = None
+    causes: tuple[Finding, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"{self.severity}[{self.code}]: {self.message}"]

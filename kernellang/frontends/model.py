@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from kernellang.callsite import user_site
+from kernellang.errors import KernelError
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.device import Hint, Placement
@@ -62,14 +64,40 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Requirement:
+    """`program.outputs[number]` has one element, which is not zero if the node cannot compute from a call's values."""
+
+    number: int
+    node: str
+    op: str
+    reason: str
+
+    def __iter__(self) -> Any:
+        return iter((self.number, f"node {self.node} ({self.op}): {self.reason}"))
+
+    def refuse(self) -> NoReturn:
+        advice = "the node cannot compute this from the values of this call"
+        cause = replace(user_site().finding("bad-argument", self.reason, advice), node=self.node)
+        raise KernelError(replace(cause, message=f"node {self.node} ({self.op}): {self.reason}", causes=(cause,)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchRecord:
+    """One kernel of the plan: the nodes that were fused into it, and its paragraph of the stage `graph`."""
+
+    nodes: Sequence[str]
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlannedModel:
     """One checked program. Each of its arguments is named for an input of the model, or for one of `weights`.
 
     An argument's buffer has the input's elements in row-major order, under shape (1,) if the input has no dimensions,
     and int64 as int32. An input that nothing reads, or one of `fixed`, has no argument: those were compiled in, and
     a call must give the same values. `results` follow the model's outputs, and `exposed` goes by ONNX value in the
-    order of computation. Each of `requirements` is an output of one element with the message of the error to raise
-    where it is not zero. `placement` has a record for each node, and `tile_hints` are those left for the target.
+    order of computation. `placement` has a record for each node, `node_texts` prints each as ONNX by its name, and
+    `tile_hints` are those left for the target.
     """
 
     program: Program
@@ -77,10 +105,17 @@ class PlannedModel:
     fixed: Mapping[str, Array]
     results: Sequence[Result]
     exposed: Mapping[str, Result]
-    requirements: Sequence[tuple[int, str]]
-    text: str
+    requirements: Sequence[Requirement]
+    summary: str
+    launches: Sequence[LaunchRecord]
+    node_texts: Callable[[], Mapping[str, str]]
     placement: Sequence[Placement]
     tile_hints: Sequence[Hint]
+
+    @property
+    def text(self) -> str:
+        """The stage `graph`."""
+        return "\n\n".join([self.summary, *(launch.text for launch in self.launches)])
 
 
 class GraphCompiler(Protocol):

@@ -115,12 +115,9 @@ def _left_to_host(node: Any, reason: str) -> Assignment:
 
 
 def _blamed(piece: Piece, error: KernelError) -> Refusals:
-    """The nodes that the error names, themselves or by a result, with their reasons. Failing that, all."""
-    finding, found = error.finding, Refusals()
-    for node in piece.nodes:
-        labels = [f"node {node.proto.name} ({node.proto.op_type})", *(f"output {name}:" for name in node.writes)]
-        for label in labels:
-            if label in finding.message:
-                found[node] = finding.message.partition(label)[2].partition("\n")[0].lstrip(": ")
-    reason = "; ".join(filter(None, [first_line(error), finding.help]))
-    return found or dict.fromkeys(piece.nodes, reason)
+    """The nodes that cannot be computed, with their reasons. What a target refuses, it refuses of the whole piece."""
+    finding = error.finding
+    reasons = {cause.node: cause.message.partition("\n")[0] for cause in finding.causes}
+    found = {node: reasons[node.proto.name] for node in piece.nodes if node.proto.name in reasons}
+    found = found or {n: first_line(error) for n in piece.nodes if f"node {n.proto.name} (" in finding.message}
+    return found or dict.fromkeys(piece.nodes, "; ".join(filter(None, [first_line(error), finding.help])))

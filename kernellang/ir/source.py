@@ -85,6 +85,7 @@ class Site:
             line=self.line,
             help=help,
             notes=(*notes, *dict.fromkeys(callers)),
+            node=self.node or None,
         )
 
 

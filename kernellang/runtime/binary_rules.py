@@ -89,11 +89,14 @@ def _check_model(trace: Trace, model: Mapping[str, Any]) -> None:
         model["onnx_text"](),
         *inputs,
         *(text for each in plan.placement for text in (each.node, each.op)),
+        *(node for launch in plan.launches for node in launch.nodes),
+        *plan.node_texts().values(),
     )
     require(all(isinstance(text, str) for text in texts), "a name is not text")
     require({*plan.fixed, *model["replaced"].values()} <= inputs.keys(), "an input is missing")
     require(all(_is_shape(port.shape) for port in inputs.values()), "an input is malformed")
-    require(all(0 <= number < len(program.outputs) for number, _ in plan.requirements), "an output is missing")
+    flags = [each.number for each in plan.requirements]
+    require(_are_whole(*flags) and all(0 <= number < len(program.outputs) for number in flags), "an output is missing")
     for result in plan.results:
         is_empty = _is_shape(result.shape) and 0 in result.shape
         require(is_empty or _fits(program, result.number, result.shape), "a result is no output")

@@ -9,15 +9,6 @@ from kernellang.frontends.model import PlannedModel
 from kernellang.runtime.device import Placement
 
 
-def launches(plan: PlannedModel) -> list[tuple[list[str], str]]:
-    """Each kernel of the plan's text, with the nodes that were fused into it: `matmul for a (MatMul), b (Relu)`."""
-    texts = plan.text.split("\n\n")[1:]
-    listings = (text.partition("\n")[0].partition(" for ")[2].split("), ") for text in texts)
-    return [
-        ([each.rpartition(" (")[0] for each in listing], text) for listing, text in zip(listings, texts, strict=True)
-    ]
-
-
 def place_nodes(plan: PlannedModel, of_target: Sequence[Placement]) -> list[Placement]:
     """The target files all of a kernel's operations under one of its nodes, and may divide them with a host."""
     if all(record.where == "device" and record.location != "banks" for record in of_target):
@@ -26,7 +17,9 @@ def place_nodes(plan: PlannedModel, of_target: Sequence[Placement]) -> list[Plac
     for record in of_target:
         own.setdefault(record.node, []).append(record)
     shared = {
-        node: [each for name in nodes for each in own.get(name, ())] for nodes, _ in launches(plan) for node in nodes
+        node: [each for name in launch.nodes for each in own.get(name, ())]
+        for launch in plan.launches
+        for node in launch.nodes
     }
 
     def placed(planned: Placement) -> Placement:

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.frontends.model import PlannedModel, Result
+from kernellang.frontends.model import LaunchRecord, PlannedModel, Requirement, Result
 from kernellang.ir.program import Program
 from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.container import unpacked
 from kernellang.runtime.device import Placement, Section
+from kernellang.runtime.model_upgrade import upgraded_model, upgraded_stages
 from kernellang.runtime.ports import Port
 
-VERSIONS = {"model": 1, "model-stages": 1, "model-weights": 1}
+VERSIONS = {"model": 2, "model-stages": 2, "model-weights": 1}
 
 
 def model_sections(compiled: CompiledModel) -> dict[str, Section]:
@@ -29,13 +30,18 @@ def model_sections(compiled: CompiledModel) -> dict[str, Section]:
         "precision": compiled.precision,
         "fixed": [[name, array.tolist(), array.dtype.name] for name, array in plan.fixed.items()],
         "results": [[each.number, each.shape, np.dtype(each.dtype).name] for each in plan.results],
-        "requirements": plan.requirements,
+        "requirements": [dataclasses.asdict(record) for record in plan.requirements],
         "placement": [dataclasses.asdict(record) for record in plan.placement],
     }
-    texts = json.dumps({"onnx": compiled.onnx_text(), "graph": plan.text})
+    texts = {
+        "onnx": compiled.onnx_text(),
+        "nodes": plan.node_texts(),
+        "summary": plan.summary,
+        "launches": [dataclasses.asdict(record) for record in plan.launches],
+    }
     contents = {
         "model": json.dumps(about).encode(),
-        "model-stages": zlib.compress(texts.encode()),
+        "model-stages": zlib.compress(json.dumps(texts).encode()),
         "model-weights": b"".join(array.reshape(-1).view(np.uint8).data for _, array in compiled.host_weights()),
     }
     return {name: Section(VERSIONS[name], contents[name]) for name in VERSIONS}
@@ -45,6 +51,10 @@ def model_fields(program: Program, sections: Mapping[str, Section]) -> dict[str,
     """The fields that `CompiledModel` adds to `Compiled`. Senseless contents raise what `json` and `zlib` do."""
     about = json.loads(sections["model"].contents)
     texts = json.loads(unpacked(sections["model-stages"]))
+    if sections["model"].version == 1:
+        about = upgraded_model(about)
+    if sections["model-stages"].version == 1:
+        texts = upgraded_stages(texts, about)
     inputs = {name: Port(tuple(shape), np.dtype(dtype)) for name, shape, dtype in about["inputs"]}
     weights, stored, start = {}, sections["model-weights"].contents, 0
     for buffer in program.arguments:
@@ -59,8 +69,10 @@ def model_fields(program: Program, sections: Mapping[str, Section]) -> dict[str,
         fixed={name: np.array(values, dtype) for name, values, dtype in about["fixed"]},
         results=[Result(number, tuple(shape), np.dtype(dtype)) for number, shape, dtype in about["results"]],
         exposed={},
-        requirements=[(int(number), str(message)) for number, message in about["requirements"]],
-        text=texts["graph"],
+        requirements=[Requirement(**record) for record in about["requirements"]],
+        summary=texts["summary"],
+        launches=[LaunchRecord(**record) for record in texts["launches"]],
+        node_texts=dict(texts["nodes"]).copy,
         placement=[Placement(**record) for record in about["placement"]],
         tile_hints=(),
     )

@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
-import re
 
 from kernellang.errors import Finding, KernelError
 from kernellang.runtime.compiled import Compiled, Stages
 from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.model_placement import launches
 
 
 def node_stages(compiled: Compiled, node: str) -> Stages:
@@ -22,13 +20,12 @@ def node_stages(compiled: Compiled, node: str) -> Stages:
         close = difflib.get_close_matches(node, names, n=3)
         advice = f"did you mean {' or '.join(close)}?" if close else "the stage onnx names them all"
         raise KernelError(Finding(code="bad-option", message=f"the model has no node {node!r}", help=advice))
-    kernels = [(nodes, text) for nodes, text in launches(compiled.plan) if node in nodes]
-    sharing, graph = {name for nodes, _ in kernels for name in nodes}, "\n\n".join(text for _, text in kernels)
+    launches = [launch for launch in compiled.plan.launches if node in launch.nodes]
+    sharing, graph = {name for each in launches for name in each.nodes}, "\n\n".join(each.text for each in launches)
     is_shown = functools.cache(lambda site: site.node in sharing)
 
     def onnx() -> str:
-        pattern = rf"^ +\d+ \|  # {re.escape(node)}\n.*(\n {{6,}}.*)*"
-        return "\n".join(match[0] for match in re.finditer(pattern, compiled.onnx_text(), re.MULTILINE))
+        return compiled.plan.node_texts().get(node, "")
 
     def ir() -> str:
         program = compiled.trace.program

@@ -53,13 +53,13 @@ def in_words(x: Value) -> Value:
 
 
 class Graph:
-    """Steps belong to the current `node`. Each of `requirements` is a flag of one element, and what it reports."""
+    """Steps belong to the current `node`. Each of `requirements` has a flag of one element, its node and a reason."""
 
     def __init__(self) -> None:
         self.node = Node("", "", 0)
         self.inputs: list[Tensor] = []
         self.steps: list[Step] = []
-        self.requirements: list[tuple[Value, str]] = []
+        self.requirements: list[tuple[Value, Node, str]] = []
         self._made: dict[Hashable, Tensor] = {}
 
     def input(self, name: str, shape: Sequence[int], dtype: Any) -> Value:
@@ -157,7 +157,7 @@ class Graph:
     def forbid(self, fault: Value, message: str) -> None:
         """A run in which any element of the bool `fault` is true ends in an error with that message."""
         flag = self.reduce("max", fault.astype(np.float32))
-        self.requirements.append((flag, f"node {self.node.name} ({self.node.op}): {message}"))
+        self.requirements.append((flag, self.node, message))
 
     def _tensor(self, shape: Sequence[int], dtype: Any) -> Tensor:
         tensor = Tensor(self, tuple(map(int, shape)), np.dtype(dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from kernellang.checks import find_faults
-from kernellang.frontends.model import Model, PlannedModel, Request, Result
+from kernellang.frontends.model import Model, PlannedModel, Request, Requirement, Result
 from kernellang.ir.memory import ON_CHIP, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
@@ -17,7 +17,7 @@ from lowering.graph.hints import CHIP, DRAM, Choices, match_hints
 from lowering.graph.importer import Imported, import_model
 from lowering.graph.on_chip import keep_on_chip
 from lowering.graph.plan import Plan, make_plan, name_edges
-from lowering.graph.report import dram_traffic, placement, plan_text
+from lowering.graph.report import dram_traffic, launch_records, placement, plan_summary
 from lowering.graph.values import Tensor, Value
 
 
@@ -29,7 +29,7 @@ def compile_graph(model: Model, request: Request) -> PlannedModel:
         choices = match_hints(request.hints, imported.nodes, _tile_names(model))
         exposed = _computed(imported) if request.expose else {}
         requirements = imported.graph.requirements
-        values = [*imported.outputs, *(flag for flag, _ in requirements)]
+        values = [*imported.outputs, *(flag for flag, _, _ in requirements)]
         plan = make_plan(imported, values, list(exposed.values()), choices, request)
         trace, state, buffers = trace_plan(model.name, plan, request)
         program, traffic = trace.program, dram_traffic(trace.program)
@@ -51,8 +51,13 @@ def compile_graph(model: Model, request: Request) -> PlannedModel:
         fixed=imported.fixed,
         results=results[: len(imported.outputs)],
         exposed=dict(zip(exposed, results[len(values) :], strict=True)),
-        requirements=[(flag.number, message) for flag, (_, message) in zip(flags, requirements, strict=True)],
-        text=plan_text(plan, program, buffers, on_chip, traffic),
+        requirements=[
+            Requirement(number=flag.number, node=node.name, op=node.op, reason=reason)
+            for flag, (_, node, reason) in zip(flags, requirements, strict=True)
+        ],
+        summary=plan_summary(plan, program, buffers, on_chip, traffic),
+        launches=launch_records(plan, on_chip),
+        node_texts=lambda: {str(node.name): f"# {node.name}\n{node}" for node in model.onnx.graph},
         placement=placement(imported, plan, on_chip),
         tile_hints=tile_hints,
     )

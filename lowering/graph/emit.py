@@ -70,8 +70,8 @@ class _Core:
         try:
             launch.kernel(*bound.args, **bound.kwargs, **keywords)
         except KernelError as error:
-            node = launch.nodes[0]
-            error.carry(dataclasses.replace(error.finding, message=f"node {node.name}: {error.finding.message}"))
+            node = launch.nodes[0].name
+            error.carry(dataclasses.replace(error.finding, message=f"node {node}: {error.finding.message}", node=node))
             raise
 
     def _wait_for(self, launch: Launch) -> None:

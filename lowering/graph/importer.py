@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
 
-from kernellang.callsite import refuse
+from kernellang.callsite import refuse, user_site
+from kernellang.errors import Finding, KernelError
 from kernellang.frontends.model import KERNEL_DOMAIN, Model
 from kernellang.runtime.arrays import Array
 from lowering.graph import schemas
@@ -50,7 +51,9 @@ def import_model(model: Model) -> Imported:
     if walk.refusals:
         count = len(walk.refusals)
         heading = f"{model.name} has {count} part{'s' * (count > 1)} that cannot be compiled:"
-        refuse("unsupported", "\n  ".join([heading, *walk.refusals]), "docs/operators.md lists operators and limits")
+        lines = [heading, *(f"{label}: {cause.message}" for label, cause in walk.refusals)]
+        whole = user_site().finding("unsupported", "\n  ".join(lines), "docs/operators.md lists operators and limits")
+        raise KernelError(replace(whole, causes=tuple(cause for _, cause in walk.refusals)))
     return Imported(graph=walk.graph, outputs=walk.outputs, nodes=walk.nodes, fixed=fixed)
 
 
@@ -72,7 +75,7 @@ class _Walk:
     def __init__(self, model: Model, fixed: Mapping[str, Array]) -> None:
         self.model, self.graph = model, FoldingGraph()
         self.nodes: dict[Node, dict[str, Value]] = {}
-        self.refusals: list[str] = []
+        self.refusals: list[tuple[str, Finding]] = []
         self.to_fix: set[str] = set()
         self.outputs: list[Value] = []
         main = model.onnx.graph
@@ -84,26 +87,30 @@ class _Walk:
                 try:
                     scope.values[value] = self.graph.input(name, *schemas.declared(value))
                 except Unsupported as reason:
-                    self.refusals.append(f"input {name}: {reason}")
+                    self._refuse(f"input {name}", str(reason), None)
         for number, node in enumerate(main, 1):
             self._outermost(node, number, scope)
         for value in main.outputs:
             try:
                 self.outputs.append(_checked_output(self._operand(value, scope)))
             except Unsupported as reason:
-                self.refusals.append(f"output {value.name}: {reason}")
+                self._refuse(f"output {value.name}", str(reason), value.producer())
             except _Lost:
                 if not self.refusals and not self.to_fix:
                     refuse("bad-file", f"nothing gives the output {value.name}", "run onnx.checker on the model")
 
+    def _refuse(self, label: str, reason: str, node: ir.Node | None) -> None:
+        cause = Finding(code="unsupported", message=reason, node=None if node is None else node.name)
+        self.refusals.append((label, cause))
+
     def _outermost(self, node: ir.Node, number: int, scope: _Scope) -> None:
         self.graph.node = Node(str(node.name), node.op_type, number)
-        label, reason = f"node {node.name} ({node.op_type})", None
+        reason = None
         try:
             self._node(node, scope)
         except _Lost:
             if not self.refusals and not self.to_fix:
-                refuse("bad-file", f"{label} reads a value that nothing gives", "run onnx.checker on the model")
+                _invalid(node, "reads a value that nothing gives", "run onnx.checker on the model")
         except NotKnown as need:
             reason = self._fix(need)
         except Unsupported as problem:
@@ -112,14 +119,14 @@ class _Walk:
             given = [scope.values.get(value) for value in node.inputs if value is not None]
             operands = ", ".join(f"{each.dtype}{list(each.shape)}" for each in given if isinstance(each, Value))
             advice = "check the shapes of the sample, and run onnx.checker on the model with full_check=True"
-            refuse("bad-file", f"{label} is invalid for its operands ({operands}): {problem}", advice)
+            _invalid(node, f"is invalid for its operands ({operands}): {problem}", advice)
         else:
             results = {str(value.name): scope.values.get(value) for value in node.outputs}
             self.nodes[self.graph.node] = {name: each for name, each in results.items() if isinstance(each, Value)}
             return
         reasons = dict.fromkeys(filter(None, [reason, *self._unknown_operators(node, scope.opsets, set())]))
         if reasons:
-            self.refusals.append(f"{label}: {'; '.join(reasons)}")
+            self._refuse(_label(node), "; ".join(reasons), node)
             for value in node.outputs:  # stand-ins, so that the nodes after it are tried too
                 with contextlib.suppress(Unsupported):
                     scope.values[value] = self.graph.input("", *schemas.declared(value))
@@ -235,6 +242,15 @@ class _Walk:
         for node in graph:
             self._node(node, scope)
         return [self._operand(value, scope) for value in graph.outputs]
+
+
+def _label(node: ir.Node) -> str:
+    return f"node {node.name} ({node.op_type})"
+
+
+def _invalid(node: ir.Node, fault: str, advice: str) -> NoReturn:
+    cause = replace(user_site().finding("bad-file", f"it {fault}", advice), node=node.name)
+    raise KernelError(replace(cause, message=f"{_label(node)} {fault}", causes=(cause,)))
 
 
 def _is_kernel(node: ir.Node) -> bool:

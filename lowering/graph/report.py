@@ -1,4 +1,4 @@
-"""The planned graph as text, and as a record for each node."""
+"""The planned graph as text, and as a record for each launch and each node."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import collections
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 
+from kernellang.frontends.model import LaunchRecord
 from kernellang.ir.memory import HBM, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
@@ -50,7 +51,7 @@ def placement(imported: Imported, plan: Plan, on_chip: Collection[Tensor]) -> li
     return records
 
 
-def plan_text(
+def plan_summary(
     plan: Plan, program: Program, buffers: Mapping[Tensor, Buffer], on_chip: Collection[Tensor], traffic: int
 ) -> str:
     """`traffic` is what the program moved before any edge was kept on the chip."""
@@ -64,9 +65,14 @@ def plan_text(
         f"dram for those: {_peak(plan, in_dram):,} bytes at a time, reused for {sum(in_dram.values()):,}",
         f"dram traffic: {dram_traffic(program):,} bytes, where it would be {traffic:,} with no edge on chip",
     ]
-    for launch in plan.launches:
-        lines += ["", *_launch_lines(launch, plan, on_chip)]
     return "\n".join(lines)
+
+
+def launch_records(plan: Plan, on_chip: Collection[Tensor]) -> list[LaunchRecord]:
+    return [
+        LaunchRecord(nodes=[node.name for node in launch.nodes], text="\n".join(_launch_lines(launch, plan, on_chip)))
+        for launch in plan.launches
+    ]
 
 
 def _peak(plan: Plan, sizes: Mapping[Tensor, int]) -> int:
