@@ -49,12 +49,12 @@ class Buffer:
     flows between placed tiles is explicit in the IR, as copies. `core` is None for what the cores share. `data` is
     a constant's value. `grain` is the size in bytes of the narrowest type through which it is viewed, and `punned`
     says whether any view has another type than its own. `written` says whether any operation writes it.
-    `bound` is the largest magnitude of an argument that is always the same, as a model's weight is, if it is known.
+    `is_weight` marks an argument that is the same in every call, and `bound` is its largest magnitude, if known.
     """
 
     __slots__ = (
-        "address", "bound", "core", "data", "dtype", "grain", "name", "punned", "shape", "site", "size", "space",
-        "written",
+        "address", "bound", "core", "data", "dtype", "grain", "is_weight", "name", "punned", "shape", "site", "size",
+        "space", "written",
     )  # fmt: skip
 
     def __init__(
@@ -76,6 +76,7 @@ class Buffer:
         self.name = name
         self.address = address
         self.data: np.ndarray[Any, Any] | None = None
+        self.is_weight = False
         self.bound: float | None = None
         self.grain = dtype.itemsize
         self.punned = False

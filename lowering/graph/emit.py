@@ -49,7 +49,10 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
     state = start_launch(call, request.target, request.options)
     state.site = node_site(name, 0)
     refuse_oversized_arguments(call, state)
-    return trace_call(call, state), state, buffers
+    trace = trace_call(call, state)
+    for buffer, tensor in zip(trace.program.arguments, plan.arguments.values(), strict=True):
+        buffer.is_weight = tensor.data is not None
+    return trace, state, buffers
 
 
 class _Core:
