@@ -31,7 +31,7 @@ _MAY_OVERFLOW = frozenset(
     {"add", "sub", "mul", "square", "integer_pow", "reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general"}
 )
 _RESULT_TYPES = ("preferred_element_type", "out_dtype")
-_CALLS = ("jit", "call", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "call", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 _MISSING = "missing"  # the domain of the nodes that stand for what has no rule, until it is known whether they matter
 _KERNEL_GRADIENT = "wrap the kernel in jax.custom_vjp, with a kernel or JAX code for its backward pass"
 _RANDOM = "draw random numbers outside the function, and pass them as an argument"
@@ -114,7 +114,7 @@ class Converter:
         try:
             if is_constant and primitive.name == "jit" and not all(_is_plain(each.aval) for each in equation.invars):
                 raise NoRule
-            if (structured := self._structured(primitive.name, params, operands, avals)) is not None:
+            if (structured := self._structured(equation, operands)) is not None:
                 return structured
             results = self._derived(self._by_rule(equation, operands), compute, operands)
             if primitive.name.startswith(("gather", "dynamic_slice")) and operands[0] not in self._wide:
@@ -175,15 +175,20 @@ class Converter:
         self._faults[self.writer.nodes[-1]] = reason, self._site
         return results
 
-    def _structured(self, name: str, params: Any, operands: list[Term], avals: Sequence[Any]) -> list[Term] | None:
+    def _structured(self, equation: Any, operands: list[Term]) -> list[Term] | None:
+        name, params, avals = equation.primitive.name, equation.params, [each.aval for each in equation.outvars]
         if name in _CALLS:
-            (jaxpr,) = core.jaxprs_in_params(params)
-            file = jaxpr.debug_info.func_filename or ""
+            jaxpr = params.get("jaxpr") or params["call_jaxpr"]
+            file = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename or ""
             if is_ours(file):  # JAX has put the derivative of the kernel's lowering in place of the launch
                 reason = f"the derivative of the kernel {params.get('name', '')}: {_KERNEL_GRADIENT}"
                 return self._stand_ins(reason, operands, avals)
             self._in_library |= name == "jit" and file.startswith(LIBRARIES)
-            return self.call(params.get("jaxpr") or params["call_jaxpr"], operands)
+            return self.call(jaxpr, operands)
+        if name == "call_hi_primitive":  # one that JAX defines by others, such as searchsorted
+            expand = functools.partial(equation.primitive.to_lojax, **params)
+            self._in_library = True
+            return self.call(jax.make_jaxpr(expand)(*(each.aval for each in equation.invars)), operands)
         if name == "cond":
             return self._branch(params["branches"], operands[0], operands[1:])
         if name == "scan":
@@ -203,7 +208,10 @@ class Converter:
     def _scan(
         self, operands: list[Term], avals: Sequence[Any], *, jaxpr: Any, length: int, reverse: bool, **params: Any
     ) -> list[Term]:
-        fixed, carried = params["num_consts"], params["num_carry"]
+        if "ft_in" in params:  # JAX 0.12 groups the operands, where 0.10 counts them
+            fixed, carried, _ = map(len, params["ft_in"].unpack())
+        else:
+            fixed, carried = params["num_consts"], params["num_carry"]
         if length * max(len(jaxpr.eqns), 1) > MAX_STEPS:
             raise NoRule(f"its {length:,} passes unroll to more than {MAX_STEPS:,} operations")
         carry, rows = operands[fixed : fixed + carried], {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,19 @@ def _log1p(x: Term) -> Term:
     rounded = x + 1
     log, kept = rounded.map("Log"), rounded - 1
     return kept.map("Equal", 0).where(x, kept.map("Equal", x).where(log, log * (x / kept)))
+
+
+def _log2(x: Term) -> Term:
+    """Exact for a power of two, whose logarithm often goes on to `ceil` or `floor`."""
+    estimate = x.map("Log") * (1 / math.log(2))
+    whole = estimate.map("Round")
+    return x.like(2).map("Pow", whole).map("Equal", x).where(whole, estimate)
+
+
+def _polynomial(x: Term, *coefficients: Term, **_: Any) -> Term:
+    """The constant term comes first."""
+    total = functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+    return total.broadcast(np.broadcast_shapes(total.shape, x.shape))
 
 
 def _erfc(x: Term) -> Term:
@@ -191,6 +205,10 @@ RULES: dict[str, Rule] = {
     "exp2": lambda x, **_: x.like(2).map("Pow", x),
     "expm1": _in_float32(lambda x: (x * 0.5).map("Tanh") * (x.map("Exp") + 1)),
     "log1p": _in_float32(_log1p),
+    "log2": _in_float32(_log2),
+    "one_minus_square": _in_float32(lambda x: (x.like(1) - x) * (x + 1)),
+    "fmuladd": _in_float32(lambda x, y, z: x * y + z),
+    "polynomial": _polynomial,
     "erfc": _in_float32(_erfc),
     "atan2": _in_float32(_atan2),
     "select_n": select,

@@ -101,8 +101,8 @@ def _sort(*operands: Term, dimension: int, num_keys: int, **_: Any) -> list[Term
     return [_picked(operand, order, dimension) for operand in operands]
 
 
-def _top_k(x: Term, *, k: int, axis: int = -1) -> list[Term]:
-    """NaN is the largest, which ONNX leaves open."""
+def _top_k(x: Term, *, k: int, axis: int = -1, is_stable: bool = True) -> list[Term]:
+    """NaN is the largest, which ONNX leaves open. TopK is stable, whether that is asked for or not."""
     axis, key = axis % x.ndim, x.cast(np.int32) if x.dtype == bool else x
     if x.is_float:
         key = total_order(x)
