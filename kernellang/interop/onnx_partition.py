@@ -39,8 +39,23 @@ class Partitioner:
     ) -> None:
         self._pieces, self._provider, self._target, self._host_session = pieces, provider, target, host_session
         self._precision, self._made = precision, Recent[Any](_RUNS_KEPT)
+        self._echo: Any = None
 
-    def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> tuple[list[Any], RunReport]:
+    def overrides(self, names: Sequence[str], feeds: Mapping[str, Any], run_options: Any) -> dict[str, Any]:
+        """Those overridable initializers that have other values in this run.
+
+        `RunOptions` do not tell of their LoRA adapters, so a model that only gives its weights back is run with them.
+        """
+        if self._echo is None:
+            self._echo = self._host_session(self._pieces.echo_of(names))
+        _, *seen = self._echo.run(None, {name: feeds[name] for name in names if name in feeds}, run_options)
+        pairs = zip(names, seen, strict=True)
+        return {name: array for name, array in pairs if name in feeds or not self._pieces.holds(name, array)}
+
+    def run(
+        self, outputs: Sequence[str], feeds: Mapping[str, Any], run_options: Any, falls_back: bool
+    ) -> tuple[list[Any], RunReport]:
+        """With `falls_back`, what fails on the target for this run's values moves to ONNX Runtime."""
         pieces, values, report = self._pieces, dict(feeds), RunReport(target=self._target.name, outsider=CPU)
         left = pieces.needed_for(outputs)
         refused = {node: node.obstacle for node in left if node.obstacle}
@@ -54,12 +69,14 @@ class Partitioner:
             return node not in refused
 
         while left:
+            if run_options is not None and run_options.terminate:
+                raise InterruptedError("RunOptions.terminate was set")
             piece = pieces.next_piece(left, values, outputs, takes)
             if not piece.nodes:
                 piece = pieces.next_piece(left, values, outputs, lambda node: not takes(node))
                 self._on_host(piece, values)
                 report.placement.extend(_left_to_host(node.proto, refused[node]) for node in piece.nodes)
-            elif refusals := self._on_device(piece, values, report):
+            elif refusals := self._on_device(piece, values, report, falls_back):
                 refused |= refusals
                 continue
             done = set(piece.nodes)
@@ -73,7 +90,7 @@ class Partitioner:
         results = session.run(piece.outputs, {name: values[name] for name in piece.inputs})
         values.update(zip(piece.outputs, results, strict=True))
 
-    def _on_device(self, piece: Piece, values: dict[str, Any], report: RunReport) -> Refusals:
+    def _on_device(self, piece: Piece, values: dict[str, Any], report: RunReport, falls_back: bool) -> Refusals:
         """Runs the piece, or else gives the nodes that stand in the way."""
         given = {name: values[name] for name in piece.inputs}
         program = self._program(piece, given)
@@ -82,6 +99,8 @@ class Partitioner:
         try:
             results = program(given)
         except KernelError as error:  # this run's values, such as a NaN or a sum beyond 32 bits
+            if not falls_back:
+                raise
             return _blamed(piece, error)
         values.update((name, np.asarray(results[name])) for name in piece.outputs)
         where = {record.node: record.where for record in program.placement}

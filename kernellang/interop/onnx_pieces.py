@@ -39,8 +39,9 @@ class Piece:
 class Pieces:
     """A model's nodes, in order. `Constant` nodes count as weights, of which each piece gets those that it reads."""
 
-    def __init__(self, source: Any) -> None:
-        self._model, self._types = _read(source)
+    def __init__(self, source: Any, data_folder: str) -> None:
+        """`data_folder` holds the external data, if that is not beside the model."""
+        self._model, self._types = _read(source, data_folder)
         graph = self._model.graph
         self._initializers = {each.name: each for each in graph.initializer}
         self._constants = {node.output[0]: node for node in graph.node if _is_constant(node)}
@@ -60,11 +61,27 @@ class Pieces:
         return name in self._initializers or name in self._constants
 
     def reread_weights(self, open_model: Callable[[onnx.ModelProto], Any]) -> None:
-        """Takes each initializer as a session sees it. Its options can replace one, and do not tell which."""
-        for name, tensor in self._initializers.items():
-            if not _type_obstacle(onnx.helper.make_tensor_type_proto(tensor.data_type, None)):
-                (array,) = open_model(self.as_model(Piece((), (), (name,)), {})).run(None, {})
-                tensor.CopyFrom(onnx.numpy_helper.from_array(array, name))
+        """Takes each weight as a session sees it. Its options can replace one, and do not tell which."""
+        names = [name for name, each in self._initializers.items() if _is_carried(each.data_type)]
+        names += [name for name in self._constants if name in self._types and not _type_obstacle(self._types[name])]
+        for name in names:
+            (array,) = open_model(self.as_model(Piece((), (), (name,)), {})).run(None, {})
+            self._constants.pop(name, None)
+            self._initializers.setdefault(name, onnx.TensorProto()).CopyFrom(onnx.numpy_helper.from_array(array, name))
+
+    def holds(self, name: str, array: Any) -> bool:
+        """Whether the initializer has these very contents."""
+        own = onnx.numpy_helper.to_array(self._initializers[name])
+        return bool(np.array_equal(own, array, equal_nan=own.dtype.kind == "f"))
+
+    def echo_of(self, names: Sequence[str]) -> onnx.ModelProto:
+        """A model whose outputs are a constant, since it must have one, and then these initializers, overridable."""
+        model = self.as_model(Piece((), (), tuple(names)), {})
+        graph, first = model.graph, "".join(["_", *names])
+        graph.input.extend(onnx.helper.make_tensor_value_info(w.name, w.data_type, None) for w in graph.initializer)
+        graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(1, np.float32), first))
+        graph.output.insert(0, onnx.ValueInfoProto(name=first))
+        return model
 
     def needed_for(self, outputs: Collection[str]) -> list[Node]:
         wanted, nodes = set(outputs), []
@@ -116,12 +133,12 @@ class Pieces:
         return onnx.helper.make_tensor_type_proto(element, None)
 
 
-def _read(source: bytes | str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, onnx.TypeProto]]:
+def _read(source: bytes | str | os.PathLike[str], folder: str) -> tuple[onnx.ModelProto, dict[str, onnx.TypeProto]]:
     """The model with its nodes sorted and named, and the types of its values where ONNX can infer them."""
     if isinstance(source, bytes):
-        proto, folder = onnx.load_from_string(source), ""
+        proto = onnx.load_from_string(source)
     else:
-        proto, folder = onnx.load(source, "protobuf", load_external_data=False), os.path.dirname(source)
+        proto, folder = onnx.load(source, "protobuf", load_external_data=False), folder or os.path.dirname(source)
     make_dense(proto.graph)
     typed = onnx.shape_inference.infer_shapes(proto).graph
     types = {each.name: copy.deepcopy(each.type) for each in (*typed.value_info, *typed.input, *typed.output)}
@@ -150,6 +167,10 @@ def _type_obstacle(known: onnx.TypeProto) -> str | None:
         return value_obstacle(None)
     element = known.tensor_type.elem_type
     return value_obstacle(np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(element))) if element else None
+
+
+def _is_carried(element: int) -> bool:
+    return not _type_obstacle(onnx.helper.make_tensor_type_proto(element, None))
 
 
 def _is_constant(node: onnx.NodeProto) -> bool:

@@ -24,11 +24,15 @@ def with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) ->
     entries = [providers] if isinstance(providers, str) else list(providers)
     if options is not None and len(options) != len(entries):
         refuse("bad-option", f"there are {len(entries)} providers and {len(options)} sets of options", "give one each")
+    if not all(isinstance(each, Mapping) for each in options or ()):
+        refuse("bad-option", f"provider_options is {options!r}", "give a list, with a dict for each provider")
     chosen: dict[str, dict[str, Any]] = {}
     for entry, apart in zip(entries, options or [{}] * len(entries), strict=True):
         match (entry, {}) if isinstance(entry, str) else entry:
             case (str(name), {**own}) if name in FAMILIES or name in onnxruntime.get_all_providers():
-                chosen.setdefault(name, {str(key): value for key, value in (own | dict(apart)).items()})
+                given = {str(key): value for key, value in (own | dict(apart)).items()}
+                if chosen.setdefault(name, given) != given:
+                    refuse("bad-option", f"{name} is listed twice, with different options", "list it once")
             case _:
                 advice = f"give {', '.join(FAMILIES)} or one of ONNX Runtime's, alone or as (name, options)"
                 refuse("bad-option", f"{entry!r} is not a provider", advice)

@@ -1,10 +1,16 @@
 """`kl.InferenceSession` against the real ONNX Runtime."""
 
+import inspect
+import json
+import queue
+import shutil
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import kernellang as kl
 
@@ -291,3 +297,113 @@ def test_a_sparse_weight_reaches_the_device(indices):
     sparse = onnx.helper.make_sparse_tensor(tensor(np.float32([3, 4]), "s"), tensor(np.int64(indices)), [2, 16])
     proto.graph.sparse_initializer.append(sparse)
     assert agrees(kl.InferenceSession(proto), proto, {"x": rows(2)}) == set()
+
+
+def test_the_session_has_the_methods_and_parameters_of_onnx_runtimes():
+    for name, theirs in inspect.getmembers(onnxruntime.InferenceSession, inspect.isfunction):
+        if name == "__init__" or not name.startswith("_"):
+            ours = [*inspect.signature(getattr(kl.InferenceSession, name)).parameters]
+            assert ours in ([*inspect.signature(theirs).parameters], ["session", "args", "kwargs"]), name
+
+
+def test_the_constructors_keywords_reach_onnx_runtime(tmp_path, caplog):
+    proto = model("(float[16, 16] x) => (float[16, 16] y) { folded = Neg(w)  y = Add(x, folded) }")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "m.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    kl.InferenceSession(path_or_bytes=proto, sess_options=options, disabled_optimizers=["ConstantFolding"], provider=1)
+    assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node] == ["Neg", "Add"]
+    assert "no keyword provider" in caplog.text
+
+
+def test_a_run_stops_when_it_is_told_to_terminate_before_or_between_pieces(monkeypatch):
+    session, options = kl.InferenceSession(MIXED), onnxruntime.RunOptions()
+    session.run(None, {"x": rows(1)}, options)
+    assert len(session.report.programs) == 2
+    monkeypatch.setattr(type(session.report), "add", lambda *_: setattr(options, "terminate", True))
+    for _ in range(2):
+        with pytest.raises(Fail, match="terminate flag"):
+            session.run(None, {"x": rows(1)}, options)
+
+
+def test_a_lora_adapter_reaches_the_device_for_the_runs_that_name_it(tmp_path):
+    proto = model("(float[2, 16] x, float[16, n] w) => (float[2, n] y) { y = MatMul(x, w) }")
+    stored, adapter, options = onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter(), onnxruntime.RunOptions()
+    stored.set_parameters({"w": onnxruntime.OrtValue.ortvalue_from_numpy(-W[:, :4].copy())})
+    stored.export_adapter(str(tmp_path / "a.onnx_adapter"))
+    adapter.Load(str(tmp_path / "a.onnx_adapter"))
+    options.add_active_adapter(adapter)
+    session = kl.InferenceSession(proto)
+    for given, weight in ((options, -W[:, :4]), (onnxruntime.RunOptions(), W), (None, W)):
+        assert_close(session.run(None, {"x": rows(2)}, given), [rows(2) @ weight], 3e-2)
+        assert [each.where for each in session.placement] == ["device"]
+    with pytest.raises(InvalidArgument):
+        kl.InferenceSession(LAYER).run(None, {"x": rows(2)}, options)
+
+
+def test_without_fallback_a_run_that_the_target_refuses_is_an_error():
+    session, x = kl.InferenceSession(MIXED, providers=[SPATIAL], enable_fallback=0), rows(2)
+    assert agrees(session, MIXED, {"x": x}) == {"foreign"}
+    with pytest.raises(kl.KernelError, match=r"failed on spatial.*NaN"):
+        session.run(None, {"x": x * np.nan})
+    session.enable_fallback()
+    assert "a" in agrees(session, MIXED, {"x": x * np.nan})
+
+
+def test_the_other_ways_to_run_use_the_device_or_are_refused():
+    session, wanted, replies = kl.InferenceSession(LAYER), [rows(1) @ W], queue.Queue()
+    results = session.run_with_ort_values(["h"], {"x": onnxruntime.OrtValue.ortvalue_from_numpy(rows(1))})
+    assert_close([each.numpy() for each in results], wanted, 3e-2)
+    assert session.placement[0].where == "device"
+    session.run_async(["h"], {"x": rows(1)}, lambda *reply: replies.put(reply), "mine")
+    results, data, error = replies.get()
+    assert_close(results, wanted, 3e-2)
+    assert (data, error, session.placement[0].where) == ("mine", "", "device")
+    session.run_async(["z"], {"x": rows(1)}, lambda *reply: replies.put(reply), None)
+    assert "Invalid output name" in replies.get()[2]
+    for name in ("io_binding", "get_provider_graph_assignment_info"):
+        with pytest.raises(kl.KernelError, match=f"has no {name}"):
+            getattr(session, name)()
+
+
+def test_profiling_writes_one_file_which_has_each_run(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "p")
+    session = kl.InferenceSession(MIXED, options)
+    session.run(None, {"x": rows(1)})
+    file = Path(session.end_profiling())
+    (run,) = (event for event in json.loads(file.read_text()) if event["name"] == "model_run")
+    assert run["args"]["providers"]["a"] == PIM and run["args"]["modelled_seconds"] == session.profile().seconds
+    del session
+    assert [*tmp_path.iterdir()] == [file] and options.enable_profiling
+
+
+def test_a_constant_that_the_options_replace_reaches_the_device():
+    proto = model("(float[2] x) => (float[2] y) { k = Constant<value = float[2] {1, 2}>()  y = Add(x, k) }")
+    options, replaced = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([5, 6]))
+    options.add_initializer("k", replaced)
+    feeds, session = {"x": np.float32([1, 1])}, kl.InferenceSession(proto, options)
+    wanted = onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
+    assert_close(session.run(None, feeds), wanted, 0)
+    assert [each.provider for each in session.placement] == [PIM]
+
+
+def test_external_data_comes_from_the_folder_that_the_options_name(tmp_path, monkeypatch):
+    proto, options = onnx.load_from_string(LAYER.SerializeToString()), onnxruntime.SessionOptions()
+    (tmp_path / "named").mkdir()
+    onnx.save(proto, tmp_path / "named/m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    (tmp_path / "data").write_bytes((-W).tobytes())
+    monkeypatch.chdir(tmp_path)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path / "named"))
+    for source in (proto.SerializeToString(), shutil.copy(tmp_path / "named/m.onnx", tmp_path)):
+        session = kl.InferenceSession(source, options)
+        wanted = onnxruntime.InferenceSession(source, options).run(None, {"x": rows(1)})
+        assert_close(session.run(None, {"x": rows(1)}), wanted, 3e-2)
+        assert session.placement[0].where == "device"
+
+
+def test_a_session_that_may_not_use_the_cpu_is_refused():
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with pytest.raises(kl.KernelError, match=r"has no session\.disable_cpu_ep_fallback"):
+        kl.InferenceSession(LAYER, options)
