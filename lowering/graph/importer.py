@@ -138,7 +138,7 @@ class _Walk:
             if node.op_identifier() not in seen:
                 seen.add(node.op_identifier())
                 inner += [(each, {**opsets, **function.opset_imports}) for each in function]
-        elif not _is_kernel(node):
+        elif not _is_kernel(node) and not _is_forbid(node):
             try:
                 schema = schemas.find(node, opsets)
                 if (schema.domain or schema.name not in RULES) and not schemas.has_body(schema):
@@ -189,6 +189,9 @@ class _Walk:
             results = self._function(function, operands, attributes, scope)
         elif _is_kernel(node):
             results = self.graph.splice(self.model.kernels[attributes["number"].as_int()], operands)
+        elif _is_forbid(node):
+            self.graph.forbid(operands[0], attributes["message"].as_string())
+            results = []
         else:
             results = self._operator(node, operands, attributes, scope)
         for place, value in enumerate(node.outputs):
@@ -255,6 +258,10 @@ def _invalid(node: ir.Node, fault: str, advice: str) -> NoReturn:
 
 def _is_kernel(node: ir.Node) -> bool:
     return (node.domain, node.op_type) == (KERNEL_DOMAIN, "Kernel")
+
+
+def _is_forbid(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == (KERNEL_DOMAIN, "Forbid")
 
 
 def _is_constant(operand: Any) -> bool:
