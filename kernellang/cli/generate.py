@@ -29,6 +29,7 @@ def generate(
     prompt: Annotated[str, typer.Option(help="The text to continue.")],
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 32,
     chat: Annotated[bool, typer.Option("--chat", help="Put the prompt in the model's chat template.")] = False,
+    plain: Annotated[bool, typer.Option("--plain", help="Ignore the model's own penalties and bans.")] = False,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token; more samples.")] = 0.0,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample from this much of the probability.")] = 1.0,
     seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
@@ -54,6 +55,7 @@ def generate(
             machine,
             max_tokens=max_tokens,
             chat=chat,
+            plain=plain,
             precision=precision,
             progress=progress,
         )

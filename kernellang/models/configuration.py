@@ -1,50 +1,32 @@
-"""What a model's `config.json` says, in one form for both families."""
+"""A model's configuration in one form for all families, from the keys that transformers gives each."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt
 
 from kernellang.errors import Finding, KernelError
+from kernellang.models.validation import PositiveFloat, explained, require
 from kernellang.runtime.arrays import Array
 
 Activation = Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu", "relu", "silu", "swish"]
-PositiveFloat = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-_ROTARY_NEEDS = {"linear": {"factor"}, "llama3": {"factor", "low_freq_factor", "high_freq_factor"}}
 
 
-class Rotary(BaseModel, frozen=True, extra="allow"):
+class Rotary(BaseModel, frozen=True, extra="forbid"):
     """Rotary positions. Dynamic scaling starts only past the context, so it changes nothing here."""
 
-    rope_type: Literal["default", "dynamic", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
-    rope_theta: PositiveFloat = 10000.0
+    rope_type: Literal["default", "dynamic", "linear", "llama3"]
+    rope_theta: PositiveFloat
     partial_rotary_factor: Literal[1] = 1
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveInt = 8192
-
-    def completed(self, theta: float, original: int | None, context: int) -> Rotary:
-        """With the keys that stand outside its table, each in the precedence that transformers gives it."""
-        given = self.model_fields_set
-        if unknown := set(self.model_extra or ()) - {"type"}:
-            raise NotImplementedError(f"the rotary positions have a parameter {min(unknown)}")
-        if missing := _ROTARY_NEEDS.get(self.rope_type, set()) - given:
-            raise ValueError(f"{self.rope_type} scaling of the rotary positions lacks its {min(missing)}")
-        if self.low_freq_factor > self.high_freq_factor:
-            raise ValueError("low_freq_factor is above high_freq_factor")
-        own = self.model_dump(include=given - {"type"})
-        outer = {"original_max_position_embeddings": original} if original else {}
-        return Rotary(**{"rope_theta": theta, "original_max_position_embeddings": context, **own, **outer})
 
     def frequencies(self, head_size: int) -> Array:
         """Radians a position, for each pair of a head's values."""
@@ -103,120 +85,85 @@ class Configuration:
         return dict.fromkeys([name] if self.is_llama else [name, f"{name}_bias"], (self.width,))
 
 
-class _Decoder(BaseModel):
-    """A default is what transformers takes for a key that the file leaves out. The main sizes have none."""
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """`keys` has transformers' key for each field of `Configuration` that the family lets a model choose.
 
-    is_causal: Literal[True] = True
+    `biases` has the products with a bias, each with True or the key that decides. `fixed` has the keys for which
+    only one value is implemented. A file must give the `sizes`, since with their defaults it would be another model.
+    """
 
-
-class _Gpt2(_Decoder):
-    n_layer: PositiveInt = Field(validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
-    n_embd: PositiveInt = Field(validation_alias=AliasChoices("n_embd", "hidden_size"))
-    n_head: PositiveInt = Field(validation_alias=AliasChoices("n_head", "num_attention_heads"))
-    n_positions: PositiveInt = Field(1024, validation_alias=AliasChoices("n_positions", "max_position_embeddings"))
-    n_inner: PositiveInt | None = None
-    vocab_size: PositiveInt = 50257
-    layer_norm_epsilon: PositiveFloat = 1e-5
-    activation_function: Activation = "gelu_new"
-    tie_word_embeddings: bool = True
-    scale_attn_weights: Literal[True] = True
-    scale_attn_by_inverse_layer_idx: Literal[False] = False
-
-    def configuration(self) -> Configuration:
-        if self.n_embd % self.n_head:
-            raise ValueError(f"n_embd ({self.n_embd}) is no multiple of n_head ({self.n_head})")
-        return Configuration(
-            layers=self.n_layer,
-            width=self.n_embd,
-            inner=self.n_inner or 4 * self.n_embd,
-            heads=self.n_head,
-            kv_heads=self.n_head,
-            head_size=self.n_embd // self.n_head,
-            vocabulary=self.vocab_size,
-            context=self.n_positions,
-            epsilon=self.layer_norm_epsilon,
-            activation=self.activation_function,
-            rotary=None,
-            biased=frozenset({"qkv", "out", "up", "down"}),
-            tied=self.tie_word_embeddings,
-        )
+    keys: Mapping[str, str]
+    sizes: tuple[str, ...]
+    biases: Mapping[str, str | bool] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
 
 
-class _Llama(_Decoder):
-    num_hidden_layers: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_attention_heads: PositiveInt
-    vocab_size: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    hidden_act: Activation = "silu"
-    tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    partial_rotary_factor: Literal[1] | None = None
-    original_max_position_embeddings: PositiveInt | None = None
-    rope_theta: PositiveFloat = 10000.0
-    rope_scaling: Rotary | None = None
-    rope_parameters: Rotary | None = None
+_GPT2_KEYS = {
+    "layers": "n_layer",
+    "width": "n_embd",
+    "inner": "n_inner",
+    "heads": "n_head",
+    "context": "n_positions",
+    "epsilon": "layer_norm_epsilon",
+    "activation": "activation_function",
+}
+_LLAMA_KEYS = {
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "inner": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "context": "max_position_embeddings",
+    "epsilon": "rms_norm_eps",
+    "activation": "hidden_act",
+    "rotary": "rope_parameters",
+}
+_LLAMA_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 
-    def configuration(self) -> Configuration:
-        heads = self.num_attention_heads
-        kv_heads, head_size = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
-        if heads % kv_heads:
-            raise ValueError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
-        if head_size % 2 or not head_size:
-            raise ValueError(f"a head has {head_size} values, and rotary positions need pairs")
-        tables = (each for each in (self.rope_scaling, self.rope_parameters) if each and each.model_fields_set)
-        rotary = next(tables, Rotary.model_validate({})).completed(
-            self.rope_theta, self.original_max_position_embeddings, self.max_position_embeddings
-        )
-        return Configuration(
-            layers=self.num_hidden_layers,
-            width=self.hidden_size,
-            inner=self.intermediate_size,
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            vocabulary=self.vocab_size,
-            context=self.max_position_embeddings,
-            epsilon=self.rms_norm_eps,
-            activation=self.hidden_act,
-            rotary=rotary,
-            biased=frozenset(["qkv", "out"] * self.attention_bias + ["gate", "up", "down"] * self.mlp_bias),
-            tied=self.tie_word_embeddings,
-        )
+FAMILIES = {
+    "gpt2": Family(
+        keys=_GPT2_KEYS,
+        sizes=("n_layer", "n_embd", "n_head"),
+        biases=dict.fromkeys(["qkv", "out", "up", "down"], True),
+        fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    ),
+    "llama": Family(
+        keys=_LLAMA_KEYS,
+        sizes=_LLAMA_SIZES,
+        biases=dict.fromkeys(["qkv", "out"], "attention_bias") | dict.fromkeys(["gate", "up", "down"], "mlp_bias"),
+    ),
+    "mistral": Family(keys=_LLAMA_KEYS, sizes=_LLAMA_SIZES),
+    "ministral": Family(keys=_LLAMA_KEYS, sizes=_LLAMA_SIZES),
+    "qwen2": Family(keys=_LLAMA_KEYS, sizes=_LLAMA_SIZES, biases={"qkv": True}),
+}
 
-
-class _Mistral(_Llama):
-    """Within its sliding window it is a Llama, so that is its context here."""
-
-    num_key_value_heads: PositiveInt | None = 8
-    max_position_embeddings: PositiveInt = 131072
-    sliding_window: PositiveInt | None = 4096
-
-    def configuration(self) -> Configuration:
-        whole = super().configuration()
-        context = min(whole.context, self.sliding_window or whole.context)
-        return dataclasses.replace(whole, context=context, biased=frozenset())
-
-
-class _Qwen2(_Llama):
-    num_key_value_heads: PositiveInt | None = 32
-    max_position_embeddings: PositiveInt = 32768
-    use_sliding_window: Literal[False] = False
-
-    def configuration(self) -> Configuration:
-        return dataclasses.replace(super().configuration(), biased=frozenset({"qkv"}))
-
-
-_TYPES: dict[str, type[_Gpt2 | _Llama]] = {"gpt2": _Gpt2, "llama": _Llama, "mistral": _Mistral, "qwen2": _Qwen2}
+# transformers' masks and caches obey these keys in every family.
+_COMMON_KEYS = {
+    "vocabulary": "vocab_size",
+    "tied": "tie_word_embeddings",
+    "window": "sliding_window",
+    "layer_kinds": "layer_types",
+}
+_COMMON_FIXED = {
+    "is_causal": True,
+    **dict.fromkeys(["attention_chunk_size", "per_layer_config", "kv_sharing_modes", "num_kv_shared_layers"]),
+}
 
 BUILT_IN: dict[str, dict[str, Any]] = {
     # Its paper prints a width of 5140, but 40 heads of 128 make 5120. Its banded layers are taken as dense.
-    "gpt3-13b": {"model_type": "gpt2", "n_layer": 40, "n_embd": 5120, "n_head": 40, "n_positions": 2048},
+    "gpt3-13b": {
+        "model_type": "gpt2",
+        "n_layer": 40,
+        "n_embd": 5120,
+        "n_head": 40,
+        "vocab_size": 50257,
+        "n_positions": 2048,
+        "layer_norm_epsilon": 1e-5,
+        "activation_function": "gelu_new",
+        "tie_word_embeddings": True,
+    },
     "llama2-7b": {
         "model_type": "llama",
         "num_hidden_layers": 32,
@@ -226,32 +173,77 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         "vocab_size": 32000,
         "max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
+        "hidden_act": "silu",
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+        "tie_word_embeddings": False,
     },
 }
 
 
-def configuration_of(table: Mapping[str, Any], origin: str) -> Configuration:
+class _Values(BaseModel):
+    """Within its sliding `window` a model attends to all tokens, so that is its context here."""
+
+    layers: PositiveInt
+    width: PositiveInt
+    inner: PositiveInt | None = None
+    heads: PositiveInt
+    kv_heads: PositiveInt | None = None
+    head_size: PositiveInt | None = None
+    vocabulary: PositiveInt
+    context: PositiveInt
+    epsilon: PositiveFloat
+    activation: Activation
+    rotary: Rotary | None = None
+    tied: bool
+    window: PositiveInt | None = None
+    layer_kinds: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+
+def family_of(table: Mapping[str, Any], origin: str) -> Family:
     """`origin` is what an error calls the table."""
     kind = table.get("model_type")
-    if not isinstance(kind, str) or kind not in _TYPES:
+    if not isinstance(kind, str) or kind not in FAMILIES:
         message = f"{origin} has no model_type" if kind is None else f"{origin} describes a {kind!r} model"
-        advice = f"use a model of the GPT-2 or Llama family: one whose model_type is among {', '.join(_TYPES)}"
+        advice = f"use a model of the GPT-2 or Llama family: one whose model_type is among {', '.join(FAMILIES)}"
         raise KernelError(Finding(code="unsupported", message=message, help=advice))
     if table.get("quantization_config"):
         message, advice = f"{origin} describes a quantised model", "use its float32, float16 or bfloat16 original"
         raise KernelError(Finding(code="unsupported", message=message, help=advice))
-    code, advice = "bad-file", "correct the file, or fetch it again"
-    try:
-        return _TYPES[kind].model_validate(table).configuration()
-    except ValidationError as problem:
-        first = problem.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        reason = f"{key} is missing" if first["type"] == "missing" else f"{key} is {first['input']!r}: {first['msg']}"
-        if first["type"] == "literal_error":
-            code, reason = "unsupported", f"{key} is {first['input']!r}"
-            advice = f"use a model in which it is {first['ctx']['expected']}"
-    except ValueError as problem:
-        reason = str(problem)
-    except NotImplementedError as problem:
-        code, reason, advice = "unsupported", str(problem), "use a model without it"
-    raise KernelError(Finding(code=code, message=f"in {origin}, {reason}", help=advice))
+    return FAMILIES[kind]
+
+
+def configuration_of(table: Mapping[str, Any], origin: str) -> Configuration:
+    """The table is as transformers completes it: with its defaults, and without aliases."""
+    family = family_of(table, origin)
+    require(table, {**_COMMON_FIXED, **family.fixed}, origin, "use a model without it")
+    keys = {**_COMMON_KEYS, **family.keys}
+    given = {name: table[key] for name, key in keys.items() if key in table}
+    if "rotary" in given:  # transformers keeps the older name of rope_type beside it
+        given["rotary"] = {key: value for key, value in given["rotary"].items() if key != "type"}
+    with explained(origin, keys):
+        values = _Values.model_validate(given)
+        heads, rotary = values.heads, values.rotary
+        kv_heads, head_size = values.kv_heads or heads, values.head_size or values.width // heads
+        if values.width % heads and not (rotary and head_size):
+            raise ValueError(f"{keys['width']} ({values.width}) is no multiple of {keys['heads']} ({heads})")
+        if heads % kv_heads:
+            raise ValueError(f"{keys['heads']} ({heads}) is no multiple of {keys['kv_heads']} ({kv_heads})")
+        if rotary and head_size % 2:
+            raise ValueError(f"a head has {head_size} values, and rotary positions need pairs")
+        if rotary and rotary.low_freq_factor > rotary.high_freq_factor:
+            raise ValueError("low_freq_factor is above high_freq_factor")
+    return Configuration(
+        layers=values.layers,
+        width=values.width,
+        inner=values.inner or 4 * values.width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        vocabulary=values.vocabulary,
+        context=min(values.context, values.window or values.context),
+        epsilon=values.epsilon,
+        activation=values.activation,
+        rotary=rotary,
+        biased=frozenset(name for name, key in family.biases.items() if key is True or table.get(str(key))),
+        tied=values.tied,
+    )

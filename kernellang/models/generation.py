@@ -8,12 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernellang.errors import Finding, KernelError
-from kernellang.models.checkpoint import Checkpoint, bad_file
+from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.costs import Cost
 from kernellang.models.decoder import Decoder, Progress
+from kernellang.models.generation_rules import rules_of
 from kernellang.models.programs import Programs
 from kernellang.models.room import require_room
 from kernellang.models.text import Continuation, Tokenizer
+from kernellang.models.validation import bad_file
 from kernellang.models.weights import Weights
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.targets import Target
@@ -50,17 +52,19 @@ class Generation:
         *,
         max_tokens: int,
         chat: bool = False,
+        plain: bool = False,
         precision: str | None = None,
         progress: Progress = lambda doing: None,
     ) -> None:
         model, self._tokenizer = checkpoint.configuration(), Tokenizer(checkpoint)
-        self.prompt = self._tokenizer.encode(prompt, chat)
+        self._rules = rules_of(checkpoint, plain)
+        self.prompt = self._tokenizer.encode(prompt, chat) or self._rules.bos_token_id[:1]
         if not 0 < len(self.prompt) <= model.context:
             message = f"the prompt is {len(self.prompt):,} tokens, and {checkpoint.name} takes 1 to {model.context:,}"
             advice = "shorten it, or use a model with a longer context" if self.prompt else "give some text"
             raise KernelError(Finding(code="bad-argument", message=message, help=advice))
-        if max(self.prompt) >= model.vocabulary:
-            message = f"the tokenizer gives token {max(self.prompt):,}, and the model has {model.vocabulary:,} tokens"
+        if outside := [token for token in self.prompt if not 0 <= token < model.vocabulary]:
+            message = f"the tokenizer gives token {outside[0]:,}, and the model has {model.vocabulary:,} tokens"
             bad_file(message, "use the tokenizer that belongs to this model")
         self._count = min(max_tokens, model.context - len(self.prompt) + 1)
         self._limit = "max-tokens" if self._count == max_tokens else "context"
@@ -68,7 +72,8 @@ class Generation:
         progress("compiling")
         require_room(self.programs, "--set channels=")
         progress("fetching the weights")
-        self._decoder = Decoder(self.programs, Weights(checkpoint, model), progress)
+        weights = Weights(checkpoint, model, centred=self._rules.repetition_penalty == 1)
+        self._decoder = Decoder(self.programs, weights, progress)
         self._prompt_cost = self._decoder.read(self.prompt[:-1])
         self.tokens: list[int] = []
         self.steps: list[Cost] = []
@@ -84,7 +89,8 @@ class Generation:
                 message = f"the logits after {self._decoder.length:,} tokens are not all finite"
                 raise KernelError(Finding(code="nan", message=message, help="look for a NaN in the weights"))
             self.steps.append(cost)
-            if (token := sampling.choose(logits, random)) in self._tokenizer.ends:
+            token = sampling.choose(self._rules.applied(logits, self.prompt, self.tokens), random)
+            if token in self._rules.eos_token_id:
                 break
             self.tokens.append(token)
             yield text.add(token)

@@ -3,68 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from kernellang.errors import Finding, KernelError
-from kernellang.models.chat import as_chat
-from kernellang.models.checkpoint import Checkpoint, bad_file
-from kernellang.runtime.plugins import import_extra
-
-_GPT2_END = "<|endoftext|>"
+from kernellang.models.checkpoint import Checkpoint, quiet_transformers
+from kernellang.models.validation import bad_file
 
 
 class Tokenizer:
-    """`ends` are the tokens that end a text."""
-
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._tokenizer = _load(checkpoint)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self.ends = {*self._special("eos_token_id")}
-
-    def _special(self, key: str) -> list[int]:
-        given = (self._checkpoint.table("generation_config.json") or {}).get(key)
-        given = self._checkpoint.config.get(key) if given is None else given
-        tokens = given if isinstance(given, list) else [] if given is None else [given]
-        if any(type(token) is not int for token in tokens):
-            bad_file(f"{key} of {self._checkpoint.name} is {given!r}", "give a token's number, or a list of them")
-        return tokens
+        self._name, self._tokenizer = checkpoint.name, checkpoint.tokenizer()
 
     def encode(self, prompt: str, chat: bool = False) -> list[int]:
-        """An empty prompt is the token that begins a text, if the model has one."""
+        """With `chat`, the prompt is a user's message in the model's chat template."""
         try:
             prompt.encode()
         except UnicodeError:
             message, advice = "the prompt holds bytes that are not text", "convert it to UTF-8"
             raise KernelError(Finding(code="bad-argument", message=message, help=advice)) from None
-        text = as_chat(self._checkpoint, prompt) if chat else prompt
-        return self._tokenizer.encode(text, add_special_tokens=not chat).ids or self._special("bos_token_id")[:1]
+        if chat and not self._tokenizer.chat_template:
+            bad_file(f"{self._name} has no chat template", "leave out --chat, or use an instruct model")
+        with quiet_transformers(f"the {'chat template' if chat else 'tokenizer'} of {self._name} fails"):
+            if not chat:
+                return list(self._tokenizer.encode(prompt))
+            turns = [{"role": "user", "content": prompt}]
+            return list(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
-
-
-def _load(checkpoint: Checkpoint) -> Any:
-    tokenizers = import_extra("tokenizers", "llm", "a language model")
-    whole = checkpoint.text("tokenizer.json")
-    vocabulary = checkpoint.table("vocab.json") if whole is None else None
-    merges = checkpoint.text("merges.txt") if whole is None else None
-    # Other families split their text in ways that these two files do not record.
-    if whole is None and (None in (vocabulary, merges) or checkpoint.config.get("model_type") != "gpt2"):
-        advice = "AutoTokenizer.from_pretrained(folder).save_pretrained(folder) of transformers writes one"
-        bad_file(f"{checkpoint.name} has no tokenizer.json", advice)
-    pairs = [tuple(line.split()) for line in (merges or "").split("\n") if line.strip() and line[:8] != "#version"]
-    if not pairs and any(len(token) > 1 and token != _GPT2_END for token in vocabulary or ()):
-        bad_file(f"merges.txt of {checkpoint.name} is empty")
-    try:
-        if whole is not None:
-            return tokenizers.Tokenizer.from_str(whole)
-        tokenizer = tokenizers.ByteLevelBPETokenizer(vocabulary, pairs)
-    except Exception as problem:  # it raises nothing narrower
-        bad_file(f"cannot read the tokenizer of {checkpoint.name}: {problem}")
-    tokenizer.add_special_tokens([_GPT2_END])
-    return tokenizer
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 class Continuation:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernellang.models.checkpoint import Checkpoint, bad_file
+from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.configuration import Configuration
+from kernellang.models.validation import bad_file
 from kernellang.runtime.arrays import Array
 
 _GPT2 = {
@@ -37,10 +38,13 @@ _IDLE = ("attn.bias", "attn.masked_bias", "self_attn.rotary_emb.", "crossattenti
 
 
 class Weights:
-    """Reads a layer at a time, so that a model is never in memory twice."""
+    """Reads a layer at a time, so that a model is never in memory twice.
 
-    def __init__(self, checkpoint: Checkpoint, model: Configuration) -> None:
-        self._checkpoint, self._model = checkpoint, model
+    A `centred` head is less its mean row, which leaves softmax unchanged, and logits near zero, where BF16 is fine.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: Configuration, centred: bool = True) -> None:
+        self._checkpoint, self._model, self._centred = checkpoint, model, centred
         prefix = "model." if model.is_llama else "transformer."
         self._prefix = prefix * any(name.startswith(prefix) for name in checkpoint.tensor_files)
         if any(name.startswith(self._prefix + self._place(model.layers)) for name in checkpoint.tensor_files):
@@ -69,12 +73,12 @@ class Weights:
         return {key: self._weight(place, key, shape) for key, shape in self._model.block_shapes().items()}
 
     def head(self) -> dict[str, Array]:
-        """Taking the mean row from the head leaves softmax unchanged, and logits near zero, where BF16 is fine."""
         shapes = self._model.head_shapes()
         shape = shapes.pop("head")[::-1]
         has_own = not self._model.tied or _HEAD in self._checkpoint.tensor_files
         rows = (self._checkpoint.tensor(_HEAD, shape) if has_own else self._tokens).astype(np.float32)
-        rows -= rows.mean(0, np.float64).astype(np.float32)
+        if self._centred:
+            rows -= rows.mean(0, np.float64).astype(np.float32)
         return {"head": rows.T, **{key: self._weight("", key, shape) for key, shape in shapes.items()}}
 
     def embedded(self, tokens: Sequence[int], position: int) -> Array:

@@ -59,6 +59,7 @@ def model_fields(program: Program, sections: Mapping[str, Section]) -> dict[str,
     weights, stored, start = {}, sections["model-weights"].contents, 0
     for buffer in program.arguments:
         if buffer.name not in inputs:
+            buffer.is_weight = True
             weights[buffer.name] = np.frombuffer(stored, buffer.dtype.numpy, buffer.size, start).reshape(buffer.shape)
             start += buffer.nbytes
     if start != len(stored):

@@ -11,6 +11,7 @@ from typing import Any
 
 from kernellang.frontends.sources import is_onnx
 from kernellang.profiling.report import version
+from kernellang.runtime import environment
 from kernellang.runtime.compiled import constant_text
 from kernellang.runtime.files import write_atomically, writing
 from kernellang.tracing.guards import Guards
@@ -23,7 +24,12 @@ def fingerprint(job: Job, points: Sequence[Mapping[str, Any]]) -> str:
     source, files = job.source, []
     if isinstance(source, str) and Path(source).is_file():
         files = _model_files(Path(source))
-    digest = digest_of([version(), job, list(points), files])
+    nki = [
+        environment.default_cores(),
+        environment.keeps_narrow_floats_wide(),
+        environment.transposes_on_tensor_engine(),
+    ]
+    digest = digest_of([version(), job, list(points), files, nki])
     # What is sent only by name, such as an installed package's code, or read there, such as the environment.
     facts = Guards([None if is_onnx(source) else source, job.args, job.kwargs, list(points)], ()).facts(constant_text)
     return hashlib.sha256(digest + ascii(facts).encode()).hexdigest()

@@ -7,6 +7,7 @@ import kernellang as kl
 from kernellang.cli.main import app
 from kernellang.errors import KernelError
 from kernellang.models.checkpoint import Checkpoint
+from kernellang.models.configuration import BUILT_IN, configuration_of
 from kernellang.models.programs import Programs
 from tests.models import checkpoints
 from tests.models.checkpoints import save
@@ -82,6 +83,17 @@ def test_the_host_is_charged_for_the_embeddings_and_for_finding_the_likeliest_to
     for key, rate in {"seconds": 1, "host_seconds": 1, "host_only_seconds": 1, "joules": 150 + 32 * 0.18315}.items():
         inside = checkpoints.LAYERS * getattr(block, key) + getattr(head, key)
         assert (row[key] - inside) / around == pytest.approx(rate)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_built_in_configuration_is_what_transformers_makes_of_it(tmp_path, name):
+    (tmp_path / "other.json").write_text(json.dumps(BUILT_IN[name]))
+    assert Checkpoint(str(tmp_path / "other.json")).configuration() == configuration_of(BUILT_IN[name], name)
+
+
+def test_an_alias_wins_over_gpt2s_own_key_as_in_transformers(tmp_path):
+    model = Checkpoint(str(save(tmp_path, "gpt2", num_attention_heads=2, num_hidden_layers=1))).configuration()
+    assert (model.heads, model.head_size, model.layers) == (2, checkpoints.WIDTH // 2, 1)
 
 
 def test_a_misspelt_size_does_not_time_another_model(config):

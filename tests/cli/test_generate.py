@@ -1,15 +1,18 @@
 import json
+import shutil
+import subprocess
 import sys
 
 import huggingface_hub
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from kernellang.cli.main import app
 from kernellang.errors import KernelError
 from kernellang.models.decoder import Decoder
-from tests.models.checkpoints import CONTEXT, byte_tokenizer, random_weights, reference_logits, save
+from tests.models.checkpoints import CONTEXT, END, byte_tokenizer, random_weights, reference_logits, save
 
 PROMPT = "Grüße"
 
@@ -60,6 +63,69 @@ def test_any_of_the_models_end_tokens_ends_the_text(folder):
     assert (found["tokens"], found["stop"]) == (greedy(1), "end-of-text")
 
 
+def test_an_empty_prompt_is_the_beginning_of_a_text(folder):
+    assert report(folder, "--max-tokens=1", prompt="")["tokens"] == [reference_logits("llama", [END])[0].argmax()]
+
+
+def test_a_models_bans_apply_unless_the_run_is_plain(folder):
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": greedy(1)}))
+    second = reference_logits("llama", byte_tokenizer().encode(PROMPT).ids)[-1].argsort()[-2]
+    assert report(folder, "--max-tokens=1")["tokens"] == [second]
+    assert report(folder, "--max-tokens=1", "--plain")["tokens"] == greedy(1)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("family", "changes", "settings"),
+    [
+        ("gpt2", {"num_attention_heads": 2}, None),
+        ("gpt2", {"repetition_penalty": 1.5}, None),
+        ("gpt2", {}, {"no_repeat_ngram_size": 2}),
+        ("gpt2", {}, {"no_repeat_ngram_size": 1}),
+        ("llama", {}, {"repetition_penalty": 0.3}),
+        ("llama", {"eos_token_id": list(range(200))}, {"bos_token_id": 1}),
+        ("llama", {}, {"eos_token_id": list(range(200)), "min_new_tokens": 3}),
+        ("llama", {}, {"eos_token_id": list(range(200)), "min_length": 11}),
+        ("llama", {"model_type": "mistral", "head_dim": 16, "layer_types": ["full_attention"] * 2}, None),
+    ],
+)
+def test_the_tokens_are_those_of_transformers(tmp_path, family, changes, settings):
+    import torch
+    import transformers
+
+    weights = random_weights(family)
+    weights["wte.weight" if family == "gpt2" else "lm_head.weight"] -= 0.05  # so that the logits' mean is not zero
+    save(tmp_path, family, weights, **changes)
+    if settings:
+        (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    model, prompt = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), byte_tokenizer().encode(PROMPT).ids
+    wanted = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :].tolist()
+    found = report(tmp_path, "--max-tokens=8")
+    assert found["tokens"] == wanted[: -1 if found["stop"] == "end-of-text" else None]
+
+
+def test_the_weights_are_those_that_the_configuration_names(tmp_path):
+    stale = {name: -weight for name, weight in random_weights("llama").items()}
+    save(tmp_path, "llama", stale, transformers_weights="tuned.safetensors")
+    save_file(random_weights("llama"), tmp_path / "tuned.safetensors")
+    assert report(tmp_path, "--max-tokens=2")["tokens"] == greedy(2)
+
+
+def test_it_needs_no_torch_prints_no_notice_and_runs_no_code_of_the_models(tmp_path):
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model", "AutoTokenizer": ["own.Slow", None]}
+    save(tmp_path, "llama", auto_map=classes, dtype="bfloat16", pad_token_id=-1)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"model_max_length": 2}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": 0.5}))
+    (tmp_path / "own.py").write_text("raise SystemExit('the model ran code')")
+    script = "import sys; sys.modules['torch'] = None; from kernellang.cli.main import main; main()"
+    words = ["generate", tmp_path, "--prompt", PROMPT, "--max-tokens=1", "--json"]
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True, input="y\n")
+    assert done.stderr == "" and json.loads(done.stdout)["tokens"] == greedy(1)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"auto_map": classes}))
+    with pytest.raises(KernelError, match="auto_map asks for the model's own code"):
+        generate(tmp_path)
+
+
 def test_it_stops_when_the_context_is_full(tmp_path):
     found = report(save(tmp_path, "llama", max_position_embeddings=9), "--max-tokens", "1000000000")
     assert (found["tokens"], found["stop"]) == (greedy(3), "context")
@@ -85,12 +151,23 @@ def test_ctrl_c_keeps_the_text_so_far(folder, monkeypatch):
         ({"model_type": "bert"}, "unsupported", "'bert' model.*GPT-2 or Llama"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "unsupported", "'yarn'.*'llama3'"),
         ({"quantization_config": {"bits": 4}}, "unsupported", "quantised"),
+        ({"attention_chunk_size": 4}, "unsupported", "attention_chunk_size is 4"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "unsupported", "per_layer_config is"),
+        ({"partial_rotary_factor": 0.5}, "unsupported", "partial_rotary_factor is 0.5"),
+        ({"num_beams": 4}, "unsupported", "num_beams is 4.*--plain"),
+        ({"forced_eos_token_id": 0}, "unsupported", "forced_eos_token_id is 0"),
+        ({"transformers_weights": "adapter_model.bin"}, "bad-file", "transformers_weights.*pickled"),
+        ({"transformers_weights": "../model.safetensors"}, "bad-file", "lacks ../model.safetensors"),
         ({"is_causal": False}, "unsupported", "is_causal is False"),
-        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "unsupported", "parameter full_attention"),
-        ({"rope_scaling": {"type": "linear"}}, "bad-file", "lacks its factor"),
+        (
+            {"rope_parameters": {"full_attention": {"rope_theta": 9}}},
+            "unsupported",
+            "rope_parameters.full_attention is",
+        ),
+        ({"rope_scaling": {"type": "linear"}}, "bad-file", "Missing.*factor"),
         ({"rms_norm_eps": float("inf")}, "bad-file", "rms_norm_eps is inf"),
-        ({"eos_token_id": "256"}, "bad-file", "eos_token_id.* is '256'"),
-        ({"hidden_size": "wide"}, "bad-file", "hidden_size is 'wide'"),
+        ({"eos_token_id": "256"}, "bad-file", "eos_token_id.*'256'"),
+        ({"hidden_size": "wide"}, "bad-file", "hidden_size.*'wide'"),
         ({"num_key_value_heads": 3}, "bad-file", "no multiple"),
         ({"intermediate_size": 80}, "bad-file", r"gate_proj.* \[96, 64\].* \[80, 64\]"),
         ({"num_hidden_layers": 3}, "bad-file", "lack model.layers.2"),
@@ -157,26 +234,18 @@ def test_a_model_too_large_for_the_banks_is_refused_before_the_weights_are_read(
         generate(folder, "--target", "pim", "--set", "channels=1")
 
 
-def test_a_name_that_is_no_folder_goes_to_the_hub(folder, monkeypatch):
-    def download(name, file):
-        if name != "someone/tiny":
-            raise OSError("404: no such repository")
-        if not (folder / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return str(folder / file)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+def test_a_name_that_is_no_folder_goes_to_the_hub_or_its_cache(folder, tmp_path, monkeypatch):
+    cached, commit = tmp_path / "models--someone--tiny", "0" * 40
+    shutil.copytree(folder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert report("someone/tiny", "--max-tokens", "1")["tokens"] == greedy(1)
-    with pytest.raises(KernelError, match=r"someone/else is no folder.*404"):
+    with pytest.raises(KernelError, match=r"someone/else is no folder, and the hub"):
         generate("someone/else")
     with pytest.raises(KernelError, match="there is no folder"):
         generate(folder / "absent")
-
-
-def test_without_the_extra_it_says_what_to_install(folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(KernelError, match=r"(?s)bad-install.*pip install \"\.\[llm\]\".* checkout"):
-        generate(folder)
 
 
 @pytest.mark.torch

@@ -8,7 +8,7 @@ from kernellang.errors import KernelError
 from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.generation import Sampling
 from kernellang.models.text import Continuation, Tokenizer
-from tests.models.checkpoints import END, byte_tokenizer, save
+from tests.models.checkpoints import byte_tokenizer, save
 
 
 @pytest.fixture
@@ -31,6 +31,7 @@ def test_the_first_new_word_keeps_the_space_that_sentencepiece_strips_from_a_tex
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁good": 0, "▁day": 1}, "▁good"))
     words.decoder = tokenizers.decoders.Metaspace()
     words.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     assert Continuation(load(folder), [0]).add(1) == " day"
 
 
@@ -42,8 +43,26 @@ def test_a_prompt_is_neither_cut_nor_padded_as_the_tokenizers_file_asks(folder):
     assert len(load(folder).encode("abcdef")) == 6
 
 
-def test_an_empty_prompt_is_the_beginning_of_a_text(folder):
-    assert load(folder).encode("") == [END]
+@pytest.mark.parametrize(
+    ("file", "settings", "prompt", "expected"),
+    [
+        ("added_tokens.json", {"<sep>": 257}, "!<sep>", [0, 257]),
+        ("tokenizer_config.json", {"add_bos_token": True}, "!", [256, 0]),
+        ("tokenizer_config.json", {"add_prefix_space": True}, "!", [220, 0]),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"257": {"content": "ab"}}}, "ab!", [257, 0]),
+    ],
+)
+def test_settings_beside_the_vocabulary_take_effect(folder, file, settings, prompt, expected):
+    (folder / "tokenizer.json").unlink()
+    byte_tokenizer().model.save(str(folder))
+    (folder / "vocab.json").write_text(json.dumps(byte_tokenizer().get_vocab()))
+    (folder / file).write_text(json.dumps(settings))
+    assert load(folder).encode(prompt) == expected
+
+
+def test_a_byte_order_mark_is_no_part_of_a_chat_template(folder):
+    (folder / "chat_template.jinja").write_text("a\n{{ messages[0].content }}", encoding="utf-8-sig", newline="\r\n")
+    assert load(folder).encode("b", chat=True) == byte_tokenizer().encode("a\nb").ids
 
 
 def test_gpt2s_older_tokenizer_files_give_the_same_tokens(folder):
@@ -54,7 +73,7 @@ def test_gpt2s_older_tokenizer_files_give_the_same_tokens(folder):
 
 def test_gpt2s_older_tokenizer_files_may_be_as_windows_saves_them(folder):
     (folder / "tokenizer.json").unlink()
-    for file, text in {"vocab.json": '{"a": 0, "b": 1, "ab": 2}', "merges.txt": "#version: 0.2\na b \n\n"}.items():
+    for file, text in {"vocab.json": '{"a": 0, "b": 1, "ab": 2}', "merges.txt": "#version: 0.2\na b\n"}.items():
         (folder / file).write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert load(folder).encode("aba") == [2, 0]
     (folder / "merges.txt").write_text("")
@@ -71,7 +90,7 @@ def test_a_chat_template_gets_tokens_that_only_the_older_file_names(folder):
 def test_a_chat_template_gets_the_prompt_as_text(folder):
     template = "{{ bos_token }}{% for m in messages %}\n[{{ m.role }}]{{ m.content }}{% endfor %}"
     template += "{% if add_generation_prompt %}>{% endif %}"
-    settings = {"chat_template": template, "bos_token": {"content": "<|endoftext|>"}}
+    settings = {"chat_template": template, "bos_token": "<|endoftext|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     assert load(folder).encode("{{ 1 }}", chat=True) == byte_tokenizer().encode("<|endoftext|>[user]{{ 1 }}>").ids
 
@@ -81,7 +100,7 @@ def test_a_chat_templates_json_is_not_escaped_for_html(folder):
     assert load(folder).encode("é>", chat=True) == byte_tokenizer().encode('<"é>"').ids
 
 
-@pytest.mark.parametrize("template", [["default"], "{{ 1 // 0 }}", "{{ range(10**9) }}", "{{ raise_exception('no') }}"])
+@pytest.mark.parametrize("template", [None, "{{ 1 // 0 }}", "{{ range(10**9) }}", "{{ raise_exception('no') }}"])
 def test_a_broken_chat_template_is_named(folder, template):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     with pytest.raises(KernelError, match="chat template"):

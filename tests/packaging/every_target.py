@@ -15,11 +15,9 @@ TEXT = """<ir_version: 10, opset_import: ["" : 20]> net (float[n, 3, 8, 8] x) =>
     c = Conv<pads=[1, 1, 1, 1]>(x, filters)  r = Relu(c)  f = Flatten(r)  m = MatMul(f, w)  y = Softmax(m) }"""
 
 
-def command(*words, check=True):
+def command(*words):
     line = [Path(sys.executable).with_name("kernellang"), *words]
-    return subprocess.run(
-        line, check=check, text=True, stdout=subprocess.PIPE, stderr=None if check else subprocess.PIPE
-    )
+    return subprocess.run(line, check=True, text=True, stdout=subprocess.PIPE)
 
 
 assert Path(kl.__file__).is_relative_to(sys.prefix)
@@ -40,4 +38,5 @@ for target in sorted(importlib.metadata.entry_points(group="kernellang.targets")
 
 command("emulate", "net.klb", "--inputs", "inputs.npz")
 kl.profile("net.onnx", x).save("profile.html")
-assert "[llm]" in command("generate", "distilbert/distilgpt2", "--prompt", "A", check=False).stderr
+Path("config.json").write_text('{"model_type": "gpt2", "n_layer": 1, "n_embd": 64, "n_head": 2, "n_positions": 16}')
+assert "parameters" in command("estimate", "config.json").stdout
