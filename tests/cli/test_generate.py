@@ -15,6 +15,14 @@ from kernellang.models.decoder import Decoder
 from tests.models.checkpoints import CONTEXT, END, byte_tokenizer, random_weights, reference_logits, save
 
 PROMPT = "Grüße"
+WITHOUT_TORCH = """
+import importlib.util, sys
+find = importlib.util.find_spec
+importlib.util.find_spec = lambda name, *more: None if name == "torch" else find(name, *more)
+from kernellang.cli.main import app
+app(standalone_mode=False)
+assert "torch" not in sys.modules
+"""
 
 
 @pytest.fixture
@@ -117,9 +125,8 @@ def test_it_needs_no_torch_prints_no_notice_and_runs_no_code_of_the_models(tmp_p
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"model_max_length": 2}))
     (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": 0.5}))
     (tmp_path / "own.py").write_text("raise SystemExit('the model ran code')")
-    script = "import sys; sys.modules['torch'] = None; from kernellang.cli.main import main; main()"
     words = ["generate", tmp_path, "--prompt", PROMPT, "--max-tokens=1", "--json"]
-    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True, input="y\n")
+    done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *words], capture_output=True, text=True, input="y\n")
     assert done.stderr == "" and json.loads(done.stdout)["tokens"] == greedy(1)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"auto_map": classes}))
     with pytest.raises(KernelError, match="auto_map asks for the model's own code"):
