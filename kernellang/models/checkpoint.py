@@ -8,9 +8,9 @@ from __future__ import annotations
 import codecs
 import contextlib
 import functools
+import glob
 import json
 import logging
-import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ from kernellang.runtime.files import read_text
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _GENERATION, _ADAPTER = "generation_config.json", "adapter_config.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")  # NumPy knows the last through ml_dtypes, which kernellang has imported
-_TEXTS = ("*.json", "*.txt", "*.jinja", "additional_chat_templates/*.jinja")
+_TEXTS = ("*.json", "merges.txt", "*.jinja", "additional_chat_templates/*.jinja")
 _NO_PICKLES = "pickled weights such as pytorch_model.bin are never read: save the model as safetensors"
 
 
@@ -84,19 +84,16 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _place(self, *patterns: str) -> Iterator[str]:
-        """Where transformers finds these files. It fails on a byte-order mark, or takes it for text, so gets copies."""
-        folder = self._folder
-        paths = [path for each in patterns for path in folder.glob(each) if path.is_file()] if folder else []
-        if folder is None or not any(map(_is_marked, paths)):
-            yield str(folder or self.name)
+        """Where transformers finds these files. If one is not as it needs them, it gets tidied copies."""
+        folder = self._folder or Path()
+        paths = [path for each in patterns for path in folder.glob(each) if path.is_file()] if self._folder else []
+        if all(_tidied(path) == path.read_bytes() for path in paths):
+            yield str(self._folder or self.name)
             return
         with tempfile.TemporaryDirectory() as copies:
             for path in paths:
                 (copy := Path(copies, path.relative_to(folder))).parent.mkdir(exist_ok=True)
-                if _is_marked(path):
-                    copy.write_bytes(read_text(path).encode())
-                else:
-                    shutil.copyfile(path, copy)
+                copy.write_bytes(_tidied(path))
             yield copies
 
     @functools.cached_property
@@ -105,7 +102,8 @@ class Checkpoint:
         if self.find(self._config) is None:
             advice = "a model needs config.json, model.safetensors and tokenizer.json, as save_pretrained writes them"
             bad_file(f"{self.name} has no {self._config}", advice)
-        with quiet_transformers(f"cannot read {self._origin}") as transformers, self._place(self._config) as place:
+        pattern = glob.escape(self._config)
+        with quiet_transformers(f"cannot read {self._origin}") as transformers, self._place(pattern) as place:
             source = place if self._config == "config.json" else str(Path(place, self._config))
             given, _ = transformers.PreTrainedConfig.get_config_dict(source)
             family = family_of(given, self._origin)
@@ -175,9 +173,12 @@ class Checkpoint:
         return np.asarray(file.get_tensor(name))
 
 
-def _is_marked(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+def _tidied(path: Path) -> bytes:
+    """transformers fails on a byte-order mark or takes it for text, and likewise on an editor's blanks in merges."""
+    contents = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if path.name == "merges.txt":
+        return b"".join(line.strip() + b"\n" for line in contents.splitlines() if line.strip())
+    return contents
 
 
 def _shards(index: Path) -> list[str]:

@@ -71,10 +71,11 @@ def test_gpt2s_older_tokenizer_files_give_the_same_tokens(folder):
     assert load(folder).encode("a é<|endoftext|>") == byte_tokenizer().encode("a é<|endoftext|>").ids
 
 
-def test_gpt2s_older_tokenizer_files_may_be_as_windows_saves_them(folder):
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_gpt2s_older_tokenizer_files_may_be_as_an_editor_saves_them(folder, newline):
     (folder / "tokenizer.json").unlink()
-    for file, text in {"vocab.json": '{"a": 0, "b": 1, "ab": 2}', "merges.txt": "#version: 0.2\na b\n"}.items():
-        (folder / file).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    for file, text in {"vocab.json": '{"a": 0, "b": 1, "ab": 2}', "merges.txt": "#version: 0.2\na b \n\n"}.items():
+        (folder / file).write_text(text, encoding="utf-8-sig", newline=newline)
     assert load(folder).encode("aba") == [2, 0]
     (folder / "merges.txt").write_text("")
     with pytest.raises(KernelError, match=r"merges.txt.* is empty"):
