@@ -16,8 +16,10 @@ Precision = Literal["", "d", "f", "g", "h", "l", "i", "s"]
 """None; double, single, pseudo-single and half floats; 64, 32 and 16-bit integers."""
 Plane = Literal["x", "y"]
 RegisterName = Literal[
-    "t", "aluf", "mauf", "lbf", "mreadf", "nowrite", "mb", "nb", "l2bid", "l1bid", "mabid", "peid", "subpeid", "msb1"
-]
+    "t", "aluf", "mauf", "lbf", "mreadf", "nowrite", "mb", "nb", "l2bid", "l1bid", "mabid", "peid", "subpeid", "msb1",
+    "lmb", "lnb",
+]  # fmt: skip
+"""The binary encoding numbers them in this order. `$lmb` and `$lnb` write a long word to a base register."""
 
 BITS = {"": 32, "d": 64, "f": 32, "g": 32, "h": 16, "l": 64, "i": 32, "s": 16}
 FORWARDS = frozenset({"aluf", "mauf", "lbf", "mreadf"})
@@ -365,7 +367,7 @@ def place_of(operand: Operand) -> str:
     """The memory or register that an operand names."""
     if isinstance(operand, Local):
         return operand.memory
-    return operand.name if isinstance(operand, Register) else "omr"
+    return {"lmb": "mb", "lnb": "nb"}.get(operand.name, operand.name) if isinstance(operand, Register) else "omr"
 
 
 _UNITS: dict[type, str] = {

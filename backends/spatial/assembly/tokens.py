@@ -18,10 +18,10 @@ MASK = r"(?:/(?:(?P<fixed_wide>ll)?(?P<pattern>[01]{4})|\$(?P<wide>ll)?imr(?P<im
 
 _WIDTHS = {prefix: width for width, prefix in WIDTH_PREFIXES.items()}
 _MEMORIES = {letter: memory for memory, letter in MEMORY_LETTERS.items()}
-_REGISTERS = "|".join(name for name in get_args(isa.RegisterName) if name not in ("t", "mb", "nb"))
+_REGISTERS = "|".join(name for name in get_args(isa.RegisterName) if name != "t")
 _OPERAND = re.compile(
     rf"""(?P<negate>-)?\$(?:
-        (?P<name>{_REGISTERS}) | l{{0,2}}(?P<t>t) | l?(?P<base>[mn]b) | omr(?P<entry>{NUMBER})
+        (?P<name>{_REGISTERS}) | l{{0,2}}(?P<t>t) | omr(?P<entry>{NUMBER})
         | (?P<width>l{{0,2}})(?P<memory>[mnrs])(?P<indirect>t)?
           (?:(?P<address>{NUMBER})(?P<advance>v(?P<stride>{NUMBER})?)? | \[(?P<flat>{NUMBER}(?:,{NUMBER}){{3}})\])?
           (?:j(?P<skew>{NUMBER}))?
@@ -82,7 +82,7 @@ def operand(token: Token) -> isa.Operand:
     if found["entry"]:
         return isa.Flags(number(found["entry"]), **modifiers)
     if not found["memory"]:
-        return isa.Register(found["name"] or found["t"] or found["base"], **modifiers)
+        return isa.Register(found["name"] or found["t"], **modifiers)
     width = _WIDTHS[found["width"]]
     if found["flat"]:
         addresses = tuple(map(number, found["flat"].split(",")))

@@ -138,11 +138,11 @@ def _register_writer(operand: isa.Register) -> _Writer:
         return functools.partial(setattr, tree, "t", _merged(tree.t, *_prepare(tree, output, operand.mask, 4)))
 
     def write_base(tree: Tree, output: Output) -> Commit:
-        memory = operand.name[0]
-        bus, enabled = _prepare(tree, output, operand.mask, 1)
+        memory, words = operand.name[-2], 2 if operand.name.startswith("l") else 1
+        bus, enabled = _prepare(tree, output, operand.mask, words)
         base = tree.bases.get(memory, np.zeros((PES, tree.mabs), np.uint32))
         for cycle in range(CYCLES):
-            base = _merged(base, bus[cycle, 0], None if enabled is None else enabled[cycle, 0])
+            base = _merged(base, bus[cycle, -1], None if enabled is None else enabled[cycle, -1])
         return functools.partial(tree.bases.__setitem__, memory, base)
 
     return write_t if operand.name == "t" else write_base

@@ -137,6 +137,13 @@ def test_the_last_cycle_wins_at_one_address():
     assert in_mab("lpassa $lm0v $ls0\nlpassa $lm0v $ls2/1100", 64, m=[[1, 2, 3, 4]])[0][:2] == [4, 2]
 
 
+@pytest.mark.parametrize("memory", "mn")
+@pytest.mark.parametrize(("width", "expected"), [("", 2), ("l", 3)])
+def test_a_base_register_takes_the_first_word_or_the_low_end_of_a_long_word(memory, width, expected):
+    program = f"lpassa $lr0 ${width}{memory}b\nnop/3\nlpassa $l{memory}0 $ls0"
+    assert in_mab(program, 64, r=[[4 << 32 | 6]], **{memory: [[0, 1, 2, 3]]})[0][0] == expected
+
+
 def test_addresses_by_t_register_base_skew_and_list():
     memory = [list(range(10 * pe, 10 * pe + 8)) for pe in range(4)]
     indirect = in_mab("lpassa $ln0v $t\nnop\nlpassa $lmt2 $ls0v", 64, m=memory, n=[[6, 0, 3, 4], [2, 2, 2, 2]])
