@@ -25,6 +25,7 @@ CODES = {
     "precision-loss": "On request: an integer lost bits on its way through float32.",
     "out-of-domain": "On request: an activation was given a value outside the range that the hardware's fit covers.",
     "half-range": "A 16-bit matmul operand on the spatial chip holds an infinity or NaN.",
+    "ruined-result": "A limit of the spatial chip's numbers, such as block float, made a result wrong.",
     "out-of-memory": "The device's DRAM cannot hold an array or a launch, or the host's memory a trace.",
     "undervoltage": "The spatial chip's modelled supply falls below its minimum.",
     "overwrite": "On request: a program on the spatial chip wrote outside the memory that it was given.",

@@ -12,6 +12,7 @@ from kernellang.ir.program import Program
 from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.device import Hint
 from kernellang.runtime.options import announce
+from lowering.graph.balance import balance_weights
 from lowering.graph.emit import trace_plan
 from lowering.graph.hints import CHIP, DRAM, Choices, match_hints
 from lowering.graph.importer import Imported, import_model
@@ -19,6 +20,7 @@ from lowering.graph.on_chip import keep_on_chip
 from lowering.graph.plan import Plan, make_plan, name_edges
 from lowering.graph.report import dram_traffic, launch_records, placement, plan_summary
 from lowering.graph.values import Tensor, Value
+from stdlib_kernels.tiling import is_spatial
 
 
 def compile_graph(model: Model, request: Request) -> PlannedModel:
@@ -28,6 +30,8 @@ def compile_graph(model: Model, request: Request) -> PlannedModel:
         name_edges(imported)
         choices = match_hints(request.hints, imported.nodes, _tile_names(model))
         exposed = _computed(imported) if request.expose else {}
+        if is_spatial():
+            balance_weights(imported.graph)
         requirements = imported.graph.requirements
         values = [*imported.outputs, *(flag for flag, _, _ in requirements)]
         plan = make_plan(imported, values, list(exposed.values()), choices, request)

@@ -110,7 +110,7 @@ def refuse_nan(array: Array, dtype: DType, name: str) -> None:
 
 
 class ResidentArray:
-    """An array on the device, in each of the pagings that programs have lately asked for.
+    """An array on the device, in each of the pagings that programs have lately asked for. Its values never change.
 
     One from the host reserves its room at once, and is packed when the first program says in which order.
     """
@@ -118,23 +118,29 @@ class ResidentArray:
     def __init__(self, board: Board, shape: Shape, contents: Stored | tuple[Array, Allocation]) -> None:
         self.board, self.shape = board, shape
         self._copies = [contents] if isinstance(contents, Stored) else []
-        self._unpacked = None if isinstance(contents, Stored) else contents
+        self._on_host, self._reserved = (None, None) if isinstance(contents, Stored) else contents
 
     def read(self) -> Array:
         with self.board.lock:
-            if self._unpacked:
-                return self._unpacked[0].reshape(self.shape).copy()
-            return self.board.download(self._copies[0]).reshape(self.shape)
+            array = self.board.download(self._copies[0]) if self._copies else self.on_host().copy()
+            return array.reshape(self.shape)
+
+    def on_host(self) -> Array:
+        """A copy that is kept, and that nobody may change."""
+        with self.board.lock:
+            if self._on_host is None:
+                self._on_host = self.board.download(self._copies[0])
+            return self._on_host
 
     def relaid_from(self, paging: Paging) -> Paging | None:
         """The paging from which `stored_as` would have to copy it."""
-        if self._unpacked or any(stored.paging is paging or stored.paging.key == paging.key for stored in self._copies):
+        if not self._copies or any(each.paging is paging or each.paging.key == paging.key for each in self._copies):
             return None
         return self._copies[0].paging
 
     def stored_as(self, paging: Paging, name: str) -> Stored:
-        if self._unpacked:
-            self._copies, self._unpacked = [self.board.upload(self._unpacked[0], paging, name)], None
+        if not self._copies:
+            self._copies, self._reserved = [self.board.upload(self.on_host(), paging, name)], None
         for stored in self._copies:
             if stored.paging is paging or stored.paging.key == paging.key:
                 return stored
@@ -145,6 +151,8 @@ class ResidentArray:
         """A copy that a program may write."""
         return self.board.relaid(self.stored_as(paging, name), paging, name)
 
-    def replace(self, shape: Shape, stored: Stored) -> None:
-        """The array was written in place, so its other copies are stale."""
-        self.shape, self._copies = shape, [stored]
+    def donate(self, paging: Paging, name: str) -> Stored:
+        """Gives its memory to a program that writes it. Its values stay on the host, for when that call fails."""
+        stored = self.stored_as(paging, name)
+        self._on_host, self._copies = self.on_host(), []
+        return stored

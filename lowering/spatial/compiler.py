@@ -18,6 +18,7 @@ from kernellang.ir.source import Site
 from kernellang.runtime.device import Hint, Placement
 from kernellang.runtime.options import Options
 from lowering.spatial.align import align
+from lowering.spatial.balance import balance
 from lowering.spatial.codegen import Generator, Workspaces
 from lowering.spatial.core_sums import sum_across_cores
 from lowering.spatial.expand import expand
@@ -53,6 +54,7 @@ def host_tensors(program: Program, unrolled: Unrolled) -> list[Buffer]:
 def compile_program(program: Program, chip: Chip, options: Options, hints: Sequence[Hint]) -> tuple[Image, Unrolled]:
     cores, unrolled = len(program.cores), unroll(program, options.max_instructions)
     refusals = list(find_refusals(program.schedule))
+    unrolled = unrolled if refusals else unrolled._replace(ops=balance(program, unrolled.ops))
     refused = {instruction for instruction, _ in refusals}
     aligned = align([op for op in unrolled.ops if op.instruction not in refused], cores)
     expanded = expand(aligned.tasks)

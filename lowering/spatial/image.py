@@ -59,3 +59,5 @@ class Image:
     placements: list[Placement]
     matrix_cycles: float
     nodes: list[tuple[str, int]]
+    is_balanced: bool = True
+    """Whether `balance` was applied, which the shadow run has to repeat."""

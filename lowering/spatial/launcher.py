@@ -15,7 +15,7 @@ from kernellang.runtime.device import Placement, Section
 from kernellang.runtime.machine import UNWRITTEN_INTEGER
 from kernellang.runtime.options import Options
 from kernellang.runtime.profile import Profile
-from lowering.spatial import profiles, reports, sections
+from lowering.spatial import profiles, reports, sections, shadow
 from lowering.spatial.allocator import Allocation
 from lowering.spatial.board import Board, Loaded, ResidentArray, Stored, refuse_nan
 from lowering.spatial.compiler import host_tensors
@@ -34,6 +34,7 @@ class Launcher:
         self._board, self._name, self._program, self._options = board, name, program, options
         self._tensors, self._printouts = host_tensors(program, unrolled), unrolled.printouts
         self._guarded = options.level("overwrite") in ("error", "warn")
+        self._shadow = shadow.Shadow(program, unrolled.ops)
         self._notes: list[str] = []
         timing, chip = self.loaded.executable.timing, board.chip
         if timing.undervolted:
@@ -61,17 +62,18 @@ class Launcher:
                 self.loaded, [each.allocation for each in stored.values()], unwritten if self._guarded else None
             )
             results = {tensor: ResidentArray(board, tensor.shape, stored[tensor]) for tensor in self._program.outputs}
-            for number, array in in_place.items():
-                if (tensor := self._tensors[number]) in results:
-                    array.replace(tensor.shape, stored[tensor])
-                    results[tensor] = array
             printed = [[self._printed(each, stored[each]) for each in printout.buffers] for printout in self._printouts]
             findings = self._findings(allocations[-1])
         for printout, values in zip(self._printouts, printed, strict=True):
             printout.sink(values)
         for finding in findings:
             self._options.report(finding)
-        return [results[tensor] for tensor in self._program.outputs]
+        outputs = [results[tensor] for tensor in self._program.outputs]
+        if self._options.level(shadow.CODE) != "off":
+            arguments = [_on_host(*each) for each in zip(inputs, self._program.arguments, strict=True)]
+            if ruin := self._shadow.judge(arguments, [each.on_host() for each in outputs]):
+                self._options.report(ruin)
+        return outputs
 
     def _relayouts(self, inputs: Sequence[Any]) -> Iterator[tuple[Area, Loaded]]:
         for given, area in zip(inputs, self.loaded.image.areas, strict=False):
@@ -81,10 +83,10 @@ class Launcher:
     def _prepare(self, tensor: Buffer, area: Area, given: Any, in_place: bool) -> Stored:
         board, paging, name = self._board, area.paging, area.name
         assert paging is not None
+        if isinstance(given, ResidentArray) and tensor.written:
+            return given.donate(paging, name) if in_place else given.private_copy(paging, name)
         if isinstance(given, ResidentArray):
-            return (
-                given.private_copy(paging, name) if tensor.written and not in_place else given.stored_as(paging, name)
-            )
+            return given.stored_as(paging, name)
         given = given if tensor.data is None else tensor.data
         if given is not None:
             refuse_nan(given, tensor.dtype, f"argument {name}" if tensor.data is None else name)
@@ -145,6 +147,10 @@ class Launcher:
                 upload_seconds(homes, board.chip) for homes in (*uploaded, *(area.homes for area in areas))
             ),
         )
+
+
+def _on_host(given: Any, argument: Buffer) -> Any:
+    return given.on_host().reshape(argument.shape) if isinstance(given, ResidentArray) else given
 
 
 def _describe_relayout(area: Area, program: Loaded) -> str:

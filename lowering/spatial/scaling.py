@@ -26,8 +26,10 @@ from lowering.spatial.vector import Formula
 
 _CHAIN = 5
 """Maxima that forwarding joins. Longer chains fit into fewer gaps."""
-_TOP = HALF.bias - 3
-"""The highest exponent that a scaled element has before its roundings."""
+HIGHEST_EXPONENT = HALF.bias - 3
+"""Of a scaled element, before its roundings."""
+STATIONARY_EXPONENT, MOVING_EXPONENT = 22, 9
+"""What the exponent of a column's largest element becomes if that is 1."""
 
 
 class Scaled(NamedTuple):
@@ -48,10 +50,10 @@ def _scale(exponent_of_one: int) -> Formula:
     """
     largest, unit = Graph().input(0) & SINGLE.infinity, 1 << SINGLE.mantissa_bits
     eased = alu("add", alu("sub", largest, largest >> 2), ((SINGLE.bias + 1) // 4 - exponent_of_one) * unit)
-    return Formula(maximum(eased, alu("sub", largest, _TOP * unit), "i") & SINGLE.infinity)
+    return Formula(maximum(eased, alu("sub", largest, HIGHEST_EXPONENT * unit), "i") & SINGLE.infinity)
 
 
-_OF_STATIONARY, _OF_MOVING = _scale(22), _scale(9)
+_OF_STATIONARY, _OF_MOVING = _scale(STATIONARY_EXPONENT), _scale(MOVING_EXPONENT)
 
 
 def _steps(table: Array) -> Iterator[tuple[Four, list[Four]]]:

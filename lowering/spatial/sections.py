@@ -27,8 +27,8 @@ from lowering.spatial.scheduler import is_indirect
 from lowering.spatial.transfers import STRIPED, Home, pitch
 from lowering.spatial.watches import Watch
 
-_VERSIONS = {"instructions": 1, "map": 2, "constants": 1}
-"""Version 2 of the map adds `nodes` and three kinds of watch."""
+_VERSIONS = {"instructions": 1, "map": 3, "constants": 1}
+"""Version 2 of the map adds `nodes` and three kinds of watch, and version 3 `is_balanced`."""
 _LARGEST_TILE = 1 << 28
 
 
@@ -62,6 +62,7 @@ class _MapRecord(_Record):
     placements: list[Placement]
     matrix_cycles: float
     nodes: list[tuple[str, pydantic.NonNegativeInt]] = []
+    is_balanced: bool = False
 
 
 def write(image: Image) -> dict[str, Section]:
@@ -73,6 +74,7 @@ def write(image: Image) -> dict[str, Section]:
         placements=image.placements,
         matrix_cycles=image.matrix_cycles,
         nodes=image.nodes,
+        is_balanced=image.is_balanced,
     )
     constants = b"".join(area.units.astype("<u8").tobytes() for area in image.areas if area.units is not None)
     contents = encode(image.instructions), record.model_dump_json().encode(), zlib.compress(constants, 1)
@@ -112,6 +114,7 @@ def read(sections: Mapping[str, Section], of_the_host: Sequence[Buffer], chip: C
             record.placements,
             record.matrix_cycles,
             record.nodes,
+            record.is_balanced,
         )
         _check_transfers(image, chip)
     except (ValueError, TypeError, OverflowError, zlib.error) as problem:

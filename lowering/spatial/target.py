@@ -20,6 +20,7 @@ from kernellang.runtime.machine import Executable
 from kernellang.runtime.options import Options
 from kernellang.runtime.targets import target
 from lowering.spatial import sections as binary
+from lowering.spatial.balance import balance
 from lowering.spatial.board import Board, ResidentArray, refuse_nan
 from lowering.spatial.compiler import compile_program, host_tensors
 from lowering.spatial.lanes import Array, require_whole_l2bs
@@ -48,6 +49,7 @@ class SpatialDevice:
         unrolled = unroll(program, options.max_instructions)
         try:
             image = binary.read(sections, host_tensors(program, unrolled), self.board.chip)
+            unrolled = unrolled._replace(ops=balance(program, unrolled.ops)) if image.is_balanced else unrolled
             return Launcher(self.board, self.name, program, unrolled, image, options)
         except (Fault, KernelError) as problem:
             if isinstance(problem, KernelError) and problem.code in ("bad-binary", "undervoltage"):

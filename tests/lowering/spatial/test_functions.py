@@ -52,7 +52,7 @@ def test_a_remainder_is_exact_even_if_the_divisor_is_just_below_a_power_of_two()
 @pytest.mark.parametrize("name", ["fmod", "mod"])
 def test_a_remainder_beyond_the_chips_reach_is_nan(name):
     left, right = np.float32([[3e38, 7, -5]]), np.float32([[9e37, 1e-36, 3e38]])
-    with kl.options(checks={"unsupported": "off"}):
+    with kl.options(checks={"unsupported": "off", "ruined-result": "off"}):
         result = on_tiles(getattr(nl, name), left, right)
     assert_array_equal(result, np.where([True, True, False], np.nan, getattr(np, name)(left, right)))
 

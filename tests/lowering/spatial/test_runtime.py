@@ -119,7 +119,7 @@ def test_an_array_passes_to_a_program_with_another_layout_without_touching_the_h
 
     x, target = X.astype(dtype), kl.target("spatial", **machine)
     between = kl.compile(shifted, x, target=target)(x)
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, kl.options(checks={"ruined-result": "off"}):  # the shadow run reads them
         patch.delattr(Board, "upload")
         patch.delattr(Board, "download")
         result = kl.compile(shared_columns[4], between, target=target)(between)
@@ -189,7 +189,7 @@ def edited_map(edit):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda sections: {**sections, "map": Section(3, b"")}, "version 3"),
+        (lambda sections: {**sections, "map": Section(4, b"")}, "version 4"),
         (lambda sections: {"map": sections["map"]}, "no section"),
         (lambda sections: {**sections, "map": Section(1, b"{")}, "damaged"),
         (lambda sections: {**sections, "constants": Section(1, b"x" * 9)}, "damaged"),
