@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 KERNEL_DOMAIN = "kernellang"
 """A node `Kernel` of this domain runs `Model.kernels[number]`, for its attribute `number`. Its inputs are the
-program's `arguments`, and its outputs the program's `outputs`. A node `Forbid` has no output: a run in which any element
-of its bool input is true ends in an error with its attribute `message`."""
+program's `arguments`, and its outputs the program's `outputs`. A node `Forbid` has no output: a run in which any
+element of its bool input is true ends in an error with its attribute `message`."""
 
 
 @dataclass(frozen=True, kw_only=True)
