@@ -94,6 +94,11 @@ def test_a_command_says_that_its_output_has_no_room():
     assert done.stderr.startswith(f"error[bad-file]: cannot write the standard output: {os.strerror(errno.ENOSPC)}")
 
 
+def test_a_command_escapes_what_the_encoding_of_its_output_lacks():
+    binary = os.path.join(os.path.dirname(__file__), "runtime/binaries/model1-trn3.klb")
+    assert "\\u2b05" in CliRunner(charset="ascii").invoke(app, ["inspect", binary, "--stage=onnx"]).stdout
+
+
 def loop_adding(number, folder):
     source = f"from backends.compiling import njit\n@njit()\ndef add(x):\n    return x + {number}\n"
     (folder / "loop.py").write_text(source)

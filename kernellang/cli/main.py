@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -22,16 +23,18 @@ from kernellang.cli.inspect import inspect
 from kernellang.cli.run import run
 from kernellang.cli.sweep import sweep
 from kernellang.errors import Finding, KernelError
-from kernellang.runtime.files import writing
+from kernellang.runtime.files import NO_ROOM, writing
 
-_FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF, errno.EPIPE)
+_FAILED_WRITES = (*NO_ROOM, errno.EIO, errno.EBADF, errno.EPIPE)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback()
-def _commands() -> None:
+def _commands(context: typer.Context) -> None:
     """Run and check tile kernels and models with no hardware."""
+    if context.invoked_subcommand != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a model's text may be beyond its encoding
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ from kernellang.errors import KernelError, first_line
 from kernellang.models.configuration import Configuration, configuration_of, family_of
 from kernellang.models.validation import bad_file
 from kernellang.runtime.arrays import Array
-from kernellang.runtime.files import read_text
+from kernellang.runtime.files import NO_PERMISSION, NO_ROOM, read_text
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _GENERATION, _ADAPTER = "generation_config.json", "adapter_config.json"
@@ -76,7 +76,7 @@ class Checkpoint:
             is_offline = isinstance(problem, hub.errors.LocalEntryNotFoundError)
             if isinstance(problem, hub.errors.EntryNotFoundError) and not (is_offline and file == self._config):
                 return None
-            if getattr(problem, "errno", None) and getattr(problem, "filename", None):
+            if isinstance(problem, OSError) and problem.errno in (*NO_ROOM, *NO_PERMISSION):
                 bad_file(f"cannot keep {file} of {self.name}: {problem}", "set HF_HOME to a writable folder with room")
             reason = first_line(problem)
         advice = "check the name and the network; a gated model needs `hf auth login`"

@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 PICTURES = (".png", ".svg", ".pdf")
+NO_ROOM, NO_PERMISSION = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EACCES, errno.EPERM, errno.EROFS)
 _ANY_WRITER = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _ADVICE: dict[int | None, str] = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "make room, or choose a path on another disk"),
-    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "both the file and its folder must be writable"),
+    **dict.fromkeys(NO_ROOM, "make room, or choose a path on another disk"),
+    **dict.fromkeys(NO_PERMISSION, "both the file and its folder must be writable"),
 }
 
 
