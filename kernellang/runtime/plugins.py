@@ -40,7 +40,7 @@ def load_plugin(group: str, name: str) -> Any:
 def _require_own(package: str) -> None:
     """An editable install comes last in Python's search, even after a plain folder, which is a namespace package."""
     ours, spec = _ROOT / package, importlib.util.find_spec(package)
-    found = spec and spec.origin
+    found = None if spec is None else spec.origin
     if spec is not None and found is None:
         module = importlib.import_module(package)
         if str(ours) not in module.__path__:
