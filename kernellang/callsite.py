@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import NoReturn, ParamSpec, TypeVar
 
-from kernellang.errors import KernelError, Note
+from kernellang.errors import Finding, KernelError, Note
 from kernellang.ir.source import Site
 
 Parameters = ParamSpec("Parameters")
@@ -24,6 +24,11 @@ _COMMANDS = os.path.join(_ROOT, "kernellang", "cli", "")
 
 def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGES) and not file.startswith(_COMMANDS)
+
+
+def is_library(file: str) -> bool:
+    """Whether it is a file of `stdlib_kernels`, here or where a binary was compiled."""
+    return os.path.basename(os.path.dirname(file)) == "stdlib_kernels"
 
 
 class Sites:
@@ -79,10 +84,21 @@ def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, 
             if error.file is None:
                 site = user_site()
                 error.carry(dataclasses.replace(error.finding, file=site.file, line=site.line))
+            elif error.code == "out-of-bounds" and is_library(error.file):
+                error.carry(_at_call_of_library(error.finding))
             _drop_our_frames(error)
             raise  # a bare raise adds no frame
 
     return guarded
+
+
+def _at_call_of_library(finding: Finding) -> Finding:
+    """A position out of range is the mistake of the kernel's caller, who cannot change the library's instruction."""
+    callers = [note for note in finding.notes if not is_library(note.file)] or [user_site().note("")]
+    advice = "correct the indices, labels or lengths that the library's kernel is given"
+    return dataclasses.replace(
+        finding, file=callers[0].file, line=callers[0].line, notes=tuple(callers[1:]), help=advice
+    )
 
 
 def _drop_our_frames(error: KernelError) -> None:

@@ -22,8 +22,8 @@ CODES = {
     "too-many-trips": "A device loop ran past `max_trips`.",
     "too-many-instructions": "A trace grew past `max_instructions` (an error), or a loop only allocates (a warning).",
     "nan": "On request: an instruction made a NaN or an infinity from inputs that had none.",
-    "precision-loss": "On request: an integer lost bits on its way through float32.",
-    "out-of-domain": "On request: an activation was given a value outside the range that the hardware's fit covers.",
+    "precision-loss": "An integer lost bits on its way through float32, and that changed a result.",
+    "out-of-domain": "A result depends on an argument for which the hardware does not define an instruction.",
     "half-range": "A 16-bit matmul operand on the spatial chip holds an infinity or NaN.",
     "ruined-result": "A limit of the spatial chip's numbers, such as block float, made a result wrong.",
     "out-of-memory": "The device's DRAM cannot hold an array or a launch, or the host's memory a trace.",
@@ -44,6 +44,5 @@ CODES = {
     "bad-install": "A package that kernellang needs is missing, or is hidden by another of the same name.",
 }
 
-# These cost time on every launch, so they are off until `kl.options` asks for them.
-WATCHED = ("nan", "precision-loss", "out-of-domain")
-ON_REQUEST = (*WATCHED, "overwrite", "relayout")
+# These guard no result: they find the cause of a NaN, a fault of the compiler, or lost time.
+ON_REQUEST = ("nan", "overwrite", "relayout")

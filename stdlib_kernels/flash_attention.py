@@ -25,7 +25,9 @@ from stdlib_kernels.arguments import (
     refuse,
     wider,
 )
-from stdlib_kernels.long_rows import apply_and_sum, reciprocal
+from stdlib_kernels.functions import reciprocal
+from stdlib_kernels.indexing import require_below
+from stdlib_kernels.long_rows import apply_and_sum
 from stdlib_kernels.output import result_tensor
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, my_box, tiles
@@ -56,7 +58,8 @@ def attention(
 
     `k` and `v` may have fewer heads, each of which serves a run of query heads. A `mask` of floats is added, and any
     other is true where a query may look. Only the first `length` keys exist: the rest of a cache may hold anything.
-    `causal` lets the last query see the last of them. A query that sees no key gives zeros.
+    `causal` lets the last query see the last of them. A query that sees no key gives zeros. A `length` in a tensor
+    that is negative or past the keys is an `out-of-bounds` error.
     """
     leading, heads = _check(q, k, v, causal, mask, scale, length)
     widest, tokens = wider(q.dtype, wider(k.dtype, v.dtype)), q.shape[-2]
@@ -78,6 +81,8 @@ def attention(
     mine = my_box(q.shape[:-1], (*[1] * (q.ndim - 2), PARTITIONS))
     if mine is None:
         return out
+    if isinstance(length, Tensor):
+        require_below("length", load(length.reshape((1, 1))), k.shape[-2] + 1)
     *of_heads, group, own = mine
     for index in itertools.product(*(range(span.start, span.stop) for span in of_heads)):
         head = _Head(k[index], v[index], length, dtype)

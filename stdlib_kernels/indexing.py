@@ -106,6 +106,12 @@ def dynamic_update(x: Tensor, update: Tensor, start: Tensor, axis: int = 0) -> T
     return x
 
 
+def require_below(name: str, column: Tensor, limit: int) -> None:
+    """A value of the tile outside `range(limit)` is an `out-of-bounds` error: a DMA takes it as an index."""
+    anything = nl.ndarray((1, 1), nl.float32, buffer=nl.private_hbm, name=f"the range of {name}")
+    load(broadcast(anything, (limit, 1)).vector_select(0, column))
+
+
 def _check_indices(name: str, indices: Tensor) -> None:
     check_tensors(**{name: indices})
     if indices.dtype.kind != "int":

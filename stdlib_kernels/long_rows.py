@@ -61,10 +61,3 @@ def shifted(tile: Tensor, shift: Tensor, op: Any, column: Tensor) -> Tensor:
     result = nl.ndarray(tile.shape, nl.float32)
     nisa.tensor_scalar(result, tile, nl.add, shift, op1=op, operand1=column)
     return result
-
-
-def reciprocal(tile: Tensor) -> Tensor:
-    """On the vector engine, which is exact where the activation of that name is a fit."""
-    result = nl.ndarray(tile.shape, nl.float32)
-    nisa.reciprocal(result, tile)
-    return result

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from stdlib_kernels.arguments import Tensor, TileFunction, as_axis, check_floats, check_tensors, refuse
+from stdlib_kernels.arguments import Tensor, TileFunction, as_axis, as_int, check_floats, check_tensors, refuse
 from stdlib_kernels.blocks import my_rows, view_each
-from stdlib_kernels.long_rows import Rows, apply_and_sum, reciprocal, shifted
+from stdlib_kernels.functions import reciprocal
+from stdlib_kernels.indexing import require_below
+from stdlib_kernels.long_rows import Rows, apply_and_sum, shifted
 from stdlib_kernels.output import Output, result_tensor
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.transfers import load, store
@@ -48,10 +50,10 @@ def softmax(
 
 @kl.jit
 @reads_first()
-def cross_entropy(logits: Tensor, labels: Tensor, out: Tensor | None = None) -> Tensor:
+def cross_entropy(logits: Tensor, labels: Tensor, out: Tensor | None = None, ignore_index: int = -100) -> Tensor:
     """`-log_softmax(logits)[label]` for each row of `logits` [..., classes].
 
-    A label that is no class, such as torch's -100, marks a row to ignore: its loss is 0.
+    A row whose label is `ignore_index` has a loss of 0. Any other label that is no class is an `out-of-bounds` error.
     """
     check_floats(logits=logits)
     check_tensors(labels=labels)
@@ -60,9 +62,14 @@ def cross_entropy(logits: Tensor, labels: Tensor, out: Tensor | None = None) -> 
         refuse(f"labels is {labels.dtype}{list(labels.shape)}", f"give integers of shape {logits.shape[:-1]}")
     if logits.shape[-1] > _EXACT_IN_FLOAT32:
         refuse(f"{logits.shape[-1]:,} classes are over the limit of {_EXACT_IN_FLOAT32:,}", "use softmax and gather")
+    ignore_index = as_int(ignore_index, "ignore_index")
     out = result_tensor(out, labels.shape, logits.dtype)
     for block, wanted, target in my_rows(logits, labels.expand_dim(-1), out.expand_dim(-1)):
-        rows, label = Rows(block), load(wanted, nl.float32)
+        rows, given = Rows(block), load(wanted, nl.int32)
+        counts = nl.not_equal(given, nl.full(given.shape, ignore_index, nl.int32))
+        given = nl.multiply(given, counts)
+        require_below("labels", given, rows.length)
+        label = nl.copy(given, dtype=nl.float32)
         shift, chosen = rows.negated_maximum(), nl.zeros_like(label)
         for (_, span), tile in rows:
             classes = nl.ndarray(tile.shape, nl.float32)
@@ -70,5 +77,5 @@ def cross_entropy(logits: Tensor, labels: Tensor, out: Tensor | None = None) -> 
             # A select, since a product with the mask would turn a logit of minus infinity into NaN.
             chosen = nl.add(chosen, nl.sum(nl.where(nl.equal(classes, label), tile, 0.0), axis=1))
         loss = nl.subtract(nl.log(rows.sum_of(nl.exp, shift)), nl.add(chosen, shift))
-        store(target, nl.where(nl.logical_and(nl.greater_equal(label, 0), nl.less(label, rows.length)), loss, 0.0))
+        store(target, nl.where(counts, loss, 0.0))
     return out

@@ -27,6 +27,7 @@ from stdlib_kernels.arguments import (
     wider,
 )
 from stdlib_kernels.blocks import merge_rows, view_each
+from stdlib_kernels.functions import activate
 from stdlib_kernels.output import Output
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.product_plans import (
@@ -206,11 +207,7 @@ class _Product:
     def _finish(self, total: Tensor, bias: Tensor) -> Tensor:
         if self.has_bias:
             total = nl.add(total, self._keep("bias", bias, load_operand), nl.float32)
-        if self.activation is None:
-            return total
-        activated = nl.ndarray(total.shape, nl.float32)
-        nisa.activation(activated, self.activation, total)
-        return activated
+        return total if self.activation is None else activate(self.activation, total)
 
     def _keep(self, role: str, view: Tensor, load_from: Any) -> Any:
         key = _identity(view)

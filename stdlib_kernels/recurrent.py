@@ -14,6 +14,7 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Shape, Tensor, as_activation, as_operand_dtype, check_floats, refuse, wider
+from stdlib_kernels.functions import activate
 from stdlib_kernels.output import result_tensors
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.products import matmul
@@ -40,9 +41,7 @@ def rnn(
     layer, function = _Layer(1, x, w, r, operand_dtype), as_activation(activation) or nl.copy
 
     def cell(gate_input: Callable[[int], Tensor], h: Tensor) -> list[Tensor]:
-        sums = layer.gate(0, layer.operand(h), gate_input(0))
-        nisa.activation(sums, function, sums)
-        return [sums]
+        return [activate(function, layer.gate(0, layer.operand(h), gate_input(0)))]
 
     return layer.run(cell, bias, {"h0": h0}, out)
 

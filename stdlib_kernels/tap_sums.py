@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
+from stdlib_kernels.functions import activate
 from stdlib_kernels.output import Output
 from stdlib_kernels.tap_operands import MOVING_WIDTH, Operands, as_slices, single_taps
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, length, tiles
@@ -46,8 +47,8 @@ class _Target:
 
     def finish(self, block: Ranges, sums: Tensor, was_filled: bool) -> None:
         # With no epilogue, the instruction that applies the activation also rounds to the result's type.
-        tile = nl.ndarray(sums.shape, nl.float32 if self._result.epilogue else self._result.tensor.dtype)
-        nisa.activation(tile, self._activation, sums, bias=None if was_filled else self._bias)
+        dtype = nl.float32 if self._result.epilogue else self._result.tensor.dtype
+        tile = activate(self._activation, sums, dtype, None if was_filled else self._bias)
         self._sweep.store(self._result, block, tile)
 
 

@@ -182,6 +182,8 @@ class Flow:
         self._test(loop)
         if loop.trips == 0:
             return
+        if loop.trips is None or loop.trips > _EXACT_PASSES:
+            self.doubted.add(loop)
         before, passes = take_pass(), 1
         while passes != loop.trips:
             after = take_pass()

@@ -7,7 +7,7 @@ fingerprints of single elements.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 
 import numpy as np
 
@@ -22,13 +22,15 @@ from kernellang.checks.timeline import Access, Conflict, Timeline, Use, reach_of
 from kernellang.errors import Finding
 from kernellang.ir import regions
 from kernellang.ir.memory import Buffer, View
-from kernellang.ir.ops import Op
+from kernellang.ir.ops import Instruction, Op
 from kernellang.ir.program import Program
 from kernellang.ir.regions import Region
 
 
-def find_races(program: Program, executed: list[Op] | None = None) -> list[tuple[Buffer, Finding]]:
-    """One finding for each pair of lines. `executed` is what a run did, with its indices filled in."""
+def find_races(
+    program: Program, executed: list[Op] | None = None, resolved: Container[Instruction] = ()
+) -> list[tuple[Buffer, Finding]]:
+    """One finding for each pair of lines. `executed` is what a run did, with the indices of `resolved` filled in."""
     cores = len(program.cores)
     if cores == 1:
         return []
@@ -44,7 +46,7 @@ def find_races(program: Program, executed: list[Op] | None = None) -> list[tuple
         sites = (timeline.ops[access.position].instruction.site for access in pair)
         key = frozenset((id(site.code), site.offset) for site in sites)
         if key not in found:
-            found[key] = (pair[0].view.storage, _finding(timeline, *pair))
+            found[key] = (pair[0].view.storage, _finding(timeline, *pair, resolved))
     return list(found.values())
 
 
@@ -140,7 +142,7 @@ def _plain_part(conflict: Conflict) -> Conflict:
     return Conflict(conflict.buffer, first, second, reach_of(first.accesses).clash(reach_of(second.accesses)))
 
 
-def _finding(timeline: Timeline, write: Access, other: Access) -> Finding:
+def _finding(timeline: Timeline, write: Access, other: Access, resolved: Container[Instruction]) -> Finding:
     writer, second = (timeline.ops[access.position].instruction for access in (write, other))
     buffer = write.view.storage
     indexed = [access.view.index is not None for access in (write, other)]
@@ -160,7 +162,7 @@ def _finding(timeline: Timeline, write: Access, other: Access) -> Finding:
     if (writer.site.file, writer.site.line) == (second.site.file, second.site.line):
         notes = []
     # A decoder loads a whole cache while one slot is updated, and masks that slot by values that only a run knows.
-    may_be_masked = indexed == [True, False] and not other.writes
+    may_be_masked = (indexed[0] or writer in resolved) and not (indexed[1] or second in resolved or other.writes)
     # If the core with the plain write scatters as well, its indices and values may turn out to be the same.
     may_be_repeated = (
         other.writes and sum(indexed) == 1 and _scatters(timeline, (writer, second)[indexed[0]].core, buffer)

@@ -11,20 +11,20 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
-from collections.abc import Collection, Hashable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
 
 from kernellang.checks.footprints import Array
+from kernellang.checks.rewriting import interpreted, rewritten, skipping
 from kernellang.ir.dtypes import bool_
 from kernellang.ir.lifetimes import maybe_unwritten
 from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View, restrided, sliced, without_repeats
 from kernellang.ir.ops import Copy, Loop, Map, Op, Print, scratch, walk
 from kernellang.ir.program import Program
-from kernellang.ir.scalars import Expr, const
+from kernellang.ir.scalars import const, positions_in
 from kernellang.runtime.options import Options
-from kernellang.runtime.targets import target
 
 _MOST_UNROLLED = 20_000  # operations that unrolling may add to a schedule
 _MOST_RUNS = 128
@@ -33,19 +33,19 @@ _MOST_RUNS = 128
 def settle(program: Program, asked: Collection[Op]) -> list[Op] | None:
     """The schedule with all that can be known filled in, or None if that tells nothing about the `asked` operations."""
     schedule, _ = _unrolled(program.schedule, _MOST_UNROLLED)
-    steered = {op: views for op in walk(schedule) if (views := _steering(op))}
+    steered = {op: views for op in walk(schedule) if (views := steering_of(op))}
     static = _static_buffers(program, schedule, steered)
     known = {op for op, views in steered.items() if all(view.storage in static for view in views)}
     if known.isdisjoint(asked):
         return None
-    return _Probes(program, schedule, known, static).rewritten(schedule)
+    return _worked_out(program, schedule, known, static)
 
 
 def _unrolled(body: list[Op], budget: int) -> tuple[list[Op], int]:
     """The body with its counted loops unrolled where they steer anything, and what is left of the budget."""
     result: list[Op] = []
     for op in body:
-        if type(op) is Loop and op.trips is not None and any(_steering(inner) for inner in walk(op.body)):
+        if type(op) is Loop and op.trips is not None and any(steering_of(inner) for inner in walk(op.body)):
             inner, budget = _unrolled(op.body, budget)
             added = op.trips * sum(1 for _ in walk(inner))
             if added <= budget:
@@ -56,22 +56,13 @@ def _unrolled(body: list[Op], budget: int) -> tuple[list[Op], int]:
     return result, budget
 
 
-def _positions_in(expr: Expr) -> Iterator[int]:
-    """The operands that an expression uses."""
-    if isinstance(expr, int):
-        yield expr
-    elif expr[0] != "const":
-        for argument in expr[1:]:
-            yield from _positions_in(argument)
-
-
-def _steering(op: Op) -> list[View]:
+def steering_of(op: Op) -> list[View]:
     """For a gather, a scatter or a select, the views that steer it."""
     if type(op) is Copy:
         return [] if op.index is None else [op.index.values]
     # A select that can hide an operand stands at the top of its instruction's expression.
     if type(op) is Map and type(op.expr) is tuple and op.expr[0] == "where":
-        operands = (op.operands[position] for position in _positions_in(op.expr[1]))
+        operands = (op.operands[position] for position in positions_in(op.expr[1]))
         return [operand for operand in operands if isinstance(operand, View)]
     return []
 
@@ -118,54 +109,55 @@ def _static_buffers(program: Program, schedule: list[Op], steered: dict[Op, list
     return static
 
 
-class _Probes:
-    """The values that steer each of the `known` operations, in the order in which `walk` meets them."""
+def _worked_out(program: Program, schedule: list[Op], known: set[Op], static: set[Buffer]) -> list[Op]:
+    """The schedule with the values that steer the `known` operations filled in."""
+    values: collections.deque[Array] = collections.deque()
+    ops: list[Op] = []
+    for outer in schedule:
+        for op in walk((outer,)):
+            if op in known:
+                ops += probe(op, values.extend)
+        if any(view.storage in static for view in outer.writes()):
+            ops.append(outer)
+    made = dataclasses.replace(program, cores=[], schedule=ops, arguments=[], outputs=[], returned=[])
+    interpreted(made, skipping(Options()))([])
+    filler = Filler(_MOST_RUNS)
+    return rewritten(schedule, lambda op: filler.filled_in(op, values.popleft()) if op in known else [op])
 
-    def __init__(self, program: Program, schedule: list[Op], known: set[Op], static: set[Buffer]) -> None:
-        self._known = known
-        self._values: collections.deque[Array | Buffer] = collections.deque()
+
+def probe(op: Op, sink: Callable[[Sequence[Array]], None]) -> list[Op]:
+    """Operations that hand `sink` the indices of a gather or scatter, or the condition of a select."""
+    if type(op) is Copy:
+        return [Print(op.instruction, (indices_of(op),), sink)]
+    assert type(op) is Map and isinstance(op.expr, tuple)
+    used = set(positions_in(op.expr[1]))
+    operands = tuple(operand if position in used else 0 for position, operand in enumerate(op.operands))
+    flags = scratch(op.instruction, op.dst.shape, dtype=bool_)
+    return [
+        Map(op.instruction, flags, ("not_equal", op.expr[1], const(0)), operands, op.compute),
+        Print(op.instruction, (flags,), sink),
+    ]
+
+
+class Filler:
+    """Puts what a `probe` saw into its operation. Indices of over `most_runs` evenly spaced runs stay as they are."""
+
+    def __init__(self, most_runs: float = math.inf) -> None:
+        self._most_runs = most_runs
         self._constants: dict[Hashable, Buffer] = {}
-        self._ops: list[Op] = []
-        for outer in schedule:
-            for op in walk((outer,)):
-                if op in known:
-                    self._probe(op)
-            if any(view.storage in static for view in outer.writes()):
-                self._ops.append(outer)
-        made = dataclasses.replace(program, cores=[], schedule=self._ops, arguments=[], outputs=[], returned=[])
-        target("trn3").machine.compile(made, Options(checks=(("out-of-bounds", "off"),)))([])
 
-    def _probe(self, op: Op) -> None:
+    def filled_in(self, op: Op, values: Array) -> list[Op]:
         if type(op) is Copy:
-            self._ops.append(Print(op.instruction, (indices_of(op),), self._values.extend))
-            return
+            if values.size > self._most_runs * max(values.shape):
+                return [op]
+            copies = _resolved(op, values)
+            return [op] if len(copies) > self._most_runs else copies
         assert type(op) is Map and isinstance(op.expr, tuple)
-        used = set(_positions_in(op.expr[1]))
-        operands = tuple(operand if position in used else 0 for position, operand in enumerate(op.operands))
-        flags = scratch(op.instruction, op.dst.shape, dtype=bool_)
-        self._ops.append(Map(op.instruction, flags, ("not_equal", op.expr[1], const(0)), operands, op.compute))
-        self._ops.append(Print(op.instruction, (flags,), functools.partial(self._keep_flags, flags.storage)))
-
-    def _keep_flags(self, buffer: Buffer, values: Sequence[Array]) -> None:
-        constant = Buffer(buffer.shape, bool_, SCRATCH, buffer.site, None)
-        constant.data = values[0]
-        self._values.append(self._constants.setdefault((buffer.shape, np.packbits(values[0]).tobytes()), constant))
-
-    def rewritten(self, body: list[Op]) -> list[Op]:
-        result: list[Op] = []
-        for op in body:
-            if type(op) is Loop:
-                result.append(dataclasses.replace(op, body=self.rewritten(op.body)))
-            elif op not in self._known:
-                result.append(op)
-            elif isinstance(value := self._values.popleft(), Buffer):
-                assert type(op) is Map and isinstance(op.expr, tuple)
-                expr = ("where", len(op.operands), *op.expr[2:])
-                result.append(dataclasses.replace(op, expr=expr, operands=(*op.operands, value.whole())))
-            else:
-                assert type(op) is Copy
-                result += resolved(op, value)
-        return result
+        constant = Buffer(values.shape, bool_, SCRATCH, op.instruction.site, None)
+        constant.data = values
+        constant = self._constants.setdefault((values.shape, np.packbits(values).tobytes()), constant)
+        expr = ("where", len(op.operands), *op.expr[2:])
+        return [dataclasses.replace(op, expr=expr, operands=(*op.operands, constant.whole()))]
 
 
 def indices_of(copy: Copy) -> View:
@@ -173,26 +165,32 @@ def indices_of(copy: Copy) -> View:
     return without_repeats(copy.index.values)
 
 
-def resolved(copy: Copy, indices: Array) -> list[Op]:
-    """A gather or scatter as plain copies, one for each evenly spaced run of its indices, where those are few."""
-    indexed, plain = (copy.dst, copy.src) if copy.src.index is None else (copy.src, copy.dst)
+def _resolved(copy: Copy, indices: Array) -> list[Op]:
+    """A gather or scatter as plain copies, one for each evenly spaced run of its indices."""
+    instruction, is_gather = copy.instruction, copy.src.index is not None
+    indexed, plain = (copy.src, copy.dst) if is_gather else (copy.dst, copy.src)
     index = indexed.index
     assert index is not None
-    axes = [axis for axis, size in enumerate(indices.shape) if size > 1] or [0]
-    values = indices.reshape(-1).tolist() if len(axes) == 1 else []
-    runs = _runs(values, index.limit)
-    if not values or len(runs) > _MOST_RUNS or (len(runs) > 1 and indexed.storage is plain.storage):
-        return [copy]
-    axis = axes[0]
+    if indexed.storage is plain.storage and indices.size > 1:  # all is read before any is written
+        between = scratch(instruction, plain.shape, dtype=plain.dtype)
+        if not is_gather:
+            return [Copy(instruction, between, plain), *_resolved(Copy(instruction, indexed, between), indices)]
+        gathers = _resolved(Copy(instruction, between, indexed), indices)
+        return [Copy(instruction, between, plain), *gathers, Copy(instruction, plain, between)]
+    axis = int(np.argmax(indices.shape))
     copies: list[Op] = []
-    for start, count, step in runs:
-        ours, other = restrided(indexed, indexed.shape, indexed.strides, values[start] * index.scale), plain
-        if len(values) > 1:
-            ours, other = sliced(ours, axis, start, count), sliced(plain, axis, start, count)
+    for line in np.ndindex(*indices.shape[:axis], 1, *indices.shape[axis + 1 :]):
+        views = [restrided(indexed, indexed.shape, indexed.strides), plain]
+        for other, position in enumerate(line):
+            if other != axis and indices.shape[other] > 1:
+                views = [sliced(view, other, position, 1) for view in views]
+        values = indices[(*line[:axis], slice(None), *line[axis + 1 :])].tolist()
+        for start, count, step in _runs(values, index.limit):
+            ours, theirs = [sliced(view, axis, start, count) for view in views] if len(values) > 1 else views
             strides = list(ours.strides)
             strides[axis] += step * index.scale
-            ours = restrided(ours, ours.shape, tuple(strides))
-        copies.append(Copy(copy.instruction, *((ours, other) if indexed is copy.dst else (other, ours))))
+            ours = restrided(ours, ours.shape, tuple(strides), values[start] * index.scale)
+            copies.append(Copy(instruction, *((theirs, ours) if is_gather else (ours, theirs))))
     return copies
 
 

@@ -17,9 +17,9 @@ from kernellang.ir.program import Program
 from kernellang.ir.regions import Region
 
 
-def find_unwritten(program: Program, raced: Container[Buffer]) -> list[Finding]:
+def find_unwritten(program: Program, raced: Container[Buffer], flow: Flow | None = None) -> list[Finding]:
     """A read of a `raced` buffer may come too early only because of its race, which is reported already."""
-    flow = follow(program)
+    flow = flow or follow(program)
     leaks = [
         (label, "decides how long a device loop runs", loop.instruction.site.note("this is the loop"))
         for loop, label in flow.loops.items()

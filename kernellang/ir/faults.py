@@ -11,10 +11,11 @@ def index_out_of_range(instruction: Instruction, view: View, value: int) -> Find
     """`value` is the first of the indices of `view`, in row-major order, that is out of range."""
     assert view.index is not None
     storage = view.storage
+    shape = f", of shape {storage.shape}" if view.index.scale else ""
     return instruction.site.finding(
         "out-of-bounds",
-        f"{instruction.name}: on core {instruction.core}, index {value} is out of range for {storage.label}, "
-        f"of shape {storage.shape}: this view takes 0 to {view.index.limit - 1}",
+        f"{instruction.name}: on core {instruction.core}, index {value} is out of range for {storage.label}{shape}: "
+        f"this view takes 0 to {view.index.limit - 1}",
         "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip",
     )
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -120,6 +120,15 @@ def functions_in(expr: Expr) -> list[str]:
     if isinstance(expr, int) or expr[0] == "const":
         return []
     return [*(name for argument in expr[1:] for name in functions_in(argument)), expr[0]]
+
+
+def positions_in(expr: Expr) -> Iterator[int]:
+    """The operands that an expression uses."""
+    if isinstance(expr, int):
+        yield expr
+    elif expr[0] != "const":
+        for argument in expr[1:]:
+            yield from positions_in(argument)
 
 
 def substitute(expr: Expr, arguments: tuple[Expr, ...]) -> Expr:

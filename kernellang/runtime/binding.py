@@ -86,6 +86,22 @@ def require_no_gradient(array: Any, name: str) -> None:
         refuse("bad-argument", message, f"pass {name}.detach(), or call it under torch.no_grad()")
 
 
+@contextlib.contextmanager
+def restored_on_failure(donated: Sequence[DeviceArray]) -> Iterator[None]:
+    """A device writes donated arrays in place, and a fault may show only halfway or afterwards."""
+    saved = [
+        (array, device, array.memory.resident.read()) for array in donated if (device := array.memory.target.device)
+    ]
+    try:
+        yield
+    except BaseException:
+        for array, device, contents in saved:
+            dtype = arrays.dtype_of(array.held)
+            assert dtype is not None
+            array.memory.resident = device.put(contents, dtype, "a donated array")
+        raise
+
+
 def run_on_device(
     program: Program, built: DeviceProgram, target: Target, given: Sequence[Any], changeable: Collection[int]
 ) -> list[DeviceArray]:
@@ -101,7 +117,9 @@ def run_on_device(
         for array, buffer, resident in zip(given, program.arguments, here, strict=True)
     ]
     written = [number for number in changeable if program.arguments[number].written]
-    produced = built.run(inputs, [number for number in written if here[number]])
+    in_place = [number for number in written if here[number]]
+    with restored_on_failure([given[number] for number in in_place]):
+        produced = built.run(inputs, in_place)
     memories = {buffer: Memory(target, resident) for buffer, resident in zip(program.outputs, produced, strict=True)}
     for number in written:
         buffer, array = program.arguments[number], given[number]

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from kernellang.callsite import refuse
-from kernellang.checks.watch import compile_watched
+from kernellang.checks.run_time import compile_checked
 from kernellang.ir.dtypes import DType
 from kernellang.ir.ops import walk
 from kernellang.ir.program import Program
 from kernellang.runtime.arrays import Array, dtype_of, to_carrier
+from kernellang.runtime.checked_device import CheckedDevice
 from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.device import Device, Hint, Placement, Section
 from kernellang.runtime.device_array import DeviceArray, Memory
@@ -26,7 +27,7 @@ from kernellang.runtime.targets import Target
 
 
 def device_of(target: Target) -> Device:
-    return target.device or _HostDevice(target)
+    return _HostDevice(target) if target.device is None else CheckedDevice(target.device, target.machine.precise)
 
 
 def put_array(array: Array, name: str, target: Target) -> DeviceArray:
@@ -76,7 +77,7 @@ class _HostProgram:
     def _executable(self) -> Executable:
         """Made for the first run, since a profile has no use for it."""
         with collector_paused():
-            return compile_watched(self._target.machine, self._program, self._options)
+            return compile_checked(self._target.machine, self._program, self._options)
 
     def run(self, inputs: Sequence[Any], donated: Collection[int]) -> list[_Held]:
         given = zip(inputs, self._program.arguments, strict=True)

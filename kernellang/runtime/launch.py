@@ -10,7 +10,7 @@ from typing import Any
 
 from kernellang.callsite import refuse, user_site
 from kernellang.checks import find_faults
-from kernellang.checks.watch import compile_watched
+from kernellang.checks.run_time import compile_checked
 from kernellang.runtime import arrays, binding, writes
 from kernellang.runtime.collector import collector_paused
 from kernellang.runtime.host_device import device_of
@@ -71,7 +71,7 @@ def _run_on_host(
     executable = entry.executables.get(chosen)
     if executable is None:
         with collector_paused():
-            executable = entry.executables[chosen] = compile_watched(chosen.machine, program, options)
+            executable = entry.executables[chosen] = compile_checked(chosen.machine, program, options)
     execute = functools.partial(binding.run_on_host, program, executable, given, chosen.machine.takes_jax, kind)
     if kind != "torch":
         return execute()

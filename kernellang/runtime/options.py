@@ -92,13 +92,13 @@ def options(
     """Changes the options inside a `with` block, for this thread and task. What is left out stays as it was.
 
     eager: trace on every launch, with real values in `print(tile)`, `np.asarray(tile)` and a debugger.
-    nan: stop at the first instruction that makes a NaN or an infinity, and warn of integers that lose bits.
+    nan: stop at the first instruction that makes a NaN or an infinity.
     checks: "error", "warn" or "off" by code. A fault after which the kernel cannot go on stays an error.
     max_instructions: the size of the largest trace, over all cores.
     max_trips: the most passes of a device loop whose length is known only at run time.
     zero_tiles: new tiles start as zeros, for a kernel that relies on never-written data holding no NaN.
     """
-    levels = {} if nan is None else {"nan": "error" if nan else "off", "precision-loss": "warn" if nan else "off"}
+    levels = {} if nan is None else {"nan": "error" if nan else "off"}
     if not isinstance(checks, Mapping | None):
         refuse("bad-option", f"checks is {checks!r}", 'give a level for each code, as in checks={"race": "warn"}')
     for code, level in (checks or {}).items():

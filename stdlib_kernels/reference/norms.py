@@ -12,8 +12,9 @@ def softmax(x: Any, axis: int = -1, log: bool = False) -> jax.Array:
     return (jax.nn.log_softmax if log else jax.nn.softmax)(jnp.float32(x), axis).astype(x.dtype)
 
 
-def cross_entropy(logits: Any, labels: Any) -> jax.Array:
-    chosen = jnp.int32(labels)[..., None] == jnp.arange(logits.shape[-1])
+def cross_entropy(logits: Any, labels: Any, ignore_index: int = -100) -> jax.Array:
+    wanted = jnp.int32(labels)[..., None]
+    chosen = (wanted == jnp.arange(logits.shape[-1])) & (wanted != ignore_index)
     return jnp.where(chosen, -jax.nn.log_softmax(jnp.float32(logits)), 0).sum(-1).astype(logits.dtype)
 
 

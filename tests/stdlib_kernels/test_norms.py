@@ -23,11 +23,11 @@ def test_softmax_agrees_with_jax(seed, machine):
 
 
 @cases(2, "spatial")
-def test_cross_entropy_agrees_with_jax_and_ignores_other_labels(seed, machine):
+def test_cross_entropy_agrees_with_jax_and_ignores_the_label_to_ignore(seed, machine):
     random = np.random.default_rng(seed)
     logits = rows(random, machine, pick(random, (2, 3)))
-    labels = random.integers(-1, logits.shape[-1] + 1, logits.shape[:-1], np.int32)
-    check(random, "cross_entropy", logits, labels, machine=machine)
+    labels = random.integers(-1, logits.shape[-1], logits.shape[:-1], np.int32)
+    check(random, "cross_entropy", logits, labels, ignore_index=-1, machine=machine)
 
 
 @cases(3, "spatial")
