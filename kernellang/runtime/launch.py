@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -23,6 +24,7 @@ from kernellang.tracing.trace import refuse_oversized_arguments, start_launch, t
 
 # Results are of the first of these kinds that is among the arguments.
 _RESULT_KINDS: tuple[arrays.Kind, ...] = ("tracer", "device", "torch", "jax")
+_log = logging.getLogger("kernellang.cache")
 _kept: ContextVar[bool] = ContextVar("kernellang kernels kept", default=False)
 
 
@@ -91,15 +93,25 @@ def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
         refuse("unsupported", "eager mode needs values, and JAX tracers have none", advice)
     state = start_launch(call, chosen, options)
     refuse_oversized_arguments(call, state)
+    roots = [call.function, *call.referenced]
+    guards = Guards(roots)
     with contextlib.nullcontext() if options.eager else collector_paused():
         trace = trace_call(call, state, eager=options.eager)
         for finding in find_faults(trace.program, state.rules, options):
             state.record(finding)
     for finding in state.findings:
         announce(finding)
-    entry = cache.Entry(trace, Guards([call.function, *call.referenced], state.files))
-    if not options.eager:
+    is_repeatable = not options.eager
+    if not guards.hold():  # the kernel has imported a module, filled a memo or counted its traces
+        is_repeatable &= not guards.feeds_back()
+        guards = Guards(roots)
+    guards.watch_files(state.files)
+    entry = cache.Entry(trace, guards)
+    if is_repeatable and guards.volatile is None:
         cache.keep(key, entry)
+    elif not options.eager:
+        reason = "a value that it changes" if guards.volatile is None else repr(guards.volatile)
+        _log.info("the trace of %s is not kept, since it can read %s", trace.program.name, reason)
     return entry
 
 

@@ -2,66 +2,41 @@
 
 From the kernel, the walk follows globals, closures, defaults, callees, classes, instances, containers and arrays.
 Of a module it watches the attributes that the walked code names. It does not enter the code of the standard library
-or of the array libraries.
+or of the array libraries. What it cannot watch makes the kernel `volatile`.
 """
 
 from __future__ import annotations
 
 import array
+import builtins
 import collections
 import contextvars
-import dis
 import functools
 import hashlib
+import inspect
+import logging
 import operator
 import os
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kernellang.runtime.arrays import attributes, has_dict, is_mutable_array, to_numpy
+from kernellang.runtime.device_array import DeviceArray
 from kernellang.tensor.records import NKIObject
+from kernellang.tracing.bytecode import names_in
+from kernellang.tracing.volatile import MACHINERY, is_library, is_volatile
 
-# Objects from these hold machinery, not settings, and lead to most of the process.
-_MACHINERY = frozenset(
-    {"kernellang", "jax", "jaxlib", "numba", "_pytest", "pluggy", "hypothesis", "IPython", "ipykernel"}
-    | {"logging", "threading", "asyncio", "concurrent", "typing"}
-)
-_LIBRARIES = _MACHINERY | {"numpy", "ml_dtypes", "torch", "scipy", "pytest"}
 # With one of these, code can reach an attribute that it never spells out.
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
 _ATOMS = (int, float, complex, bytes, bool, type(None), range)
 _MISSING = object()
-
-
-def _is_library(module: object) -> bool:
-    if not isinstance(module, str) or module.startswith("kernellang.cli"):
-        return False
-    package = module.partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in _LIBRARIES
-    # A user's file may have the name of a standard module, such as profile.py.
-    file = getattr(sys.modules.get(package), "__file__", None)
-    return package in sys.modules and (file is None or file.startswith(os.path.dirname(os.__file__)))
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """The globals that the code loads, the modules that it imports, and every word that might name an attribute."""
-    steps = list(dis.get_instructions(code))
-    loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    imported = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
-    words = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            for names, more in zip((loaded, imported, words), _names(inner), strict=True):
-                names |= more
-    return frozenset(loaded), frozenset(imported), frozenset(words)
 
 
 def _cell(cell: types.CellType) -> Any:
@@ -69,6 +44,10 @@ def _cell(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return _MISSING
+
+
+def _cells(function: types.FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, map(_cell, function.__closure__ or ()), strict=True))
 
 
 def _function_state(function: types.FunctionType) -> list[Any]:
@@ -80,8 +59,27 @@ def _items(mapping: Mapping[Any, Any]) -> list[Any]:
     return [*mapping, *mapping.values()]
 
 
+def _own(value: object) -> dict[str, Any]:
+    """A thread's own attributes, too."""
+    return {**attributes(value), **vars(value)} if isinstance(value, threading.local) else attributes(value)
+
+
 def _instance_state(value: object) -> list[Any]:
-    return [type(value), *_items(attributes(value))]
+    return [type(value), *_items(_own(value))]
+
+
+def _replaced(before: list[Any], now: Mapping[Any, Any]) -> list[Any]:
+    """The keys that have lost their values, given the `_items` of before. A memo that only grows has none."""
+    half = len(before) // 2
+    return [key for key, value in zip(before[:half], before[half:], strict=True) if now.get(key, _MISSING) is not value]
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _is_array(value: Any) -> bool:
+    return is_mutable_array(value) or type(value) is DeviceArray
 
 
 def _array_state(given: Any) -> tuple[Any, ...]:
@@ -99,34 +97,73 @@ def _file_state(path: Path) -> bytes | None:
 
 
 class Guards:
-    def __init__(self, roots: Iterable[Any], files: Iterable[Path]) -> None:
+    """`volatile` is the first thing met that cannot be watched, or None.
+
+    Only what the code names counts for that: not a method that nothing calls, nor a library's function that merely
+    has the name of some attribute. Those are walked last.
+    """
+
+    def __init__(self, roots: Iterable[Any], files: Iterable[Path] = ()) -> None:
         self._bindings: list[tuple[Mapping[str, Any], str, Any]] = []
         self._members: list[tuple[Callable[[Any], list[Any]], Any, list[Any]]] = []
         self._values: list[tuple[Callable[[Any], Any], Any, Any]] = []
         self._seen: dict[int, Any] = {}
+        self._names: dict[int, str] = {}  # of the variable or attribute through which each object was reached
         self._bound: set[tuple[int, str]] = set()
         self._words: set[str] = set()
+        self._read: set[str] = set()
         self._modules: list[types.ModuleType] = []
-        self._held_arrays: list[tuple[str, Any]] = []
+        self._unnamed: list[tuple[str, Any]] = []
         self._pending = list(roots)
-        while self._pending:
-            while self._pending:
-                self._visit(self._pending.pop())
-            self._follow_words()
+        self._walk(named_only=True)
+        suspects = (value for value in self._seen.values() if not _is_array(value))
+        self.volatile: Any = next((value for value in suspects if is_volatile(value, self._words)), None)
+        self._walk(named_only=False)
         if self._words & _REFLECTION:
             for module in self._modules:
-                if not _is_library(module.__name__):
+                if not is_library(module.__name__):
                     self._watch_value(len, vars(module))
+        self.watch_files(files)
+
+    def watch_files(self, files: Iterable[Path]) -> None:
         for path in files:
             self._watch_value(_file_state, path)
+
+    def _walk(self, named_only: bool) -> None:
+        while True:
+            self._follow_words(named_only)
+            if not self._pending:
+                return
+            while self._pending:
+                self._visit(self._pending.pop())
+
+    def feeds_back(self) -> bool:
+        """Whether the code uses a value that has changed since, as opposed to counting or logging in it."""
+        return not self._read.isdisjoint(self._changed_names())
+
+    def _changed_names(self) -> Iterator[Any]:
+        for namespace, name, value in self._bindings:
+            if value is not _MISSING and namespace.get(name, _MISSING) is not value:
+                yield name
+        for members, owner, before in self._members:
+            if _are_same(now := members(owner), before):
+                continue
+            if members is _function_state:
+                names = ["", "", "", *owner.__code__.co_freevars, *vars(owner)]
+                yield from (name for name, old, new in zip(names, before, now, strict=False) if old is not new)
+            elif members is _instance_state:
+                yield from _replaced(before[1:], _own(owner))
+            elif members is not _items or (keys := _replaced(before, owner)):
+                yield self._names.get(id(owner))
+                yield from keys if members is _items else ()
+        yield from (self._names.get(id(owner)) for state, owner, before in self._values if state(owner) != before)
 
     def hold(self) -> bool:
         for namespace, name, value in self._bindings:
             if namespace.get(name, _MISSING) is not value:
                 return False
         for members, owner, before in self._members:
-            now = members(owner)
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            if not _are_same(members(owner), before):
                 return False
         return all(state(owner) == before for state, owner, before in self._values)
 
@@ -146,38 +183,45 @@ class Guards:
         values = (fact(before) for state, _, before in self._values if state is not len)
         return sorted([*bound, *members, *values])
 
-    def _follow_words(self) -> None:
+    def _follow_words(self, named_only: bool) -> None:
         """Watches what the words met so far can name. Walking that may bring up more words."""
-        words, reflects = self._words, bool(self._words & _REFLECTION)
+        words, reflects = self._words, bool(self._words & _REFLECTION) and not named_only
         for module in self._modules:
-            namespace, whole = vars(module), reflects and not _is_library(module.__name__)
-            for name in (
-                [name for name in namespace if not name.startswith("__")] if whole else words & namespace.keys()
-            ):
-                self._bind(namespace, name)
+            namespace, is_users = vars(module), not is_library(module.__name__)
+            if reflects and is_users:
+                self._bind(namespace, [name for name in namespace if not name.startswith("__")])
+            if is_users or not named_only:
+                self._bind(namespace, words & namespace.keys())
         if words & {"modules", "import_module", "__import__"}:
-            for name in words & sys.modules.keys():
-                self._bind(sys.modules, name)
-        if "getenv" in words:
-            self._reach(os.environ)
-        for name, held in self._held_arrays:  # reading an array takes long, so one that no code names is spared
-            if reflects or name in words:
-                self._reach(held)
+            self._bind(sys.modules, words & sys.modules.keys())
+        if words & {"getenv", "expandvars", "expanduser"}:
+            self._reach(os.environ, "environ")
+        waiting, self._unnamed = self._unnamed, []
+        for name, held in waiting:
+            # Reading an array takes long, so one that no code names is spared.
+            if name in words or name.startswith("__") or (reflects if _is_array(held) else not named_only):
+                self._reach(held, name)
+            else:
+                self._unnamed.append((name, held))
 
-    def _reach(self, value: Any) -> None:
+    def _reach(self, value: Any, name: str | None) -> None:
         if id(value) not in self._seen and type(value) not in _ATOMS:
             self._pending.append(value)
+            if name is not None:
+                self._names.setdefault(id(value), name)
 
-    def _bind(self, namespace: Mapping[str, Any], name: str) -> None:
-        if (id(namespace), name) not in self._bound:
-            self._bound.add((id(namespace), name))
-            self._bindings.append((namespace, name, value := namespace.get(name, _MISSING)))
-            self._reach(value)
+    def _bind(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if (id(namespace), name) not in self._bound:
+                self._bound.add((id(namespace), name))
+                self._bindings.append((namespace, name, value := namespace.get(name, _MISSING)))
+                self._reach(value, name)
 
     def _watch_members(self, members: Callable[[Any], list[Any]], owner: Any) -> None:
         now = members(owner)
         self._members.append((members, owner, now))
-        self._pending += now
+        for value in now:
+            self._reach(value, self._names.get(id(owner)))
 
     def _watch_value(self, state: Callable[[Any], Any], owner: Any) -> None:
         self._values.append((state, owner, state(owner)))
@@ -193,32 +237,52 @@ class Guards:
         elif isinstance(value, types.ModuleType):
             self._modules += [value] if value is not sys else []
         elif isinstance(value, type):
-            if not _is_library(value.__module__):
-                self._watch_members(_items, vars(value))
+            if not is_library(value.__module__):
+                self._members.append((_items, vars(value), _items(vars(value))))
+                self._unnamed += [(str(name), member) for name, member in vars(value).items()]
                 self._watch_members(lambda kind: [type(kind), *kind.__bases__], value)
-        elif is_mutable_array(value):
+        elif _is_array(value):
             self._watch_value(_array_state, value)
             self._pending += value.flat if value.dtype == object else ()
+        elif isinstance(value, logging.Logger):
+            self._watch_value(logging.Logger.getEffectiveLevel, value)
         else:
             self._visit_contents(value)
             self._visit_attributes(value)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         namespace = function.__globals__
-        if _is_library(namespace.get("__name__")):
+        if is_library(namespace.get("__name__")):
             self._pending += vars(function).values()  # what a decorator wraps, or a dispatcher has registered
             return
+        names, cells = names_in(function.__code__), _cells(function)
+        for name, value in (*cells.items(), *vars(function).items()):
+            self._reach(value, name)
         self._watch_members(_function_state, function)
-        loaded, imported, words = _names(function.__code__)
-        self._words |= words
-        computed = loaded & {"globals", "eval", "exec"}
-        for name in (*loaded, *(name for name in list(namespace) if computed and not name.startswith("__"))):
-            self._bind(namespace, name)
+        self._words |= names.words
+        self._read |= names.read
+        self._bind(namespace, names.loaded)
+        self._bind(vars(builtins), names.loaded - namespace.keys())
+        if names.loaded & {"globals", "eval", "exec"}:
+            self._bind(namespace, [name for name in namespace if not name.startswith("__")])
         package = namespace.get("__package__") or ""
         parents = [package.rsplit(".", up)[0] for up in range(package.count(".") + 1)] if package else []
-        for name in imported:
-            for module in (name, name.partition(".")[0], *(f"{parent}.{name}".rstrip(".") for parent in parents)):
-                self._bind(sys.modules, module)
+        for name in names.imported:
+            self._bind(sys.modules, (name, name.partition(".")[0], *(f"{up}.{name}".rstrip(".") for up in parents)))
+        for first, *rest in names.paths:
+            if first == "import":
+                self._follow_path(sys.modules.get(rest[0]), rest[1:])
+            elif rest and (first in cells or first in names.loaded):
+                self._follow_path(cells[first] if first in cells else namespace.get(first), rest)
+
+    def _follow_path(self, value: Any, path: list[str]) -> None:
+        """A dotted name says which of a library's attributes is meant: `np.load` is not `nl.load`."""
+        for name in path:
+            if isinstance(value, types.ModuleType):
+                self._bind(vars(value), [name])
+                value = vars(value).get(name)
+            else:
+                value = inspect.getattr_static(value, name, None)
 
     def _visit_contents(self, value: Any) -> None:
         """What an object holds other than in attributes."""
@@ -249,17 +313,15 @@ class Guards:
             self._pending.append(value.fget)
 
     def _visit_attributes(self, value: Any) -> None:
-        module, own = type(value).__module__, attributes(value)
-        if _is_library(module) and module.partition(".")[0] in _MACHINERY and not isinstance(value, NKIObject):
+        module, own = type(value).__module__, _own(value)
+        if is_library(module) and module.partition(".")[0] in MACHINERY and not isinstance(value, NKIObject):
             self._pending.append(own.get("__wrapped__"))
-        elif own or has_dict(value) or not _is_library(module):
+        elif own or has_dict(value) or isinstance(value, threading.local) or not is_library(module):
             self._members.append((_instance_state, value, _instance_state(value)))
             self._pending.append(type(value))
-            for name, held in own.items():
-                if is_mutable_array(held):
-                    self._held_arrays.append((name, held))
-                else:
-                    self._pending.append(held)
+            if is_library(module):  # its own code, which is not walked, may use any attribute
+                self._pending += [held for held in own.values() if not _is_array(held)]
+            self._unnamed += [(str(name), held) for name, held in own.items()]
 
 
 class _Walk(Guards):

@@ -19,13 +19,19 @@ _EXACT = frozenset({int, bool, str, bytes, type(None)})
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
+def is_written_in_c(kind: type) -> bool:
+    """A type from pybind11 or the like has the flags of a Python class, but a constructor of its own."""
+    has_python_flags = kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE
+    return not has_python_flags or getattr(vars(kind).get("__new__"), "__self__", None) is kind
+
+
 @functools.lru_cache(maxsize=1024)
 def is_record_type(kind: Any) -> bool:
     """Whether an instance's whole state is its attributes, as it is for classes written in Python alone."""
     if kind is types.SimpleNamespace:
         return True
     bases = kind.__mro__[:-1]
-    written_in_python = all(base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE for base in bases)
+    written_in_python = not any(map(is_written_in_c, bases))
     ours = kind.__module__.partition(".")[0] in ("kernellang", "logging")
     return bool(bases) and written_in_python and not issubclass(kind, enum.Enum) and (kind is NKIObject or not ours)
 

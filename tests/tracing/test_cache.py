@@ -1,5 +1,6 @@
 """A cached trace is used only while everything that the kernel read is as it was."""
 
+import builtins
 import collections
 import dataclasses
 import enum
@@ -13,6 +14,7 @@ import pytest
 
 import kernellang as kl
 import kernellang.language as nl
+import stdlib_kernels
 from kernellang.tracing import cache
 from tests.tiles import stored
 
@@ -70,24 +72,121 @@ CHANGES = [
     ("from os import environ as A", "A['KERNEL_SIZE']", "A['KERNEL_SIZE'] = '2'"),
     ("", "os.getenv('KERNEL_SIZE')", "os.environ['KERNEL_SIZE'] = '2'"),
     ("", "int(os.environ['KERNEL_SIZE'])", "os.environ['KERNEL_SIZE'] = '2'"),
+    ("", "os.path.expandvars('$KERNEL_SIZE')", "os.environ['KERNEL_SIZE'] = '2'"),
+    ("import threading; A = threading.local(); A.b = 1", "A.b", "A.b = 2"),
+    ("import threading\nclass L(threading.local): b = 1\nA = L()", "A.b", "A.b = 2"),
+    ("A = kl.device_put(np.ones(1, 'f4'))", "A[0]", "kl.compile(lambda a: a + 1, A, donate='a')(A)"),
+    ("import logging; A = logging.Logger('a', 1)", "A.getEffectiveLevel()", "A.setLevel(2)"),
+    ("import builtins; builtins.KERNEL_SIZE = 1", "KERNEL_SIZE", "builtins.KERNEL_SIZE = 2"),
+    ("import sys; sys.KERNEL_SIZE = 1", "sys.KERNEL_SIZE", "sys.KERNEL_SIZE = 2"),
+    ("class A:\n __slots__ = ('b',)\na = A(); a.b = [1]", "a.b[0]", "a.b[0] = 2"),
 ]
 
 
+@pytest.fixture
+def notebook_with(monkeypatch, tmp_path):
+    """Makes a module whose `kernel` prints when it is traced, and gives the value of an expression."""
+
+    def make(definitions, expression):
+        settings, notebook = types.ModuleType("settings"), types.ModuleType("notebook")
+        exec("SIZE = 1\ndef size(): return SIZE", vars(settings))
+        monkeypatch.setitem(sys.modules, "settings", settings)
+        monkeypatch.setitem(sys.modules, "notebook", notebook)
+        monkeypatch.setitem(os.environ, "KERNEL_SIZE", "1")
+        for module in (builtins, sys):
+            monkeypatch.setattr(module, "KERNEL_SIZE", 1, raising=False)
+        notebook.FILE = tmp_path / "size.txt"
+        notebook.FILE.write_text("1")
+        kernel = f"@kl.jit\ndef kernel():\n print('traced')\n return int({expression})"
+        exec(f"{PRELUDE}\n{definitions}\n{kernel}", vars(notebook))
+        return notebook
+
+    return make
+
+
 @pytest.mark.parametrize(("definitions", "expression", "change"), CHANGES)
-def test_a_change_to_what_the_kernel_reads_retraces(definitions, expression, change, monkeypatch, capsys):
-    settings = types.ModuleType("settings")
-    exec("SIZE = 1\ndef size(): return SIZE", vars(settings))
-    monkeypatch.setitem(sys.modules, "settings", settings)
-    monkeypatch.setitem(os.environ, "KERNEL_SIZE", "1")
-    notebook = types.ModuleType("notebook")
-    monkeypatch.setitem(sys.modules, "notebook", notebook)
-    exec(
-        f"{PRELUDE}\n{definitions}\n@kl.jit\ndef kernel():\n print('traced')\n return int({expression})", vars(notebook)
-    )
+def test_a_change_to_what_the_kernel_reads_retraces(definitions, expression, change, notebook_with, capsys):
+    notebook = notebook_with(definitions, expression)
     assert (notebook.kernel(), notebook.kernel()) == (1, 1)
     exec(change, vars(notebook))
     assert (notebook.kernel(), notebook.kernel()) == (2, 2)
     assert capsys.readouterr().out == "traced\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("definitions", "expression"),
+    [
+        ("import time", "time.time_ns()"),
+        ("from time import monotonic as now", "now()"),
+        ("import datetime", "datetime.datetime.now().microsecond"),
+        ("def f():\n import random as r\n return r.random()", "f()"),
+        ("def f():\n from numpy.random import rand\n return rand()", "f()"),
+        ("def f():\n import numpy as xp\n return xp.loadtxt(FILE)", "f()"),
+        ("from random import random", "random()"),
+        ("", "np.random.rand()"),
+        ("A = np.random.default_rng(0)", "A.integers(9)"),
+        ("A = types.SimpleNamespace(rng=np.random.RandomState(0))", "A.rng.randint(9)"),
+        ("", "os.urandom(1)[0]"),
+        ("", "FILE.read_text()"),
+        ("def f():\n with open(FILE) as file: return file.read()", "f()"),
+        ("", "np.loadtxt(str(FILE))"),
+        ("", "os.path.getsize(FILE)"),
+        ("import itertools; A = itertools.count()", "next(A)"),
+        ("A = (n for n in range(9))", "next(A)"),
+        ("import io; A = io.StringIO('1')", "A.getvalue()"),
+        ("import ctypes; A = ctypes.c_int(1)", "A.value"),
+        ("import threading; A = threading.Event()", "A.is_set()"),
+        ("import queue; A = queue.SimpleQueue()", "A.qsize()"),
+        ("import time\nclass A:\n @property\n def size(self): return time.time()\na = A()", "a.size"),
+        ("A = [1, 2, 3]", "A.pop()"),
+        ("A = 0\ndef f():\n global A\n A += 1\n return A", "f()"),
+        ("A = {'step': 0}\ndef f():\n A['step'] += 1\n return A['step']", "f()"),
+        ("class A:\n n = 0\n def f(self):\n  type(self).n += 1\n  return self.n", "A().f()"),
+    ],
+)
+def test_a_kernel_that_reads_what_cannot_be_watched_is_traced_each_time(definitions, expression, notebook_with, capsys):
+    kernel = notebook_with(definitions, expression).kernel
+    for _ in range(3):
+        kernel()
+    assert capsys.readouterr().out == "traced\n" * 3
+
+
+@pytest.mark.parametrize(
+    ("definitions", "expression"),
+    [
+        ("", "np.prod([1]) + len([nl.load, np.float32, np.dtype('f4'), np.finfo('f4').max])"),
+        ("import logging; A = logging.getLogger('a')", "A.debug('time and random') or 1"),
+        ("import enum, math\nclass A(enum.IntFlag): B = 1", "math.ceil(A.B | A(1))"),
+        ("import re, sys, typing; A = re.compile('a')", "sys.stderr.write('') + len([A, typing.Optional[int]])"),
+        ("import jax.numpy as jnp; A = jnp.ones(1)", "A.size + jnp.dtype(jnp.bfloat16).itemsize"),
+        ("class A:\n size = 1\n rng = np.random.default_rng()\n def save(self): open('a')", "A().size"),
+        ("A = collections.namedtuple('A', 'size')(1)", "A.size + len(os.path.join('a', FILE.name))"),
+        ("@functools.cache\ndef f(): return 1", "f()"),
+        ("A = {}", "A.setdefault('size', 1)"),
+        ("A = []", "A.append(1) or 1"),
+        ("A = 0\ndef f():\n global A\n A += 1", "f() or 1"),
+        ("A = types.SimpleNamespace(calls=[0], size=1)\ndef f(): A.calls[0] += 1", "f() or A.size"),
+    ],
+)
+def test_ordinary_state_and_a_count_of_traces_leave_the_trace_in_the_cache(
+    definitions, expression, notebook_with, capsys
+):
+    kernel = notebook_with(definitions, expression).kernel
+    assert kernel() == kernel() and capsys.readouterr().out == "traced\n"
+
+
+def test_a_random_generator_given_as_an_argument_is_drawn_from_at_each_launch():
+    kernel, ours, theirs = kl.jit(lambda rng: rng.random()), np.random.default_rng(0), np.random.default_rng(0)
+    assert [kernel(ours) for _ in range(3)] == [theirs.random() for _ in range(3)]
+
+
+def test_the_library_is_traced_once(caplog):
+    with caplog.at_level("INFO", "kernellang.cache"):
+        for name in stdlib_kernels.__all__:
+            if isinstance(kernel := getattr(stdlib_kernels, name), type(stdlib_kernels.matmul)):
+                kl.jit(lambda given: None)(kernel)
+        kl.jit(lambda: os.getpid())()
+    assert [record.args[1] for record in caplog.records] == [repr(os.getpid)]
 
 
 class Colour(enum.Enum):
