@@ -85,7 +85,8 @@ class _Written:
     def __init__(self, buffer: Buffer, accesses: list[Access], prints: Fingerprints) -> None:
         self.accesses = accesses
         self._prints = prints
-        self._layers = [np.zeros(buffer.size * prints.span(buffer.whole()), np.int32) for _ in range(4)]
+        count = buffer.size * prints.span(buffer.whole())
+        self._layers = [np.zeros(count, dtype) for dtype in (np.int64, np.int32, np.int64, np.int32)]
         for number, access in enumerate(accesses, 1):
             if access.writes:
                 last, last_by, earlier, earlier_by = self.at(access.view)

@@ -11,18 +11,17 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from kernellang.checks import field
-from kernellang.checks.field import PRIME
 from kernellang.checks.footprints import Array, affine, strided, windows
 from kernellang.checks.timeline import Access, Segment, Timeline, is_shared
 from kernellang.ir import regions
-from kernellang.ir.dtypes import DType, float32
+from kernellang.ir.dtypes import DType, float32, int32
 from kernellang.ir.lifetimes import lifetimes
-from kernellang.ir.memory import Buffer, Shape, View, unrepeated_shape
+from kernellang.ir.memory import Buffer, View, unrepeated_shape
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Operand, Reduce, Scan
 from kernellang.ir.regions import EMPTY, Region
 from kernellang.ir.scalars import Expr
 
-_UNWRITTEN = 777_777
+_UNWRITTEN = int(field.scrambled("unwritten"))
 _CELL_FACTORS = np.array([1, 314_159, 271_828, 141_421])
 
 _Write = tuple[Segment, View, Array]
@@ -59,7 +58,7 @@ class Fingerprints:
             for access in asked.get(position, ()):
                 cells = result if access.writes else self._cells(access.view, segment)
                 assert cells is not None
-                self.of[access] = cells.astype(np.int32)
+                self.of[access] = cells.copy()
             if result is not None:
                 self._store(op.writes()[0], result, segment)
             for view in (*op.reads(), *op.writes()):
@@ -105,15 +104,15 @@ class Fingerprints:
     def _initial(self, version: _Version, cells: Array) -> Array:
         buffer, name = version[0], self._names.setdefault(version, f"tensor {len(self._names)}")
         span = self.span(buffer.whole())
-        values = field.rounded(field.unknown(name, cells // span), buffer.dtype, float32)
-        return values if span == 1 else np.asarray(values * _CELL_FACTORS[cells % span] % PRIME)
+        values = field.narrowed(field.scrambled(name, cells // span), buffer.dtype, float32)
+        return values if span == 1 else field.multiply(values, _CELL_FACTORS[cells % span])
 
     def _fresh(self, version: _Version) -> Array:
         buffer, era = version
         count = buffer.size * self.span(buffer.whole())
         if era or buffer in self._given:
-            return self._initial(version, np.arange(count)).astype(np.int32)
-        return np.full(count, _UNWRITTEN, np.int32)
+            return self._initial(version, np.arange(count))
+        return np.full(count, _UNWRITTEN, np.int64)
 
     def _memory(self, buffer: Buffer, segment: Segment) -> Array:
         version = self._version(buffer, segment)
@@ -135,7 +134,7 @@ class Fingerprints:
     def _cells(self, view: View, segment: Segment) -> Array:
         storage, span = view.storage, self.span(view)
         if storage.written or storage not in self._given:
-            return self.window(self._memory(storage, segment), view).astype(np.int64)
+            return self.window(self._memory(storage, segment), view).copy()
         elements = affine(unrepeated_shape(view.shape, view.strides), view.strides, view.offset)
         addresses = elements[..., None] * span + np.arange(span)
         return np.broadcast_to(self._initial((storage, 0), addresses), (*view.shape, span))
@@ -143,43 +142,55 @@ class Fingerprints:
     def _store(self, view: View, cells: Array, segment: Segment) -> None:
         view = view if view.index is None else windows(view)
         if is_shared(view.storage):
-            self._logs.setdefault(self._version(view.storage, segment), []).append(
-                (segment, view, cells.astype(np.int32))
-            )
+            self._logs.setdefault(self._version(view.storage, segment), []).append((segment, view, cells))
         else:
             self.window(self._memory(view.storage, segment), view)[...] = cells
 
     def _values(self, view: View, segment: Segment) -> Array:
         return _joined(self._cells(view, segment))
 
-    def _split(self, values: Array, dst: View, origin: DType) -> Array:
-        values = np.broadcast_to(field.rounded(values, dst.dtype, origin), dst.shape)[..., None]
+    def _widened(self, view: View, segment: Segment, compute: DType = float32) -> Array:
+        values = self._values(view, segment)
+        return field.widened(values, view.dtype) if compute is float32 else values
+
+    def _converted(self, values: Array, dst: View, origin: DType) -> Array:
+        """The cells that a copy stores."""
+        if origin is dst.dtype or (origin.kind == "int" and origin.itemsize < 4 and dst.dtype is int32):
+            return self._split(values, dst, None)
+        return self._split(field.widened(values, origin), dst, float32)
+
+    def _split(self, values: Array, dst: View, compute: DType | None) -> Array:
+        """The cells of a result that was computed in that type, or that is stored as it is."""
+        values = np.broadcast_to(values if compute is None else field.narrowed(values, dst.dtype, compute), dst.shape)[
+            ..., None
+        ]
         span = self.span(dst)
-        return values if span == 1 else values * _CELL_FACTORS[:span] % PRIME
+        return values if span == 1 else field.multiply(values, _CELL_FACTORS[:span])
 
     def _result(self, op: Op, segment: Segment) -> Array:
         if type(op) is Copy:
             return self._copied(op, segment)
         if type(op) is Map:
-            operands = [self._operand(operand, op.dst.shape, segment) for operand in op.operands]
+            operands = [self._operand(operand, op, segment) for operand in op.operands]
             return self._split(_evaluate(op.expr, operands), op.dst, op.compute)
-        dst, inputs = op.writes()[0], [self._values(view, segment) for view in op.reads()]
+        compute = op.compute if type(op) is Reduce else float32
+        dst, inputs = op.writes()[0], [self._widened(view, segment, compute) for view in op.reads()]
         if type(op) is Reduce:
             axes = tuple(axis for axis, size in enumerate(dst.shape) if size != op.src.shape[axis])
             return self._split(field.fold(op.function, inputs[0], axes), dst, op.compute)
         if type(op) is Matmul:
-            values = (field.product(inputs[0].T, inputs[1]) + (inputs[2] if op.accumulate else 0)) % PRIME
+            values = field.add(field.product(inputs[0].T, inputs[1]), inputs[2] if op.accumulate else 0)
         elif type(op) is Scan:
             values = _scanned(op, *inputs)
         else:  # a sort
             values = field.scrambled("sort", _digest(inputs[0].T)[:, None], np.arange(dst.shape[1]))
         return self._split(values, dst, float32)
 
-    def _operand(self, operand: Operand, shape: Shape, segment: Segment) -> Array:
+    def _operand(self, operand: Operand, op: Map, segment: Segment) -> Array:
         if isinstance(operand, View):
-            return self._values(operand, segment)
+            return self._widened(operand, segment, op.compute)
         if isinstance(operand, Iota):
-            return affine(shape, operand.strides, operand.offset) % PRIME
+            return field.whole_numbers(affine(op.dst.shape, operand.strides, operand.offset))
         return field.number(operand)
 
     def _copied(self, op: Copy, segment: Segment) -> Array:
@@ -188,19 +199,20 @@ class Fingerprints:
             table = windows(src)
             if not src.storage.written:  # its first row says which part of which tensor it is
                 table.shape = (1, *table.shape[1:])
-            steps = self._values(src.index.values, segment) * (src.index.scale % PRIME) % PRIME
+            steps = field.multiply(self._values(src.index.values, segment), field.number(src.index.scale))
             values = field.scrambled("gather", _digest(self._values(table, segment)), steps)
             if src.index.skip:
                 values = field.scrambled("skip", values, self._values(dst, segment))
-            return self._split(values, dst, src.dtype)
+            return self._converted(values, dst, src.dtype)
         if dst.index is not None:
             reach = windows(dst)
-            moved = field.scrambled("scatter", self._values(src, segment), self._values(dst.index.values, segment))
+            stored = _joined(self._converted(self._values(src, segment), dst, src.dtype))
+            moved = field.scrambled("scatter", stored, self._values(dst.index.values, segment))
             summed = field.fold("add", moved, tuple(axis for axis, size in enumerate(reach.shape[1:]) if size == 1))
-            return self._split((self._values(reach, segment) + summed) % PRIME, reach, reach.dtype)
+            return self._split(field.add(self._values(reach, segment), summed), reach, None)
         if src.dtype is dst.dtype:
             return self._cells(src, segment)
-        return self._split(self._values(src, segment), dst, src.dtype)
+        return self._converted(self._values(src, segment), dst, src.dtype)
 
 
 def _cell_sizes(ops: list[Op], buffers: Iterable[Buffer]) -> dict[Buffer, int]:
@@ -224,14 +236,15 @@ def _joined(cells: Array) -> Array:
     """The value that the cells were split from, or else one that depends on them all."""
     value = first = cells[..., 0]
     for place in range(1, cells.shape[-1]):
-        value = value + (cells[..., place] - first * _CELL_FACTORS[place]) * (7919 * place + 13)
-    return first if value is first else np.asarray(value % PRIME)
+        excess = field.add(cells[..., place], field.multiply(first, field.MODULUS - int(_CELL_FACTORS[place])))
+        value = field.add(value, field.multiply(excess, 7919 * place + 13))
+    return value
 
 
 def _digest(values: Array) -> Array:
     """One fingerprint for all that lies along the first axis, in its order."""
-    weights = field.unknown("position", np.arange(len(values))).reshape(-1, *(1,) * (values.ndim - 1))
-    return np.asarray((values * weights % PRIME).sum(axis=0) % PRIME)
+    weights = field.scrambled("position", np.arange(len(values))).reshape(-1, *(1,) * (values.ndim - 1))
+    return np.asarray(field.fold("add", field.multiply(values, weights), (0,))[0])
 
 
 def _evaluate(expr: Expr, operands: Sequence[Array]) -> Array:
