@@ -26,3 +26,10 @@ def every_target(request):
     """Runs the test once on each of the two executors."""
     with kl.target(request.param):
         yield request.param
+
+
+@pytest.fixture
+def unchecked_values():
+    """For tests of the arithmetic itself, whose integers may lose bits and whose arguments may leave a fit's range."""
+    with kl.options(checks={"precision-loss": "off", "out-of-domain": "off"}):
+        yield

@@ -16,6 +16,8 @@ from kernellang.runtime import plugins
 from tests.kernel_strategies import FLOATS, INTEGERS, cases
 from tests.tiles import normal, on_tiles
 
+pytestmark = pytest.mark.usefixtures("unchecked_values")
+
 SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 

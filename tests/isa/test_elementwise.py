@@ -60,7 +60,7 @@ def test_every_binary_operator_matches_numpy():
             assert_allclose(result, function(x, y), rtol=1e-6, err_msg=name)
 
 
-@kl.options(checks={"out-of-domain": "off"})
+@pytest.mark.usefixtures("unchecked_values")
 def test_every_activation_matches_its_float64_definition():
     x = np.concatenate([X * 3, np.tile(np.float32([-80, -20, 20, 80]), (8, 1))], axis=1)
     results = on_tiles(
@@ -111,7 +111,7 @@ def test_floats_become_integers_by_rounding_half_to_even_and_saturating():
         assert result.tolist() == [[0, 2, 2, max(-2, low), high, low, 0, high]]
 
 
-@kl.options(checks={"precision-loss": "off"})
+@pytest.mark.usefixtures("unchecked_values")
 def test_32_bit_integers_are_exact_unless_the_vector_engine_is_named():
     x = np.int32([[2**24 + 1, -(2**30) - 1, 2**31 - 1]])
 

@@ -9,6 +9,8 @@ import kernellang.language as nl
 from benchmarks.spatial_functions import FUNCTIONS, worst_error
 from tests.tiles import on_tiles
 
+pytestmark = pytest.mark.usefixtures("unchecked_values")
+
 INFINITY = math.inf
 
 

@@ -10,6 +10,8 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from tests.tiles import into, normal, on_tiles, refused, stored
 
+pytestmark = pytest.mark.usefixtures("unchecked_values")
+
 POINTS = [-np.inf, -2.5, -1, 0, 1, 2, np.inf, np.nan]
 
 

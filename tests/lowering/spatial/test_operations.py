@@ -9,7 +9,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from tests.tiles import integers, into, normal, on_tiles, refused, stored
 
-pytestmark = pytest.mark.usefixtures("detector")
+pytestmark = pytest.mark.usefixtures("detector", "unchecked_values")
 
 
 def test_transposes_odd_strides_and_windows_of_computed_values_match_numpy():

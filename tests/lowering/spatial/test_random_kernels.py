@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
 from tests.kernel_strategies import cases
+
+pytestmark = pytest.mark.usefixtures("unchecked_values")
 
 
 @settings(max_examples=10)
