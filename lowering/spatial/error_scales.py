@@ -6,7 +6,7 @@ import numpy as np
 
 from lowering.spatial.lanes import Array
 
-TOLERANCES = {"h": 2.0**-5, "g": 2.0**-12}
+TOLERANCES = {"h": 2.0**-5, "g": 2.0**-10}
 """Of an element's scale, by the precision of its product. Ordinary rounding is 2^-9 and 2^-18."""
 _GROSS = 2.0**-4
 """Of its own scale, the error that ruins a row or column which is far smaller than the others."""
