@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kernellang as kl
 from tests.kernel_strategies import Case, Step, cases
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unchecked_values")]
 
 
 def check(case, channels):
