@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,9 @@ class Imported:
     output of the model. With `by_name`, one dict can stand for the keywords. `native` is the source as a function of
     the same arguments, run by its own framework, which `framework` names. `inner_values` takes arrays
     by input name and names of ONNX values, and gives those of the values that the reference can compute.
+
+    `changed` maps the number of an output to the input that the source changes in place to that value. `write_back`
+    takes a call's arguments by name and all its outputs, and repeats what the source does to lists, dicts and objects.
     """
 
     model: Model
@@ -27,3 +30,5 @@ class Imported:
     framework: str
     constants: dict[str, str] = field(default_factory=dict)
     by_name: bool = False
+    changed: Mapping[int, str] = field(default_factory=dict)
+    write_back: Callable[[Mapping[str, Any], Sequence[Any]], None] | None = None

@@ -59,7 +59,8 @@ def _by_torch(
     source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Imported | None, Any]:
     """The model, or else why torch could not trace it."""
-    from kernellang.frontends.torch_module import NotTraced, import_torch
+    from kernellang.frontends.pytorch.capture import NotTraced
+    from kernellang.frontends.pytorch.module import import_torch
 
     try:
         return import_torch(source, args, kwargs), None

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kernellang.callsite import refuse
+from kernellang.callsite import refuse, user_facing
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import PlannedModel, Request, Result
 from kernellang.ir.memory import Buffer
@@ -22,6 +22,7 @@ from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled import Compiled, Stages
 from kernellang.runtime.device import Placement, Resident
 from kernellang.runtime.device_array import DeviceArray, Memory
+from kernellang.runtime.files import PathLike
 from kernellang.runtime.host_device import device_of, put_array
 from kernellang.runtime.model_placement import place_nodes
 from kernellang.runtime.ports import Port
@@ -43,8 +44,8 @@ class Origin:
 class CompiledModel(Compiled):
     """Takes arguments like the sample, and gives `kl.DeviceArray`s. The weights go to the device on the first call.
 
-    `trace.result` has an `Output` for each of `plan.results`, and `replaced` maps the numbers of those to the donated
-    inputs that take their values. A model that was loaded from a binary has no `origin`.
+    The `Output`s of `trace.result` number `plan.results`, and `replaced` maps such numbers to the inputs that take
+    those values. A model that was loaded from a binary has no `origin`.
     """
 
     plan: PlannedModel
@@ -72,8 +73,19 @@ class CompiledModel(Compiled):
     def _takes(self, port: Port, dtype: Any) -> bool:
         return port.takes(dtype)
 
-    def run_named(self, named: Mapping[str, Any]) -> Any:
+    @user_facing
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        named = self.named_arguments(args, kwargs)
+        if self.origin is None or self.origin.imported.write_back is None:
+            return self.run_named(named)
         results, _ = self.run_exposed(named)
+        self.origin.imported.write_back(dict(zip(self.interface.positional, args, strict=False)) | kwargs, results)
+        return self._structured(results)
+
+    def run_named(self, named: Mapping[str, Any]) -> Any:
+        return self._structured(self.run_exposed(named)[0])
+
+    def _structured(self, results: Sequence[DeviceArray]) -> Any:
         return replace_leaves(
             self.trace.result, "", lambda leaf, _: results[leaf.number] if type(leaf) is Output else None
         )
@@ -93,9 +105,9 @@ class CompiledModel(Compiled):
             if buffer.written and buffer.name in donated and not isinstance(inputs[number], np.ndarray)
         ]
         produced = self.built.run(inputs, in_place)
-        for number, message in self.plan.requirements:
-            if produced[number].read().any():
-                refuse("bad-argument", message, "the node cannot compute this from the values of this call")
+        for requirement in self.plan.requirements:
+            if produced[requirement.number].read().any():
+                requirement.refuse()
         results, taken = {}, set()
         # Results that are one buffer part here, so that donating one of them later leaves the others alone.
         for position in sorted(range(len(self.plan.results)), key=lambda position: position not in self.replaced):
@@ -120,10 +132,30 @@ class CompiledModel(Compiled):
                 message = f"argument {name} is {given.tolist()}, and was compiled in as {values.tolist()}"
                 refuse("bad-argument", message, "it decides a shape, so compile the model again for this value")
         names, donated = list(self.inputs), set(self.replaced.values())
+        for name in self._changed_in_place:
+            if not _can_change(named[name]) or _is_broadcast(named[name]):
+                message = f"the model changes argument {name} in place, and it is read-only, broadcast or a JAX array"
+                refuse("bad-argument", message, "pass a tensor of its own, or work on a clone inside the model")
         changed = {number for number, name in enumerate(names) if name in donated and _can_change(named[name])}
         for first, second in writes.overlapping([named[name] for name in names], changed):
-            message = f"arguments {names[first]} and {names[second]} overlap in memory, and one of them is donated"
+            message = f"arguments {names[first]} and {names[second]} overlap in memory, and one of them is changed"
             refuse("bad-argument", message, "pass a copy of one")
+
+    @functools.cached_property
+    def _changed_in_place(self) -> list[str]:
+        """The inputs whose new value is no part of the result, so that it reaches the caller only through them."""
+        returned = set()
+        replace_leaves(
+            self.trace.result, "", lambda leaf, _: returned.add(leaf.number) if type(leaf) is Output else None
+        )
+        return [name for number, name in self.replaced.items() if number not in returned]
+
+    @user_facing
+    def save(self, path: PathLike) -> None:
+        if self.origin is not None and self.origin.imported.write_back is not None:
+            message = "the model changes a list, a dict or an object among its arguments, which a binary cannot repeat"
+            refuse("unsupported", message, "change their tensors in place, as a StaticCache does, or return new ones")
+        super().save(path)
 
     def host_weights(self) -> Iterator[tuple[Buffer, Array]]:
         for buffer in self.trace.program.arguments:
@@ -175,6 +207,13 @@ class CompiledModel(Compiled):
 def _can_change(array: Any) -> bool:
     """A JAX array is a value, and so is a read-only NumPy array."""
     return array.flags.writeable if isinstance(array, np.ndarray) else arrays.kind_of(array) != "jax"
+
+
+def _is_broadcast(array: Any) -> bool:
+    if not arrays.is_mutable_array(array):
+        return False
+    host = arrays.to_numpy(array)
+    return host.size > 0 and any(not step and size > 1 for step, size in zip(host.strides, host.shape, strict=True))
 
 
 def _update(donated: Any, new: DeviceArray) -> DeviceArray:

@@ -52,13 +52,14 @@ def pair_donated(
 
     In their order, the donated arguments each take the first part of the result that has their structure, shapes and
     dtypes. Where no part has, each array takes the first result of its shape and dtype. A dict names the results.
+    An array that the source changes in place takes its own new value, whether it is donated or not.
     """
     groups = donated_groups(donate, imported.positional, list(inputs))
     if not groups:
-        return {}
+        return dict(imported.changed)
     outputs, numbers = find_outputs(), output_numbers(imported.result, imported.by_name)
     named = dict(zip(groups, donate.values(), strict=False)) if isinstance(donate, Mapping) else {}
-    pairs: dict[int, str] = {}
+    pairs = dict(imported.changed)
 
     def fits(path: str, tensor: str) -> bool:
         if path not in numbers or numbers[path] in pairs:

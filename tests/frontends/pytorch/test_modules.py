@@ -1,5 +1,3 @@
-import warnings
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,13 +8,6 @@ from tests.tiles import normal, refused
 
 pytestmark = pytest.mark.torch
 X = normal(4, 6)
-
-
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    torch.manual_seed(0)
-    return torch
 
 
 def test_a_module_keeps_its_call_and_its_weights_are_a_copy(torch, capfd):
@@ -61,17 +52,8 @@ def test_training_mode_is_refused_where_it_matters(torch):
     assert kl.compare(torch.nn.Dropout(0.0), X)
 
 
-def test_what_torch_cannot_trace_or_export_is_named(torch):
-    class Counter(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("calls", torch.zeros(()))
-
-        def forward(self, x):
-            return x + self.calls.add_(1)
-
+def test_what_torch_cannot_trace_or_we_cannot_compile_is_named(torch):
     for source, words in [
-        (Counter(), "changes its own calls"),
         (torch.nn.Linear(5, 2), "torch cannot trace it"),
         (lambda x: x if torch.sum(x) > 0 else -x, "data-dependent"),
         (lambda x: torch.special.zeta(x, x), "zeta"),
@@ -80,16 +62,19 @@ def test_what_torch_cannot_trace_or_export_is_named(torch):
             kl.compile(source, torch.tensor(X))
 
 
-def test_all_that_the_exporter_lacks_is_listed_with_its_lines(torch):
+def test_all_that_has_no_rule_is_listed_with_its_lines(torch):
     class Special(torch.nn.Module):
         def forward(self, x):
-            first = torch.lgamma(x)
+            first = torch.special.airy_ai(x)
             return first + torch.special.zeta(x, x)
 
-    with pytest.raises(kl.KernelError, match="lgamma, zeta") as caught:
+    with pytest.raises(kl.KernelError, match="special_airy_ai, special_zeta") as caught:
         kl.compile(torch.nn.Sequential(Special()), torch.tensor(X))
     start = Special.forward.__code__.co_firstlineno
-    assert [(note.label, note.line - start) for note in caught.value.finding.notes] == [("0/lgamma", 1), ("0/zeta", 2)]
+    assert [(note.label, note.line - start) for note in caught.value.finding.notes] == [
+        ("0/special_airy_ai", 1),
+        ("0/special_zeta", 2),
+    ]
 
 
 def test_float64_weights_get_a_hint(torch):
@@ -97,63 +82,25 @@ def test_float64_weights_get_a_hint(torch):
         kl.compile(torch.nn.Linear(6, 2).double(), X)
 
 
-def test_a_change_to_an_argument_that_is_not_returned_warns(torch):
-    def remember(x, cache):
-        cache[0] = x[0]
-        return cache.sum()
+def test_layers_stay_whole_nodes_with_their_lines(torch):
+    nn = torch.nn
 
-    with pytest.warns(kl.KernelWarning, match="changes cache in place"):
-        kl.compile(remember, torch.tensor(X), torch.tensor(X))
-    with warnings.catch_warnings(action="error", category=kl.KernelWarning):
-        kl.compile(torch.nn.ReLU(inplace=True), X)
-
-
-def stateful(torch, step):
-    class Stateful(torch.nn.Module):
+    class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("count", torch.zeros(()))
-            self.scale, self.kept = torch.nn.Parameter(torch.ones(())), None
+            self.stem = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.RMSNorm(6))
+            self.block = nn.TransformerEncoderLayer(6, 2, 8, activation="gelu", batch_first=True)
+            self.gru = nn.GRU(6, 3, bidirectional=True, batch_first=True)
 
-        forward = step
+        def forward(self, x):
+            return self.gru(self.block(self.stem(x)))[0].softmax(-1)
 
-    return Stateful()
-
-
-def accumulates(self, x):
-    self.kept = x if self.kept is None else self.kept + x
-    return self.kept * 2
-
-
-def counts(self, x):
-    self.count = self.count + 1
-    return x * self.count
-
-
-def shows_its_input(self, x):
-    self.kept = x
-    return x * 2
-
-
-def caches_a_table(self, x):
-    if self.kept is None:
-        self.kept = self.scale.cos()
-    return x * self.kept
-
-
-def test_state_that_the_next_call_would_read_warns(torch):
-    for step, name in ((accumulates, "kept"), (counts, "count")):
-        with pytest.warns(kl.KernelWarning, match=f"keeps {name} for its next call"):
-            kl.compile(stateful(torch, step), X)
-    with pytest.warns(kl.KernelWarning, match="keeps scale for its next call"):
-        clamped = kl.compile(stateful(torch, lambda self, x: x * self.scale.clamp_(max=0.5)), X)
-    np.testing.assert_array_equal(clamped(X), X / 2)
-
-
-def test_a_tensor_that_is_only_kept_or_cached_does_not_warn(torch):
-    from torch.nn.utils import prune
-
-    pruned = prune.identity(torch.nn.Linear(6, 2), "weight")
-    for module in (stateful(torch, shows_its_input), stateful(torch, caches_a_table), pruned):
-        with warnings.catch_warnings(action="error", category=kl.KernelWarning):
-            kl.compile(module, X)
+    net, x = Net().eval(), torch.tensor(X)[None]
+    compiled = kl.compile(net, x)
+    assert_allclose(compiled(x), net(x), atol=1e-6)
+    nodes = {node.name: node for node in compiled.origin.imported.model.onnx.graph}
+    assert nodes.keys() >= {
+        *("stem.0/Conv", "stem.1/BatchNormalization", "stem.2/GroupNormalization", "stem.3/RMSNormalization"),
+        *("block.self_attn/Attention", "block.norm1/LayerNormalization", "block/Gelu", "gru/GRU", "Softmax"),
+    }
+    assert nodes["Softmax"].metadata_props == {"file": __file__, "line": str(Net.forward.__code__.co_firstlineno + 1)}

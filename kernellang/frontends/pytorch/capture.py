@@ -1,0 +1,121 @@
+"""Traces a call with `torch.export`, and decomposes its graph."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from kernellang.callsite import refuse
+from kernellang.errors import KernelError
+from kernellang.frontends.pytorch.decompose import decompose
+from kernellang.frontends.pytorch.origins import origin_of
+
+_tracing = threading.Lock()  # torch patches itself while it traces
+
+
+class NotTraced(Exception):
+    """Torch could not trace the function. The cause says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Captured:
+    """A decomposed graph. Its placeholders are the `weights`, which are copies, and then the arguments."""
+
+    module: Any
+    weights: dict[int, Any]
+    names: list[str]
+    """Of the weights."""
+
+    @property
+    def placeholders(self) -> list[Any]:
+        return list(self.module.graph.find_nodes(op="placeholder"))
+
+    @property
+    def results(self) -> list[Any]:
+        outputs = self.module.graph.output_node().args[0]
+        return list(outputs[: len(outputs) - len(self.placeholders)])
+
+    @property
+    def changed(self) -> dict[int, Any]:
+        """The new value of each placeholder that is changed in place, by its position."""
+        finals = self.module.graph.output_node().args[0][len(self.results) :]
+        return {
+            place: new for place, (old, new) in enumerate(zip(self.placeholders, finals, strict=True)) if new is not old
+        }
+
+
+def capture(name: str, source: Any, function: Callable[..., Sequence[Any]], tensors: Sequence[Any]) -> Captured:
+    """`function` takes the tensors, calls `source`, and gives a list of tensors."""
+
+    class Flat(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.training, self.source = False, source
+
+        def forward(self, *tensors: Any) -> tuple[Any, ...]:
+            get_proxy_mode().tracer._record_forward_stack_traces_only = False  # or a plain function has no lines
+            return tuple(map(torch.as_tensor, function(*tensors)))
+
+    with _tracing, _quietly(), torch.no_grad():
+        try:
+            program = torch.export.export(Flat(), tuple(tensors), strict=False)
+        except Exception as problem:
+            if isinstance(problem, KernelError) and problem.code == "bad-result":
+                raise
+            raise NotTraced from problem
+        _refuse_training(program, name)
+        held = {**program.state_dict, **program.constants}
+        targets = [spec.target for spec in program.graph_signature.input_specs if spec.target is not None]
+        weights = [_copy(held[target], name) for target in targets]
+        if any(weight.dtype == torch.float64 for weight in program.parameters()):
+            message = f"{name} has float64 weights, which the device does not have"
+            refuse("unsupported", message, "call .float() on it first")
+        module = decompose(program.graph_module, [*weights, *tensors], dict(enumerate(weights)))
+    names = [target.removeprefix("source.").replace("lifted_tensor_", "outer tensor ") for target in targets]
+    return Captured(module=module, weights=dict(enumerate(weights)), names=names)
+
+
+def _copy(weight: Any, name: str) -> Any:
+    if type(weight) not in (torch.Tensor, torch.nn.Parameter) or weight.layout != torch.strided or weight.is_quantized:
+        refuse("unsupported", f"{name} has a weight that is no plain, dense tensor", "convert its weights first")
+    if weight.is_meta:
+        refuse("bad-argument", f"{name} has weights on the meta device, with no data", "load its weights first")
+    return weight.detach().to("cpu", copy=True)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _refuse_training(program: Any, name: str) -> None:
+    """Training mode matters only to what drops at random, or normalises by the batch in place of its own statistics."""
+    found = []
+    for node in program.graph.nodes:
+        if (schema := getattr(node.target, "_schema", None)) is not None:
+            given = dict(zip((each.name for each in schema.arguments), node.args, strict=False)) | node.kwargs
+            trains = any(given.get(key) for key in ("train", "training", "use_input_stats"))
+            statistics = getattr(given.get("running_mean"), "name", None)
+            is_own = statistics is not None and statistics not in program.graph_signature.user_inputs
+            depends = given.get("p") or given.get("dropout") or is_own or "rrelu" in schema.name
+            if (trains and depends) or given.get("dropout_p"):
+                found.append(origin_of(node))
+    if found:
+        listed = ", ".join(dict.fromkeys(origin.operator for origin in found))
+        message = f"{name} is in training mode, which changes what {listed} computes"
+        refuse("unsupported", message, "call .eval() on the module first; to train, compile a JAX step function")

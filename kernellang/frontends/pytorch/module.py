@@ -1,0 +1,167 @@
+"""Imports a torch module or function: its graph, the structure of its call, and what it does to its arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernellang.callsite import refuse
+from kernellang.errors import KernelError
+from kernellang.frontends.arguments import Arguments, name_of, split_result
+from kernellang.frontends.imported import Imported
+from kernellang.frontends.model import Model
+from kernellang.frontends.onnx_model import ports_of, small_samples
+from kernellang.frontends.pytorch.capture import Captured, capture
+from kernellang.frontends.pytorch.constants import tensors_of
+from kernellang.frontends.pytorch.converter import Converter, to_numpy
+from kernellang.frontends.pytorch.decompose import constants_of
+from kernellang.frontends.pytorch.origins import origin_of
+from kernellang.frontends.pytorch.snapshot import Change, Snapshot
+from kernellang.frontends.pytorch.state import refuse_carried_state, refuse_changed_weights, state_of
+from kernellang.runtime import arrays, ports
+from kernellang.tracing.trace import Output
+from kernellang.tracing.trees import replace_leaves
+
+
+class _Edit(NamedTuple):
+    """The list, dict or object at `path` among the arguments ends with `keys`, of which `stored` get new values."""
+
+    path: str
+    keys: list[Any]
+    stored: dict[Any, Any]
+
+
+def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
+    name, is_module = name_of(source), isinstance(source, torch.nn.Module)
+    sample = Arguments(getattr(source, "forward") if is_module else source, args, kwargs)  # noqa: B009
+    tensors = [torch.empty(tuple(array.shape), dtype=_dtype(path, array)) for path, array in sample.arrays.items()]
+    skeleton: Any = None
+    changes, may_carry_state = list[Change](), False
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with Snapshot(dict(zip(sample.positional, args, strict=False)) | kwargs).restored() as arguments:
+            result = source(*args, **kwargs)
+            return _detached((result, [_edit(change) for change in arguments.changes()]))
+
+    def flat(*given: Any) -> list[Any]:
+        nonlocal skeleton, changes, may_carry_state
+        with state_of(source).restored() as state:
+            # A function that only changes its arguments is complete too, so those count until the graph is known.
+            skeleton, results = split_result((*sample.call(watched, given), given), name)
+            changes = state.changes()
+            may_carry_state = bool(changes) or state.has_iterator
+        return list(results.values())[: len(results) - len(given)]
+
+    captured = capture(name, source, flat, tensors)
+    refuse_changed_weights(name, captured)
+    if may_carry_state:
+        refuse_carried_state(name, source, lambda *given: sample.call(watched, given), tensors, changes)
+    result, edits, _ = skeleton
+    changed = _changed_arguments(name, captured, list(sample.arrays))
+    if not changed and not captured.results:
+        split_result(None, name)
+    _refuse_views_of_memory(captured, sample.arrays)
+    converter, outputs = Converter(), [*captured.results, *changed.values()]
+    inputs = list(map(converter.argument, sample.arrays, tensors))
+    names = [f"%{each}" if each in sample.arrays else each for each in captured.names]
+    weights = list(map(converter.weight, names, captured.weights.values()))
+    operands = converter.call(captured.module, [*weights, *inputs], outputs)
+    model = converter.finish(name, inputs, operands)
+    return Imported(
+        model=Model(name=name, onnx=model, samples=small_samples(sample.arrays, ports_of(model))),
+        positional=sample.positional,
+        constants=sample.constants,
+        result=result,
+        changed=dict(enumerate(changed, len(captured.results))),
+        write_back=functools.partial(_write_back, edits) if edits else None,
+        native=functools.partial(_run_natively, source),
+        inner_values=functools.partial(_inner_values, captured, converter.sources, list(sample.arrays)),
+        framework="torch",
+    )
+
+
+def _dtype(path: str, array: Any) -> Any:
+    """NumPy's float64 is seldom meant, and a module's weights are float32."""
+    name = ports.dtype_name(array.dtype)
+    if arrays.dtype_of(ports.narrow_name(name)) is None or not hasattr(torch, name):
+        refuse("bad-argument", f"argument {path} is {name}, which the device does not have", "convert it to float32")
+    return torch.float32 if name == "float64" else getattr(torch, name)
+
+
+def _changed_arguments(name: str, captured: Captured, paths: Sequence[str]) -> dict[str, Any]:
+    """The node that gives the new value of each array that is changed in place."""
+    found, first = {}, len(captured.weights)
+    for place, node in captured.changed.items():
+        if place >= first:
+            found[paths[place - first]] = node
+            if tensors_of(node)[0].shape != tensors_of(captured.placeholders[place])[0].shape:
+                message = f"{name} changes the shape of its argument {paths[place - first]}"
+                advice = "return a new tensor, or give out= one of the result's shape"
+                raise KernelError(origin_of(node).site.finding("unsupported", message, advice))
+    return found
+
+
+def _refuse_views_of_memory(captured: Captured, given: Mapping[str, Any]) -> None:
+    """`as_strided` sees how a tensor lies in memory, and the device holds every argument in row-major order."""
+    for node in captured.module.graph.nodes:
+        if node.op == "call_function" and (origin := origin_of(node)).operator.startswith("as_strided"):
+            for path, array in given.items():
+                if torch.is_tensor(array) and (array.storage_offset() or not array.is_contiguous()):
+                    message = f"as_strided depends on the layout of memory, and {path} is a view of another tensor"
+                    raise KernelError(origin.site.finding("unsupported", message, "pass a contiguous copy"))
+
+
+def _detached(tree: Any) -> Any:
+    """With a copy of each object that holds a tensor, so that it stays as it is when the arguments are restored."""
+    return replace_leaves(tree, "", lambda leaf, _: leaf.detach() if torch.is_tensor(leaf) else None)
+
+
+def _edit(change: Change) -> _Edit:
+    return _Edit(change.path, list(change.new), {key: change.new[key] for key in change.changed() if key in change.new})
+
+
+def _write_back(edits: Sequence[_Edit], given: Mapping[str, Any], outputs: Sequence[Any]) -> None:
+    def filled(leaf: Any, path: str) -> Any:
+        return _as_tensor(outputs[leaf.number], path) if type(leaf) is Output else None
+
+    holders = Snapshot(given).holders
+    for edit in (edit for edit in edits if edit.path in holders):
+        contents = holders[edit.path].read() | replace_leaves(edit.stored, "", filled)
+        holders[edit.path].write({key: contents[key] for key in edit.keys})
+
+
+def _as_tensor(array: Any, path: str) -> Any:
+    """A copy, or None for what is no array."""
+    if arrays.kind_of(array) is None:
+        return None
+    host = arrays.to_numpy(array)
+    dtype = arrays.dtype_of(host.dtype)
+    copied = torch.from_numpy(host.copy()) if dtype is None else arrays.from_carrier(host.copy(), dtype, "torch")
+    return copied.to(_dtype(path, array))
+
+
+def _run_natively(source: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = replace_leaves(ports.with_scalars_as_arrays((args, kwargs)), "", _as_tensor)
+    with torch.no_grad(), Snapshot({"": (args, kwargs)}).restored():
+        return _detached(source(*args, **kwargs))
+
+
+def _inner_values(
+    captured: Captured,
+    sources: Mapping[str, tuple[Any, int]],
+    paths: Sequence[str],
+    feeds: Mapping[str, Any],
+    names: Collection[str],
+) -> dict[str, arrays.Array]:
+    """As torch computes each operator of the decomposed graph."""
+    places = dict(zip(paths, captured.placeholders[len(captured.weights) :], strict=True))
+    given = [_as_tensor(feeds[path], path).to(tensors_of(node)[0].dtype) for path, node in places.items()]
+    values = constants_of(captured.module, dict(enumerate([*captured.weights.values(), *given])))
+    known = {name: sources[name] for name in names if name in sources and sources[name][0] in values}
+    found = {name: tree_leaves(values.value(node))[place] for name, (node, place) in known.items()}
+    return {name: to_numpy(each) if torch.is_tensor(each) else np.asarray(each) for name, each in found.items()}

@@ -1,0 +1,48 @@
+"""Which call in the user's code a node of a torch graph comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from kernellang.callsite import is_ours, user_site
+from kernellang.ir.source import Site, site_at
+
+KEY = "kernellang_origin"
+"""Where a node's `meta` holds its origin."""
+
+_GO_BETWEENS = (os.path.join(os.path.dirname(torch.__file__), ""), contextlib.__file__, "<eval_with_key>")
+
+
+class Origin(NamedTuple):
+    """`scope` is the path of the submodule, and `operator` the one that was called, before any decomposition."""
+
+    scope: str
+    operator: str
+    site: Site
+
+    def name(self, op: str) -> str:
+        return f"{self.scope}/{op}" if self.scope else op
+
+
+def operator_name(target: Any) -> str:
+    return str(getattr(target, "_opname", None) or getattr(target, "__name__", target))
+
+
+def origin_of(node: Any) -> Origin:
+    if KEY not in node.meta:
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path.startswith("source.")]
+        frames = reversed(re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or ""))
+        sites = (site_at(file, "", int(line)) for file, line in frames if _is_users(file))
+        scope = "".join(paths[-1:]).removeprefix("source.")
+        node.meta[KEY] = Origin(scope, operator_name(node.target), next(sites, None) or user_site())
+    origin: Origin = node.meta[KEY]
+    return origin
+
+
+def _is_users(file: str) -> bool:
+    return not is_ours(file) and not file.startswith(_GO_BETWEENS)

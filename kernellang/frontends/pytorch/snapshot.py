@@ -1,0 +1,198 @@
+"""What the Python objects around a call hold, so that its changes to them can be found, undone or repeated."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernellang.callsite import is_ours
+from kernellang.runtime import arrays
+from kernellang.tracing.trees import is_record_type
+
+Contents = dict[Any, Any]
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_BOOKKEEPING = ("__builtins__", "__warningregistry__", "__slotnames__", "__annotations__")
+_ATOMS = frozenset({int, bool, float, complex, str, bytes, type(None)})
+
+
+class Holder(NamedTuple):
+    """A mutable object. `label` formats the path of what it holds under a key."""
+
+    read: Callable[[], Contents]
+    write: Callable[[Contents], None]
+    label: str = "{path}"
+
+
+class Change(NamedTuple):
+    """The holder at `path` held `old`, and now holds `new`."""
+
+    path: str
+    holder: Holder
+    old: Contents
+    new: Contents
+
+    def changed(self) -> list[Any]:
+        """Those that were added, removed or given another value."""
+        old, new = self.old, self.new
+        return [key for key in old | new if key not in old or key not in new or not _is_same(old[key], new[key])]
+
+    def labels(self) -> list[str]:
+        return [self.holder.label.format(path=self.path, key=key) for key in self.changed()]
+
+
+class Snapshot:
+    """Follows containers and attributes. With `code`, it also follows the closures and globals of the user's code."""
+
+    def __init__(self, roots: Mapping[str, Any], code: bool = False) -> None:
+        self.holders: dict[str, Holder] = {}
+        self.has_iterator = False
+        """Nothing shows whether an iterator has advanced."""
+        self._held: list[tuple[str, Holder, Contents]] = []
+        seen: dict[int, Any] = {}
+        pending = collections.deque(roots.items())
+        while pending:
+            path, value = pending.popleft()
+            if type(value) in _ATOMS or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            self.has_iterator |= hasattr(type(value), "__next__")
+            pending += _fixed_parts(value, path, code)
+            for holder in _holders(value, code):
+                self.holders.setdefault(path, holder)
+                self._held.append((path, holder, contents := holder.read()))
+                parts = ((key, each) for key, each in contents.items() if type(each) not in _ATOMS)
+                pending += ((holder.label.format(path=path, key=key), each) for key, each in parts)
+
+    def changes(self) -> list[Change]:
+        changes = (Change(path, holder, old, holder.read()) for path, holder, old in self._held)
+        return [change for change in changes if change.changed()]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[Snapshot]:
+        try:
+            yield self
+        finally:
+            for change in self.changes():
+                change.holder.write(change.old)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in _ATOMS and old == new)
+
+
+def _is_users(file: str | None) -> bool:
+    return file is not None and not is_ours(file) and not file.startswith((*_LIBRARIES, "<frozen"))
+
+
+def _fixed_parts(value: Any, path: str, code: bool) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, tuple):
+        yield from ((f"{path}[{place}]", item) for place, item in enumerate(value))
+    elif code and isinstance(value, types.MethodType):
+        yield from ((path, value.__self__), (path, value.__func__))
+    elif code and isinstance(value, functools.partial):
+        yield from ((path, each) for each in (value.func, value.args, value.keywords))
+    elif code and isinstance(value, staticmethod | classmethod | property):
+        yield path, value.fget if isinstance(value, property) else value.__func__
+    elif code and isinstance(value, types.FunctionType):
+        yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        yield from ((f"a default of {value.__name__}", each) for each in (value.__defaults__, value.__kwdefaults__))
+    elif code and not isinstance(value, type) and is_record_type(type(value)):
+        yield from ((kind.__name__, kind) for kind in type(value).__mro__)
+
+
+def _holders(value: Any, code: bool) -> Iterator[Holder]:
+    if isinstance(value, dict):
+        yield Holder(lambda: dict(dict.items(value)), functools.partial(_refill, value), "{path}[{key!r}]")
+    elif isinstance(value, list | collections.deque):
+        yield Holder(lambda: dict(enumerate(value)), functools.partial(_refill, value), "{path}[{key}]")
+    elif isinstance(value, set):
+        yield Holder(lambda: dict.fromkeys(value), functools.partial(_refill, value))
+    elif code and isinstance(value, types.CellType):
+        yield _named(value, lambda: _cell_contents(value), "{path}")
+    elif code and isinstance(value, types.FunctionType) and _is_users(value.__code__.co_filename):
+        yield _globals(value)
+        yield _named(value, lambda: dict(vars(value)))
+    elif isinstance(value, type | types.ModuleType):
+        home = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
+        if code and home and (home.__name__ == "__main__" or _is_users(vars(home).get("__file__"))):
+            yield _named(value, lambda: {key: each for key, each in vars(value).items() if key not in _BOOKKEEPING})
+    elif code and (state := _opaque_state(value)) is not None:
+        yield state
+    elif arrays.kind_of(value) is None and is_record_type(type(value)):
+        yield _named(value, lambda: arrays.attributes(value))
+
+
+def _refill(container: Any, contents: Contents) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in contents.items():
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents.values())
+
+
+def _named(owner: Any, read: Callable[[], Contents], label: str = "{path}.{key}") -> Holder:
+    """Attributes are written past any `__setattr__` of the owner's own."""
+    base: Any = type if isinstance(owner, type) else object
+
+    def write(contents: Contents) -> None:
+        for key in Change("", holder, read(), contents).changed():
+            if key in contents:
+                base.__setattr__(owner, key, contents[key])
+            else:
+                base.__delattr__(owner, key)
+
+    holder = Holder(read, write, label)
+    return holder
+
+
+def _cell_contents(cell: types.CellType) -> Contents:
+    try:
+        return {"cell_contents": cell.cell_contents}
+    except ValueError:  # it is not bound yet
+        return {}
+
+
+def _globals(function: types.FunctionType) -> Holder:
+    space, names, codes = function.__globals__, list[str](), [function.__code__]
+    while codes:
+        code = codes.pop()
+        names += code.co_names
+        codes += (each for each in code.co_consts if isinstance(each, types.CodeType))
+
+    def write(contents: Contents) -> None:
+        for name in set(names) - contents.keys():
+            space.pop(name, None)
+        space.update(contents)
+
+    return Holder(lambda: {name: space[name] for name in names if name in space}, write, "{key}")
+
+
+def _opaque_state(value: Any) -> Holder | None:
+    """NumPy arrays and random generators keep their state outside Python's objects."""
+    if isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
+        return Holder(
+            lambda: {"": value.tobytes()},
+            lambda contents: np.copyto(value, np.frombuffer(contents[""], value.dtype).reshape(value.shape)),
+        )
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        bits = value.bit_generator if isinstance(value, np.random.Generator) else value._bit_generator
+        return Holder(lambda: {"": _digest(bits.state)}, lambda contents: None)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return Holder(lambda: {"": hash(value.getstate())}, lambda contents: None)
+    return None
+
+
+def _digest(state: Any) -> str:
+    return str([_digest(each) for each in state.values()] if isinstance(state, dict) else np.asarray(state).tolist())

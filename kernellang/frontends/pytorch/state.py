@@ -1,0 +1,121 @@
+"""Refuses a torch module or function whose next call would differ, since a compiled model starts afresh in each.
+
+    self.h = self.h + x         # refused: the state moves on with every call
+    self.calls += 1             # refused likewise
+    self.table = self.w.cos()   # only a cache
+    self.shares = softmax(x)    # only kept for the user to look at
+
+If the second call gives the results of the first, and leaves the state that the first left, then so does every call.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map
+
+from kernellang.callsite import user_site
+from kernellang.errors import KernelError
+from kernellang.frontends.pytorch.capture import Captured, NotTraced, capture
+from kernellang.frontends.pytorch.decompose import constants_of
+from kernellang.frontends.pytorch.origins import origin_of
+from kernellang.frontends.pytorch.snapshot import Change, Snapshot
+from kernellang.ir.source import Site
+from kernellang.runtime.compiled import constant_text
+from kernellang.tracing.trees import named_arrays
+
+_PASS_STATE = "pass that state as an argument, which the model may then change in place"
+
+
+def state_of(source: Any) -> Snapshot:
+    generators = {"the state of random": random._inst, "the state of np.random": np.random.mtrand._rand}
+    return Snapshot({"source": source, **generators}, code=True)
+
+
+def refuse_changed_weights(name: str, captured: Captured) -> None:
+    """A change in place passes if it settles in one call, as a clamp does, and the results see only the new value."""
+    changed = {place: node for place, node in captured.changed.items() if place in captured.weights}
+    if not changed:
+        return
+    constants, inputs = constants_of(captured.module, captured.weights), captured.placeholders[len(captured.weights) :]
+    if all(node in constants for node in changed.values()):
+        later = captured.weights | {place: constants.value(node) for place, node in changed.items()}
+        outputs, labels = [*captured.results, *changed.values()], {node: node.name for node in inputs}
+        if _digests(captured, captured.weights, labels, outputs) == _digests(captured, later, labels, outputs):
+            return
+    _refuse(name, [captured.names[place] for place in changed], origin_of(next(iter(changed.values()))).site)
+
+
+def refuse_carried_state(
+    name: str, source: Any, call: Callable[..., Any], tensors: Sequence[Any], changes: Sequence[Change]
+) -> None:
+    """Traces two calls in a row. `call` gives a tree of results, and one call is known to make `changes`."""
+    moving: list[Change] = []
+    is_alike = False
+
+    def twice(*given: Any) -> list[Any]:
+        nonlocal moving, is_alike
+        with state_of(source).restored():
+            first = call(*given[: len(tensors)])
+            with state_of(source).restored() as between:
+                second = call(*given[len(tensors) :])
+                moving = between.changes()
+                old = [first, *([change.old.get(key) for key in change.changed()] for change in moving)]
+                new = [second, *([change.new.get(key) for key in change.changed()] for change in moving)]
+                is_alike = constant_text(old) == constant_text(new) and all(
+                    a.old.keys() == a.new.keys() for a in moving
+                )
+                return [*named_arrays(old, "").values(), *named_arrays(new, "").values()]
+
+    try:
+        captured = capture(name, source, twice, [*tensors, *map(torch.empty_like, tensors)])
+    except NotTraced:  # one call can be traced, so what it stored has changed the next
+        is_alike = False
+    if is_alike:
+        inputs, outputs = captured.placeholders[len(captured.weights) :], captured.results
+        firsts, seconds, half = inputs[: len(tensors)], inputs[len(tensors) :], len(outputs) // 2
+        earlier, later = ({node: str(place) for place, node in enumerate(each)} for each in (firsts, seconds))
+        weights = captured.weights
+        if _digests(captured, weights, earlier, outputs[:half]) == _digests(captured, weights, later, outputs[half:]):
+            return
+    _refuse(name, [label for change in moving or changes for label in change.labels()] or ["an iterator"], user_site())
+
+
+def _refuse(name: str, paths: Iterable[str], site: Site) -> NoReturn:
+    listed = ", ".join(list(dict.fromkeys(map(_short, paths)))[:6])
+    message = f"{name} keeps {listed} for its next call, but a compiled model starts afresh in each"
+    raise KernelError(site.finding("unsupported", message, _PASS_STATE))
+
+
+def _short(path: str) -> str:
+    """As the user writes it: `source._modules['norm']._buffers['mean']` is `norm.mean`."""
+    return re.sub(r"\._(?:modules|buffers|parameters)\['(.*?)'\]", r".\1", path).removeprefix("source.")
+
+
+def _digests(captured: Captured, weights: Mapping[int, Any], labels: Mapping[Any, str], nodes: Sequence[Any]) -> Any:
+    """Value numbering: equal for nodes that compute the same from equal constants and from equally labelled inputs."""
+    constants, digests = constants_of(captured.module, weights), dict(labels)
+
+    def contents(value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return getattr(value, "code", value)
+        data = value.resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return value.shape, value.dtype, hashlib.sha256(data).hexdigest()
+
+    def digest(node: Any) -> str:
+        if node not in digests:
+            digests[node] = repr(tree_map(contents, constants.value(node))) if node in constants else node.name
+        return digests[node]
+
+    for node in captured.module.graph.nodes:
+        if node.op == "call_function" and node not in constants:
+            text = f"{node.target}{map_arg((node.args, node.kwargs), digest)}"
+            digests[node] = hashlib.sha256(text.encode()).hexdigest()
+    return list(map(digest, nodes))
