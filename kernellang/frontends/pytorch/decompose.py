@@ -19,7 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from kernellang.errors import KernelError, first_line
+from kernellang.errors import KernelError
 from kernellang.frontends.pytorch import origins
 from kernellang.frontends.pytorch.constants import Constants, is_static, tensors_of
 from kernellang.frontends.pytorch.decompositions import DECOMPOSITIONS
@@ -127,7 +127,7 @@ class _Replay(torch.fx.Interpreter):  # type: ignore[misc]
         except KernelError:
             raise
         except Exception as problem:  # torch's errors have no base class of their own
-            message = f"it cannot be compiled, since it uses {origin.operator} ({first_line(problem)})"
+            message = f"it cannot be compiled, since it uses {origin.operator}, which torch cannot decompose"
             raise KernelError(origin.site.finding("unsupported", message, "write it in other terms")) from problem
         nodes = reversed(get_proxy_mode().tracer.graph.nodes)
         for new in itertools.takewhile(lambda each: origins.KEY not in each.meta, nodes):
@@ -142,7 +142,7 @@ def _settle_shapes(module: Any, weights: Mapping[int, Any]) -> bool:
     def literal(value: Any) -> Any:
         if not torch.is_tensor(value):
             return value
-        name = f"settled_{len(list(module.buffers()))}"
+        name = f"settled_{len(module._buffers)}"
         module.register_buffer(name, value)
         return graph.get_attr(name)
 

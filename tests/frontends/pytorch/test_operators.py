@@ -151,3 +151,29 @@ def test_what_is_random_or_has_no_static_shape_is_refused(torch):
     ]:
         with refused("unsupported", words):
             kl.compile(function, torch.ones(3))
+
+
+def test_special_functions_have_about_the_precision_of_float32(torch):
+    def function(x, p):
+        return [
+            x.lgamma(),
+            x.digamma(),
+            torch.special.erfcx(x.clamp(min=-3)),
+            (2 * p - 1).erfinv(),
+            torch.special.ndtri(p),
+        ]
+
+    sizes = torch.cat([torch.logspace(-30, 30, 61), torch.arange(0, 12, 0.125), torch.tensor([math.inf, math.nan])])
+    p = torch.cat([torch.logspace(-36, -1, 71), torch.linspace(-0.1, 1.1, 49), 1 - torch.logspace(-7, -1, 13)])
+    agrees(torch, function, torch.cat([sizes, -sizes]), p, rtol=5e-6, atol=3e-6)
+
+
+def test_small_linear_systems_are_solved(torch):
+    def function(a, b):
+        linalg, square = torch.linalg, a @ a.mT + torch.eye(4)
+        triangular = linalg.solve_triangular(a, b.mT, upper=True, left=False, unitriangular=True)
+        return [linalg.solve(a, b), linalg.inv(square), linalg.cholesky(square), *linalg.slogdet(a), triangular]
+
+    agrees(torch, function, torch.randn(2, 4, 4), torch.randn(4, 3), rtol=1e-4, atol=1e-5)
+    with refused("bad-argument", "singular"):
+        kl.compile(torch.linalg.inv, torch.eye(2))(torch.ones(2, 2))

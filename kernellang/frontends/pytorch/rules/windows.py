@@ -120,6 +120,9 @@ def _taps(run: Callable[[Array], Array], size: int, count: int) -> tuple[Array, 
     weights, moments = run(combs), run(combs * np.arange(size))
     order = np.argsort(weights == 0, axis=0, kind="stable")[: (weights != 0).sum(axis=0).max()]
     weights, moments = (np.take_along_axis(each, order, 0) for each in (weights, moments))
+    # A short window shares out its first tap, since a weight of zero would turn an infinity into NaN.
+    is_first = (weights == 0) | (np.arange(len(weights))[:, None] == 0)
+    weights, moments = (np.where(is_first, each[0] / is_first.sum(axis=0), each) for each in (weights, moments))
     return np.rint(moments / np.where(weights, weights, 1)).astype(int), weights
 
 
@@ -135,10 +138,7 @@ def _weighted(x: Term, rows: Array, weights: Array, axis: int) -> Term:
     if len(rows) == 1 and (weights == 1).all():
         return _taken(x, rows[0], axis)
     factors = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-    terms = x.take(x.writer.constant(rows, np.int64), axis) * x.like(factors)
-    if not weights.all():  # an infinity outside a window must not reach it
-        terms = x.writer.constant(factors != 0).where(terms, 0)
-    return terms.reduce("ReduceSum", [axis])
+    return (x.take(x.writer.constant(rows, np.int64), axis) * x.like(factors)).reduce("ReduceSum", [axis])
 
 
 def _resizing(name: str, rank: int) -> None:
@@ -152,7 +152,16 @@ def _resizing(name: str, rank: int) -> None:
         def apply(probe: Any, wanted: Sizes, place: int) -> Any:
             return op.default(probe, wanted, *corners, *resized([None] * rank, place, scales[place]))
 
-        return _resampled(call, x, rank, apply, nearest)
+        factors = np.divide(call.shape, x.shape)
+        is_whole = not (factors % 1).any() and all(
+            scale in (None, k) for scale, k in zip(scales, factors[2:], strict=True)
+        )
+        if not is_whole or not x.is_float or name.endswith(("cubic2d", "_aa")):
+            return _resampled(call, x, rank, apply, nearest)
+        places = "align_corners" if any(corners) else "half_pixel"
+        unused = call.writer.constant([], np.float32)
+        mode = {"mode": "nearest" if nearest else "linear", "coordinate_transformation_mode": places}
+        return x.op("Resize", unused, unused, call.shape, shape=call.shape, **mode)
 
     @whole(f"{name}.vec")
     def resize_by_list(call: Call, x: Term, sizes: Sizes | None, *options: Any) -> Term:
