@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +18,9 @@ class Imported:
     the same arguments, run by its own framework, which `framework` names. `inner_values` takes arrays
     by input name and names of ONNX values, and gives those of the values that the reference can compute.
 
-    `changed` maps the number of an output to the input that the source changes in place to that value. `write_back`
-    takes a call's arguments by name and all its outputs, and repeats what the source does to lists, dicts and objects.
+    `changed` maps the number of an output to the input that the source changes in place to that value. Where the source
+    changes lists, dicts or objects among its arguments, `result` holds those changes too. `write_back` then takes a
+    call's arguments by name and its `result`, makes the changes, and gives what the source returns.
     """
 
     model: Model
@@ -31,4 +32,4 @@ class Imported:
     constants: dict[str, str] = field(default_factory=dict)
     by_name: bool = False
     changed: Mapping[int, str] = field(default_factory=dict)
-    write_back: Callable[[Mapping[str, Any], Sequence[Any]], None] | None = None
+    write_back: Callable[[Mapping[str, Any], Any], Any] | None = None

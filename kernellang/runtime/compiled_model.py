@@ -75,17 +75,15 @@ class CompiledModel(Compiled):
 
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        named = self.named_arguments(args, kwargs)
+        result = super().__call__(*args, **kwargs)
         if self.origin is None or self.origin.imported.write_back is None:
-            return self.run_named(named)
-        results, _ = self.run_exposed(named)
-        self.origin.imported.write_back(dict(zip(self.interface.positional, args, strict=False)) | kwargs, results)
-        return self._structured(results)
+            return result
+        return self.origin.imported.write_back(
+            dict(zip(self.interface.positional, args, strict=False)) | kwargs, result
+        )
 
     def run_named(self, named: Mapping[str, Any]) -> Any:
-        return self._structured(self.run_exposed(named)[0])
-
-    def _structured(self, results: Sequence[DeviceArray]) -> Any:
+        results, _ = self.run_exposed(named)
         return replace_leaves(
             self.trace.result, "", lambda leaf, _: results[leaf.number] if type(leaf) is Output else None
         )

@@ -24,8 +24,7 @@ from kernellang.frontends.pytorch.origins import origin_of
 from kernellang.frontends.pytorch.snapshot import Change, Snapshot
 from kernellang.frontends.pytorch.state import refuse_carried_state, refuse_changed_weights, state_of
 from kernellang.runtime import arrays, ports
-from kernellang.tracing.trace import Output
-from kernellang.tracing.trees import replace_leaves
+from kernellang.tracing.trees import named_arrays, replace_leaves
 
 
 class _Edit(NamedTuple):
@@ -44,9 +43,7 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     changes, may_carry_state = list[Change](), False
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        with Snapshot(dict(zip(sample.positional, args, strict=False)) | kwargs).restored() as arguments:
-            result = source(*args, **kwargs)
-            return _detached((result, [_edit(change) for change in arguments.changes()]))
+        return _with_edits(source, dict(zip(sample.positional, args, strict=False)) | kwargs, args, kwargs)
 
     def flat(*given: Any) -> list[Any]:
         nonlocal skeleton, changes, may_carry_state
@@ -76,9 +73,9 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
         model=Model(name=name, onnx=model, samples=small_samples(sample.arrays, ports_of(model))),
         positional=sample.positional,
         constants=sample.constants,
-        result=result,
+        result=(result, edits) if edits else result,
         changed=dict(enumerate(changed, len(captured.results))),
-        write_back=functools.partial(_write_back, edits) if edits else None,
+        write_back=_write_back if edits else None,
         native=functools.partial(_run_natively, source),
         inner_values=functools.partial(_inner_values, captured, converter.sources, list(sample.arrays)),
         framework="torch",
@@ -125,14 +122,18 @@ def _edit(change: Change) -> _Edit:
     return _Edit(change.path, list(change.new), {key: change.new[key] for key in change.changed() if key in change.new})
 
 
-def _write_back(edits: Sequence[_Edit], given: Mapping[str, Any], outputs: Sequence[Any]) -> None:
-    def filled(leaf: Any, path: str) -> Any:
-        return _as_tensor(outputs[leaf.number], path) if type(leaf) is Output else None
-
-    holders = Snapshot(given).holders
-    for edit in (edit for edit in edits if edit.path in holders):
-        contents = holders[edit.path].read() | replace_leaves(edit.stored, "", filled)
+def _write_back(given: Mapping[str, Any], outcome: tuple[Any, Sequence[_Edit]]) -> Any:
+    (result, edits), holders = outcome, Snapshot(given).holders
+    for edit in (edit for edit in edits if edit.path in holders):  # a call may leave out an argument with no arrays
+        contents = holders[edit.path].read() | replace_leaves(edit.stored, "", _as_tensor)
         holders[edit.path].write({key: contents[key] for key in edit.keys})
+    return result
+
+
+def _with_edits(source: Callable[..., Any], given: Mapping[str, Any], args: Any, kwargs: Any) -> Any:
+    """The result of a call, and its edits to what `given` holds, which are undone."""
+    with Snapshot(given).restored() as arguments:
+        return _detached((source(*args, **kwargs), [_edit(change) for change in arguments.changes()]))
 
 
 def _as_tensor(array: Any, path: str) -> Any:
@@ -146,9 +147,17 @@ def _as_tensor(array: Any, path: str) -> Any:
 
 
 def _run_natively(source: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = replace_leaves(ports.with_scalars_as_arrays((args, kwargs)), "", _as_tensor)
-    with torch.no_grad(), Snapshot({"": (args, kwargs)}).restored():
-        return _detached(source(*args, **kwargs))
+    """torch runs on copies, as tensors, and the arguments then take its changes."""
+    given = {"args": args, "kwargs": kwargs}
+    copies = replace_leaves(ports.with_scalars_as_arrays(given), "", _as_tensor)
+    tensors = named_arrays(copies, "")
+    with torch.no_grad():
+        outcome = _with_edits(source, copies, copies["args"], copies["kwargs"])
+    for path, array in named_arrays(given, "").items():
+        host, new = arrays.to_numpy(array), to_numpy(tensors[path])
+        if arrays.is_mutable_array(array) and host.astype(new.dtype).tobytes() != new.tobytes():
+            np.copyto(host, new)
+    return _write_back(given, outcome)
 
 
 def _inner_values(

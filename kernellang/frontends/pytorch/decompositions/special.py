@@ -54,7 +54,7 @@ def _digamma(x: Any) -> Any:
     size = torch.where(x < 0, 1 - x, x)
     far = size + 8
     series = far.log() - 0.5 / far - _polynomial(far**-2, [1 / 252, -1 / 120, 1 / 12, 0])
-    positive, t = series - sum(1 / (size + k) for k in reversed(range(8))), x - x.round()
+    positive, t = series - sum(1 / (size + k) for k in range(7, 0, -1)) - 1 / size, x - x.round()
     return torch.where(x < 0, torch.where(t == 0, math.nan, positive - math.pi / (math.pi * t).tan()), positive)
 
 
