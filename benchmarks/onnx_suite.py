@@ -24,12 +24,11 @@ from onnx.reference import ReferenceEvaluator
 
 import kernellang as kl
 from kernellang import onnx_backend
-from kernellang.ir.dtypes import find_dtype
-from kernellang.tools import tolerance
+from kernellang.comparing.table import ONLY_NAN
 
 PLAIN = ("FLOAT", "FLOAT16", "BFLOAT16", "INT64", "INT32", "INT8", "UINT8", "BOOL")
 VERDICTS = ("pass", "near", "refused", "reference fails", "wrong")
-"""`near` is within the target's default tolerance in `kl.compare`, but not within the suite's."""
+"""`near` is right by `kl.compare`, but not within the suite's tolerance."""
 
 
 class Case(NamedTuple):
@@ -72,17 +71,10 @@ def _passes(case, outputs):
     return True
 
 
-def _near(got, expected, model, target):
-    """Floats as a product of the coarsest type in the model, and everything else exactly."""
-    ports = [*model.graph.input, *model.graph.output]
-    types = [onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in ports]
-    kinds, machine = [find_dtype("float32"), *map(find_dtype, types)], kl.target(target)
-    rtol = max(tolerance.relative(kinds, machine), *(machine.tolerance.get(kind, 0) for kind in kinds))
-    for mine, theirs in zip(got, map(np.asarray, expected), strict=True):
-        limits = tolerance.choose(theirs.astype(float), rtol if "float" in mine.dtype.name else 0)
-        if mine.shape != theirs.shape or tolerance.excess(mine.astype(float), theirs.astype(float), limits)[1].any():
-            return False
-    return True
+def _near(compiled, feeds, expected):
+    """Whether `kl.compare` finds no wrong element. A result of nothing but NaN is right where that is expected."""
+    rows = kl.compare(compiled, feeds, reference=list(map(np.asarray, expected))).rows
+    return all(row.ok or row.problem == ONLY_NAN for row in rows)
 
 
 def _reference(model, feeds):
@@ -111,7 +103,7 @@ def _redrawn(array, rng, integers):
     return rng.integers(int(array.min()), int(array.max()), array.shape, endpoint=True).astype(array.dtype)
 
 
-def _on_fresh_data(case, prepared, target):
+def _on_fresh_data(case, prepared):
     """Integers are kept as they were where new ones are not valid, as an index may not be."""
     compiled, rng = prepared.compiled, np.random.default_rng(zlib.crc32(case.name.encode()))
     for integers in (True, False):
@@ -120,12 +112,12 @@ def _on_fresh_data(case, prepared, target):
             for name, array in case.inputs.items()
         }
         try:
-            got = prepared.run(fresh)
+            prepared.run(fresh)
         except kl.KernelError:
             continue
         assert prepared.compiled is compiled
         if (expected := _reference(case.model, fresh)) is not None:
-            if _near(got, expected, case.model, target):
+            if _near(compiled, fresh, expected):
                 return "pass"
             return "not run" if _reference_fails(case) else "wrong"
     return "not run"
@@ -137,14 +129,14 @@ def judge(case, target="trn3"):
     try:
         with warnings.catch_warnings(action="error", category=kl.KernelWarning):
             got = prepared.run(case.inputs)
-            fresh = _on_fresh_data(case, prepared, target)
+            fresh = _on_fresh_data(case, prepared)
     except kl.KernelError as error:
         return "refused", None, " ".join(error.finding.message.split())
     if _passes(case, got):
         return "pass", fresh, ""
     if _reference_fails(case):
         return "reference fails", fresh, ""
-    return "near" if _near(got, case.outputs, case.model, target) else "wrong", fresh, ""
+    return "near" if _near(prepared.compiled, case.inputs, case.outputs) else "wrong", fresh, ""
 
 
 def report(cases, target, verbose=False):

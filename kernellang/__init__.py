@@ -1,6 +1,8 @@
 """A tile language in the style of NKI that runs and checks kernels with no hardware."""
 
 from kernellang import collectives, isa, language, typing
+from kernellang.comparing.capture import capture
+from kernellang.comparing.compare import compare
 from kernellang.errors import Finding, KernelError, KernelWarning
 from kernellang.interop.inference_session import InferenceSession
 from kernellang.interop.nki_alias import install_as_nki
@@ -10,7 +12,6 @@ from kernellang.runtime.binary import load
 from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.options import options
 from kernellang.runtime.targets import target
-from kernellang.tools.compare import compare
 from kernellang.tools.compilation import compile
 from kernellang.tools.device_put import device_put
 from kernellang.tools.inspection import check, trace
@@ -27,6 +28,7 @@ __all__ = [
     "KernelError",
     "KernelWarning",
     "autotune",
+    "capture",
     "check",
     "clear_cache",
     "collectives",

@@ -11,7 +11,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr, decompose
 from kernellang.machine_file import Description, describe
 from kernellang.runtime.device import Device, DeviceProgram, Hint, Placement, Resident, Section
-from kernellang.runtime.machine import UNWRITTEN_INTEGER, Executable, Machine, Rules
+from kernellang.runtime.machine import UNWRITTEN_INTEGER, Executable, Machine, ProductRounding, Rules
 from kernellang.runtime.options import Options
 from kernellang.runtime.profile import LineCost, Profile
 
@@ -31,6 +31,7 @@ __all__ = [
     "Machine",
     "Options",
     "Placement",
+    "ProductRounding",
     "Profile",
     "Program",
     "Resident",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 
 import kernellang as kl
 import kernellang.isa as nisa
@@ -201,6 +202,22 @@ class Case:
             return outputs
 
         return kl.jit(body)[self.cores]
+
+    def check(self, kernel, target, atol=0.0):
+        """Against the JAX lowering: exact steps to within `atol`, and the others by `kl.compare`."""
+        inputs = self.inputs()
+        with kl.target("jax"):
+            references = kernel(*inputs)
+        with target:
+            results = kernel(*inputs)
+        for step, ours, theirs in zip(self.steps, results, references, strict=True):
+            assert ours.dtype == theirs.dtype
+            if step.exact:
+                assert_allclose(ours.astype(np.float64), theirs.astype(np.float64), 0, atol, err_msg=str(step))
+        if not all(step.exact for step in self.steps):
+            comparison = kl.compare(kernel, *inputs, target=target)
+            for step, row in zip(self.steps, comparison.rows, strict=True):
+                assert step.exact or row.mismatch is None, f"{step}\n{comparison}"
 
 
 def values(generator, shape, dtype, extremes):

@@ -43,16 +43,9 @@ def fifth_target(tmp_path_factory):
 @settings(max_examples=60)
 @given(case=cases(max_cores=4))
 def test_the_numpy_plan_and_a_fifth_target_agree_with_jax_on_random_kernels(fifth_target, case):
-    kernel, inputs = case.kernel(), case.inputs()
-    with kl.target("jax"):
-        lowered = kernel(*inputs)
+    kernel = case.kernel()
     for name in ("trn3", fifth_target):
-        with kl.target(name, logical_cores=4):
-            results = kernel(*inputs)
-        for step, ours, theirs in zip(case.steps, results, lowered, strict=True):
-            assert ours.dtype == theirs.dtype
-            rtol, atol = (0, SMALLEST_NORMAL) if step.exact else (1e-5, 1e-5)
-            assert_allclose(ours.astype(np.float64), theirs.astype(np.float64), rtol, atol, err_msg=f"{name}: {step}")
+        case.check(kernel, kl.target(name, logical_cores=4), atol=SMALLEST_NORMAL)
 
 
 def test_a_fifth_target_gets_models_binaries_and_profiles_with_no_work_of_its_own(fifth_target, tmp_path):

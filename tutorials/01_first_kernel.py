@@ -36,7 +36,7 @@ print(gate(x, y)[:2, :4])
 # %% [markdown]
 # ## Is it right?
 #
-# `kl.compare` runs the kernel and a reference on the same arguments. Its tolerances follow the dtype.
+# `kl.compare` runs the kernel and a reference on the same arguments. It tells rounding from faults.
 
 
 # %%

@@ -46,8 +46,7 @@ _READ = numba.types.Array(numba.float32, 2, "A", readonly=True)
 _SIGNATURE = (numba.float32[:, :], _READ, _READ, _READ, numba.int64, numba.int64, numba.boolean, numba.boolean)
 
 
-@njit(_SIGNATURE, nogil=True)
-def scan(
+def _scan(
     out: Any, first: Any, second: Any, initial: Any, inner: int, outer: int, reverse_inner: bool, reverse_outer: bool
 ) -> None:
     for row in range(out.shape[0]):
@@ -57,3 +56,7 @@ def scan(
             state = _apply(inner, state, given) if reverse_inner else _apply(inner, given, state)
             state = _apply(outer, added, state) if reverse_outer else _apply(outer, state, added)
             out[row, column] = state
+
+
+scan = njit(_SIGNATURE, nogil=True)(_scan)
+scan_any_type = njit(nogil=True)(_scan)  # compiled at its first call, which few processes make

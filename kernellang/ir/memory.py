@@ -50,11 +50,12 @@ class Buffer:
     a constant's value. `grain` is the size in bytes of the narrowest type through which it is viewed, and `punned`
     says whether any view has another type than its own. `written` says whether any operation writes it.
     `is_weight` marks an argument that is the same in every call, and `bound` is its largest magnitude, if known.
+    `unrounded` has a weight's float32 values, where the compiler rounded those to the buffer's type.
     """
 
     __slots__ = (
         "address", "bound", "core", "data", "dtype", "grain", "is_weight", "name", "punned", "shape", "site", "size",
-        "space", "written",
+        "space", "unrounded", "written",
     )  # fmt: skip
 
     def __init__(
@@ -78,6 +79,7 @@ class Buffer:
         self.data: np.ndarray[Any, Any] | None = None
         self.is_weight = False
         self.bound: float | None = None
+        self.unrounded: np.ndarray[Any, Any] | None = None
         self.grain = dtype.itemsize
         self.punned = False
         self.written = False

@@ -53,13 +53,15 @@ def intercepting(intercept: Interceptor | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Launched]]:
-    """Lists the runs that take place inside it."""
+    """Lists the runs that take place inside it. A recording around it gets them too."""
     launches: list[Launched] = []
     token = _launched.set(launches)
     try:
         yield launches
     finally:
         _launched.reset(token)
+        if (outer := _launched.get()) is not None:
+            outer += launches
 
 
 def run_on_host(

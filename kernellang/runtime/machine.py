@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from kernellang.ir.ops import Matmul
 from kernellang.ir.program import Program
 from kernellang.runtime.options import Options
 
@@ -45,15 +46,33 @@ class Rules:
         return self.psum_banks * self.psum_bank_bytes
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProductRounding:
+    """The largest errors that a machine's matrix products add, which `kl.compare` allows for.
+
+    `narrow_operands` is the error of an operand where both have 16 bits or fewer, and `wide_operands` otherwise. With
+    `block_float`, it is relative to the largest magnitude along the contracted axis, and else to the operand itself.
+    `results` is the relative error of a sum, and of the bias and the tabulated function that may follow it.
+    """
+
+    narrow_operands: float = 0.0
+    wide_operands: float = 0.0
+    block_float: bool = False
+    results: float = 0.0
+
+    def of_operands(self, op: Matmul) -> float:
+        is_narrow = max(op.stationary.dtype.itemsize, op.moving.dtype.itemsize) < 4
+        return self.narrow_operands if is_narrow else self.wide_operands
+
+
 class Machine(Protocol):
     """A target's machine.
 
     Without `precise`, narrow floats stay in float32, except in arguments, outputs, constants and buffers that are
     viewed as another type. With `takes_jax`, an executable also takes JAX arrays and tracers, and may give JAX arrays.
 
-    Four attributes are optional. `device` is a `Device`, for a machine with memory and instructions of its own.
-    `tolerance` maps float types to the relative error that `kl.compare` allows, where its arithmetic is coarser;
-    with `tolerance_is_for_products`, that holds only for what has been through a product.
+    Three attributes are optional. `device` is a `Device`, for a machine with memory and instructions of its own.
+    `products` is a `ProductRounding`, for a machine whose matrix products round more than the IR says.
     `profile`, on a machine with no `device`, takes a `Program` and gives its `Profile`.
     """
 

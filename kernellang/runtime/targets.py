@@ -6,16 +6,15 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from kernellang.callsite import refuse, user_facing, user_site
-from kernellang.ir.dtypes import DType
 from kernellang.runtime import environment
 from kernellang.runtime.device import Device
-from kernellang.runtime.machine import Machine
+from kernellang.runtime.machine import Machine, ProductRounding
 from kernellang.runtime.options import current_options
 from kernellang.runtime.plugins import load_plugin, plugin_names
 
@@ -39,7 +38,7 @@ class Target:
         self.key = machine.description.model_dump_json()
         self.machine = _machines.setdefault(self.key, machine)
         self.device: Device | None = getattr(self.machine, "device", None)
-        self.tolerance: Mapping[DType, float] = getattr(self.machine, "tolerance", {})
+        self.products: ProductRounding = getattr(self.machine, "products", ProductRounding())
 
     def __enter__(self) -> Target:
         _entered.set((*_entered.get(), self))

@@ -88,19 +88,24 @@ class Freezer:
 
 
 def replace_leaves(
-    value: Any, path: str, replace: Callable[[Any, str], Any], open_ids: frozenset[int] = frozenset()
+    value: Any,
+    path: str,
+    replace: Callable[[Any, str], Any],
+    open_ids: frozenset[int] = frozenset(),
+    plain: frozenset[object] = _EXACT,
 ) -> Any:
     """A copy of the tree, visited in the order of `Freezer`. `replace` gives a leaf's new value, or else None.
 
     Lists, dicts and mutable records are always copied, so that one core's changes to them do not reach the next.
+    Values of the types `plain` stay as they are.
     """
-    if type(value) in _EXACT or id(value) in open_ids:
+    if type(value) in plain or id(value) in open_ids:
         return value
     if (new := replace(value, path)) is not None:
         return new
     open_ids |= {id(value)}
     if isinstance(value, tuple | list | set | frozenset):
-        items = [replace_leaves(item, f"{path}[{i}]", replace, open_ids) for i, item in enumerate(value)]
+        items = [replace_leaves(item, f"{path}[{i}]", replace, open_ids, plain) for i, item in enumerate(value)]
         if isinstance(value, list):
             sequence = copy.copy(value)
             sequence[:] = items
@@ -111,12 +116,12 @@ def replace_leaves(
     if isinstance(value, dict):
         result = copy.copy(value)
         for name, item in value.items():
-            result[name] = replace_leaves(item, f"{path}[{name!r}]", replace, open_ids)
+            result[name] = replace_leaves(item, f"{path}[{name!r}]", replace, open_ids, plain)
         return result
     if not is_record_type(value.__class__):
         return value
     old = attributes(value)
-    fields = {name: replace_leaves(item, f"{path}.{name}", replace, open_ids) for name, item in old.items()}
+    fields = {name: replace_leaves(item, f"{path}.{name}", replace, open_ids, plain) for name, item in old.items()}
     if all(fields[name] is item for name, item in old.items()) and not _is_mutable_record(value):
         return value
     result = copy.copy(value)

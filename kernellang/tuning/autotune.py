@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kernellang.callsite import refuse, user_facing, user_site
+from kernellang.comparing.compare import compare
+from kernellang.comparing.subject import copied
+from kernellang.comparing.table import ONLY_NAN
 from kernellang.errors import KernelError, KernelWarning
 from kernellang.profiling.units import aligned, microseconds
 from kernellang.runtime import arrays, targets
 from kernellang.runtime.options import current_options
-from kernellang.tools.compare import compare
-from kernellang.tools.outcomes import copied
 from kernellang.tools.profile import profile
 from kernellang.tools.progress import progress_bar
 from kernellang.tracing.kernel import Kernel, as_call
@@ -208,6 +209,9 @@ class _Verifier:
             found = compare(self._kernel, *self._args, reference=reference, kwargs=keywords, **self._limits)
         except KernelError as error:
             return failure_text(error)
+        if any(row.problem == ONLY_NAN for row in found.rows):
+            message = "the kernel makes nothing but NaN of these inputs, so no candidate can be verified"
+            refuse("bad-result", message, "give real arrays in its domain, not shapes")
         verdict = "other values than most" if is_vote else "wrong values"
         return next((f"{verdict}: {row.diagnosis()[0]}" for row in found.rows if not row.ok), None)
 

@@ -51,7 +51,7 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
     refuse_oversized_arguments(call, state)
     trace = trace_call(call, state)
     for buffer, tensor in zip(trace.program.arguments, plan.arguments.values(), strict=True):
-        buffer.is_weight = tensor.data is not None
+        buffer.is_weight, buffer.unrounded = tensor.data is not None, tensor.unrounded
     return trace, state, buffers
 
 

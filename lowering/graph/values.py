@@ -31,6 +31,7 @@ class Tensor:
     dtype: np.dtype[Any]
     name: str = ""
     data: Array | None = field(default=None, repr=False)
+    unrounded: Array | None = field(default=None, repr=False)  # what `data` was rounded from, for `kl.compare`
 
     @property
     def size(self) -> int:

@@ -28,6 +28,7 @@ def place_weights(launches: Sequence[Launch], layouts: Layouts) -> list[Tensor]:
             dtype = carrier(value.dtype).numpy
             if name in matrix_operands(launch) and dtype == np.float32:
                 dtype = launch.arguments.get("operand_dtype", carrier(dtype)).numpy
+            is_rounded = dtype != carrier(value.dtype).numpy
             last = None if isinstance(launch.kernel, UserKernel) else wished_axis(launch, name, value, layouts)
             order = sorted(range(value.ndim), key=lambda axis: axis == last)
             part = value.transpose(order)[tuple(slice(None if value.strides[axis] else 1) for axis in order)]
@@ -37,7 +38,8 @@ def place_weights(launches: Sequence[Launch], layouts: Layouts) -> list[Tensor]:
             key = (part if flat is None else flat, dtype)
             if key not in weights:
                 data = np.asarray(part.data, dtype, order="C")
-                weights[key] = Tensor(value.graph, data.shape, dtype, value.tensor.name or launch.nodes[0].name, data)
+                label, unrounded = value.tensor.name or launch.nodes[0].name, part.data if is_rounded else None
+                weights[key] = Tensor(value.graph, data.shape, dtype, label, data, unrounded)
             if overlaps:
                 return Value(weights[key], value.shape, value.strides, value.offset)
             stored = weights[key].whole().reshape(part.shape)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ class Code(NamedTuple):
 
     constants: list[Array]
     temporaries: int
-    calls: list[tuple[Callable[..., Any], tuple[int, ...]]]
+    calls: list[tuple[str, tuple[int, ...]]]
 
 
 def immediate(value: float, compute: DType) -> Array:
@@ -40,8 +39,8 @@ def _immediate(value: float, sign: str, compute: DType) -> Array:
 
 
 @functools.lru_cache(maxsize=4096)
-def linearize(expr: Expr, operands: int, compute: DType) -> Code:
-    """`expr` is a function call. Equal subexpressions are computed once."""
+def linearize(expr: Expr, operands: int, compute: DType, kept: tuple[str, ...] = ()) -> Code:
+    """`expr` is a function call. Equal subexpressions are computed once. The functions `kept` are not decomposed."""
     nodes: dict[Any, None] = {}
     uses: collections.Counter[Expr] = collections.Counter()
 
@@ -52,7 +51,7 @@ def linearize(expr: Expr, operands: int, compute: DType) -> Code:
                 visit(argument)
             nodes[node] = None
 
-    root = decompose(expr, FUNCTIONS)
+    root = decompose(expr, {*FUNCTIONS, *kept})
     visit(root)
     constants = [node for node in nodes if node[0] == "const"]
     places: dict[Expr, int] = {node: place for place, node in enumerate([*range(operands), *constants])}
@@ -68,5 +67,5 @@ def linearize(expr: Expr, operands: int, compute: DType) -> Code:
             free.append(end)
             end += 1
         places[node] = -1 if node == root else free.pop()
-        calls.append((FUNCTIONS[node[0]], (*(places[argument] for argument in node[1:]), places[node])))
+        calls.append((node[0], (*(places[argument] for argument in node[1:]), places[node])))
     return Code([immediate(node[1], compute) for node in constants], end - first_temporary, calls)

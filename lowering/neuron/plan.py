@@ -22,13 +22,15 @@ class Plan:
     """Tiles live in arrays that the plan keeps and reuses, so one run at a time holds it. HBM is new in each run."""
 
     def __init__(self, program: Program, precise: bool, options: Options) -> None:
-        self._lock = threading.Lock()
+        slots, pool = {buffer: Slot(None, raw=True) for buffer in (*program.arguments, *program.outputs)}, Pool()
+        self._lay_out(program, slots, pool, StepWriter(slots, pool, precise, options))
+
+    def _lay_out(self, program: Program, slots: dict[Buffer, Slot], pool: Pool, writer: StepWriter) -> None:
+        """`slots` starts with those of the arguments and outputs."""
+        self._lock = threading.RLock()
         schedule = forward_copies(program.schedule)
         self._exposed = maybe_unwritten(schedule, program.arguments, program.outputs)
-        slots = {buffer: Slot(None, raw=True) for buffer in (*program.arguments, *program.outputs)}
         self._late = list(slots.values())
-        pool = Pool()
-        writer = StepWriter(slots, pool, precise, options)
         first, last = lifetimes(schedule)
         births, deaths = collections.deque(first.items()), collections.defaultdict(list)
         for position, op in enumerate(schedule):
@@ -54,7 +56,7 @@ class Plan:
         if buffer.data is not None:
             return Slot(flat_bits(buffer.data, buffer.dtype), raw=True)
         if buffer.space in HBM:
-            self._late.append(Slot(None, raw=buffer.punned))
+            self._late.append(Slot(None, buffer.punned, pool.wide))
             steps.append((_allocate, (buffer, self._late[-1], buffer in self._exposed)))
             return self._late[-1]
         slot = pool.take(buffer, buffer.punned)
@@ -67,20 +69,26 @@ class Plan:
         with self._lock, np.errstate(all="ignore"):
             try:
                 for (buffer, slot, is_output), array in zip(self._arguments, inputs, strict=True):
-                    slot.array = flat_bits(array.copy() if is_output else array, buffer.dtype)
+                    slot.array = _flat(array.copy() if is_output else array, buffer, slot)
                 for buffer, slot in self._new_outputs:
                     _allocate(buffer, slot, buffer in self._exposed)
                 replay(self._steps)
-                return [np.ndarray(buffer.shape, buffer.dtype.numpy, slot.array) for buffer, slot in self._outputs]
+                return [
+                    np.ndarray(buffer.shape, slot.type_of(buffer.dtype), slot.array) for buffer, slot in self._outputs
+                ]
             finally:
                 for slot in self._late:
                     slot.array = None
 
 
+def _flat(array: Array, buffer: Buffer, slot: Slot) -> Array:
+    return flat_bits(array, buffer.dtype) if slot.raw else np.ascontiguousarray(array, slot.wide).reshape(-1)
+
+
 def _allocate(buffer: Buffer, slot: Slot, fill: bool) -> None:
     if buffer.data is not None:
-        slot.array = flat_bits(buffer.data.copy(), buffer.dtype)
+        slot.array = _flat(buffer.data.copy(), buffer, slot)
         return
-    slot.array = np.empty(buffer.size, held_as(buffer.dtype, slot.raw))
+    slot.array = np.empty(buffer.size, held_as(buffer.dtype, slot.raw, slot.wide))
     if fill:
         slot.array.fill(unwritten(buffer, slot.raw))

@@ -26,8 +26,8 @@ from lowering.neuron.storage import FLOAT32, LateView, Pool, Slot, held_as
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]
 
-# Temporaries by number. Operands, and an expression's own, count up from `_OPERANDS`.
-_RESULT, _ROUNDED, _GATHERED, _CONVERTED, _STAGED, _OPERANDS = range(6)
+# Temporaries by number. Operands, and an expression's own, count up from `OPERANDS`.
+RESULT, _ROUNDED, _GATHERED, _CONVERTED, _STAGED, OPERANDS = range(6)
 _REMEMBERED = 4096
 # Rows whose pitch is a multiple of this many bytes fall into a few of the host's cache sets, and evict one another.
 _CROWDING_PITCH, _FEWEST_CROWDING, _SMALLEST_STAGED, _ROW_PADDING = 1024, 32, 4096, 16
@@ -130,7 +130,7 @@ class StepWriter:
     def _result(self, dst: View) -> tuple[Any, Any]:
         """The destination's array, and the float32 array to compute into before `_finish`."""
         out = self._array(dst)
-        return out, out if out.dtype is FLOAT32 else self._temporary(_RESULT, dst.shape)
+        return out, out if out.dtype is FLOAT32 else self._temporary(RESULT, dst.shape)
 
     def _finish(self, dst: View, out: Any, result: Any) -> None:
         if dst.dtype is not float32 or out is not result:
@@ -146,7 +146,7 @@ class StepWriter:
             self._call(formats.encoding(dst.dtype), out, array)
         else:
             if array.dtype is not FLOAT32:
-                array, narrow = self._temporary(_RESULT, out.shape), array
+                array, narrow = self._temporary(RESULT, out.shape), array
                 self._widen_into(array, narrow, src.dtype)
             self._narrow_into(out, dst.dtype, array, self._keeps_all(dst))
 
@@ -208,7 +208,7 @@ class StepWriter:
         if dst.dtype.itemsize == 4:
             out = self._array(dst, compute.numpy)
             return out, out
-        return self._array(dst), self._temporary(_RESULT, dst.shape, compute.numpy)
+        return self._array(dst), self._temporary(RESULT, dst.shape, compute.numpy)
 
     def _finish_in(self, compute: DType, dst: View, out: Any, result: Any) -> None:
         if compute is float32:
@@ -237,24 +237,24 @@ class StepWriter:
 
     def _map(self, op: ops.Map) -> None:
         dst, compute = op.dst, op.compute
-        arrays = [self._operand(operand, op, _OPERANDS + place) for place, operand in enumerate(op.operands)]
+        arrays = [self._operand(operand, op, OPERANDS + place) for place, operand in enumerate(op.operands)]
         out, result = self._result(dst) if compute is float32 else self._integer_result(dst, compute)
         if type(op.expr) is int:
             self._assign(result, arrays[op.expr])
         else:
             constants, temporaries, calls = linearize(op.expr, len(arrays), compute)
-            first = _OPERANDS + len(arrays)
+            first = OPERANDS + len(arrays)
             arrays += constants
             for number in range(first, first + temporaries):
                 arrays.append(self._temporary(number, dst.shape, compute.numpy))
             arrays.append(result)
-            for function, places in calls:
-                self._call(function, *[arrays[place] for place in places])
+            for name, places in calls:
+                self._call(functions.FUNCTIONS[name], *[arrays[place] for place in places])
         self._finish_in(compute, dst, out, result)
 
     def _reduce(self, op: ops.Reduce) -> None:
         dst, compute = op.dst, op.compute
-        source = self._operand(op.src, op, _OPERANDS)
+        source = self._operand(op.src, op, OPERANDS)
         out, result = self._result(dst) if compute is float32 else self._integer_result(dst, compute)
         axes = tuple([axis for axis, size in enumerate(dst.shape) if size == 1])
         self._call(functions.REDUCERS[op.function], source, axes, None, result, True)
@@ -263,10 +263,10 @@ class StepWriter:
     def _scan(self, op: ops.Scan) -> None:
         from backends.neuron.scan import OPERATORS, scan
 
-        inputs = [self._widened(view, _OPERANDS + place) for place, view in enumerate(op.reads())]
+        inputs = [self._widened(view, OPERANDS + place) for place, view in enumerate(op.reads())]
         out, result = self._result(op.dst)
         if any(view.storage is op.dst.storage for view in op.reads()):
-            result = self._temporary(_RESULT, op.dst.shape)
+            result = self._temporary(RESULT, op.dst.shape)
         numbers = OPERATORS.index(op.inner), OPERATORS.index(op.outer)
         self._call(scan, result, *inputs, *numbers, bool(op.reverse_inner), bool(op.reverse_outer))
         self._finish(op.dst, out, result)
@@ -281,17 +281,17 @@ class StepWriter:
 
     def _matmul(self, op: ops.Matmul) -> None:
         dst = op.dst
-        stationary, moving = self._matrix(op.stationary, _OPERANDS), self._matrix(op.moving, _OPERANDS + 1)
+        stationary, moving = self._matrix(op.stationary, OPERANDS), self._matrix(op.moving, OPERANDS + 1)
         out, result = self._result(dst)
         direct = not op.accumulate and type(result) is not LateView and _suits_blas(result)
-        product = result if direct else self._temporary(_OPERANDS + 2, dst.shape)
+        product = result if direct else self._temporary(OPERANDS + 2, dst.shape)
         self._call(np.matmul, stationary.T, moving, product)
         if op.accumulate:
-            self._call(np.add, self._widened(dst, _OPERANDS + 3), product, result)
+            self._call(np.add, self._widened(dst, OPERANDS + 3), product, result)
         self._finish(dst, out, result if op.accumulate else product)
 
     def _sort(self, op: ops.Sort) -> None:
-        self._call(functions.largest_positions, self._array(op.dst), self._widened(op.src, _OPERANDS))
+        self._call(functions.largest_positions, self._array(op.dst), self._widened(op.src, OPERANDS))
 
     def _loop(self, op: ops.Loop) -> None:
         outer, self.steps = self.steps, []
@@ -303,7 +303,7 @@ class StepWriter:
 
     def _print(self, op: ops.Print) -> None:
         arrays = [
-            self._widened(view, _OPERANDS + place) if view.dtype.kind == "float" else self._array(view)
+            self._widened(view, OPERANDS + place) if view.dtype.kind == "float" else self._array(view)
             for place, view in enumerate(op.values)
         ]
         self._call(_hand_over, op.sink, *arrays)

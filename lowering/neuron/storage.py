@@ -20,19 +20,21 @@ FLOAT32 = np.dtype(np.float32)
 
 
 @functools.cache
-def held_as(dtype: DType, raw: bool) -> np.dtype[Any]:
-    if formats.is_narrow(dtype):
-        return dtypes.UNSIGNED[dtype.itemsize].numpy if raw else FLOAT32
-    return dtype.numpy
+def held_as(dtype: DType, raw: bool, wide: np.dtype[Any] = FLOAT32) -> np.dtype[Any]:
+    """A float is held as a value of the type `wide` or, if `raw`, as its own bits."""
+    if dtype.kind == "float" and not raw:
+        return wide
+    return dtypes.UNSIGNED[dtype.itemsize].numpy if formats.is_narrow(dtype) else dtype.numpy
 
 
 class Slot:
     """The memory of one buffer at a time. A `late` slot gets its array only when a run starts."""
 
-    __slots__ = ("array", "late", "raw", "views")
+    __slots__ = ("array", "late", "raw", "views", "wide")
 
-    def __init__(self, array: Array | None, raw: bool) -> None:
+    def __init__(self, array: Array | None, raw: bool, wide: np.dtype[Any] = FLOAT32) -> None:
         self.array = array
+        self.wide = wide
         self.late = array is None
         self.raw = raw
         self.views: dict[tuple[Any, ...], Array] = {}
@@ -47,6 +49,10 @@ class Slot:
             strides = _in_bytes(view.strides, held.itemsize)
             array = self.views[key] = np.ndarray(view.shape, held, self.array, view.offset * held.itemsize, strides)
         return array
+
+    def type_of(self, dtype: DType) -> np.dtype[Any]:
+        """The NumPy type under which its elements of that type read as numbers."""
+        return self.wide if dtype.kind == "float" and not self.raw else dtype.numpy
 
     def read(self, span: slice, out: Array) -> None:
         out[...] = self.array[span]  # type: ignore[index]
@@ -88,15 +94,16 @@ def flat_bits(array: Array, dtype: DType) -> Array:
 class Pool:
     """Slots for buffers whose lives do not overlap. The last one freed is reused first, as it is still in the cache."""
 
-    def __init__(self) -> None:
+    def __init__(self, wide: np.dtype[Any] = FLOAT32) -> None:
+        self.wide = wide
         self._free: dict[tuple[int, np.dtype[Any], bool], list[Slot]] = collections.defaultdict(list)
         self._temporaries: dict[tuple[int, Shape, np.dtype[Any]], Array] = {}
         self._blocks: dict[tuple[int, int], Array] = {}
 
     def take(self, buffer: Buffer, raw: bool) -> Slot:
-        held = held_as(buffer.dtype, raw)
+        held = held_as(buffer.dtype, raw, self.wide)
         free = self._free[buffer.size, held, raw]
-        return free.pop() if free else Slot(np.empty(buffer.size, held), raw)
+        return free.pop() if free else Slot(np.empty(buffer.size, held), raw, self.wide)
 
     def give_back(self, slot: Slot) -> None:
         if slot.array is not None:
@@ -107,7 +114,7 @@ class Pool:
         key = (number, shape, dtype)
         array = self._temporaries.get(key)
         if array is None:
-            words = 1 << (math.prod(shape) - 1).bit_length()
+            words = max(dtype.itemsize // 4, 1) << (math.prod(shape) - 1).bit_length()
             if (number, words) not in self._blocks:
                 self._blocks[number, words] = np.empty(words, np.uint32)
             array = self._temporaries[key] = np.ndarray(shape, dtype, self._blocks[number, words])

@@ -14,6 +14,7 @@ from kernellang.runtime.machine import Executable, Rules
 from kernellang.runtime.options import Options
 from kernellang.runtime.profile import Profile
 from lowering.neuron import reports
+from lowering.neuron.evaluation import Evaluation
 from lowering.neuron.plan import Plan
 from lowering.neuron.timeline import Timeline, timeline_of
 
@@ -38,6 +39,9 @@ class NeuronMachine:
 
     def compile(self, program: Program, options: Options) -> Executable:
         return Plan(program, self.precise, options)
+
+    def evaluation(self, program: Program, options: Options) -> Evaluation:
+        return Evaluation(program, options)
 
     def timeline(self, program: Program) -> Timeline:
         with collector_paused():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from backends.neuron.functions import FUNCTIONS
 from backends.pim.activations import make_table
 from backends.pim.instructions import Array
 from backends.pim.system import System
@@ -64,8 +65,8 @@ def table_of(system: System, activation: Expr) -> Array:
         constants, temporaries, calls = linearize(activation, 1, float32)
         work = np.empty((temporaries + 1, len(points)), np.float32)
         arrays = [points.astype(np.float32), *constants, *work]
-        for function, places in calls:
-            function(*[arrays[place] for place in places])
+        for name, places in calls:
+            FUNCTIONS[name](*[arrays[place] for place in places])
         return arrays[-1]
 
     return make_table(system, evaluate)

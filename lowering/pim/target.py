@@ -13,10 +13,10 @@ from backends.pim.instructions import Array
 from backends.pim.system import System, describe_system
 from kernellang.callsite import refuse
 from kernellang.checks.watch import compile_watched
-from kernellang.ir.dtypes import DTYPES, DType
+from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program
 from kernellang.runtime.device import Hint, Placement, Section
-from kernellang.runtime.machine import Executable, Machine
+from kernellang.runtime.machine import Executable, Machine, ProductRounding
 from kernellang.runtime.options import Options
 from kernellang.runtime.profile import Profile
 from kernellang.runtime.targets import target
@@ -105,15 +105,14 @@ _devices_lock = threading.Lock()
 class PimMachine:
     takes_jax = False
     precise = True
-    tolerance_is_for_products = True
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = system = describe_system(name, overrides, origin)
         self.max_cores = min(_MOST_CORES, system.channels)
         self.rules = target("trn3").machine.rules
         # Whatever a product's type, its operands, its partial sums and its result are each rounded to BF16.
-        floats = (dtype for dtype in DTYPES.values() if dtype.kind == "float" and system.offload != "never")
-        self.tolerance = dict.fromkeys(floats, 3e-2)
+        error = 0.0 if system.offload == "never" else 2.0**-8
+        self.products = ProductRounding(narrow_operands=error, wide_operands=error, results=error)
         with _devices_lock:
             self.device = _devices.setdefault(system, PimDevice(name, system))
 

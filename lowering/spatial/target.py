@@ -11,12 +11,11 @@ from typing import Any
 from backends.spatial.chip import Chip, describe_chip
 from backends.spatial.faults import Fault
 from kernellang.errors import Finding, KernelError, first_line
-from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program
 from kernellang.runtime.container import bad_binary
 from kernellang.runtime.device import Hint, Section, require_cores
-from kernellang.runtime.machine import Executable
+from kernellang.runtime.machine import Executable, ProductRounding
 from kernellang.runtime.options import Options
 from kernellang.runtime.targets import target
 from lowering.spatial import sections as binary
@@ -64,13 +63,7 @@ _devices_lock = threading.Lock()
 class SpatialMachine:
     takes_jax = False
     precise = True
-    # Matrix products are the coarsest arithmetic: block floats keep 9 bits of 16-bit operands, and 18 of float32.
-    # Against a typical output, not the largest, the worst errors of a large product are 1e-2 and 2e-5.
-    tolerance: Mapping[DType, float] = {
-        dtypes.float32: 1e-4,
-        dtypes.tfloat32: 1e-4,
-        **dict.fromkeys((dtypes.bfloat16, dtypes.float16, *dtypes.FLOAT8), 2e-2),
-    }
+    products = ProductRounding(narrow_operands=2.0**-9, wide_operands=2.0**-18, block_float=True)
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = chip = describe_chip(name, overrides, origin)

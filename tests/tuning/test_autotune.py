@@ -8,7 +8,7 @@ import pytest
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from tests.tiles import normal
+from tests.tiles import normal, refused
 
 X = normal(128, 3072)
 
@@ -100,5 +100,5 @@ def test_nans_from_made_up_inputs_do_not_hide_wrong_values():
     shape, space = jax.ShapeDtypeStruct((128, 1200), "float32"), {"width": [50, 100, 1024]}
     with pytest.warns(kl.KernelWarning, match="disagree"):
         assert kl.autotune(log_sums, space, shape, kwargs={"shift": 0.0}).best == {"width": 100}
-    with pytest.warns(kl.KernelWarning, match="NaNs"):
+    with refused("bad-result", "nothing but NaN"):
         kl.autotune(log_sums, space, shape, kwargs={"shift": -9.0})

@@ -1,7 +1,5 @@
-import numpy as np
 import pytest
 from hypothesis import given, settings
-from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
 from tests.kernel_strategies import Case, Step, cases
@@ -10,18 +8,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unchecked_values")]
 
 
 def check(case, channels):
-    kernel, inputs = case.kernel(), case.inputs()
-    with kl.target("jax"):
-        references = kernel(*inputs)
-    compiled = kl.compile(kernel, *inputs, target=kl.target("pim", channels=channels))
-    for step, result, reference in zip(case.steps, compiled(*inputs), references, strict=True):
-        result, reference = np.asarray(result).astype(np.float64), reference.astype(np.float64)
-        if step.exact:
-            assert_array_equal(result, reference, str(step))
-        else:
-            largest = np.abs(np.nan_to_num(reference)).max()
-            bound = (2**-6 if step.name == "matmul" else 1e-4) * largest
-            assert_allclose(result, reference, rtol=0, atol=bound, err_msg=str(step))
+    kernel, target = case.kernel(), kl.target("pim", channels=channels)
+    case.check(kernel, target)
+    compiled = kl.compile(kernel, *case.inputs(), target=target)
     assert all(record.where == "device" for record in compiled.placement if record.op == "nisa.nc_matmul")
 
 

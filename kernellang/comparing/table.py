@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
+from kernellang.comparing.blame import Departure, Parting
 from kernellang.errors import excerpt
 from kernellang.ir.memory import Shape
 from kernellang.profiling.units import aligned
-from kernellang.tools.blame import Parting
-from kernellang.tools.departure import Departure
 
+Cause = Literal["algorithm", "rounding", "target", "tolerance"]
 
-def name_of_reference(reference: object) -> str:
-    return getattr(reference, "__name__", "<lambda>").replace("<lambda>", "the reference")
+ONLY_NAN = "both sides hold nothing but NaN, so no value was compared; try other arguments"
+_CAUSES: dict[Cause, str] = {
+    "algorithm": "the algorithm is at fault: evaluated without rounding, it gives {exact}",
+    "rounding": "the algorithm is right, and rounding ruins it: evaluated without rounding, it gives {exact}",
+    "target": "the target's result is further off than its rounding accounts for",
+    "tolerance": "",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mismatch:
-    """Where a result is wrong. `core`, `file` and `line` are of the instruction that wrote the worst element."""
+    """Where a result is wrong. `core`, `file` and `line` are of the instruction that wrote the worst element.
 
+    `exact` is what the trace gives for that element without rounding.
+    """
+
+    cause: Cause
     count: int
     ranges: str
     index: Shape
     got: float
     expected: float
+    exact: float | None = None
     core: int | None = None
     file: str | None = None
     line: int | None = None
@@ -52,7 +63,8 @@ class Row:
 
     def cells(self) -> list[str]:
         numbers = ["" if number is None else f"{number:.3g}" for number in (self.max_error, self.rtol, self.atol)]
-        return [self.target, self.name, self.description, *numbers, "ok" if self.ok else "MISMATCH"]
+        cause = f" ({self.mismatch.cause})" if self.mismatch and self.mismatch.cause != "tolerance" else ""
+        return [self.target, self.name, self.description, *numbers, "ok" if self.ok else f"MISMATCH{cause}"]
 
     def diagnosis(self) -> list[str]:
         wrong = self.mismatch
@@ -62,6 +74,8 @@ class Row:
             f"{self.target}, {self.name}: {wrong.count} of {self.size} elements are wrong, within {wrong.ranges}",
             f"  the worst is {list(wrong.index)}: got {wrong.got:.8g}, expected {wrong.expected:.8g}",
         ]
+        if reason := _CAUSES[wrong.cause]:
+            lines.append("  " + reason.format(exact=f"{wrong.exact or 0:.8g}"))
         if wrong.file is None:
             return [*lines, "  no instruction wrote it"] if wrong.certain else lines
         wrote = "wrote it" if wrong.certain else "was the last that can have written it, by a scatter,"
@@ -74,8 +88,9 @@ class Comparison:
 
     title: str
     rows: list[Row]
-    _find_parting: Callable[[], Parting | Departure | str | None]
-    _parting_is_cheap: bool
+    notes: list[str] = field(default_factory=list)
+    _find_parting: Callable[[], Parting | Departure | str | None] = lambda: None
+    _parting_is_cheap: bool = True
 
     @property
     def ok(self) -> bool:
@@ -99,10 +114,13 @@ class Comparison:
         return self._find_parting()
 
     def _table(self) -> list[list[str]]:
-        return [["target", "result", "type", "max error", "rtol", "atol", ""], *(row.cells() for row in self.rows)]
+        """`rtol` and `atol` have a column only where they were given."""
+        table = [["target", "result", "type", "max error", "rtol", "atol", ""], *(row.cells() for row in self.rows)]
+        unused = [place for place in (4, 5) if not any(cells[place] for cells in table[1:])]
+        return [[cell for place, cell in enumerate(cells) if place not in unused] for cells in table]
 
     def _diagnosis(self) -> list[str]:
-        lines = []
+        lines = ["", *self.notes] if self.notes else []
         for row in self.rows:
             if not row.ok:
                 lines += ["", *row.diagnosis()]

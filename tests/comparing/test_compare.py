@@ -172,7 +172,7 @@ def test_a_target_that_rounds_the_operands_of_a_product_is_allowed_that():
         reference=lambda x: x.T.astype("f") @ x.astype("f"),
         targets=["trn3", "spatial"],
     )
-    assert comparison.ok and [row.rtol for row in comparison.rows] == [1e-4, 2e-2]
+    assert comparison.ok and comparison.rows[1].max_error > 0.01
 
 
 def test_under_tracers_the_spatial_target_warns_once_that_no_emulator_ran():
@@ -200,3 +200,64 @@ def test_a_target_with_too_few_cores_gets_advice_that_fits():
 
 def test_a_compiled_kernel_is_titled_with_its_cores():
     assert kl.compare(kl.compile(squares[2], X), X).title.startswith("squares[2] against")
+
+
+def test_both_keywords_for_targets_are_refused():
+    with refused("bad-option", "both target= and targets="):
+        kl.compare(squares[2], X, target="pim", targets=["trn3"])
+
+
+def test_a_row_names_the_target_that_ran():
+    compiled = kl.compile(squares[2], X, target="trn2")
+    model = kl.compile(lambda x: x * x, X, target="trn2")
+
+    def elsewhere(x):
+        with kl.target("trn2"):
+            return squares[2](x)
+
+    for function in (lambda x: compiled(x), lambda x: model(x), elsewhere):
+        assert [row.target for row in kl.compare(function, X, reference=np.square).rows] == ["trn2"]
+        with refused("bad-option", "is for pim", "runs everything on trn2"):
+            kl.compare(function, X, reference=np.square, targets=["pim"])
+        with refused("bad-option", "no second target"):
+            kl.compare(function, X)
+    both = kl.compare(lambda x: squares[2](elsewhere(x)), X, reference=lambda x: x**4, target="jax")
+    assert both and both.rows[0].target == "trn2+jax"
+
+
+@pytest.mark.parametrize("convert", [np.float32, float, int, bool, jnp.asarray])
+def test_scalars_are_compared(convert):
+    def with_loss(x):
+        return {"y": (y := squares[2](x)), "loss": convert(y.max() > 1)}
+
+    assert kl.compare(with_loss, X, reference=lambda x: {"y": x * x, "loss": convert(1)})
+    wrong = kl.compare(with_loss, X, reference=lambda x: {"y": x * x, "loss": convert(0)})
+    assert [row.ok for row in wrong.rows] == [True, False]
+    assert "the kernel gives it" in str(kl.compare(with_loss, X, reference=lambda x: {"y": x * x}))
+
+
+def test_a_scalar_matches_a_tensor_of_one_element_and_a_kernels_constants_need_no_reference():
+    kernel = kl.jit(lambda x: (stored(nl.sum(nl.load(x), axis=1)), 128))
+    assert kl.compare(kernel, X[0, :1], reference=lambda x: float(x.sum()))
+    assert not kl.compare(kernel, X[0, :1], reference=lambda x: float(x.max()))
+    assert not kl.compare(kernel, X[0, :1], reference=lambda x: (x.sum(), 64))
+
+
+def test_the_imaginary_part_counts():
+    assert not kl.compare(lambda x: squares[2](x) + 1j, X, reference=lambda x: x * x + 2j)
+
+
+def test_a_result_of_nothing_but_nan_is_not_ok():
+    comparison = kl.compare(squares[2], X * np.nan, reference=np.sqrt)
+    assert not comparison and "nothing but NaN" in str(comparison)
+    assert not kl.compare(squares[2], X * np.nan)
+
+
+def test_given_tolerances_keep_their_meaning():
+    copy, x = (lambda x: stored(nl.load(x))), X[0]
+    assert kl.compare(copy, x, reference=x * 1.009, rtol=0.01, atol=0)
+    assert not kl.compare(copy, x, reference=x * 1.011, rtol=0.01, atol=0)
+    assert not kl.compare(copy, x, reference=x * 1.03, rtol=0.01)
+    assert not kl.compare(copy, x, reference=np.nextafter(x, 9), rtol=0)
+    assert kl.compare(copy, x, reference=x + 0.1, atol=0.11) and not kl.compare(copy, x, reference=x + 0.1, atol=0.09)
+    assert "rtol" in str(kl.compare(copy, x, reference=x, rtol=0.5)) and "rtol" not in str(kl.compare(copy, x))

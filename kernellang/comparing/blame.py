@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from kernellang.comparing.dataflow import coarsest_roundings
+from kernellang.comparing.gaps import differences, norm
 from kernellang.ir import regions
 from kernellang.ir.memory import Shape, View, restrided
 from kernellang.ir.ops import Instruction, Loop, Op, Print, walk
@@ -16,7 +19,6 @@ from kernellang.runtime.arrays import Array
 from kernellang.runtime.machine import Machine
 from kernellang.runtime.options import current_options
 from kernellang.runtime.targets import Target
-from kernellang.tools import tolerance
 
 WINDOW_ELEMENTS = 1 << 26  # how many traced values of one target are held at a time
 
@@ -65,6 +67,29 @@ class Parting:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Departure:
+    """A node, and the worst element of its result `value`. `file` and `line` are its source, where it has one."""
+
+    target: str
+    node: str
+    op: str
+    value: str
+    count: int
+    index: Shape
+    got: float
+    expected: float
+    file: str | None
+    line: int | None
+
+    def __str__(self) -> str:
+        return (
+            f"on {self.target}, the first node that departs from the reference is {self.node} ({self.op})\n"
+            f"  {self.count} elements of its result are wrong; the worst is {list(self.index)}: "
+            f"got {self.got:.8g}, expected {self.expected:.8g}"
+        )
+
+
 def _observable(op: Op) -> View | None:
     views = (view for view in op.writes() if view.index is None and view.dtype is view.storage.dtype)
     return next(views, None)
@@ -102,19 +127,27 @@ def _record(machine: Machine, program: Program, inputs: Sequence[Array], window:
 
 
 def first_parting(
-    program: Program, inputs: Sequence[Array], targets: tuple[Target, Target], rtol: float
+    program: Program, inputs: Sequence[Array], targets: tuple[Target, Target], rtol: float | None
 ) -> Parting | None:
-    """Runs one trace on two machines, and compares the result of every operation."""
+    """Runs one trace on two machines, and compares the result of every operation.
+
+    Floats part where they differ by `rtol`, or else by several of the coarsest roundings so far, of their own or their
+    tile's size.
+    """
+    roundings = [coarsest_roundings(program, each) for each in targets]
     for window in windows(program):
         left, right = (_record(each.machine, program, inputs, set(window)) for each in targets)
         for (op, ours), (other, theirs) in zip(left, right, strict=False):
             if op is not other:
                 break
-            allowed = rtol if ours.dtype.kind == "f" else 0.0
+            coarsest = max(2.0**-16, *(table[view.storage] for table in roundings for view in op.writes()))
+            share = 0.0 if ours.dtype.kind != "f" else 8 * coarsest if rtol is None else rtol
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-            errors, wrong = tolerance.excess(ours, theirs, tolerance.choose(theirs, allowed))
-            if wrong.any():
-                index, names = tolerance.worst(errors, wrong), (targets[0].name, targets[1].name)
+            sizes = np.nan_to_num(np.abs(theirs), nan=0, posinf=0) + norm(theirs) / math.sqrt(max(theirs.size, 1))
+            errors = differences(ours, theirs)
+            if (wrong := errors > share * sizes).any():
+                index = tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, errors, -1)), wrong.shape)))
+                names = (targets[0].name, targets[1].name)
                 where = op.instruction
                 values = (float(ours[index]), float(theirs[index]))
                 return Parting(where.name, where.core, where.site.file, where.site.line, index, values, names)

@@ -1,0 +1,1 @@
+"""`kl.compare` and `kl.capture`: whether a result is right, and where it went wrong."""

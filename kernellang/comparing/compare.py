@@ -1,0 +1,155 @@
+"""`kl.compare`: a kernel or a model on several targets, against a reference or against each other."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernellang.callsite import refuse, user_facing
+from kernellang.comparing import blame
+from kernellang.comparing.departure import first_departure
+from kernellang.comparing.reference import Reference
+from kernellang.comparing.rows import Rows
+from kernellang.comparing.subject import NoLaunch, Run, Subject, require_values
+from kernellang.comparing.table import Comparison, Row
+from kernellang.errors import KernelError
+from kernellang.frontends.sources import import_source, is_module, is_onnx
+from kernellang.runtime import arrays
+from kernellang.runtime.compiled import Compiled
+from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.runtime.partials import unbound
+from kernellang.runtime.targets import Target, TargetLike, Targets, as_targets
+from kernellang.runtime.targets import target as find_target
+from kernellang.tools.model_compilation import compile_model
+from kernellang.tracing.trees import named_arrays
+
+_NO_REFERENCE = "No reference was given, so this tests only that the targets agree"
+
+
+@user_facing
+def compare(
+    f: Any,
+    *args: Any,
+    reference: Any = None,
+    targets: Targets | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    target: TargetLike | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """Runs `f(*args, **kwargs)` on each target, on copies, and compares its results and the arguments it changes.
+
+    `f` is what `kl.compile` takes or gives, or a function that calls kernels or compiled programs. `reference` is a
+    function of the same arguments (for a kernel, it may leave out trailing ones and keywords), or the expected result
+    itself. Without one, a model is held against its own framework, and a kernel against the JAX lowering, which tests
+    only that the targets agree.
+    By default the algorithm is judged apart from the rounding, and each element by its own scale. With `rtol`, an
+    element is wrong if it is off by more than `atol + rtol * abs(expected)`. NaN matches only NaN.
+    """
+    if target is not None and targets is not None:
+        refuse("bad-option", "kl.compare is given both target= and targets=", "name them all in targets=")
+    for name, limit in (("rtol", rtol), ("atol", atol)):
+        if limit is not None and not (isinstance(limit, numbers.Real) and limit >= 0):
+            refuse("bad-option", f"{name} is {limit!r}", "give a number that is not negative, or leave it out")
+    if not callable(f) and not is_onnx(f) and named_arrays(f, ""):
+        advice = "pass the kernel and its arguments, as in kl.compare(kernel, x, reference=expected)"
+        refuse("unsupported", "kl.compare is given a result, and takes what computes one", advice)
+    default = f.target if isinstance(f, Compiled) else None
+    chosen = [find_target(target or default)] if targets is None else as_targets(targets)
+    subject, runs = _runs(f, args, dict(kwargs or {}), chosen)
+    for run in runs if target is not None or targets is not None else ():
+        _require_target(run)
+    rows, model = Rows(subject, rtol, atol), subject.function if isinstance(subject.function, CompiledModel) else None
+    if reference is None and (model is None or model.origin is None):
+        pairs = _pairs_of_targets(subject, runs)
+        against = f"{'the JAX lowering' if model is None else pairs[0][1].label}. {_NO_REFERENCE}"
+        tables = [(run, rows.against_run(run, other)) for run, other in pairs]
+    else:
+        pairs = list(itertools.combinations(runs, 2))
+        against = getattr(reference, "__name__", "<lambda>").replace("<lambda>", "the reference")
+        if model is not None and model.origin is not None and reference is None:
+            against, native = model.origin.imported.framework, model.origin.imported.native
+            expected = Reference(native, subject, rounds_as_subject=model.precision is None)
+        else:
+            expected = Reference(reference, subject)
+        tables = [(run, rows.against_reference(run, expected)) for run in runs]
+    nothing = "the kernel returns no tensor and changes no argument, so there is nothing to compare"
+    comparison = Comparison(
+        title=f"{subject.name} against {against}",
+        rows=[row for run, own in tables for row in own or [Row(target=run.label, name="result", problem=nothing)]],
+        notes=list(rows.notes),
+    )
+    wrong = next((run for run, own in tables if any(row.mismatch for row in own)), None)
+    if wrong is not None and model is not None:
+        return dataclasses.replace(comparison, _find_parting=functools.partial(first_departure, rows, wrong))
+    return comparison if wrong is None else _with_parting(comparison, Rows(subject, rtol, atol), pairs)
+
+
+def _runs(f: Any, args: Sequence[Any], kwargs: dict[str, Any], chosen: list[Target]) -> tuple[Subject, list[Run]]:
+    require_values([arrays.kind_of(each) for each in named_arrays((args, kwargs), "").values()])
+    if callable(f) and not is_module(f):
+        subject = Subject(*unbound(f, args, kwargs))
+        with contextlib.suppress(NoLaunch):
+            return subject, [_run_on(subject, each) for each in chosen]
+    with chosen[0]:
+        subject = Subject(compile_model(import_source(f, args, kwargs), target=chosen[0]), args, kwargs)
+    return subject, [_run_on(subject, each) for each in chosen]
+
+
+def _run_on(subject: Subject, target: Target) -> Run:
+    try:
+        return subject.run(target)
+    except KernelError as error:
+        if error.code != "too-many-cores":
+            raise
+        advice = f"launch with [{target.machine.max_cores}] or fewer, or compare on targets other than {target.name}"
+        raise KernelError(dataclasses.replace(error.finding, help=advice)) from None
+
+
+def _require_target(run: Run) -> None:
+    if all(each.base != run.target.base for each in run.targets):
+        message = f"the comparison is for {run.target.name}, and the function runs everything on {run.label}"
+        advice = "a compiled program or a `with kl.target` keeps its target: compare that program or kernel itself"
+        refuse("bad-option", message, advice)
+
+
+def _pairs_of_targets(subject: Subject, runs: list[Run]) -> list[tuple[Run, Run]]:
+    """The jax target cannot vouch for itself: if it is the only one, trn3 with enough cores stands against it."""
+    lowered = {run.target.machine.precise: run for run in reversed(runs) if run.target.machine.takes_jax}
+    others = [run for run in runs if not run.target.machine.takes_jax]
+    if not others:
+        for precise, run in lowered.items():
+            most = max(len(each.program.cores) for each in run.launches)
+            cores = {"logical_cores": most} if most > find_target("trn3").machine.max_cores else {}
+            others.append(subject.run(find_target("trn3", **cores, **_rounding(precise))))
+    for precise in {run.target.machine.precise for run in others} - lowered.keys():
+        lowered[precise] = subject.run(find_target("jax", **_rounding(precise)))
+    pairs = [(run, lowered[run.target.machine.precise]) for run in others]
+    for run, other in pairs:
+        if run.targets == other.targets:
+            message = f"the function runs everything on {run.label}, so there is no second target to compare it with"
+            refuse("bad-option", message, "give reference=, or compare the compiled program or the kernel itself")
+    return pairs
+
+
+def _rounding(precise: bool) -> dict[str, Any]:
+    return {} if precise else {"precise": False}
+
+
+def _with_parting(comparison: Comparison, rows: Rows, pairs: Sequence[tuple[Run, Run]]) -> Comparison:
+    """Two targets that disagree about a single launch can be followed through its trace."""
+    for run, other in pairs:
+        if len(run.launches) == 1 and any(row.mismatch for row in rows.against_run(run, other)):
+            launch, before = run.launches[0], dict(zip(map(id, run.copies), rows.subject.arrays, strict=True))
+            given = zip(launch.given, launch.program.arguments, strict=True)
+            inputs = [arrays.to_carrier(before.get(id(array), array), buffer.dtype) for array, buffer in given]
+            targets = launch.target, other.launches[0].target
+            find = functools.partial(blame.first_parting, launch.program, inputs, targets, rows.rtol)
+            is_cheap = len(blame.windows(launch.program)) == 1
+            return dataclasses.replace(comparison, _find_parting=find, _parting_is_cheap=is_cheap)
+    return comparison

@@ -1,0 +1,105 @@
+"""Whether a gap is the reference's own rounding error, as when it computes step by step in bfloat16."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernellang.comparing.evaluation import MOST_SAMPLES, Evaluations, Values
+from kernellang.comparing.gaps import Gap, differences, explain, flat_numbers, is_minor, slack
+from kernellang.comparing.reference import Reference, paired
+from kernellang.comparing.rounding import FINE, unit_roundoff
+from kernellang.comparing.subject import Run
+from kernellang.ir.dtypes import DType, bfloat16
+from kernellang.runtime.arrays import Array
+from kernellang.runtime.targets import target
+
+_COARSEST = unit_roundoff(bfloat16)  # whole-array code computes in nothing narrower
+
+
+@dataclass(frozen=True)
+class ReferenceNoise:
+    """For the result `name`, whose `expected` values were last rounded to the types `rounded_to`."""
+
+    run: Run
+    evaluations: Evaluations
+    reference: Reference
+    name: str
+    expected: Array
+    rounded_to: list[DType]
+
+    def accounts_for(self, left: Gap, whole: Gap) -> bool:
+        """`left` is the part of the gap `whole` that float32's rounding does not account for."""
+        if not is_minor(whole, self.expected, _COARSEST):
+            return False
+        return self._by_model(left) or (self.reference.can_be_probed and self._by_probes(left))
+
+    def _explains(self, left: Gap, centre: Array, samples: Iterator[Values]) -> bool:
+        """A move by a sixteenth of the largest value is no rounding but a jump, as a wrong threshold makes."""
+        sizes = np.abs(flat_numbers(self.expected, centre))
+        ceilings = {self.name: float(np.max(sizes, where=np.isfinite(sizes), initial=0)) / 16}
+        gaps, centres = {self.name: Gap(left.index, left.excess)}, {self.name: centre}
+        return not explain(gaps, centres, samples, is_smooth=True, is_lifelike=True, ceilings=ceilings)
+
+    def _by_model(self, left: Gap) -> bool:
+        """A reference that ends in a narrow type may have rounded every step to it, or only the last one, or some.
+
+        The number of elements that lie beyond its last rounding says how much of that noise it has.
+        """
+        evaluations, exact = self.evaluations, self.evaluations.exact[self.name]
+        error = max(map(unit_roundoff, self.rounded_to), default=0.0)
+        if self.reference.rounds_as_subject:
+            error = max(error, evaluations.coarsest_rounding(self.name, target("trn3")))
+        error = min(error, _COARSEST)
+        sample = next(evaluations.in_narrow_type(error), None) if error > FINE else None
+        if sample is None:
+            return False
+        moves = differences(flat_numbers(sample[self.name], exact), flat_numbers(exact, exact))
+        beyond = float(np.minimum(moves / (2 * self._slack()), 1).sum(dtype=np.float64))
+        share = 2.0 ** math.ceil(math.log2(min(4 * (len(left) + 1) / max(beyond, 1), 1)))
+        return self._explains(left, exact, evaluations.in_narrow_type(error * share))
+
+    def _by_probes(self, left: Gap) -> bool:
+        """A function shows its noise when it is called again on slightly moved arguments."""
+        centre, probes = _minus(self.expected, self.evaluations.exact[self.name]), self._probes()
+        first = list(itertools.islice(probes, max(1, min(8, 256 // self.expected.size))))
+        evidence = sum(self._redrawn(probe[self.name], centre) for probe in first)
+        is_noisy = evidence > 0 and evidence >= len(left) * len(first) / 20
+        return is_noisy and self._explains(left, centre, itertools.chain(first, probes))
+
+    def _probes(self) -> Iterator[Values]:
+        """The reference's distance from the exact evaluation, averaged over arguments moved one way and the other.
+
+        A fault is smooth, so it stays much the same, while rounding errors are drawn anew.
+        """
+        for seed in range(MOST_SAMPLES):
+            sides = []
+            with contextlib.suppress(Exception):  # a float may have to be exact, as a scale that is compiled in
+                for given, outcome in self.reference.probe(seed):
+                    theirs = np.asarray(paired(self.run, outcome)[self.name][1])
+                    sides.append(_minus(theirs, self.evaluations.exact_at(given)[self.name]))
+            if len(sides) == 2:
+                yield {self.name: _minus(sides[0], -sides[1]) / 2}
+
+    def _redrawn(self, now: Array, before: Array) -> int:
+        """How many errors have changed by more than the last rounding and float32's can, and have not vanished."""
+        allowed, evaluations = self._slack(), self.evaluations
+        with np.errstate(all="ignore"):
+            excess = np.minimum(np.abs(now - before).ravel() - 2 * allowed, np.abs(now).ravel() - allowed)
+        index = np.flatnonzero(excess > 0)
+        gaps = {self.name: Gap(index, excess[index])}
+        return len(explain(gaps, evaluations.exact, evaluations.in_float32(), is_smooth=True).get(self.name, ()))
+
+    def _slack(self) -> Array:
+        return slack(flat_numbers(self.expected, self.expected), self.rounded_to, False)
+
+
+def _minus(first: Array, second: Array) -> Array:
+    with np.errstate(all="ignore"):
+        difference: Array = flat_numbers(first, second) - flat_numbers(second, first)
+    return difference.reshape(second.shape)

@@ -1,0 +1,178 @@
+"""Standing in for the targets: the launches of one call, evaluated in float64 under a chosen rounding."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from kernellang.comparing.floats import is_float, narrow_type, of_kind
+from kernellang.comparing.rounding import FINE, Dice, Rounding, unit_roundoff
+from kernellang.ir.dtypes import float32
+from kernellang.ir.memory import Buffer
+from kernellang.ir.program import Program
+from kernellang.runtime import arrays, binding, writes
+from kernellang.runtime.arrays import Array
+from kernellang.runtime.binding import Launched
+from kernellang.runtime.compiled import Compiled
+from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.runtime.device_array import DeviceArray
+from kernellang.runtime.host_device import put_array
+from kernellang.runtime.launch import prepare
+from kernellang.runtime.options import Options, current_options
+from kernellang.runtime.targets import Target, current_target, target
+from kernellang.tracing.call import Call
+from kernellang.tracing.trace import Output, Trace
+from kernellang.tracing.trees import replace_leaves
+
+Kept = TypeVar("Kept")
+
+_kept: weakref.WeakKeyDictionary[Program, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class _Plan(Protocol):
+    def run(self, inputs: Sequence[Array], rounding: Rounding) -> list[Array]: ...
+
+
+def kept_with(program: Program, key: Any, make: Callable[[], Kept]) -> Kept:
+    """What `make` gives, kept for as long as the program lives."""
+    table = _kept.setdefault(program, {})
+    if key not in table:
+        table[key] = make()
+    made: Kept = table[key]
+    return made
+
+
+class Replay:
+    """`launches` are those of the call on the target, and `copies` the arrays that this call gets.
+
+    With `widens`, narrow floats come and go as float32. A launch on those would be traced anew, so the nth launch takes
+    the nth one's trace. `dice` move each input by `amplitude` and, with `blurs`, a narrow one that the function's own
+    code has rounded by one rounding. `coarsest` is the largest rounding that was made though none was asked for.
+    """
+
+    def __init__(
+        self,
+        launches: Sequence[Launched],
+        copies: Sequence[Any],
+        rounding: Callable[[Program, Target], Rounding],
+        *,
+        widens: bool,
+        blurs: bool,
+        dice: Dice | None,
+        amplitude: float,
+    ) -> None:
+        self._launches, self._rounding = iter(launches), rounding
+        self._is_wide, self._blurs, self._dice, self._amplitude = widens, blurs, dice, amplitude
+        self._copies = {id(array) for array in copies}
+        # An array that the run on the target was given too is one that the function holds, such as its weights.
+        self._unrounded = self._copies | {id(array) for each in launches for array in each.given}
+        self._undo = contextlib.ExitStack()
+        self.writes_held_arrays = False
+        self.coarsest = FINE
+
+    @contextlib.contextmanager
+    def in_place_of_targets(self) -> Iterator[None]:
+        """Afterwards, the arrays that the function holds have the contents that the target left in them."""
+        with self._undo, binding.intercepting(self):
+            yield
+
+    def __call__(self, callee: Call | Compiled, named: dict[str, Any]) -> Any:
+        recorded = next(self._launches, None)
+        if isinstance(callee, CompiledModel):
+            return self._call_model(callee, named)
+        kind: arrays.Kind = "numpy"
+        if isinstance(callee, Compiled):
+            trace, chosen, options = callee.trace, callee.target, callee.options
+            given = [named[buffer.name] for buffer in trace.program.arguments]
+        else:
+            chosen, options = current_target(), current_options()._replace(eager=False)
+            trace, given = self._trace_of(callee, recorded, chosen, options)
+            kind = "torch" if "torch" in callee.kinds else "jax" if "jax" in callee.kinds else kind
+        program = trace.program
+        outputs = self._outputs(program, chosen, options, given)
+        for array, buffer in zip(given, program.arguments, strict=True):
+            if buffer.written:
+                self._write_back(array, outputs[program.outputs.index(buffer)])
+        return binding.fill_result(trace, chosen, given, [of_kind(each, kind) for each in outputs])
+
+    def _trace_of(
+        self, call: Call, recorded: Launched | None, chosen: Target, options: Options
+    ) -> tuple[Trace, list[Any]]:
+        given = call.arrays
+        if recorded is not None and len(recorded.given) < len(given):  # the launch took two of them for one tensor
+            given = list({writes.layout(arrays.to_numpy(each)): each for each in given}.values())
+        if recorded is not None and recorded.program.name == getattr(call.function, "__name__", "kernel"):
+            buffers = recorded.program.arguments
+            if len(buffers) == len(given) and all(map(self._fits, given, buffers)):
+                return recorded.trace, given
+        if self._is_wide:
+            raise ValueError("the function launches other kernels than it did on the target")
+        return prepare(call, chosen, options).trace, call.arrays
+
+    def _fits(self, array: Any, buffer: Buffer) -> bool:
+        dtype = arrays.dtype_of(array.dtype)
+        is_widened = self._is_wide and dtype is float32 and buffer.dtype.kind == "float"
+        return tuple(array.shape) == buffer.shape and (dtype is buffer.dtype or is_widened)
+
+    def _call_model(self, model: CompiledModel, named: dict[str, Any]) -> Any:
+        program, plan = model.trace.program, model.plan
+        given = [named.get(buffer.name) for buffer in program.arguments]
+        for place, buffer in enumerate(program.arguments):
+            if buffer.name not in named:
+                is_unrounded = self._is_wide and buffer.unrounded is not None
+                given[place] = buffer.unrounded if is_unrounded else plan.weights[buffer.name]
+                if model.precision == "16" and model.origin is None:  # a binary holds them only as they were rounded
+                    self._unrounded.discard(id(given[place]))
+                else:
+                    self._unrounded.add(id(given[place]))
+        outputs = self._outputs(program, model.target, model.options, given)
+        results = [
+            outputs[each.number].reshape(each.shape) if 0 not in each.shape else np.empty(each.shape, each.dtype)
+            for each in plan.results
+        ]
+        for position, name in model.replaced.items():
+            self._write_back(named[name], results[position])
+        return replace_leaves(
+            model.trace.result, "", lambda leaf, _: results[leaf.number] if type(leaf) is Output else None
+        )
+
+    def _outputs(self, program: Program, chosen: Target, options: Options, given: Sequence[Any]) -> list[Array]:
+        interpreter: Any = target("trn3").machine
+        plan: _Plan = kept_with(program, options.max_trips, lambda: interpreter.evaluation(program, options))
+        inputs = [self._input(array, buffer) for array, buffer in zip(given, program.arguments, strict=True)]
+        outputs = plan.run(inputs, rounding := self._rounding(program, chosen))
+        self.coarsest = max(self.coarsest, rounding.coarsest_kept)
+        return [
+            array.view(buffer.dtype.host)
+            if buffer.dtype.kind != "float"
+            else array.astype(np.float32 if self._is_wide else buffer.dtype.numpy, copy=False)
+            for array, buffer in zip(outputs, program.outputs, strict=True)
+        ]
+
+    def _input(self, array: Any, buffer: Buffer) -> Array:
+        host = arrays.to_numpy(array).reshape(buffer.shape)
+        if buffer.dtype.kind != "float" or buffer.punned or not is_float(host):
+            return arrays.to_carrier(host, buffer.dtype)
+        amplitude, narrow = self._amplitude, narrow_type(host)
+        if self._blurs and narrow is not None and id(array) not in self._unrounded:
+            amplitude = max(amplitude, unit_roundoff(narrow))
+            self.coarsest = max(self.coarsest, unit_roundoff(narrow))
+        if self._dice is None or not amplitude:
+            return host
+        return self._dice.moved(host.astype(np.float32, copy=False), amplitude)
+
+    def _write_back(self, array: Any, contents: Array) -> None:
+        self._unrounded.discard(id(array))
+        if isinstance(array, DeviceArray):
+            memory, self.writes_held_arrays = array.memory, True
+            self._undo.callback(setattr, memory, "resident", memory.resident)
+            memory.resident = put_array(contents.astype(array.held), "a result", memory.target).memory.resident
+        elif arrays.is_mutable_array(array) and (host := arrays.to_numpy(array)).flags.writeable:
+            if id(array) not in self._copies:
+                self._undo.callback(np.copyto, host, host.copy())
+                self.writes_held_arrays = True
+            np.copyto(host, contents.reshape(host.shape), "unsafe")
