@@ -200,18 +200,22 @@ class Compiled:
 
     @user_facing
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """With the arguments of a call, it includes any copies that the device would first make of resident ones."""
+        """With the arguments of a call, it includes what the device would first do to them, such as laying them out."""
         require_cores(self.trace.program, self.target.name, self.target.machine.max_cores)
         timed: Callable[..., Profile] = self.built.profile
         given = self.checked_sample(args, kwargs)
         watch, program = Stopwatch("timing model"), self.trace.program
-        if given and inspect.signature(timed).parameters:
-            inputs = [self._resident(given.get(buffer.name), buffer) for buffer in program.arguments]
+        if inspect.signature(timed).parameters:
+            inputs = [self._as_profiled(given.get(buffer.name), buffer) for buffer in program.arguments]
             donated = [number for number, each in enumerate(program.arguments) if each.name in self.interface.donated]
             timed = functools.partial(timed, inputs, donated)
         profile, machine = timed(), self.target.machine.description.model_dump(mode="json")
         subject = Subject(program, machine, (*self.phases, *watch.phases()))
         return dataclasses.replace(profile, target=self.target.name, subject=subject)
+
+    def _as_profiled(self, array: Any, buffer: Buffer) -> Any:
+        """None for a shape, which does not say where its array will be."""
+        return None if arrays.kind_of(array) in (None, "shape") else self._resident(array, buffer) or array
 
     def _resident(self, array: Any, buffer: Buffer) -> Resident | None:
         """The array's memory, if the program can take that as it is."""
