@@ -73,9 +73,6 @@ class Requirement:
     op: str
     reason: str
 
-    def __iter__(self) -> Any:
-        return iter((self.number, f"node {self.node} ({self.op}): {self.reason}"))
-
     def refuse(self) -> NoReturn:
         advice = "the node cannot compute this from the values of this call"
         cause = replace(user_site().finding("bad-argument", self.reason, advice), node=self.node)

@@ -138,5 +138,4 @@ def _blamed(piece: Piece, error: KernelError) -> Refusals:
     finding = error.finding
     reasons = {cause.node: cause.message.partition("\n")[0] for cause in finding.causes}
     found = {node: reasons[node.proto.name] for node in piece.nodes if node.proto.name in reasons}
-    found = found or {n: first_line(error) for n in piece.nodes if f"node {n.proto.name} (" in finding.message}
     return found or dict.fromkeys(piece.nodes, "; ".join(filter(None, [first_line(error), finding.help])))
