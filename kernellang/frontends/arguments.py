@@ -40,15 +40,20 @@ class Arguments:
             path: array for name, value in given.items() for path, array in named_arrays(value, name).items()
         }
 
-    def call(self, function: Callable[..., Any], contents: Sequence[Any]) -> Any:
-        """Calls it with these in place of `arrays`."""
+    def filled(self, contents: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """A copy of the positional and the keyword arguments, with these in place of `arrays`."""
         named = dict(zip(self.arrays, contents, strict=True))
 
-        def filled(value: Any, name: str) -> Any:
+        def fill(value: Any, name: str) -> Any:
             return replace_leaves(value, name, lambda leaf, path: None if arrays.kind_of(leaf) is None else named[path])
 
-        kwargs = {name: filled(value, name) for name, value in self._kwargs.items()}
-        return function(*map(filled, self._args, self.positional), **kwargs)
+        kwargs = {name: fill(value, name) for name, value in self._kwargs.items()}
+        return list(map(fill, self._args, self.positional)), kwargs
+
+    def call(self, function: Callable[..., Any], contents: Sequence[Any]) -> Any:
+        """Calls it with these in place of `arrays`."""
+        args, kwargs = self.filled(contents)
+        return function(*args, **kwargs)
 
 
 def name_of(function: Any) -> str:

@@ -43,8 +43,10 @@ def import_source(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         return _by_torch_first(source, args, kwargs)
     try:
         return _by_jax(source, args, kwargs)
-    except (TypeError, AttributeError):
-        if "torch" not in sys.modules or (imported := _by_torch(source, args, kwargs)[0]) is None:
+    except (TypeError, AttributeError, KernelError) as problem:
+        # Where NumPy itself lacks a method or a keyword, the error has that as its cause.
+        is_foreign = not isinstance(problem, KernelError) or type(problem.__cause__) in (TypeError, AttributeError)
+        if not is_foreign or "torch" not in sys.modules or (imported := _by_torch(source, args, kwargs)[0]) is None:
             raise
         return imported
 

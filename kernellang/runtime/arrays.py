@@ -18,6 +18,12 @@ from kernellang.runtime.device_array import DeviceArray
 Kind = Literal["numpy", "jax", "tracer", "torch", "device", "shape"]
 Array = np.ndarray[Any, Any]
 
+_ARITHMETIC = (
+    *("__array_ufunc__", "__array_function__", "__add__", "__sub__", "__mul__", "__truediv__", "__pow__"),
+    *("__matmul__", "__eq__", "sum", "mean", "dot"),
+)
+_UNMASK = "pass x.filled(value), and np.ma.getmaskarray(x) as another array where the mask is needed"
+
 
 def kind_of(value: Any) -> Kind | None:
     """Which library's array it is; "shape" for anything else that has a shape and a dtype; else None."""
@@ -94,8 +100,21 @@ def _torch_to_numpy(tensor: Any) -> Array:
     return np.asarray(tensor.view(bits).numpy().view(dtype.host))
 
 
+def require_plain(value: Any, label: str) -> None:
+    """Refuses a subclass of `np.ndarray` that computes in its own way, as masked arrays and `np.matrix` do."""
+    if not isinstance(value, np.ndarray):
+        return
+    kind = type(value)
+    if kind is not np.ndarray and any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _ARITHMETIC):
+        is_masked = isinstance(value, np.ma.MaskedArray)
+        message = f"{label} is a {kind.__name__}, and the device would compute with its bare values"
+        refuse("bad-argument", message, _UNMASK if is_masked else "pass np.asarray(x), if those are meant")
+
+
 def to_carrier(array: Any, dtype: DType) -> Array:
     """The array as an executable takes it: contiguous, aligned, in native byte order, and of `dtype.numpy`."""
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        require_plain(array, "an array")
     host = array if type(array) is np.ndarray else to_numpy(array)
     if dtype.kind == "packed":
         host = host.view(dtype.numpy)

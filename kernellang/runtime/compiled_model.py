@@ -106,6 +106,7 @@ class CompiledModel(Compiled):
         for requirement in self.plan.requirements:
             if produced[requirement.number].read().any():
                 requirement.refuse()
+        ports.refuse_overflow(named, (each.read() for each in produced))
         results, taken = {}, set()
         # Results that are one buffer part here, so that donating one of them later leaves the others alone.
         for position in sorted(range(len(self.plan.results)), key=lambda position: position not in self.replaced):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ import numpy as np
 from kernellang.callsite import refuse
 from kernellang.runtime import arrays
 from kernellang.runtime.arrays import Array
+from kernellang.runtime.narrowing import NARROWER, find_loss
 from kernellang.tracing.trees import replace_leaves
 
-_NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
+_LARGEST_ROOT = 2.0**60  # the sum of a few squares past this overflows float32
 
 
 class Port(NamedTuple):
@@ -39,26 +40,35 @@ def dtype_name(dtype: Any) -> str:
 
 def narrow_name(dtype: Any) -> str:
     name = dtype_name(dtype)
-    return _NARROWER.get(name, name)
+    return NARROWER.get(name, name)
 
 
 def narrowed(array: Array, label: str) -> Array:
-    """The array in at most 32 bits. An integer that does not fit is an error."""
-    if array.dtype.name not in _NARROWER:
+    """The array in at most 32 bits. It is an error if that loses more than rounding does."""
+    if array.dtype.name not in NARROWER:
         return array
-    with np.errstate(over="ignore"):
-        narrow = array.astype(_NARROWER[array.dtype.name])
-    if array.dtype.kind != "f" and (lost := np.argwhere(narrow != array)).shape[0]:
-        index = tuple(map(int, lost[0]))
-        message = f"{label} holds {array[index]} at {list(index)}, which does not fit in {narrow.dtype}"
-        refuse("bad-argument", message, f"the device carries {array.dtype} as {narrow.dtype}")
-    return narrow
+    if loss := find_loss(array):
+        refuse("bad-argument", f"{label} {loss.text}", loss.advice)
+    with np.errstate(under="ignore"):
+        return array.astype(NARROWER[array.dtype.name])
+
+
+def refuse_overflow(arguments: Mapping[str, Any], results: Iterable[Array]) -> None:
+    """A float64 may fit in float32 where its square does not. `results` are read only for an argument that large."""
+    for name, argument in arguments.items():
+        if dtype_name(argument.dtype) == "float64":
+            sizes = np.abs(arrays.to_numpy(argument))
+            largest = sizes.max(initial=0, where=np.isfinite(sizes))
+            if largest > _LARGEST_ROOT and not all(np.isfinite(each).all() for each in results):
+                message = f"argument {name} holds {largest:.3g}, and in float32 a result is infinite or NaN"
+                refuse("bad-argument", message, "scale it first, or convert it with astype(np.float32) to accept that")
 
 
 def with_scalars_as_arrays(value: Any) -> Any:
-    """A copy of the tree in which each NumPy scalar is an array with no dimensions."""
+    """A copy of the tree in which each NumPy scalar is an array with no dimensions. Its arrays must be plain."""
 
     def leaf(value: Any, path: str) -> Any:
+        arrays.require_plain(value, "an array")
         if isinstance(value, np.generic) and not isinstance(value, np.character):
             return np.asarray(value)
         return None if arrays.kind_of(value) is None else value
@@ -76,12 +86,13 @@ def by_name(args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]
 
 def as_array(value: Any, name: str, dtype: np.dtype[Any]) -> Any:
     """An input of an ONNX model. As in ONNX Runtime, it may be nested lists."""
+    arrays.require_plain(value, f"input {name}")
     if arrays.kind_of(value) is not None:
         return value
     try:
         array = np.asarray(value)
-        if isinstance(value, np.generic):
-            return array
+        if isinstance(value, np.generic) or (array.dtype == np.float64 and dtype == np.float32):
+            return array  # which narrows as an array does
         if array.dtype.kind in ("biu" if dtype.kind in "biu" and array.size else "biuf"):
             return np.asarray(value, dtype)
     except (ValueError, OverflowError):

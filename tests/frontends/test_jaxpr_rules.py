@@ -158,7 +158,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_onnx_runtime_gives_what_jax_does(case):
     function, *args = CASES[case]
-    imported = import_function(lambda *args: jax.tree.leaves(function(*args)), args, {})
+    imported = import_function(lambda *args: jax.tree.leaves(function(*args)), list(map(jnp.asarray, args)), {})
     onnx.checker.check_model(onnx_ir.to_proto(imported.model.onnx), full_check=True)
     results = run_onnx(imported.model.onnx, dict(zip(imported.positional, args, strict=True)))
     for (name, got), expected in zip(

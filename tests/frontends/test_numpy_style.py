@@ -201,8 +201,8 @@ def test_arithmetic_on_an_int64_argument_may_not_wrap(function):
     assert_array_equal(compiled(small), function(small))
     with refused("bad-argument", "does not fit"):
         compiled(large)
-    narrow = large.astype(np.int32)
-    assert_array_equal(kl.compile(function, narrow)(narrow), function(jnp.asarray(narrow)))
+    narrow = jnp.asarray(large, np.int32)
+    assert_array_equal(kl.compile(function, narrow)(narrow), function(narrow))
 
 
 def test_an_object_that_raises_on_any_attribute_may_be_within_reach():

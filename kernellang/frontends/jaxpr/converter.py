@@ -15,7 +15,7 @@ from jax.extend import core
 
 from kernellang.callsite import is_ours, user_site
 from kernellang.errors import KernelError
-from kernellang.frontends.jaxpr import elementwise, indexing, layout, products, reductions, windows
+from kernellang.frontends.jaxpr import elementwise, indexing, layout, marks, products, reductions, windows
 from kernellang.frontends.jaxpr.origins import LIBRARIES, origin
 from kernellang.frontends.jaxpr.recipes import Recipes
 from kernellang.frontends.jaxpr.terms import NoRule, Term, Writer, stack, unstack
@@ -28,7 +28,8 @@ OPSET = 26
 MAX_STEPS = 200_000
 _RULES = {**elementwise.RULES, **layout.RULES, **reductions.RULES, **products.RULES, **windows.RULES, **indexing.RULES}
 _MAY_OVERFLOW = frozenset(
-    {"add", "sub", "mul", "square", "integer_pow", "reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general"}
+    {"add", "sub", "mul", "neg", "abs", "square", "integer_pow", "polynomial"}
+    | {"reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general"}
 )
 _RESULT_TYPES = ("preferred_element_type", "out_dtype")
 _CALLS = ("jit", "call", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
@@ -41,10 +42,11 @@ class Converter:
     def __init__(self) -> None:
         self.writer, self.recipes = Writer(), Recipes()
         self.kernels: list[Program] = []
-        self._faults: dict[ir.Node, tuple[str, Site]] = {}
+        self._faults: dict[ir.Node, tuple[str, str, Site]] = {}
         self._effects: set[ir.Node] = set()
-        self._wide: set[Term] = set()  # the integers that follow from a 64-bit argument, and so may not wrap
+        self._wide: set[Term] = set()  # the integers that follow from 64-bit ones, and so may not wrap
         self._constants: dict[int, tuple[Any, Term]] = {}
+        self._reached: Term | None = None  # whether the branch that is being converted is the one that counts
         self._site, self._in_library, self._steps = user_site(), False, 0
 
     def argument(self, name: str, aval: Any, is_wide: bool) -> Term:
@@ -64,7 +66,7 @@ class Converter:
                 self.recipes.give(term, term.value.const_value.numpy())
                 term.known = term.value.const_value.numpy
             else:
-                (term,) = self._stand_ins(f"a constant {aval.str_short()}", [], [aval])
+                (term,) = self._stand_ins(f"a constant {aval.str_short()}", "", [], [aval])
                 self.recipes.give(term, contents)
             self._constants[id(contents)] = contents, term
         return self._constants[id(contents)][1]
@@ -121,11 +123,11 @@ class Converter:
                 self._wide.difference_update(results)  # only its indices are
             return results
         except NoRule as problem:
-            reason = primitive.name + (f" ({problem})" if str(problem) else "")
+            detail = f" ({problem})" if str(problem) else ""
         if is_constant:
             with jax.core.eval_context():
                 return list(map(self.constant, compute(*map(self.recipes.constant, operands))))
-        results = self._stand_ins(reason, operands, avals)
+        results = self._stand_ins(primitive.name, detail, operands, avals)
         if equation.effects:
             self._effects.add(self.writer.nodes[-1])
         return results
@@ -169,10 +171,10 @@ class Converter:
     def _known(self, term: Term) -> Array | None:
         return np.asarray(self.recipes.constant(term)) if self.recipes.are_constant([term]) else None
 
-    def _stand_ins(self, reason: str, operands: Sequence[Term], avals: Sequence[Any]) -> list[Term]:
+    def _stand_ins(self, what: str, detail: str, operands: Sequence[Term], avals: Sequence[Any]) -> list[Term]:
         like = [(getattr(aval, "shape", ()), aval.dtype if _is_plain(aval) else np.float32) for aval in avals]
         results = self.writer.several("Missing", operands, like, _MISSING)
-        self._faults[self.writer.nodes[-1]] = reason, self._site
+        self._faults[self.writer.nodes[-1]] = what, detail, self._site
         return results
 
     def _structured(self, equation: Any, operands: list[Term]) -> list[Term] | None:
@@ -181,24 +183,49 @@ class Converter:
             jaxpr = params.get("jaxpr") or params["call_jaxpr"]
             file = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename or ""
             if is_ours(file):  # JAX has put the derivative of the kernel's lowering in place of the launch
-                reason = f"the derivative of the kernel {params.get('name', '')}: {_KERNEL_GRADIENT}"
-                return self._stand_ins(reason, operands, avals)
+                what = f"the derivative of the kernel {params.get('name', '')}"
+                return self._stand_ins(what, f": {_KERNEL_GRADIENT}", operands, avals)
             self._in_library |= name == "jit" and file.startswith(LIBRARIES)
             return self.call(jaxpr, operands)
         if name == "call_hi_primitive":  # one that JAX defines by others, such as searchsorted
             expand = functools.partial(equation.primitive.to_lojax, **params)
             self._in_library = True
             return self.call(jax.make_jaxpr(expand)(*(each.aval for each in equation.invars)), operands)
+        if name == "name" and (terms := self._marked(params["name"], operands[0])):
+            return terms
         if name == "cond":
             return self._branch(params["branches"], operands[0], operands[1:])
         if name == "scan":
             return self._scan(operands, avals, **params)
         return self._while(operands, **params) if name == "while" else None
 
+    def _marked(self, mark: str, x: Term) -> list[Term]:
+        """Empty for a name that is none of `marks`."""
+        if mark in (marks.WIDE, marks.WRAPS):
+            results = self._derived([x], lambda contents: [contents], [x])
+            (self._wide.update if mark == marks.WIDE else self._wide.difference_update)(results)
+            return results
+        if not mark.startswith(marks.FORBIDDEN):
+            return []
+        message, known = mark.removeprefix(marks.FORBIDDEN), x.known() if x.size else np.zeros(0, bool)
+        if known is not None and known.any() and self._reached is None:
+            raise KernelError(self._site.finding("bad-argument", message, "it holds for any arguments"))
+        if known is None or known.any():
+            self._label("check")
+            fault = x if self._reached is None else x * self._reached
+            self.writer.several("Forbid", [fault], [], KERNEL_DOMAIN, message=message)
+            self._effects.add(self.writer.nodes[-1])
+        return [x]
+
     def _branch(self, branches: Sequence[Any], which: Term, operands: list[Term]) -> list[Term]:
         if (known := which.known()) is not None:
             return self.call(branches[min(max(int(known), 0), len(branches) - 1)], operands)
-        outcomes = [self.call(branch, operands) for branch in branches]
+        outer, outcomes = self._reached, []
+        for number, branch in enumerate(branches):
+            taken = which.cast(np.int32).maximum(0).minimum(len(branches) - 1).map("Equal", number)
+            self._reached = taken if outer is None else outer * taken
+            outcomes.append(self.call(branch, operands))
+        self._reached = outer
         self._label("cond")
         return [
             self._derived([elementwise.select(which, *cases)], lambda n, *each: [each[int(n)]], [which, *cases])[0]
@@ -275,19 +302,19 @@ class Converter:
             outputs,
             nodes=nodes,
             initializers=[value for value in reversed(needed) if value.const_value is not None],
-            opset_imports={"": OPSET, **({KERNEL_DOMAIN: 1} if self.kernels else {})},
+            opset_imports={"": OPSET, **({KERNEL_DOMAIN: 1} if any(node.domain for node in nodes) else {})},
             name=name,
         )
         return ir.Model(graph, ir_version=12, producer_name="kernellang")
 
     def _refuse_faults(self, name: str, nodes: Sequence[ir.Node]) -> None:
         faults = [self._faults[node] for node in nodes if node in self._faults]
-        notes = list(dict.fromkeys(site.note(reason) for reason, site in faults))
+        notes = list(dict.fromkeys(site.note(what + detail) for what, detail, site in faults))
         if notes:
-            listed = ", ".join(dict.fromkeys(note.label.partition(" (")[0].partition(":")[0] for note in notes))
+            listed = ", ".join(dict.fromkeys(what for what, _, _ in faults))
             advice = "write these in other terms, or as a @kl.jit kernel, or compute them outside the function"
             raise KernelError(
-                faults[0][1].finding("unsupported", f"{name} cannot be compiled: it uses {listed}", advice, *notes)
+                faults[0][2].finding("unsupported", f"{name} cannot be compiled: it uses {listed}", advice, *notes)
             )
 
 

@@ -24,9 +24,9 @@ from kernellang.frontends.jaxpr.origins import origin
 from kernellang.ir.source import Site
 from kernellang.runtime.arrays import Array
 
-_OLD, _NEW = "kernellang: changed in place", "kernellang: its new value"
-# An operator, a method or a NumPy function enters JAX through one of these. What else does gives a JAX array anyway.
-_NUMPY_STYLE = ("core.py", "array_methods.py", "numpy_style.py")
+_OLD, _NEW, _OUT = "kernellang: changed in place", "kernellang: its new value", "kernellang: written to out="
+# An operator, a method or a NumPy function enters JAX through this file. What else does gives a JAX array anyway.
+_NUMPY_STYLE = "hooks.py"
 
 
 def _split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
@@ -37,6 +37,7 @@ _VIEWS: dict[str, Callable[..., list[Array]]] = {
     "slice": lambda x, *, start_indices, limit_indices, strides: [
         x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
     ],
+    "name": lambda x, *, name: [x],
     "split": _split,
     "unstack": lambda x, *, axis: list(np.moveaxis(x, axis, 0)),
     "rev": lambda x, *, dimensions: [np.flip(x, dimensions)],
@@ -47,15 +48,20 @@ _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 _JITTED_VIEWS = ("_flip", "rot90", "rollaxis", "atleast_1d", "atleast_2d", "atleast_3d")
 
 
-def marked(old: Any, new: Any) -> Any:
-    """`new`, after marks that say that NumPy would have written it over `old`."""
+def marked(old: Any, new: Any, strict: bool = False) -> Any:
+    """`new`, after marks that say that NumPy would have written it over `old`.
+
+    It is `strict` for `out=`. JAX gives that no meaning of its own, so a lost change is then an error.
+    """
     checkpoint_name(old, _OLD)
-    return checkpoint_name(new, _NEW)
+    return checkpoint_name(new, _OUT if strict else _NEW)
 
 
-def lost_change(site: Site, consequence: str, *notes: Note) -> Finding:
+def lost_change(site: Site, consequence: str, *notes: Note, strict: bool = False) -> Finding:
     message = f"NumPy would change the array in place here, but the compiled function {consequence}"
     advice = "write x = x + y, then use or return that; an argument that is named in donate= takes a returned value"
+    if strict:
+        return site.finding("unsupported", message, "leave out= out, and use the value that is returned", *notes)
     return site.finding("unsupported", message, advice, *notes, severity="warning")
 
 
@@ -86,25 +92,27 @@ def lost_changes(jaxpr: Any, numpy_arguments: Mapping[int, str]) -> Iterator[Fin
         return
     shadows = {jaxpr.invars[place]: _fresh(jaxpr.invars[place], name) for place, name in numpy_arguments.items()}
     arguments, varying, lost = list(shadows.values()), set(jaxpr.invars), dict[tuple[str, int], Finding]()
+    strict = set[Site]()
 
     def warn(site: Site, consequence: str, *notes: Note) -> None:
-        lost.setdefault((site.file, site.line), lost_change(site, consequence, *notes))
+        lost.setdefault((site.file, site.line), lost_change(site, consequence, *notes, strict=site in strict))
 
     old = None
     for equation in jaxpr.eqns:
         reads = [each for each in equation.invars if _is_in(each, varying)]
-        if not reads:
+        site, entry = origin(equation)
+        if not reads and entry != _NUMPY_STYLE:  # np.zeros_like reads nothing, and gives an array that can change
             continue
         varying.update(equation.outvars)
-        site, entry = origin(equation)
         given, mark = [shadows[each] for each in reads if each in shadows], equation.params.get("name")
-        is_numpy = site is not None and len(given) == len(reads) and entry in _NUMPY_STYLE
+        is_numpy = site is not None and len(given) == len(reads) and entry == _NUMPY_STYLE
         if mark == _OLD:
-            old = given[0] if is_numpy and given[0].view.ndim else None  # a NumPy scalar never changes
-        elif mark == _NEW and old and site and is_numpy:
+            old = given[0] if is_numpy and given and given[0].view.ndim else None  # a NumPy scalar never changes
+        elif mark in (_NEW, _OUT) and old and site and is_numpy:
+            strict.update([site] if mark == _OUT else [])
             old.memory.changes.append((old.view, site))
             shadows[equation.outvars[0]] = _Shadow(old.view, old.memory, len(old.memory.changes))
-        elif is_numpy and (views := _views(given[0].view, equation)):
+        elif is_numpy and given and (views := _views(given[0].view, equation)):
             shadows.update(
                 (each, _Shadow(view, given[0].memory, given[0].seen))
                 for each, view in zip(equation.outvars, views, strict=True)
