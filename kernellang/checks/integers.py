@@ -30,7 +30,7 @@ from kernellang.ir.scalars import Expr, const, positions_in, substitute
 from kernellang.runtime.machine import UNWRITTEN_INTEGER
 
 _EXACT = 2.0**24  # float32 holds every integer up to this
-_ARITHMETIC = ("add", "subtract", "multiply", "square")
+_ARITHMETIC = ("add", "subtract", "multiply", "square", "power")
 _CHOICES = ("maximum", "minimum", "abs_max", "abs_min", "abs", "negative", "relu", "floor", "ceil", "trunc")
 _TRUTHS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "sign")
 
@@ -51,13 +51,22 @@ def _operands(op: Op) -> Sequence[Operand]:
     return op.operands if type(op) is Map else (op.src,) if type(op) is Copy else op.reads()
 
 
+def _holds_integers(operand: Operand, op: Op) -> bool:
+    """A number counts only if float32 rounds it on its way to an integer."""
+    if isinstance(operand, View):
+        return operand.dtype.kind == "int"
+    if isinstance(operand, Iota):
+        return True
+    return (
+        _EXACT < abs(operand) < 2**32 and op.writes()[0].dtype.kind == "int" and float(np.float32(operand)) != operand
+    )
+
+
 def find_suspects(schedule: list[Op]) -> dict[Op, Suspect]:
-    for op in walk(schedule):
+    for op in filter(computes_in_float, walk(schedule)):
         for operand in _operands(op):
-            if type(operand) is Iota or (isinstance(operand, View) and operand.dtype.kind == "int"):
-                if computes_in_float(op):
-                    return _Ranges(schedule).suspects
-                break
+            if _holds_integers(operand, op):
+                return _Ranges(schedule).suspects
     return {}
 
 
@@ -99,8 +108,7 @@ class _Ranges:
         integers = [
             place
             for place, each in enumerate(operands)
-            if isinstance(each, Iota)
-            or (isinstance(each, View) and (each.dtype.kind == "int" or each.storage in self._whole))
+            if _holds_integers(each, op) or (isinstance(each, View) and each.storage in self._whole)
         ]
         is_stage = storage.space is SCRATCH and dst.dtype is float32
         if not integers and dst.dtype.kind != "int" and not is_stage:
@@ -158,6 +166,8 @@ def _expression_bounds(expr: Expr, bounds: list[float]) -> tuple[float, float]:
     if function == "const":
         return abs(expr[1]), 0
     sizes, peaks = zip(*(_expression_bounds(argument, bounds) for argument in expr[1:]), strict=True)
+    if function == "power":
+        return math.inf, math.inf
     if function in _ARITHMETIC:
         result = sum(sizes) if function in ("add", "subtract") else sizes[0] * sizes[-1] if all(sizes) else 0
         return result, max(result, *peaks)
@@ -255,8 +265,7 @@ def examine(op: Op, inputs: Sequence[Array], result: Array, suspect: Suspect) ->
     """The fault's other result is the exact one or, where the destination cannot hold that, its other neighbour."""
     operands = [each.astype(np.float64) for each in operands_of(op, inputs)]
     exact, culprit = _exact(op, operands, suspect.stays_whole)
-    numbers = [place for place, each in enumerate(_operands(op)) if type(each) is int and suspect.stays_whole]
-    for place in (*suspect.integers, *numbers):
+    for place in suspect.integers:
         inexact = _is_rounded(operands[place])
         if inexact.any():
             alone = [inexact if at == place else np.zeros((1,) * each.ndim, bool) for at, each in enumerate(operands)]

@@ -16,15 +16,20 @@ _LOAD, _STORE, _GATHER, _SCATTER = 1, 2, 4, 8
 _RIVALS = {_LOAD: _SCATTER, _STORE: _GATHER | _SCATTER, _GATHER: _STORE | _SCATTER, _SCATTER: 15}
 
 
-def cores_overlap(steps: Iterable[tuple[Op, Array | None]], buffers: Container[Buffer], cores: int) -> bool:
-    """`steps` are the operations as they ran, each with its indices. Only a barrier of all cores counts as order."""
+def cores_overlap(
+    steps: Iterable[tuple[Op, Array | None]], buffers: Container[Buffer], masked: Container[Buffer], cores: int
+) -> bool:
+    """`steps` are the operations as they ran, each with its indices. Only a barrier of all cores counts as order.
+
+    In the `masked` buffers, a plain load may meet a scatter.
+    """
     marks: dict[Buffer, dict[int, Array]] = {}
     for op, indices in steps:
         if type(op) is Barrier and len(op.cores) == cores:
             marks.clear()
         for kind, views in ((_LOAD, op.reads()), (_STORE, op.writes())):
             for view in views:
-                if view.storage not in buffers:
+                if view.storage not in buffers or (view.storage in masked and view.index is None and kind == _LOAD):
                     continue
                 by_core, core = marks.setdefault(view.storage, {}), op.instruction.core
                 if core not in by_core:

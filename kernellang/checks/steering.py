@@ -45,7 +45,7 @@ class SteeringChecks:
         self._passed: collections.deque[bytes] = collections.deque(maxlen=_REMEMBERED)
         self._watched: set[Op] = set()
         self._raced: set[Buffer] = set()
-        self._reported: set[Buffer] = set()
+        self._reported: set[tuple[Buffer, str]] = set()  # by the check of the trace, with the severity
         self._exposed: set[Buffer] = set()
         self._may_skip_order = False
         steered = [op for op in walk(program.schedule) if type(op) is Loop or steering_of(op)]
@@ -68,8 +68,9 @@ class SteeringChecks:
             timeline = Timeline(program.schedule, len(program.cores))
             indexed = indexed_in(timeline, list(timeline.conflicts()))
         if indexed or self._may_skip_order:
-            self._reported = {buffer for buffer, _ in find_races(program)}
-            self._raced = {table for op in indexed if (table := _shared_table(op))} - self._reported
+            self._reported = {(buffer, finding.severity) for buffer, finding in find_races(program)}
+            tables = filter(None, map(_shared_table, indexed))
+            self._raced = {table for table in tables if (table, "error") not in self._reported}
             self._watched.update(op for op in steered if _shared_table(op) in self._raced)
 
     def _watch_unwritten(self) -> None:
@@ -146,11 +147,14 @@ class SteeringChecks:
     def _races(self, steps: list[Step]) -> list[Finding]:
         program = self._program
         skipped = self._may_skip_order and any(map(_orders_cores, walk(op for op, _ in steps if type(op) is Loop)))
-        if not skipped and not (self._raced and cores_overlap(steps, self._raced, len(program.cores))):
+        warned = {buffer for buffer, _ in self._reported}
+        if not skipped and not (self._raced and cores_overlap(steps, self._raced, warned, len(program.cores))):
             return []
         resolved = {op.instruction for op in self._watched if _shared_table(op)}
         races = find_races(program, self._filled_in(steps), resolved)
-        return [finding for buffer, finding in races if buffer not in self._reported]
+        return [
+            finding for buffer, finding in races if not self._reported & {(buffer, finding.severity), (buffer, "error")}
+        ]
 
     def _unwritten(self, steps: list[Step], inputs: Sequence[Array], outputs: Sequence[Array] | None) -> list[Finding]:
         program = self._program

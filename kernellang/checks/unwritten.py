@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Container, Iterator
 
 from kernellang.checks.flow import Flow, Origin, follow
@@ -12,7 +13,7 @@ from kernellang.checks.shadows import UNWRITTEN, within
 from kernellang.errors import Finding, Note
 from kernellang.ir import regions
 from kernellang.ir.memory import HBM, SCRATCH, Buffer, View
-from kernellang.ir.ops import Copy, Matmul, Op, walk
+from kernellang.ir.ops import Copy, Loop, Matmul, Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.regions import Region
 
@@ -32,6 +33,8 @@ def find_unwritten(program: Program, raced: Container[Buffer], flow: Flow | None
             else:
                 store = next(op for op in reversed(flow.stores[buffer]) if _writes_to(op, buffer, region))
                 leaks.append((label, f"reaches {describe(buffer, region)}", _store_note(store)))
+        if buffer not in program.arguments and (gap := _too_few_scatters(flow, buffer, bounds)):
+            gaps.setdefault((buffer.site.file, buffer.site.line, buffer.label), gap)
         if buffer in flow.strays and _stays(flow, flow.strays[buffer][0], bounds):
             scatter, label = flow.strays[buffer]
             leaks.append((label, f"reaches {buffer.label}", _store_note(scatter)))
@@ -62,6 +65,30 @@ def _stays(flow: Flow, scatter: Copy, bounds: Region) -> bool:
     reach = regions.footprint(scatter.dst, 1)
     later: Iterator[Op] = itertools.takewhile(lambda op: op is not scatter, reversed(list(walk(flow.schedule))))
     return not regions.subtract(reach, bounds) and not any(_writes_to(op, scatter.dst.storage, reach) for op in later)
+
+
+def _too_few_scatters(flow: Flow, buffer: Buffer, bounds: Region) -> Finding | None:
+    """Whatever its indices are, a scatter writes no more than it is given."""
+    scatters = [op for op in flow.doubted if type(op) is Copy and op.dst.index and op.dst.storage is buffer]
+    if not scatters or buffer.data is not None:
+        return None
+
+    def most_bytes(body: list[Op]) -> float:
+        loops = ((op.trips, most_bytes(op.body)) for op in body if type(op) is Loop)
+        views = (view for op in body for view in op.writes() if view.storage is buffer and view.index)
+        repeated = sum(each * (math.inf if trips is None else trips) for trips, each in loops if each)
+        return repeated + sum(view.size * view.dtype.itemsize for view in views)
+
+    stores = [view for op in walk(flow.schedule) for view in op.writes() if view.storage is buffer and not view.index]
+    left, most = regions.count(regions.subtract(bounds, cover(stores))), most_bytes(flow.schedule)
+    if most >= left:
+        return None
+    size = buffer.dtype.itemsize
+    message = (
+        f"{buffer.label} is returned, but whatever their indices, its scatters write at most {int(most) // size:,} "
+        f"of the {left // size:,} elements that nothing else writes"
+    )
+    return buffer.site.finding("unwritten-output", message, "fill it first, for instance with zeros")
 
 
 def _store_note(store: Op) -> Note:

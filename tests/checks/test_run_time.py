@@ -145,6 +145,11 @@ def test_a_barrier_in_a_loop_that_makes_no_pass_orders_nothing():
     assert [codes(kl.jit(kernel)[2], ONES, column(passes)) for passes in (1, 0)] == [[], ["race"]]
 
 
+def test_too_few_indices_to_write_a_result_are_found_from_shapes_alone():
+    assert [finding.code for finding in kl.check(scatter_rows, ONES[:3], column(0, 1, 2))] == ["unwritten-output"]
+    assert kl.check(scatter_rows, ONES, column(0, 0, 0, 0)) == []
+
+
 def half_written(x):
     tile = nl.ndarray(x.shape, x.dtype)
     nisa.dma_copy(tile[:, :2], x[:, :2])
@@ -234,6 +239,8 @@ def doubled_in_a_loop(x):
         (there_and_back, [2, 4, -1], [2, 3, 4]),
         (summed_on_the_side, [1 << 23, 1 << 23, 2], [1 << 23, 1 << 23, 1]),
         (short_product, [4096, 3, 30_000], [4097, 3, 5]),
+        (lambda x: nl.power(x, nl.full(x.shape, 17, nl.int32)), [1, 2, 0], [1, 2, 3]),
+        (lambda x: nl.subtract(x, BIG), [-(1 << 31)] * 3, [1 << 24, 0, 0]),
         (doubled_in_a_loop, [0, 1, 0], [1, 1, 1]),
         (lambda x: nl.copy(x, dtype=nl.uint32), [0, 1, 1 << 30], [0, 1, BIG]),
         (lambda x: nl.max(x, axis=1), [0, BIG, 1 << 25], [0, 1, BIG]),
