@@ -105,7 +105,7 @@ class Gap:
     """
 
     def __init__(self, index: Array, excess: Array) -> None:
-        self.index, self.excess = index, excess.astype(np.float64)
+        self.index, self.excess = index, excess.astype(np.float64, copy=False)
         self.spread, self._squares, self._samples = np.zeros(len(index)), np.zeros(len(index)), 0
 
     @classmethod
@@ -124,6 +124,10 @@ class Gap:
     def where(self, keep: Array) -> Gap:
         return Gap(self.index[keep], self.excess[keep])
 
+    def thinned(self) -> Gap:
+        """A few thousand of its elements, from all over."""
+        return self.where(np.random.default_rng(0).integers(len(self), size=4096))
+
     def rest(self) -> Gap:
         """The elements that the samples so far do not account for."""
         return self.where(self.excess > MARGIN * self.spread)
@@ -139,10 +143,27 @@ class Gap:
         self._squares += np.minimum(moves, 1e150) ** 2
         self._samples += 1
 
+    def borrow_from_neighbours(self, sample: Array, centre: Array) -> None:
+        """After one sample, a few elements in a million have hardly moved by chance, and would each cost another run.
+
+        Such an element takes the second least move of four neighbours, along the axis on which that is least.
+        The limits keep a small element beside large ones, as in a mask, on its own scale.
+        """
+        few = np.flatnonzero(self.excess > MARGIN * self.spread)
+        if not 0 < len(few) <= len(self) / 50:
+            return
+        place, least = np.unravel_index(self.index[few], centre.shape), 2048 * self.spread[few]
+        for axis, size in ((axis, size) for axis, size in enumerate(centre.shape) if size > 1):
+            steps = (place[axis][:, None] + np.array([-2, -1, 1, 2])) % size
+            near = tuple(steps if other == axis else each[:, None] for other, each in enumerate(place))
+            least = np.minimum(least, np.sort(np.abs(sample[near] - centre[near]), axis=1)[:, 1])
+        self.spread[few] = np.fmax(self.spread[few], least)
+
     def is_hopeless(self) -> bool:
         """Whether what is left lies so far beyond smooth noise that more samples would be wasted."""
         left = self.excess > MARGIN * self.spread
-        if self._samples < (2 if left.sum() >= _CROWD else 8):
+        count = np.count_nonzero(left)
+        if self._samples < (8 if count < _CROWD else 1 if count > max(_CROWD**2, len(self) / 2) else 2):
             return not np.isfinite(self.excess[left]).any()
         return bool(np.mean(self.excess[left] > _HOPELESS * self.spread[left]) > 0.5)
 
@@ -186,6 +207,8 @@ def explain(
             gap = gaps[name]
             moves = differences(gap.at(sample[name]), gap.at(centres[name]))
             gap.add_sample(np.minimum(moves, ceilings[name]) if ceilings else moves)
+            if is_smooth and not is_lifelike and not ceilings and is_float(centres[name]):
+                gap.borrow_from_neighbours(sample[name], centres[name])
         if not (pending := [name for name in pending if gaps[name].needs_samples(is_smooth, is_lifelike)]):
             break
     left = {

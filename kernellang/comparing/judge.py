@@ -33,6 +33,7 @@ from kernellang.comparing.table import Cause
 from kernellang.ir.dtypes import DType
 from kernellang.runtime.arrays import Array
 
+_LARGE = 1 << 16  # elements
 _NEAR_TIE = 8  # roundings of the inputs within which an integer result may tip
 _BACKWARD_ERROR = 8  # roundings of the inputs that a large error must be worth, to be the problem's and not the code's
 
@@ -132,7 +133,12 @@ class Judge:
     def _explain_finely(self, gaps: dict[str, Gap], bases: Values, wanted: Values) -> dict[str, Gap]:
         evaluations = self._evaluations
         is_kept = evaluations.has_kept_roundings
-        left = explain(gaps, bases, evaluations.in_float32(), is_smooth=True, is_lifelike=is_kept)
+        # Where most of a large result is off, a few of its elements show whether that is noise.
+        thin = {name: gap.thinned() for name, gap in gaps.items() if len(gap) > max(_LARGE, wanted[name].size / 2)}
+        tried = explain(thin, bases, evaluations.in_float32(), is_smooth=True) if not is_kept else {}
+        left = {name: gaps[name] for name, gap in tried.items() if len(gap) > 0.9 * len(thin[name])}
+        others = {name: gap for name, gap in gaps.items() if name not in left}
+        left |= explain(others, bases, evaluations.in_float32(), is_smooth=True, is_lifelike=is_kept)
         for name in gaps.keys() - left.keys():
             gap = gaps[name]
             if not len(gap) or not is_float(bases[name]):

@@ -168,9 +168,7 @@ class _Writer(StepWriter):
 
     def _multiply(self, op: ops.Matmul, result: Array, product: Array, *operands: Array) -> None:
         stationary, moving = self.rounding.factors(op, *operands[:2])
-        np.matmul(stationary.T, moving, product)
+        np.matmul(stationary.T, moving, product if op.accumulate else result)
         if op.accumulate:
             np.add(operands[2], product, result)
-        else:
-            result[...] = product
         self.rounding.computed(result, "matmul", op.dst.storage, True)
