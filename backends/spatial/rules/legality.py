@@ -13,6 +13,7 @@ from backends.spatial.formats import MATRIX_ROWS
 from backends.spatial.routes import route_of
 
 MAX_TAG = 0x3F
+"""By the manual, and for a wait. PFN's assembler takes any two digits on a transfer."""
 MAX_REPEAT = 2**20
 
 
@@ -265,7 +266,7 @@ def _transfer(transfer: isa.Transfer, chip: Chip) -> None:
     _reduction(transfer.reduction, transfer.mode)
     _require(transfer.size > 0, "a transfer moves at least one block")
     _aligned(transfer.size, BLOCK, "the size")
-    _within(transfer.tag or 0, MAX_TAG + 1, "tag")
+    _within(transfer.tag or 0, 0x100, "tag")
     _within(transfer.priority, 4, "priority")
     if transfer.pieces_per_entry is not None:
         _require(transfer.source.indirect or transfer.destination.indirect, "nd applies only with $di")

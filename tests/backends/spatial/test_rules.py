@@ -87,6 +87,11 @@ def test_each_gap_is_enough_and_one_step_less_is_not(write, read, gap):
         assert f"put nop/{gap} or" in str(refusal(f"{write}\n{read}"))
 
 
+def test_a_transfer_takes_any_two_digits_as_its_tag_and_a_wait_only_those_of_the_manual():
+    assert check(parse("mvp/n64i9f $lc0@.0 $d0")) == []
+    assert refusal("mvp/n64i9f $lc0@.0 $d0\nnop; wait i9f").code == "illegal-operand"
+
+
 def test_a_built_program_is_checked_like_a_parsed_one():
     step = isa.Step((isa.Alu("inc", "l", (isa.local("m", 1),), (isa.Register("t"),)),))
     with pytest.raises(KernelError, match=r"multiple of 2: `linc \$lm1v \$t` \(instruction 1\)"):
