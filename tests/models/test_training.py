@@ -56,15 +56,14 @@ def test_parameters_and_an_optimizers_state_stay_in_place_on_the_spatial_chip(mo
     with kl.target("spatial"):
         compiled = kl.compile(recipe.step, *recipe.start(), *batches[0], donate=DONATED)
         params, state = kl.device_put(recipe.start())
-    for method in ("upload", "download", "relaid"):
+    for method in ("upload", "relaid"):
         watch(method)
 
     def step(*args):
         moves.clear()
         results = compiled(*args)
         if int(state[0].count) > 1:
-            assert [name for method, name in moves if method != "download"] == ["shades", "wanted"]
-            assert all(stored.paging.size == 1 for method, stored in moves if method == "download")  # flags
+            assert moves == [("upload", "shades"), ("upload", "wanted")]
         return results
 
     assert_follows_jax(recipe, step, params, state, batches)

@@ -45,6 +45,20 @@ def test_a_convolution_of_raw_channels_is_accurate(groups, dilation):
     assert_close(compiled(convolve, x, "16")(x), np.asarray(convolve(x)), 2e-2)
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize("kind", ["Linear", "ConvTranspose1d", "LSTM"])
+def test_a_torch_layer_on_raw_features_is_accurate(kind):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    layer, x = getattr(torch.nn, kind)(6, 4, *[3] * (kind == "ConvTranspose1d")), torch.tensor(normal(2, 3, 6) * SIZES)
+    with torch.no_grad():
+        weight = next(layer.parameters())
+        (weight.transpose(0, 2) if kind == "ConvTranspose1d" else weight).div_(torch.tensor(SIZES))
+        x = x.transpose(1, 2).contiguous() if kind == "ConvTranspose1d" else x
+        result, expected = (jax.tree.leaves(each(x))[0] for each in (compiled(layer.eval(), x), layer))
+    assert_close(result, expected.numpy(), 1e-4)
+
+
 @PRECISIONS
 @pytest.mark.parametrize(("rows", "small"), [(np.s_[::3], 0), (np.s_[::3], 1e-30), (np.s_[1:], 1e-4)])
 def test_tiny_and_zero_rows_of_weights_are_harmless_to_ordinary_inputs(rows, small, precision, tolerance):

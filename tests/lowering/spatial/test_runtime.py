@@ -93,6 +93,15 @@ def test_a_binary_with_the_second_map_still_scales_and_scatters():
     assert_array_equal(np.asarray(result), expected)
 
 
+def test_a_binary_is_shadowed_with_or_without_the_balancing_that_it_was_compiled_with():
+    old, new = (kl.load(SAMPLES / f"{name}-spatial.klb") for name in ("unbalanced-map2", "map3"))
+    raw = np.float32([[2**20], [1]])  # their constant weights are 2**-20 and 1
+    assert_array_equal(np.asarray(new(raw)), 2)
+    assert_array_equal(np.asarray(old(np.float32([[0], [3]]))), 3)
+    with pytest.raises(kl.KernelError, match="is 0, and should be 2"):
+        old(raw)
+
+
 def test_a_binary_with_one_scale_to_a_stationary_tile_still_reports_a_lost_column():
     x = np.tile([1e15, 1e-3, 1, 1], (3, 1)).astype(BF16)
     with pytest.raises(kl.KernelError, match="loses its bits"):

@@ -76,6 +76,13 @@ def test_one_small_column_is_judged_by_its_own_scale(rows):
         on_tiles(product, left.astype(BF16), right.astype(BF16))
 
 
+def test_an_element_below_the_range_of_the_chips_halves_is_refused_though_it_has_its_own_block():
+    left, right = np.zeros((32, 4), BF16), np.zeros((32, 4), BF16)
+    left[0], right[0], left[16], right[16] = 2.0**-25, 2.0**25, 2.0**25, 2.0**-25
+    with refused("ruined-result", "is 1, and should be 2", at="nl.matmul"):
+        on_tiles(product, left, right)
+
+
 def test_the_fill_of_a_mask_hides_nothing():
     def body(left, right, mask):
         return nl.add(product(left, right), mask)
