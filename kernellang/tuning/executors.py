@@ -11,11 +11,13 @@ from typing import Any
 
 from kernellang.callsite import refuse
 from kernellang.runtime.plugins import import_extra
+from kernellang.tuning.files_read import FilesRead
 from kernellang.tuning.job import run_point
 
 _CONNECT_SECONDS = 10
-Finished = tuple[int, dict[str, Any] | BaseException]
-"""A point's number, and its row or what kept the executor from making one."""
+Row = tuple[dict[str, Any], FilesRead]
+Finished = tuple[int, Row | BaseException]
+"""A point's number, and its row with the files that it read, or what kept the executor from making one."""
 
 
 def run_points(job: bytes, packed: Mapping[int, bytes], executor: Any) -> Generator[Finished]:
@@ -37,7 +39,7 @@ def run_points(job: bytes, packed: Mapping[int, bytes], executor: Any) -> Genera
 def _on(
     executor: futures.Executor, job: bytes, points: Mapping[int, bytes], cancels: bool = True
 ) -> Generator[Finished]:
-    waiting: dict[futures.Future[dict[str, Any]], int] = {}
+    waiting: dict[futures.Future[Row], int] = {}
     try:
         for number, point in points.items():
             try:

@@ -25,6 +25,7 @@ from kernellang.tools.compilation import compile
 from kernellang.tools.profile import as_given, profile
 from kernellang.tracing.kernel import Kernel
 from kernellang.tracing.trees import named_arrays, replace_leaves
+from kernellang.tuning.files_read import FilesRead, recording_reads
 from kernellang.tuning.grid import failure_text
 from kernellang.tuning.shapes import declared_inputs, has_shapes, in_place_of, named_sizes, shrunk, with_shapes
 
@@ -82,9 +83,10 @@ def failed(problem: BaseException) -> dict[str, Any]:
     return {**dict.fromkeys(FIGURES), "error": failure_text(problem)}
 
 
-def run_point(job: bytes, point: bytes) -> dict[str, Any]:
+def run_point(job: bytes, point: bytes) -> tuple[dict[str, Any], FilesRead]:
     """What an executor is given. Its own pickling need not know lambdas, or functions from a notebook."""
-    return _unpacked(job).row(cloudpickle.loads(point))
+    with recording_reads() as files:
+        return _unpacked(job).row(cloudpickle.loads(point)), files
 
 
 @functools.lru_cache(maxsize=1)

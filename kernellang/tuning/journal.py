@@ -15,6 +15,7 @@ from kernellang.runtime import environment
 from kernellang.runtime.compiled import constant_text
 from kernellang.runtime.files import write_atomically, writing
 from kernellang.tracing.guards import Guards
+from kernellang.tuning.files_read import FilesRead, are_unchanged
 from kernellang.tuning.job import Job
 from kernellang.tuning.pickling import digest_of
 
@@ -65,18 +66,22 @@ class Journal:
             return
         with writing(self._path):
             lines = self._path.read_bytes().splitlines() if self._path.is_file() else []
-        self.was_stale = bool(lines) and lines[0] != stamp.encode()
-        for line in [] if self.was_stale else lines[1:]:
+        kept: dict[int, tuple[dict[str, Any], FilesRead]] = {}
+        for line in lines[1:]:
             with contextlib.suppress(ValueError, TypeError):  # the last line may have been cut short
-                number, row = json.loads(line)
-                self.rows[int(number)] = dict(row)
-        write_atomically(self._path, f"{stamp}\n".encode(), *(_line(*pair) for pair in self.rows.items()))
+                number, row, files = json.loads(line)
+                kept[int(number)] = dict(row), dict(files)
+        # One point's files count for all, since a process may read a file once and use it for many.
+        is_current = lines[:1] == [stamp.encode()] and all(are_unchanged(files) for _, files in kept.values())
+        self.was_stale, kept = bool(lines) and not is_current, kept if is_current else {}
+        self.rows = {number: row for number, (row, _) in kept.items()}
+        write_atomically(self._path, f"{stamp}\n".encode(), *(_line(number, *each) for number, each in kept.items()))
 
-    def add(self, number: int, row: dict[str, Any]) -> None:
+    def add(self, number: int, row: dict[str, Any], files: FilesRead) -> None:
         if self._path is not None:
             advice = f"make room and run the sweep again: it goes on after the {len(self.rows):,} points that it kept"
             with writing(self._path, advice), self._path.open("ab") as file:
-                file.write(_line(number, row))
+                file.write(_line(number, row, files))
         self.rows[number] = row
 
     def discard(self) -> None:
@@ -85,5 +90,5 @@ class Journal:
                 self._path.unlink(missing_ok=True)
 
 
-def _line(number: int, row: Mapping[str, Any]) -> bytes:
-    return json.dumps([number, row]).encode() + b"\n"
+def _line(number: int, row: Mapping[str, Any], files: FilesRead) -> bytes:
+    return json.dumps([number, row, files]).encode() + b"\n"

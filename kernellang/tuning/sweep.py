@@ -61,7 +61,7 @@ def sweep(
             if isinstance(outcome, BaseException):
                 lost[number] = failed(outcome)
             else:
-                journal.add(number, outcome)
+                journal.add(number, *outcome)
             progress("sweeping", len(journal.rows) + len(lost), len(points))
     figures = journal.rows | lost
     rows = [{key: _label(value) for key, value in point.items()} | figures[at] for at, point in enumerate(points)]

@@ -133,6 +133,30 @@ def test_an_interrupted_sweep_resumes_unless_what_its_kernel_reads_has_changed(t
     assert not (tmp_path / "table.csv.resume").exists()
 
 
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_sweep_resumes_unless_a_file_that_its_kernel_read_has_changed(tmp_path, here, capsys, is_changed):
+    setting = str(tmp_path / "width.txt")
+
+    @kl.jit
+    def kernel(x, passes):
+        with open(setting) as file:
+            width = int(file.read())
+        if passes == 2:
+            raise SystemExit  # the point is lost, so the journal stays
+        for column in range(width):
+            nl.store(x[:, column : column + 1], nl.exp(nl.load(x[:, column : column + 1])))
+
+    def seconds(**out):
+        return kl.sweep(kernel, X, grid={"passes": [1, 2]}, executor=here, **out).rows[0]["seconds"]
+
+    (tmp_path / "width.txt").write_text("1")
+    before = seconds(out=tmp_path / "t.csv")
+    if is_changed:
+        (tmp_path / "width.txt").write_text("64")
+    assert seconds(out=tmp_path / "t.csv") == seconds() and (seconds() != before) == is_changed
+    assert ("starting afresh" if is_changed else "going on after 1") in capsys.readouterr().err
+
+
 SOURCE = """
 import collections, enum, functools, types
 import jax.numpy as jnp
