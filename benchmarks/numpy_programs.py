@@ -63,7 +63,17 @@ TEMPLATES = [
     *("X.sum(A, where=Y > 0)", "X.max(A, initial=N)", "np.min(X, where=Y > 0, initial=N)", "X.sum(initial=N)"),
     *("X.mean(A, keepdims=True)", "X.var(ddof=1)", "np.percentile(X, 30)", "np.quantile(X, 0.5, method='lower')"),
     *("np.bitwise_xor.reduce(X > 0)", "np.logical_or.reduce(X)", "np.subtract.reduce(X)", "X.round(1)"),
-    *("np.apply_along_axis(lambda row: row.cumsum(), A, X)", "sum(X)", "np.unravel_index(X, (3, 4))[1]"),
+    *(
+        "np.apply_along_axis(lambda row: row.cumsum(), A, X)",
+        "sum(X)",
+        "np.median(X, A)",
+        "np.trapezoid(X)",
+        "np.interp(X, [0, 2], [1, 5])",
+        "np.digitize(X, [0, 2, 200])",
+        "np.average(X, A, abs(Y))",
+        "np.ldexp(X, Y % 9)",
+        "np.unravel_index(X, (3, 4))[1]",
+    ),
 ]
 
 

@@ -60,13 +60,13 @@ def trace_function(function: Callable[..., Any], name: str, sample: Arguments) -
     call, before = _Call(function, name, sample, dtypes, uses_jax), State(within_reach)
     try:
         traced = call.trace()
-        kept, snapshots = call.lost_to_caller, call.snapshots
-        if before.has_unseen_parts() or before.changes():
-            kept = [*kept, *_trace_again(call, traced, before, State(reachable(roots)))]
-    finally:
-        if any(_holds_tracer(change.value) for change in before.changes()):
-            before.restore()
-    snapshots.warn_of_survivors()
+    except BaseException:
+        before.restore()
+        raise
+    kept, snapshots, changes = call.lost_to_caller, call.snapshots, before.changes()
+    if changes or before.has_unseen_parts():
+        kept = [*kept, *_trace_again(call, traced, before, changes, State(reachable(roots)))]
+    snapshots.report_survivors()
     refuse_cut_constants(within_reach, name, traced.jaxpr)
     numpy_arguments = {place: path for place, path in enumerate(sample.arrays) if dtypes[place] is not None}
     for finding in lost_changes(traced.jaxpr.jaxpr, numpy_arguments):
@@ -77,9 +77,8 @@ def trace_function(function: Callable[..., Any], name: str, sample: Arguments) -
     return traced
 
 
-def _trace_again(call: _Call, first: Traced, before: State, between: State) -> list[Change]:
+def _trace_again(call: _Call, first: Traced, before: State, changes: list[Change], between: State) -> list[Change]:
     """Refuses a function whose second call differs. Gives what every call changes, though no result shows it yet."""
-    changes = before.changes()
     try:
         with warnings.catch_warnings(action="ignore"):
             second = call.trace()
@@ -88,9 +87,11 @@ def _trace_again(call: _Call, first: Traced, before: State, between: State) -> l
         is_same = False
     lasting = between.changes()
     between.restore()
+    leaks = [change for change in changes if _holds_tracer(change.value)]
+    if leaks or not is_same:
+        before.restore()
     if is_same:
-        return lasting or [change for change in changes if _holds_tracer(change.value)]
-    before.restore()
+        return lasting or leaks
     if not changes:
         message = f"{call.name} computes something else at its second call, as it does with a clock or random numbers"
         refuse("unsupported", message, "draw or read those outside the function, and pass them as an argument")

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
@@ -77,6 +78,8 @@ def test_numpys_own_answer(function, x):
         (lambda x: np.add.at(x, [0], 1), "traced-value", "in place"),
         (lambda x: np.round(x, -1), "unsupported", "NumPy's round"),
         (lambda x: x.partition(1), "unsupported", "partition"),
+        (lambda x: 3 in x, "traced-value", "contents"),
+        (lambda x: scipy.special.softmax(x), "traced-value", "NumPy array"),
         (lambda x: x.strides, "unsupported", "strides"),
         (lambda x: f"{x[0, 0]:.1f}", "traced-value", "format"),
         (lambda x: x[x[0, 0] :], "traced-value", "slice"),

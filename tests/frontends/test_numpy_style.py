@@ -60,6 +60,12 @@ def a_local_constant(x):
     return total * first
 
 
+def a_traced_constant(x):
+    total = first = np.zeros_like(x)
+    total += x
+    return first
+
+
 def a_global(x):
     total = STATE
     total += x[0]
@@ -74,23 +80,29 @@ def a_global(x):
         through_a_flip,
         each_row,
         each_parameter,
-        the_argument,
         a_local_constant,
         a_global,
+        a_traced_constant,
     ],
 )
-def test_a_change_that_numpy_would_show_elsewhere_warns_at_its_line(function):
+def test_a_change_that_a_result_would_miss_is_an_error_at_its_line(function):
+    with refused("unsupported", "NumPy would change the array in place", at="= "):
+        kl.compile(function, X)
+
+
+@pytest.mark.parametrize("function", [the_argument, lambda x: jnp.tanh(skip_connection(x))])
+def test_it_is_a_warning_if_only_the_caller_misses_it_or_jaxs_meaning_may_be_meant(function):
     with pytest.warns(kl.KernelWarning, match=r"(?s)NumPy would change the array in place.*\| +\w+ [-+*]= "):
         kl.compile(function, X)
 
 
-def test_a_function_that_numpy_runs_in_place_warns_if_the_old_value_is_used():
+def test_a_function_that_numpy_runs_in_place_is_refused_if_the_old_value_is_used():
     def cleaned(x):
         y = np.log(x)
         np.nan_to_num(y, copy=False)
         return y
 
-    with pytest.warns(kl.KernelWarning, match=r"(?s)returns its old value.*nan_to_num"):
+    with refused("unsupported", "returns its old value", at="nan_to_num"):
         kl.compile(cleaned, X)
 
 

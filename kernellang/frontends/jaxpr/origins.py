@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 
 from kernellang.callsite import is_ours
 from kernellang.ir.source import Site
 
-LIBRARIES = tuple(os.path.join(os.path.dirname(str(module.__file__)), "") for module in (jax, np))
+LIBRARIES = tuple(os.path.join(os.path.dirname(str(module.__file__)), "") for module in (jax, np, scipy))
 _STANDARD_LIBRARY = tuple(
     os.path.join(os.path.dirname(os.__file__), name) for name in ("contextlib.py", "functools.py")
 )

@@ -15,7 +15,7 @@ import numpy as np
 from kernellang.frontends.jaxpr import marks
 from kernellang.frontends.numpy_style import casts, indexing
 from kernellang.frontends.numpy_style.stand_ins import has_tracer
-from kernellang.frontends.numpy_style.tracing import NumpyType, is_array, is_tracer
+from kernellang.frontends.numpy_style.tracing import NumpyType, is_tracer
 from kernellang.runtime.narrowing import WHOLE
 
 
@@ -23,7 +23,7 @@ def _take(given: dict[str, Any], dtype: NumpyType | None) -> dict[str, Any]:
     x, axis = given["a"], given.get("axis")
     size, indices = x.size if axis is None else x.shape[axis], given["indices"]
     if given.get("mode") in ("wrap", "clip"):
-        return {**given, "indices": casts.cast(indices if is_array(indices) else np.asarray(indices), np.dtype(int))}
+        return {**given, "indices": casts.cast(indices, np.dtype(int))}
     return {**given, "indices": indexing.checked(indices, size, "the array" if axis is None else f"axis {axis}")}
 
 
@@ -47,7 +47,7 @@ def _unravel_index(given: dict[str, Any], dtype: NumpyType | None) -> dict[str, 
 def _insert(given: dict[str, Any], dtype: NumpyType | None) -> dict[str, Any]:
     if has_tracer(given["obj"]):
         raise ValueError("its positions depend on the arguments")
-    return {**given, "obj": np.asarray(given["obj"]) if isinstance(given["obj"], list | tuple) else given["obj"]}
+    return given
 
 
 def _nan_to_num(given: dict[str, Any], dtype: NumpyType | None) -> dict[str, Any]:

@@ -18,9 +18,13 @@ from kernellang.runtime.ports import narrow_name, narrowed
 
 
 class Snapshots:
-    """Those that an operator or a NumPy function is given, each as it is at that moment."""
+    """Those that an operator or a NumPy function is given, each as it is at that moment.
 
-    def __init__(self) -> None:
+    With `strict`, it is an error and no warning if NumPy would have changed one that is still in use.
+    """
+
+    def __init__(self, strict: bool = False) -> None:
+        self._strict = strict
         self._copies: dict[tuple[int, np.dtype[Any]], Array] = {}
         self._overwritten: dict[int, tuple[weakref.ref[Any], Site]] = {}
 
@@ -36,7 +40,7 @@ class Snapshots:
         owner, site = self._overwritten.get(id(_owner(value)), (None, None))
         if owner and site and owner() is not None:
             del self._overwritten[id(owner())]
-            current_options().report(lost_change(site, "goes on to use its old value"))
+            current_options().report(lost_change(site, "goes on to use its old value", strict=self._strict))
         narrow = _converted(value, value.dtype if dtype is None else dtype, exact)
         last = self._copies.get(key := (id(value), narrow.dtype))
         if last is None or not np.array_equal(_bits(last), _bits(narrow)):
@@ -48,10 +52,10 @@ class Snapshots:
         """`array += tracer` has bound the name to a new array, and left this one as it was."""
         self._overwritten[id(_owner(array))] = weakref.ref(_owner(array)), user_site()
 
-    def warn_of_survivors(self) -> None:
+    def report_survivors(self) -> None:
         for owner, site in self._overwritten.values():
             if owner() is not None:
-                current_options().report(lost_change(site, "leaves it as it is"))
+                current_options().report(lost_change(site, "leaves it as it is", strict=self._strict))
 
 
 def _converted(value: Any, dtype: np.dtype[Any], exact: bool) -> Array:

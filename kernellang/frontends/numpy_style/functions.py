@@ -26,6 +26,7 @@ _DATA = _SEQUENCES | {
     *("values", "element", "test_elements", "default", "fill_value", "initial", "prepend", "append", "to_begin"),
     *("to_end", "min", "max", "weights", "xp", "fp", "start", "stop", "mean", "constant_values", "end_values"),
 }
+_ARRAY_SETTINGS = {"where", "condition", "q", "repeats", "obj", "sorter", "indices"}
 _NOT_DATA = dict.fromkeys(("zeros_like", "ones_like", "full_like", "choose", "packbits", "unpackbits"), "a")
 _NOT_DATA |= {"rollaxis": "start", "polyder": "m", "polyint": "m", "linalg.cond": "p", "bincount": "x"}
 QUERIES = ("shape", "ndim", "size", "result_type", "can_cast", "common_type", "iscomplexobj", "isrealobj")
@@ -77,10 +78,12 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return ask_numpy(function, args, kwargs, whole=True)
     if name in _IN_PLACE:
         refuse_change(f"np.{name}")
+    if name == "trapezoid" and any(is_array(each) and dtype_of(each).kind in "biu" for each in jax.tree.leaves(args)):
+        refuse("unsupported", "NumPy's trapezoid adds integers in their own dtype", "convert them to floats first")
     twin = jnp.trunc if name == "fix" else twin_of(name, jnp)
     if name == "nan_to_num" and not named_arguments(function, args, kwargs).get("copy", True):
         new = call(function, [], {**named_arguments(function, args, kwargs), "copy": True})
-        return current().as_numpy(marked(args[0], new), dtype_of(new))
+        return current().as_numpy(marked(args[0], new, strict=True), dtype_of(new))
     expected = ask_numpy(function, args, kwargs, whole=name in ("take", "take_along_axis", "delete", "insert"))
     with by_jax(name, lambda: ask_numpy(function, args, kwargs, whole=True)):
         given = _for_twin(name, function, twin, named_arguments(function, args, kwargs))
@@ -156,7 +159,7 @@ def _common_dtype(name: str, given: dict[str, Any], operands: Sequence[Any], exp
         or name in ("isin", "array_equal", "array_equiv")
     ):
         return np.result_type(*map(dtype_of, operands))
-    return None if name.startswith("is") else np.dtype(dtype)
+    return None if name.startswith("is") or dtype.kind == "c" else np.dtype(dtype)
 
 
 def _is_callback(value: Any) -> bool:
@@ -187,8 +190,9 @@ def _converted(
         key: mapped(functools.partial(as_data, key), data[key]) if key in data else mapped(as_setting, value)
         for key, value in given.items()
     }
-    for key in {"where", "condition"} & converted.keys():
-        converted[key] = np.asarray(converted[key]) if isinstance(converted[key], list) else converted[key]
+    for key in _ARRAY_SETTINGS & converted.keys():
+        if isinstance(converted[key], list | tuple):
+            converted[key] = current().snapshots.take(_as_arrays(key, converted[key]))
     if given.get("dtype"):
         converted["dtype"] = casts.carrier(np.dtype(given["dtype"]))
     return converted

@@ -99,6 +99,8 @@ def _drops_result(frame: FrameType) -> bool:
 def _operator(ufunc: np.ufunc, reflected: bool, *operands: Any) -> Any:
     if any(getattr(each, "__array_ufunc__", True) is None or not _is_numeric(each) for each in operands):
         return NotImplemented
+    if ufunc is np.power and not reflected and type(operands[1]) is int and operands[1] == 2:
+        return ufuncs.call(np.square, operands[:1], {})  # as NumPy does, which gives a bool another dtype
     return ufuncs.call(ufunc, operands[::-1] if reflected else operands, {})
 
 
@@ -120,7 +122,7 @@ def _into(out: Any, ufunc: np.ufunc, operands: list[Any], keywords: dict[str, An
     new = jnp.broadcast_to(casts.cast(ufuncs.call(ufunc, operands, keywords), dtype_of(out)), out.shape)
     new = new if where is True else jnp.where(_as_now(ufuncs.as_operand(where)), new, out)
     if is_tracer(out):
-        return current().as_numpy(marked(out, new, strict), dtype_of(out))
+        return current().as_numpy(marked(out, new, strict or not current().uses_jax), dtype_of(out))
     current().snapshots.overwrite(out)
     return current().as_numpy(new, dtype_of(out))
 
@@ -207,6 +209,7 @@ def _hooks() -> dict[str, Any]:
         "clip": lambda x, min=None, max=None, out=None, **keywords: _call(np.clip, x, min, max, out=out, **keywords),
         "__getitem__": indexing.item,
         "__iter__": _rows,
+        "__contains__": lambda tracer, value: bool(_operator(np.equal, False, tracer, value).any()),
         "__reversed__": lambda tracer: _rows(indexing.item(tracer, np.s_[::-1])),
     }
     hooks: dict[str, Any] = {name: _either(name, as_numpy) for name, as_numpy in numpys.items()}

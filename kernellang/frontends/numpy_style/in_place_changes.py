@@ -24,7 +24,7 @@ from kernellang.frontends.jaxpr.origins import origin
 from kernellang.ir.source import Site
 from kernellang.runtime.arrays import Array
 
-_OLD, _NEW, _OUT = "kernellang: changed in place", "kernellang: its new value", "kernellang: written to out="
+_OLD, _NEW, _STRICT = "kernellang: changed in place", "kernellang: its new value", "kernellang: NumPy's alone"
 # An operator, a method or a NumPy function enters JAX through this file. What else does gives a JAX array anyway.
 _NUMPY_STYLE = "hooks.py"
 
@@ -51,18 +51,16 @@ _JITTED_VIEWS = ("_flip", "rot90", "rollaxis", "atleast_1d", "atleast_2d", "atle
 def marked(old: Any, new: Any, strict: bool = False) -> Any:
     """`new`, after marks that say that NumPy would have written it over `old`.
 
-    It is `strict` for `out=`. JAX gives that no meaning of its own, so a lost change is then an error.
+    It is `strict` where JAX's meaning cannot be the intended one. A result that misses the change is then an error.
     """
     checkpoint_name(old, _OLD)
-    return checkpoint_name(new, _OUT if strict else _NEW)
+    return checkpoint_name(new, _STRICT if strict else _NEW)
 
 
 def lost_change(site: Site, consequence: str, *notes: Note, strict: bool = False) -> Finding:
     message = f"NumPy would change the array in place here, but the compiled function {consequence}"
     advice = "write x = x + y, then use or return that; an argument that is named in donate= takes a returned value"
-    if strict:
-        return site.finding("unsupported", message, "leave out= out, and use the value that is returned", *notes)
-    return site.finding("unsupported", message, advice, *notes, severity="warning")
+    return site.finding("unsupported", message, advice, *notes, severity="error" if strict else "warning")
 
 
 @dataclass
@@ -87,14 +85,14 @@ class _Shadow:
 
 
 def lost_changes(jaxpr: Any, numpy_arguments: Mapping[int, str]) -> Iterator[Finding]:
-    """A warning for each statement whose change NumPy would show elsewhere. The arguments go by their positions."""
+    """A finding for each statement whose change NumPy would show elsewhere. The arguments go by their positions."""
     if not any(each.primitive.name == "name" and each.params["name"] == _OLD for each in jaxpr.eqns):
         return
     shadows = {jaxpr.invars[place]: _fresh(jaxpr.invars[place], name) for place, name in numpy_arguments.items()}
     arguments, varying, lost = list(shadows.values()), set(jaxpr.invars), dict[tuple[str, int], Finding]()
     strict = set[Site]()
 
-    def warn(site: Site, consequence: str, *notes: Note) -> None:
+    def report(site: Site, consequence: str, *notes: Note) -> None:
         lost.setdefault((site.file, site.line), lost_change(site, consequence, *notes, strict=site in strict))
 
     old = None
@@ -108,8 +106,8 @@ def lost_changes(jaxpr: Any, numpy_arguments: Mapping[int, str]) -> Iterator[Fin
         is_numpy = site is not None and len(given) == len(reads) and entry == _NUMPY_STYLE
         if mark == _OLD:
             old = given[0] if is_numpy and given and given[0].view.ndim else None  # a NumPy scalar never changes
-        elif mark in (_NEW, _OUT) and old and site and is_numpy:
-            strict.update([site] if mark == _OUT else [])
+        elif mark in (_NEW, _STRICT) and old and site and is_numpy:
+            strict.update([site] if mark == _STRICT else [])
             old.memory.changes.append((old.view, site))
             shadows[equation.outvars[0]] = _Shadow(old.view, old.memory, len(old.memory.changes))
         elif is_numpy and given and (views := _views(given[0].view, equation)):
@@ -119,14 +117,15 @@ def lost_changes(jaxpr: Any, numpy_arguments: Mapping[int, str]) -> Iterator[Fin
             )
         else:
             for change in filter(None, map(_Shadow.missed, given)):
-                warn(change, "goes on to use its old value", *([site.note("it is used here")] if site else []))
+                report(change, "goes on to use its old value", *([site.note("it is used here")] if site else []))
             shadows.update((each, _fresh(each)) for each in equation.outvars if is_numpy)
     results = [shadows[each] for each in jaxpr.outvars if _is_in(each, shadows)]
     for change in filter(None, map(_Shadow.missed, results)):
-        warn(change, "returns its old value")
+        report(change, "returns its old value")
     for argument in arguments:
         if (first := argument.missed()) and not any(each.memory is argument.memory for each in results):
-            warn(first, f"leaves the caller's {argument.memory.argument} as it is")
+            strict.discard(first)  # the results are NumPy's
+            report(first, f"leaves the caller's {argument.memory.argument} as it is")
     yield from lost.values()
 
 

@@ -27,7 +27,7 @@ class Tracing:
 
     def __init__(self, uses_jax: bool = True) -> None:
         self.uses_jax = uses_jax
-        self.snapshots = Snapshots()
+        self.snapshots = Snapshots(strict=not uses_jax)
         self._dtypes: dict[int, tuple[Any, NumpyType]] = {}
         self._outermost = get_opaque_trace_state()
         self._out_of_range: list[tuple[Any, str, Site]] = []
