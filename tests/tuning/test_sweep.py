@@ -101,7 +101,7 @@ def test_a_dask_cluster_gives_the_same_table_when_a_worker_dies(here, tmp_path):
 
 
 SCRIPT = """
-import os, sys
+import os
 from concurrent.futures import ThreadPoolExecutor
 import kernellang as kl, kernellang.language as nl
 
@@ -113,8 +113,8 @@ def helper(tile):
 @kl.jit
 def kernel(x, passes):
     print("traced", passes, flush=True)
-    if passes == 3 and len(sys.argv) > 1:
-        import time; time.sleep(0.5); os._exit(1)
+    if passes == 3 and not os.path.exists("stopped"):
+        import time; open("stopped", "w"); time.sleep(0.5); os._exit(1)
     nl.store(x[:, :WIDTH], helper(nl.load(x)))
 
 kl.sweep(kernel, "float32[8, 8]", grid={{"passes": [1, 2, 3]}}, executor=ThreadPoolExecutor(1), out="table.csv")
@@ -123,11 +123,11 @@ kl.sweep(kernel, "float32[8, 8]", grid={{"passes": [1, 2, 3]}}, executor=ThreadP
 
 @pytest.mark.parametrize(("width", "traced"), [(4, ["3"]), (5, ["1", "2", "3"])])
 def test_an_interrupted_sweep_resumes_unless_what_its_kernel_reads_has_changed(tmp_path, width, traced):
-    def run(width, *flags):
+    def run(width):
         (tmp_path / "script.py").write_text(SCRIPT.format(width=width))
-        return subprocess.run([sys.executable, "script.py", *flags], cwd=tmp_path, capture_output=True, text=True)
+        return subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
 
-    assert run(4, "stop").returncode == 1
+    assert run(4).returncode == 1
     assert run(width).stdout.split()[1::2] == traced
     assert len((tmp_path / "table.csv").read_text().splitlines()) == 4
     assert not (tmp_path / "table.csv.resume").exists()
