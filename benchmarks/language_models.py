@@ -25,7 +25,7 @@ from kernellang.models.weights import Weights
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 PROSE = " ".join(topics["objects"].split())  # "Objects, values and types", from Python's language reference
-CENT_CYCLES = 498_047
+CENT_CYCLES = 437_123  # one block on 8 channels, on the public simulator
 SWEEPS = {"gpt3-13b": ([64, 128], [128, 512, 1024, 2048]), "llama2-7b": ([32, 64, 128], [128, 1024, 2048, 4096])}
 
 
@@ -77,7 +77,9 @@ def cent():
     target = kl.target("pim", channels=8, accumulators=32, refresh=False)
     profile = Programs(configuration_of(BUILT_IN["llama2-7b"], "llama2-7b"), target, 1024).block(1, 1024).profile()
     print(profile)
-    print(f"{profile.cycles:,} cycles, which is {profile.cycles / CENT_CYCLES:.3f} of CENT's {CENT_CYCLES:,}")
+    whole = profile.seconds * target.machine.description.hertz
+    print(f"{profile.cycles:,} cycles on the device, and as long as {whole:,.0f} with the host and its link")
+    print(f"that is {whole / CENT_CYCLES:.3f} of CENT's {CENT_CYCLES:,}")
 
 
 def sweep(plot):

@@ -108,8 +108,10 @@ print("saved orders.png")
 # ## More accumulators close the gap
 #
 # With more accumulators in a bank, row-major serves several groups from each chunk that it sends. `kl.sweep` profiles
-# a kernel over a grid of the machine's parameters.
+# a kernel over a grid of the machine's parameters. A matrix in a host array would be laid out in every call, and the
+# times would include that, so it goes to the device first.
 
 # %%
 grid = {"accumulators": [1, 2, 8], "tiling": ["row-major", "column-major"]}
-print(kl.sweep(gemv, w, x, grid=grid, target=kl.target("pim", channels=4), executor=1))
+with kl.target("pim", channels=4):
+    print(kl.sweep(gemv, kl.device_put(w), x, grid=grid, executor=1))

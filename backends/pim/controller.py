@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from backends.pim.bounds import checked
-from backends.pim.dram_commands import ENGINE, rules_of
+from backends.pim.dram_commands import ENGINE, PHASES, rules_of
 from backends.pim.instructions import END, SLICE, Array, Op, without_end
 from backends.pim.scheduler import CHANNEL, schedule
 from backends.pim.system import System
@@ -28,13 +28,21 @@ def alike_channels(program: Array, channels: int) -> tuple[list[int], Array]:
 
 def simulate(system: System, instructions: Array, device: int = 0) -> Timing:
     """One device's run, from idle with all rows closed to the end of an EOC, which is added if it is missing."""
-    program = checked(system, instructions, device)
-    firsts, sizes = alike_channels(program, system.channels_of(device))
+    program, channels = checked(system, instructions, device), system.channels_of(device)
+    return account(system, channels, *split_tallies(tallies(system, program, channels)), *traffic(program))
+
+
+def tallies(system: System, program: Array, channel_count: int) -> Array:
+    """Of a checked program, in one array: the cycles of each phase, the count of each command, and the open cycles."""
+    firsts, sizes = alike_channels(program, channel_count)
     engine, channels, rules = np.zeros(1, ENGINE), np.zeros(len(firsts), CHANNEL), rules_of(system)
     channels["first"] = firsts
     body = without_end(program)
     for start in range(0, len(body), SLICE):
         schedule(body[start : start + SLICE], engine, channels, rules, False)
     schedule(END, engine, channels, rules, True)
-    counts, open_cycles = sizes @ channels["counts"], sizes @ channels["open_cycles"]
-    return account(system, system.channels_of(device), engine["phases"][0], counts, open_cycles, *traffic(program))
+    return np.concatenate([engine["phases"][0], sizes @ channels["counts"], [sizes @ channels["open_cycles"]]])
+
+
+def split_tallies(joined: Array) -> tuple[Array, Array, int]:
+    return joined[: len(PHASES)], joined[len(PHASES) : -1], int(joined[-1])

@@ -42,6 +42,7 @@ _BY_NAME = {name.upper(): (op, operands.split()) for op, (name, operands) in _FO
 _BY_NAME["R CFR"] = _BY_NAME["W CFR"]
 _FIELDS = INSTRUCTION.names or ()
 _LIMITS = {name: int(np.iinfo(INSTRUCTION[name]).max) for name in _FIELDS} | {"channel": DEVICE_CHANNELS - 1}
+LAST_LINE = "AiM EOC\n"
 _NUMBER = re.compile(r"0X[0-9A-F]{1,32}|[0-9]{1,32}")
 
 
@@ -71,6 +72,11 @@ def _text(record: tuple[int, ...]) -> str:
 
 def export(instructions: Array) -> str:
     """A trace that the public simulator reads unchanged, and that ends in EOC."""
+    return export_part(instructions) + LAST_LINE
+
+
+def export_part(instructions: Array) -> str:
+    """The lines of a trace without its `LAST_LINE`."""
     program = without_end(instructions.ravel()).copy()
     # Without the fields that a trace lacks, a long program has few different instructions.
     for name in ("column", "lane", "buffer", "accumulator"):
@@ -78,7 +84,7 @@ def export(instructions: Array) -> str:
     program["address"][~np.isin(program["op"], (Op.EWADD, Op.WR_CFR))] = 0
     different, which = np.unique(program.view((np.void, INSTRUCTION.itemsize)), return_inverse=True)
     texts = np.array([_text(record) for record in different.view(INSTRUCTION).tolist()], object)
-    return "".join(texts[which].tolist()) + "AiM EOC\n"
+    return "".join(texts[which].tolist())
 
 
 def _record(line: str, every_channel: int) -> tuple[int, ...]:

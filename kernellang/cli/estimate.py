@@ -14,7 +14,7 @@ import typer
 from kernellang.cli.flags import JsonFlag, PrecisionFlag, SetFlag, TargetFlag, overrides
 from kernellang.profiling.units import aligned
 from kernellang.runtime import targets
-from kernellang.runtime.files import PICTURES, checked_suffix
+from kernellang.runtime.files import PICTURES, checked_suffix, require_writable
 from kernellang.tools.progress import progress_bar
 
 Number = TypeVar("Number", int, float)
@@ -56,6 +56,7 @@ def estimate(
 
     if plot:
         checked_suffix(plot, PICTURES, "a plot")
+        require_writable(plot)
     lists: dict[str, Sequence[Any]] = {
         "channels": _numbers(channels, int, "--channels"),
         "pin_rate": _numbers(pin_rate, float, "--pin-rate"),

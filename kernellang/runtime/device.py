@@ -72,8 +72,8 @@ class DeviceProgram(Protocol):
     def profile(self) -> Profile:
         """The modelled cost of one run. It takes no data.
 
-        A device that may have to move a resident array first also takes the arguments of `run`, both optional. There,
-        an input that is no `Resident` stands for one that would be uploaded.
+        A device whose cost depends on where the arrays are also takes the arguments of `run`, both optional. There, an
+        input is a `Resident`, any other array if it would be uploaded, or None if only its shape is known.
         """
 
 

@@ -41,6 +41,7 @@ class Profile:
     they were spent on, and `lines` by source line. `busy` is each unit's and link's busy share of them, and `limit`
     names the busiest. `peak_share` is of the matrix units' peak. `load_seconds` and `packed_bytes` are the uploads
     and what the host reorders for them, and `host_only_seconds` the same work on the host: neither is in `seconds`.
+    On PIM, the loading that every call repeats is in `seconds`, and `load_seconds` is what only the first call takes.
     `nodes` divides `seconds` by the nodes of a model.
 
     On a machine that shares the work with a host, `times` divides `seconds` by what they were spent on. `written_bytes`

@@ -9,8 +9,9 @@ from typing import Any, overload
 from kernellang.callsite import refuse, user_facing
 from kernellang.errors import KernelError
 from kernellang.profiling.side_by_side import Profiles
+from kernellang.runtime.arrays import kind_of
 from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.device_array import DeviceArray
+from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.partials import unbound
 from kernellang.runtime.profile import Profile
 from kernellang.runtime.targets import Target, TargetLike, Targets, as_targets, by_label, every_target
@@ -30,6 +31,8 @@ def profile(
     f: Any, *args: Any, target: TargetLike | None = None, targets: Targets | None = None, kwargs: _Keywords = None
 ) -> Profile | Profiles:
     """The modelled cost of one call of what `kl.compile` takes or gives. Nothing runs, so shapes will do.
+
+    On PIM, a matrix that is given as a host array is laid out in every call, and one given as a shape is resident.
 
     targets: several machines, or "all", to get their profiles side by side and by name. A kernel that asks for more
         cores than a machine has is launched on all that it has, and its profile notes that.
@@ -53,9 +56,16 @@ def as_given(f: Any, args: Sequence[Any], kwargs: _Keywords) -> tuple[Any, tuple
 def _profile_on(target: TargetLike | None, f: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profile:
     if isinstance(f, Compiled):
         return f.for_target(target or f.target).profile(*args, **kwargs)
-    compiled = compile(f, *args, target=target, kwargs=kwargs)
-    any_resident = any(isinstance(array, DeviceArray) for array in named_arrays((args, kwargs), "").values())
-    return compiled.profile(*args, **kwargs) if any_resident else compiled.profile()
+    return profile_of_call(compile(f, *args, target=target, kwargs=kwargs), args, kwargs)
+
+
+def profile_of_call(compiled: Compiled, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profile:
+    """For a source that was compiled only to be profiled. A launch writes a kernel's device arrays in place."""
+    if not isinstance(compiled, CompiledModel):
+        written = [buffer.name for buffer in compiled.trace.program.arguments if buffer.written]
+        compiled = dataclasses.replace(compiled, interface=dataclasses.replace(compiled.interface, donated=written))
+    kinds = {kind_of(array) for array in named_arrays((args, kwargs), "").values()}
+    return compiled.profile(*args, **kwargs) if compiled.target.device and kinds - {"shape"} else compiled.profile()
 
 
 def _side_by_side(machines: Sequence[Target], f: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profiles:

@@ -22,12 +22,20 @@ from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.options import current_options, options
 from kernellang.runtime.partials import unbound
 from kernellang.tools.compilation import compile
-from kernellang.tools.profile import as_given, profile
+from kernellang.tools.profile import as_given, profile, profile_of_call
 from kernellang.tracing.kernel import Kernel
 from kernellang.tracing.trees import named_arrays, replace_leaves
 from kernellang.tuning.files_read import FilesRead, recording_reads
 from kernellang.tuning.grid import failure_text
-from kernellang.tuning.shapes import declared_inputs, has_shapes, in_place_of, named_sizes, shrunk, with_shapes
+from kernellang.tuning.shapes import (
+    as_profiled,
+    declared_inputs,
+    has_shapes,
+    in_place_of,
+    named_sizes,
+    shrunk,
+    with_shapes,
+)
 
 FIGURES = ("seconds", "cycles", "joules", "host_seconds", "load_seconds", "host_only_seconds", "peak_share", "limit")
 _SETTINGS = ("target", "cores", "precision")
@@ -63,7 +71,8 @@ class Job:
         changes = {key: value for key, value in point.items() if key in description and key not in self.keywords}
         target = targets.target(targets.described_target(label, description), **changes)
         if self.is_binary:
-            return profile(from_sections(self.source), target=target)
+            given, keywords = replace_leaves(with_shapes((self.args, self.kwargs), {}), "", as_profiled)
+            return profile(from_sections(self.source), *given, target=target, kwargs=keywords)
         args, kwargs = list(self.args), dict(self.kwargs)
         for key in point.keys() & self.keywords:
             if key in self.names[: len(args)]:
@@ -76,7 +85,8 @@ class Job:
             settings["precision"] = str(settings["precision"])
         if isinstance(source, Kernel) and "cores" in settings:
             source = source[settings.pop("cores")]
-        return compile(source, *args, target=target, kwargs=kwargs, **settings).profile()
+        compiled = compile(source, *args, target=target, kwargs=kwargs, **settings)
+        return profile_of_call(compiled, *replace_leaves((args, kwargs), "", as_profiled))
 
 
 def failed(problem: BaseException) -> dict[str, Any]:
@@ -136,8 +146,8 @@ def make_job(
         if isinstance(source, str | os.PathLike)
         else source,
         is_binary=own is not None,
-        args=() if own else replace_leaves(tuple(args), "", shrunk),
-        kwargs={} if own else replace_leaves(dict(kwargs), "", shrunk),
+        args=replace_leaves(tuple(args), "", shrunk),
+        kwargs=replace_leaves(dict(kwargs), "", shrunk),
         names=names,
         keywords=frozenset(groups["an argument"]),
         machines=machines,

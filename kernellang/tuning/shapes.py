@@ -17,6 +17,10 @@ _SPEC = re.compile(r"\s*(\w+)\s*\[([^][]*)\]\s*")
 _LARGEST_SENT = 1024  # elements: only a small array can decide a shape, and so the time
 
 
+class _HostShape(Port):
+    """Stands for a host array, which a machine may have to lay out in every call."""
+
+
 def declared_inputs(source: Any, keys: Collection[str]) -> dict[str, str]:
     """An ONNX model's inputs as texts, if the grid has one of the sizes that they name."""
     from kernellang.frontends.onnx_file import read_onnx
@@ -36,7 +40,16 @@ def shrunk(leaf: Any, path: str) -> Any:
     kind = arrays.kind_of(leaf)
     if kind is None or (kind in ("numpy", "torch") and np.prod(leaf.shape) <= _LARGEST_SENT):
         return None if kind is None else leaf
-    return Port(tuple(leaf.shape), _host_dtype(leaf))
+    return _shape_type(leaf)(tuple(leaf.shape), _host_dtype(leaf))
+
+
+def _shape_type(array: Any) -> type[Port]:
+    return _HostShape if isinstance(array, _HostShape) or arrays.kind_of(array) in ("numpy", "torch", "jax") else Port
+
+
+def as_profiled(leaf: Any, path: str) -> Any:
+    """A host array again for each that was shrunk. It takes no memory, and a profile reads no values."""
+    return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if isinstance(leaf, _HostShape) else None
 
 
 def _host_dtype(array: Any) -> np.dtype[Any]:
@@ -49,7 +62,7 @@ def in_place_of(old: Any, new: Any) -> Any:
     spec = _spec(old)
     if type(new) not in (tuple, list) or (spec is None and arrays.kind_of(old) is None):
         return new
-    return Port(tuple(new), spec[0] if spec else _host_dtype(old))
+    return _shape_type(old)(tuple(new), spec[0] if spec else _host_dtype(old))
 
 
 def _spec(value: Any) -> tuple[np.dtype[Any], list[str]] | None:

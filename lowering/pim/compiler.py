@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from backends.pim.system import BANKS, COLUMNS, LANES, System
 from kernellang.callsite import refuse
+from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from lowering.pim.chains import chained
-from lowering.pim.host_cost import host_wins
+from lowering.pim.host_cost import faster_on_host
 from lowering.pim.integers import integer_matmuls
+from lowering.pim.loads import data_arguments, with_loads
 from lowering.pim.multiplies import Multiply, Spread, with_multiplies
 from lowering.pim.products import Lasting, Product, recover_products
 from lowering.pim.tiling import Tilings, choose_tiling, rows_of
@@ -37,17 +40,21 @@ def working_rows_of(op: Op) -> collections.Counter[int]:
 class Lowered:
     """A program for one system.
 
-    `schedule` is what runs: the host's operations, and a `Product`, `Multiply` or `Update` wherever the device works.
-    `tables` numbers its activations. `lasting` are the matrices that stay in the banks. They start at `first_rows` on a
+    `schedule` is what runs: the host's operations, and a `Product`, `Multiply`, `Update` or `Load` wherever the device
+    works. `fresh` are the arguments that every call brings anew. `tables` numbers the activations.
+    `lasting` are the matrices that stay in the banks. They start at `first_rows` on a
     device that holds nothing else, and take `lasting_rows` of each device. `working_rows` is what it needs besides, for
     one operation at a time.
     """
 
-    def __init__(self, program: Program, system: System, tilings: Tilings | None = None) -> None:
+    def __init__(
+        self, program: Program, system: System, tilings: Tilings | None = None, fresh: Collection[Buffer] = ()
+    ) -> None:
         self.program, self.system = program, system
+        self.fresh = data_arguments(program).union(fresh)
         self.tilings = Tilings(system) if tilings is None else tilings
         self.of_integers = integer_matmuls(program.schedule)
-        self.schedule = with_updates(self._divided())
+        self.schedule = with_loads(with_updates(self._divided()), self.fresh)
         products = products_in(self.schedule)
         activations = dict.fromkeys(product.activation for product in products if product.activation is not None)
         self.tables: dict[Expr, int] = {activation: number for number, activation in enumerate(activations)}
@@ -61,24 +68,36 @@ class Lowered:
             if isinstance(op, Product | Multiply):
                 self.working_rows |= working_rows_of(op)
 
+    def bringing(self, fresh: Collection[Buffer]) -> Lowered:
+        """For a call that also brings those arguments anew. Only "auto" plans again, since it may now use the host."""
+        if all(matrix.buffer in self.fresh or matrix.buffer not in fresh for matrix in self.lasting):
+            return self
+        if self.system.offload == "auto":
+            return Lowered(self.program, self.system, copy.copy(self.tilings), fresh)
+        same = copy.copy(self)
+        same.fresh = self.fresh.union(fresh)
+        same.schedule = with_loads(self.schedule, same.fresh)
+        return same
+
     @functools.cached_property
     def recovered(self) -> list[Op]:
         """The schedule with every product in it, whoever computes it. The host's time is modelled on this."""
-        return recover_products(self.program, self.system, self.of_integers, self.tilings)
+        return recover_products(self.program, self.system, self.of_integers, self.tilings, self.fresh)
 
     @functools.cached_property
     def hosted(self) -> list[Product]:
         """The products of `recovered` that the host computes."""
         if self.system.offload == "capable":
             return []
-        never = self.system.offload == "never"
-        return [op for op in products_in(self.recovered) if never or host_wins(self.system, op, op.count)]
+        if self.system.offload == "never":
+            return products_in(self.recovered)
+        return faster_on_host(self.system, self.recovered, self.fresh)
 
     def _divided(self) -> Sequence[Op]:
         if self.system.offload == "never":
             return self.program.schedule
         if matmuls := {matmul for product in self.hosted for matmul in product.matmuls}:
-            return recover_products(self.program, self.system, matmuls | self.of_integers, self.tilings)
+            return recover_products(self.program, self.system, matmuls | self.of_integers, self.tilings, self.fresh)
         body = chained(self.recovered, self.program.outputs, self.system)
         return list(with_multiplies(body, self.system.channels_of(0))) if self.system.offload == "capable" else body
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from backends.pim.system import BANKS, COLUMNS, WORD_BYTES, System
+from backends.pim.system import BANKS, COLUMNS, WORD_BYTES
 from backends.pim.timing import Timing
 from kernellang.ir.ops import Barrier, Loop, Op
 from kernellang.ir.source import Site
@@ -18,10 +18,11 @@ from kernellang.profiling.survey import best
 from kernellang.profiling.units import duration, quantity
 from kernellang.runtime.profile import Profile
 from lowering.pim.compiler import Lowered, working_rows_of
-from lowering.pim.host_cost import counted, host_seconds, other_seconds
+from lowering.pim.host_cost import Work, counted, other_work, product_work, total_work
+from lowering.pim.loads import Load, data_arguments
 from lowering.pim.pictures import bank_pictures
 from lowering.pim.products import Lasting, Product
-from lowering.pim.tiling import write_cost
+from lowering.pim.tiling import write_seconds
 
 LOADING, LINK, HOST, DEVICE = "weight loading", "host link", "host", "PIM device"
 _MUCH = 0.5
@@ -47,18 +48,18 @@ class Reading:
 
     def _in_order(self) -> Iterator[Op | tuple[Activity, float]]:
         """The device's operations, and between them each line of the host's with its weight."""
-        lines: dict[tuple[Call, int], list[Op]] = collections.defaultdict(list)
-        call_at = functools.cache(call_of)
-        for op, trips in [*counted(self._lowered.schedule), (None, 0)]:
+        lines: dict[Call, list[Op]] = collections.defaultdict(list)
+        call_at, work = functools.cache(call_of), other_work(self._lowered.program, self._lowered.schedule)
+        for op, _ in [*counted(self._lowered.schedule), (None, 0)]:
+            if op is not None and op in work:
+                lines[call_at(op.instruction.site)].append(op)
             if op is None or op in self._turns or type(op) in (Barrier, Loop):
-                for (call, count), ops in lines.items():
-                    weight = count * sum(other_seconds(self._system, ops).values())
+                for call, ops in lines.items():
+                    weight = total_work(work[each] for each in ops).seconds(self._system)
                     yield Activity(ops[0].instruction.name, call), weight
                 lines.clear()
                 if op is not None and op in self._turns:
                     yield op
-            elif trips:
-                lines[call_at(op.instruction.site), trips].append(op)
 
     def _parts(self) -> Iterator[tuple[str, Activity, float, Op | None]]:
         """Track, activity and seconds, in turn. A node's lines share its host time by what each would take alone."""
@@ -149,6 +150,7 @@ class Reading:
             )
             for call, spent in rewritten.items()
         )
+        yield from best(self._loading_advice())
         if self._turns and alone < seconds and self._system.offload == "capable":
             batch = max((op.count for op in self._turns if type(op) is Product), default=1)
             why = f", and the banks read a matrix again for each of up to {batch:,} vectors" * (batch > 1)
@@ -159,6 +161,15 @@ class Reading:
         if len(self._turns) > 1 and waited >= _MUCH * seconds:
             text = f"The link's latency takes {waited / seconds:.0%} of the time"
             yield Advice(waited, f"{text}: join products that share an input into one larger matrix.")
+
+    def _loading_advice(self) -> Iterator[Advice]:
+        """An argument that is new by the dataflow would be new as a device array too."""
+        avoidable = self._lowered.fresh - data_arguments(self._lowered.program)
+        for op, turn in self._turns.items():
+            if type(op) is Load and (buffer := op.matrix.buffer) in avoidable:
+                spent = turn.phases.get(LOADING, 0) + turn.link
+                text = f"Laying {buffer.label} out in every call takes {spent / self._seconds:.0%} of the time"
+                yield Advice(spent, f"{text}: keep it there with kl.device_put{', and donate it' * buffer.written}.")
 
     def _host_advice(self, on_host: Mapping[Call, float]) -> Iterator[Advice]:
         spent = self._profile.host_seconds or 0.0
@@ -171,27 +182,23 @@ class Reading:
 
 
 def uploads(lowered: Lowered) -> Iterator[tuple[str, float]]:
-    """The seconds to write each resident matrix to the banks."""
+    """The seconds to write each resident matrix to the banks, which only the first call takes."""
     for matrix, tiling in lowered.lasting.items():
-        yield matrix.buffer.label, max(write_cost(lowered.system, share.layout).seconds for share in tiling)
+        if matrix.buffer not in lowered.fresh:
+            yield matrix.buffer.label, write_seconds(lowered.system, tiling)
 
 
 def _host_roofline(lowered: Lowered, seconds: float) -> Roofline | None:
-    system = lowered.system
-
-    def amount(counted_rate: str, free_rate: str) -> float:
-        """On a host that does one a second of the one, and the other at once, seconds are that amount."""
-        host: System = system.model_copy(update={counted_rate: 1e-9, free_rate: float("inf")})
-        products = ((op, trips) for op, trips in counted(lowered.recovered) if type(op) is Product)
-        others = sum(other_seconds(host, lowered.recovered).values())
-        return others + sum(trips * host_seconds(host, op, op.count) for op, trips in products)
-
-    operations, moved = amount("host_gflops", "host_bandwidth"), amount("host_bandwidth", "host_gflops")
+    system, work = lowered.system, list(other_work(lowered.program, lowered.recovered).values())
+    for op, trips in counted(lowered.recovered):
+        if type(op) is Product:
+            work.append(Work(*(trips * amount for amount in product_work(op, op.count))))
+    operations, moved = total_work(work)
     if not (operations and moved and seconds):
         return None
     return Roofline(
-        operations=round(operations),
-        bytes=round(moved),
+        operations=operations,
+        bytes=moved,
         seconds=seconds,
         unit=HOST,
         peak=system.host_gflops * 1e9,

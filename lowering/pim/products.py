@@ -90,15 +90,20 @@ class _LastingBuffers:
         )
 
 
-def recover_products(program: Program, system: System, hosted: Collection[Op], tilings: Tilings) -> list[Op]:
-    """The schedule with a `Product` in place of the matmuls, other than those that are `hosted`."""
+def recover_products(
+    program: Program, system: System, hosted: Collection[Op], tilings: Tilings, fresh: Collection[Buffer]
+) -> list[Op]:
+    """The schedule with a `Product` in place of the matmuls, other than those that are `hosted`.
+
+    The `fresh` arguments are new in every call, so a matrix in one of them costs its loading.
+    """
     closed: set[Op | Buffer] = set()
     while True:
         finder, pruner = SumFinder(program, hosted, closed), Pruner(program.outputs)
         body = pruner.prune(finder.rewrite(program.schedule))
         undone = pruner.shared | _residuals(body)
         if not undone:
-            return _Merger(program, system, tilings, finder.origins.epochs).merge(body)
+            return _Merger(program, system, tilings, finder.origins.epochs, fresh).merge(body)
         closed |= undone
 
 
@@ -109,8 +114,10 @@ def _residuals(body: Sequence[Op]) -> set[Buffer]:
 
 
 class _Merger:
-    def __init__(self, program: Program, system: System, tilings: Tilings, epochs: dict[Buffer, int]) -> None:
-        self._system, self._tilings, self._epochs = system, tilings, epochs
+    def __init__(
+        self, program: Program, system: System, tilings: Tilings, epochs: dict[Buffer, int], fresh: Collection[Buffer]
+    ) -> None:
+        self._system, self._tilings, self._epochs, self._fresh = system, tilings, epochs, fresh
         self._lasting = _LastingBuffers(program)
         self._activations: set[Expr] = set()
 
@@ -165,7 +172,8 @@ class _Merger:
             home = _stacked([home for _, homes in stack if (home := homes[side])])
             whole = home.source.extent if home else extent
             tiling = self._tilings[whole, not (home and home.buffer.written)]
-            seconds = product_seconds(self._system, tiling, extent, outputs[1 - side], home is None)
+            rewritten = home is None or home.buffer in self._fresh
+            seconds = product_seconds(self._system, tiling, extent, outputs[1 - side], rewritten)
             choices.append((seconds, side, extent, home, tiling))
         _, side, extent, home, tiling = min(choices, key=lambda choice: choice[:2])
         first = rectangles[0].cells[0][0]

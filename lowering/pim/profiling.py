@@ -21,7 +21,8 @@ from kernellang.ir.source import Site
 from kernellang.runtime.profile import LineCost, Profile
 from lowering.pim.compiler import Lowered
 from lowering.pim.detail import DEVICE, HOST, LINK, LOADING, Reading, Turn, uploads
-from lowering.pim.host_cost import counted, host_seconds, other_seconds
+from lowering.pim.host_cost import counted, other_work, product_work, seconds_by_node
+from lowering.pim.loads import Load
 from lowering.pim.products import Product
 from lowering.pim.streams import DEVICE_OPS, Stream, in_order, streams_of
 
@@ -104,17 +105,22 @@ class _Timer:
         return simulate(self._system, join(*parts, isr(isa.Op.EOC)))
 
 
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+
+
 def _notes(lowered: Lowered, steps: list[_Step]) -> list[str]:
     notes = []
     if not steps:
         notes.append(f"nothing runs on the device: {why_idle(lowered)}")
     in_banks = {matrix.buffer for matrix in lowered.lasting}
-    if names := [buffer.label for buffer in lowered.program.arguments if buffer in in_banks]:
-        listed = ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+    inputs = [buffer for buffer in lowered.program.arguments if buffer in in_banks and not buffer.is_weight]
+    if names := [buffer.label for buffer in inputs if buffer in lowered.fresh]:
         notes.append(
-            f"the loading lays out {listed} in the banks, and recurs for a matrix that a call passes as a host array "
-            "or as a new device array"
+            f"the loading lays out {_listed(names)} in the banks, and recurs in every call, so it is in the time"
         )
+    if names := [buffer.label for buffer in inputs if buffer not in lowered.fresh]:
+        notes.append(f"the time is that of a call which passes {_listed(names)} as the same device array again")
     if lowered.of_integers:
         notes.append("products of integers run on the host, since BF16 would round them")
     if any(type(op) is Loop and op.trips is None for op, _ in counted(lowered.schedule)):
@@ -137,11 +143,13 @@ def _idle_joules(system: System, steps: list[_Step], simulated: Timing | None, s
 def _host_work(lowered: Lowered) -> tuple[dict[str, float], float, int]:
     """The host's seconds by node, those that it would take alone, and the multiply-adds that are left to it."""
     system, hosted = lowered.system, set(lowered.hosted)
-    alone, multiply_adds = sum(other_seconds(system, lowered.recovered).values()), 0
-    nodes = other_seconds(system, lowered.recovered if hosted else lowered.schedule)
+    alone = sum(seconds_by_node(system, other_work(lowered.program, lowered.recovered)).values())
+    loads = [op for op in lowered.schedule if type(op) is Load]
+    body = [*loads, *lowered.recovered] if hosted else lowered.schedule
+    nodes, multiply_adds = seconds_by_node(system, other_work(lowered.program, body)), 0
     for op, trips in counted(lowered.recovered):
         if type(op) is Product:
-            seconds = trips * host_seconds(system, op, op.count)
+            seconds = trips * product_work(op, op.count).seconds(system)
             alone += seconds
             if op in hosted:
                 nodes[op.instruction.node] += seconds

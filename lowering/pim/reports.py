@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from backends.pim.trace import export
+from backends.pim.trace import LAST_LINE, export_part
 from kernellang.ir.memory import SCRATCH
 from kernellang.ir.ops import Instruction, Op, walk
 from kernellang.ir.source import Site
@@ -13,13 +13,12 @@ from kernellang.runtime.device import Placement
 from lowering.pim.compiler import Lowered, products_in
 from lowering.pim.functions import name_of
 from lowering.pim.host_cost import break_even
+from lowering.pim.loads import Load
 from lowering.pim.multiplies import Multiply
 from lowering.pim.products import Lasting, Product
 from lowering.pim.profiling import why_idle
 from lowering.pim.streams import in_order, streams_of
 from lowering.pim.updates import Update
-
-_END = "AiM EOC\n"
 
 
 def _tiling(product: Product) -> str:
@@ -30,6 +29,8 @@ def _tiling(product: Product) -> str:
 def _describe(op: Op) -> str:
     if type(op) is Update:
         return f"update of {op.buffer.label}"
+    if type(op) is Load:
+        return f"loading of {op.matrix.buffer.label}"
     if type(op) is Multiply:
         return f"element-wise product of {op.result.size:,} values"
     assert type(op) is Product
@@ -72,19 +73,19 @@ def products(lowered: Lowered) -> str:
     """Each recovered product: where it runs, and the batch from which the host is the faster."""
     hosted, lines = set(lowered.hosted), []
     for op in products_in(lowered.recovered if hosted else lowered.schedule):
-        batch = break_even(lowered.system, op)
+        batch = break_even(lowered.system, op, lowered.fresh)
         verdict = "the device wins large batches" if batch is None else f"the host wins from a batch of {batch:,}"
         lines.append(f"{_heading(op)}\n    {'on the host' if op in hosted else _tiling(op)}; {verdict}")
     return "\n".join(lines) or "the kernel has no matrix product"
 
 
 def assembly(lowered: Lowered, device: int) -> str:
-    """One device's trace of one call, with the lasting matrices and the activation tables already in place."""
+    """One device's trace of one call, with the resident matrices and the activation tables already in place."""
 
     @functools.cache
     def text(op: Op) -> str:
         own = (stream for stream in streams_of(lowered, op) if stream.device == device)
-        body = "".join(export(stream.placed()).removesuffix(_END) for stream in own)
+        body = "".join(export_part(stream.placed()) for stream in own)
         return body and f"# {_heading(op)}\n{body}"
 
     def lines() -> Iterator[str]:
@@ -92,6 +93,6 @@ def assembly(lowered: Lowered, device: int) -> str:
             yield f"# device {device} of {lowered.system.devices}\n"
         ops = list(in_order(lowered.schedule))
         yield from map(text, ops) if ops else [f"# nothing runs on the device: {why_idle(lowered)}\n"]
-        yield _END
+        yield LAST_LINE
 
     return "".join(lines())

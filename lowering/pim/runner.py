@@ -22,6 +22,7 @@ from lowering.neuron.plan import Plan
 from lowering.pim.banks import Allocation, Board, ResidentArray
 from lowering.pim.compiler import Lowered
 from lowering.pim.gemv import Gemv, matrix_writes, relocated
+from lowering.pim.loads import Load
 from lowering.pim.multiplies import Multiply
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import Tiling, instructions_of, rows_of
@@ -88,7 +89,7 @@ class Runner:
                 yield Print(op.instruction, tuple(op.reads()), functools.partial(compute, op, result))
                 for view in op.writes():
                     yield Copy(op.instruction, view, View(mailbox, float32, shape, row_major(shape), 0))
-            else:
+            elif type(op) is not Load:  # `_lay_out` writes whatever the banks lack
                 yield op
 
     def __call__(self, inputs: Sequence[ResidentArray]) -> list[ResidentArray]:

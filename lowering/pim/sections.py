@@ -46,9 +46,11 @@ def write(lowered: Lowered) -> dict[str, Section]:
 
 
 def _from_first_version(system: System, records: list[Any]) -> dict[str, Any]:
-    """It had no summary, and left it to `divided` which part of a matrix each device holds."""
+    """It had no summary, and its devices held whole matrices if those went evenly, or else parts of every one."""
     for record in records:
-        parts = zip(divided(system, Extent(*record["extent"])), record["shares"], strict=True)
+        extent, devices = Extent(*record["extent"]), system.devices
+        evenly = extent.matrices % devices == 0 and system.channels == devices * system.channels_of(0)
+        parts = zip(divided(system, extent, devices, devices if evenly else 1), record["shares"], strict=True)
         record["shares"] = [[*place, *part[:2], *share] for (*place, part), share in parts]
     return {"tilings": records, "products": None}
 

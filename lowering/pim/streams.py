@@ -12,12 +12,13 @@ from backends.pim.instructions import Array, isr, join
 from kernellang.ir.ops import Loop, Op
 from lowering.pim.compiler import Lowered
 from lowering.pim.gemv import Gemv, matrix_writes, relocated
+from lowering.pim.loads import Load
 from lowering.pim.multiplies import Multiply
 from lowering.pim.products import Lasting, Product
 from lowering.pim.tiling import instructions_of
 from lowering.pim.updates import Update, word_writes
 
-DEVICE_OPS = (Product, Multiply, Update)
+DEVICE_OPS = (Product, Multiply, Update, Load)
 
 
 class Stream(NamedTuple):
@@ -46,6 +47,10 @@ def streams_of(lowered: Lowered, op: Op) -> Iterator[Stream]:
                 row = first_working[share.device]
                 yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
             yield Stream(share.device, row, instructions_of(lowered.system, gemv), op.count, gemv)
+    elif type(op) is Load:
+        for share in op.tiling:
+            row = lowered.first_rows[op.matrix, share.device]
+            yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
     elif type(op) is Multiply:
         yield Stream(0, first_working[0], op.spread.writes(), writes_banks=True)
         yield Stream(0, first_working[0], op.spread.products())

@@ -14,6 +14,7 @@ from backends.pim.system import System, describe_system
 from kernellang.callsite import refuse
 from kernellang.checks.watch import compile_watched
 from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
 from kernellang.runtime.device import Hint, Placement, Section
 from kernellang.runtime.machine import Executable, Machine, ProductRounding
@@ -30,8 +31,16 @@ from lowering.pim.tiling import Tilings
 _MOST_CORES = 8
 
 
+def _transient(program: Program, inputs: Sequence[Any], donated: Collection[int]) -> frozenset[Buffer]:
+    """The arguments that are resident for one call only: host arrays, and copies of those written but not donated."""
+    return frozenset(
+        buffer
+        for number, (each, buffer) in enumerate(zip(inputs, program.arguments, strict=False))
+        if not isinstance(each, ResidentArray | None) or (buffer.written and number not in donated)
+    )
+
+
 def _residents(program: Program, inputs: Sequence[Any], donated: Collection[int]) -> list[ResidentArray]:
-    """A host array is resident for one call, so its matrices are written to the banks each time."""
     residents = []
     for number, (each, buffer) in enumerate(zip(inputs, program.arguments, strict=True)):
         resident = each if isinstance(each, ResidentArray) else ResidentArray(each)
@@ -43,18 +52,33 @@ def _residents(program: Program, inputs: Sequence[Any], donated: Collection[int]
 class PimProgram:
     def __init__(self, device: PimDevice, lowered: Lowered, options: Options) -> None:
         self._device, self._lowered, self._options = device, lowered, options
+        self._replanned: dict[frozenset[Buffer], PimProgram] = {}
 
     def compile(self, program: Program, options: Options) -> Runner:
         """As a machine does, for the checks that watch values: they run a copy of the program with prints in it."""
-        lowered = self._lowered if program is self._lowered.program else self._device.lower(program)
+        ours = self._lowered
+        lowered = ours if program is ours.program else self._device.lower(program, fresh=ours.fresh)
         return Runner(self._device.board, lowered, options)
 
     @functools.cached_property
     def _runner(self) -> Executable:
         return compile_watched(cast(Machine, self), self._lowered.program, self._options)
 
+    def _planned_for(self, transient: frozenset[Buffer]) -> PimProgram:
+        """Under "auto", a matrix that would pay in the banks if it were resident may not pay for its loading."""
+        if self._lowered.system.offload != "auto":
+            return self
+        if transient not in self._replanned:
+            lowered = self._lowered.bringing(transient)
+            if lowered is self._lowered:
+                return self
+            lowered.require_room()
+            self._replanned[transient] = PimProgram(self._device, lowered, self._options)
+        return self._replanned[transient]
+
     def run(self, inputs: Sequence[Any], donated: Collection[int]) -> Sequence[ResidentArray]:
-        return self._runner(_residents(self._lowered.program, inputs, donated))
+        program = self._lowered.program
+        return self._planned_for(_transient(program, inputs, donated))._runner(_residents(program, inputs, donated))
 
     def sections(self) -> dict[str, Section]:
         return binary.write(self._lowered)
@@ -67,8 +91,9 @@ class PimProgram:
     def placement(self) -> list[Placement]:
         return reports.placement(self._lowered)
 
-    def profile(self) -> Profile:
-        return profiling.profile(self._device.name, self._lowered)
+    def profile(self, inputs: Sequence[Any] = (), donated: Collection[int] = ()) -> Profile:
+        transient = _transient(self._lowered.program, inputs, donated)
+        return profiling.profile(self._device.name, self._planned_for(transient)._lowered.bringing(transient))
 
 
 class PimDevice:
@@ -79,8 +104,8 @@ class PimDevice:
         """A layout depends on the product, so the array reaches the banks in the first call that multiplies by it."""
         return ResidentArray(array.copy())
 
-    def lower(self, program: Program, tilings: Tilings | None = None) -> Lowered:
-        lowered = Lowered(program, self.board.system, tilings)
+    def lower(self, program: Program, tilings: Tilings | None = None, fresh: Collection[Buffer] = ()) -> Lowered:
+        lowered = Lowered(program, self.board.system, tilings, fresh)
         lowered.require_room()
         return lowered
 
@@ -105,6 +130,7 @@ _devices_lock = threading.Lock()
 class PimMachine:
     takes_jax = False
     precise = True
+    gains_from_edges_on_chip = False  # the host has no SBUF, and tiles pieced together there hide whole products
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = system = describe_system(name, overrides, origin)
@@ -117,5 +143,6 @@ class PimMachine:
             self.device = _devices.setdefault(system, PimDevice(name, system))
 
     def compile(self, program: Program, options: Options) -> Executable:
-        runner = Runner(self.device.board, self.device.lower(program), options)
+        fresh = program.arguments if self.description.offload == "auto" else ()  # all are host arrays
+        runner = Runner(self.device.board, self.device.lower(program, fresh=fresh), options)
         return lambda inputs: [output.array for output in runner(_residents(program, inputs, ()))]

@@ -20,6 +20,8 @@ from stdlib_kernels.tiling import ceil_div
 
 # Splitting the inputs rounds each part's sum to BF16 before the GPR adds them, so it has to win by a margin.
 _SPLIT_MARGIN = 1.05
+# Leaving devices idle fills the others' banks sooner, so that too has to win by a margin.
+_IDLE_MARGIN = 1.01
 # With this many groups, filling the idle banks of the last one cannot gain that margin.
 _MANY_GROUPS = 20
 # A half of this many rows is long enough for its refreshes to be counted to within the margin below.
@@ -80,27 +82,45 @@ class Tilings(dict[tuple[Extent, bool], Tiling]):
         return self[key]
 
 
-def divided(system: System, extent: Extent) -> Iterator[tuple[int, int, int, Extent]]:
-    """Each device with its first matrix, its first output and its extent: whole matrices if they go evenly."""
-    by_matrix = extent.matrices % system.devices == 0 and system.channels == system.devices * system.channels_of(0)
-    units, size = (extent.matrices, 1) if by_matrix else (ceil_div(extent.outputs, BANKS), BANKS)
-    ends = itertools.accumulate(map(system.channels_of, range(system.devices)), initial=0)
-    bounds = [ceil_div(units * channels, system.channels) * size for channels in ends]
-    for device, (start, stop) in enumerate(itertools.pairwise(bounds)):
-        if start < stop and by_matrix:
-            yield device, start, 0, extent._replace(matrices=stop - start)
-        elif start < stop:
-            yield device, 0, start, extent._replace(outputs=min(stop, extent.outputs) - start)
+def divided(system: System, extent: Extent, devices: int, groups: int) -> Iterator[tuple[int, int, int, Extent]]:
+    """Each device with its first matrix, its first output and its extent.
+
+    The first `devices` form equal `groups`. Each group takes whole matrices, and divides their outputs by its channels.
+    """
+    members, each, units = devices // groups, ceil_div(extent.matrices, groups), ceil_div(extent.outputs, BANKS)
+    for group, first in enumerate(range(0, extent.matrices, each)):
+        own, matrices = range(group * members, (group + 1) * members), min(each, extent.matrices - first)
+        ends = list(itertools.accumulate(map(system.channels_of, own), initial=0))
+        bounds = [min(ceil_div(units * channels, ends[-1]) * BANKS, extent.outputs) for channels in ends]
+        for device, (start, stop) in zip(own, itertools.pairwise(bounds), strict=True):
+            if start < stop:
+                yield device, first, start, Extent(matrices, stop - start, extent.inputs)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tiling(system: System, extent: Extent, may_split: bool) -> Tiling:
-    """It does not depend on the vectors, so all the programs that use a resident matrix agree on its layout."""
-    shares = []
-    for device, first_matrix, first_output, part in divided(system, extent):
-        best = _best(system, system.channels_of(device), part, may_split)
-        shares.append(Share(device, first_matrix, first_output, best.layout, best.order))
-    return tuple(shares)
+    """It does not depend on the vectors, so all the programs that use a resident matrix agree on its layout.
+
+    Every device that has a part of a matrix needs its vectors, so it can pay to leave some devices without a share.
+    """
+
+    def shares(devices: int, groups: int) -> Iterator[Share]:
+        for device, first_matrix, first_output, part in divided(system, extent, devices, groups):
+            best = _best(system, system.channels_of(device), part, may_split)
+            yield Share(device, first_matrix, first_output, best.layout, best.order)
+
+    def cost(tiling: Tiling) -> float:
+        seconds = max(_gemv_seconds(system, Gemv(each.layout, each.order, each.layout.extent), 1) for each in tiling)
+        return seconds * _IDLE_MARGIN if len(tiling) < system.devices else seconds
+
+    full = max(1, system.channels // system.channels_of(0))  # the last device may have fewer channels
+    candidates = [
+        tuple(shares(devices, groups))
+        for devices in sorted({system.devices, full}, reverse=True)
+        for groups in range(min(devices, extent.matrices), 0, -1)
+        if ceil_div(extent.matrices, ceil_div(extent.matrices, groups)) == groups
+    ]
+    return min(candidates, key=cost)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -163,6 +183,11 @@ def write_cost(system: System, layout: Layout) -> Timing:
         estimate_load(_with_room(system), layout.channels, rows, columns * n) for _, rows, columns, n in layout.chunks
     )
     return sum(costs, Timing.zero(system))
+
+
+def write_seconds(system: System, tiling: Tiling) -> float:
+    """To lay a stack out. The devices are written at the same time."""
+    return max(write_cost(system, share.layout).seconds for share in tiling)
 
 
 def product_seconds(system: System, tiling: Tiling, extent: Extent, vectors: int, writes_matrix: bool) -> float:

@@ -45,7 +45,7 @@ def test_it_covers_the_grid_and_draws_it(config, tmp_path):
     assert (tmp_path / "rates.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_block_of_llama2_takes_no_more_cycles_than_cents():
+def test_a_block_of_llama2_matches_cents_once_the_host_and_its_link_are_counted():
     (row,) = rows(
         "llama2-7b",
         "--channels=8",
@@ -55,7 +55,17 @@ def test_a_block_of_llama2_takes_no_more_cycles_than_cents():
         "--set=rows=65536",
     )
     macs_alone = (4 * 4096 * 4096 + 3 * 4096 * 11008 + 2 * 4096 * 1024) * 2 / (8 * 16 * 16)
-    assert macs_alone < row["block_cycles"] <= 498_047
+    assert macs_alone < row["block_cycles"]
+    target = kl.target("pim", channels=8, accumulators=32, refresh=False)
+    block = Programs(configuration_of(BUILT_IN["llama2-7b"], "llama2-7b"), target, 1024).block(1, 1024).profile()
+    assert row["block_cycles"] == block.cycles
+    assert block.seconds * 2e9 == pytest.approx(437_123, rel=0.03)  # CENT's one block on 8 channels, at 2 GHz
+
+
+def test_sixteen_more_tokens_of_context_cost_little_more(tmp_path):
+    short, long = rows(save(tmp_path, "gpt2", n_positions=8192), "--context=4096,4112")
+    for figure in ("seconds", "joules"):
+        assert long[figure] == pytest.approx(short[figure], rel=0.05)
 
 
 def test_the_room_is_checked_for_all_layers_together(tmp_path):

@@ -283,7 +283,8 @@ def test_the_profile_has_the_loading_of_inputs_and_not_of_weights(provider, load
     assert program.seconds <= whole.seconds < program.seconds + program.load_seconds
     session = kl.InferenceSession(model("(float[16, 16] x) => (y) { y = MatMul(x, x) }"), providers=[provider])
     session.run(None, {"x": rows(16)})
-    assert session.profile().seconds > session.report.programs[0].profile().seconds
+    whole, program = session.profile(), session.report.programs[0].profile()
+    assert whole.seconds > program.seconds if loads_vectors else whole.written_bytes == program.written_bytes > 0
 
 
 def test_no_two_results_share_their_memory():

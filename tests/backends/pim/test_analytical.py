@@ -54,6 +54,16 @@ def test_repeats_cost_what_the_repeated_program_does(clock, repeats):
     assert_close(estimate(system, body, repeats=repeats), simulate(system, repeat(body, repeats)))
 
 
+@pytest.mark.parametrize(
+    "keys", [{"t_ras": 1200}, {"t_wtr_l": 320}, {"t_mode": 1}, {"t_rc": 1900}, {"pin_rate": 0.25}], ids=str
+)
+def test_delays_that_outlast_an_instruction_are_within_two_percent_too(keys):
+    system, body = load_system(channels=4, **keys), gemv(500, 64, 4)
+    simulated = simulate(system, repeat(body, 2000))
+    assert estimate(system, body, repeats=2000).cycles == pytest.approx(simulated.cycles, rel=0.02)
+    assert_close(estimate_load(system, 4, 200, 9), simulate(system, row_writes(15, 0, 200, 9)))
+
+
 @pytest.mark.parametrize(("channels", "rows", "columns"), [(1, 71, 64), (5, 80, 9), (32, 3, 64)])
 def test_loading_is_timed_from_its_shape(clock, channels, rows, columns):
     system = load_system(channels=channels, **clock)

@@ -300,7 +300,7 @@ def test_binaries_for_two_devices_still_run(version):
 
 def test_a_binary_runs_under_other_rules_and_says_so(monkeypatch):
     monkeypatch.setattr(sums, "split_activation", lambda expr, operands: (None, expr))
-    monkeypatch.setattr(tiling, "divided", lambda system, extent: pytest.fail("the saved shares were not used"))
+    monkeypatch.setattr(tiling, "divided", lambda *arguments: pytest.fail("the saved shares were not used"))
     with pytest.warns(kl.KernelWarning, match="cycles and its rounding may differ"):
         assert_two_layers_run(kl.load(SAMPLE.with_name("tilings2-pim.klb")))
 

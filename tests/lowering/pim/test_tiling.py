@@ -29,7 +29,7 @@ def gemv_for(system, outputs, inputs):
 
 
 @pytest.mark.parametrize("row", CENT, ids=str)
-def test_gemvs_are_right_and_no_slower_than_cents(row):
+def test_gemvs_are_right_and_match_cents_cycles(row):
     outputs, inputs, channels, *bounds = row
     pattern, x = small(257, inputs), small(inputs, seed=1)
     rows = np.arange(outputs) % len(pattern)
@@ -37,7 +37,7 @@ def test_gemvs_are_right_and_no_slower_than_cents(row):
     for accumulators, cycles in zip((1, 2, 32), bounds, strict=True):
         system = load_system(channels=channels, accumulators=accumulators, refresh=False)
         gemv, device = gemv_for(system, outputs, inputs), Device(system)
-        assert simulate(system, gemv.instructions(system)).cycles <= cycles
+        assert 0.97 * cycles < simulate(system, gemv.instructions(system)).cycles <= cycles
         for writes, packed in zip(matrix_writes(gemv.layout), gemv.layout.packed(w[None]), strict=True):
             device.run(writes, packed)
         blocks = gemv.blocks(1, to_bf16(x)[None, None], None)
