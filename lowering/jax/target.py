@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.jax.description import FILES, JaxDevice
+from kernellang.checks.run_time import RunChecks
 from kernellang.ir.program import Program
 from kernellang.machine_file import describe
 from kernellang.runtime.machine import Executable
@@ -28,3 +29,9 @@ class JaxMachine:
         from lowering.jax.launch import Kernel
 
         return Kernel(program, self.precise, options)
+
+    def compile_checked(self, program: Program, options: Options, checks: RunChecks) -> Executable:
+        """As `compile`, with the checks of each run inside the executable, where they also hold under tracers."""
+        from lowering.jax.checked import CheckedKernel
+
+        return CheckedKernel(program, self.precise, options, checks)

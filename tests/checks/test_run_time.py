@@ -91,6 +91,30 @@ def test_a_kernel_inside_a_compiled_model_is_checked(code):
     assert codes(compiled, *wrong) == [code.replace("unwritten-output", "uninitialized-read")]
 
 
+@pytest.mark.parametrize("code", ["unwritten-output", "out-of-domain"])
+def test_a_launch_under_jit_vmap_and_grad_is_checked(code):
+    kernel, right, wrong = FAULTS[code]
+    ways = [
+        jax.jit(kernel),
+        jax.grad(lambda *args: kernel(*args).sum()),
+        lambda *args: jax.jit(jax.vmap(kernel))(*map(np.stack, zip(right, args, strict=True))),
+    ]
+    with kl.options(checks={code: "warn"}):
+        for way in ways:
+
+            def call(*args, way=way):
+                jax.block_until_ready(way(*args))
+                jax.effects_barrier()
+
+            assert (codes(call, *right), codes(call, *wrong)) == ([], [code])
+
+
+def test_a_function_that_was_jitted_before_still_compiles_with_its_kernel():
+    jitted = jax.jit(lambda x: kl.jit(sine)(x) + 1)
+    np.testing.assert_allclose(jitted(ONES), np.sin(ONES) + 1, rtol=1e-6)
+    np.testing.assert_allclose(kl.compile(jitted, ONES)(ONES), np.sin(ONES) + 1, rtol=1e-6)
+
+
 @pytest.mark.parametrize("code", FAULTS)
 def test_a_check_that_is_off_says_nothing(code):
     kernel, _, wrong = FAULTS[code]
