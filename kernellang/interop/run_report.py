@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from kernellang.profiling.units import aligned
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.device_array import DeviceArray
@@ -37,16 +39,20 @@ class RunReport:
     outsider: str
     placement: list[Assignment] = field(default_factory=list)
     programs: list[Compiled] = field(default_factory=list)
-    _from_host: dict[Compiled, set[str]] = field(default_factory=dict)
+    _from_host: dict[Compiled, dict[str, Any]] = field(default_factory=dict)
 
     def add(self, program: Compiled, arguments: Mapping[str, Any]) -> None:
         self.programs.append(program)
-        self._from_host[program] = {name for name, each in arguments.items() if not isinstance(each, DeviceArray)}
+        self._from_host[program] = {  # stand-ins that hold no memory
+            name: np.broadcast_to(np.zeros((), port.dtype), port.shape)
+            for name, port in program.signatures().items()
+            if name in arguments and not isinstance(arguments[name], DeviceArray)
+        }
 
     def profile(self) -> Profile:
         """The sum over the programs. Weights are on the device already, but each call has to load its inputs."""
         counts = collections.Counter(self.programs)
-        runs = [(program.profile(), count) for program, count in counts.items()]
+        runs = [(program.profile(self._from_host[program]), count) for program, count in counts.items()]
         totals: dict[str, Any] = {
             name: sum(getattr(profile, name) * count for profile, count in runs)
             for name in _TOTALS
@@ -66,6 +72,8 @@ class RunReport:
             totals["times"] = (totals["times"] or {"device": totals["seconds"]}) | {"loading of inputs": loading}
             totals["seconds"] += loading
             notes.append("the loading of inputs is in the time, but not in the cycles, the bytes or the energy")
+        elif totals["times"].get("weight loading"):
+            notes.append("the loading of inputs and computed matrices into the banks is in every figure")
         return Profile(target=self.target, notes=notes, **totals)
 
     def __str__(self) -> str:
