@@ -22,13 +22,7 @@ from kernellang.checks.rewriting import is_plain, rewritten, staged
 from kernellang.errors import Finding
 from kernellang.ir.ops import Copy, Op, Print
 from kernellang.ir.program import Program
-from kernellang.runtime.machine import Executable, Machine
 from kernellang.runtime.options import Options
-
-
-def compile_watched(machine: Machine, program: Program, options: Options) -> Executable:
-    """The PIM's programs get their checks from `runtime/checked_device.py`."""
-    return machine.compile(program, options)
 
 
 class NanWatch:

@@ -7,17 +7,16 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from backends.pim.instructions import Array
 from backends.pim.system import System, describe_system
 from kernellang.callsite import refuse
-from kernellang.checks.watch import compile_watched
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
 from kernellang.runtime.device import Hint, Placement, Section
-from kernellang.runtime.machine import Executable, Machine, ProductRounding
+from kernellang.runtime.machine import Executable, ProductRounding
 from kernellang.runtime.options import Options
 from kernellang.runtime.profile import Profile
 from kernellang.runtime.targets import target
@@ -54,15 +53,9 @@ class PimProgram:
         self._device, self._lowered, self._options = device, lowered, options
         self._replanned: dict[frozenset[Buffer], PimProgram] = {}
 
-    def compile(self, program: Program, options: Options) -> Runner:
-        """As a machine does, for the checks that watch values: they run a copy of the program with prints in it."""
-        ours = self._lowered
-        lowered = ours if program is ours.program else self._device.lower(program, fresh=ours.fresh)
-        return Runner(self._device.board, lowered, options)
-
     @functools.cached_property
-    def _runner(self) -> Executable:
-        return compile_watched(cast(Machine, self), self._lowered.program, self._options)
+    def _runner(self) -> Runner:
+        return Runner(self._device.board, self._lowered, self._options)
 
     def _planned_for(self, transient: frozenset[Buffer]) -> PimProgram:
         """Under "auto", a matrix that would pay in the banks if it were resident may not pay for its loading."""
