@@ -1,6 +1,6 @@
 """What `kl.compare` catches, and what it costs.
 
-python -m benchmarks.compare mutants [--count 12] [--seed 0] [--rounded] [target ...]
+python -m benchmarks.compare mutants [--count 12] [--seed 0] [--reference function|array|rounded] [target ...]
 python -m benchmarks.compare cost
 """
 
@@ -66,12 +66,13 @@ def spoiled(site, factors, name, value):
     return value * factors if name == site else value
 
 
-def judge(target, dtype, seed, count, is_rounded=False):
+def judge(target, dtype, seed, count, form="function"):
     """Counts the mutants and those refused, and the right kernels and the false alarms."""
     counts, rng = collections.Counter(), np.random.default_rng(seed)
     for name, subject in SUBJECTS.items():
         for kind, arguments in mutants(subject, dtype, rng, count):
-            reference = reference_of(subject, len(arguments) - 2, dtype if is_rounded else None)
+            reference = reference_of(subject, len(arguments) - 2, dtype if form == "rounded" else None)
+            reference = reference(*arguments) if form == "array" else reference
             try:
                 with warnings.catch_warnings(action="ignore"):
                     comparison = kl.compare(subject.kernel, *arguments, reference=reference, target=target)
@@ -90,7 +91,7 @@ def report_mutants(options):
     rows = [["target", "type", "mutants", "refused", "right kernels", "false alarms", ""]]
     for target in options.targets or ("trn3", "pim", "spatial"):
         for dtype in DTYPES:
-            counts = judge(target, dtype, options.seed, options.count, options.rounded)
+            counts = judge(target, dtype, options.seed, options.count, options.reference)
             stopped = ", ".join(f"{count} {what}" for what, count in counts.items() if what.startswith("stopped"))
             numbers = (str(counts[what]) for what in ("mutants", "refused", "right", "alarms"))
             rows.append([target, str(dtype), *numbers, stopped])
@@ -120,6 +121,11 @@ if __name__ == "__main__":
     parser.add_argument("targets", nargs="*")
     parser.add_argument("--count", type=int, default=12, help="faults for each site of each kernel")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounded", action="store_true", help="the reference rounds its result to the kernel's type")
+    parser.add_argument(
+        "--reference",
+        choices=["function", "array", "rounded"],
+        default="function",
+        help="a function in float32, its result, or one that rounds its result to the kernel's type",
+    )
     chosen = parser.parse_intermixed_args()
     report_mutants(chosen) if chosen.what == "mutants" else report_cost()

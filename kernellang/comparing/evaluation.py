@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.comparing import dataflow
-from kernellang.comparing.floats import narrow_type, widened
+from kernellang.comparing.floats import narrow_type, of_kind, widened
 from kernellang.comparing.replay import Replay, kept_with
 from kernellang.comparing.rounding import FINE, Dice, Nearest, Noise, Random, Rounding, unit_roundoff
 from kernellang.comparing.subject import Outcome, Run, Subject
@@ -18,6 +18,7 @@ from kernellang.errors import KernelError
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
+from kernellang.runtime import arrays
 from kernellang.runtime.arrays import Array
 from kernellang.runtime.compiled import Compiled
 from kernellang.runtime.targets import Target, target
@@ -110,6 +111,23 @@ class Evaluations:
     def with_moved_inputs(self, amplitude: float) -> Iterator[Values]:
         """Exact values for inputs that are each off by up to that share, which shows the problem's own condition."""
         return self._samples(None, amplitude=amplitude)
+
+    def before_rounding(self, places: Sequence[int]) -> Iterator[Values]:
+        """Samples of what `exact` was before the arguments at those places were rounded to their narrow types."""
+        for _ in range(MOST_SAMPLES):
+            dice, given = Dice(next(self._seeds)), list(self._wide_arguments)
+            for place in places:
+                error = unit_roundoff(narrow_type(self._subject.arrays[place]) or float32)
+                given[place] = of_kind(dice.moved(arrays.to_numpy(given[place]), error), arrays.kind_of(given[place]))
+            try:
+                yield self.exact_at(given)
+            except Exception:
+                continue
+
+    @property
+    def narrowest_argument(self) -> float:
+        """The largest relative error of one rounding to the type of an argument."""
+        return max((unit_roundoff(narrow_type(each) or float32) for each in self._subject.arrays), default=0.0)
 
     @property
     def has_kept_roundings(self) -> bool:

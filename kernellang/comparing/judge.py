@@ -109,9 +109,9 @@ class Judge:
             return bases, left
         for name in list(left):
             noise = ReferenceNoise(self._run, evaluations, reference, name, wanted[name], rounded_to[name])
-            if is_float(self._got[name]) and noise.accounts_for(left[name], gaps[name]):
+            if is_float(self._got[name]) and (note := noise.account_for(left[name], gaps[name])):
                 del left[name]
-                self.notes.append(f"The reference rounds on the way to {name}, so that is held only to its precision.")
+                self.notes.append(note)
         return bases, left
 
     def _exact(self, name: str, expected: Array) -> Array:

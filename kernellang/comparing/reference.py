@@ -13,7 +13,7 @@ import numpy as np
 from kernellang.comparing.evaluation import Evaluations
 from kernellang.comparing.floats import is_float, narrow_type, of_kind, widened
 from kernellang.comparing.rounding import Dice
-from kernellang.comparing.subject import Outcome, Run, Subject, proceed
+from kernellang.comparing.subject import Outcome, Run, Subject, proceed, same_bits
 from kernellang.ir.dtypes import bfloat16
 from kernellang.runtime import arrays, binding
 from kernellang.runtime.arrays import Array
@@ -78,11 +78,26 @@ class Reference:
         """Arguments that are moved slightly, one way and the opposite way, each with what it gives for them."""
         return [(given, self._outcome(given)) for given in self._moved(seed)]
 
-    def _moved(self, seed: int) -> list[list[Any]]:
+    @functools.cached_property
+    def unseen(self) -> list[int]:
+        """The places of the narrow arguments that it does not read. It may know them as they were before rounding."""
+        places = [place for place, array in enumerate(self._subject.arrays) if narrow_type(array)]
+        if self._kernels is not None:
+            return []
+        return [place for place in places if not self._is_function or not self._reads(place)]
+
+    def _reads(self, place: int) -> bool:
+        with contextlib.suppress(Exception):
+            for given in self._moved(0, place)[:1]:
+                results = self._outcome(given).results
+                return not all(same_bits(results[name], each) for name, each in self.expected.results.items())
+        return True
+
+    def _moved(self, seed: int, only: int | None = None) -> list[list[Any]]:
         """Nothing, if no argument moves."""
         dice, moves = Dice(seed), {}
         for place, array in enumerate(self._subject.arrays):
-            if is_float(array) and (host := arrays.to_numpy(array)).dtype.kind != "c":
+            if only in (None, place) and is_float(array) and (host := arrays.to_numpy(array)).dtype.kind != "c":
                 host = host.astype(bfloat16.numpy) if host.itemsize == 1 and self._is_widened else host
                 if not np.array_equal((both := _both_ways(host, dice))[0], host, equal_nan=True):
                     moves[place] = [of_kind(each, arrays.kind_of(array)) for each in both]

@@ -1,4 +1,4 @@
-"""Whether a gap is the reference's own rounding error, as when it computes step by step in bfloat16."""
+"""Whether a gap comes from rounding on the reference's side: in its steps, or in the arguments that it never saw."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from kernellang.runtime.arrays import Array
 from kernellang.runtime.targets import target
 
 _COARSEST = unit_roundoff(bfloat16)  # whole-array code computes in nothing narrower
+_CROWD = 256  # enough elements for the shape of their distribution to count
+_WIDEST = 9  # the 90th percentile over the 25th is 5 for a bell curve, and 15 for the product of two, as one term is
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,23 @@ class ReferenceNoise:
     expected: Array
     rounded_to: list[DType]
 
-    def accounts_for(self, left: Gap, whole: Gap) -> bool:
-        """`left` is the part of the gap `whole` that float32's rounding does not account for."""
-        if not is_minor(whole, self.expected, _COARSEST):
-            return False
-        return self._by_model(left) or (self.reference.can_be_probed and self._by_probes(left))
+    def account_for(self, left: Gap, whole: Gap) -> str | None:
+        """A note that says which rounding does, if any. `left` is the part of `whole` that float32's does not."""
+        name, evaluations, reference = self.name, self.evaluations, self.reference
+        if is_minor(whole, self.expected, _COARSEST) and (
+            self._by_model(left) or (reference.can_be_probed and self._by_probes(left)) or self._by_likeness(left)
+        ):
+            return f"The reference rounds on the way to {name}, so that is held only to its precision."
+        is_possible = self._is_unbiased() and is_minor(whole, self.expected, evaluations.narrowest_argument)
+        if (
+            is_possible
+            and reference.unseen
+            and self._is_dense_noise(left, evaluations.before_rounding(reference.unseen))
+        ):
+            return (
+                f"The reference seems to come from arguments that were not yet rounded, so {name} is held only to that."
+            )
+        return None
 
     def _explains(self, left: Gap, centre: Array, samples: Iterator[Values]) -> bool:
         """A move by a sixteenth of the largest value is no rounding but a jump, as a wrong threshold makes."""
@@ -59,10 +73,50 @@ class ReferenceNoise:
         sample = next(evaluations.in_narrow_type(error), None) if error > FINE else None
         if sample is None:
             return False
-        moves = differences(flat_numbers(sample[self.name], exact), flat_numbers(exact, exact))
-        beyond = float(np.minimum(moves / (2 * self._slack()), 1).sum(dtype=np.float64))
-        share = 2.0 ** math.ceil(math.log2(min(4 * (len(left) + 1) / max(beyond, 1), 1)))
+        share = 2.0 ** math.ceil(math.log2(min(4 * (len(left) + 1) / max(self._beyond(self._moves(sample)), 1), 1)))
         return self._explains(left, exact, evaluations.in_narrow_type(error * share))
+
+    def _by_likeness(self, left: Gap) -> bool:
+        """A reference that makes some of the kernel's own roundings errs in the same direction more often than not."""
+        evaluations, exact = self.evaluations, self.evaluations.exact[self.name]
+        if self.rounded_to or not self._is_unbiased():
+            return False
+        likeness = _agreement(_minus(self.expected, exact), _minus(evaluations.rounded[self.name], exact))
+        if likeness < 0.03 + 6 / math.sqrt(exact.size):
+            return False
+        error = min(evaluations.coarsest_rounding(self.name, target("trn3")), _COARSEST)
+        return error > FINE and self._is_dense_noise(left, evaluations.in_narrow_type(error))
+
+    def _is_unbiased(self) -> bool:
+        """A wrong factor or a term left out moves most elements toward zero, or most away from it."""
+        exact = self.evaluations.exact[self.name]
+        return abs(_agreement(_minus(self.expected, exact), flat_numbers(exact, exact))) < 0.2 + 3 / math.sqrt(
+            exact.size
+        )
+
+    def _is_dense_noise(self, left: Gap, samples: Iterator[Values]) -> bool:
+        """Rounding everywhere makes errors everywhere, spread as a bell curve is. A fault's are few, or far apart."""
+        exact, first = self.evaluations.exact[self.name], list(itertools.islice(samples, 1))
+        if not first or len(left) < self._beyond(self._moves(first[0])) / 2:
+            return False
+        first += itertools.islice(samples, 7)
+        usual = np.sqrt(sum(np.square(self._moves(each), dtype=np.float64) for each in first) / len(first))
+        moving = np.flatnonzero(usual > 0)
+        if len(moving) >= _CROWD:
+            ratios = np.abs(_minus(self.expected, exact)).ravel()[moving] / (usual + self._slack())[moving]
+            low, high = np.quantile(ratios, [0.25, 0.9])
+            if not high <= _WIDEST * low:
+                return False
+        return self._explains(left, exact, itertools.chain(first, samples))
+
+    def _moves(self, sample: Values) -> Array:
+        exact = self.evaluations.exact[self.name]
+        return np.nan_to_num(differences(flat_numbers(sample[self.name], exact), flat_numbers(exact, exact)), posinf=0)
+
+    def _beyond(self, moves: Array) -> float:
+        """How many elements such moves would carry past what is allowed anyway."""
+        allowed = 2 * self._slack()
+        return float((np.minimum(moves, allowed) / allowed).sum(dtype=np.float64))
 
     def _by_probes(self, left: Gap) -> bool:
         """A function shows its noise when it is called again on slightly moved arguments."""
@@ -97,6 +151,12 @@ class ReferenceNoise:
 
     def _slack(self) -> Array:
         return slack(flat_numbers(self.expected, self.expected), self.rounded_to, False)
+
+
+def _agreement(first: Array, second: Array) -> float:
+    """From -1 to 1, how much more often their signs are equal than opposite."""
+    signs = np.nan_to_num(np.sign(first.real).ravel() * np.sign(second.real).ravel())
+    return float(signs.sum(dtype=np.float64)) / max(int(np.count_nonzero(signs)), 1)
 
 
 def _minus(first: Array, second: Array) -> Array:

@@ -243,3 +243,28 @@ def test_a_target_that_is_wrong_is_told_apart_from_the_algorithm(monkeypatch):
     monkeypatch.setattr(JaxMachine, "compile", faulty)
     comparison = kl.compare(kl.jit(lambda a, b: gram(a, b)), A, B, reference=EXACT, targets=["trn3", "jax"])
     assert causes(comparison) == [None, "target"] and comparison.rows[1].mismatch.ranges == "[3:4, 5:6]"
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16, FP8])
+def test_a_reference_may_come_from_the_arguments_as_they_were_before_rounding(dtype):
+    a, b = normal(512, 32), normal(512, 48, seed=1)
+    narrow = a.astype(dtype), b.astype(dtype)
+    for reference in (a.T @ b, (a.T @ b).astype(BF16), lambda a: wide(a).T @ b):
+        assert kl.compare(gram, *narrow, reference=reference)
+    assert "not yet rounded" in str(kl.compare(gram, *narrow, reference=a.T @ b))
+    assert not kl.compare(gram, *narrow, reference=wide(narrow[0]).T @ wide(narrow[1]) + np.outer(a[0], b[0]) / 20)
+
+
+def test_an_array_from_a_reference_that_makes_some_of_the_kernels_roundings():
+    def kernel(a, b):
+        return stored(
+            nl.copy(
+                nl.matmul(
+                    nl.tanh(nl.load(a), dtype=nl.bfloat16), nl.tanh(nl.load(b), dtype=nl.bfloat16), transpose_x=True
+                )
+            )
+        )
+
+    a, b = normal(128, 32), normal(128, 48, seed=1)
+    expected = wide(np.tanh(a).astype(BF16)).T @ np.tanh(b)
+    assert kl.compare(kernel, a, b, reference=expected) and not kl.compare(kernel, a, b, reference=expected * 1.005)
