@@ -118,7 +118,8 @@ class ResidentArray:
     def __init__(self, board: Board, shape: Shape, contents: Stored | tuple[Array, Allocation]) -> None:
         self.board, self.shape = board, shape
         self._copies = [contents] if isinstance(contents, Stored) else []
-        self._on_host, self._reserved = (None, None) if isinstance(contents, Stored) else contents
+        self._on_host: Array | None = None if isinstance(contents, Stored) else contents[0]
+        self._reserved = None if isinstance(contents, Stored) else contents[1]
 
     def read(self) -> Array:
         with self.board.lock:

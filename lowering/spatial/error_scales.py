@@ -23,7 +23,8 @@ def typical(magnitudes: Array, counted: Array) -> Array:
     counted = counted & (magnitudes > 0) & (magnitudes < np.inf)
     logs = np.log(magnitudes, out=np.zeros_like(magnitudes), where=counted)
     rows, columns, whole = (logs.sum(axis, keepdims=True) / counted.sum(axis, keepdims=True) for axis in (1, 0, (0, 1)))
-    return np.nan_to_num(np.exp(np.minimum(rows + columns - whole, np.maximum(rows, columns))), nan=0)
+    sizes: Array = np.exp(np.minimum(rows + columns - whole, np.maximum(rows, columns)))
+    return np.nan_to_num(sizes, nan=0)
 
 
 def scale_of_product(stationary: Array, moving: Array, product: Array) -> Array:

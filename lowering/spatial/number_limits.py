@@ -67,8 +67,8 @@ def _blocks(operand: Array, precision: str, least: Array | float) -> tuple[Array
 
     A block of halves is a band of 16 rows. One of singles is the first or the second pair of each quad in a band.
     """
-    depth, columns = operand.shape
-    blocks, bits = np.zeros((round_up(depth, _BAND), columns)), BITS[precision]
+    (depth, columns), bits = operand.shape, BITS[precision]
+    blocks: Array = np.zeros((round_up(depth, _BAND), columns))
     blocks[:depth] = np.where(np.abs(operand) < np.maximum(least, SMALLEST_NORMAL), 0, operand)
     if precision == "g":
         blocks = blocks.reshape(-1, PES, 2, 2, columns).swapaxes(1, 2)

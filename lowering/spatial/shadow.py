@@ -144,7 +144,7 @@ def _is_users(site: Site) -> bool:
 
 def line_of(op: Op) -> Hashable:
     """Equal for the operations of one kind that one call in the source makes."""
-    return type(op), source_of(op.instruction), op.instruction.site.offset, op.instruction.node
+    return type(op).__name__, source_of(op.instruction), op.instruction.site.offset, op.instruction.node
 
 
 def _tolerance_of(op: Matmul) -> float:
