@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import kernellang as kl
 
-COUNTED = ("right", "refused", "wrong", "crashed")
+COUNTED = ("right", "near", "refused", "wrong", "crashed")
 _EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-30, -1e-8, 100.0, -100.0, 1e30, -1e30, 1.0, -1.0)
 
 
@@ -44,7 +44,7 @@ def chosen_samples(op: Any, dtype: Any, count: int, seed: int) -> list[tuple[int
 
 
 def as_function(op: Any, sample: Any) -> tuple[Callable[..., Any], list[Any]]:
-    """Every tensor of the sample is an argument. Returning them too shows any change in place."""
+    """The sample as a function of its tensors, and those."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs), lambda each: type(each) is torch.Size)
     places = [place for place, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
 
@@ -113,23 +113,21 @@ def tolerance(op: Any, dtype: Any) -> dict[str, float]:
     return {"rtol": rtol, "atol": atol}
 
 
-def difference(op: Any, got: Any, expected: Any, exact: Any) -> str | None:
-    """`exact` is torch's result in float64. A result also passes if torch's own is at least a quarter as far off."""
+def difference(op: Any, got: Any, expected: Any) -> str | None:
     try:
         torch.testing.assert_close(got, expected, equal_nan=True, **tolerance(op, expected.dtype))
     except AssertionError as problem:
-        if (
-            exact is not None
-            and expected.is_floating_point()
-            and (got.shape, got.dtype) == (exact.shape, expected.dtype)
-        ):
-            own = (expected - exact).abs().nan_to_num(0, 0, 0).max()
-            limits = tolerance(op, expected.dtype)
-            is_near = torch.isclose(got.double(), exact.double(), limits["rtol"], limits["atol"] + 4 * own)
-            if (is_near | torch.isclose(got, expected, equal_nan=True, **limits)).all():
-                return None
         return " ".join(str(problem).split())
     return None
+
+
+def is_as_accurate(op: Any, got: Any, expected: Any, exact: Any) -> bool:
+    """`exact` is torch's result in float64. Ours may be four times as far from it as torch's own is."""
+    if exact is None or not got.is_floating_point() or (got.shape, got.dtype) != (exact.shape, expected.dtype):
+        return False
+    limits, own = tolerance(op, expected.dtype), (expected - exact).abs().nan_to_num(0, 0, 0).max()
+    is_near = torch.isclose(got.double(), exact.double(), limits["rtol"], limits["atol"] + 4 * own)
+    return bool((is_near | torch.isclose(got, expected, equal_nan=True, **limits)).all())
 
 
 def in_float64(function: Callable[..., Any], tensors: Sequence[Any]) -> list[Any] | None:
@@ -163,10 +161,13 @@ def judge(op: Any, sample: Any, extreme: bool = False) -> tuple[str, str]:
         return "crashed", traceback.format_exc(-4)
     if len(got) != len(expected):
         return "wrong", f"{len(got)} results for {len(expected)}"
-    exact = [*(in_float64(function, tensors) or [None] * len(got)), *[None] * len(ours)]
-    found = (difference(op, *each) for each in zip([*got, *ours], [*expected, *theirs], exact, strict=True))
-    problem = next(filter(None, found), None)
-    return ("wrong", problem) if problem else ("right", "")
+    pairs = list(zip([*got, *ours], [*expected, *theirs], strict=True))
+    problems = {place: found for place, pair in enumerate(pairs) if (found := difference(op, *pair))}
+    if not problems:
+        return "right", ""
+    exact = dict(enumerate(in_float64(function, tensors) or ()))
+    is_near = all(is_as_accurate(op, *pairs[place], exact.get(place)) for place in problems)
+    return "near" if is_near else "wrong", next(iter(problems.values()))
 
 
 def sweep(options: argparse.Namespace, done: set[str]) -> Iterator[list[dict[str, Any]]]:
@@ -200,7 +201,7 @@ def main() -> None:
                 with options.journal.open("a") as journal:
                     journal.write(json.dumps(new) + "\n")
     for row in rows:
-        if row["outcome"] in ("wrong", "crashed"):
+        if row["outcome"] in ("near", "wrong", "crashed"):
             print(f"{row['outcome']}: {row['op']}, sample {row['sample']}: {row['detail']}")
     counts = collections.Counter(row["outcome"] for row in rows)
     total = sum(counts[outcome] for outcome in COUNTED)

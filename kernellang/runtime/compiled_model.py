@@ -102,11 +102,12 @@ class CompiledModel(Compiled):
             for number, buffer in enumerate(program.arguments)
             if buffer.written and buffer.name in donated and not isinstance(inputs[number], np.ndarray)
         ]
-        produced = self.built.run(inputs, in_place)
-        for requirement in self.plan.requirements:
-            if produced[requirement.number].read().any():
-                requirement.refuse()
-        ports.refuse_overflow(named, (each.read() for each in produced))
+        with binding.restored_on_failure([named[program.arguments[number].name] for number in in_place]):
+            produced = self.built.run(inputs, in_place)
+            for requirement in self.plan.requirements:
+                if produced[requirement.number].read().any():
+                    requirement.refuse()
+            ports.refuse_overflow(named, (each.read() for each in produced))
         results, taken = {}, set()
         # Results that are one buffer part here, so that donating one of them later leaves the others alone.
         for position in sorted(range(len(self.plan.results)), key=lambda position: position not in self.replaced):

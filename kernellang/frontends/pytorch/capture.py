@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from kernellang.callsite import refuse
@@ -67,7 +68,8 @@ def capture(name: str, source: Any, function: Callable[..., Sequence[Any]], tens
 
     with _tracing, _quietly(), torch.no_grad():
         try:
-            program = torch.export.export(Flat(), tuple(tensors), strict=False)
+            with _data_traced():
+                program = torch.export.export(Flat(), tuple(tensors), strict=False)
         except Exception as problem:
             if isinstance(problem, KernelError) and problem.code == "bad-result":
                 raise
@@ -90,6 +92,20 @@ def _copy(weight: Any, name: str) -> Any:
     if weight.is_meta:
         refuse("bad-argument", f"{name} has weights on the meta device, with no data", "load its weights first")
     return weight.detach().to("cpu", copy=True)
+
+
+@contextlib.contextmanager
+def _data_traced() -> Iterator[None]:
+    """torch's tracer cannot follow a tensor's `.data`, and overlooks an assignment to it."""
+
+    def assign(tensor: Any, value: Any) -> None:
+        raise RuntimeError("it assigns to a tensor's .data; use copy_")
+
+    FakeTensor.data = property(lambda tensor: tensor.detach(), assign)
+    try:
+        yield
+    finally:
+        del FakeTensor.data
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ _OF_NUMBERS = {
     torch.sym_min: "minimum",
     _ITEM: "squeeze",
 }
-_NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
+NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
 _TAKE_NUMBERS = overloads("full full_like fill.Scalar scalar_tensor masked_fill.Scalar select.int _assert_scalar")
 
 
@@ -292,9 +292,7 @@ def _results(node: Any) -> list[Any]:
     """Its results as tensors without data, numbers among them."""
     found = node.meta.get("val")
     results = found if isinstance(found, list | tuple) else [] if found is None else [found]
-    return [
-        torch.empty((), dtype=_NUMBER_TYPES[type(each)]) if type(each) in _NUMBER_TYPES else each for each in results
-    ]
+    return [torch.empty((), dtype=NUMBER_TYPES[type(each)]) if type(each) in NUMBER_TYPES else each for each in results]
 
 
 def _sample(node: Any) -> Any:

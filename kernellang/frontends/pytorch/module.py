@@ -18,7 +18,7 @@ from kernellang.frontends.model import Model
 from kernellang.frontends.onnx_model import ports_of, small_samples
 from kernellang.frontends.pytorch.capture import Captured, capture
 from kernellang.frontends.pytorch.constants import tensors_of
-from kernellang.frontends.pytorch.converter import Converter, to_numpy
+from kernellang.frontends.pytorch.converter import NUMBER_TYPES, Converter, to_numpy
 from kernellang.frontends.pytorch.decompose import constants_of
 from kernellang.frontends.pytorch.origins import origin_of
 from kernellang.frontends.pytorch.snapshot import Change, Snapshot
@@ -115,7 +115,13 @@ def _refuse_views_of_memory(captured: Captured, given: Mapping[str, Any]) -> Non
 
 def _detached(tree: Any) -> Any:
     """With a copy of each object that holds a tensor, so that it stays as it is when the arguments are restored."""
-    return replace_leaves(tree, "", lambda leaf, _: leaf.detach() if torch.is_tensor(leaf) else None)
+
+    def leaf(value: Any, path: str) -> Any:
+        if type(value) in NUMBER_TYPES:  # what `.item()` gives has no value until the model runs
+            return torch.scalar_tensor(value, dtype=NUMBER_TYPES[type(value)])
+        return value.detach() if torch.is_tensor(value) else None
+
+    return replace_leaves(tree, "", leaf)
 
 
 def _edit(change: Change) -> _Edit:

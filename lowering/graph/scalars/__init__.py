@@ -88,7 +88,8 @@ def _same(x: Any) -> Any:
     return x
 
 
-_NATIVE = ("sqrt", "reciprocal", "exp", "log", "sin", "cos", "tan", "arctan", "tanh")
+_NATIVE = ("exp", "sin", "cos", "tan", "tanh")
+_FITTED = ("sqrt", "reciprocal", "log", "arctan")
 _BUILT = ("log1p", "expm1", "sinh", "cosh", "arcsin", "arccos", "arcsinh", "arccosh", "arctanh")
 
 SCALARS: dict[str, Scalar] = {
@@ -120,7 +121,7 @@ SCALARS: dict[str, Scalar] = {
     **{name: _row(getattr(np, name), getattr(nl, name), _same) for name in ("floor", "ceil", "trunc")},
     "round": _row(np.rint, floats.nearest, _same),
     **{name: _row(getattr(np, name), getattr(nl, name)) for name in _NATIVE},
-    **{name: _row(getattr(np, name), getattr(floats, name)) for name in _BUILT},
+    **{name: _row(getattr(np, name), getattr(floats, name)) for name in (*_FITTED, *_BUILT)},
     "rsqrt": _row(lambda x: 1 / np.sqrt(x), nl.rsqrt),
     "erf": _row(_erf, nl.erf),
     "relu": _row(lambda x: np.maximum(x, 0), nl.relu, integers.relu),

@@ -9,15 +9,25 @@ from typing import Any
 
 import numpy as np
 
+import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from lowering.graph.scalars.integers import Tile, is_tile, shape_of
+from stdlib_kernels import functions
 
 _LARGEST = float(np.finfo(np.float32).max)
 _FAR = 2.0**100  # beyond this or its inverse, a reciprocal comes near the ends of the range
 # The remainder of a quotient that is one unit off is itself rounded, and so says between one and two units. This share
 # of it rounds to one in either case.
 _DAMPING = 0.625
+
+
+def _of_any_value(name: str) -> Callable[[Tile], Tile]:
+    """A NeuronCore's fit of the function covers only some values. The other targets have no such limit."""
+    return lambda x: getattr(functions if kl.target().base.startswith("trn") else nl, name)(x)
+
+
+log, sqrt, arctan, reciprocal = map(_of_any_value, ("log", "sqrt", "arctan", "reciprocal"))
 
 
 def widened(x: Any) -> Any:
@@ -73,7 +83,7 @@ def _divide(x: Any, y: Any, excess_of: Callable[[Tile, Tile, Tile], Tile], share
     size = nl.abs(y)
     scale = nl.where(_below(size, 1 / _FAR), 2.0**32, nl.where(_below(size, _FAR), 1.0, 2.0**-32))
     x, y = nl.multiply(x, scale), nl.multiply(y, scale)
-    inverse = nl.reciprocal(y)
+    inverse = reciprocal(y)
     quotient = nl.multiply(x, inverse)
     excess = nl.multiply(excess_of(x, y, quotient), inverse)
     ordinary = _below(nl.abs(excess), nl.abs(quotient))  # not so for a zero, an infinity or a NaN
@@ -161,13 +171,13 @@ def nearest(x: Tile) -> Tile:
 
 
 def _over(x: Any, y: Tile) -> Tile:
-    return nl.multiply(x, nl.reciprocal(y))
+    return nl.multiply(x, reciprocal(y))
 
 
 def log1p(x: Tile) -> Tile:
     """Near zero, the ratio undoes the rounding of 1 + x."""
     total = nl.add(x, 1.0)
-    plain = nl.log(total)
+    plain = log(total)
     kept = nl.subtract(nl.minimum(total, 4.0), 1.0)
     near = nl.where(nl.equal(total, 1.0, dtype=nl.bool_), x, nl.multiply(plain, _over(x, kept)))
     return nl.where(_below(x, 2.0), near, plain)
@@ -195,27 +205,27 @@ def sinh(x: Tile) -> Tile:
 
 
 def arcsin(x: Tile) -> Tile:
-    return nl.arctan(nl.multiply(x, nl.rsqrt(nl.multiply(nl.subtract(1.0, x), nl.add(x, 1.0)))))
+    return arctan(nl.multiply(x, nl.rsqrt(nl.multiply(nl.subtract(1.0, x), nl.add(x, 1.0)))))
 
 
 def arccos(x: Tile) -> Tile:
-    return nl.multiply(nl.arctan(nl.sqrt(_over(nl.subtract(1.0, x), nl.add(x, 1.0)))), 2.0)
+    return nl.multiply(arctan(sqrt(_over(nl.subtract(1.0, x), nl.add(x, 1.0)))), 2.0)
 
 
 def _unless_huge(size: Tile, otherwise: Tile) -> Tile:
     """Both inverse functions come to log(2 x) long before the square of x overflows."""
-    return nl.where(_below(size, 2.0**24), otherwise, nl.add(nl.log(size), math.log(2)))
+    return nl.where(_below(size, 2.0**24), otherwise, nl.add(log(size), math.log(2)))
 
 
 def arcsinh(x: Tile) -> Tile:
     size, square = nl.abs(x), nl.square(x)
-    rise = _over(square, nl.add(nl.sqrt(nl.add(square, 1.0)), 1.0))
+    rise = _over(square, nl.add(sqrt(nl.add(square, 1.0)), 1.0))
     return nl.multiply(nl.sign(x), _unless_huge(size, log1p(nl.add(size, rise))))
 
 
 def arccosh(x: Tile) -> Tile:
     above = nl.subtract(x, 1.0)
-    return _unless_huge(x, log1p(nl.add(above, nl.multiply(nl.sqrt(above), nl.sqrt(nl.add(x, 1.0))))))
+    return _unless_huge(x, log1p(nl.add(above, nl.multiply(nl.sqrt(above), sqrt(nl.add(x, 1.0))))))
 
 
 def arctanh(x: Tile) -> Tile:

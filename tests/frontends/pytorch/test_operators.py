@@ -97,6 +97,7 @@ def test_types_promote_as_in_torch(torch):
             torch.cat([byte, half, whole[:0]]),
             whole[:0].sum() + whole[0].cumsum(0),
             whole.sqrt(),
+            half.to(torch.float8_e4m3fn).float(),
         ]
 
     byte, half = torch.tensor([0, 100, 255], dtype=torch.uint8), torch.tensor([0.1, -0.25, 6e4], dtype=torch.float16)

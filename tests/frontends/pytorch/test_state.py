@@ -24,6 +24,7 @@ def writes_through_views(torch, x, cache):
     cache.t()[::2].mul_(x.t()[:3])
     cache.view(-1)[3:9].clamp_(min=0)
     cache.diagonal().add_(1)
+    torch.einsum("ij->ji", cache)[5].data.sub_(2)
     return x + cache
 
 
@@ -197,6 +198,11 @@ def test_state_in_a_closure_is_refused(torch):
         with refused("unsupported", "for its next call"):
             kl.compile(function, torch.tensor(X))
     assert not total.any() and not calls
+
+
+def test_an_assignment_to_data_is_refused(torch):
+    with refused("unsupported", ".data"):
+        kl.compile(stateful(torch, lambda self, x: setattr(self.count, "data", x.sum()) or x * self.count), X)
 
 
 def shows_its_input(self, x):

@@ -58,6 +58,19 @@ def _adaptive_max_pool(x: Any, sizes: Sequence[int]) -> Any:
 
 
 @decomposition("fake_quantize_per_tensor_affine_cachemask")
-def _fake_quantize(x: Any, scale: float, zero_point: int, lowest: int, highest: int) -> Any:
-    steps = (x.float() * torch.tensor(scale).reciprocal()).round() + zero_point
+def _fake_quantize(x: Any, scale: Any, zero_point: Any, lowest: int, highest: int) -> Any:
+    steps = (x.float() * torch.as_tensor(scale).reciprocal()).round() + zero_point
     return ((steps.clamp(lowest, highest) - zero_point) * scale).to(x.dtype), (steps >= lowest) & (steps <= highest)
+
+
+@decomposition("fake_quantize_per_channel_affine_cachemask")
+def _fake_quantize_channels(x: Any, scales: Any, zero_points: Any, axis: int, lowest: int, highest: int) -> Any:
+    shape = (-1, *[1] * (x.ndim - axis - 1))
+    if zero_points.is_floating_point():
+        return NotImplemented
+    return _fake_quantize(x, scales.reshape(shape), zero_points.reshape(shape), lowest, highest)
+
+
+@decomposition("rrelu")
+def _rrelu(x: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None) -> Any:
+    return NotImplemented if training else torch.nn.functional.leaky_relu(x, (lower + upper) / 2)

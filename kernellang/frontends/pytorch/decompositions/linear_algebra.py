@@ -16,6 +16,12 @@ def _is_small(matrix: Any) -> bool:
     return bool(matrix.dtype == torch.float32 and 0 < matrix.shape[-1] <= _MOST_ROWS)
 
 
+def _checked(result: Any, failures: Any) -> Any:
+    """torch's own check cannot be traced. Without it, torch can still compute from constants of any size."""
+    require(failures == 0, "a matrix cannot be factorised")
+    return result
+
+
 def _substitute(triangle: Any, sides: Any, upper: bool, has_unit_diagonal: bool = False) -> Any:
     if upper:
         return _substitute(triangle.flip(-1, -2), sides.flip(-2), False, has_unit_diagonal).flip(-2)
@@ -48,7 +54,7 @@ decomposition("cholesky_inverse")(
 @decomposition("linalg_cholesky")
 def _cholesky(a: Any, *, upper: bool = False) -> Any:
     if not _is_small(a):
-        return NotImplemented
+        return _checked(*torch.linalg.cholesky_ex(a, upper=upper))
     rest, columns = a.mT if upper else a, []
     for step in range(a.shape[-1]):
         root = rest[..., :1, :1].sqrt()
@@ -83,7 +89,7 @@ def _solve_matrices(a: Any, b: Any) -> Any:
 @decomposition("linalg_solve")
 def _solve(a: Any, b: Any, *, left: bool = True) -> Any:
     if not _is_small(a):
-        return NotImplemented
+        return _checked(*torch.linalg.solve_ex(a, b, left=left))
     if b.ndim == 1 or b.shape == a.shape[:-1]:
         return _solve_matrices(a, b[..., None])[..., 0]
     return _solve_matrices(a, b) if left else _solve_matrices(a.mT, b.mT).mT
@@ -91,7 +97,7 @@ def _solve(a: Any, b: Any, *, left: bool = True) -> Any:
 
 @decomposition("linalg_inv inverse")
 def _inverse(a: Any) -> Any:
-    return _solve_matrices(a, torch.eye(a.shape[-1])) if _is_small(a) else NotImplemented
+    return _solve_matrices(a, torch.eye(a.shape[-1])) if _is_small(a) else _checked(*torch.linalg.inv_ex(a))
 
 
 @decomposition("linalg_slogdet slogdet")

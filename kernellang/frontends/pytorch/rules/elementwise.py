@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -125,8 +126,18 @@ rule("where.self where.ScalarSelf where.ScalarOther where.Scalar")(
 )
 rule("masked_fill.Scalar masked_fill.Tensor")(lambda call, x, mask, value: mask.where(call.term(value), x))
 rule("mul.Tensor mul.Scalar")(lambda call, x, y: Term.__mul__(*_promoted(call, x, y)))
-rule("_to_copy")(lambda call, x, *, dtype: x)
-rule("copy")(lambda call, old, new, non_blocking: new.reshape(new.shape[max(new.ndim - old.ndim, 0) :]))
+
+
+@rule("_to_copy")
+def _convert(call: Call, x: Term, *, dtype: Any = None) -> Term:
+    """Of the floats, torch saturates only float8_e4m3fn."""
+    if x.dtype == call.dtype or call.dtype != ml_dtypes.float8_e4m3fn:
+        return x
+    largest = float(ml_dtypes.finfo(call.dtype).max)
+    return x.cast(np.float32).map("Clip", -largest, largest)
+
+
+rule("copy")(lambda call, old, new, non_blocking: _convert(call, new.reshape(new.shape[max(new.ndim - old.ndim, 0) :])))
 
 
 def _fixed(option: Operand) -> float:

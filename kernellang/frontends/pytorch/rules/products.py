@@ -40,8 +40,9 @@ def _addmm(call: Call, bias: Term, x: Term, y: Term, *, beta: float, alpha: floa
     return product + widened(bias) * beta if beta else product
 
 
-@whole("einsum", when=lambda equation, operands: operands[0].is_floating_point())
+@whole("einsum", when=lambda equation, operands: len(operands) > 1 and operands[0].is_floating_point())
 def _einsum(call: Call, equation: str, operands: Sequence[Term], *, path: Any) -> Term:
+    """Of one operand it may be a view, which torch must see to follow a change in place."""
     first, *others = map(call.term, operands)
     return first.op("Einsum", *others, shape=call.shape, equation=equation)
 

@@ -105,8 +105,8 @@ def whole(names: str, when: Callable[..., bool] = lambda *args: True) -> Callabl
 
 
 def whole_form(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The operator's opaque twin where its rule applies, and else itself. Autocast knows only torch's own."""
-    if op not in _WHOLE or torch.is_autocast_enabled("cpu"):
+    """The operator's opaque twin where its rule applies, and else itself. Autocast and vmap know only torch's own."""
+    if op not in _WHOLE or torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
         return op
     twin, when = _WHOLE[op]
     tensors = filter(torch.is_tensor, torch.utils._pytree.tree_leaves((args, kwargs)))
