@@ -44,11 +44,15 @@ def import_source(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     try:
         return _by_jax(source, args, kwargs)
     except (TypeError, AttributeError, KernelError) as problem:
-        # Where NumPy itself lacks a method or a keyword, the error has that as its cause.
-        is_foreign = not isinstance(problem, KernelError) or type(problem.__cause__) in (TypeError, AttributeError)
-        if not is_foreign or "torch" not in sys.modules or (imported := _by_torch(source, args, kwargs)[0]) is None:
+        may_be_torch = _is_foreign(problem) and "torch" in sys.modules
+        if not may_be_torch or (imported := _by_torch(source, args, kwargs)[0]) is None:
             raise
         return imported
+
+
+def _is_foreign(problem: Exception) -> bool:
+    """Whether JAX may have failed only because the function is written for torch's methods and types."""
+    return not isinstance(problem, KernelError) or type(problem.__cause__) in (TypeError, AttributeError)
 
 
 def _by_jax(source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
@@ -77,10 +81,9 @@ def _by_torch_first(source: Callable[..., Any], args: Sequence[Any], kwargs: Map
     if not is_module(source):
         try:
             return _by_jax(source, args, kwargs)
-        except KernelError:
-            raise
-        except Exception:  # it is a torch function after all, so torch's reason is the one to give
-            pass
+        except Exception as other:  # for a torch function after all, torch's reason is the one to give
+            if not _is_foreign(other):
+                raise
     advice = "it must run on this sample, with no choice that depends on data, and call kernels only from JAX code"
     try:
         refuse("unsupported", f"torch cannot trace it: {type(problem).__name__}: {first_line(problem)}", advice)
