@@ -20,6 +20,7 @@ from kernellang.runtime.arrays import Array
 from kernellang.runtime.targets import target
 
 _COARSEST = unit_roundoff(bfloat16)  # whole-array code computes in nothing narrower
+_MOST_ALONE = 8  # arguments that are tried one by one
 _CROWD = 256  # enough elements for the shape of their distribution to count
 _WIDEST = 9  # the 90th percentile over the 25th is 5 for a bell curve, and 15 for the product of two, as one term is
 
@@ -42,15 +43,8 @@ class ReferenceNoise:
             self._by_model(left) or (reference.can_be_probed and self._by_probes(left)) or self._by_likeness(left)
         ):
             return f"The reference rounds on the way to {name}, so that is held only to its precision."
-        is_possible = self._is_unbiased() and is_minor(whole, self.expected, evaluations.narrowest_argument)
-        if (
-            is_possible
-            and reference.unseen
-            and self._is_dense_noise(left, evaluations.before_rounding(reference.unseen))
-        ):
-            return (
-                f"The reference seems to come from arguments that were not yet rounded, so {name} is held only to that."
-            )
+        if is_minor(whole, self.expected, evaluations.narrowest_argument) and self._by_unseen_arguments(left):
+            return f"The reference seems to come from arguments that were not yet rounded, so {name} is held to that."
         return None
 
     def _explains(self, left: Gap, centre: Array, samples: Iterator[Values]) -> bool:
@@ -85,7 +79,13 @@ class ReferenceNoise:
         if likeness < 0.03 + 6 / math.sqrt(exact.size):
             return False
         error = min(evaluations.coarsest_rounding(self.name, target("trn3")), _COARSEST)
-        return error > FINE and self._is_dense_noise(left, evaluations.in_narrow_type(error))
+        return error > FINE and self._is_dense_noise(left, evaluations.in_narrow_type(error), 2 * _WIDEST)
+
+    def _by_unseen_arguments(self, left: Gap) -> bool:
+        """All of the narrow arguments that the reference does not read may have been rounded since, or one of them."""
+        unseen = self.reference.unseen if self._is_unbiased() else []
+        groups = dict.fromkeys([tuple(unseen), *((place,) for place in unseen[:_MOST_ALONE])] if unseen else ())
+        return any(self._is_dense_noise(left, self.evaluations.before_rounding(each), _WIDEST) for each in groups)
 
     def _is_unbiased(self) -> bool:
         """A wrong factor or a term left out moves most elements toward zero, or most away from it."""
@@ -94,7 +94,7 @@ class ReferenceNoise:
             exact.size
         )
 
-    def _is_dense_noise(self, left: Gap, samples: Iterator[Values]) -> bool:
+    def _is_dense_noise(self, left: Gap, samples: Iterator[Values], widest: float) -> bool:
         """Rounding everywhere makes errors everywhere, spread as a bell curve is. A fault's are few, or far apart."""
         exact, first = self.evaluations.exact[self.name], list(itertools.islice(samples, 1))
         if not first or len(left) < self._beyond(self._moves(first[0])) / 2:
@@ -105,7 +105,7 @@ class ReferenceNoise:
         if len(moving) >= _CROWD:
             ratios = np.abs(_minus(self.expected, exact)).ravel()[moving] / (usual + self._slack())[moving]
             low, high = np.quantile(ratios, [0.25, 0.9])
-            if not high <= _WIDEST * low:
+            if not high <= widest * low:
                 return False
         return self._explains(left, exact, itertools.chain(first, samples))
 

@@ -71,8 +71,9 @@ class Machine(Protocol):
     Without `precise`, narrow floats stay in float32, except in arguments, outputs, constants and buffers that are
     viewed as another type. With `takes_jax`, an executable also takes JAX arrays and tracers, and may give JAX arrays.
 
-    Three attributes are optional. `device` is a `Device`, for a machine with memory and instructions of its own.
+    Four attributes are optional. `device` is a `Device`, for a machine with memory and instructions of its own.
     `products` is a `ProductRounding`, for a machine whose matrix products round more than the IR says.
+    `gains_from_edges_on_chip` is False on a machine for which a model's edges need not stay in SBUF.
     `profile`, on a machine with no `device`, takes a `Program` and gives its `Profile`.
     """
 
