@@ -14,7 +14,7 @@ test: .venv/installed
 	$(PYTEST) -m "not (torch or slow)"
 
 test-torch: .venv/installed
-	$(BIN)/pip install --quiet "$(TORCH)" "transformers>=5" expecttest
+	$(BIN)/pip install --quiet "$(TORCH)" expecttest
 	$(PYTEST) -m "torch or slow"
 
 test-wheel: .venv/installed

@@ -21,7 +21,7 @@ from kernellang.frontends.numpy_style.constants import Snapshots, refuse_cut_con
 from kernellang.frontends.numpy_style.hooks import numpy_takes_tracers
 from kernellang.frontends.numpy_style.in_place_changes import lost_changes
 from kernellang.frontends.numpy_style.stand_ins import is_rejection
-from kernellang.runtime import arrays, launch, ports
+from kernellang.runtime import arrays, binding, launch, ports
 from kernellang.runtime.narrowing import NARROWER
 from kernellang.runtime.options import current_options
 from kernellang.tracing.guards import reachable
@@ -172,7 +172,7 @@ class _Call:
         raise KernelError(Finding(code=code, message=message, help=advice, file=file, line=line)) from cause
 
     def _flat(self, tracers: Sequence[Any], outcome: list[Any]) -> list[Any]:
-        with numpy_takes_tracers(self.uses_jax) as tracing:
+        with binding.recording() as launches, numpy_takes_tracers(self.uses_jax, launches) as tracing:
             self.snapshots = tracing.snapshots
             for tracer, dtype in zip(tracers, self.dtypes, strict=True):
                 if dtype is not None:

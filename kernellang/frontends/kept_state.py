@@ -22,6 +22,7 @@ from jax.extend import core
 
 from kernellang.callsite import user_site
 from kernellang.frontends.jaxpr.origins import is_users
+from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.runtime.arrays import attributes, has_dict
 
@@ -223,6 +224,8 @@ def _contents(closed: Any) -> Iterator[Any]:
         for part in jax.tree.leaves(equation.params):
             if isinstance(part, core.Jaxpr | core.ClosedJaxpr):
                 yield from _contents(part)
+            elif isinstance(part, Program):
+                yield str(part)
             elif isinstance(part, int | float | str | np.generic):
                 yield part
     yield from atoms(jaxpr.outvars)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
 import onnx
 import onnx_ir
@@ -138,6 +139,15 @@ CASES = {
         ROWS,
     ),
     "updates": (lambda x, i: [lax.dynamic_update_slice(x, -x[:2, :2, :3], at) for at in (*i, (1, 9, 0))], CUBE, ROWS),
+    "primitives of their own from JAX 0.12 on": (
+        lambda x: [
+            jnp.log2(2 ** jnp.round(4 * x)),
+            jnp.polyval(x[0], x),
+            jnp.ldexp(x, 3),
+            *jax.scipy.special.fresnel(x),
+        ],
+        X,
+    ),
     "scan": (with_gradient(scanned), X),
     "loops": (
         lambda x: [

@@ -15,8 +15,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
+import kernellang.language as nl
 from kernellang.tracing.guards import reachable
-from tests.tiles import normal, refused
+from tests.tiles import normal, refused, stored
 
 X = normal(4)
 CALLS = 0
@@ -176,6 +177,12 @@ def test_a_change_to_the_callers_dict_or_record_gets_a_warning_unless_it_is_retu
         kl.compile(step, {"count": 0}, X)
     record = dataclasses.make_dataclass("Record", ["h"])(X)
     assert_array_equal(kl.compile(update, record)(record).h, X + 1)
+
+
+def test_state_that_reaches_only_a_kernels_constant_is_refused():
+    scale, factors = kl.jit(lambda x, factor: stored(nl.multiply(nl.load(x), factor))), itertools.count(2)
+    with refused("unsupported", "second call"):
+        kl.compile(lambda x: scale(x[None], next(factors)), X)
 
 
 def test_a_generator_among_the_arguments_is_refused():

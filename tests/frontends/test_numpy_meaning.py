@@ -9,9 +9,10 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
+import kernellang.language as nl
 from benchmarks.numpy_programs import generate, judge
 from kernellang.frontends.jax_function import import_function
-from tests.tiles import normal, refused
+from tests.tiles import normal, refused, stored
 
 X, PIXELS = normal(3, 4), np.uint8([[123, 180, 251, 0], [255, 1, 7, 200]])
 TIMES = np.int32(1_700_000_000 + 3 * np.arange(4))
@@ -148,6 +149,11 @@ def test_jax_arrays_keep_jaxs_meaning():
     ]:
         for got, want in zip(kl.compile(source, sample)(PIXELS), expected, strict=True):
             assert_array_equal(np.asarray(got), np.asarray(want), strict=True)
+
+
+def test_a_kernel_returns_numpy_arrays_for_numpy_arrays():
+    copy = kl.jit(lambda x: stored(nl.load(x)))
+    assert_array_equal(kl.compile(lambda x: copy(x).cumsum(), PIXELS)(PIXELS), PIXELS.cumsum())
 
 
 def test_a_shape_stands_for_a_numpy_array_in_a_function_without_jax():

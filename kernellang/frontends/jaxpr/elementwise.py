@@ -81,6 +81,13 @@ def _log2(x: Term) -> Term:
     return x.like(2).map("Pow", whole).map("Equal", x).where(whole, estimate)
 
 
+def _in_half_turns(x: Term, is_cosine: bool) -> Term:
+    """sin(pi x) or cos(pi x). Taking off the nearest integer is exact, and at most changes the sign."""
+    whole = x.map("Round")
+    sign, rest = (whole - (whole * 0.5).map("Floor") * 2) * -2 + 1, x - whole
+    return sign * ((x.like(0.5) - rest.map("Abs") if is_cosine else rest) * math.pi).map("Sin")
+
+
 def _polynomial(x: Term, *coefficients: Term, **_: Any) -> Term:
     """The constant term comes first."""
     total = functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
@@ -208,6 +215,8 @@ RULES: dict[str, Rule] = {
     "log2": _in_float32(_log2),
     "one_minus_square": _in_float32(lambda x: (x.like(1) - x) * (x + 1)),
     "fmuladd": _in_float32(lambda x, y, z: x * y + z),
+    "sinpi": _in_float32(functools.partial(_in_half_turns, is_cosine=False)),
+    "cospi": _in_float32(functools.partial(_in_half_turns, is_cosine=True)),
     "polynomial": _polynomial,
     "erfc": _in_float32(_erfc),
     "atan2": _in_float32(_atan2),

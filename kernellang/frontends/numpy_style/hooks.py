@@ -11,7 +11,7 @@ import dis
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -25,6 +25,7 @@ from kernellang.frontends.numpy_style.in_place_changes import marked
 from kernellang.frontends.numpy_style.stand_ins import ask_numpy, is_rejection, mapped
 from kernellang.frontends.numpy_style.tracing import Tracing, active, current, dtype_of, is_tracer
 from kernellang.runtime.arrays import require_plain
+from kernellang.runtime.binding import Launched
 
 _ARITHMETIC: dict[str, Any] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide,
@@ -224,9 +225,9 @@ _ORIGINALS = {name: getattr(jax.core.Tracer, name, _ABSENT) for name in _HOOKS}
 
 
 @contextlib.contextmanager
-def numpy_takes_tracers(uses_jax: bool = True) -> Iterator[Tracing]:
+def numpy_takes_tracers(uses_jax: bool = True, launches: Sequence[Launched] = ()) -> Iterator[Tracing]:
     """Gives the record in which to enter the tracers that stand for NumPy arrays."""
-    tracing = Tracing(uses_jax)
+    tracing = Tracing(uses_jax, launches)
     token = active.set(tracing)
     with _lock:
         _tracing.append(None)

@@ -15,6 +15,7 @@ from kernellang.callsite import user_site
 from kernellang.frontends.jaxpr.marks import forbid
 from kernellang.frontends.numpy_style.constants import Snapshots
 from kernellang.ir.source import Site
+from kernellang.runtime.binding import Launched
 
 NumpyType = np.dtype[Any]
 
@@ -23,12 +24,14 @@ class Tracing:
     """A tracer has at most 32 bits, so the dtype that NumPy would give it is kept here. Any other tracer is JAX's.
 
     With `uses_jax`, an operator or a method that NumPy rejects for its types or keywords is left to JAX.
+    `launches` grows by each kernel that the function calls.
     """
 
-    def __init__(self, uses_jax: bool = True) -> None:
+    def __init__(self, uses_jax: bool = True, launches: Sequence[Launched] = ()) -> None:
         self.uses_jax = uses_jax
         self.snapshots = Snapshots(strict=not uses_jax)
         self._dtypes: dict[int, tuple[Any, NumpyType]] = {}
+        self._launches, self._followed = launches, 0
         self._outermost = get_opaque_trace_state()
         self._out_of_range: list[tuple[Any, str, Site]] = []
 
@@ -41,6 +44,10 @@ class Tracing:
 
     def dtype(self, array: Any) -> NumpyType | None:
         """None unless it stands for a NumPy array."""
+        while self._followed < len(self._launches):  # a kernel that is given NumPy arrays returns NumPy arrays
+            launch, self._followed = self._launches[self._followed], self._followed + 1
+            if all(id(each) in self._dtypes or not isinstance(each, jax.Array) for each in launch.given):
+                self._dtypes |= {id(each): (each, each.dtype) for each in launch.results if is_tracer(each)}
         return self._dtypes.get(id(array), (None, None))[1]
 
     def is_outermost(self) -> bool:
