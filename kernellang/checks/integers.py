@@ -37,7 +37,7 @@ _TRUTHS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal
 
 @dataclasses.dataclass(frozen=True)
 class Suspect:
-    """An operation that may lose bits. `integers` are the positions of its operands that hold integers.
+    """An operation that may lose bits. `integers` are the positions of its operands that may be large integers.
 
     With `stays_whole`, its result counts as integers too: it is of an integer type, or is held in float32 between
     two stages of one instruction.
@@ -99,7 +99,9 @@ class _Ranges:
             return max(abs(operand.offset + end) for end in extent(op.writes()[0].shape, operand.strides))
         if not isinstance(operand, View):
             return abs(operand)
-        known = math.inf if operand.storage.punned else self._bounds.get(operand.storage, math.inf)
+        storage = operand.storage
+        is_followed = not storage.punned and (storage.dtype.kind == "int" or storage in self._whole)
+        known = self._bounds.get(storage, math.inf) if is_followed else math.inf
         return min(known, _largest_of(operand.dtype))
 
     def _write(self, op: Op, dst: View) -> None:
@@ -120,8 +122,10 @@ class _Ranges:
         is_stage = is_stage and bool(integers) and (type(op) is not Map or 0 in integers or len(tiles) == len(integers))
         if integers and computes_in_float(op):
             stays_whole = is_stage or dst.dtype.kind in ("int", "bool")
-            if max(peak if stays_whole else 0, *(bounds[place] for place in integers)) > _EXACT:
-                self.suspects[op] = Suspect(tuple(integers), stays_whole)
+            # What an earlier stage left in float32 cannot be rounded again on its way in.
+            wide = tuple(place for place in integers if bounds[place] > _EXACT and _holds_integers(operands[place], op))
+            if wide or (stays_whole and peak > _EXACT):
+                self.suspects[op] = Suspect(wide, stays_whole)
         elif isinstance(op, Map | Reduce) and op.compute is not float32 and _may_wrap(op, dst):
             result = math.inf
         if is_stage:
@@ -203,6 +207,7 @@ def screen(op: Op, suspect: Suspect) -> list[list[Op]]:
     if type(op) is Map:
         terms = _sums_and_products(op.expr) if suspect.stays_whole else ()
         return [[mapped(large(*suspect.integers, *terms), *operands)]]
+    tests: list[list[Op]] = [[mapped(large(0), operands[place])] for place in suspect.integers]
     if suspect.stays_whole and (type(op) is Scan or (type(op) is Reduce and op.function in _ARITHMETIC)):
         # The same fold of the magnitudes bounds every value on the way, in any order.
         sizes = [mapped(("abs", 0), view) for view in operands]
@@ -214,8 +219,8 @@ def screen(op: Op, suspect: Suspect) -> list[list[Op]]:
             assert type(op) is Scan
             inner, outer = ("multiply" if each == "multiply" else "add" for each in (op.inner, op.outer))
             fold = Scan(instruction, total, sizes[0].dst, sizes[1].dst, sizes[2].dst, inner, outer, False, False)
-        return [[*sizes, fold, mapped(large(0), total)]]
-    return [[mapped(large(0), operands[place])] for place in suspect.integers]
+        tests.append([*sizes, fold, mapped(large(0), total)])
+    return tests
 
 
 def _is_rounded(values: Array) -> Array:
@@ -271,6 +276,8 @@ def examine(op: Op, inputs: Sequence[Array], result: Array, suspect: Suspect) ->
             alone = [inexact if at == place else np.zeros((1,) * each.ndim, bool) for at, each in enumerate(operands)]
             value = operands[place] if isinstance(op, Copy | Map) else operands[place][inexact][0]
             culprit = np.where(reached(op, alone), value, culprit)
+    if not culprit.any():
+        return None
     if result.dtype.kind == "f":
         nearest = exact.astype(np.float32)
         toward = np.where(exact > result, np.inf, -np.inf).astype(np.float32)

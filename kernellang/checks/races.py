@@ -161,16 +161,20 @@ def _finding(timeline: Timeline, write: Access, other: Access, resolved: Contain
         advice = "put nisa.core_barrier between the two, or give each core a part of its own"
     if (writer.site.file, writer.site.line) == (second.site.file, second.site.line):
         notes = []
+    steered = [indexed[0] or writer in resolved, indexed[1] or second in resolved]
     # A decoder loads a whole cache while one slot is updated, and masks that slot by values that only a run knows.
-    may_be_masked = (indexed[0] or writer in resolved) and not (indexed[1] or second in resolved or other.writes)
-    # If the core with the plain write scatters as well, its indices and values may turn out to be the same.
+    may_be_masked = steered == [True, False] and not other.writes
+    # Cores that each clear a table and then scatter into it race only if one lags far behind, and not at all if they
+    # go on to scatter the same.
     may_be_repeated = (
-        other.writes and sum(indexed) == 1 and _scatters(timeline, (writer, second)[indexed[0]].core, buffer)
+        other.writes and sum(steered) == 1 and _scatters(timeline, (writer, second)[steered[0]].core, buffer, resolved)
     )
     doubtful = may_be_masked or may_be_repeated
     return second.site.finding("race", message, advice, *notes, severity="warning" if doubtful else "error")
 
 
-def _scatters(timeline: Timeline, core: int, buffer: Buffer) -> bool:
-    written = (view for op in timeline.ops if op.instruction.core == core for view in op.writes())
-    return any(view.storage is buffer and view.index is not None for view in written)
+def _scatters(timeline: Timeline, core: int, buffer: Buffer, resolved: Container[Instruction]) -> bool:
+    written = ((op, view) for op in timeline.ops if op.instruction.core == core for view in op.writes())
+    return any(
+        view.storage is buffer and (view.index is not None or op.instruction in resolved) for op, view in written
+    )

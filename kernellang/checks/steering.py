@@ -15,6 +15,8 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from kernellang.checks import values
 from kernellang.checks.flow import follow
 from kernellang.checks.footprints import Array
@@ -42,7 +44,7 @@ class SteeringChecks:
 
     def __init__(self, program: Program, options: Options, precise: bool) -> None:
         self._program, self._options, self._precise = program, options, precise
-        self._passed: collections.deque[bytes] = collections.deque(maxlen=_REMEMBERED)
+        self._known: dict[bytes, list[Finding]] = {}
         self._watched: set[Op] = set()
         self._raced: set[Buffer] = set()
         self._reported: set[tuple[Buffer, str]] = set()  # by the check of the trace, with the severity
@@ -113,14 +115,15 @@ class SteeringChecks:
     ) -> list[Finding]:
         """`outputs` are those of the run, if it was on the interpreter."""
         digest = hashlib.sha256(b"".join([event.tobytes() for event in events])).digest()
-        if digest in self._passed:
-            return []
+        if (known := self._known.get(digest)) is not None:
+            return known
         steps = list(self._as_run(self._program.schedule, iter(events)))
         findings = [*self._repeats(steps), *self._races(steps)]
         if self._exposed:
             findings += self._unwritten(steps, inputs(), outputs)
-        if not findings:
-            self._passed.append(digest)
+        if len(self._known) >= _REMEMBERED:
+            self._known = {}
+        self._known[digest] = findings
         return findings
 
     def _as_run(self, body: list[Op], events: Iterator[Array]) -> Iterator[Step]:
@@ -147,6 +150,7 @@ class SteeringChecks:
     def _races(self, steps: list[Step]) -> list[Finding]:
         program = self._program
         skipped = self._may_skip_order and any(map(_orders_cores, walk(op for op, _ in steps if type(op) is Loop)))
+        steps = _without_padding_rows(steps)
         warned = {buffer for buffer, _ in self._reported}
         if not skipped and not (self._raced and cores_overlap(steps, self._raced, warned, len(program.cores))):
             return []
@@ -195,6 +199,25 @@ def _shared_table(op: Op) -> Buffer | None:
         return None
     table = (op.dst if op.src.index is None else op.src).storage
     return table if table.written and is_shared(table) else None
+
+
+def _without_padding_rows(steps: list[Step]) -> list[Step]:
+    """The steps with every access to a padding row skipped.
+
+    Kernels add a last row to a table, and give it all their padding. It is known by one scatter naming it several
+    times, after which it holds no one value even on a single core.
+    """
+    indexed = [
+        (op, op.index.limit - 1, seen) for op, seen in steps if type(op) is Copy and op.index and seen is not None
+    ]
+    padded = {op.dst.storage for op, last, seen in indexed if op.dst.index and np.count_nonzero(seen == last) > 1}
+
+    def skipped(op: Op, seen: Array | None) -> Array | None:
+        if seen is None or type(op) is not Copy or op.index is None or _shared_table(op) not in padded:
+            return seen
+        return np.where(seen == op.index.limit - 1, -1, seen.astype(np.int64))
+
+    return [(op, skipped(op, seen)) for op, seen in steps] if padded else steps
 
 
 def _orders_cores(op: Op) -> bool:

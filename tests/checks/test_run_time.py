@@ -155,6 +155,13 @@ def test_a_race_among_hundreds_of_scattered_rows_is_found_where_numpy_finds_a_co
     assert codes(kl.jit(kernel)[2], np.zeros((600, 4), np.float32), index) == expected
 
 
+@pytest.mark.parametrize(
+    ("index", "expected"), [((3, 3, 0, 3), []), ((0, 3, 1, 3), ["race"]), ((2, 2, 0, 2), ["race"])]
+)
+def test_cores_may_share_only_a_last_row_that_takes_their_padding(index, expected):
+    assert codes(kl.jit(add_to_rows)[2], ONES.copy(), column(*index)) == expected
+
+
 def test_a_barrier_in_a_loop_that_makes_no_pass_orders_nothing():
     def kernel(x, count):
         out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
