@@ -28,6 +28,7 @@ def test_random_programs_agree_with_numpy_or_are_refused(first):
 def promotions(x):
     signed = x.astype(np.int8)
     return [
+        *(np.trapezoid(x), np.trapezoid(x, [1, 4], axis=0), np.trapezoid([1.5, 2, 3, 4], x[0]), np.trapezoid(x, x)),
         *(x.astype(np.uint64) < signed, signed >= x.astype(np.uint32) << 24, signed != 2**70),
         *(x.cumsum(), np.add.accumulate(x), np.clip(x, -1, 300), x < 300, 256 > x, x == -1),  # noqa: SIM300
         *(x + x, x + signed, x * np.int64(2), x + np.arange(4), x @ x.T, x.sum(dtype=np.uint8), x // (x % 2), x**x),

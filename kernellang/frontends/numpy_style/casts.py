@@ -15,7 +15,7 @@ from kernellang.frontends.jaxpr import marks
 from kernellang.frontends.numpy_style.tracing import NumpyType, current, dtype_of, is_array, is_tracer
 from kernellang.runtime import narrowing
 
-_BFLOAT16 = np.dtype(jnp.bfloat16)
+_BFLOAT16: NumpyType = np.dtype(jnp.bfloat16)
 
 
 def carrier(dtype: NumpyType) -> NumpyType:

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernellang.callsite import refuse
-from kernellang.frontends.numpy_style import casts
+from kernellang.frontends.numpy_style import casts, indexing, ufuncs
 from kernellang.frontends.numpy_style.adapters import ADAPTERS
 from kernellang.frontends.numpy_style.in_place_changes import marked
 from kernellang.frontends.numpy_style.stand_ins import ask_numpy, by_jax, has_tracer, is_large, mapped
 from kernellang.frontends.numpy_style.tracing import NumpyType, current, dtype_of, is_array
-from kernellang.frontends.numpy_style.ufuncs import twin_of
 
 # The parameters that hold values to compute with, as opposed to indices, conditions and settings.
 _SEQUENCES = {"arrays", "arys", "tup", "args", "xi", "choices", "choicelist", "operands"}
@@ -56,7 +55,7 @@ def _signature(function: Any) -> inspect.Signature:
     try:
         return inspect.signature(function)
     except ValueError:  # before NumPy 2.4, those written in C have none
-        return inspect.signature(twin_of(name_of(function), jnp))
+        return inspect.signature(ufuncs.twin_of(name_of(function), jnp))
 
 
 def named_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -78,9 +77,10 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return ask_numpy(function, args, kwargs, whole=True)
     if name in _IN_PLACE:
         refuse_change(f"np.{name}")
-    if name == "trapezoid" and any(is_array(each) and dtype_of(each).kind in "biu" for each in jax.tree.leaves(args)):
-        refuse("unsupported", "NumPy's trapezoid adds integers in their own dtype", "convert them to floats first")
-    twin = jnp.trunc if name == "fix" else twin_of(name, jnp)
+    if name == "trapezoid":
+        ask_numpy(function, args, kwargs)
+        return _trapezoid(*args, **kwargs)
+    twin = jnp.trunc if name == "fix" else ufuncs.twin_of(name, jnp)
     if name == "nan_to_num" and not named_arguments(function, args, kwargs).get("copy", True):
         new = call(function, [], {**named_arguments(function, args, kwargs), "copy": True})
         return current().as_numpy(marked(args[0], new, strict=True), dtype_of(new))
@@ -99,6 +99,18 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             current().watch_range(ordinary & (jnp.isinf(results) | (results == 0)), name)
         results = _like(results, expected, settle, check_shapes=not is_large((args, kwargs)))
     return current().as_numpy(jnp.copy(results), dtype_of(results)) if name in _COPYING else results
+
+
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    """Step by step as NumPy does, which adds neighbours in their own dtype and halves them before the sum."""
+    y = ufuncs.as_operand(y)
+    if x is not None:
+        x = ufuncs.as_operand(x)
+        dx = call(np.diff, [x], {"axis": axis if x.ndim > 1 else 0})
+        dx = dx if x.ndim > 1 else call(np.reshape, [dx, [-1] + [1] * (y.ndim - 1 - axis % y.ndim)], {})
+    later, earlier = (indexing.item(y, (*[slice(None)] * (axis % y.ndim), part)) for part in np.s_[1:, :-1])
+    areas = ufuncs.call(np.multiply, [dx, ufuncs.call(np.add, [later, earlier], {})], {})
+    return call(np.sum, [ufuncs.call(np.divide, [areas, 2.0], {}), axis], {})
 
 
 def refuse_change(what: str) -> None:
@@ -176,6 +188,8 @@ def _converted(
         if name == "clip" and type(value) is int and own.kind in "iu":
             limits = np.iinfo(casts.carrier(own))
             value = {"min": max(value, limits.min), "max": min(value, limits.max)}.get(key, value)
+        if name in _PRODUCTS and own == np.float16:  # the device multiplies parts first, which could vanish in float16
+            return casts.cast(value, own).astype(np.float32)
         if name in _SUMS and len(operands) == 1 and _sum_fits(value):
             return casts.cast(value, own)
         return casts.operand(value, own, exact=name in (*_POSITIONS, "isin", "array_equal"))
@@ -193,7 +207,9 @@ def _converted(
     for key in _ARRAY_SETTINGS & converted.keys():
         if isinstance(converted[key], list | tuple):
             converted[key] = current().snapshots.take(_as_arrays(key, converted[key]))
-    if given.get("dtype"):
+    if given.get("dtype") and name in _PRODUCTS:
+        del converted["dtype"]  # the operand has it, and `_like` restores it
+    elif given.get("dtype"):
         converted["dtype"] = casts.carrier(np.dtype(given["dtype"]))
     return converted
 

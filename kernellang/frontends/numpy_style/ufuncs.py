@@ -193,6 +193,7 @@ def fold(ufunc: np.ufunc, method: str, operands: Sequence[Any], keywords: dict[s
     with by_jax(name, lambda: ask_numpy(getattr(ufunc, method), operands, keywords, whole=True)):
         dtype = expected.dtype if keywords.get("dtype") else casts.settled(expected.dtype, [x])
         x, keywords = casts.operand(x, dtype), {key: value for key, value in keywords.items() if key != "dtype"}
+        x = x.astype(np.float32) if dtype == np.float16 else x
         if keywords.get("initial") is not None:
             keywords["initial"] = casts.cast(keywords["initial"], dtype)
         if method == "accumulate" and ufunc.__name__ in _RUNNING and dtype != np.bool_:
