@@ -165,7 +165,10 @@ class _Call:
             frames = traceback.extract_tb(problem.__traceback__)
             if (diagnosis := _diagnosis(problem, is_users(frames[-1].filename))) is None:
                 raise
-            cause = problem.with_traceback(None) if is_rejection(problem) or _names_tracer(problem) else None
+            # The cause is kept where NumPy would fail too, since the function may then be written for torch.
+            is_numpys = isinstance(problem, AttributeError) and hasattr(np.ndarray, str(problem.name))
+            is_foreign = is_rejection(problem) or (_names_tracer(problem) and not is_numpys)
+            cause = problem.with_traceback(None) if is_foreign else None
         code, message, advice = diagnosis
         lines = ((each.filename, each.lineno) for each in frames[::-1] if is_users(each.filename))
         file, line = next(lines, (user_site().file, user_site().line))

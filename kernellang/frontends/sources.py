@@ -52,7 +52,7 @@ def import_source(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def _is_foreign(problem: Exception) -> bool:
     """Whether JAX may have failed only because the function is written for torch's methods and types."""
-    return not isinstance(problem, KernelError) or type(problem.__cause__) in (TypeError, AttributeError)
+    return not isinstance(problem, KernelError) or type(problem.__cause__) in (TypeError, AttributeError, ValueError)
 
 
 def _by_jax(source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
