@@ -118,7 +118,9 @@ class SteeringChecks:
         if (known := self._known.get(digest)) is not None:
             return known
         steps = list(self._as_run(self._program.schedule, iter(events)))
-        findings = [*self._repeats(steps), *self._races(steps)]
+        findings = self._repeats(steps)
+        if self._raced or self._may_skip_order:
+            findings += self._races(steps)
         if self._exposed:
             findings += self._unwritten(steps, inputs(), outputs)
         if len(self._known) >= _REMEMBERED:
@@ -148,17 +150,27 @@ class SteeringChecks:
         return list(found.values())
 
     def _races(self, steps: list[Step]) -> list[Finding]:
-        program = self._program
+        """Kernels send their padding to spare rows, which are known by one scatter naming them several times.
+
+        Such a row holds no one value even on a single core. A race on it is a warning, and on a table's last row none.
+        """
+        repeated = _repeated_rows(steps)
+        last = {table: rows[-1:] for table, (rows, limit) in repeated.items() if rows[-1] == limit - 1}
+        findings = self._races_among(_skipping(steps, last))
+        if repeated and any(finding.severity == "error" for finding in findings):
+            elsewhere = self._races_among(_skipping(steps, {table: rows for table, (rows, _) in repeated.items()}))
+            if all(finding.severity != "error" for finding in elsewhere):
+                return [dataclasses.replace(finding, severity="warning") for finding in findings]
+        return findings
+
+    def _races_among(self, steps: list[Step]) -> list[Finding]:
+        program, warned = self._program, {buffer for buffer, _ in self._reported}
         skipped = self._may_skip_order and any(map(_orders_cores, walk(op for op, _ in steps if type(op) is Loop)))
-        steps = _without_padding_rows(steps)
-        warned = {buffer for buffer, _ in self._reported}
         if not skipped and not (self._raced and cores_overlap(steps, self._raced, warned, len(program.cores))):
             return []
         resolved = {op.instruction for op in self._watched if _shared_table(op)}
         races = find_races(program, self._filled_in(steps), resolved)
-        return [
-            finding for buffer, finding in races if not self._reported & {(buffer, finding.severity), (buffer, "error")}
-        ]
+        return [each for buffer, each in races if not self._reported & {(buffer, each.severity), (buffer, "error")}]
 
     def _unwritten(self, steps: list[Step], inputs: Sequence[Array], outputs: Sequence[Array] | None) -> list[Finding]:
         program = self._program
@@ -201,23 +213,26 @@ def _shared_table(op: Op) -> Buffer | None:
     return table if table.written and is_shared(table) else None
 
 
-def _without_padding_rows(steps: list[Step]) -> list[Step]:
-    """The steps with every access to a padding row skipped.
+def _repeated_rows(steps: list[Step]) -> dict[Buffer, tuple[Array, int]]:
+    """For each table, in order, the rows that a single scatter names more than once; and how many rows it has."""
+    found: dict[Buffer, tuple[Array, int]] = {}
+    for op, seen in steps:
+        if type(op) is Copy and op.dst.index and seen is not None and (rows := values.repeats_in(op, seen)).size:
+            earlier, _ = found.get(op.dst.storage, (rows, 0))
+            found[op.dst.storage] = np.union1d(earlier, rows), op.dst.index.limit
+    return found
 
-    Kernels add a last row to a table, and give it all their padding. It is known by one scatter naming it several
-    times, after which it holds no one value even on a single core.
-    """
-    indexed = [
-        (op, op.index.limit - 1, seen) for op, seen in steps if type(op) is Copy and op.index and seen is not None
-    ]
-    padded = {op.dst.storage for op, last, seen in indexed if op.dst.index and np.count_nonzero(seen == last) > 1}
+
+def _skipping(steps: list[Step], rows: dict[Buffer, Array]) -> list[Step]:
+    """The steps with the indices of these rows put out of range."""
 
     def skipped(op: Op, seen: Array | None) -> Array | None:
-        if seen is None or type(op) is not Copy or op.index is None or _shared_table(op) not in padded:
+        table = _shared_table(op)
+        if seen is None or table is None or table not in rows:
             return seen
-        return np.where(seen == op.index.limit - 1, -1, seen.astype(np.int64))
+        return np.where(np.isin(seen, rows[table]), -1, seen.astype(np.int64))
 
-    return [(op, skipped(op, seen)) for op, seen in steps] if padded else steps
+    return [(op, skipped(op, seen)) for op, seen in steps] if rows else steps
 
 
 def _orders_cores(op: Op) -> bool:

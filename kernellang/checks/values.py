@@ -126,13 +126,19 @@ def is_scatter_add(op: Op) -> bool:
     return type(op) is Copy and op.dst.index is not None and op.instruction.name == "nisa.dma_compute"
 
 
+def repeats_in(scatter: Copy, indices: Array) -> Array:
+    """The indices in range that occur more than once, in order."""
+    assert scatter.dst.index is not None
+    rows, counts = np.unique(indices[(indices >= 0) & (indices < scatter.dst.index.limit)], return_counts=True)
+    return np.asarray(rows[counts > 1])
+
+
 def repeated_index(op: Op, indices: Array) -> Finding | None:
-    assert type(op) is Copy and op.dst.index is not None
-    rows, counts = np.unique(indices[(indices >= 0) & (indices < op.dst.index.limit)], return_counts=True)
-    if not (counts > 1).any():
+    assert type(op) is Copy
+    if not (rows := repeats_in(op, indices)).size:
         return None
     message = (
-        f"{op.instruction.name}: index {rows[counts > 1][0]} of {op.dst.storage.label} occurs more than once "
+        f"{op.instruction.name}: index {rows[0]} of {op.dst.storage.label} occurs more than once "
         "in one scatter-add, so all but one of its updates are lost"
     )
     advice = "merge the repeats first; give padding an index that is out of range, with oob_mode=nisa.oob_mode.skip"

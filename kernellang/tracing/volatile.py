@@ -105,7 +105,8 @@ def is_volatile(value: Any, words: Set[str]) -> bool:
         return _reads_outside(value, words)
     if value is sys.stdout or value is sys.stderr:
         return False
-    return _hides_state(type(value)) or _reads_outside(type(value), words)
+    kind: type = type(value)
+    return _hides_state(kind) or _reads_outside(kind, words)
 
 
 def _reads_outside(function: Any, words: Set[str]) -> bool:

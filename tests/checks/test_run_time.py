@@ -9,7 +9,7 @@ import pytest
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from stdlib_kernels import attention, cross_entropy
+from stdlib_kernels import attention, cross_entropy, matmul
 from tests.checks.findings import lines_of
 from tests.tiles import into, normal, on_tiles, refused, stored
 
@@ -156,10 +156,10 @@ def test_a_race_among_hundreds_of_scattered_rows_is_found_where_numpy_finds_a_co
 
 
 @pytest.mark.parametrize(
-    ("index", "expected"), [((3, 3, 0, 3), []), ((0, 3, 1, 3), ["race"]), ((2, 2, 0, 2), ["race"])]
+    ("index", "expected"), [((3, 3, 0, 3), []), ((0, 3, 1, 3), ["error"]), ((2, 2, 0, 2), ["warning"])]
 )
 def test_cores_may_share_only_a_last_row_that_takes_their_padding(index, expected):
-    assert codes(kl.jit(add_to_rows)[2], ONES.copy(), column(*index)) == expected
+    assert [each.severity for each in found(kl.jit(add_to_rows)[2], ONES.copy(), column(*index))] == expected
 
 
 def test_a_barrier_in_a_loop_that_makes_no_pass_orders_nothing():
@@ -356,6 +356,23 @@ def test_a_failed_call_leaves_what_it_writes_in_place_whole(target, code, row, i
             np.testing.assert_array_equal(table, ONES)
             call(table, ONES, column(0, 7))
             np.testing.assert_array_equal(np.asarray(table)[3], [7, 2, 2, 2])
+
+
+@pytest.mark.parametrize("target", ["trn3", "spatial", "pim"])
+def test_a_model_that_refuses_an_index_leaves_its_donated_array_whole(target):
+    table, index = kl.device_put(ONES, target=target), np.array([9], np.int32)
+    compiled = kl.compile(lambda table, index: (table + 1, table[index]), table, index, donate="table", target=target)
+    with pytest.raises(kl.KernelError):
+        compiled(table, index)
+    np.testing.assert_array_equal(table, ONES)
+
+
+@pytest.mark.parametrize("activation", ["log", "sqrt", "rsqrt", "reciprocal"])
+def test_the_librarys_activations_hold_beyond_the_ranges_of_the_fits(activation):
+    x = np.float32([[0, 1e-37, 1e-25, 0.5, 1e25, 1e37]])
+    with np.errstate(divide="ignore"):
+        expected = x**-0.5 if activation == "rsqrt" else getattr(np, activation)(x)
+    np.testing.assert_allclose(matmul(ONES[:1, :1].copy(), x, activation=activation), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("target", TARGETS)
