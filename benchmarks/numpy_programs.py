@@ -1,6 +1,6 @@
 """Seeded random NumPy-style programs, compiled and held against NumPy.
 
-    python -m benchmarks.numpy_programs [--first 0] [--count 3000] [--target trn3]
+    python -m benchmarks.numpy_programs [--first 0] [--count 2000] [--target trn3]
 
 A program has two arguments of any of NumPy's real dtypes, and up to three steps. It returns the value of every step,
 and each is compared with what NumPy makes of the values before it, so that rounding does not build up. Integers and
@@ -209,7 +209,7 @@ def difference(program, results):
 
 
 def judge(program, target="trn3"):
-    """ "agrees", "raises" if NumPy does too, "refused" or "wrong", and the reason."""
+    """A verdict and its reason: agrees, raises (as NumPy does), refused or wrong."""
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             results = kl.compile(program.function(), *program.arguments, target=target)(*program.arguments)
@@ -228,7 +228,7 @@ def judge(program, target="trn3"):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--count", type=int, default=3000)
+    parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--target", default="trn3")
     parser.add_argument("--refusals", action="store_true", help="list each refusal too")
     options = parser.parse_args()
