@@ -178,3 +178,16 @@ def test_small_linear_systems_are_solved(torch):
     agrees(torch, function, torch.randn(2, 4, 4), torch.randn(4, 3), rtol=1e-4, atol=1e-5)
     with refused("bad-argument", "singular"):
         kl.compile(torch.linalg.inv, torch.eye(2))(torch.ones(2, 2))
+
+
+def test_a_mixture_of_experts_counts_and_multiplies_by_group(torch):
+    def function(x, experts, chosen):
+        counts = torch.histc(chosen, 3, 0, 2)
+        return [
+            counts,
+            torch._grouped_mm(x, experts, counts.cumsum(0).int()),
+            torch.histc(x, 7, -1, 1.5),
+            x.take(counts.long()),
+        ]
+
+    agrees(torch, function, torch.randn(5, 8), torch.randn(3, 8, 4), torch.tensor([0.0, 0, 2, 2, 2]))

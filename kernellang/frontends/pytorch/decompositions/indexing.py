@@ -71,6 +71,9 @@ def _index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: float = 1) -
     return _put_along(x, dim, index, source if alpha == 1 else (source * alpha).to(x.dtype), True)
 
 
+decomposition("take")(lambda x, index: x.flatten()[index.flatten()].reshape(index.shape))
+
+
 @decomposition("put")
 def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
     return aten.index_put(x.flatten(), [index.flatten()], source.flatten(), accumulate).reshape(x.shape)

@@ -74,3 +74,14 @@ def _fake_quantize_channels(x: Any, scales: Any, zero_points: Any, axis: int, lo
 @decomposition("rrelu")
 def _rrelu(x: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None) -> Any:
     return NotImplemented if training else torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+
+
+@decomposition("_grouped_mm")
+def _grouped_product(x: Any, matrices: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """A mixture of experts. Every matrix multiplies all rows, and each row keeps the product of its own group."""
+    if matrices.ndim != 3 or bias is not None or out_dtype not in (None, x.dtype):
+        return NotImplemented
+    if offs is None:
+        return x @ matrices
+    rows = torch.arange(len(x))
+    return (x @ matrices)[(offs[:-1] <= rows[:, None]).sum(1), rows]

@@ -77,3 +77,13 @@ def _search_sorted(
 
 
 decomposition("bucketize.Tensor bucketize.Scalar")(lambda x, edges, **options: _search_sorted(edges, x, **options))
+
+
+@decomposition("histc")
+def _histogram(x: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    """Without a range, it would take one from the data."""
+    if min >= max:
+        return NotImplemented
+    values = x.flatten().float()
+    places = ((values - min) * bins / (max - min)).floor().clamp(max=bins - 1)
+    return ((places == torch.arange(bins)[:, None]) & (values <= max)).sum(1).to(x.dtype)
