@@ -105,7 +105,7 @@ def _fixed_parts(value: Any, path: str, code: bool) -> Iterator[tuple[str, Any]]
     elif code and isinstance(value, types.FunctionType):
         yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         yield from ((f"a default of {value.__name__}", each) for each in (value.__defaults__, value.__kwdefaults__))
-    elif code and not isinstance(value, type) and is_record_type(type(value)):
+    elif code and not isinstance(value, type) and is_record_type(value.__class__):
         yield from ((kind.__name__, kind) for kind in type(value).__mro__)
 
 
@@ -127,7 +127,7 @@ def _holders(value: Any, code: bool) -> Iterator[Holder]:
             yield _named(value, lambda: {key: each for key, each in vars(value).items() if key not in _BOOKKEEPING})
     elif code and (state := _opaque_state(value)) is not None:
         yield state
-    elif arrays.kind_of(value) is None and is_record_type(type(value)):
+    elif arrays.kind_of(value) is None and is_record_type(value.__class__):
         yield _named(value, lambda: arrays.attributes(value))
 
 

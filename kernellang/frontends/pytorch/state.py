@@ -101,7 +101,7 @@ def _short(path: str) -> str:
 
 def _digests(captured: Captured, weights: Mapping[int, Any], labels: Mapping[Any, str], nodes: Sequence[Any]) -> Any:
     """Value numbering: equal for nodes that compute the same from equal constants and from equally labelled inputs."""
-    constants, digests = constants_of(captured.module, weights), dict(labels)
+    constants, digests = constants_of(captured.module, weights), dict[Any, str](labels)
 
     def contents(value: Any) -> Any:
         if not torch.is_tensor(value):
@@ -109,7 +109,7 @@ def _digests(captured: Captured, weights: Mapping[int, Any], labels: Mapping[Any
         data = value.resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8).numpy()
         return value.shape, value.dtype, hashlib.sha256(data).hexdigest()
 
-    def digest(node: Any) -> str:
+    def digest(node: Any) -> Any:
         if node not in digests:
             digests[node] = repr(tree_map(contents, constants.value(node))) if node in constants else node.name
         return digests[node]

@@ -185,9 +185,9 @@ def test_a_mixture_of_experts_counts_and_multiplies_by_group(torch):
         counts = torch.histc(chosen, 3, 0, 2)
         return [
             counts,
-            torch._grouped_mm(x, experts, counts.cumsum(0).int()),
+            torch._grouped_mm(x.bfloat16(), experts, counts.cumsum(0).int()),
             torch.histc(x, 7, -1, 1.5),
             x.take(counts.long()),
         ]
 
-    agrees(torch, function, torch.randn(5, 8), torch.randn(3, 8, 4), torch.tensor([0.0, 0, 2, 2, 2]))
+    agrees(torch, function, torch.randn(5, 8), torch.randn(3, 8, 8).bfloat16(), torch.tensor([0.0, 0, 2, 2, 2]))

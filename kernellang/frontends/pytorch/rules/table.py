@@ -130,7 +130,8 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     name = ports.dtype_name(dtype)
     if not hasattr(np, name) and not hasattr(ml_dtypes, name):
         raise NoRule(f"the device has no {name}")
-    return np.dtype(getattr(np, name, None) or getattr(ml_dtypes, name))
+    found: np.dtype[Any] = np.dtype(getattr(np, name, None) or getattr(ml_dtypes, name))
+    return found
 
 
 def widened(x: Term) -> Term:

@@ -43,7 +43,9 @@ def _convolution(
     return x.op(op, weight, *filter(None, [bias]), shape=call.shape, **options)
 
 
-def _pooled(call: Call, x: Term, rank: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> Any:
+def _pooled(
+    call: Call, x: Term, rank: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
+) -> tuple[Term, Sizes, dict[str, Any]]:
     """The operand with an axis of examples, the result's shape, and the attributes. `ceil_mode` becomes padding."""
     x = x.reshape((1, *x.shape)[-rank - 2 :])
     taps, steps, before, gaps = (np.array(_per_axis(each, rank)) for each in (size, stride or size, padding, dilation))
@@ -81,8 +83,10 @@ def _pools(rank: int) -> None:
         x, shape, options = _pooled(call, x, rank, size, stride, padding, [1])
         if divisor is None and not (ceil_mode and counts_pad):
             return x.op("AveragePool", shape=shape, count_include_pad=+counts_pad, **options).reshape(call.shape)
-        ratios = call.op(torch.ones(1, *x.shape[2:]).double(), size, stride, padding, ceil_mode, counts_pad, divisor)
-        return (widened(x).op("AveragePool", shape=shape, **options) * ratios.numpy()).reshape(call.shape)
+        ratios: Array = call.op(
+            torch.ones(1, *x.shape[2:]).double(), size, stride, padding, ceil_mode, counts_pad, divisor
+        ).numpy()
+        return widened(x).op("AveragePool", shape=shape, **options).map("Mul", ratios).reshape(call.shape)
 
     @rule(f"_adaptive_avg_pool{rank}d")
     def adaptive_average_pool(call: Call, x: Term, sizes: Sizes) -> Term:
@@ -106,7 +110,9 @@ def _resampled(call: Call, x: Term, rank: int, apply: Callable[[Any, Sizes, int]
             return np.asarray(mapped[0].movedim(1 + place, 1).reshape(len(lines), count, -1)[..., 0])
 
         if nearest:
-            high, low = run(np.float32(np.divmod(np.arange(size), 4096)))  # in float32, to round as the call does
+            high, low = run(
+                np.array(np.divmod(np.arange(size), 4096), np.float32)
+            )  # in float32, to round as the call does
             x = _taken(x, (high.astype(int) * 4096 + low.astype(int)), axis)
         else:
             x = _weighted(widened(x), *_taps(run, size, count), axis)
@@ -116,7 +122,7 @@ def _resampled(call: Call, x: Term, rank: int, apply: Callable[[Any, Sizes, int]
 def _taps(run: Callable[[Array], Array], size: int, count: int) -> tuple[Array, Array]:
     """The inputs and their weights, as [taps, outputs], from combs whose teeth are further apart than any window."""
     period = min(size, 4 * -(-size // count) + 5)
-    combs = np.float64(np.arange(size) % period == np.arange(period)[:, None])
+    combs = np.array(np.arange(size) % period == np.arange(period)[:, None], float)
     weights, moments = run(combs), run(combs * np.arange(size))
     order = np.argsort(weights == 0, axis=0, kind="stable")[: (weights != 0).sum(axis=0).max()]
     weights, moments = (np.take_along_axis(each, order, 0) for each in (weights, moments))
@@ -150,7 +156,9 @@ def _resizing(name: str, rank: int) -> None:
         corners, scales = options[:-rank], options[-rank:]
 
         def apply(probe: Any, wanted: Sizes, place: int) -> Any:
-            return op.default(probe, wanted, *corners, *resized([None] * rank, place, scales[place]))
+            return op.default(
+                probe, wanted, *corners, *(each if axis == place else None for axis, each in enumerate(scales))
+            )
 
         factors = np.divide(call.shape, x.shape)
         is_whole = not (factors % 1).any() and all(
