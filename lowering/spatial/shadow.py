@@ -213,8 +213,9 @@ class _Suspects:
         if self._is_float and self._error.any():
             sizes = np.nan_to_num(np.abs(self._exact), nan=0, posinf=0)
             share = max(tolerance, 2 * float(ml_dtypes.finfo(output.dtype.numpy).eps))
-            # Elements with no error, such as the fill of a mask, say nothing of the others' scale.
-            scale = np.maximum(share * sizes, tolerance * typical(sizes, self._error > 0))
+            # What is larger than every element with an error, as the fill of a mask is, says nothing of their scale.
+            counted = sizes <= sizes.max(where=self._error > 0, initial=0)
+            scale = np.maximum(share * sizes, tolerance * typical(sizes, counted))
             self._allowed = np.maximum(scale, min(_NEGLIGIBLE, tolerance * sizes.max()))
 
     def _distance(self, values: Array) -> Array:
