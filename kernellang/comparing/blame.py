@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kernellang.comparing.dataflow import coarsest_roundings
-from kernellang.comparing.gaps import differences, norm
+from kernellang.comparing.gaps import differences, ordinary, root_mean_square
 from kernellang.ir import regions
 from kernellang.ir.memory import Shape, View, restrided
 from kernellang.ir.ops import Instruction, Loop, Op, Print, walk
@@ -143,7 +142,7 @@ def first_parting(
             coarsest = max(2.0**-16, *(table[view.storage] for table in roundings for view in op.writes()))
             share = 0.0 if ours.dtype.kind != "f" else 8 * coarsest if rtol is None else rtol
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-            sizes = np.nan_to_num(np.abs(theirs), nan=0, posinf=0) + norm(theirs) / math.sqrt(max(theirs.size, 1))
+            sizes = np.nan_to_num(np.abs(theirs), nan=0, posinf=0) + root_mean_square(ordinary(theirs))
             errors = differences(ours, theirs)
             if (wrong := errors > share * sizes).any():
                 index = tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, errors, -1)), wrong.shape)))

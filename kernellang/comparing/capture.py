@@ -56,7 +56,11 @@ def capture(
     A tile goes by its `name=` or by the variable that it is assigned to. Its instances are listed launch by launch and
     core by core, in the order of their first use, and each array has the `core`, `file` and `line` of its allocation.
     """
-    wanted = [names] if isinstance(names, str) else list(names)
+    wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in wanted):
+        refuse("bad-option", f"names is {names!r}", 'list the tiles, as in names=["scores"]')
+    if not callable(f):
+        refuse("unsupported", f"kl.capture is given {type(f).__name__}, which it cannot call", "compile a model first")
     found: dict[str, list[Captured]] = {name: [] for name in wanted}
     known: set[str] = set()
 
@@ -87,7 +91,8 @@ def capture(
         refuse("unsupported", f"{subject.name} launches no kernel on arrays, so it has no tiles", advice)
     for name in (name for name in wanted if not found[name]):
         close = difflib.get_close_matches(str(name), known, n=1)
-        advice = f"did you mean {close[0]!r}?" if close else f"give it name=, or choose from {sorted(known)}"
+        choices = sorted(filter(str.isidentifier, known))
+        advice = f"did you mean {close[0]!r}?" if close else f"give it name=, or choose from {choices}"
         refuse("bad-option", f"{subject.name} uses no tile named {name!r}", advice)
     return found
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kernellang.comparing import dataflow
-from kernellang.comparing.floats import narrow_type, of_kind, widened
-from kernellang.comparing.replay import Replay, kept_with
+from kernellang.comparing.floats import is_float, last_places, narrow_type, of_kind, widened
+from kernellang.comparing.replay import Replay, Way, kept_with
 from kernellang.comparing.rounding import FINE, Dice, Nearest, Noise, Random, Rounding, unit_roundoff
 from kernellang.comparing.subject import Outcome, Run, Subject
 from kernellang.errors import KernelError
-from kernellang.ir.dtypes import float32
+from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
 from kernellang.runtime import arrays
@@ -38,11 +39,12 @@ class Evaluations:
     """The values of one run under other roundings, each by name as in `Outcome.values`.
 
     Narrow floats pass between launches as float32, so that nothing rounds them there. A function whose own code needs
-    their types gets them as they are, and `notes` says so.
+    their types gets them as they are, and `notes` says so. `base` is what counts as exact: no rounding, or float32's.
     """
 
-    def __init__(self, subject: Subject, run: Run) -> None:
+    def __init__(self, subject: Subject, run: Run, base: type[Rounding] = Rounding) -> None:
         self._subject, self._run = subject, run
+        self._base = Way(rounding=lambda *_: base())
         self._is_wide = True
         self._seeds = iter(range(1 << 30))
         self.notes: list[str] = []
@@ -53,11 +55,11 @@ class Evaluations:
         """With no rounding between instructions."""
         if not isinstance(self._run.function, Kernel | Compiled):
             with contextlib.suppress(Exception):
-                return self._evaluate(self._wide_arguments, lambda *_: Rounding())
+                return self._evaluate(self._wide_arguments, self._base)
             self._is_wide = False
             self.notes.append("The function needs its narrow types, so its roundings between launches are allowed for.")
         try:
-            return self._evaluate(self._arguments, lambda *_: Rounding())
+            return self._evaluate(self._arguments, self._base)
         except KernelError:  # a device loop may end only because its values round
             self.notes.append("The trace does not end without rounding, so only its rounded result is judged.")
             return self.rounded
@@ -67,7 +69,7 @@ class Evaluations:
         """With the roundings that the IR asks for."""
         if all(is_interpreted(each) for each in self._run.targets):
             return self._run.values
-        return self._evaluate(self._subject.arrays, lambda *_: Nearest(), is_wide=False)
+        return self._evaluate(self._subject.arrays, Way(rounding=lambda *_: Nearest(), widens=False, blurs=False))
 
     def exact_outcome(self) -> Outcome:
         run, values = self._run, self.exact
@@ -76,7 +78,7 @@ class Evaluations:
 
     def exact_at(self, given: Sequence[Any]) -> Values:
         """The same for other arguments."""
-        return self._evaluate(widened(given) if self._is_wide else given, lambda *_: Rounding())
+        return self._evaluate(widened(given) if self._is_wide else given, self._base)
 
     def in_float32(self) -> Iterator[Values]:
         """Samples of what float32 arithmetic in any order does to `exact`."""
@@ -96,7 +98,7 @@ class Evaluations:
         return self._samples(noise)
 
     def on_the_target(self) -> Iterator[Values]:
-        """Samples that round at random wherever the run's machines round."""
+        """Samples that round wherever the run's machines round, at random but for one that rounds to the nearest."""
 
         def noise(program: Program, chosen: Target) -> Noise:
             products = chosen.products
@@ -106,28 +108,39 @@ class Evaluations:
             error = products.results
             return Noise(narrow=True, dithered=True, products=products, coarse=coarse, error=error, tabulated=True)
 
-        return self._samples(noise, is_wide=False)
+        yield from self._samples(noise, is_wide=False, count=1)
+        yield self.rounded
+        yield from self._samples(noise, is_wide=False)
 
     def with_moved_inputs(self, amplitude: float) -> Iterator[Values]:
         """Exact values for inputs that are each off by up to that share, which shows the problem's own condition."""
-        return self._samples(None, amplitude=amplitude)
+        return self._draw(lambda dice: (self._arguments, replace(self._base, dice=dice, amplitude=amplitude)))
 
-    def before_rounding(self, places: Sequence[int]) -> Iterator[Values]:
-        """Samples of what `exact` was before the arguments at those places were rounded to their narrow types."""
-        for _ in range(MOST_SAMPLES):
-            dice, given = Dice(next(self._seeds)), list(self._wide_arguments)
+    def before_rounding(self, places: Sequence[int], held: bool = False) -> Iterator[Values]:
+        """Samples of what `exact` was before the arguments at those places were rounded to their types.
+
+        With `held`, the same goes for the narrow arrays that the function or the model holds.
+        """
+
+        def choose(dice: Dice) -> tuple[Sequence[Any], Way]:
+            given = list(self._wide_arguments)
             for place in places:
-                error = unit_roundoff(narrow_type(self._subject.arrays[place]) or float32)
+                error = max(unit_roundoff(narrow_type(self._subject.arrays[place]) or float32), 2.0**-22)
                 given[place] = of_kind(dice.moved(arrays.to_numpy(given[place]), error), arrays.kind_of(given[place]))
-            try:
-                yield self.exact_at(given)
-            except Exception:
-                continue
+            return given, replace(self._base, dice=dice, blurs_held=held)
+
+        return self._draw(choose)
 
     @property
-    def narrowest_argument(self) -> float:
-        """The largest relative error of one rounding to the type of an argument."""
-        return max((unit_roundoff(narrow_type(each) or float32) for each in self._subject.arrays), default=0.0)
+    def float_arguments(self) -> list[int]:
+        return [place for place, array in enumerate(self._subject.arrays) if is_float(array)]
+
+    @property
+    def held_types(self) -> list[DType]:
+        """The narrow types among what launches were given besides the arguments and one another's results."""
+        run = self._run
+        passed = {id(array) for array in (*run.copies, *(array for each in run.launches for array in each.results))}
+        return last_places(*(array for each in run.launches for array in each.given if id(array) not in passed))
 
     @property
     def has_kept_roundings(self) -> bool:
@@ -160,39 +173,36 @@ class Evaluations:
         return self._wide_arguments if self._is_wide else self._subject.arrays
 
     def _samples(
-        self, noise: Callable[[Program, Target], Noise] | None, is_wide: bool = True, amplitude: float = 0.0
+        self, noise: Callable[[Program, Target], Noise], is_wide: bool = True, count: int = MOST_SAMPLES
     ) -> Iterator[Values]:
+        def choose(dice: Dice) -> tuple[Sequence[Any], Way]:
+            way = Way(rounding=lambda *where: Random(dice, noise(*where)), widens=is_wide, blurs=is_wide, dice=dice)
+            return self._arguments if is_wide else self._subject.arrays, way
+
+        return self._draw(choose, count)
+
+    def _draw(self, choose: Callable[[Dice], tuple[Sequence[Any], Way]], count: int = MOST_SAMPLES) -> Iterator[Values]:
         """A sample in which noise breaks the function's own code or a device loop is left out."""
-        for _ in range(MOST_SAMPLES):
-            dice = Dice(next(self._seeds))
-
-            def rounding(program: Program, chosen: Target, dice: Dice = dice) -> Rounding:
-                return Random(dice, noise(program, chosen)) if noise else Rounding()
-
+        for _ in range(count):
             try:
-                given = self._arguments if is_wide else self._subject.arrays
-                values = self._evaluate(given, rounding, is_wide, dice, amplitude)
+                values = self._evaluate(*choose(Dice(next(self._seeds))))
             except Exception:
                 continue
             yield values
 
-    def _evaluate(
-        self,
-        given: Sequence[Any],
-        rounding: Callable[[Program, Target], Rounding],
-        is_wide: bool = True,
-        dice: Dice | None = None,
-        amplitude: float = 0.0,
-    ) -> Values:
+    def _evaluate(self, given: Sequence[Any], way: Way) -> Values:
         subject, run = self._subject, self._run
         copies = self._copies(given)
-        widens = is_wide and self._is_wide
-        replay = Replay(run.launches, copies, rounding, widens=widens, blurs=is_wide, dice=dice, amplitude=amplitude)
+        replay = Replay(run, copies, way if self._is_wide else replace(way, widens=False))
         with run.target, replay.in_place_of_targets(), np.errstate(all="ignore"):
             values = subject.outcome(subject.call(run.function, copies), copies, copies).values
-            if replay.writes_held_arrays:
+            if not isinstance(run.function, Kernel | Compiled):
                 values = {name: np.array(each) for name, each in values.items()}
-        self.coarsest_kept = max(self.coarsest_kept, replay.coarsest)
+        for array, contents in run.held:
+            if array.flags.writeable:
+                np.copyto(array, contents)
+        if not way.blurs_held:
+            self.coarsest_kept = max(self.coarsest_kept, replay.coarsest)
         if any(name not in values or values[name].shape != each.shape for name, each in run.values.items()):
             raise ValueError("the function gives other results than it did on the target")
         return values

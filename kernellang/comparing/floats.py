@@ -24,6 +24,11 @@ def narrow_type(array: Any) -> DType | None:
     return dtype if dtype is not None and dtype.kind == "float" and dtype.itemsize < 4 else None
 
 
+def last_places(*given: Any) -> list[DType]:
+    """The narrow types of those that have one: each has lost half a unit in its last place."""
+    return [dtype for dtype in map(narrow_type, given) if dtype is not None]
+
+
 def widened(given: Sequence[Any]) -> list[Any]:
     """The arrays with float32 in place of the narrow floats, each in its own library."""
     return [

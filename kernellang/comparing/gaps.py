@@ -10,17 +10,18 @@ import ml_dtypes
 import numpy as np
 
 from kernellang.comparing.floats import is_float
-from kernellang.comparing.rounding import FINE, unit_roundoff
+from kernellang.comparing.rounding import unit_roundoff
 from kernellang.ir.dtypes import DType
 from kernellang.runtime.arrays import Array
 
-CLOSE = 8 * FINE
+CLOSE = 1e-4
 """Floats that differ by less than this share agree, with no sample drawn."""
 MARGIN = 4
 """An element may be off by this many times the furthest that it has moved in a sample."""
 
 _FLUSHED = 2.0**-120  # some libraries and chips flush what is nearly subnormal to zero
 _BLOCK = 1 << 15  # elements that stay in the cache through several passes
+_SMALLEST_FILL = 1024
 _CROWD = 32  # enough elements for their median to count
 _HOPELESS, _SUSPECT, _BIASED = 32, 1.5, 3  # ratios of a typical gap to its noise
 
@@ -184,7 +185,33 @@ def is_finite(values: Array) -> bool:
 
 def is_minor(gap: Gap, expected: Array, rounding: float) -> bool:
     """Noise of that relative size can account only for a gap that leaves half of its digits, over the whole result."""
-    return is_finite(gap.excess) and norm(gap.excess) <= math.sqrt(rounding) * norm(expected)
+    if not (is_finite(gap.excess) and norm(gap.excess) <= math.sqrt(rounding) * norm(expected)):
+        return False
+    small = below_fills(expected)
+    size = 0.0 if small is None else norm(expected.reshape(-1)[small])
+    return small is None or not size or norm(gap.excess[small[gap.index]]) <= math.sqrt(rounding) * size
+
+
+def below_fills(values: Array) -> Array | None:
+    """Which elements are ordinary, if others stand far above them as a mask's fills do, and would swamp any norm."""
+    if not norm(values) >= _SMALLEST_FILL:
+        return None
+    sizes = np.abs(flat_numbers(values, values))
+    exponents = np.frexp(sizes[np.isfinite(sizes) & (sizes > 0)])[1]
+    used = np.flatnonzero(np.bincount(exponents - exponents.min())) + exponents.min()
+    above = used[1:][(np.diff(used) > 8) & (used[1:] >= math.log2(_SMALLEST_FILL))]
+    return sizes < 2.0 ** float(above[0] - 1) if len(above) else None
+
+
+def ordinary(values: Array) -> Array:
+    """The magnitudes of the finite elements, in a row and without a mask's fills."""
+    sizes, small = np.abs(flat_numbers(values, values)), below_fills(values)
+    kept: Array = sizes[np.isfinite(sizes) if small is None else small]
+    return kept
+
+
+def root_mean_square(values: Array) -> float:
+    return norm(values) / math.sqrt(max(values.size, 1))
 
 
 def explain(

@@ -5,14 +5,13 @@ docs/debugging.md gives the rules in words.
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from kernellang.comparing.evaluation import Evaluations, Values, is_interpreted
-from kernellang.comparing.floats import is_float, narrow_type
+from kernellang.comparing.floats import is_float, last_places, narrow_type
 from kernellang.comparing.gaps import (
     MARGIN,
     Gap,
@@ -23,19 +22,20 @@ from kernellang.comparing.gaps import (
     is_finite,
     is_minor,
     norm,
+    ordinary,
+    root_mean_square,
     slack,
 )
 from kernellang.comparing.reference import Reference
 from kernellang.comparing.reference_noise import ReferenceNoise
 from kernellang.comparing.rounding import FINE
+from kernellang.comparing.ruin import ALL_NOISE, ruined_floats, ruined_integers
 from kernellang.comparing.subject import Run
 from kernellang.comparing.table import Cause
 from kernellang.ir.dtypes import DType
 from kernellang.runtime.arrays import Array
 
 _LARGE = 1 << 16  # elements
-_NEAR_TIE = 8  # roundings of the inputs within which an integer result may tip
-_BACKWARD_ERROR = 8  # roundings of the inputs that a large error must be worth, to be the problem's and not the code's
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,16 @@ class Judge:
             errors = differences(got, expected)
             index = np.flatnonzero(np.isinf(errors) | (errors > (atol or 0) + rtol * sizes))
             gaps[name] = Gap(index, errors[index] - rtol * sizes[index])
-        if atol is None and rtol:  # a sample's move is FINE times the size of the terms behind an element
+        gaps = {name: gap for name, gap in gaps.items() if len(gap)}
+        if atol is None and rtol and gaps:
+            evaluations = self._evaluations
+            most = {name: rtol * root_mean_square(ordinary(wanted[name])) / MARGIN for name in gaps}
+            # A move in float32's samples is FINE times the size of the terms behind an element.
             scaled = {name: Gap(gap.index, gap.excess * FINE / rtol) for name, gap in gaps.items()}
-            ceilings = {name: FINE * _typical(each) / MARGIN for name, each in wanted.items()}
-            exact = self._evaluations.exact if any(map(len, gaps.values())) else {}
-            gaps = explain(scaled, exact, self._evaluations.in_float32(), is_smooth=True, ceilings=ceilings)
+            ceilings = {name: each * FINE / rtol for name, each in most.items()}
+            scaled = explain(scaled, evaluations.exact, evaluations.in_float32(), is_smooth=True, ceilings=ceilings)
+            gaps = {name: Gap(gap.index, gap.excess * rtol / FINE) for name, gap in scaled.items()}
+            gaps = explain(gaps, evaluations.exact, evaluations.on_the_target(), is_smooth=True, ceilings=most)
         return {name: Fault("tolerance", gap.index) for name, gap in gaps.items() if len(gap)}
 
     def against_target(self, wanted: Values) -> dict[str, Fault]:
@@ -97,7 +102,7 @@ class Judge:
         closer = {}
         for name, gap in left.items():
             rounded = evaluations.rounded[name]
-            types = [each for each in _last_place(wanted[name]) if each is not narrow_type(rounded)]
+            types = [each for each in last_places(wanted[name]) if each is not narrow_type(rounded)]
             if 2 * distance(rounded, wanted[name], types).apart < len(gap):
                 closer[name] = Gap.between(rounded, wanted[name], types)
         closer = {name: gap for name, gap in closer.items() if is_minor(gap, wanted[name], FINE)}
@@ -120,7 +125,7 @@ class Judge:
         if not is_float(exact) or all(map(is_finite, (exact, expected))):
             return exact
         got, theirs = flat_numbers(got, expected), flat_numbers(expected, got)
-        agrees = differences(got, theirs) <= slack(theirs, _last_place(self._got[name]), False)
+        agrees = differences(got, theirs) <= slack(theirs, last_places(self._got[name]), False)
         is_beyond = ~np.isfinite(exact).reshape(-1) | ~np.isfinite(theirs)
         return np.where(agrees & is_beyond, theirs, exact.reshape(-1)).reshape(exact.shape)
 
@@ -128,7 +133,7 @@ class Judge:
         """The narrow types that the two sides were rounded to. A reference may have widened its result again."""
         own = narrow_type(self._got[name])
         is_widened = own is not None and narrow_type(expected) is None and _holds(own, expected)
-        return [*_last_place(exact), *_last_place(expected), *([own] if own and is_widened else [])]
+        return [*last_places(exact, expected), *([own] if own and is_widened else [])]
 
     def _explain_finely(self, gaps: dict[str, Gap], bases: Values, wanted: Values) -> dict[str, Gap]:
         evaluations = self._evaluations
@@ -143,7 +148,7 @@ class Judge:
             gap = gaps[name]
             if not len(gap) or not is_float(bases[name]):
                 continue
-            is_zero = norm(gap.at(bases[name])) <= 2.0**-10 * norm(gap.spread)
+            is_zero = norm(gap.at(bases[name])) <= ALL_NOISE * norm(gap.spread)
             if not is_zero and not is_minor(gap, wanted[name], evaluations.coarsest_kept):
                 left[name] = gap.where(gap.excess > math.sqrt(FINE) * np.abs(gap.at(wanted[name])))
             elif is_kept:
@@ -161,49 +166,15 @@ class Judge:
             left = explain(gaps, bases, evaluations.on_the_target())
             faults = {name: Fault("target", gap.index, bases[name]) for name, gap in left.items()}
         for name, base in bases.items():
-            lost = self._lost_floats(name, base) if is_float(got[name]) else self._lost_integers(name, base, wanted)
+            if is_float(got[name]):
+                lost = ruined_floats(evaluations, name, got[name], base, wanted[name])
+            else:
+                lost, ties = ruined_integers(evaluations, name, got[name], base, wanted[name])
+                if ties:
+                    self.notes.append(f"Rounding has tipped near ties in {name}, at {ties} of {base.size} elements.")
             if len(lost):
                 faults.setdefault(name, Fault("rounding", lost, base))
         return faults
-
-    def _lost_floats(self, name: str, base: Array) -> Array:
-        """Rounding may not overflow, nor cost half of the digits unless the problem itself is that ill-conditioned."""
-        got, evaluations = self._got[name], self._evaluations
-        if not all(map(is_finite, (got, base))):
-            errors = differences(flat_numbers(got, base), flat_numbers(base, got))
-            if np.isinf(errors).any():
-                return np.flatnonzero(np.isinf(errors))
-        error, size = norm(got, base), norm(base)
-        if error <= math.sqrt(2.0**-24) * size:
-            return np.zeros(0, np.intp)
-        rounding = evaluations.coarsest_rounding(name)
-        if error <= math.sqrt(rounding) * size:
-            return np.zeros(0, np.intp)
-        exact = evaluations.exact[name]
-        moved = itertools.islice(evaluations.with_moved_inputs(max(rounding, 2.0**-22)), max(2, 8 // got.size))
-        is_zero = (size <= 2.0**-10 * norm(each[name], exact) for each in itertools.islice(evaluations.in_float32(), 2))
-        if any(error <= _BACKWARD_ERROR * norm(each[name], exact) for each in moved) or any(is_zero):
-            return np.zeros(0, np.intp)
-        errors = differences(flat_numbers(got, base), flat_numbers(base, got))
-        return np.flatnonzero(errors >= min(math.sqrt(rounding) * _typical(base), errors.max()))
-
-    def _lost_integers(self, name: str, base: Array, wanted: Values) -> Array:
-        """An integer must be as expected, unless moving the inputs by a few roundings changes it too."""
-        gap, evaluations = Gap.between(self._got[name], base), self._evaluations
-        gap = gap.where(gap.at(self._got[name]) != gap.at(wanted[name]))
-        if not len(gap):
-            return gap.index
-        amplitude = min(_NEAR_TIE * max(evaluations.coarsest_rounding(name), FINE), 0.25)
-        ties = Gap(gap.index, np.minimum(gap.excess, 1))
-        left = explain({name: ties}, evaluations.exact, evaluations.with_moved_inputs(amplitude))
-        if name in left:
-            return left[name].index
-        self.notes.append(f"Rounding has tipped near ties in {name}, at {len(gap)} of {base.size} elements.")
-        return np.zeros(0, np.intp)
-
-
-def _last_place(array: Array) -> list[DType]:
-    return [dtype] if (dtype := narrow_type(array)) else []
 
 
 def _holds(dtype: DType, values: Array) -> bool:
@@ -215,7 +186,3 @@ def _holds(dtype: DType, values: Array) -> bool:
             if not np.array_equal(part.astype(dtype.numpy).astype(part.dtype), part, equal_nan=True):
                 return False
         return bool((np.abs(values - np.rint(values)) > 0).any())
-
-
-def _typical(values: Array) -> float:
-    return norm(values) / math.sqrt(max(values.size, 1))

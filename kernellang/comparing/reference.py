@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -42,10 +44,10 @@ class Reference:
     def __init__(self, source: Any, subject: Subject, rounds_as_subject: bool = False) -> None:
         self.rounds_as_subject = rounds_as_subject
         self._subject, self._source = subject, source
-        self._is_function = callable(source)
-        self._is_widened = self._is_function and any(map(narrow_type, subject.arrays))
+        self.is_array = not callable(source)
+        self._is_widened = not self.is_array and any(map(narrow_type, subject.arrays))
         self._kernels: Run | None = None
-        if not self._is_function:
+        if self.is_array:
             self.expected = subject.outcome(source, subject.arrays, subject.arrays)
             return
         try:
@@ -70,9 +72,17 @@ class Reference:
                 return self._outcome(self._subject.arrays)
         return self._kernels
 
-    @property
+    @functools.cached_property
+    def in_float64(self) -> Outcome | None:
+        """What a function gives for float64 in place of every float, if it takes that."""
+        if not self.is_array and self._kernels is None:
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                return self._outcome([_in_float64(array) for array in self._subject.arrays])
+        return None
+
+    @functools.cached_property
     def can_be_probed(self) -> bool:
-        return self._is_function and self._kernels is None and any(self._moved(seed) for seed in range(4))
+        return not self.is_array and self._kernels is None and any(self._moved(seed) for seed in range(4))
 
     def probe(self, seed: int) -> list[tuple[list[Any], Outcome]]:
         """Arguments that are moved slightly, one way and the opposite way, each with what it gives for them."""
@@ -80,11 +90,11 @@ class Reference:
 
     @functools.cached_property
     def unseen(self) -> list[int]:
-        """The places of the narrow arguments that it does not read. It may know them as they were before rounding."""
-        places = [place for place, array in enumerate(self._subject.arrays) if narrow_type(array)]
+        """The places of the 16-bit arguments that it does not read. It may know them as they were before rounding."""
+        places = [place for place, array in enumerate(self._subject.arrays) if _is_16_bit(array)]
         if self._kernels is not None:
             return []
-        return [place for place in places if not self._is_function or not self._reads(place)]
+        return [place for place in places if self.is_array or not self._reads(place)]
 
     def _reads(self, place: int) -> bool:
         with contextlib.suppress(Exception):
@@ -109,11 +119,23 @@ class Reference:
 
     def _outcome(self, given: Sequence[Any]) -> Outcome:
         copies = self._subject.copies(given)
-        return self._subject.outcome(self._subject.call(self._call_source, copies), given, copies)
+        outcome = self._subject.outcome(self._subject.call(self._call_source, copies), given, copies)
+        # It may return an array that it, or the subject, writes again.
+        return dataclasses.replace(outcome, results={name: np.array(each) for name, each in outcome.results.items()})
 
     def _call_source(self, *args: Any, **kwargs: Any) -> Any:
         taken, keywords = _taken_by(self._source, list(args), kwargs)
         return self._source(*taken, **keywords)
+
+
+def _in_float64(array: Any) -> Any:
+    kind = arrays.kind_of(array)
+    return of_kind(arrays.to_numpy(array).astype(np.float64), kind) if is_float(array) and kind != "jax" else array
+
+
+def _is_16_bit(array: Any) -> bool:
+    """Rounding to 8 bits is too coarse to allow for: it would hide a dropped tile."""
+    return (dtype := narrow_type(array)) is not None and dtype.itemsize == 2
 
 
 def _both_ways(values: Array, dice: Dice) -> tuple[Array, Array]:
@@ -136,6 +158,8 @@ def _taken_by(
     function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments without the constants, such as tile sizes, that the function has no parameter for."""
+    if isinstance(function, np.ufunc):  # one more would be its `out`
+        return args[: function.nin], {}
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # a function written in C

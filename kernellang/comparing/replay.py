@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from kernellang.comparing.floats import is_float, narrow_type, of_kind
 from kernellang.comparing.rounding import FINE, Dice, Rounding, unit_roundoff
+from kernellang.comparing.subject import Run
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
@@ -46,32 +49,36 @@ def kept_with(program: Program, key: Any, make: Callable[[], Kept]) -> Kept:
     return made
 
 
-class Replay:
-    """`launches` are those of the call on the target, and `copies` the arrays that this call gets.
+@dataclass(frozen=True, kw_only=True)
+class Way:
+    """How to evaluate. With `widens`, narrow floats come and go as float32.
 
-    With `widens`, narrow floats come and go as float32. A launch on those would be traced anew, so the nth launch takes
-    the nth one's trace. `dice` move each input by `amplitude` and, with `blurs`, a narrow one that the function's own
-    code has rounded by one rounding. `coarsest` is the largest rounding that was made though none was asked for.
+    `dice` move each input by `amplitude`. They move a narrow one by one rounding if the function's own code has rounded
+    it, with `blurs`; or if the function or the model holds it, with `blurs_held`.
     """
 
-    def __init__(
-        self,
-        launches: Sequence[Launched],
-        copies: Sequence[Any],
-        rounding: Callable[[Program, Target], Rounding],
-        *,
-        widens: bool,
-        blurs: bool,
-        dice: Dice | None,
-        amplitude: float,
-    ) -> None:
-        self._launches, self._rounding = iter(launches), rounding
-        self._is_wide, self._blurs, self._dice, self._amplitude = widens, blurs, dice, amplitude
+    rounding: Callable[[Program, Target], Rounding]
+    widens: bool = True
+    blurs: bool = True
+    blurs_held: bool = False
+    dice: Dice | None = None
+    amplitude: float = 0.0
+
+
+class Replay:
+    """Stands in during one more call of a run's function, which gets the arrays `copies`.
+
+    `coarsest` is the largest rounding that was made though none was asked for.
+    """
+
+    def __init__(self, run: Run, copies: Sequence[Any], way: Way) -> None:
+        self._recorded, self._way = zip(run.launches, run.calls, strict=True), way
+        self._first = run.launches[0]
         self._copies = {id(array) for array in copies}
         # An array that the run on the target was given too is one that the function holds, such as its weights.
-        self._unrounded = self._copies | {id(array) for each in launches for array in each.given}
+        held = {id(array) for each in run.launches for array in each.given}
+        self._unrounded = self._copies | (set() if way.blurs_held else held)
         self._undo = contextlib.ExitStack()
-        self.writes_held_arrays = False
         self.coarsest = FINE
 
     @contextlib.contextmanager
@@ -81,7 +88,7 @@ class Replay:
             yield
 
     def __call__(self, callee: Call | Compiled, named: dict[str, Any]) -> Any:
-        recorded = next(self._launches, None)
+        recorded, key = next(self._recorded, (None, None))
         if isinstance(callee, CompiledModel):
             return self._call_model(callee, named)
         kind: arrays.Kind = "numpy"
@@ -90,7 +97,7 @@ class Replay:
             given = [named[buffer.name] for buffer in trace.program.arguments]
         else:
             chosen, options = current_target(), current_options()._replace(eager=False)
-            trace, given = self._trace_of(callee, recorded, chosen, options)
+            trace, given = self._trace_of(callee, recorded, key, chosen, options)
             kind = "torch" if "torch" in callee.kinds else "jax" if "jax" in callee.kinds else kind
         program = trace.program
         outputs = self._outputs(program, chosen, options, given)
@@ -100,22 +107,28 @@ class Replay:
         return binding.fill_result(trace, chosen, given, [of_kind(each, kind) for each in outputs])
 
     def _trace_of(
-        self, call: Call, recorded: Launched | None, chosen: Target, options: Options
+        self, call: Call, recorded: Launched | None, key: Hashable, chosen: Target, options: Options
     ) -> tuple[Trace, list[Any]]:
+        """A launch on float32 in place of narrow floats takes the types that the same launch had on the target."""
         given = call.arrays
-        if recorded is not None and len(recorded.given) < len(given):  # the launch took two of them for one tensor
-            given = list({writes.layout(arrays.to_numpy(each)): each for each in given}.values())
-        if recorded is not None and recorded.program.name == getattr(call.function, "__name__", "kernel"):
-            buffers = recorded.program.arguments
+        if recorded is not None:
+            if len(recorded.given) < len(given):  # the launch took two of them for one tensor
+                given = list({writes.layout(arrays.to_numpy(each)): each for each in given}.values())
+            buffers, before = recorded.program.arguments, recorded.given
             if len(buffers) == len(given) and all(map(self._fits, given, buffers)):
-                return recorded.trace, given
-        if self._is_wide:
-            raise ValueError("the function launches other kernels than it did on the target")
-        return prepare(call, chosen, options).trace, call.arrays
+                if recorded is self._first or given is not call.arrays:
+                    return recorded.trace, given
+                args, kwargs = call.substitute(lambda number, name: before[number])
+                call = Call(call.function, call.grid, tuple(args), kwargs)
+                if call.key == key:  # else a constant differs, as one does that comes from an earlier result
+                    return recorded.trace, given
+        with warnings.catch_warnings(action="ignore"):
+            trace = prepare(call, chosen, options).trace
+        return trace, given if len(given) == len(trace.program.arguments) else call.arrays
 
     def _fits(self, array: Any, buffer: Buffer) -> bool:
         dtype = arrays.dtype_of(array.dtype)
-        is_widened = self._is_wide and dtype is float32 and buffer.dtype.kind == "float"
+        is_widened = self._way.widens and dtype is float32 and buffer.dtype.kind == "float"
         return tuple(array.shape) == buffer.shape and (dtype is buffer.dtype or is_widened)
 
     def _call_model(self, model: CompiledModel, named: dict[str, Any]) -> Any:
@@ -123,9 +136,10 @@ class Replay:
         given = [named.get(buffer.name) for buffer in program.arguments]
         for place, buffer in enumerate(program.arguments):
             if buffer.name not in named:
-                is_unrounded = self._is_wide and buffer.unrounded is not None
+                is_unrounded = self._way.widens and buffer.unrounded is not None
                 given[place] = buffer.unrounded if is_unrounded else plan.weights[buffer.name]
-                if model.precision == "16" and model.origin is None:  # a binary holds them only as they were rounded
+                # A binary holds the weights only as they were rounded.
+                if self._way.blurs_held or (model.precision == "16" and model.origin is None):
                     self._unrounded.discard(id(given[place]))
                 else:
                     self._unrounded.add(id(given[place]))
@@ -144,12 +158,12 @@ class Replay:
         interpreter: Any = target("trn3").machine
         plan: _Plan = kept_with(program, options.max_trips, lambda: interpreter.evaluation(program, options))
         inputs = [self._input(array, buffer) for array, buffer in zip(given, program.arguments, strict=True)]
-        outputs = plan.run(inputs, rounding := self._rounding(program, chosen))
+        outputs = plan.run(inputs, rounding := self._way.rounding(program, chosen))
         self.coarsest = max(self.coarsest, rounding.coarsest_kept)
         return [
             array.view(buffer.dtype.host)
             if buffer.dtype.kind != "float"
-            else array.astype(np.float32 if self._is_wide else buffer.dtype.numpy, copy=False)
+            else array.astype(np.float32 if self._way.widens else buffer.dtype.numpy, copy=False)
             for array, buffer in zip(outputs, program.outputs, strict=True)
         ]
 
@@ -157,22 +171,21 @@ class Replay:
         host = arrays.to_numpy(array).reshape(buffer.shape)
         if buffer.dtype.kind != "float" or buffer.punned or not is_float(host):
             return arrays.to_carrier(host, buffer.dtype)
-        amplitude, narrow = self._amplitude, narrow_type(host)
-        if self._blurs and narrow is not None and id(array) not in self._unrounded:
+        amplitude, narrow = self._way.amplitude, narrow_type(host)
+        if self._way.blurs and narrow is not None and id(array) not in self._unrounded:
             amplitude = max(amplitude, unit_roundoff(narrow))
             self.coarsest = max(self.coarsest, unit_roundoff(narrow))
-        if self._dice is None or not amplitude:
+        if self._way.dice is None or not amplitude:
             return host
-        return self._dice.moved(host.astype(np.float32, copy=False), amplitude)
+        return self._way.dice.moved(host.astype(np.float32, copy=False), amplitude)
 
     def _write_back(self, array: Any, contents: Array) -> None:
         self._unrounded.discard(id(array))
         if isinstance(array, DeviceArray):
-            memory, self.writes_held_arrays = array.memory, True
+            memory = array.memory
             self._undo.callback(setattr, memory, "resident", memory.resident)
             memory.resident = put_array(contents.astype(array.held), "a result", memory.target).memory.resident
         elif arrays.is_mutable_array(array) and (host := arrays.to_numpy(array)).flags.writeable:
             if id(array) not in self._copies:
                 self._undo.callback(np.copyto, host, host.copy())
-                self.writes_held_arrays = True
             np.copyto(host, contents.reshape(host.shape), "unsafe")

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from kernellang.ir.dtypes import DType, float32, tfloat32
+from kernellang.ir.dtypes import DType, tfloat32
 from kernellang.ir.memory import Buffer, Shape
 from kernellang.ir.ops import Matmul
 from kernellang.runtime.arrays import Array
@@ -30,6 +30,7 @@ _EXACT_FUNCTIONS = frozenset(
 # Libraries compute these by a formula or a fit whose error is absolute, as 1 + tanh(x) has in its lower tail.
 _ABSOLUTE = frozenset({"sigmoid", "log1p"})
 _PERIODIC = frozenset({"sin", "cos"})
+_WHOLE_IN_FLOAT32 = 2**24  # a sum of whole numbers that stays below this is exact in any order
 _TABLE_SIZE = 1 << 17
 _PITCHES = (1, 131, 1031, 2053, 4099, 6151, 8209)
 
@@ -69,11 +70,15 @@ class Rounding:
         return stationary, moving
 
 
-class Nearest(Rounding):
-    """Rounds as the IR says."""
+class Single(Rounding):
+    """Rounds to float32, and to nothing narrower."""
 
     def computed(self, values: Array, function: str, dst: Buffer, alone: bool) -> None:
         values[...] = values.astype(np.float32)
+
+
+class Nearest(Single):
+    """Rounds as the IR says."""
 
     def stored(self, values: Array, dtype: DType, kept: bool) -> None:
         _round_to(values, dtype)
@@ -152,14 +157,19 @@ class Random(Rounding):
 
     def terms(self, values: Array, dst: Buffer) -> Array:
         is_coarse = dst in self._noise.coarse and not self._noise.tabulated
-        return self._moved(values, self._noise.error if is_coarse else FINE)
+        if _are_whole(values) and _largest(values) * values.size / len(values) <= _WHOLE_IN_FLOAT32:
+            return values
+        moved: Array = values * self._dice.factors(values.shape, self._noise.error if is_coarse else FINE)
+        return moved
 
     def factors(self, op: Matmul, stationary: Array, moving: Array) -> tuple[Array, Array]:
         products = self._noise.products
         error = 2 * products.of_operands(op)
         if not error:
-            moved = self._moved(stationary, FINE)
-            return (stationary, self._moved(moving, FINE)) if moved is stationary else (moved, moving)
+            are_whole = _are_whole(stationary) and _are_whole(moving)
+            if are_whole and _largest(stationary) * _largest(moving) * len(moving) <= _WHOLE_IN_FLOAT32:
+                return stationary, moving
+            return stationary * self._dice.factors(stationary.shape, FINE), moving
         left, right = (self._operand(each, error, products.block_float) for each in (stationary, moving))
         return left, right
 
@@ -170,9 +180,6 @@ class Random(Rounding):
             sizes = np.minimum(largest, sizes / error)  # an element that is dropped loses no more than itself
         moved: Array = values + np.where(np.isfinite(sizes), sizes, 0) * self._dice.offsets(values.shape, error)
         return moved
-
-    def _moved(self, values: Array, error: float) -> Array:
-        return values if _are_whole(values) else values * self._dice.factors(values.shape, error)
 
 
 @functools.lru_cache(maxsize=8)
@@ -196,17 +203,17 @@ def _are_whole(values: Array) -> bool:
     return not (math.isfinite(last) and last % 1) and not (np.abs(values - np.rint(values)) > 0).any()
 
 
+def _largest(values: Array) -> float:
+    return float(np.fmax.reduce(np.abs(values), None))
+
+
 def _is_exact(values: Array, roundoff: float) -> bool:
-    """Whether a type with that unit roundoff holds them all. Whole numbers count as exact in 32 bits."""
+    """Whether a type with that unit roundoff holds them all. One element decides for most tiles."""
     splitter, last = 2.0**53 * roundoff + 1, values.item(-1)  # Veltkamp's splitting keeps the leading bits
-    takes_integers = roundoff <= unit_roundoff(float32)
-    if abs(last * splitter - (last * splitter - last) - last) > 0 and not (takes_integers and last.is_integer()):
+    if abs(last * splitter - (last * splitter - last) - last) > 0:
         return False
     lifted = values * splitter
-    inexact = np.abs(lifted - (lifted - values) - values) > 0
-    if takes_integers:
-        inexact &= (values != np.rint(values)) | (np.abs(values) >= 2.0**32)
-    return not inexact.any()
+    return not (np.abs(lifted - (lifted - values) - values) > 0).any()
 
 
 def _round_to(values: Array, dtype: DType) -> None:

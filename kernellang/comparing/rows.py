@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from kernellang.comparing import blame
 from kernellang.comparing.evaluation import Evaluations, Values
-from kernellang.comparing.floats import narrow_type
-from kernellang.comparing.gaps import Gap, differences, distance, flat_numbers
+from kernellang.comparing.floats import is_float, last_places, narrow_type
+from kernellang.comparing.gaps import Gap, differences, distance, flat_numbers, is_finite, ordinary
 from kernellang.comparing.judge import Fault, Judge
 from kernellang.comparing.reference import Reference, paired
+from kernellang.comparing.rounding import FINE, Single
 from kernellang.comparing.subject import Outcome, Run, Subject
 from kernellang.comparing.table import ONLY_NAN, Mismatch, Row
 from kernellang.runtime.arrays import Array, dtype_of
@@ -31,16 +33,24 @@ class Rows:
     def against_reference(self, run: Run, reference: Reference) -> list[Row]:
         evaluations = Evaluations(self.subject, run)
         rows = self._rows(run, evaluations, reference.expected, reference)
-        if all(row.ok for row in rows) or (given := reference.as_given) is None:
-            return rows
-        if any(row.problem for row in rows):  # wider arguments have changed a shape, as in a view of their bits
-            return self._rows(run, evaluations, given, reference)
-        # A reference may also depend on its arguments' types by more than a last rounding, as with `finfo(x.dtype)`.
-        wide, narrow = paired(run, reference.expected), paired(run, given)
-        wrong = [name for name, row in zip(wide, rows, strict=True) if not row.ok]
-        other = {name for name in wrong if _is_other(wide[name][1], narrow.get(name))}
-        again = {row.name: row for row in self._rows(run, evaluations, given, None, other) if row.ok} if other else {}
-        return [again.get(row.name, row) for row in rows]
+        if any(row.problem for row in rows) and reference.as_given is not None:
+            return self._rows(run, evaluations, reference.as_given, reference)  # as where it views its arguments' bits
+        for is_as_given in (True, False):
+            pairs = paired(run, reference.expected)
+            wrong = {name: row for name, row in zip(pairs, rows, strict=True) if row.mismatch}
+            wrong = {name: row for name, row in wrong.items() if is_as_given or _is_slight(row, pairs[name][1])}
+            other = (reference.as_given if is_as_given else reference.in_float64) if wrong else None
+            if other is not None:
+                # A reference may depend on its arguments' types by more than a last rounding, as with `finfo(x.dtype)`,
+                # or be less accurate in float32 than the kernel. A given `rtol` is for its result as it is, too.
+                theirs = paired(run, other)
+                names = {name for name in wrong if self.rtol is not None or _is_other(pairs[name][1], theirs.get(name))}
+                again = {row.name: row for row in self._rows(run, evaluations, other, None, names) if row.ok}
+                rows = [again.get(row.name, row) for row in rows]
+        has_8_bits = any(each.itemsize == 1 for each in last_places(*self.subject.arrays))
+        if reference.is_array and has_8_bits and any(row.mismatch for row in rows):
+            self.notes["Expected values must come from 8-bit arguments as they are, not from before their cast."] = None
+        return rows
 
     def against_run(self, run: Run, other: Run) -> list[Row]:
         return self._rows(run, Evaluations(self.subject, run), other, None)
@@ -67,11 +77,27 @@ class Rows:
             faults = judge.against_target(wanted)
         else:
             faults = judge.against(wanted, reference)
+            faults = self._again_in_float32(run, faults, wanted, reference)
         for name, fault in faults.items():
             if mismatch := self._mismatch(run, name, wanted[name], fault):
                 rows[name] = dataclasses.replace(rows[name], mismatch=mismatch)
         self.notes.update(dict.fromkeys([*evaluations.notes, *judge.notes]))
         return list(rows.values())
+
+    def _again_in_float32(
+        self, run: Run, faults: dict[str, Fault], wanted: Values, reference: Reference | None
+    ) -> dict[str, Fault]:
+        """Both sides may rest on float32's own rounding, as where a mask of -1e9 absorbs the scores of a whole row."""
+        single, names = Evaluations(self.subject, run, Single), []
+        for name, fault in faults.items():
+            if _is_nearer(run.values[name], fault, wanted[name]) and _is_nearer(
+                single.exact[name], fault, wanted[name]
+            ):
+                names.append(name)
+        judge = Judge(run, single)
+        again = judge.against({name: wanted[name] for name in names}, reference)
+        self.notes.update(dict.fromkeys(judge.notes))
+        return {name: fault for name, fault in faults.items() if name not in names} | again
 
     def _first_look(self, run: Run, name: str, got: Array | None, expected: Array | None) -> tuple[Row, bool]:
         """The row without a mismatch, and whether that is the last word."""
@@ -85,11 +111,14 @@ class Rows:
         if got.shape != expected.shape:
             problem = f"its shape is {got.shape}, and {expected.shape} was expected"
             return dataclasses.replace(row, problem=problem), True
-        last_place = [dtype] if (dtype := narrow_type(expected)) and dtype is not narrow_type(got) else []
+        last_place = [dtype for dtype in last_places(expected) if dtype is not narrow_type(got)]
         count, largest = distance(got, expected, last_place)
         row = dataclasses.replace(row, max_error=largest)
-        if not count and got.size and _is_all_nan(got):
-            return dataclasses.replace(row, problem=ONLY_NAN), True
+        if got.size and is_float(got) and not math.isinf(largest) and not is_finite(got):
+            if not np.isfinite(got).any():
+                return dataclasses.replace(row, problem=ONLY_NAN), True
+            if 2 * np.count_nonzero(np.isnan(got)) > got.size:
+                self.notes[f"Most of {row.name} is NaN on both sides, so few of its values were compared."] = None
         return row, largest <= (self.atol or 0) or (not count and self.rtol is None)
 
     def _mismatch(self, run: Run, name: str, expected: Array, fault: Fault) -> Mismatch | None:
@@ -136,12 +165,25 @@ def _is_other(wide: Array | None, narrow: tuple[Array | None, Array | None] | No
     given = None if narrow is None else narrow[1]
     if wide is None or given is None or wide.shape != given.shape:
         return False
-    return distance(wide, given, [dtype] if (dtype := narrow_type(given)) else []).apart > 0
+    return distance(wide, given, last_places(given)).apart > 0
 
 
-def _is_all_nan(values: Array) -> bool:
-    first = flat_numbers(values.reshape(-1)[:1], values)
-    return bool(np.isnan(first).all() and np.isnan(flat_numbers(values, values)).all())
+def _is_slight(row: Row, expected: Array | None) -> bool:
+    """Whether the worst element is off by so little that a float32 reference may be the inexact side."""
+    wrong = row.mismatch
+    if wrong is None or wrong.exact is None or expected is None or wrong.cause != "algorithm":
+        return False
+    return abs(wrong.exact - wrong.expected) <= math.sqrt(FINE) * float(ordinary(expected).max(initial=0))
+
+
+def _is_nearer(values: Array, fault: Fault, expected: Array) -> bool:
+    """Whether these are far nearer to what was expected than the exact evaluation is, at most of the wrong elements."""
+    if fault.cause != "algorithm" or fault.exact is None:
+        return False
+    gap = Gap(fault.index, np.zeros(len(fault.index)))
+    gap = gap.thinned() if len(gap) > 4096 else gap
+    ours, exact = (differences(gap.at(each), gap.at(expected)) for each in (values, fault.exact))
+    return bool(np.mean(4 * ours < exact) > 0.5)
 
 
 def _number(array: Array, place: int) -> float:

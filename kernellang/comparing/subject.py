@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import numbers
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,8 @@ class Run(Outcome):
 
     `origins` says which view of which launch a name is, where a launch gave it as it is. `returned` maps the results
     that are whole arguments to those, and `donated` names the arguments that a model's results replace.
-    `copies` are the arrays that the function was given.
+    `copies` are the arrays that the function was given, and `calls` has each launch's key, or None for a compiled call.
+    `held` pairs each array that a function returned with its contents, since the function may write it again.
     """
 
     function: Callable[..., Any]
@@ -62,6 +63,8 @@ class Run(Outcome):
     returned: dict[str, str]
     donated: Collection[str]
     copies: Sequence[Any]
+    calls: Sequence[Hashable]
+    held: Sequence[tuple[Array, Array]]
 
     @property
     def targets(self) -> list[Target]:
@@ -135,7 +138,7 @@ class Subject:
         function = self.function.for_target(target) if isinstance(self.function, Compiled) else self.function
         is_program = isinstance(function, Kernel | Compiled)
         try:
-            with target, _recording(proceed) as (launches, donated):
+            with target, _recording(proceed) as (launches, calls, donated):
                 result = self.call(function, copies)
         except KernelError as error:
             if error.code != "outside-kernel" or is_program or launches:
@@ -151,8 +154,9 @@ class Subject:
         outcome, by_name = self.outcome(result, self.arrays, copies), dict(zip(self.names, copies, strict=True))
         origins, written = _origins(launches, by_name | named_results(result))
         whole = {view.storage: name for name, (_, view) in origins.items() if name in by_name}
+        results = outcome.results if is_program else {name: np.array(each) for name, each in outcome.results.items()}
         return Run(
-            outcome.results,
+            results,
             outcome.arguments,
             [name for name in self.names if name in outcome.changed or name in written],
             outcome.numbers if is_program else (),
@@ -167,19 +171,23 @@ class Subject:
             },
             donated=[name for name, array in by_name.items() if id(array) in donated],
             copies=copies,
+            calls=calls,
+            held=[] if is_program else [(each, results[name]) for name, each in outcome.results.items()],
         )
 
 
 @contextlib.contextmanager
-def _recording(proceed: Interceptor) -> Iterator[tuple[list[Launched], set[int]]]:
-    """Lists the launches and compiled calls inside it, and gathers the ids of the arrays that were donated to models.
+def _recording(proceed: Interceptor) -> Iterator[tuple[list[Launched], list[Hashable], set[int]]]:
+    """Lists the launches and compiled calls inside it and their keys, and gathers the ids of what models were donated.
 
     A model's record has its inputs and weights as `given`, and None among `results` for a view that it keeps.
     """
     donated: set[int] = set()
+    calls: list[Hashable] = []
 
     def record(callee: Call | Compiled, named: dict[str, Any]) -> Any:
         result = proceed(callee, named)
+        calls.append(callee.key if isinstance(callee, Call) else None)
         if isinstance(callee, CompiledModel):
             program, places = callee.trace.program, output_places(callee)
             given = [named.get(each.name, callee.plan.weights.get(each.name)) for each in program.arguments]
@@ -194,7 +202,7 @@ def _recording(proceed: Interceptor) -> Iterator[tuple[list[Launched], set[int]]
         return result
 
     with binding.recording() as launches, binding.intercepting(record):
-        yield launches, donated
+        yield launches, calls, donated
 
 
 def output_places(model: CompiledModel) -> dict[str, int]:

@@ -14,9 +14,9 @@ from kernellang.profiling.units import aligned
 
 Cause = Literal["algorithm", "rounding", "target", "tolerance"]
 
-ONLY_NAN = "both sides hold nothing but NaN, so no value was compared; try other arguments"
+ONLY_NAN = "both sides hold nothing but NaN or infinities, so no value was compared; try other arguments"
 _CAUSES: dict[Cause, str] = {
-    "algorithm": "the algorithm is at fault: evaluated without rounding, it gives {exact}",
+    "algorithm": "the algorithm is not the reference's: evaluated without rounding, it gives {exact}",
     "rounding": "the algorithm is right, and rounding ruins it: evaluated without rounding, it gives {exact}",
     "target": "the target's result is further off than its rounding accounts for",
     "tolerance": "",

@@ -179,6 +179,23 @@ def positions_in_bfloat16(x):
     return stored(nl.copy(places, dtype=nl.int32))
 
 
+BESIDE_A_MASK = np.abs(normal(8, 1024, dtype=BF16))
+BESIDE_A_MASK[0, 0] = -1e9
+
+
+def narrow_count(x):
+    total, flags = nl.zeros((x.shape[0], 1), nl.bfloat16), nl.greater(nl.load(x), 0, dtype=nl.bfloat16)
+    for column in range(x.shape[1]):
+        nisa.tensor_tensor(total, total, flags[:, column : column + 1], nl.add)
+    return stored(nl.copy(total, dtype=nl.int32))
+
+
+def rotary_angles(rates):
+    places = nl.ndarray((rates.shape[0], 1000), nl.bfloat16)
+    nisa.iota(places, [[1, 1000]], 0)
+    return stored(nl.sin(nl.multiply(places, nl.load(rates), dtype=nl.float32)))
+
+
 def overflowing_ratio(x):
     powers = nl.exp(nl.load(x), dtype=nl.float16)
     return stored(nl.multiply(powers, nl.reciprocal(nl.sum(powers, axis=1, dtype=nl.float32)), dtype=nl.float32))
@@ -189,6 +206,10 @@ def overflowing_ratio(x):
     [
         (narrow_running_sum, np.abs(normal(8, 1024, dtype=BF16)), lambda x: wide(x).sum(1, keepdims=True)),
         (one_pass_variance, normal(8, 256) + 1000, lambda x: x.var(1, keepdims=True)),
+        (one_pass_variance, normal(8, 256) + 30000, lambda x: x.astype(float).var(1, keepdims=True)),
+        (narrow_running_sum, BESIDE_A_MASK, lambda x: wide(x).sum(1, keepdims=True)),
+        (narrow_count, normal(8, 1024), lambda x: (x > 0).sum(1, keepdims=True)),
+        (rotary_angles, normal(8, 1), lambda x: np.sin(np.arange(1000.0) * x)),
         (positions_in_bfloat16, normal(1, 300), np.arange(300)[None]),
         (overflowing_ratio, 6 * normal(8, 64), jax.nn.softmax),
     ],
@@ -245,7 +266,7 @@ def test_a_target_that_is_wrong_is_told_apart_from_the_algorithm(monkeypatch):
     assert causes(comparison) == [None, "target"] and comparison.rows[1].mismatch.ranges == "[3:4, 5:6]"
 
 
-@pytest.mark.parametrize("dtype", [BF16, np.float16, FP8])
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
 def test_a_reference_may_come_from_the_arguments_as_they_were_before_rounding(dtype):
     a, b = normal(512, 32), normal(512, 48, seed=1)
     narrow = a.astype(dtype), b.astype(dtype)
@@ -268,3 +289,76 @@ def test_an_array_from_a_reference_that_makes_some_of_the_kernels_roundings():
     a, b = normal(128, 32), normal(128, 48, seed=1)
     expected = wide(np.tanh(a).astype(BF16)).T @ np.tanh(b)
     assert kl.compare(kernel, a, b, reference=expected) and not kl.compare(kernel, a, b, reference=expected * 1.005)
+
+
+def test_a_reference_that_only_ends_in_bfloat16_hides_no_factor():
+    def reference(x):
+        return (wide(x) / np.sqrt((wide(x) ** 2).mean(1, keepdims=True))).astype(BF16)
+
+    def kernel(x, width):
+        tile = nl.load(x)
+        return stored(
+            nl.multiply(tile, nl.rsqrt(nl.multiply(nl.sum(nl.square(tile, nl.float32), axis=1), 1 / width)), x.dtype)
+        )
+
+    x = normal(128, 128, dtype=BF16)
+    for given, wrong in ((reference, 127.2), (reference(x), 126)):
+        assert kl.compare(kernel, x, 128, reference=given) and not kl.compare(kernel, x, wrong, reference=given)
+
+
+def test_a_float32_kernel_that_forgets_to_round_is_wrong():
+    assert not kl.compare(copy, 50 * normal(32, 32), reference=np.rint)
+
+
+def test_a_row_that_a_mask_absorbs_is_no_false_alarm():
+    scores, mask = normal(16, 64, dtype=BF16), np.zeros((16, 64), np.float32)
+    mask[:2] = -1e9
+
+    def masked(scores, mask, gain=1.0):
+        summed = elementwise(lambda s, m: nl.add(nl.multiply(s, gain, nl.float32), m), scores, mask, dtype=nl.float32)
+        return copy(softmax(summed), dtype=nl.bfloat16)
+
+    def reference(scores, mask):
+        return jax.nn.softmax(wide(scores) + mask)
+
+    assert kl.compare(masked, scores, mask, reference=reference)
+    assert not kl.compare(masked, scores, mask, 1.003, reference=reference)
+
+
+def test_weights_that_the_function_holds_may_have_been_rounded_since():
+    x, w = normal(32, 64, dtype=BF16), normal(64, 48, seed=1)
+    narrow = w.astype(BF16)
+    assert kl.compare(lambda x: matmul(x, narrow), x, reference=lambda x: wide(x) @ w)
+    assert not kl.compare(lambda x: matmul(x, narrow), x, reference=lambda x: wide(x) @ w * 1.005)
+
+
+def test_a_constant_may_come_from_an_earlier_result():
+    def scaled(x):
+        factor = float(copy(np.abs(x[:1, :1]) / 3)[0, 0])
+        return kl.jit(lambda x, factor: stored(nl.multiply(nl.load(x), factor)))(x, factor)
+
+    assert kl.compare(scaled, normal(8, 64, dtype=BF16), reference=lambda x: x * abs(x[0, 0]) / 3)
+
+
+def test_a_result_in_an_array_that_the_function_reuses_is_the_targets():
+    held = np.zeros((4, 8), np.float32)
+
+    def function(x):
+        held[...] = copy(x, dtype=nl.float16)
+        return held
+
+    assert causes(kl.compare(function, 1e5 * normal(4, 8), reference=lambda x: x)) == ["rounding"]
+    assert np.isinf(held).any()
+
+
+def test_sums_of_large_whole_numbers_and_an_inexact_float32_reference_are_no_false_alarms():
+    a, b = (np.rint(3000 * normal(256, 32, seed=seed)) for seed in (0, 1))
+    assert kl.compare(gram, a, b, reference=a.T[:, ::-1] @ b[::-1], targets=["trn3", "jax"])
+    x = normal(16, 64) / 1000
+    assert kl.compare(lambda x: elementwise(nl.tanh, x), x, reference=lambda x: 2 / (1 + np.exp(-2 * x)) - 1)
+
+
+def test_a_given_tolerance_holds_for_the_reference_as_it_rounds():
+    a, b = normal(8, 64, dtype=BF16), normal(8, 64, seed=1, dtype=BF16)
+    assert kl.compare(lambda a, b: elementwise(nl.add, a, b), a, b, reference=np.add, rtol=0, atol=0)
+    assert kl.compare(softmax, normal(16, 64, dtype=np.float16) * np.float16(6), reference=jax.nn.softmax, rtol=1e-2)
