@@ -24,7 +24,8 @@ test-wheel: .venv/installed
 test-newest: BIN := .venv-newest/bin
 test-newest: .venv-newest/bin/python
 	$(BIN)/python -m pip install --quiet --no-compile --upgrade --upgrade-strategy eager --editable ".[dev]"
-	$(PYTEST) -m "not (torch or slow)" tests/frontends tests/lowering/jax tests/tracing tests/runtime
+	$(PYTEST) -m "not (torch or slow)" tests/frontends tests/lowering/jax tests/tracing tests/runtime \
+		tests/stdlib_kernels/test_overlap.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

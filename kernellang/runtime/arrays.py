@@ -63,8 +63,12 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def has_dict(value: object) -> bool:
-    """Asks the type, since a lazy proxy's `__getattr__` may do or raise anything."""
-    return type(value).__dictoffset__ != 0
+    """Asks the type, since a lazy proxy's `__getattr__` may do or raise anything.
+
+    From Python 3.12 on, a type such as `TypeVar` has an offset for a dict, and no `__dict__`.
+    """
+    kind = type(value)
+    return kind.__dictoffset__ != 0 and any("__dict__" in vars(base) for base in kind.__mro__)
 
 
 def is_mutable_array(value: Any) -> bool:
