@@ -94,7 +94,7 @@ def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
     state = start_launch(call, chosen, options)
     refuse_oversized_arguments(call, state)
     roots = [call.function, *call.referenced]
-    guards = Guards(roots)
+    guards = Guards(roots, classes=call.classes)
     with contextlib.nullcontext() if options.eager else collector_paused():
         trace = trace_call(call, state, eager=options.eager)
         for finding in find_faults(trace.program, state.rules, options):
@@ -104,7 +104,7 @@ def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
     is_repeatable = not options.eager
     if not guards.hold():  # the kernel has imported a module, filled a memo or counted its traces
         is_repeatable &= not guards.feeds_back()
-        guards = Guards(roots)
+        guards = Guards(roots, classes=call.classes)
     guards.watch_files(state.files)
     entry = cache.Entry(trace, guards)
     if is_repeatable and guards.volatile is None:

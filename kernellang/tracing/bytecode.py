@@ -44,6 +44,11 @@ def names_in(code: types.CodeType) -> Names:
     )
 
 
+def parameter(name: str) -> str:
+    """How `Names.read` lists a local variable, apart from a global or an attribute of the same name."""
+    return f"local {name}"
+
+
 def _variable(step: dis.Instruction) -> str | None:
     """From Python 3.13 on, one instruction can name two locals, of which the second is loaded last."""
     if step.opname not in (*_GLOBAL_LOADS, "LOAD_DEREF") and "LOAD_FAST" not in step.opname:
@@ -93,5 +98,7 @@ def _read(steps: list[dis.Instruction]) -> set[str]:
         or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
         or (step.opname in _ATTRIBUTE_LOADS and step.argval in _ADDERS)
     }
-    loads = (step for step in steps if step.opname in (*_ATTRIBUTE_LOADS, *_GLOBAL_LOADS, "LOAD_DEREF"))
-    return {step.argval for step in loads if start(step) not in updates}
+    uses = [step for step in steps if start(step) not in updates]
+    local = (step.argval for step in uses if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF")
+    read = {parameter(name) for names in local for name in (names if isinstance(names, tuple) else [names])}
+    return read | {step.argval for step in uses if step.opname in (*_ATTRIBUTE_LOADS, *_GLOBAL_LOADS, "LOAD_DEREF")}

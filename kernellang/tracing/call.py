@@ -47,7 +47,7 @@ class Call:
         keywords = tuple((name, freezer.freeze(value)) for name, value in kwargs.items()) if kwargs else ()
         reserves_bank = environment.transposes_on_tensor_engine()
         self.key: Hashable = (function, grid, reserves_bank, keywords, tuple(map(freezer.freeze, args)))
-        self.referenced = freezer.referenced
+        self.referenced, self.classes = freezer.referenced, freezer.classes
 
     def _kind(self, value: Any) -> Kind | None:
         kind = kind_of(value)

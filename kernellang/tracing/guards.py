@@ -14,6 +14,7 @@ import contextvars
 import functools
 import hashlib
 import inspect
+import itertools
 import logging
 import operator
 import os
@@ -30,11 +31,14 @@ import numpy as np
 from kernellang.runtime.arrays import attributes, has_dict, is_mutable_array, to_numpy
 from kernellang.runtime.device_array import DeviceArray
 from kernellang.tensor.records import NKIObject
-from kernellang.tracing.bytecode import names_in
+from kernellang.tracing.bytecode import names_in, parameter
 from kernellang.tracing.volatile import MACHINERY, is_library, is_volatile
 
 # With one of these, code can reach an attribute that it never spells out.
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
+_CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
+# With one of these, code can make an instance of a class that it never names.
+_REMAKERS = frozenset({"type", "__class__", "replace", "evolve"})
 _ATOMS = (int, float, complex, bytes, bool, type(None), range)
 _MISSING = object()
 
@@ -68,10 +72,20 @@ def _instance_state(value: object) -> list[Any]:
     return [type(value), *_items(_own(value))]
 
 
-def _replaced(before: list[Any], now: Mapping[Any, Any]) -> list[Any]:
-    """The keys that have lost their values, given the `_items` of before. A memo that only grows has none."""
+def _ancestry(kind: type) -> list[Any]:
+    return [type(kind), *kind.__bases__]
+
+
+def _changed_keys(before: list[Any], now: Mapping[Any, Any]) -> list[Any]:
+    """The keys that are new, gone or have other values, given the `_items` of before."""
     half = len(before) // 2
-    return [key for key, value in zip(before[:half], before[half:], strict=True) if now.get(key, _MISSING) is not value]
+    old = dict(zip(before[:half], before[half:], strict=True))
+    return [key for key in {*old, *now} if old.get(key, _MISSING) is not now.get(key, _MISSING)]
+
+
+def _defaults(function: types.FunctionType) -> dict[str, Any]:
+    positional = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
+    return dict(zip(positional, reversed(function.__defaults__ or ()), strict=False)) | (function.__kwdefaults__ or {})
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
@@ -100,10 +114,11 @@ class Guards:
     """`volatile` is the first thing met that cannot be watched, or None.
 
     Only what the code names counts for that: not a method that nothing calls, nor a library's function that merely
-    has the name of some attribute. Those are walked last.
+    has the name of some attribute, nor the constructor of a class that is met only through its instances. Those are
+    walked last. `classes` are those of instances among the arguments.
     """
 
-    def __init__(self, roots: Iterable[Any], files: Iterable[Path] = ()) -> None:
+    def __init__(self, roots: Iterable[Any], files: Iterable[Path] = (), classes: Iterable[type] = ()) -> None:
         self._bindings: list[tuple[Mapping[str, Any], str, Any]] = []
         self._members: list[tuple[Callable[[Any], list[Any]], Any, list[Any]]] = []
         self._values: list[tuple[Callable[[Any], Any], Any, Any]] = []
@@ -114,7 +129,14 @@ class Guards:
         self._read: set[str] = set()
         self._modules: list[types.ModuleType] = []
         self._unnamed: list[tuple[str, Any]] = []
+        self._constructors: list[tuple[type, Any]] = []
+        self._classes: set[type] = set()  # that are watched
+        self._passed: set[Any] = set()  # classes and modules that code holds as values, and so can use in any way
+        self._makes_any_class = False
         self._pending = list(roots)
+        self._passed.update(root for root in self._pending if isinstance(root, types.ModuleType))
+        for kind in classes:
+            self._watch_class(kind)
         self._walk(named_only=True)
         suspects = (value for value in self._seen.values() if not _is_array(value))
         self.volatile: Any = next((value for value in suspects if is_volatile(value, self._words)), None)
@@ -143,19 +165,20 @@ class Guards:
 
     def _changed_names(self) -> Iterator[Any]:
         for namespace, name, value in self._bindings:
-            if value is not _MISSING and namespace.get(name, _MISSING) is not value:
+            now = namespace.get(name, _MISSING)
+            if now is not value and not (value is _MISSING and isinstance(now, types.ModuleType)):
                 yield name
         for members, owner, before in self._members:
             if _are_same(now := members(owner), before):
                 continue
             if members is _function_state:
                 names = ["", "", "", *owner.__code__.co_freevars, *vars(owner)]
-                yield from (name for name, old, new in zip(names, before, now, strict=False) if old is not new)
+                yield from (name for name, old, new in itertools.zip_longest(names, before, now) if old is not new)
             elif members is _instance_state:
-                yield from _replaced(before[1:], _own(owner))
-            elif members is not _items or (keys := _replaced(before, owner)):
+                yield from _changed_keys(before[1:], _own(owner))
+            else:
                 yield self._names.get(id(owner))
-                yield from keys if members is _items else ()
+                yield from _changed_keys(before, owner) if members is _items else ()
         yield from (self._names.get(id(owner)) for state, owner, before in self._values if state(owner) != before)
 
     def hold(self) -> bool:
@@ -190,17 +213,22 @@ class Guards:
             namespace, is_users = vars(module), not is_library(module.__name__)
             if reflects and is_users:
                 self._bind(namespace, [name for name in namespace if not name.startswith("__")])
-            if is_users or not named_only:
+            if is_users or not named_only or module in self._passed:
                 self._bind(namespace, words & namespace.keys())
         if words & {"modules", "import_module", "__import__"}:
             self._bind(sys.modules, words & sys.modules.keys())
         if words & {"getenv", "expandvars", "expanduser"}:
             self._reach(os.environ, "environ")
+        makes_any = self._makes_any_class or not named_only or not words.isdisjoint(_REMAKERS)
+        for kind, constructor in self._constructors:
+            if makes_any or kind in self._passed:
+                self._reach(constructor, None)
         waiting, self._unnamed = self._unnamed, []
         for name, held in waiting:
             # Reading an array takes long, so one that no code names is spared.
-            if name in words or name.startswith("__") or (reflects if _is_array(held) else not named_only):
-                self._reach(held, name)
+            is_implicit = name.startswith("__") and name not in _CONSTRUCTORS
+            if name in words or is_implicit or (reflects if _is_array(held) else not named_only):
+                self._pass(held, name)
             else:
                 self._unnamed.append((name, held))
 
@@ -209,6 +237,13 @@ class Guards:
             self._pending.append(value)
             if name is not None:
                 self._names.setdefault(id(value), name)
+
+    def _pass(self, value: Any, name: str | None) -> None:
+        """Reaches a value that code can hold in a variable, where no dotted name shows what it takes from a module."""
+        if isinstance(value, types.ModuleType) and value not in self._passed:
+            self._passed.add(value)
+            self._pending.append(None)  # one more round of `_follow_words`
+        self._reach(value, name)
 
     def _bind(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
         for name in names:
@@ -237,10 +272,8 @@ class Guards:
         elif isinstance(value, types.ModuleType):
             self._modules += [value] if value is not sys else []
         elif isinstance(value, type):
-            if not is_library(value.__module__):
-                self._members.append((_items, vars(value), _items(vars(value))))
-                self._unnamed += [(str(name), member) for name, member in vars(value).items()]
-                self._watch_members(lambda kind: [type(kind), *kind.__bases__], value)
+            self._passed.update(value.__mro__)
+            self._watch_class(value)
         elif _is_array(value):
             self._watch_value(_array_state, value)
             self._pending += value.flat if value.dtype == object else ()
@@ -250,6 +283,18 @@ class Guards:
             self._visit_contents(value)
             self._visit_attributes(value)
 
+    def _watch_class(self, kind: type) -> None:
+        if kind in self._classes or is_library(kind.__module__):
+            return
+        self._classes.add(kind)
+        members = vars(kind)
+        self._members.append((_items, members, _items(members)))
+        self._members.append((_ancestry, kind, _ancestry(kind)))
+        self._unnamed += [(str(name), member) for name, member in members.items()]
+        self._constructors += [(kind, members[name]) for name in _CONSTRUCTORS & members.keys()]
+        for ancestor in _ancestry(kind):
+            self._watch_class(ancestor)
+
     def _visit_function(self, function: types.FunctionType) -> None:
         namespace = function.__globals__
         if is_library(namespace.get("__name__")):
@@ -258,6 +303,8 @@ class Guards:
         names, cells = names_in(function.__code__), _cells(function)
         for name, value in (*cells.items(), *vars(function).items()):
             self._reach(value, name)
+        for name, value in _defaults(function).items():
+            self._pass(value, parameter(name))
         self._watch_members(_function_state, function)
         self._words |= names.words
         self._read |= names.read
@@ -272,7 +319,7 @@ class Guards:
         for first, *rest in names.paths:
             if first == "import":
                 self._follow_path(sys.modules.get(rest[0]), rest[1:])
-            elif rest and (first in cells or first in names.loaded):
+            elif first in cells or first in names.loaded:
                 self._follow_path(cells[first] if first in cells else namespace.get(first), rest)
 
     def _follow_path(self, value: Any, path: list[str]) -> None:
@@ -283,6 +330,8 @@ class Guards:
                 value = vars(value).get(name)
             else:
                 value = inspect.getattr_static(value, name, None)
+        if isinstance(value, types.ModuleType):
+            self._pass(value, None)
 
     def _visit_contents(self, value: Any) -> None:
         """What an object holds other than in attributes."""
@@ -309,6 +358,7 @@ class Guards:
             self._pending += [value.__self__, getattr(value, "__func__", None)]
         elif isinstance(value, staticmethod | classmethod):
             self._pending.append(value.__func__)
+            self._makes_any_class |= isinstance(value, classmethod) and not is_library(value.__module__)
         elif isinstance(value, property):
             self._pending.append(value.fget)
 
@@ -318,7 +368,7 @@ class Guards:
             self._pending.append(own.get("__wrapped__"))
         elif own or has_dict(value) or isinstance(value, threading.local) or not is_library(module):
             self._members.append((_instance_state, value, _instance_state(value)))
-            self._pending.append(type(value))
+            self._watch_class(type(value))
             if is_library(module):  # its own code, which is not walked, may use any attribute
                 self._pending += [held for held in own.values() if not _is_array(held)]
             self._unnamed += [(str(name), held) for name, held in own.items()]
@@ -331,4 +381,4 @@ class _Walk(Guards):
 
 def reachable(root: Any) -> list[Any]:
     """The objects that a function can read, other than through its arguments."""
-    return list(_Walk([root], ())._seen.values())
+    return [*(walk := _Walk([root], ()))._seen.values(), *(walk._classes - walk._passed)]

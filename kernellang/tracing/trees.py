@@ -40,12 +40,14 @@ class Freezer:
     """Makes keys that are equal only for values of equal type and contents.
 
     `leaf` gives the key of an array and None for anything else. Objects whose behaviour depends on more than their
-    identity (functions, classes, modules) are gathered in `referenced`, for the guards to watch.
+    identity (functions, classes, modules) are gathered in `referenced`, for the guards to watch. So are, in `classes`,
+    the classes of instances.
     """
 
     def __init__(self, leaf: Callable[[Any], Hashable | None]) -> None:
         self.leaf = leaf
         self.referenced: list[Any] = []
+        self.classes: list[type] = []
         self._open: list[int] = []
 
     def freeze(self, value: Any) -> Hashable:
@@ -59,7 +61,7 @@ class Freezer:
         if id(value) in self._open:
             return "cycle", self._open.index(id(value))
         if kind.__flags__ & _HEAP_TYPE:
-            self.referenced.append(kind)
+            self.classes.append(kind)
         self._open.append(id(value))
         key = kind, self._contents(value)
         self._open.pop()

@@ -28,7 +28,7 @@ MACHINERY = frozenset(
     {"kernellang", "jax", "jaxlib", "numba", "_pytest", "pluggy", "hypothesis", "IPython", "ipykernel"}
     | {"logging", "threading", "asyncio", "concurrent", "typing"}
 )
-_LIBRARIES = MACHINERY | {"numpy", "ml_dtypes", "torch", "scipy", "pytest"}
+_LIBRARIES = MACHINERY | {"numpy", "ml_dtypes", "torch", "scipy", "pytest", "pydantic", "pydantic_core"}
 
 # Modules of which every function and class reads something outside Python's objects.
 _MODULES = re.compile(
@@ -42,6 +42,7 @@ _FUNCTIONS = {
     package: re.compile(names)
     for package, names in {
         "builtins": "input",
+        "sys": "get.*",
         "io": "open|FileIO",
         "codecs": "open",
         "os": "walk|fwalk|popen|fdopen",
@@ -49,14 +50,15 @@ _FUNCTIONS = {
         "threading": "current_thread|active_count",
         "thread": "get_ident|get_native_id",
         "decimal": "getcontext",
-        "numpy": "load|loadtxt|genfromtxt|fromfile|memmap|open_memmap",
+        "numpy": "load|loadtxt|genfromtxt|fromfile|memmap|open_memmap|get_printoptions|geterr",
         "jax": "load|fromfile",
         "torch": "load|from_file|_?rand.*|normal|bernoulli|multinomial|poisson|get_default_.*|is_.*_enabled",
     }.items()
 }
 # By the package of a class, the methods that do.
 _METHODS = {
-    "pathlib": {"open", "read_text", "read_bytes", "exists", "is_file", "is_dir", "stat", "iterdir", "glob", "rglob"},
+    "pathlib": {"open", "read_text", "read_bytes", "exists", "is_file", "is_dir", "stat", "iterdir", "glob", "rglob"}
+    | {"cwd", "home", "resolve", "absolute", "expanduser", "readlink"},
     "datetime": {"now", "utcnow", "today"},
     "configparser": {"read"},
     "torch": {"uniform_", "normal_", "random_", "bernoulli_", "exponential_"},
@@ -74,7 +76,7 @@ _TRANSPARENT = (
     *(type(threading.Lock()), type(threading.RLock()), type(functools.cache(abs)), type(np.sum)),
 )
 _IMMUTABLE = re.compile(
-    r"_?(datetime|decimal|struct|typing|abc|collections|jax|jaxlib)\..*|torch\.(dtype|device|layout|[fi]info)"
+    r"_?(datetime|decimal|struct|typing|abc|collections|jax|jaxlib|pydantic_core)\..*|torch\.(dtype|device|layout|[fi]info)"
 )
 
 

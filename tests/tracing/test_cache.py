@@ -7,6 +7,7 @@ import enum
 import functools
 import os
 import sys
+import time
 import types
 
 import numpy as np
@@ -139,6 +140,16 @@ def test_a_change_to_what_the_kernel_reads_retraces(definitions, expression, cha
         ("import queue; A = queue.SimpleQueue()", "A.qsize()"),
         ("import time\nclass A:\n @property\n def size(self): return time.time()\na = A()", "a.size"),
         ("A = [1, 2, 3]", "A.pop()"),
+        ("def f(xp): return xp.random.rand()", "f(np)"),
+        ("A = types.SimpleNamespace(xp=np)\ndef f(a): return a.xp.random.rand()", "f(A)"),
+        ("", "getattr(np, 'random').rand()"),
+        ("", "len(FILE.cwd().name)"),
+        ("class A:\n def __init__(self): self.size = np.random.rand()\nclass B(A): pass", "B().size"),
+        ("class A:\n def __init__(self): self.size = np.random.rand()\na = A()", "type(a)().size"),
+        ("A = {}", "A.setdefault(len(A), len(A))"),
+        ("A = collections.Counter()\ndef f():\n A['step'] += 1\n return A['step']", "f()"),
+        ("def f():\n f.step = getattr(f, 'step', 0) + 1\n return f.step", "f()"),
+        ("def f(seen=[]):\n seen.append(1)\n return len(seen)", "f()"),
         ("A = 0\ndef f():\n global A\n A += 1\n return A", "f()"),
         ("A = {'step': 0}\ndef f():\n A['step'] += 1\n return A['step']", "f()"),
         ("class A:\n n = 0\n def f(self):\n  type(self).n += 1\n  return self.n", "A().f()"),
@@ -149,6 +160,25 @@ def test_a_kernel_that_reads_what_cannot_be_watched_is_traced_each_time(definiti
     for _ in range(3):
         kernel()
     assert capsys.readouterr().out == "traced\n" * 3
+
+
+def test_the_constructor_of_an_argument_may_read_a_clock(capsys):
+    class Settings:
+        def __init__(self):
+            self.size, self.made = 1, time.time()
+
+    @kl.jit
+    def kernel(settings):
+        print("traced")
+        return settings.size
+
+    settings = Settings()
+    assert kernel(settings) == kernel(settings) == 1 and capsys.readouterr().out == "traced\n"
+
+
+def test_a_trace_is_kept_once_its_memo_is_full(notebook_with, capsys):
+    kernel = notebook_with("A = {}", "A.setdefault('size', 1)").kernel
+    assert [kernel() for _ in range(4)] == [1] * 4 and capsys.readouterr().out == "traced\n" * 2
 
 
 @pytest.mark.parametrize(
@@ -162,7 +192,8 @@ def test_a_kernel_that_reads_what_cannot_be_watched_is_traced_each_time(definiti
         ("class A:\n size = 1\n rng = np.random.default_rng()\n def save(self): open('a')", "A().size"),
         ("A = collections.namedtuple('A', 'size')(1)", "A.size + len(os.path.join('a', FILE.name))"),
         ("@functools.cache\ndef f(): return 1", "f()"),
-        ("A = {}", "A.setdefault('size', 1)"),
+        ("import pydantic\nclass B(pydantic.BaseModel): size: int = 1\nA = B()", "A.size"),
+        ("class B:\n def __init__(self): self.size = np.random.randint(1, 2)\nA = B()", "A.size"),
         ("A = []", "A.append(1) or 1"),
         ("A = 0\ndef f():\n global A\n A += 1", "f() or 1"),
         ("A = types.SimpleNamespace(calls=[0], size=1)\ndef f(): A.calls[0] += 1", "f() or A.size"),
