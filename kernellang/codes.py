@@ -22,7 +22,7 @@ CODES = {
     "too-many-trips": "A device loop ran past `max_trips`.",
     "too-many-instructions": "A trace grew past `max_instructions` (an error), or a loop only allocates (a warning).",
     "nan": "On request: an instruction made a NaN or an infinity from inputs that had none.",
-    "precision-loss": "An integer lost bits on its way through float32, and that changed a result.",
+    "precision-loss": "An integer lost bits in float32 or in too narrow a type, and that changed a result.",
     "out-of-domain": "A result depends on an argument for which the hardware does not define an instruction.",
     "half-range": "A 16-bit matmul operand on the spatial chip holds an infinity or NaN.",
     "ruined-result": "A limit of the spatial chip's numbers, such as block float, made a result wrong.",

@@ -1,5 +1,8 @@
 """`precision-loss`: an instruction computes on integers in float32, and its result is not the exact one.
 
+Either float32 rounds an integer, or the integer does not fit the destination and saturates. Floats that saturate are
+left alone, since that is how kernels quantise. The positions of an iota must also fit a narrow float.
+
 A range analysis leaves out the operations whose integers are sure to be small, as most index arithmetic is.
 """
 
@@ -10,8 +13,10 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
+import ml_dtypes
 import numpy as np
 
+from kernellang.callsite import is_library
 from kernellang.checks.footprints import Array
 from kernellang.checks.values import (
     Fault,
@@ -32,7 +37,9 @@ from kernellang.runtime.machine import UNWRITTEN_INTEGER
 _EXACT = 2.0**24  # float32 holds every integer up to this
 _ARITHMETIC = ("add", "subtract", "multiply", "square", "power")
 _CHOICES = ("maximum", "minimum", "abs_max", "abs_min", "abs", "negative", "relu", "floor", "ceil", "trunc")
+_SEARCHES = ("nisa.nc_find_index8", "nisa.nc_match_replace8", "nisa.topk")
 _TRUTHS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "sign")
+_INTEGRAL = frozenset({*_ARITHMETIC, *_CHOICES, *_TRUTHS, "where"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +47,12 @@ class Suspect:
     """An operation that may lose bits. `integers` are the positions of its operands that may be large integers.
 
     With `stays_whole`, its result counts as integers too: it is of an integer type, or is held in float32 between
-    two stages of one instruction.
+    two stages of one instruction. With `may_not_fit`, integers may give a result that its type cannot hold.
     """
 
     integers: tuple[int, ...]
     stays_whole: bool
+    may_not_fit: bool
 
 
 def _operands(op: Op) -> Sequence[Operand]:
@@ -82,15 +90,17 @@ class _Ranges:
         self.suspects: dict[Op, Suspect] = {}
         self._bounds: dict[Buffer, float] = {}
         self._whole: set[Buffer] = set()  # float32 scratch that holds integers
+        self._naturals: set[Buffer] = set()  # that hold no negative number
         self._follow(schedule)
 
     def _follow(self, body: list[Op]) -> None:
         for op in body:
             if type(op) is Loop:
                 self._bounds.update((view.storage, math.inf) for inner in walk(op.body) for view in inner.writes())
-                unknown = dict(self._bounds)
+                self._naturals -= {view.storage for inner in walk(op.body) for view in inner.writes()}
+                unknown = dict(self._bounds), set(self._naturals)
                 self._follow(op.body)
-                self._bounds = unknown
+                self._bounds, self._naturals = unknown
             for dst in op.writes():
                 self._write(op, dst)
 
@@ -103,6 +113,13 @@ class _Ranges:
         is_followed = not storage.punned and (storage.dtype.kind == "int" or storage in self._whole)
         known = self._bounds.get(storage, math.inf) if is_followed else math.inf
         return min(known, _largest_of(operand.dtype))
+
+    def _is_natural(self, operand: Operand, op: Op) -> bool:
+        if isinstance(operand, Iota):
+            return operand.offset + extent(op.writes()[0].shape, operand.strides)[0] >= 0
+        if not isinstance(operand, View):
+            return operand >= 0
+        return operand.dtype.numpy.kind in "ub" or (operand.storage in self._naturals and not operand.storage.punned)
 
     def _write(self, op: Op, dst: View) -> None:
         operands, storage = _operands(op), dst.storage
@@ -117,6 +134,10 @@ class _Ranges:
             return
         bounds = [self._bound(each, op) for each in operands]
         result, peak = _result_bounds(op, bounds)
+        is_natural = all(self._is_natural(each, op) for each in operands) and _keeps_sign(op)
+        numbers = [each for each in operands if not isinstance(each, View | Iota)]
+        is_integral = len(tiles) == sum(isinstance(operands[place], View | Iota) for place in integers)
+        is_integral = is_integral and all(float(number).is_integer() for number in numbers)
         if type(op) is Map:
             integers = sorted(set(integers) & set(positions_in(_without_predicate(op.expr))))
         is_stage = is_stage and bool(integers) and (type(op) is not Map or 0 in integers or len(tiles) == len(integers))
@@ -124,10 +145,13 @@ class _Ranges:
             stays_whole = is_stage or dst.dtype.kind in ("int", "bool")
             # What an earlier stage left in float32 cannot be rounded again on its way in.
             wide = tuple(place for place in integers if bounds[place] > _EXACT and _holds_integers(operands[place], op))
-            if wide or (stays_whole and peak > _EXACT):
-                self.suspects[op] = Suspect(wide, stays_whole)
+            may_not_fit = is_integral and _may_not_fit(op, result, is_natural)
+            if wide or (stays_whole and peak > _EXACT) or may_not_fit:
+                self.suspects[op] = Suspect(wide, stays_whole, may_not_fit)
         elif isinstance(op, Map | Reduce) and op.compute is not float32 and _may_wrap(op, dst):
             result = math.inf
+        if not computes_in_float(op) and result > _EXACT:
+            is_natural = False  # it may have wrapped
         if is_stage:
             self._whole.add(storage)
         else:
@@ -136,6 +160,40 @@ class _Ranges:
         is_fresh = storage.core is not None and storage.data is None
         before = 0 if replaces else self._bounds.get(storage, UNWRITTEN_INTEGER if is_fresh else math.inf)
         self._bounds[storage] = max(before, result)
+        if not is_natural:
+            self._naturals.discard(storage)
+        elif replaces:
+            self._naturals.add(storage)
+
+
+def _functions_in(op: Op) -> set[str]:
+    def inside(expr: Expr) -> set[str]:
+        if isinstance(expr, int):
+            return set()
+        if expr[0] == "const":
+            return {"negative"} if expr[1] < 0 else set()
+        return {expr[0]}.union(*map(inside, expr[1:]))
+
+    if type(op) is Scan:
+        return {op.inner, op.outer}
+    return inside(op.expr) if type(op) is Map else {op.function} if type(op) is Reduce else set()
+
+
+def _keeps_sign(op: Op) -> bool:
+    return _functions_in(op) <= _INTEGRAL - {"subtract", "negative"}
+
+
+def _may_not_fit(op: Op, bound: float, is_natural: bool) -> bool:
+    """The library saturates where it says so, and a search marks what it does not find in that way."""
+    dst = op.writes()[0]
+    if isinstance(op, Sort | Matmul) or op.instruction.name in _SEARCHES or is_library(op.instruction.site.file):
+        return False
+    if dst.dtype.kind == "float" and op.instruction.name == "nisa.iota":
+        return bool(bound > 2 ** (ml_dtypes.finfo(dst.dtype.numpy).nmant + 1))
+    if dst.dtype.kind != "int" or not _functions_in(op) <= _INTEGRAL:
+        return False
+    limits = np.iinfo(dst.dtype.numpy)
+    return bool(bound > limits.max or (limits.min == 0 and not is_natural))
 
 
 def _may_wrap(op: Map | Reduce, dst: View) -> bool:
@@ -204,10 +262,18 @@ def screen(op: Op, suspect: Suspect) -> list[list[Op]]:
             largest = ("maximum", largest, ("abs", term))
         return ("less_equal", const(_EXACT), largest)
 
+    tests: list[list[Op]] = []
+    if suspect.may_not_fit and op.writes()[0].dtype.kind == "float":
+        tests.append([Map(instruction, scratch(instruction, (1, 1)), 0, (1.0,), float32)])
+    elif suspect.may_not_fit:
+        assert isinstance(op, Map | Copy | Reduce | Scan)
+        limits, wide = np.iinfo(op.dst.dtype.numpy), scratch(instruction, op.dst.shape)
+        outside = ("maximum", ("less", 0, const(limits.min)), ("less_equal", const(limits.max + 1), 0))
+        tests.append([dataclasses.replace(op, dst=wide), mapped(outside, wide)])
     if type(op) is Map:
-        terms = _sums_and_products(op.expr) if suspect.stays_whole else ()
-        return [[mapped(large(*suspect.integers, *terms), *operands)]]
-    tests: list[list[Op]] = [[mapped(large(0), operands[place])] for place in suspect.integers]
+        terms = [*suspect.integers, *(_sums_and_products(op.expr) if suspect.stays_whole else ())]
+        return [*tests, [mapped(large(*terms), *operands)]] if terms else tests
+    tests += [[mapped(large(0), operands[place])] for place in suspect.integers]
     if suspect.stays_whole and (type(op) is Scan or (type(op) is Reduce and op.function in _ARITHMETIC)):
         # The same fold of the magnitudes bounds every value on the way, in any order.
         sizes = [mapped(("abs", 0), view) for view in operands]
@@ -266,10 +332,37 @@ def _exact(op: Op, operands: list[Array], in_stages: bool) -> tuple[Array, Array
     return operands[0], np.zeros(())
 
 
+def _saturated(op: Op, exact: Array, result: Array) -> Fault | None:
+    """No value of the type is right, so the fault's other result is the neighbour of the limit."""
+    limits = np.iinfo(result.dtype)
+    outside = (exact < limits.min) | (exact > limits.max)
+    if not outside.any():
+        return None
+    place = first_of(outside)
+    what = f"saturates the integer {exact[place]:,.0f} to {int(result[place]):,}, the limit of {result.dtype}"
+    advice = "use a wider type; if that is meant, clamp with nl.minimum and nl.maximum first"
+    other = np.where(outside, np.where(exact < limits.min, limits.min + 1, limits.max - 1), result)
+    return Fault(finding_at(op, "precision-loss", what, outside, advice, "warning"), other)
+
+
+def _rounded_positions(op: Op, exact: Array, result: Array) -> Fault | None:
+    """The fault's other result is a step or two of the type towards the exact one."""
+    if not (lost := exact != result).any():
+        return None
+    dtype, place = op.writes()[0].dtype, first_of(lost)
+    what = f"rounds the integer {exact[place]:,.0f} to {result[place]:,.0f} in {dtype}"
+    step = float(ml_dtypes.finfo(dtype.numpy).eps) * np.abs(exact)
+    other = np.where(lost, np.where(np.isfinite(result), result + np.copysign(step, exact - result), 0), result)
+    return Fault(finding_at(op, "precision-loss", what, lost, "keep positions in int32 or float32", "warning"), other)
+
+
 def examine(op: Op, inputs: Sequence[Array], result: Array, suspect: Suspect) -> Fault | None:
     """The fault's other result is the exact one or, where the destination cannot hold that, its other neighbour."""
     operands = [each.astype(np.float64) for each in operands_of(op, inputs)]
     exact, culprit = _exact(op, operands, suspect.stays_whole)
+    misfit = _rounded_positions if result.dtype.kind == "f" else _saturated
+    if suspect.may_not_fit and (fault := misfit(op, np.broadcast_to(exact, result.shape), result)):
+        return fault
     for place in suspect.integers:
         inexact = _is_rounded(operands[place])
         if inexact.any():

@@ -20,6 +20,7 @@ import numpy as np
 from kernellang.checks import values
 from kernellang.checks.flow import follow
 from kernellang.checks.footprints import Array
+from kernellang.checks.last_rows import LastRows
 from kernellang.checks.overlaps import cores_overlap
 from kernellang.checks.races import find_races, indexed_in
 from kernellang.checks.rewriting import differing, interpreted, rewritten, skipping, without_prints
@@ -44,7 +45,7 @@ class SteeringChecks:
 
     def __init__(self, program: Program, options: Options, precise: bool) -> None:
         self._program, self._options, self._precise = program, options, precise
-        self._known: dict[bytes, list[Finding]] = {}
+        self._known: dict[bytes, tuple[list[Finding], list[Finding]]] = {}  # what is certain, and races on last rows
         self._watched: set[Op] = set()
         self._raced: set[Buffer] = set()
         self._reported: set[tuple[Buffer, str]] = set()  # by the check of the trace, with the severity
@@ -115,18 +116,20 @@ class SteeringChecks:
     ) -> list[Finding]:
         """`outputs` are those of the run, if it was on the interpreter."""
         digest = hashlib.sha256(b"".join([event.tobytes() for event in events])).digest()
-        if (known := self._known.get(digest)) is not None:
-            return known
-        steps = list(self._as_run(self._program.schedule, iter(events)))
-        findings = self._repeats(steps)
-        if self._raced or self._may_skip_order:
-            findings += self._races(steps)
-        if self._exposed:
-            findings += self._unwritten(steps, inputs(), outputs)
-        if len(self._known) >= _REMEMBERED:
-            self._known = {}
-        self._known[digest] = findings
-        return findings
+        if (known := self._known.get(digest)) is None:
+            steps = list(self._as_run(self._program.schedule, iter(events)))
+            races, on_last_rows = self._races(steps) if self._raced or self._may_skip_order else ([], [])
+            unwritten = self._unwritten(steps, inputs(), outputs) if self._exposed else []
+            if len(self._known) >= _REMEMBERED:
+                self._known = {}
+            known = self._known[digest] = [*self._repeats(steps), *races, *unwritten], on_last_rows
+        findings, on_last_rows = known
+        return [*findings, *on_last_rows] if on_last_rows and self._last_rows.carry_data(inputs()) else findings
+
+    @functools.cached_property
+    def _last_rows(self) -> LastRows:
+        indexed = {op for op in self._watched if _shared_table(op)}
+        return LastRows(self._program, indexed, self._options, self._precise)
 
     def _as_run(self, body: list[Op], events: Iterator[Array]) -> Iterator[Step]:
         """A loop that made no pass stands as itself, and any other as its passes."""
@@ -149,19 +152,22 @@ class SteeringChecks:
         found = {op.instruction.site: finding for op, seen in adds if (finding := values.repeated_index(op, seen))}
         return list(found.values())
 
-    def _races(self, steps: list[Step]) -> list[Finding]:
+    def _races(self, steps: list[Step]) -> tuple[list[Finding], list[Finding]]:
         """Kernels send their padding to spare rows, which are known by one scatter naming them several times.
 
-        Such a row holds no one value even on a single core. A race on it is a warning, and on a table's last row none.
+        Such a row holds no one value even on a single core, so a race on it is a warning. Those on a table's last row
+        come second, and count only if the row carries data.
         """
         repeated = _repeated_rows(steps)
         last = {table: rows[-1:] for table, (rows, limit) in repeated.items() if rows[-1] == limit - 1}
         findings = self._races_among(_skipping(steps, last))
+        if last and not findings:
+            return [], _as_warnings(self._races_among(steps))
         if repeated and any(finding.severity == "error" for finding in findings):
             elsewhere = self._races_among(_skipping(steps, {table: rows for table, (rows, _) in repeated.items()}))
             if all(finding.severity != "error" for finding in elsewhere):
-                return [dataclasses.replace(finding, severity="warning") for finding in findings]
-        return findings
+                return _as_warnings(findings), []
+        return findings, []
 
     def _races_among(self, steps: list[Step]) -> list[Finding]:
         program, warned = self._program, {buffer for buffer, _ in self._reported}
@@ -203,6 +209,10 @@ class SteeringChecks:
             fills[first[buffer]].append(Map(instruction, buffer.whole(), 0, (value,), compute))
         schedule = [each for position, op in enumerate(program.schedule) for each in (*fills.get(position, ()), op)]
         return interpreted(dataclasses.replace(program, schedule=schedule), skipping(self._options), self._precise)
+
+
+def _as_warnings(findings: list[Finding]) -> list[Finding]:
+    return [dataclasses.replace(finding, severity="warning") for finding in findings]
 
 
 def _shared_table(op: Op) -> Buffer | None:

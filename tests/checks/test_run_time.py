@@ -66,7 +66,7 @@ def sine(x):
 FAULTS = {
     "race": (kl.jit(add_to_rows)[2], (ONES, column(3, 0, 1, 2)), (ONES, column(0, 1, 1, 2))),
     "unwritten-output": (kl.jit(scatter_rows), (ONES, column(3, 0, 1, 2)), (ONES, column(3, 0, 0, 2))),
-    "precision-loss": (kl.jit(triple), (column(5, 1 << 30),), (column(5, BIG),)),
+    "precision-loss": (kl.jit(triple), (column(5, 1 << 28),), (column(5, BIG),)),
     "out-of-domain": (kl.jit(sine), (3 * ONES,), (4 * ONES,)),
 }
 
@@ -156,10 +156,66 @@ def test_a_race_among_hundreds_of_scattered_rows_is_found_where_numpy_finds_a_co
 
 
 @pytest.mark.parametrize(
-    ("index", "expected"), [((3, 3, 0, 3), []), ((0, 3, 1, 3), ["error"]), ((2, 2, 0, 2), ["warning"])]
+    ("index", "expected"), [((3, 3, 0, 3), "warning"), ((0, 3, 1, 3), "error"), ((2, 2, 0, 2), "warning")]
 )
-def test_cores_may_share_only_a_last_row_that_takes_their_padding(index, expected):
-    assert [each.severity for each in found(kl.jit(add_to_rows)[2], ONES.copy(), column(*index))] == expected
+def test_a_lost_update_is_only_a_warning_on_a_row_that_looks_like_padding(index, expected):
+    assert [each.severity for each in found(kl.jit(add_to_rows)[2], ONES.copy(), column(*index))] == [expected]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_cores_may_share_a_last_row_of_padding_while_it_holds_zeros(target):
+    @kl.jit
+    def double_rows(table, index):
+        rows = rows_of(table, index[nl.ds(2 * nl.program_id(0), 2)])
+        nl.store(rows, nl.multiply(nl.load(rows), 2.0))
+        return table
+
+    with kl.target(target):
+        for last, expected in [(0, []), (5, ["race"]), (0, [])]:
+            table = ONES * np.float32([[1], [2], [3], [last]])
+            assert codes(double_rows[2], table, column(3, 3, 0, 3)) == expected
+
+
+def in_type(dtype, instruction, *arguments):
+    return lambda x: stored(into(x.shape, dtype, instruction, nl.load(x), *arguments))
+
+
+@pytest.mark.parametrize("target", ["trn3", "jax"])
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "fits", "saturates"),
+    [
+        (in_type(nl.int16, nisa.tensor_copy), np.int32, 32767, 32768),
+        (in_type(nl.int8, nisa.dma_copy), np.int16, -128, -129),
+        (in_type(nl.uint16, nisa.tensor_scalar, nl.subtract, 5), np.uint16, 5, 4),
+        (in_type(nl.uint8, nisa.tensor_scalar, nl.add, 100), np.uint8, 155, 156),
+        (in_type(nl.int32, nisa.tensor_scalar, nl.multiply, 4), np.int32, 1 << 28, 1 << 29),
+        (lambda x: stored(nl.sum(nl.load(x), axis=1, keepdims=True, dtype=nl.uint8)), np.uint8, 63, 64),
+    ],
+)
+def test_an_integer_that_its_result_cannot_hold_is_a_warning(kernel, dtype, fits, saturates, target):
+    kernel = kl.jit(kernel)
+    with kl.target(target):
+        assert not found(kernel, np.full((2, 4), fits, dtype))
+        (finding,) = found(kernel, np.full((2, 4), saturates, dtype))
+    assert (finding.code, finding.severity) == ("precision-loss", "warning") and "saturates" in finding.message
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(nl.uint8, 256), (nl.bfloat16, 257), (nl.float16, 2049)])
+def test_positions_past_a_narrow_type_are_a_warning(dtype, most):
+    kernel = kl.jit(lambda count: stored(into((1, count), dtype, nisa.iota, [[1, count]])))
+    assert codes(kernel, most) == [] and codes(kernel, most + 1) == ["precision-loss"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [
+        (in_type(nl.int8, nisa.tensor_copy), np.float32),
+        (in_type(nl.int8, nisa.tensor_scalar, nl.multiply, 0.5), np.int32),
+        (in_type(nl.int8, nisa.tensor_scalar, nl.minimum, 127), np.int32),
+    ],
+)
+def test_quantising_and_clamping_saturate_with_no_finding(kernel, dtype):
+    assert (kl.jit(kernel)(np.full((2, 4), 1000, dtype)) == 127).all()
 
 
 def test_a_barrier_in_a_loop_that_makes_no_pass_orders_nothing():
@@ -271,7 +327,7 @@ def doubled_in_a_loop(x):
         (summed_on_the_side, [1 << 23, 1 << 23, 2], [1 << 23, 1 << 23, 1]),
         (short_product, [4096, 3, 30_000], [4097, 3, 5]),
         (lambda x: nl.power(x, nl.full(x.shape, 17, nl.int32)), [1, 2, 0], [1, 2, 3]),
-        (lambda x: nl.subtract(x, BIG), [-(1 << 31)] * 3, [1 << 24, 0, 0]),
+        (lambda x: nl.subtract(x, BIG), [-(1 << 31) + BIG] * 3, [1 << 24, 0, 0]),
         (doubled_in_a_loop, [0, 1, 0], [1, 1, 1]),
         (lambda x: nl.copy(x, dtype=nl.uint32), [0, 1, 1 << 30], [0, 1, BIG]),
         (lambda x: nl.max(x, axis=1), [0, BIG, 1 << 25], [0, 1, BIG]),

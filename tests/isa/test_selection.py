@@ -11,6 +11,7 @@ X = normal(8, 12)
 ROWS, COLUMNS = np.indices(X.shape)
 
 
+@pytest.mark.usefixtures("unchecked_values")
 def test_iota_counts_in_int32_and_then_converts():
     def body():
         exact = into((8, 12), nl.int32, nisa.iota, [[100, 3], [-1, 4]], offset=2**30 + 1, channel_multiplier=7)
