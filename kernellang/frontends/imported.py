@@ -20,7 +20,8 @@ class Imported:
 
     `changed` maps the number of an output to the input that the source changes in place to that value. Where the source
     changes lists, dicts or objects among its arguments, `result` holds those changes too. `write_back` then takes a
-    call's arguments by name and its `result`, makes the changes, and gives what the source returns.
+    call's arguments by name and its `result`, makes the changes, and gives what the source returns. `contiguous`
+    has the inputs where a torch tensor must be contiguous, and says whether it must also start its memory.
     """
 
     model: Model
@@ -32,4 +33,5 @@ class Imported:
     constants: dict[str, str] = field(default_factory=dict)
     by_name: bool = False
     changed: Mapping[int, str] = field(default_factory=dict)
+    contiguous: Mapping[str, bool] = field(default_factory=dict)
     write_back: Callable[[Mapping[str, Any], Any], Any] | None = None

@@ -21,6 +21,7 @@ from kernellang.frontends.numpy_style.constants import Snapshots, refuse_cut_con
 from kernellang.frontends.numpy_style.hooks import numpy_takes_tracers
 from kernellang.frontends.numpy_style.in_place_changes import lost_changes
 from kernellang.frontends.numpy_style.stand_ins import is_rejection
+from kernellang.frontends.numpy_style.type_tests import tracers_pass_for_arrays
 from kernellang.runtime import arrays, binding, launch, ports
 from kernellang.runtime.narrowing import NARROWER
 from kernellang.runtime.options import current_options
@@ -57,7 +58,7 @@ def trace_function(function: Callable[..., Any], name: str, sample: Arguments) -
     within_reach = reachable(roots)
     uses_jax = any(map(_is_jaxs, within_reach))
     dtypes = [_numpy_dtype(array, uses_jax) for array in sample.arrays.values()]
-    call, before = _Call(function, name, sample, dtypes, uses_jax), State(within_reach)
+    call, before = _Call(function, name, sample, dtypes, uses_jax, within_reach), State(within_reach)
     try:
         traced = call.trace()
     except BaseException:
@@ -147,6 +148,7 @@ class _Call:
     sample: Arguments
     dtypes: Sequence[np.dtype[Any] | None]
     uses_jax: bool
+    within_reach: Sequence[Any]
     lost_to_caller: list[Change] = dataclasses.field(default_factory=list)
     snapshots: Snapshots = dataclasses.field(default_factory=Snapshots)
 
@@ -183,7 +185,8 @@ class _Call:
             args, kwargs = self.sample.filled(tracers)
             named = dict(zip(self.sample.positional, args, strict=False)) | kwargs
             given = State([named, *_containers(named)], self.function)
-            result = self.function(*args, **kwargs)
+            with tracers_pass_for_arrays(self.within_reach):
+                result = self.function(*args, **kwargs)
             returned = set(map(id, reachable(result)))
             self.lost_to_caller = [each for each in given.changes() if not returned & {id(each.owner), id(each.value)}]
             skeleton, results = split_result(result, self.name)

@@ -5,6 +5,7 @@ A compiled function never runs that Python again. So a second call is traced, an
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import dis
@@ -172,6 +173,8 @@ def _watches(value: Any) -> Iterator[_Watch]:
         yield _Watch(value, lambda: {0: str(sorted(map(id, value)))}, id)
     elif isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
         yield _Watch(value, lambda: {0: zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)}, id)
+    elif isinstance(value, bytearray | array.array):
+        yield _Watch(value, lambda: {0: bytes(value)}, id)
     elif isinstance(value, np.random.Generator):
         yield _generator(value, lambda: value.bit_generator.state)
     elif isinstance(value, np.random.BitGenerator):

@@ -45,13 +45,14 @@ class CompiledModel(Compiled):
     """Takes arguments like the sample, and gives `kl.DeviceArray`s. The weights go to the device on the first call.
 
     The `Output`s of `trace.result` number `plan.results`, and `replaced` maps such numbers to the inputs that take
-    those values. A model that was loaded from a binary has no `origin`.
+    those values. `contiguous` is as in `Imported`. A model that was loaded from a binary has no `origin`.
     """
 
     plan: PlannedModel
     inputs: Mapping[str, Port]
     by_name: bool
     replaced: Mapping[int, str]
+    contiguous: Mapping[str, bool]
     precision: str | None
     onnx_text: Callable[[], str]
     origin: Origin | None = None
@@ -107,7 +108,9 @@ class CompiledModel(Compiled):
             for requirement in self.plan.requirements:
                 if produced[requirement.number].read().any():
                     requirement.refuse()
-            ports.refuse_overflow(named, (each.read() for each in produced))
+            ports.refuse_lost_range(
+                named, lambda: [np.asarray(self._array(each, produced)) for each in self.plan.results]
+            )
         results, taken = {}, set()
         # Results that are one buffer part here, so that donating one of them later leaves the others alone.
         for position in sorted(range(len(self.plan.results)), key=lambda position: position not in self.replaced):
@@ -126,11 +129,24 @@ class CompiledModel(Compiled):
             if arrays.kind_of(array) in ("shape", "tracer"):
                 refuse("bad-argument", f"argument {name} has no data", "under JAX, call the function itself")
             binding.require_no_gradient(array, name)
+        ports.refuse_lost_differences(named)
         for name, values in self.plan.fixed.items():
             given = arrays.to_numpy(named[name]).astype(values.dtype if values.dtype.kind == "f" else np.int64)
             if not np.array_equal(given.ravel(), values.ravel(), equal_nan=True):
                 message = f"argument {name} is {given.tolist()}, and was compiled in as {values.tolist()}"
                 refuse("bad-argument", message, "it decides a shape, so compile the model again for this value")
+        for name, from_start in self.contiguous.items():
+            array = named[name]
+            if arrays.kind_of(array) == "torch" and (
+                not array.is_contiguous() or (from_start and array.storage_offset())
+            ):
+                message = (
+                    f"argument {name} is a strided view, and what torch does here depends on how it lies in memory"
+                )
+                advice = (
+                    "pass a contiguous copy; as_strided, and a change through reshape or contiguous, see the layout"
+                )
+                refuse("bad-argument", message, advice)
         names, donated = list(self.inputs), set(self.replaced.values())
         for name in self._changed_in_place:
             if not _can_change(named[name]) or _is_broadcast(named[name]):

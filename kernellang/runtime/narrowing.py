@@ -46,6 +46,19 @@ def find_loss(array: Array) -> Loss | None:
         return next(_wiped_out(array), None) if is_float and (narrow != array).any() else None
 
 
+def find_loss_between(x: Array, y: Array) -> Loss | None:
+    """What the differences between two float64 arrays of one shape would lose."""
+    with np.errstate(all="ignore"):
+        steps, size = np.abs(x - y), np.abs(x)
+        slips = np.abs((x.astype(np.float32) - x) - (y.astype(np.float32) - y))
+        real = steps > _NOISE * size
+        spoilt = real & (size > WHOLE) & (slips > TOLERATED * steps)
+    if spoilt.sum() <= SHARE * real.sum():
+        return None
+    text = f"by {np.median(steps[spoilt]):.3g} near {size[spoilt].max():.6g}, which float32 cannot hold"
+    return Loss(spoilt, text, "subtract their offset first, or convert them with astype(np.float32) to accept that")
+
+
 def _wiped_out(array: Array) -> Iterator[Loss]:
     if not np.isfinite(array).all():
         array = np.where(np.isfinite(array), array, np.nan)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +13,12 @@ import numpy as np
 from kernellang.callsite import refuse
 from kernellang.runtime import arrays
 from kernellang.runtime.arrays import Array
-from kernellang.runtime.narrowing import NARROWER, find_loss
+from kernellang.runtime.narrowing import NARROWER, WHOLE, find_loss, find_loss_between
 from kernellang.tracing.trees import replace_leaves
 
 _LARGEST_ROOT = 2.0**60  # the sum of a few squares past this overflows float32
+_LARGE = 2.0**30  # and that of a few fourth powers past this
+_HALF_STEP = 2.0**-25  # a value this near 1 becomes 1
 
 
 class Port(NamedTuple):
@@ -53,15 +57,43 @@ def narrowed(array: Array, label: str) -> Array:
         return array.astype(NARROWER[array.dtype.name])
 
 
-def refuse_overflow(arguments: Mapping[str, Any], results: Iterable[Array]) -> None:
-    """A float64 may fit in float32 where its square does not. `results` are read only for an argument that large."""
+def refuse_lost_range(arguments: Mapping[str, Any], read_results: Callable[[], Sequence[Array]]) -> None:
+    """A float64 may fit in float32 where its square does not, or vanish unnoticed until its logarithm is taken.
+
+    The results are read only for an argument that is so large, so small or so near 1.
+    """
+    floats = {name: each for name, each in arguments.items() if "float" in dtype_name(each.dtype)}
+    for name in (name for name, each in floats.items() if dtype_name(each.dtype) == "float64"):
+        values = arrays.to_numpy(floats[name])
+        sizes = np.abs(values[np.isfinite(values) & (values != 0) & (np.abs(values) != 1)])
+        odd = sizes[(sizes > _LARGE) | (sizes < 1 / _LARGEST_ROOT) | (np.abs(sizes - 1) < _HALF_STEP)]
+        if not odd.size:
+            continue
+        results = [each for each in read_results() if each.size and "float" in each.dtype.name]
+        given, is_tiny = list(map(arrays.to_numpy, floats.values())), np.nanmax(np.abs(values)) < 1 / _LARGEST_ROOT
+        tests = [np.isinf, np.isnan] if is_tiny or sizes.max() > _LARGEST_ROOT else [np.isinf]
+        advice = "scale it first, or convert it with astype(np.float32) to accept that"
+        if any(_has(test, results) and not _has(test, given) for test in tests):
+            message = f"argument {name} holds {odd.max():.12g}, and in float32 a result is infinite or NaN"
+            refuse("bad-argument", message, advice)
+        if is_tiny and not all(each.any() for each in results):
+            message = f"argument {name} holds no value above {sizes.max():.3g}, and in float32 a result is zero"
+            refuse("bad-argument", message, advice)
+
+
+def _has(test: Callable[[Array], Any], some: Sequence[Array]) -> bool:
+    return any(test(each).any() for each in some)
+
+
+def refuse_lost_differences(arguments: Mapping[str, Any]) -> None:
+    """The start and the end of each event may be far from the next event's, and yet too near one another."""
+    large = collections.defaultdict(list)
     for name, argument in arguments.items():
-        if dtype_name(argument.dtype) == "float64":
-            sizes = np.abs(arrays.to_numpy(argument))
-            largest = sizes.max(initial=0, where=np.isfinite(sizes))
-            if largest > _LARGEST_ROOT and not all(np.isfinite(each).all() for each in results):
-                message = f"argument {name} holds {largest:.3g}, and in float32 a result is infinite or NaN"
-                refuse("bad-argument", message, "scale it first, or convert it with astype(np.float32) to accept that")
+        if dtype_name(argument.dtype) == "float64" and (np.abs(values := arrays.to_numpy(argument)) > WHOLE).any():
+            large[values.shape].append((name, values))
+    for (first, x), (second, y) in (pair for alike in large.values() for pair in itertools.combinations(alike, 2)):
+        if loss := find_loss_between(x, y):
+            refuse("bad-argument", f"argument {first} differs from {second} {loss.text}", loss.advice)
 
 
 def with_scalars_as_arrays(value: Any) -> Any:

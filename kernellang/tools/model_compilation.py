@@ -87,6 +87,7 @@ def compile_model(
         inputs=inputs,
         by_name=imported.by_name,
         replaced=request.donated,
+        contiguous=imported.contiguous,
         precision=request.precision,
         onnx_text=functools.partial(str, model.onnx.graph),
         origin=Origin(imported=imported, request=request, recompile=recompile),

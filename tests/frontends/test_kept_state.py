@@ -199,3 +199,14 @@ def test_caches_and_seeded_generators_are_no_state():
         return x * cache["w"] + np.random.default_rng(1).random(4) + jax.nn.relu(x)
 
     assert_allclose(kl.compile(function, X)(X), function(X), rtol=1e-5)
+
+
+def test_a_buffer_of_bytes_is_state():
+    count = bytearray(1)
+
+    def step(x):
+        count[0] += 1
+        return x * count[0]
+
+    with refused("unsupported", "keeps state", "count"):
+        kl.compile(step, X)

@@ -174,3 +174,13 @@ def test_large_operands_are_not_computed_while_compiling():
 def test_bfloat16_promotes_as_in_jax():
     x = X.astype(ml_dtypes.bfloat16)
     assert kl.compile(lambda x: np.tanh(x @ x.T * 0.5), x)(x).dtype == x.dtype
+
+
+def test_a_test_of_the_type_takes_numpys_branch():
+    def function(x):
+        tests = isinstance(x, np.ndarray), isinstance(x.sum(), np.floating), np.isscalar(x.max()), np.isscalar(x)
+        return x[0] * np.float32(tests), x * isinstance(jnp.tanh(x), np.ndarray), x * isinstance(x, (list, float))
+
+    for got, expected in zip(kl.compile(function, X)(X), function(X), strict=True):
+        assert_array_equal(got, expected)
+    assert "isinstance" not in globals()

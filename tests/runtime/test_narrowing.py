@@ -111,6 +111,46 @@ def test_a_large_argument_may_not_overflow_on_the_way():
         compiled(1e30 * RAMP)
 
 
+DAYS = ORDINARY["days"] + 3
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (lambda x, y: x - y, [DAYS + 3, DAYS]),
+        (lambda x: x - 1.7e9, [DAYS[:1]]),
+        (lambda x: (x + 1e9) - 1e9, [TABLE]),
+        (lambda x: x % 60, [DAYS]),
+        (np.sin, [DAYS]),
+        (lambda x: x * x * x * x, [1e12 * TABLE]),
+        (np.linalg.norm, [1e-25 * TABLE]),
+        (lambda x: x / np.linalg.norm(x), [1e-25 * TABLE]),
+        (np.log, [np.array([1e-60, 0.5])]),
+        (lambda p: np.log(1 - p), [np.array([0.2, 1 - 1e-10])]),
+    ],
+)
+def test_what_float32_would_wipe_out_on_the_way_is_refused(function, arguments):
+    with refused("bad-argument", "float32"):
+        kl.compile(function, *arguments)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (lambda x, y: x - y, [2 * DAYS, DAYS]),
+        (lambda x, y: x - y, [DAYS, DAYS]),
+        (lambda x: (x - 1.6e9) / 86_400, [DAYS]),
+        (lambda x: x + 1e9, [TABLE]),
+        (lambda x: np.sin(x) + x % 60, [RAMP]),
+        (lambda x: 2 * x, [np.array([1e20, np.nan, np.inf])]),
+        (np.sum, [ORDINARY["softmax"]]),
+        (lambda x: 1e20 * x, [1e-20 * TABLE]),
+    ],
+)
+def test_what_survives_in_float32_is_computed(function, arguments):
+    assert_allclose(kl.compile(function, *arguments)(*arguments), function(*arguments), rtol=1e-4)
+
+
 def test_a_constant_that_numpy_centres_first_is_no_error():
     assert_allclose(kl.compile(lambda x: jnp.add(x, TIMES - TIMES[0]), RAMP)(RAMP), 4 * RAMP)
 

@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 Rule = Callable[..., Any]
 """Takes the primitive's operands as terms and its parameters as keywords, and gives a term or a list of them."""
 
-_PREDICATES = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"})
+_PREDICATES = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"})
 
 
 class NoRule(Exception):

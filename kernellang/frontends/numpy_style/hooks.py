@@ -37,7 +37,7 @@ _OPERATORS: dict[str, Any] = _ARITHMETIC | {
     "ne": np.not_equal, "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
 }  # fmt: skip
 _ABSENT = object()
-_ASARRAY = jnp.asarray
+_ASARRAY, _ISSCALAR = jnp.asarray, np.isscalar
 _lock = threading.Lock()
 _tracing: list[None] = []
 
@@ -201,6 +201,13 @@ def _asarray(a: Any, *args: Any, **kwargs: Any) -> Any:
     return result if active.get() is None or current().dtype(result) is None else jnp.copy(result)
 
 
+@functools.wraps(np.isscalar)
+def _isscalar(element: Any) -> Any:
+    if is_tracer(element) and current().dtype(element) is not None and not _is_internal(sys._getframe(1)):
+        return not element.ndim
+    return _ISSCALAR(element)
+
+
 def _hooks() -> dict[str, Any]:
     numpys: dict[str, Callable[..., Any]] = {
         **{f"__{name}__": functools.partial(_operator, ufunc, False) for name, ufunc in _OPERATORS.items()},
@@ -231,7 +238,7 @@ def numpy_takes_tracers(uses_jax: bool = True, launches: Sequence[Launched] = ()
     token = active.set(tracing)
     with _lock:
         _tracing.append(None)
-        jnp.asarray = _asarray
+        jnp.asarray, np.isscalar = _asarray, _isscalar
         for name, hook in _HOOKS.items():
             setattr(jax.core.Tracer, name, hook)
     try:
@@ -240,7 +247,7 @@ def numpy_takes_tracers(uses_jax: bool = True, launches: Sequence[Launched] = ()
         active.reset(token)
         with _lock:
             _tracing.pop()
-            jnp.asarray = _asarray if _tracing else _ASARRAY
+            jnp.asarray, np.isscalar = (_asarray, _isscalar) if _tracing else (_ASARRAY, _ISSCALAR)
             for name, original in () if _tracing else _ORIGINALS.items():
                 if original is _ABSENT:
                     delattr(jax.core.Tracer, name)

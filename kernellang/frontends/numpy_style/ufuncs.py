@@ -18,12 +18,14 @@ from kernellang.frontends.jaxpr import marks
 from kernellang.frontends.numpy_style import casts
 from kernellang.frontends.numpy_style.stand_ins import ask_numpy, by_jax, has_tracer
 from kernellang.frontends.numpy_style.tracing import NumpyType, current, dtype_of, is_array, is_tracer
+from kernellang.runtime.narrowing import TOLERATED, WHOLE
 
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _STEPWISE = (*_COMPARISONS, "floor_divide", "remainder", "fmod", "divmod")
 # One rounding of these is what float16 gives anyway. NumPy computes the others in float32.
 _IN_HALF = (*_COMPARISONS, "add", "subtract", "multiply", "maximum", "minimum", "negative", "absolute", "matmul")
 _EXPONENTIAL = ("exp", "exp2", "expm1", "sinh", "cosh", "power", "float_power", "ldexp")
+_PERIODIC = ("sin", "cos", "tan", "remainder", "fmod", "divmod")
 _LAYOUT = ("casting", "order", "subok", "signature", "dtype")  # NumPy's answer has settled these
 
 
@@ -61,10 +63,24 @@ def call(ufunc: np.ufunc, operands: Sequence[Any], keywords: dict[str, Any]) -> 
         if name in _EXPONENTIAL and loop[-1] == np.float64:
             ordinary = functools.reduce(operator.and_, (jnp.isfinite(each) & (each != 0) for each in given))
             current().watch_range(ordinary & (jnp.isinf(results) | (results == 0)), name)
+        if loop[0] == np.float64:
+            _forbid_lost_digits(name, given, results)
         if ufunc.nout > 1:
             return tuple(map(casts.as_result, results, loop[ufunc.nin :]))
         # Arithmetic that changes nothing, such as `x ** 1`, gives JAX the array itself, and NumPy a new one.
         return casts.as_result(jnp.copy(results) if any(results is each for each in given) else results, loop[-1])
+
+
+def _forbid_lost_digits(name: str, given: Sequence[Any], result: Any) -> None:
+    """Where only the last digits of a large float64 count, as for a timestamp less an epoch, or its time of day."""
+    reason = f"float64 is carried as float32, which lacks the digits that {name} needs; subtract the offset first"
+    if name in _PERIODIC and is_tracer(given[0]):
+        size, period = abs(given[0]), abs(given[1]) if len(given) > 1 else 1
+        marks.forbid(jnp.isfinite(size) & (size > WHOLE) & (size > WHOLE * TOLERATED * period), reason)
+    elif name in ("add", "subtract") and result.size:
+        for offset in (abs(each) for each in given if not is_tracer(each) and (abs(each) > WHOLE).all()):
+            if np.isfinite(offset).all():
+                marks.forbid((abs(result) < offset / (WHOLE * TOLERATED)).all(), reason)
 
 
 def _loop(ufunc: np.ufunc, operands: Sequence[Any], keywords: dict[str, Any]) -> list[NumpyType]:

@@ -23,6 +23,7 @@ from kernellang.frontends.pytorch.decompose import constants_of
 from kernellang.frontends.pytorch.origins import origin_of
 from kernellang.frontends.pytorch.snapshot import Change, Snapshot
 from kernellang.frontends.pytorch.state import refuse_carried_state, refuse_changed_weights, state_of
+from kernellang.frontends.pytorch.strides import StrideWatch
 from kernellang.runtime import arrays, ports
 from kernellang.tracing.trees import named_arrays, replace_leaves
 
@@ -38,18 +39,22 @@ class _Edit(NamedTuple):
 def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
     name, is_module = name_of(source), isinstance(source, torch.nn.Module)
     sample = Arguments(getattr(source, "forward") if is_module else source, args, kwargs)  # noqa: B009
-    tensors = [torch.empty(tuple(array.shape), dtype=_dtype(path, array)) for path, array in sample.arrays.items()]
+    with torch.inference_mode(False):  # so that they count their changes
+        tensors = [torch.empty(tuple(array.shape), dtype=_dtype(path, array)) for path, array in sample.arrays.items()]
     skeleton: Any = None
-    changes, may_carry_state = list[Change](), False
+    changes, may_carry_state, contiguous = list[Change](), False, dict[str, bool]()
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         return _with_edits(source, dict(zip(sample.positional, args, strict=False)) | kwargs, args, kwargs)
 
     def flat(*given: Any) -> list[Any]:
-        nonlocal skeleton, changes, may_carry_state
+        nonlocal skeleton, changes, may_carry_state, contiguous
         with state_of(source).restored() as state:
+            with StrideWatch(dict(zip(sample.arrays, given, strict=True))) as strides:
+                outcome = sample.call(watched, given)
             # A function that only changes its arguments is complete too, so those count until the graph is known.
-            skeleton, results = split_result((*sample.call(watched, given), given), name)
+            skeleton, results = split_result((*outcome, given), name)
+            contiguous = strides.must_be_contiguous()
             changes = state.changes()
             may_carry_state = bool(changes) or state.has_iterator
         return list(results.values())[: len(results) - len(given)]
@@ -62,7 +67,6 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     changed = _changed_arguments(name, captured, list(sample.arrays))
     if not changed and not captured.results:
         split_result(None, name)
-    _refuse_views_of_memory(captured, sample.arrays)
     converter, outputs = Converter(), [*captured.results, *changed.values()]
     inputs = list(map(converter.argument, sample.arrays, tensors))
     names = [f"%{each}" if each in sample.arrays else each for each in captured.names]
@@ -75,6 +79,7 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
         constants=sample.constants,
         result=(result, edits) if edits else result,
         changed=dict(enumerate(changed, len(captured.results))),
+        contiguous=contiguous,
         write_back=_write_back if edits else None,
         native=functools.partial(_run_natively, source),
         inner_values=functools.partial(_inner_values, captured, converter.sources, list(sample.arrays)),
@@ -101,16 +106,6 @@ def _changed_arguments(name: str, captured: Captured, paths: Sequence[str]) -> d
                 advice = "return a new tensor, or give out= one of the result's shape"
                 raise KernelError(origin_of(node).site.finding("unsupported", message, advice))
     return found
-
-
-def _refuse_views_of_memory(captured: Captured, given: Mapping[str, Any]) -> None:
-    """`as_strided` sees how a tensor lies in memory, and the device holds every argument in row-major order."""
-    for node in captured.module.graph.nodes:
-        if node.op == "call_function" and (origin := origin_of(node)).operator.startswith("as_strided"):
-            for path, array in given.items():
-                if torch.is_tensor(array) and (array.storage_offset() or not array.is_contiguous()):
-                    message = f"as_strided depends on the layout of memory, and {path} is a view of another tensor"
-                    raise KernelError(origin.site.finding("unsupported", message, "pass a contiguous copy"))
 
 
 def _detached(tree: Any) -> Any:

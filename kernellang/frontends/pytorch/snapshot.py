@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import functools
@@ -186,6 +187,8 @@ def _opaque_state(value: Any) -> Holder | None:
             lambda: {"": value.tobytes()},
             lambda contents: np.copyto(value, np.frombuffer(contents[""], value.dtype).reshape(value.shape)),
         )
+    if isinstance(value, bytearray | array.array):
+        return Holder(lambda: {"": bytes(value)}, lambda contents: None)
     if isinstance(value, np.random.Generator | np.random.RandomState):
         bits = value.bit_generator if isinstance(value, np.random.Generator) else value._bit_generator
         return Holder(lambda: {"": _digest(bits.state)}, lambda contents: None)

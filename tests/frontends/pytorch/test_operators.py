@@ -191,3 +191,15 @@ def test_a_mixture_of_experts_counts_and_multiplies_by_group(torch):
         ]
 
     agrees(torch, function, torch.randn(5, 8), torch.randn(3, 8, 8).bfloat16(), torch.tensor([0.0, 0, 2, 2, 2]))
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_sampling_at_positions_that_are_not_finite(torch, rank):
+    x, grid = torch.randn(1, 2, *[4] * rank), torch.rand(1, *[1] * (rank - 1), 4, rank)
+    grid[..., 0] = torch.tensor([math.nan, math.inf, -math.inf, 0.3])
+    modes, paddings = ("bilinear", "nearest", "bicubic")[: 5 - rank], ("zeros", "border", "reflection")
+
+    def function(x, grid):
+        return [torch.nn.functional.grid_sample(x, grid, mode, each, False) for mode in modes for each in paddings]
+
+    agrees(torch, function, x, grid)

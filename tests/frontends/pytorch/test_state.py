@@ -226,3 +226,40 @@ def test_state_that_settles_in_one_call_compiles(torch, step):
     compiled = kl.compile(module, X)
     for x in (X, -X):
         assert_allclose(compiled(x), module(torch.tensor(x)), atol=1e-6)
+
+
+def changes_what_may_be_a_copy(x):
+    doubled = x * 2
+    doubled.reshape(-1)[1] = 0
+    return doubled
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.contiguous().add_(1),
+        lambda x: x.flatten()[:3].zero_() + x.sum(),
+        lambda x: x.as_strided((3,), (2,)),
+        changes_what_may_be_a_copy,
+    ],
+)
+def test_a_strided_tensor_is_refused_where_its_layout_matters(torch, function, tmp_path):
+    ours, theirs = torch.tensor(X), torch.tensor(X)
+    compiled = kl.compile(function, ours)
+    assert_allclose(compiled(ours), function(theirs), rtol=1e-5)
+    assert_array_equal(ours, theirs)
+    compiled.save(tmp_path / "model.klb")
+    for model in (compiled, kl.load(tmp_path / "model.klb")):
+        with refused("bad-argument", "argument x is a strided view"):
+            model(torch.randn(6, 4).t())
+
+
+def test_a_strided_tensor_is_taken_where_its_layout_does_not_matter(torch):
+    def function(x):
+        x.add_(1)
+        return (x * 2).flatten().relu_() + x.reshape(-1)
+
+    ours, theirs = (torch.tensor(X).t() for _ in range(2))
+    with torch.inference_mode():
+        assert_allclose(kl.compile(function, ours)(ours), function(theirs), rtol=1e-5)
+    assert_array_equal(ours, theirs)

@@ -188,6 +188,15 @@ for _name in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubi
 @whole("grid_sampler")
 @rule("grid_sampler_2d grid_sampler_3d")
 def _grid_sample(call: Call, x: Term, grid: Term, mode: int, padding_mode: int, align_corners: bool) -> Term:
+    """A position that is not finite goes where torch's CPU kernels put it, which differs between 2 and 3 axes."""
+    is_flat, is_nan = x.ndim == 4, grid.map("IsNaN")
+    is_lost = is_nan + grid.map("IsInf")
+    if mode == 2 or (mode == padding_mode == 0 and is_flat):
+        grid = is_lost.where(grid.like(np.nan), grid)
+    elif padding_mode == 0:
+        grid = is_nan.where(grid.like(np.inf), grid)
+    else:
+        grid = (is_nan if padding_mode == 1 else is_lost).where(grid.like(-1 if is_flat else 1), grid)
     options = {"mode": ("linear", "nearest", "cubic")[mode], "align_corners": +align_corners}
     return x.op(
         "GridSample", grid, shape=call.shape, padding_mode=("zeros", "border", "reflection")[padding_mode], **options
