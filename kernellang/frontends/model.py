@@ -28,12 +28,13 @@ class Model:
     """Every input of `onnx` that is no initializer has a dtype and a static shape, and every node a name of its own.
 
     `samples` has the values of the inputs for which the user gave data. They are read only where an operator takes
-    a small input as its shape, axes or the like.
+    a small input as its shape, axes or the like. `masks` names the inputs whose sample holds a mask.
     """
 
     name: str
     onnx: onnx_ir.Model
     samples: Mapping[str, Any] = field(default_factory=dict)
+    masks: Sequence[str] = ()
     kernels: Sequence[Program] = ()
 
 

@@ -15,7 +15,7 @@ from kernellang.frontends.model import Model
 from kernellang.frontends.onnx_file import read_onnx
 from kernellang.frontends.onnx_reference import run_onnx
 from kernellang.runtime import arrays
-from kernellang.runtime.ports import Port, as_array, by_name
+from kernellang.runtime.ports import Port, as_array, by_name, masks_among
 from kernellang.tracing.trace import Output
 
 _LARGEST_SAMPLE = 1 << 16  # only shapes, axes and the like are ever read
@@ -43,7 +43,7 @@ def import_onnx(
         return run_onnx(model, feeds)
 
     return Imported(
-        model=Model(name=name, onnx=model, samples=small_samples(given, ports)),
+        model=Model(name=name, onnx=model, samples=small_samples(given, ports), masks=masks_among(given)),
         positional=list(inputs),
         result={value.name: Output(number, ()) for number, value in enumerate(graph.outputs)},
         native=native,

@@ -108,9 +108,7 @@ class CompiledModel(Compiled):
             for requirement in self.plan.requirements:
                 if produced[requirement.number].read().any():
                     requirement.refuse()
-            ports.refuse_lost_range(
-                named, lambda: [np.asarray(self._array(each, produced)) for each in self.plan.results]
-            )
+            self._check_results(named, produced)
         results, taken = {}, set()
         # Results that are one buffer part here, so that donating one of them later leaves the others alone.
         for position in sorted(range(len(self.plan.results)), key=lambda position: position not in self.replaced):
@@ -122,6 +120,14 @@ class CompiledModel(Compiled):
             results[position] = _update(named[self.replaced[position]], array) if position in self.replaced else array
         exposed = {name: self._array(result, produced) for name, result in self.plan.exposed.items()}
         return [results[position] for position in sorted(results)], exposed
+
+    def _check_results(self, named: Mapping[str, Any], produced: Sequence[Resident]) -> None:
+        def read() -> list[Array]:
+            return [np.asarray(self._array(each, produced)) for each in self.plan.results]
+
+        ports.refuse_lost_range(named, read)
+        if self.precision == "16":
+            ports.refuse_narrowed_masks(named, read)
 
     def _check_arguments(self, named: Mapping[str, Any]) -> None:
         self._match_signatures(named)

@@ -6,6 +6,7 @@ may hold timestamps beside ordinary measurements.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ SHARE = 0.25
 
 _NOISE = 2.0**-43  # values as close as this, relative to their size, are equal but for float64's own rounding
 _SMALLEST = float(np.finfo(np.float32).tiny)
+_HUGE = 1e37  # a few of these can add up to more than bfloat16 holds
 _FEW = 64  # among more slices than this, two values are often close by chance
 
 
@@ -32,6 +34,15 @@ class Loss(NamedTuple):
     part: Any
     text: str
     advice: str
+
+
+def is_mask(value: Any) -> bool:
+    """Whether a number or an array holds a finite value that bfloat16 may round to an infinity."""
+    if not isinstance(value, np.ndarray):
+        return isinstance(value, float) and _HUGE <= abs(value) < math.inf
+    if value.min(initial=0) > -_HUGE and value.max(initial=0) < _HUGE:
+        return False
+    return bool((np.isfinite(value) & (np.abs(value) >= _HUGE)).any())
 
 
 def find_loss(array: Array) -> Loss | None:

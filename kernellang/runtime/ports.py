@@ -13,7 +13,7 @@ import numpy as np
 from kernellang.callsite import refuse
 from kernellang.runtime import arrays
 from kernellang.runtime.arrays import Array
-from kernellang.runtime.narrowing import NARROWER, WHOLE, find_loss, find_loss_between
+from kernellang.runtime.narrowing import NARROWER, WHOLE, find_loss, find_loss_between, is_mask
 from kernellang.tracing.trees import replace_leaves
 
 _LARGEST_ROOT = 2.0**60  # the sum of a few squares past this overflows float32
@@ -94,6 +94,21 @@ def refuse_lost_differences(arguments: Mapping[str, Any]) -> None:
     for (first, x), (second, y) in (pair for alike in large.values() for pair in itertools.combinations(alike, 2)):
         if loss := find_loss_between(x, y):
             refuse("bad-argument", f"argument {first} differs from {second} {loss.text}", loss.advice)
+
+
+def masks_among(arguments: Mapping[str, Any]) -> list[str]:
+    """Of those in host memory."""
+    hosted = (name for name, each in arguments.items() if arrays.kind_of(each) in ("numpy", "torch", "jax"))
+    wide = (name for name in hosted if narrow_name(arguments[name].dtype) == "float32")
+    return [name for name in wide if is_mask(arrays.to_numpy(arguments[name]))]
+
+
+def refuse_narrowed_masks(arguments: Mapping[str, Any], read_results: Callable[[], Sequence[Array]]) -> None:
+    """At 16 bits, for a mask that neither the graph nor the sample showed."""
+    for name in masks_among(arguments):
+        if _has(np.isnan, read_results()) and not _has(np.isnan, list(map(arrays.to_numpy, arguments.values()))):
+            message = f"argument {name} holds a value that bfloat16 rounds to an infinity, and a result is NaN"
+            refuse("bad-argument", message, "compile with a sample that has such a mask, or without precision=")
 
 
 def with_scalars_as_arrays(value: Any) -> Any:

@@ -32,12 +32,14 @@ class Imported:
     """`nodes` has each node of the model's main graph in order, with its results by their ONNX names.
 
     `fixed` are the inputs whose sample values were compiled in, because an operator takes them as a shape or the like.
+    `masks` is the model's.
     """
 
     graph: Graph
     outputs: list[Value]
     nodes: dict[Node, dict[str, Value]]
     fixed: dict[str, Array]
+    masks: Sequence[str]
 
 
 def import_model(model: Model) -> Imported:
@@ -54,7 +56,7 @@ def import_model(model: Model) -> Imported:
         lines = [heading, *(f"{label}: {cause.message}" for label, cause in walk.refusals)]
         whole = user_site().finding("unsupported", "\n  ".join(lines), "docs/operators.md lists operators and limits")
         raise KernelError(replace(whole, causes=tuple(cause for _, cause in walk.refusals)))
-    return Imported(graph=walk.graph, outputs=walk.outputs, nodes=walk.nodes, fixed=fixed)
+    return Imported(graph=walk.graph, outputs=walk.outputs, nodes=walk.nodes, fixed=fixed, masks=model.masks)
 
 
 @dataclass(frozen=True)

@@ -3,45 +3,35 @@
     s = matmul(q, k) + mask        # s may hold one
     p = softmax(s)                 # p does not
 
-A mask is a constant near the end of float32's range, or an input that is added in and leads to no matrix operand.
+A mask is a constant near the end of float32's range, or an input whose sample is, or which leads to no matrix operand.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 import stdlib_kernels as library
+from kernellang.runtime.narrowing import is_mask
 from lowering.graph.formula import Applied, Folded, Formula, Given, Term
 from lowering.graph.launches import Launch, matrix_operands
 from lowering.graph.values import Tensor, Value
 
-_HUGE = 1e37  # a few of these can add up to more than bfloat16 holds
 _ABSORBING = ("exp", "expm1", "sigmoid", "tanh", "erf", "sign", "equal", "not_equal", "less", "less_equal")
 _NORMS = (library.layer_norm, library.rms_norm, library.batch_norm)
 
 
-def masked_edges(launches: Sequence[Launch]) -> set[Tensor]:
-    """Those edges, with the constants and inputs that they come from."""
+def masked_edges(launches: Sequence[Launch], known: Collection[Tensor]) -> set[Tensor]:
+    """Those edges, with the constants and inputs that they come from. The `known` inputs are masks."""
     read = {value.tensor for launch in launches for value in launch.reads() if value.dtype == np.float32}
     inputs = {tensor for tensor in read if tensor.data is None}.difference(*(each.results() for each in launches))
-    masked = {tensor for tensor in read if tensor.data is not None and _is_huge(tensor.data)}
-    masked |= inputs - _operand_sources(launches)
+    masked = {tensor for tensor in read if tensor.data is not None and is_mask(tensor.data)}
+    masked.update(known, inputs - _operand_sources(launches))
     for launch in launches:
         if _has_huge_number(launch) or any(value.tensor in masked for value in _passed_on(launch)):
             masked.update(tensor for tensor in launch.results() if tensor.dtype == np.float32)
     return masked
-
-
-def _is_huge(value: Any) -> bool:
-    if not isinstance(value, np.ndarray):
-        return isinstance(value, float) and _HUGE <= abs(value) < math.inf
-    if value.min(initial=0) > -_HUGE and value.max(initial=0) < _HUGE:
-        return False
-    return bool((np.isfinite(value) & (np.abs(value) >= _HUGE)).any())
 
 
 def _operand_sources(launches: Sequence[Launch]) -> set[Tensor]:
@@ -80,7 +70,7 @@ def _surviving(formula: Formula, through_maxima: bool = True) -> set[Term]:
 def _has_huge_number(launch: Launch) -> bool:
     terms = _surviving(formula) if (formula := _formula(launch)) else ()
     numbers = [each for term in terms if isinstance(term, Applied) for each in term.operands]
-    return any(map(_is_huge, (*numbers, *launch.arguments.values())))
+    return any(map(is_mask, (*numbers, *launch.arguments.values())))
 
 
 def _passed_on(launch: Launch, through_maxima: bool = True) -> list[Value]:

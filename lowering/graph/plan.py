@@ -84,7 +84,8 @@ def make_plan(
     drop_widening(graph.steps, choices.triggers)
     launches = fuse(graph.steps, stored, {*hinted, *choices.orders, *choices.tiles, *(each.tensor for each in exposed)})
     layouts = plan_layouts(launches, stored, choices)
-    narrowed = narrow(launches, stored, donated) if request.precision == "16" else set()
+    masks = [inputs[name] for name in imported.masks if name in inputs]
+    narrowed = narrow(launches, stored, donated, masks) if request.precision == "16" else set()
     launches, owners = plan_in_place(launches, stored, donated)
     weights = place_weights(launches, layouts)
     used = {value.tensor for launch in launches for value in launch.reads()} | stored | set(donated.values())

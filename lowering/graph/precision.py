@@ -21,10 +21,12 @@ from lowering.graph.splice import UserKernel
 from lowering.graph.values import Tensor
 
 
-def narrow(launches: Sequence[Launch], kept: Collection[Tensor], donated: Mapping[Tensor, Tensor]) -> set[Tensor]:
+def narrow(
+    launches: Sequence[Launch], kept: Collection[Tensor], donated: Mapping[Tensor, Tensor], masks: Collection[Tensor]
+) -> set[Tensor]:
     """Gives the edges to store as bfloat16, and tells the matrix kernels to narrow what they load."""
     exact, after_product, produced, read_otherwise = set(kept), set[Tensor](), set[Tensor](), set[Tensor]()
-    masked = masked_edges(launches)
+    masked = masked_edges(launches, masks)
     for launch in launches:
         operands = matrix_operands(launch)
         read = list(launch.named_reads())

@@ -201,7 +201,6 @@ def _asarray(a: Any, *args: Any, **kwargs: Any) -> Any:
     return result if active.get() is None or current().dtype(result) is None else jnp.copy(result)
 
 
-@functools.wraps(np.isscalar)
 def _isscalar(element: Any) -> Any:
     if is_tracer(element) and current().dtype(element) is not None and not _is_internal(sys._getframe(1)):
         return not element.ndim

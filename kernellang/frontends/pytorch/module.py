@@ -73,8 +73,9 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     weights = list(map(converter.weight, names, captured.weights.values()))
     operands = converter.call(captured.module, [*weights, *inputs], outputs)
     model = converter.finish(name, inputs, operands)
+    samples = small_samples(sample.arrays, ports_of(model))
     return Imported(
-        model=Model(name=name, onnx=model, samples=small_samples(sample.arrays, ports_of(model))),
+        model=Model(name=name, onnx=model, samples=samples, masks=ports.masks_among(sample.arrays)),
         positional=sample.positional,
         constants=sample.constants,
         result=(result, edits) if edits else result,

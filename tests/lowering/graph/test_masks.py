@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kernellang as kl
-from tests.tiles import normal
+from tests.tiles import normal, refused
 
 LOWEST = np.finfo(np.float32).min
 Q, K, V = (normal(8, 16, seed=seed) / 2 for seed in range(3))
@@ -29,6 +29,7 @@ CASES = {
     "padding": (lambda q: np.sort(np.pad(q @ K.T, 1, constant_values=LOWEST), 1),),
     "a result": (lambda q, mask: np.concatenate([q @ K.T + mask, q @ V.T]), MASK),
     "a logarithm": (lambda q, mask: jax.nn.log_softmax(q @ K.T + mask)[1:].T * 0.5, MASK),
+    "two uses": (lambda q, mask: np.maximum(s := q @ K.T + mask, 0) @ V + softmax(s) @ V, MASK),
     "an operand": (lambda q, rows: softmax(q @ K.T + rows @ MASK) @ V, np.eye(8, dtype=np.float32)),
 }
 
@@ -43,6 +44,12 @@ def test_a_mask_stays_finite(case):
 def test_a_mask_stays_finite_on_every_target(every_target, case):
     function, *args = CASES[case]
     assert_allclose(kl.compile(function, Q, *args, precision="16")(Q, *args), function(Q, *args), atol=0.03)
+
+
+def test_a_mask_that_the_sample_did_not_show_is_no_silent_nan():
+    function, _ = CASES["two uses"]
+    with refused("bad-argument", "argument mask", "sample"):
+        kl.compile(function, Q, 0 * MASK, precision="16")(Q, MASK)
 
 
 def test_the_edges_after_the_softmax_and_after_a_bias_still_narrow():
