@@ -111,10 +111,25 @@ def with_limits(op: ops.Op) -> list[ops.Op]:
         return [dataclasses.replace(op, expr=_limited(op.expr))]
     (dst,), at = op.writes(), op.instruction
     copies: dict[View, View] = {view: ops.scratch(at, view.shape) for view in op.reads() if view is not dst}
+    inner = ops.with_views(op, lambda view: copies.get(view, view))
     return [
         *(ops.Map(at, copy, flushed(0), (view,), float32) for view, copy in copies.items()),
-        ops.with_views(op, lambda view: copies.get(view, view)),
+        *(_with_underflow(inner) if type(inner) is ops.Scan else [inner]),
         *([ops.Map(at, dst, flushed(0), (dst,), float32)] if dst.dtype.kind == "float" else []),
+    ]
+
+
+def _with_underflow(scan: ops.Scan) -> list[ops.Op]:
+    """A first pass finds where the state is subnormal. A factor of zero there keeps it from growing again."""
+    if "multiply" not in (scan.inner, scan.outer):
+        return [scan]
+    at, is_first = scan.instruction, scan.inner == "multiply"
+    states, factors = (ops.scratch(at, scan.dst.shape) for _ in range(2))
+    unless_flushed = ("where", ("less", ("abs", flushed(0)), ("abs", 0)), const(0.0), 1)
+    return [
+        dataclasses.replace(scan, dst=states),
+        ops.Map(at, factors, unless_flushed, (states, scan.first if is_first else scan.second), float32),
+        dataclasses.replace(scan, first=factors) if is_first else dataclasses.replace(scan, second=factors),
     ]
 
 

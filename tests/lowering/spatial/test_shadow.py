@@ -4,11 +4,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
+import kernellang.isa as nisa
 import kernellang.language as nl
 import stdlib_kernels
 from kernellang.ir.ops import Matmul
 from lowering.spatial.number_limits import block_product
-from tests.tiles import integers, normal, on_tiles, refused, stored
+from tests.tiles import integers, into, normal, on_tiles, refused, stored
 
 BF16 = ml_dtypes.bfloat16
 TYPES = pytest.mark.parametrize(("dtype", "ratio"), [(BF16, 1e3), (np.float16, 1e3), (np.float32, 1e6)])
@@ -153,6 +154,17 @@ def test_the_other_limits_of_the_chips_numbers_are_refused_where_they_change_a_r
 def test_subnormal_numbers_beside_ordinary_ones_are_no_fault():
     x = np.linspace(-110, 0, 64, dtype=np.float32).reshape(1, -1)
     assert_allclose(on_tiles(nl.exp, x), np.exp(x), rtol=1e-6, atol=2e-38)
+
+
+def test_a_running_product_that_underflows_is_refused_only_if_it_grows_again():
+    def running_product(x):
+        zeros = nl.zeros(x.shape, x.dtype)
+        return into(x.shape, x.dtype, nisa.tensor_tensor_scan, x, zeros, 1.0, nl.multiply, nl.add)
+
+    decaying = np.float32([[1, 1e-30, 1e-10, 0.5, 0.5]])
+    assert_allclose(on_tiles(running_product, decaying), np.cumprod(decaying, 1), rtol=1e-6, atol=2e-38)
+    with refused("ruined-result", "subnormal"):
+        on_tiles(running_product, np.float32([[1, 1e-30, 1e-10, 1e30, 1e10]]))
 
 
 def test_a_nan_from_a_view_of_integers_is_not_taken_for_an_infinity_by_the_next_program():
