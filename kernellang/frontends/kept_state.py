@@ -23,13 +23,12 @@ from jax.extend import core
 
 from kernellang.callsite import user_site
 from kernellang.frontends.jaxpr.origins import is_users
+from kernellang.frontends.unseen_state import is_unseen
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.runtime.arrays import attributes, has_dict
 
 _ABSENT = object()
-# What these give can differ from call to call, though nothing within reach has changed.
-_UNSEEN = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid", "scipy.stats")
 _MACHINERY = ("jax", "jaxlib", "kernellang", "numpy", "torch", "logging", "threading", "_pytest", "builtins")
 
 
@@ -71,11 +70,11 @@ class State:
         self._objects = objects
         self._functions = [each for each in (*callers, *objects) if _is_users_function(each)]
         self._watches = [watch for each in objects for watch in _watches(each)]
-        if any(map(_is_unseen, objects)):
+        if any(map(is_unseen, objects)):
             self._watches += [_generator(np.random, np.random.get_state), _generator(random, random.getstate)]
 
     def has_unseen_parts(self) -> bool:
-        return any(isinstance(each, Iterator) or _is_unseen(each) for each in self._objects)
+        return any(isinstance(each, Iterator) or is_unseen(each) for each in self._objects)
 
     def changes(self) -> list[Change]:
         found = []
@@ -111,15 +110,6 @@ class State:
 
 def _is_users_function(value: Any) -> bool:
     return isinstance(value, types.FunctionType) and is_users(value.__code__.co_filename)
-
-
-def _is_unseen(value: Any) -> bool:
-    if isinstance(value, types.ModuleType):
-        return value.__name__.startswith(_UNSEEN) and value.__name__.partition(".")[0] in ("numpy", "scipy", *_UNSEEN)
-    is_routine = isinstance(value, types.FunctionType | types.BuiltinFunctionType | type)
-    module = str(value.__module__ if is_routine else type(value).__module__)
-    is_cython = type(value).__name__ == "cython_function_or_method"
-    return f"{value.__module__ if is_cython else module}.".startswith(tuple(f"{each}." for each in _UNSEEN))
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:

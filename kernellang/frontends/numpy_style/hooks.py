@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -201,7 +201,7 @@ def _asarray(a: Any, *args: Any, **kwargs: Any) -> Any:
     return result if active.get() is None or current().dtype(result) is None else jnp.copy(result)
 
 
-def _isscalar(element: Any) -> Any:
+def _isscalar(element: Any) -> TypeGuard[Any]:
     if is_tracer(element) and current().dtype(element) is not None and not _is_internal(sys._getframe(1)):
         return not element.ndim
     return _ISSCALAR(element)

@@ -56,7 +56,7 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
             skeleton, results = split_result((*outcome, given), name)
             contiguous = strides.must_be_contiguous()
             changes = state.changes()
-            may_carry_state = bool(changes) or state.has_iterator
+            may_carry_state = bool(changes) or state.has_unseen_parts
         return list(results.values())[: len(results) - len(given)]
 
     captured = capture(name, source, flat, tensors)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernellang.callsite import is_ours
+from kernellang.frontends.unseen_state import UNSEEN, is_unseen
 from kernellang.runtime import arrays
 from kernellang.tracing.trees import is_record_type
 
@@ -55,8 +56,8 @@ class Snapshot:
 
     def __init__(self, roots: Mapping[str, Any], code: bool = False) -> None:
         self.holders: dict[str, Holder] = {}
-        self.has_iterator = False
-        """Nothing shows whether an iterator has advanced."""
+        self.has_unseen_parts = False
+        """Nothing shows whether an iterator, a clock or the system's random numbers have advanced."""
         self._held: list[tuple[str, Holder, Contents]] = []
         seen: dict[int, Any] = {}
         pending = collections.deque(roots.items())
@@ -65,7 +66,7 @@ class Snapshot:
             if type(value) in _ATOMS or id(value) in seen:
                 continue
             seen[id(value)] = value
-            self.has_iterator |= hasattr(type(value), "__next__")
+            self.has_unseen_parts |= hasattr(type(value), "__next__") or (code and _reads_unseen(value))
             pending += _fixed_parts(value, path, code)
             for holder in _holders(value, code):
                 self.holders.setdefault(path, holder)
@@ -165,12 +166,25 @@ def _cell_contents(cell: types.CellType) -> Contents:
         return {}
 
 
-def _globals(function: types.FunctionType) -> Holder:
-    space, names, codes = function.__globals__, list[str](), [function.__code__]
+def _names(function: types.FunctionType) -> list[str]:
+    names, codes = list[str](), [function.__code__]
     while codes:
         code = codes.pop()
         names += code.co_names
         codes += (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return names
+
+
+def _reads_unseen(value: Any) -> bool:
+    if not isinstance(value, types.FunctionType) or not _is_users(value.__code__.co_filename):
+        return isinstance(value, random.SystemRandom)
+    held = (each for cell in value.__closure__ or () for each in _cell_contents(cell).values())
+    names = _names(value)
+    return any(name in UNSEEN for name in names) or any(map(is_unseen, (*map(value.__globals__.get, names), *held)))
+
+
+def _globals(function: types.FunctionType) -> Holder:
+    space, names = function.__globals__, _names(function)
 
     def write(contents: Contents) -> None:
         for name in set(names) - contents.keys():

@@ -85,7 +85,8 @@ def refuse_carried_state(
         weights = captured.weights
         if _digests(captured, weights, earlier, outputs[:half]) == _digests(captured, weights, later, outputs[half:]):
             return
-    _refuse(name, [label for change in moving or changes for label in change.labels()] or ["an iterator"], user_site())
+    labels = [label for change in moving or changes for label in change.labels()]
+    _refuse(name, labels or ["a clock, random numbers or an iterator"], user_site())
 
 
 def _refuse(name: str, paths: Iterable[str], site: Site) -> NoReturn:

@@ -1,5 +1,6 @@
 import itertools
 import random
+import time
 import types
 
 import jax.numpy as jnp
@@ -174,7 +175,7 @@ def differs_at_first(self, x):
         (lambda self, x: x + self.count.add_(1), "count"),
         (lambda self, x: x + self.plain.add_(x.sum()), "plain"),
         (lambda self, x: x * self.scale.mul_(2), "scale"),
-        (lambda self, x: x * next(self.ticks), "an iterator"),
+        (lambda self, x: x * next(self.ticks), "a clock, random numbers or an iterator"),
         (lambda self, x: x * random.random(), "the state of random"),
     ],
 )
@@ -263,3 +264,23 @@ def test_a_strided_tensor_is_taken_where_its_layout_does_not_matter(torch):
     with torch.inference_mode():
         assert_allclose(kl.compile(function, ours)(ours), function(theirs), rtol=1e-5)
     assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + time.perf_counter() % 1,
+        lambda x: x + np.random.default_rng().normal(),
+        lambda x: x + random.SystemRandom().random(),
+    ],
+)
+def test_a_clock_or_a_fresh_generator_is_not_compiled_in(torch, function):
+    with refused("unsupported", "a clock, random numbers"):
+        kl.compile(function, torch.tensor(X))
+
+
+def test_a_seeded_generator_is_a_constant(torch):
+    def function(x):
+        return x + np.random.default_rng(0).normal()
+
+    assert_allclose(kl.compile(function, torch.tensor(X))(X), function(X), rtol=1e-6)
