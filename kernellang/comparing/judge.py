@@ -34,6 +34,7 @@ from kernellang.comparing.subject import Run
 from kernellang.comparing.table import Cause
 from kernellang.ir.dtypes import DType
 from kernellang.runtime.arrays import Array
+from kernellang.runtime.compiled_model import CompiledModel
 
 _LARGE = 1 << 16  # elements
 
@@ -99,7 +100,8 @@ class Judge:
         rounded_to = {name: self._last_places(name, bases[name], expected) for name, expected in wanted.items()}
         gaps = {name: Gap.between(bases[name], wanted[name], rounded_to[name]) for name in wanted}
         left = self._explain_finely(gaps, bases, wanted)
-        closer = {}
+        left = {name: self._without_zeros(gap, bases[name], wanted[name]) for name, gap in left.items()}
+        left, closer = {name: gap for name, gap in left.items() if len(gap)}, {}
         for name, gap in left.items():
             rounded = evaluations.rounded[name]
             types = [each for each in last_places(wanted[name]) if each is not narrow_type(rounded)]
@@ -118,6 +120,22 @@ class Judge:
                 del left[name]
                 self.notes.append(note)
         return bases, left
+
+    def _without_zeros(self, gap: Gap, exact: Array, expected: Array) -> Gap:
+        """A zero that cancelled before the trace began, as sin(pi) does in a table, has noise that no sample shows.
+
+        Both sides are then tiny beside the result, and share no digit. A model's constants cancel in float32. Elsewhere
+        one side must be as small as float64 leaves, so that a tiny column cannot go missing.
+        """
+        if not is_float(exact) or len(gap) > expected.size / 2:
+            return gap
+        ours, theirs, typical = gap.at(exact), gap.at(expected), root_mean_square(ordinary(expected))
+        sizes = np.abs([ours, theirs])
+        is_zero = (sizes.max(0) <= FINE * typical) & (differences(ours, theirs) >= 0.875 * sizes.max(0))
+        is_dust = sizes <= 2.0**-44 * typical
+        if not isinstance(self._run.function, CompiledModel):
+            is_zero &= (is_dust & (sizes > 0)).any(0)
+        return gap.where(~(is_zero | is_dust.all(0)))
 
     def _exact(self, name: str, expected: Array) -> Array:
         """Where the target and the reference overflow alike, or only the evaluation does, the target's value counts."""

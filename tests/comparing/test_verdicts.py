@@ -214,6 +214,7 @@ def overflowing_ratio(x):
         (overflowing_ratio, 6 * normal(8, 64), jax.nn.softmax),
     ],
 )
+@pytest.mark.usefixtures("unchecked_values")
 def test_a_right_algorithm_that_rounding_ruins_is_told_apart(kernel, x, reference):
     comparison = kl.compare(kernel, x, reference=reference)
     assert causes(comparison) == ["rounding"] and "the algorithm is right" in str(comparison)
@@ -362,3 +363,11 @@ def test_a_given_tolerance_holds_for_the_reference_as_it_rounds():
     a, b = normal(8, 64, dtype=BF16), normal(8, 64, seed=1, dtype=BF16)
     assert kl.compare(lambda a, b: elementwise(nl.add, a, b), a, b, reference=np.add, rtol=0, atol=0)
     assert kl.compare(softmax, normal(16, 64, dtype=np.float16) * np.float16(6), reference=jax.nn.softmax, rtol=1e-2)
+
+
+def test_a_zero_from_a_table_is_no_false_alarm_and_a_tiny_column_is_still_judged():
+    x, sines = normal(16, 8), np.sin(2 * np.pi * np.outer(range(8), range(8)) / 8).astype(np.float32)
+    assert kl.compare(matmul, x, sines, reference=-np.fft.fft(x).imag)
+    x[:, 3] *= 1e-9
+    for factor in (0, 0.5):
+        assert not kl.compare(copy, x * np.float32([1, 1, 1, factor, 1, 1, 1, 1]), reference=x)
