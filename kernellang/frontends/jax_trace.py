@@ -25,7 +25,7 @@ from kernellang.frontends.numpy_style.type_tests import tracers_pass_for_arrays
 from kernellang.runtime import arrays, binding, launch, ports
 from kernellang.runtime.narrowing import NARROWER
 from kernellang.runtime.options import current_options
-from kernellang.tracing.guards import reachable
+from kernellang.tracing.guards import INSTALLED, reachable
 from kernellang.tracing.trace import Output
 from kernellang.tracing.trees import Freezer, replace_leaves
 
@@ -79,7 +79,10 @@ def trace_function(function: Callable[..., Any], name: str, sample: Arguments) -
 
 
 def _trace_again(call: _Call, first: Traced, before: State, changes: list[Change], between: State) -> list[Change]:
-    """Refuses a function whose second call differs. Gives what every call changes, though no result shows it yet."""
+    """Refuses a function whose second call differs. Gives what every call changes, though no result shows it yet.
+
+    What an installed package counts for itself is left out.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             second = call.trace()
@@ -92,7 +95,7 @@ def _trace_again(call: _Call, first: Traced, before: State, changes: list[Change
     if leaks or not is_same:
         before.restore()
     if is_same:
-        return lasting or leaks
+        return [change for change in lasting if not INSTALLED.search(change.site.file)] or leaks
     if not changes:
         message = f"{call.name} computes something else at its second call, as it does with a clock or random numbers"
         refuse("unsupported", message, "draw or read those outside the function, and pass them as an argument")

@@ -102,6 +102,9 @@ class State:
     def _site(self, name: str) -> Site:
         """The first statement that assigns to the name, or else the first that mentions it."""
         codes = [code for function in self._functions for code in _codes(function.__code__)]
+        codes = [
+            code for code in codes if name in code.co_names + code.co_freevars + code.co_varnames + code.co_cellvars
+        ]
         uses = [(code, step) for code in codes for step in dis.get_instructions(code) if step.argval == name]
         uses = [(code, step) for code, step in uses if step.opname.startswith(("STORE", "LOAD"))]
         uses.sort(key=lambda use: not use[1].opname.startswith("STORE"))
@@ -118,6 +121,7 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
         yield from _codes(inner) if isinstance(inner, types.CodeType) else ()
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def _words(code: types.CodeType) -> set[str]:
     return {name for each in _codes(code) for name in each.co_names}
 
@@ -145,7 +149,8 @@ def _cell_contents(name: str, cell: types.CellType) -> dict[str, Any]:
 
 def _watches(value: Any) -> Iterator[_Watch]:
     if _is_users_function(value):
-        steps = (step for code in _codes(value.__code__) for step in dis.get_instructions(code))
+        codes = (code for code in _codes(value.__code__) if dis.opmap["STORE_GLOBAL"] in code.co_code[::2])
+        steps = (step for code in codes for step in dis.get_instructions(code))
         stored, space = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}, value.__globals__
         yield _assign(
             value, lambda: {name: space[name] for name in stored & space.keys()}, space.__setitem__, space.pop

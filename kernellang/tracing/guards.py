@@ -18,6 +18,7 @@ import itertools
 import logging
 import operator
 import os
+import re
 import sys
 import threading
 import types
@@ -358,7 +359,8 @@ class Guards:
             self._pending += [value.__self__, getattr(value, "__func__", None)]
         elif isinstance(value, staticmethod | classmethod):
             self._pending.append(value.__func__)
-            self._makes_any_class |= isinstance(value, classmethod) and not is_library(value.__module__)
+            module = getattr(value, "__module__", None)
+            self._makes_any_class |= isinstance(value, classmethod) and not is_library(module)
         elif isinstance(value, property):
             self._pending.append(value.fget)
 
@@ -374,9 +376,22 @@ class Guards:
             self._unnamed += [(str(name), held) for name, held in own.items()]
 
 
+INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+
+
 class _Walk(Guards):
     def _watch_value(self, state: Callable[[Any], Any], owner: Any) -> None:
         """Reads no contents."""
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        """Of an installed package's globals only the data counts. Its code would lead on to all that it imports."""
+        if is_library(function.__globals__.get("__name__")) or not INSTALLED.search(function.__code__.co_filename):
+            super()._visit_function(function)
+            return
+        self._words.update(names := function.__code__.co_names)
+        used = map(function.__globals__.get, names)
+        self._pending += [each for each in used if not callable(each) and not isinstance(each, types.ModuleType)]
+        self._pending += [*_cells(function).values(), *vars(function).values()]
 
 
 def reachable(root: Any) -> list[Any]:

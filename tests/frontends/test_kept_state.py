@@ -210,3 +210,20 @@ def test_a_buffer_of_bytes_is_state():
 
     with refused("unsupported", "keeps state", "count"):
         kl.compile(step, X)
+
+
+def test_an_installed_package_is_watched_in_its_data_alone(tmp_path):
+    space = {"__name__": "layers"}
+    source = "import json\nSEEN = []\ndef layer(x):\n    SEEN.append(json.dumps)\n    return x * len(SEEN)"
+    exec(compile(source, str(tmp_path / "site-packages" / "layers.py"), "exec"), space)
+    assert not any(each is space["json"] for each in reachable(space["layer"]))
+    with pytest.raises(kl.KernelError, match="keeps state"):
+        kl.compile(space["layer"], X)
+
+
+def test_a_class_method_need_not_have_a_module():
+    class Layer:
+        __class_getitem__ = classmethod(types.GenericAlias)
+        scale = classmethod(abs.__call__)
+
+    assert_array_equal(kl.compile(lambda x: x * bool(Layer.scale), X)(X), X)
