@@ -109,22 +109,26 @@ class Replay:
     def _trace_of(
         self, call: Call, recorded: Launched | None, key: Hashable, chosen: Target, options: Options
     ) -> tuple[Trace, list[Any]]:
-        """A launch on float32 in place of narrow floats takes the types that the same launch had on the target."""
+        """The trace that the same launch had on the target, since the function may choose another for float32.
+
+        Only a float among the constants, which may come from an earlier result, is taken as it is now.
+        """
         given = call.arrays
-        if recorded is not None:
-            if len(recorded.given) < len(given):  # the launch took two of them for one tensor
-                given = list({writes.layout(arrays.to_numpy(each)): each for each in given}.values())
-            buffers, before = recorded.program.arguments, recorded.given
-            if len(buffers) == len(given) and all(map(self._fits, given, buffers)):
-                if recorded is self._first or given is not call.arrays:
-                    return recorded.trace, given
-                args, kwargs = call.substitute(lambda number, name: before[number])
-                call = Call(call.function, call.grid, tuple(args), kwargs)
-                if call.key == key:  # else a constant differs, as one does that comes from an earlier result
-                    return recorded.trace, given
+        if recorded is not None and len(recorded.given) < len(given):  # the launch took two of them for one tensor
+            given = list({writes.layout(arrays.to_numpy(each)): each for each in given}.values())
+        buffers = [] if recorded is None else recorded.program.arguments
+        if recorded is not None and len(buffers) == len(given) and all(map(self._fits, given, buffers)):
+            if recorded is self._first or given is not call.arrays:
+                return recorded.trace, given
+            before = recorded.given
+            args, kwargs = call.substitute(lambda number, name: before[number])
+            call = Call(call.function, call.grid, tuple(args), kwargs)
+            if call.key == key or _without_floats(call.key) != _without_floats(key):
+                return recorded.trace, given
+        elif self._way.widens:
+            raise ValueError("the function launches other kernels than it did on the target")
         with warnings.catch_warnings(action="ignore"):
-            trace = prepare(call, chosen, options).trace
-        return trace, given if len(given) == len(trace.program.arguments) else call.arrays
+            return prepare(call, chosen, options).trace, given
 
     def _fits(self, array: Any, buffer: Buffer) -> bool:
         dtype = arrays.dtype_of(array.dtype)
@@ -189,3 +193,11 @@ class Replay:
             if id(array) not in self._copies:
                 self._undo.callback(np.copyto, host, host.copy())
             np.copyto(host, contents.reshape(host.shape), "unsafe")
+
+
+def _without_floats(key: Any) -> Any:
+    """A call's key without the values of its floats, and with the code of its functions, which may hold floats too."""
+    if type(key) is not tuple:
+        return getattr(key, "__code__", key)
+    is_number = len(key) == 2 and isinstance(key[0], type) and issubclass(key[0], float | np.floating)
+    return float if is_number else tuple(map(_without_floats, key))

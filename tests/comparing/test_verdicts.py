@@ -371,3 +371,10 @@ def test_a_zero_from_a_table_is_no_false_alarm_and_a_tiny_column_is_still_judged
     x[:, 3] *= 1e-9
     for factor in (0, 0.5):
         assert not kl.compare(copy, x * np.float32([1, 1, 1, factor, 1, 1, 1, 1]), reference=x)
+
+
+def test_the_launches_that_are_judged_are_those_that_narrow_arguments_get():
+    def function(a, b):
+        return gram(copy(a), b, 128 if a.itemsize == 2 else 0)
+
+    assert causes(kl.compare(function, A, B, reference=EXACT)) == ["algorithm"]
