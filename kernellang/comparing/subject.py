@@ -23,9 +23,9 @@ from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.launch import launch
 from kernellang.runtime.targets import Target
 from kernellang.tools.device_put import device_put
+from kernellang.tools.donation import output_numbers
 from kernellang.tracing.call import Call
 from kernellang.tracing.kernel import Kernel
-from kernellang.tracing.trace import Output
 from kernellang.tracing.trees import named_arrays, replace_leaves
 
 
@@ -189,7 +189,7 @@ def _recording(proceed: Interceptor) -> Iterator[tuple[list[Launched], list[Hash
         result = proceed(callee, named)
         calls.append(callee.key if isinstance(callee, Call) else None)
         if isinstance(callee, CompiledModel):
-            program, places = callee.trace.program, output_places(callee)
+            program, places = callee.trace.program, output_numbers(callee.trace.result, by_name=False)
             given = [named.get(each.name, callee.plan.weights.get(each.name)) for each in program.arguments]
             by_storage = {
                 program.outputs[callee.plan.results[places[path]].number]: array
@@ -203,15 +203,6 @@ def _recording(proceed: Interceptor) -> Iterator[tuple[list[Launched], list[Hash
 
     with binding.recording() as launches, binding.intercepting(record):
         yield launches, calls, donated
-
-
-def output_places(model: CompiledModel) -> dict[str, int]:
-    """By its path in the model's result, the position of each output."""
-    found: dict[str, Output] = {}
-    replace_leaves(
-        model.trace.result, "result", lambda leaf, path: found.setdefault(path, leaf) if type(leaf) is Output else None
-    )
-    return {path: output.number for path, output in found.items()}
 
 
 def _origins(launches: Sequence[Launched], named: dict[str, Any]) -> tuple[dict[str, tuple[Launched, View]], set[str]]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from backends.neuron import formats, functions
 from backends.neuron.formats import Array
+from kernellang.checks.rewriting import skipping
 from kernellang.comparing.rounding import Rounding, rounds
 from kernellang.ir import ops
 from kernellang.ir.dtypes import DType, float32
@@ -43,7 +44,7 @@ class Evaluation(Plan):
         ends = (*program.arguments, *program.outputs)
         slots = {buffer: Slot(None, buffer.punned or buffer.dtype.kind != "float") for buffer in ends}
         pool = Pool(FLOAT64)
-        self._writer = _Writer(slots, pool, options._replace(checks=(("out-of-bounds", "off"),)))
+        self._writer = _Writer(slots, pool, skipping(options))
         self._lay_out(program, slots, pool, self._writer)
 
     def run(self, inputs: Sequence[Array], rounding: Rounding) -> list[Array]:
