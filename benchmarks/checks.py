@@ -13,9 +13,9 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from benchmarks.cpu_time import best
 from kernellang.checks import find_faults
+from kernellang.collector import collector_paused
 from kernellang.ir.ops import walk
-from kernellang.runtime.collector import collector_paused
-from kernellang.runtime.options import current_options
+from kernellang.targets.options import current_options
 
 ROWS, COLUMNS, ACROSS = 128, 512, 8
 

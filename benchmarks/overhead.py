@@ -19,8 +19,8 @@ import numpy as np
 import kernellang as kl
 from benchmarks.workloads import TILE, WIDE, matmul_kernel, tiny_tiles_kernel
 from kernellang.checks import find_faults
-from kernellang.runtime.collector import collector_paused
-from kernellang.runtime.options import current_options
+from kernellang.collector import collector_paused
+from kernellang.targets.options import current_options
 
 
 def shapes(*sizes):

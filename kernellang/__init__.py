@@ -1,23 +1,23 @@
 """A tile language in the style of NKI that runs and checks kernels with no hardware."""
 
 from kernellang import collectives, isa, language, typing
+from kernellang.binary.sections import load
 from kernellang.comparing.capture import capture
 from kernellang.comparing.compare import compare
+from kernellang.compilation.compile import compile
+from kernellang.compilation.profile import profile
 from kernellang.errors import Finding, KernelError, KernelWarning
 from kernellang.interop.inference_session import InferenceSession
 from kernellang.interop.nki_alias import install_as_nki
 from kernellang.interop.to_pim import to_pim
 from kernellang.ir import dtypes as dtype
-from kernellang.runtime.binary import load
-from kernellang.runtime.device_array import DeviceArray
-from kernellang.runtime.options import options
-from kernellang.runtime.targets import target
-from kernellang.tools.compilation import compile
-from kernellang.tools.device_put import device_put
-from kernellang.tools.inspection import check, trace
-from kernellang.tools.profile import profile
-from kernellang.tracing.cache import clear_cache
-from kernellang.tracing.kernel import jit, simulate
+from kernellang.runtime.cache import clear_cache
+from kernellang.runtime.device_put import device_put
+from kernellang.runtime.inspection import check, trace
+from kernellang.runtime.kernel import jit, simulate
+from kernellang.targets.device_array import DeviceArray
+from kernellang.targets.options import options
+from kernellang.targets.selection import target
 from kernellang.tuning.autotune import autotune
 from kernellang.tuning.sweep import sweep
 

@@ -9,11 +9,11 @@ from kernellang.ir.faults import cores_diverge, index_out_of_range, too_many_tri
 from kernellang.ir.memory import Buffer, Index, Space, View
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr, decompose
-from kernellang.machine_file import Description, describe
-from kernellang.runtime.device import Device, DeviceProgram, Hint, Placement, Resident, Section
-from kernellang.runtime.machine import UNWRITTEN_INTEGER, Executable, Machine, ProductRounding, Rules
-from kernellang.runtime.options import Options
-from kernellang.runtime.profile import LineCost, Profile
+from kernellang.profiling.profile import LineCost, Profile
+from kernellang.targets.device import Device, DeviceProgram, Hint, Placement, Resident, Section
+from kernellang.targets.machine import UNWRITTEN_INTEGER, Executable, Machine, ProductRounding, Rules
+from kernellang.targets.machine_file import Description, describe
+from kernellang.targets.options import Options
 
 __all__ = [
     "FUNCTIONS",

@@ -13,8 +13,8 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from backends.spatial.command import emulate
-from kernellang.runtime import container
-from kernellang.runtime.device import Section
+from kernellang.targets import container
+from kernellang.targets.device import Section
 from stdlib_kernels import gemv, rowwise
 
 SPARE_BYTES = 512 << 20
@@ -46,7 +46,7 @@ def model(inputs, body):
 def bomb():
     packer = zlib.compressobj()
     first, later = (packer.compress(bytes(1 << 20)) + packer.flush(zlib.Z_FULL_FLUSH) for _ in range(2))
-    sections = container.read_sections(Path(__file__).parent / "runtime" / "binaries" / "model1-trn3.klb")
+    sections = container.read_sections(Path(__file__).parent / "binary" / "binaries" / "model1-trn3.klb")
     container.write_sections("bomb.klb", sections | {"ir": Section(1, first + later * 4096)})
     kl.load("bomb.klb")
 

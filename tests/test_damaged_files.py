@@ -16,8 +16,8 @@ import kernellang as kl
 from docs.generate.operators import MODELS, small_model
 from kernellang.cli.inspect import describe
 from kernellang.cli.main import app
-from kernellang.runtime import container
-from kernellang.runtime.device import Section
+from kernellang.targets import container
+from kernellang.targets.device import Section
 from stdlib_kernels import gemv
 from tests.damage import damaged_bytes, damaged_text, damaged_tree
 from tests.frontends.test_onnx import SAMPLE, lookup
@@ -87,7 +87,7 @@ def damaged_section(draw, section):
 
 @pytest.mark.parametrize("sample", ["format1-trn3", "model1-trn3", "map2-spatial", "format1-pim"])
 def test_a_binary_whose_checksum_is_right(tmp_path, sample):
-    whole = TESTS / "runtime" / "binaries" / f"{sample}.klb"
+    whole = TESTS / "binary" / "binaries" / f"{sample}.klb"
     sections = container.read_sections(whole)
     arguments = {name: np.ones(port.shape, port.dtype) for name, port in kl.load(whole).signatures().items()}
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
 import kernellang.language as nl
-from kernellang.runtime import plugins
+from kernellang import plugins
 from tests.kernel_strategies import FLOATS, INTEGERS, cases
 from tests.tiles import normal, on_tiles
 

@@ -95,12 +95,12 @@ def test_a_command_says_that_its_output_has_no_room():
 
 
 def test_a_command_escapes_what_the_encoding_of_its_output_lacks():
-    binary = os.path.join(os.path.dirname(__file__), "runtime/binaries/model1-trn3.klb")
+    binary = os.path.join(os.path.dirname(__file__), "binary/binaries/model1-trn3.klb")
     assert "\\u2b05" in CliRunner(charset="ascii").invoke(app, ["inspect", binary, "--stage=onnx"]).stdout
 
 
 def loop_adding(number, folder):
-    source = f"from backends.compiling import njit\n@njit()\ndef add(x):\n    return x + {number}\n"
+    source = f"from kernellang.native import njit\n@njit()\ndef add(x):\n    return x + {number}\n"
     (folder / "loop.py").write_text(source)
     return runpy.run_path(str(folder / "loop.py"), run_name=__name__)["add"]
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from kernellang.machine_file import Description
+from kernellang.targets.machine_file import Description
 
 FILES = Path(__file__).parent
 

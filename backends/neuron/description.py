@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kernellang.machine_file import Description
+from kernellang.targets.machine_file import Description
 
 FILES = Path(__file__).parent
 

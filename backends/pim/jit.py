@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 from numba.extending import register_jitable
 
-from backends.compiling import Function, njit
+from kernellang.native import Function, njit
 
 widened = cast(Callable[[Any], int], np.int64)
 """An instruction's field as a signed 64-bit integer. In compiled code, `int` would leave it narrow and unsigned."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kernellang.machine_file import Description, describe, load_machine, read_table
+from kernellang.targets.machine_file import Description, describe, load_machine, read_table
 
 # These shape the instruction set itself, so no machine file can change them.
 LANES = 16

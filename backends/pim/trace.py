@@ -12,7 +12,7 @@ from backends.pim.bounds import checked
 from backends.pim.instructions import INSTRUCTION, Array, Op, without_end
 from backends.pim.system import DEVICE_CHANNELS, System
 from kernellang.errors import Finding, KernelError
-from kernellang.runtime.files import read_text
+from kernellang.files import read_text
 
 _FORMS = {
     Op.WR_SBK: ("AiM WR_SBK", "gpr mask bank row"),

@@ -3,7 +3,7 @@
 import sys
 
 from docs.generate import FOLDER, PAGES, refreshed
-from kernellang.runtime.files import write_atomically
+from kernellang.files import write_atomically
 
 for name in sys.argv[1:] or PAGES:
     write_atomically(FOLDER / name, refreshed(name).encode())

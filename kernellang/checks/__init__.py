@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from kernellang.checks.capacity import find_overflows
-from kernellang.checks.races import find_races
-from kernellang.checks.unwritten import find_unwritten
+from kernellang.checks.definedness.unwritten import find_unwritten
+from kernellang.checks.races.detection import find_races
 from kernellang.errors import Finding
 from kernellang.ir.program import Program
-from kernellang.runtime.machine import Rules
-from kernellang.runtime.options import Options
+from kernellang.targets.machine import Rules
+from kernellang.targets.options import Options
 
 
 def find_faults(program: Program, rules: Rules, options: Options) -> list[Finding]:

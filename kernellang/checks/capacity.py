@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from kernellang.checks.footprints import cover
 from kernellang.errors import Finding
 from kernellang.ir import regions
-from kernellang.ir.lifetimes import lifetimes, maybe_unwritten
+from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
 from kernellang.ir.memory import HBM, PSUM, SBUF, Buffer, Space, View, is_whole
 from kernellang.ir.ops import Loop, Op
 from kernellang.ir.program import Program
-from kernellang.runtime.machine import Rules
+from kernellang.targets.machine import Rules
 
 QUADRANTS = 4
 _NAMED = 4

@@ -11,9 +11,9 @@ from kernellang.checks.footprints import Array
 from kernellang.ir.memory import Buffer, Index, View
 from kernellang.ir.ops import Copy, Loop, Op, Print, scratch, walk
 from kernellang.ir.program import Program
-from kernellang.runtime.machine import Executable
-from kernellang.runtime.options import Options
-from kernellang.runtime.targets import target
+from kernellang.targets.machine import Executable
+from kernellang.targets.options import Options
+from kernellang.targets.selection import target
 
 
 def rewritten(body: Sequence[Op], rule: Callable[[Op], Iterable[Op]]) -> list[Op]:

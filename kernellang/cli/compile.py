@@ -14,14 +14,14 @@ import typer
 import kernellang as kl
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
 from kernellang.cli.inspect import describe
+from kernellang.compilation.compile import as_hint
+from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.compilation.models import compile_model
 from kernellang.errors import Finding, KernelError
+from kernellang.files import require_writable
 from kernellang.profiling.units import aligned, microseconds
-from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.device import Hint
-from kernellang.runtime.files import require_writable
-from kernellang.tools.compilation import as_hint
-from kernellang.tools.model_compilation import compile_model
-from kernellang.tools.progress import progress_bar
+from kernellang.progress import progress_bar
+from kernellang.targets.device import Hint
 
 
 def compile(

@@ -13,7 +13,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from kernellang.cli.flags import SetFlag, TargetFlag, overrides
 from kernellang.profiling.units import aligned, duration
-from kernellang.tools.progress import progress_bar
+from kernellang.progress import progress_bar
 
 _MACHINES = {"trn3": "NeuronCore-v4", "jax": "a JAX function", "spatial": "MN-Core 2", "pim": "GDDR6-AiM"}
 _HEADINGS = ("target", "machine", "cores", "max error", "against JAX", "modelled time", "limited by")

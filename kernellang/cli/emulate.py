@@ -13,9 +13,9 @@ import typer
 from kernellang.cli.emulate_binary import emulate_binary
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
 from kernellang.errors import Finding, KernelError
-from kernellang.runtime.container import is_binary
-from kernellang.runtime.plugins import load_plugin, plugin_names
-from kernellang.runtime.targets import current_target
+from kernellang.plugins import load_plugin, plugin_names
+from kernellang.targets.container import is_binary
+from kernellang.targets.selection import current_target
 
 _GROUP = "kernellang.emulators"
 

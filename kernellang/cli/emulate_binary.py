@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 import kernellang as kl
+from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.errors import Finding, KernelError
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.files import require_writable, write_atomically
+from kernellang.files import require_writable, write_atomically
+from kernellang.targets.arrays import Array
 from kernellang.tracing.trees import named_arrays
 
 

@@ -12,10 +12,10 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 
 from kernellang.cli.flags import JsonFlag, PrecisionFlag, SetFlag, TargetFlag, overrides
+from kernellang.files import PICTURES, checked_suffix, require_writable
 from kernellang.profiling.units import aligned
-from kernellang.runtime import targets
-from kernellang.runtime.files import PICTURES, checked_suffix, require_writable
-from kernellang.tools.progress import progress_bar
+from kernellang.progress import progress_bar
+from kernellang.targets import selection
 
 Number = TypeVar("Number", int, float)
 
@@ -62,7 +62,7 @@ def estimate(
         "pin_rate": _numbers(pin_rate, float, "--pin-rate"),
     }
     grid = {key: values for key, values in lists.items() if values}
-    contexts, machine = _numbers(context, int, "--context"), targets.target(target, **overrides(settings))
+    contexts, machine = _numbers(context, int, "--context"), selection.target(target, **overrides(settings))
     built_in = {_plain(name): table for name, table in BUILT_IN.items()}
     table = None if Path(model).exists() else built_in.get(_plain(model))
     configuration = configuration_of(table, model) if table else Checkpoint(model).configuration()

@@ -13,7 +13,7 @@ import typer
 from kernellang.cli.flags import JsonFlag
 from kernellang.codes import CODES
 from kernellang.profiling.units import aligned
-from kernellang.runtime.options import require_code
+from kernellang.targets.options import require_code
 
 _EXAMPLES = Path(__file__).with_name("examples.toml")
 _WIDTH = 100

@@ -12,8 +12,8 @@ import typer
 
 from kernellang.cli.flags import JsonFlag, PrecisionFlag, SetFlag, TargetFlag, overrides
 from kernellang.profiling.units import aligned, microseconds, millijoules
-from kernellang.runtime import targets
-from kernellang.tools.progress import progress_bar
+from kernellang.progress import progress_bar
+from kernellang.targets import selection
 
 _INTERRUPTED = 130
 _STOPS = {
@@ -47,7 +47,7 @@ def generate(
             raise typer.BadParameter("it is not a number", param_hint=flag)
     if top_p < 1 and not temperature:
         raise typer.BadParameter("it applies only to sampling: add --temperature 1", param_hint="--top-p")
-    machine, began = targets.target(target, **overrides(settings)), time.perf_counter()
+    machine, began = selection.target(target, **overrides(settings)), time.perf_counter()
     with progress_bar("reading the model") as progress:
         run = Generation(
             Checkpoint(model),

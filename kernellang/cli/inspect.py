@@ -12,10 +12,10 @@ import typer
 
 import kernellang as kl
 from kernellang.cli.flags import JsonFlag
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.tools.donation import output_numbers
-from kernellang.tools.node_stages import node_stages
+from kernellang.compilation.compiled import Compiled
+from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.compilation.donation import output_numbers
+from kernellang.compilation.node_stages import node_stages
 
 
 def inspect(

@@ -23,7 +23,7 @@ from kernellang.cli.inspect import inspect
 from kernellang.cli.run import run
 from kernellang.cli.sweep import sweep
 from kernellang.errors import Finding, KernelError
-from kernellang.runtime.files import NO_ROOM, writing
+from kernellang.files import NO_ROOM, writing
 
 _FAILED_WRITES = (*NO_ROOM, errno.EIO, errno.EBADF, errno.EPIPE)
 

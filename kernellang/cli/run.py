@@ -15,7 +15,7 @@ import typer
 import kernellang as kl
 from kernellang.cli.flags import SetFlag, TargetFlag, overrides
 from kernellang.interop.torch_xla_stand_in import install_torch_xla_stand_in
-from kernellang.runtime.targets import in_every_thread
+from kernellang.targets.selection import in_every_thread
 
 
 def run(

@@ -15,8 +15,8 @@ import typer
 
 import kernellang as kl
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, flag_value, overrides
-from kernellang.runtime.container import is_binary
-from kernellang.runtime.files import PICTURES, checked_suffix, require_writable, save_figure
+from kernellang.files import PICTURES, checked_suffix, require_writable, save_figure
+from kernellang.targets.container import is_binary
 
 
 def sweep(

@@ -14,10 +14,10 @@ from kernellang.ir import regions
 from kernellang.ir.memory import Shape, View, restrided
 from kernellang.ir.ops import Instruction, Loop, Op, Print, walk
 from kernellang.ir.program import Program
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.machine import Machine
-from kernellang.runtime.options import current_options
-from kernellang.runtime.targets import Target
+from kernellang.targets.arrays import Array
+from kernellang.targets.machine import Machine
+from kernellang.targets.options import current_options
+from kernellang.targets.selection import Target
 
 WINDOW_ELEMENTS = 1 << 26  # how many traced values of one target are held at a time
 

@@ -13,18 +13,19 @@ import numpy as np
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.comparing.subject import NoLaunch, Subject, copied, proceed
-from kernellang.ir.lifetimes import lifetimes
+from kernellang.compilation.compiled import Compiled
+from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.ir.analysis.liveness import lifetimes
 from kernellang.ir.memory import SCRATCH, Buffer
 from kernellang.ir.ops import Instruction, Loop, Op, Print
 from kernellang.ir.program import Program
-from kernellang.runtime import arrays, binding, ports
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.options import current_options
+from kernellang.runtime import binding, ports
 from kernellang.runtime.partials import unbound
-from kernellang.runtime.targets import Target, TargetLike
-from kernellang.runtime.targets import target as find_target
+from kernellang.targets import arrays
+from kernellang.targets.arrays import Array
+from kernellang.targets.options import current_options
+from kernellang.targets.selection import Target, TargetLike
+from kernellang.targets.selection import target as find_target
 from kernellang.tracing.call import Call
 
 

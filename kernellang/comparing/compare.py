@@ -12,20 +12,20 @@ from typing import Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.comparing import blame
-from kernellang.comparing.departure import first_departure
+from kernellang.comparing.first_divergence import first_departure
 from kernellang.comparing.reference import Reference
 from kernellang.comparing.rows import Rows
 from kernellang.comparing.subject import NoLaunch, Run, Subject, require_values
 from kernellang.comparing.table import Comparison, Row
+from kernellang.compilation.compiled import Compiled
+from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.compilation.models import compile_model
 from kernellang.errors import KernelError
 from kernellang.frontends.sources import import_source, is_module, is_onnx
-from kernellang.runtime import arrays
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.compiled_model import CompiledModel
 from kernellang.runtime.partials import unbound
-from kernellang.runtime.targets import Target, TargetLike, Targets, as_targets
-from kernellang.runtime.targets import target as find_target
-from kernellang.tools.model_compilation import compile_model
+from kernellang.targets import arrays
+from kernellang.targets.selection import Target, TargetLike, Targets, as_targets
+from kernellang.targets.selection import target as find_target
 from kernellang.tracing.trees import named_arrays
 
 _NO_REFERENCE = "No reference was given, so this tests only that the targets agree"

@@ -9,7 +9,7 @@ from kernellang.comparing.rounding import unit_roundoff
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Loop, Matmul, Op, walk
 from kernellang.ir.program import Program
-from kernellang.runtime.targets import Target
+from kernellang.targets.selection import Target
 
 
 def _propagate(program: Program, own: Callable[[Op, View], float]) -> dict[Buffer, float]:

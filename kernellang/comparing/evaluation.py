@@ -15,15 +15,15 @@ from kernellang.comparing.floats import is_float, last_places, narrow_type, of_k
 from kernellang.comparing.replay import Replay, Way, kept_with
 from kernellang.comparing.rounding import FINE, Dice, Nearest, Noise, Random, Rounding, unit_roundoff
 from kernellang.comparing.subject import Outcome, Run, Subject
+from kernellang.compilation.compiled import Compiled
 from kernellang.errors import KernelError
 from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
-from kernellang.runtime import arrays
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.targets import Target, target
-from kernellang.tracing.kernel import Kernel
+from kernellang.runtime.kernel import Kernel
+from kernellang.targets import arrays
+from kernellang.targets.arrays import Array
+from kernellang.targets.selection import Target, target
 
 Values = dict[str, Array]
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernellang.ir.dtypes import DType
-from kernellang.runtime import arrays
-from kernellang.runtime.arrays import Array
+from kernellang.targets import arrays
+from kernellang.targets.arrays import Array
 
 
 def is_float(array: Any) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from kernellang.comparing.floats import is_float
 from kernellang.comparing.rounding import unit_roundoff
 from kernellang.ir.dtypes import DType
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 CLOSE = 1e-4
 """Floats that differ by less than this share agree, with no sample drawn."""

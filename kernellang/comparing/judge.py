@@ -32,9 +32,9 @@ from kernellang.comparing.rounding import FINE
 from kernellang.comparing.ruin import ALL_NOISE, ruined_floats, ruined_integers
 from kernellang.comparing.subject import Run
 from kernellang.comparing.table import Cause
+from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.ir.dtypes import DType
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.targets.arrays import Array
 
 _LARGE = 1 << 16  # elements
 

@@ -16,12 +16,13 @@ from kernellang.comparing.evaluation import Evaluations
 from kernellang.comparing.floats import is_float, narrow_type, of_kind, widened
 from kernellang.comparing.rounding import Dice
 from kernellang.comparing.subject import Outcome, Run, Subject, proceed, same_bits
+from kernellang.compilation.compiled import Compiled
+from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.ir.dtypes import bfloat16
-from kernellang.runtime import arrays, binding
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.targets import current_target
+from kernellang.runtime import binding
+from kernellang.targets import arrays
+from kernellang.targets.arrays import Array
+from kernellang.targets.selection import current_target
 from kernellang.tracing.call import Call
 
 Pair = tuple[Array | None, Array | None]

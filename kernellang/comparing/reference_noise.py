@@ -16,8 +16,8 @@ from kernellang.comparing.reference import Reference, paired
 from kernellang.comparing.rounding import FINE, unit_roundoff
 from kernellang.comparing.subject import Run
 from kernellang.ir.dtypes import DType, bfloat16
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.targets import target
+from kernellang.targets.arrays import Array
+from kernellang.targets.selection import target
 
 _COARSEST = unit_roundoff(bfloat16)  # whole-array code computes in nothing narrower
 _MOST_ALONE = 8  # arguments that are tried one by one

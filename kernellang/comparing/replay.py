@@ -14,19 +14,20 @@ import numpy as np
 from kernellang.comparing.floats import is_float, narrow_type, of_kind
 from kernellang.comparing.rounding import FINE, Dice, Rounding, unit_roundoff
 from kernellang.comparing.subject import Run
+from kernellang.compilation.compiled import Compiled
+from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
-from kernellang.runtime import arrays, binding, writes
-from kernellang.runtime.arrays import Array
+from kernellang.runtime import binding, writes
 from kernellang.runtime.binding import Launched
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.device_array import DeviceArray
 from kernellang.runtime.host_device import put_array
 from kernellang.runtime.launch import prepare
-from kernellang.runtime.options import Options, current_options
-from kernellang.runtime.targets import Target, current_target, target
+from kernellang.targets import arrays
+from kernellang.targets.arrays import Array
+from kernellang.targets.device_array import DeviceArray
+from kernellang.targets.options import Options, current_options
+from kernellang.targets.selection import Target, current_target, target
 from kernellang.tracing.call import Call
 from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves

@@ -17,8 +17,8 @@ import numpy as np
 from kernellang.ir.dtypes import DType, tfloat32
 from kernellang.ir.memory import Buffer, Shape
 from kernellang.ir.ops import Matmul
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.machine import ProductRounding
+from kernellang.targets.arrays import Array
+from kernellang.targets.machine import ProductRounding
 
 FINE = 2.0**-18
 """The noise that stands for float32 arithmetic in any order. It is 64 roundings, so one or two runs bound them all."""

@@ -17,8 +17,8 @@ from kernellang.comparing.reference import Reference, paired
 from kernellang.comparing.rounding import FINE, Single
 from kernellang.comparing.subject import Outcome, Run, Subject
 from kernellang.comparing.table import ONLY_NAN, Mismatch, Row
-from kernellang.runtime.arrays import Array, dtype_of
-from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.targets.arrays import Array, dtype_of
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from kernellang.comparing.evaluation import Evaluations, Values
 from kernellang.comparing.floats import last_places
 from kernellang.comparing.gaps import Gap, below_fills, differences, flat_numbers, is_finite, norm, slack
 from kernellang.comparing.rounding import FINE
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 ALL_NOISE = 2.0**-6
 """A result below this share of its moves in float32's samples is nothing but what a sum that cancels leaves."""

@@ -12,20 +12,21 @@ from typing import Any
 import numpy as np
 
 from kernellang.callsite import refuse
+from kernellang.compilation.compiled import Compiled
+from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.compilation.donation import output_numbers
 from kernellang.errors import KernelError
 from kernellang.ir.memory import View
 from kernellang.ir.program import Program
-from kernellang.runtime import arrays, binding, writes
-from kernellang.runtime.arrays import Array
+from kernellang.runtime import binding, writes
 from kernellang.runtime.binding import Interceptor, Launched
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.compiled_model import CompiledModel
+from kernellang.runtime.device_put import device_put
+from kernellang.runtime.kernel import Kernel
 from kernellang.runtime.launch import launch
-from kernellang.runtime.targets import Target
-from kernellang.tools.device_put import device_put
-from kernellang.tools.donation import output_numbers
+from kernellang.targets import arrays
+from kernellang.targets.arrays import Array
+from kernellang.targets.selection import Target
 from kernellang.tracing.call import Call
-from kernellang.tracing.kernel import Kernel
 from kernellang.tracing.trees import named_arrays, replace_leaves
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernellang.callsite import refuse
-from kernellang.runtime import arrays
-from kernellang.runtime.compiled import constant_text
+from kernellang.compilation.compiled import constant_text
 from kernellang.runtime.partials import unbound
 from kernellang.runtime.ports import with_scalars_as_arrays
+from kernellang.targets import arrays
 from kernellang.tracing.trace import Output
 from kernellang.tracing.trees import named_arrays, replace_leaves
 

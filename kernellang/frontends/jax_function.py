@@ -15,8 +15,9 @@ from kernellang.frontends.jax_trace import trace_function
 from kernellang.frontends.jaxpr.converter import Converter
 from kernellang.frontends.model import Model
 from kernellang.frontends.numpy_style.hooks import numpy_takes_tracers
-from kernellang.runtime import arrays, ports
-from kernellang.runtime.arrays import Array
+from kernellang.runtime import ports
+from kernellang.targets import arrays
+from kernellang.targets.arrays import Array
 from kernellang.tracing.trees import replace_leaves
 
 

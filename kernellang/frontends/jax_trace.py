@@ -22,10 +22,11 @@ from kernellang.frontends.numpy_style.hooks import numpy_takes_tracers
 from kernellang.frontends.numpy_style.in_place_changes import lost_changes
 from kernellang.frontends.numpy_style.stand_ins import is_rejection
 from kernellang.frontends.numpy_style.type_tests import tracers_pass_for_arrays
-from kernellang.runtime import arrays, binding, launch, ports
+from kernellang.runtime import binding, launch, ports
+from kernellang.runtime.guards import INSTALLED, reachable
 from kernellang.runtime.narrowing import NARROWER
-from kernellang.runtime.options import current_options
-from kernellang.tracing.guards import INSTALLED, reachable
+from kernellang.targets import arrays
+from kernellang.targets.options import current_options
 from kernellang.tracing.trace import Output
 from kernellang.tracing.trees import Freezer, replace_leaves
 

@@ -26,7 +26,7 @@ from kernellang.frontends.jaxpr.origins import is_users
 from kernellang.frontends.unseen_state import is_unseen
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
-from kernellang.runtime.arrays import attributes, has_dict
+from kernellang.targets.arrays import attributes, has_dict
 
 _ABSENT = object()
 _MACHINERY = ("jax", "jaxlib", "kernellang", "numpy", "torch", "logging", "threading", "_pytest", "builtins")

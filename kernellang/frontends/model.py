@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from kernellang.callsite import user_site
 from kernellang.errors import KernelError
 from kernellang.ir.program import Program
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.device import Hint, Placement
-from kernellang.runtime.options import Options
-from kernellang.runtime.targets import Target
+from kernellang.targets.arrays import Array
+from kernellang.targets.device import Hint, Placement
+from kernellang.targets.options import Options
+from kernellang.targets.selection import Target
 
 if TYPE_CHECKING:
     import onnx_ir

@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from kernellang.callsite import refuse
 from kernellang.errors import Finding, KernelError, first_line
-from kernellang.runtime.container import MAGIC
+from kernellang.targets.container import MAGIC
 
 OLDEST_OPSET = 9
 STANDARD_DOMAINS = ("", "ai.onnx")

@@ -14,8 +14,8 @@ from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import Model
 from kernellang.frontends.onnx_file import read_onnx
 from kernellang.frontends.onnx_reference import run_onnx
-from kernellang.runtime import arrays
 from kernellang.runtime.ports import Port, as_array, by_name, masks_among
+from kernellang.targets import arrays
 from kernellang.tracing.trace import Output
 
 _LARGEST_SAMPLE = 1 << 16  # only shapes, axes and the like are ever read

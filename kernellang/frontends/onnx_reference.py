@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from kernellang.callsite import refuse
 from kernellang.errors import first_line
-from kernellang.runtime.arrays import Array, to_numpy
+from kernellang.targets.arrays import Array, to_numpy
 
 
 def run_onnx(model: ir.Model, feeds: Mapping[str, Any], also: Collection[str] = ()) -> dict[str, Array]:

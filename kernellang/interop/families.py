@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from kernellang.callsite import refuse
-from kernellang.runtime import targets
+from kernellang.targets import selection
 
 
-def family_target(family: str, named: targets.TargetLike | None, user: str) -> targets.Target:
+def family_target(family: str, named: selection.TargetLike | None, user: str) -> selection.Target:
     """The named target, else the current one if it is of the family, else the family's own."""
-    chosen = targets.target(named)
+    chosen = selection.target(named)
     if chosen.base.startswith(family):
         return chosen
     if named is not None:
         refuse("bad-machine", f"{user} cannot run on {chosen.name}", f"name a {family} machine, or use kl.compile")
-    return targets.target(family)
+    return selection.target(family)

@@ -18,7 +18,7 @@ from kernellang.errors import KernelError, first_line
 from kernellang.interop.providers import CPU, FAMILIES, machine_of, with_options
 from kernellang.interop.run_report import Assignment, RunReport
 from kernellang.interop.session_options import ProfiledRuns, config_entry, for_a_piece
-from kernellang.runtime.profile import Profile
+from kernellang.profiling.profile import Profile
 
 if TYPE_CHECKING:
     from kernellang.interop.onnx_partition import Partitioner

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import onnx
 
+from kernellang.compilation.compile import compile
+from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.errors import KernelError, first_line
 from kernellang.interop.onnx_pieces import Node, Piece, Pieces, value_obstacle
 from kernellang.interop.providers import CPU
 from kernellang.interop.recent import Recent
 from kernellang.interop.run_report import Assignment, RunReport
-from kernellang.runtime.compiled_model import CompiledModel
-from kernellang.runtime.targets import Target
-from kernellang.tools.compilation import compile
+from kernellang.targets.selection import Target
 
 _RUNS_KEPT = 4  # each program holds a copy of its weights
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernellang.callsite import refuse
 from kernellang.interop.families import family_target
-from kernellang.runtime import targets
+from kernellang.targets import selection
 
 CPU = "CPUExecutionProvider"
 FAMILIES = {"PIMExecutionProvider": "pim", "AiMExecutionProvider": "pim", "SpatialExecutionProvider": "spatial"}
@@ -19,7 +19,7 @@ def with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) ->
     import onnxruntime
 
     if not providers:
-        is_spatial = targets.current_target().base.startswith("spatial")
+        is_spatial = selection.current_target().base.startswith("spatial")
         providers = ["SpatialExecutionProvider" if is_spatial else "PIMExecutionProvider"]
     entries = [providers] if isinstance(providers, str) else list(providers)
     if options is not None and len(options) != len(entries):
@@ -40,13 +40,13 @@ def with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) ->
     return chosen
 
 
-def machine_of(provider: str, options: Mapping[str, Any]) -> tuple[targets.Target, str | None]:
+def machine_of(provider: str, options: Mapping[str, Any]) -> tuple[selection.Target, str | None]:
     """The target and the precision."""
     values = {key: _from_text(value) for key, value in options.items()}
     name, precision = values.pop("target", None), values.pop("precision", None)
     if precision not in (None, 16, 32):
         refuse("bad-option", f"the precision of {provider} is {precision!r}", 'give "16", or leave it out')
-    return targets.target(family_target(FAMILIES[provider], name, provider), **values), precision and str(precision)
+    return selection.target(family_target(FAMILIES[provider], name, provider), **values), precision and str(precision)
 
 
 def _from_text(value: Any) -> Any:

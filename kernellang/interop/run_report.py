@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from kernellang.compilation.compiled import Compiled
+from kernellang.profiling.profile import Profile
 from kernellang.profiling.units import aligned
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.device_array import DeviceArray
-from kernellang.runtime.profile import Profile
+from kernellang.targets.device_array import DeviceArray
 
 _TOTALS = (
     *("seconds", "cycles", "host_seconds", "joules", "host_only_seconds"),

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kernellang.files import read_text, write_atomically
 from kernellang.interop.run_report import RunReport
-from kernellang.runtime.files import read_text, write_atomically
 
 _OF_THE_WHOLE_MODEL = {"optimized_model_filepath": "", "enable_profiling": False}
 _lock = threading.Lock()

@@ -7,8 +7,8 @@ from typing import Any
 from kernellang.callsite import refuse, user_facing
 from kernellang.frontends.sources import is_module
 from kernellang.interop.families import family_target
-from kernellang.runtime.plugins import import_extra
-from kernellang.runtime.targets import TargetLike
+from kernellang.plugins import import_extra
+from kernellang.targets.selection import TargetLike
 
 
 @user_facing

@@ -17,9 +17,9 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from kernellang.interop.torch_autograd import without_backward
 from kernellang.interop.torch_programs import Run, Step, host_copy, product
-from kernellang.runtime.arrays import Array
+from kernellang.runtime.torch_autograd import without_backward
+from kernellang.targets.arrays import Array
 
 _ABOUT_SHAPE = {"dim", "size", "numel", "__len__", "is_floating_point"}
 _PROPERTIES = {"shape", "ndim", "dtype", "device", "layout", "is_nested", "is_cuda", "requires_grad"}

@@ -17,12 +17,12 @@ from torch.nn import functional
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.interop.run_report import Assignment, RunReport
-from kernellang.interop.torch_autograd import without_backward
 from kernellang.interop.torch_chains import Chains, Waiting, settled
 from kernellang.interop.torch_programs import TORCH, Programs
 from kernellang.interop.torch_recurrent import CELLS, Stack, run_stack
-from kernellang.runtime.profile import Profile
-from kernellang.runtime.targets import Target, described_target
+from kernellang.profiling.profile import Profile
+from kernellang.runtime.torch_autograd import without_backward
+from kernellang.targets.selection import Target, described_target
 
 _RECURRENT = {getattr(torch, kind): kind for kind in CELLS}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -14,13 +14,13 @@ import onnx
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kernellang.compilation.compile import compile
 from kernellang.interop.recent import Recent
 from kernellang.interop.run_report import Assignment, RunReport
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.device_array import DeviceArray
-from kernellang.runtime.targets import Target
-from kernellang.tools.compilation import compile
-from kernellang.tools.device_put import device_put
+from kernellang.runtime.device_put import device_put
+from kernellang.targets.arrays import Array
+from kernellang.targets.device_array import DeviceArray
+from kernellang.targets.selection import Target
 
 PIM, TORCH = "pim", "torch"
 _OPSET = 24

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from kernellang.interop.torch_programs import Run, Step, host_copy, product
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 # From `given`, the inputs' part of the gates, and `back`, the state's. The gates are in torch's order.
 CELLS = {

@@ -20,9 +20,9 @@ from kernellang.isa.operands import (
     same_size,
     write,
 )
-from kernellang.runtime.environment import rules_in_force
-from kernellang.runtime.machine import Rules
-from kernellang.runtime.targets import current_target
+from kernellang.targets.environment import rules_in_force
+from kernellang.targets.machine import Rules
+from kernellang.targets.selection import current_target
 from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, active, begin

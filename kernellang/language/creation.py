@@ -14,7 +14,7 @@ from kernellang.isa.elementwise import fill
 from kernellang.isa.matmul import identity
 from kernellang.isa.operands import SBUF_ONLY, has_size, resolved, write
 from kernellang.isa.random import uniform
-from kernellang.runtime.arrays import kind_of, to_carrier
+from kernellang.targets.arrays import kind_of, to_carrier
 from kernellang.tensor.arguments import as_dtype
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tracing.builder import begin, current, fail

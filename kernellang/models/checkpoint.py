@@ -21,10 +21,10 @@ import numpy as np
 import safetensors
 
 from kernellang.errors import KernelError, first_line
+from kernellang.files import NO_PERMISSION, NO_ROOM, read_text
 from kernellang.models.configuration import Configuration, configuration_of, family_of
 from kernellang.models.validation import bad_file
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.files import NO_PERMISSION, NO_ROOM, read_text
+from kernellang.targets.arrays import Array
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _GENERATION, _ADAPTER = "generation_config.json", "adapter_config.json"

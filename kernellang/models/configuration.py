@@ -12,7 +12,7 @@ from pydantic import BaseModel, PositiveInt
 
 from kernellang.errors import Finding, KernelError
 from kernellang.models.validation import PositiveFloat, explained, require
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 Activation = Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu", "relu", "silu", "swish"]
 

@@ -7,9 +7,9 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from kernellang.compilation.compiled import Compiled
 from kernellang.models.programs import CACHES, Programs, has_banks
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.profile import Profile
+from kernellang.profiling.profile import Profile
 
 _profiles: weakref.WeakKeyDictionary[Compiled, Profile] = weakref.WeakKeyDictionary()
 

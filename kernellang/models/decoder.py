@@ -10,8 +10,8 @@ import numpy as np
 from kernellang.models.costs import Cost, blocks_cost, cache_loads, token_cost
 from kernellang.models.programs import CACHES, Programs
 from kernellang.models.weights import Weights
-from kernellang.runtime.arrays import Array
-from kernellang.tools.device_put import device_put
+from kernellang.runtime.device_put import device_put
+from kernellang.targets.arrays import Array
 
 _PROMPT_CHUNK = 64
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernellang.runtime.files import new_figure, save_figure
+from kernellang.files import new_figure, save_figure
 
 Row = Mapping[str, Any]
 

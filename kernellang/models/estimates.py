@@ -10,16 +10,16 @@ from typing import Any
 from kernellang.errors import Finding, KernelError
 from kernellang.models.configuration import Configuration
 from kernellang.models.costs import Cost, profile_of, token_cost
+from kernellang.models.memory_fit import fullest_share, require_room
 from kernellang.models.programs import Programs, has_banks
-from kernellang.models.room import fullest_share, require_room
-from kernellang.runtime import targets
+from kernellang.targets import selection
 
 Row = dict[str, Any]
 
 
 def estimates(
     model: Configuration,
-    target: targets.Target,
+    target: selection.Target,
     contexts: Sequence[int],
     grid: Mapping[str, Sequence[Any]],
     *,
@@ -34,7 +34,7 @@ def estimates(
         message, advice = f"the model has no context of {wrong[0]:,} tokens", f"give 1 to {model.context:,}"
         raise KernelError(Finding(code="bad-option", message=message, help=advice))
     points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
-    machines, any_fits = [targets.target(target, **point) for point in points], False
+    machines, any_fits = [selection.target(target, **point) for point in points], False
     for machine, context in itertools.product(machines, contexts):
         row = _row(model, machine, context, by_layers, precision)
         any_fits |= row["fits"]
@@ -44,7 +44,7 @@ def estimates(
         require_room(Programs(model, largest, min(contexts), precision), "--channels ")
 
 
-def _row(model: Configuration, machine: targets.Target, context: int, by_layers: bool, precision: str | None) -> Row:
+def _row(model: Configuration, machine: selection.Target, context: int, by_layers: bool, precision: str | None) -> Row:
     system: Any = machine.machine.description
     row = {key: getattr(system, key, None) for key in ("channels", "pin_rate")} | {"context": context}
     devices = system.devices if by_layers and has_banks(machine) else 1
@@ -52,7 +52,7 @@ def _row(model: Configuration, machine: targets.Target, context: int, by_layers:
         if system.channels % (each := system.channels_of(0)):
             message = f"layers are divided among equal devices, and {system.channels} channels do not make those"
             raise KernelError(Finding(code="bad-option", message=message, help=f"give a multiple of {each}"))
-        machine = targets.target(machine, channels=each)
+        machine = selection.target(machine, channels=each)
     programs = Programs(model, machine, context, precision)
     if (share := fullest_share(programs, devices)) > 1:
         return row | {"fits": False, "memory_share": None, "block_cycles": None, **Cost().figures()}

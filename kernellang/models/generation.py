@@ -12,13 +12,13 @@ from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.costs import Cost
 from kernellang.models.decoder import Decoder, Progress
 from kernellang.models.generation_rules import rules_of
+from kernellang.models.memory_fit import require_room
 from kernellang.models.programs import Programs
-from kernellang.models.room import require_room
 from kernellang.models.text import Continuation, Tokenizer
 from kernellang.models.validation import bad_file
 from kernellang.models.weights import Weights
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.targets import Target
+from kernellang.targets.arrays import Array
+from kernellang.targets.selection import Target
 
 
 @dataclass(frozen=True, kw_only=True)

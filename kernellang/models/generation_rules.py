@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.validation import PositiveFloat, explained, require
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 _Count = Annotated[int, Field(strict=True, ge=0)]
 _Tokens = Annotated[

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from jax import ShapeDtypeStruct
 
+from kernellang.compilation.compile import compile
+from kernellang.compilation.compiled import Compiled
 from kernellang.ir.dtypes import bfloat16
 from kernellang.models import transformer
 from kernellang.models.configuration import Configuration
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.targets import Target
-from kernellang.tools.compilation import compile
+from kernellang.targets.selection import Target
 
 LENGTH_STEP = 16
 CACHES = ("keys", "values")

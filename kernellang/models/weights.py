@@ -11,7 +11,7 @@ import numpy as np
 from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.configuration import Configuration
 from kernellang.models.validation import bad_file
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 _GPT2 = {
     "attention_norm": "ln_1",

@@ -18,7 +18,7 @@ from kernellang.profiling.record import Call, Frame, Timeline
 from kernellang.profiling.report import SourceCost, version
 
 if TYPE_CHECKING:
-    from kernellang.runtime.profile import Profile
+    from kernellang.profiling.profile import Profile
 
 MOST_SLICES = 250_000
 """On one page, at 23 bytes each. Beyond that, neighbours are joined."""

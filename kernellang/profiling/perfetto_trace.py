@@ -14,7 +14,7 @@ from kernellang.profiling.record import Floats, Level, Timeline
 from kernellang.profiling.units import printable
 
 if TYPE_CHECKING:
-    from kernellang.runtime.profile import Profile
+    from kernellang.profiling.profile import Profile
 
 _SEQUENCE = 1
 

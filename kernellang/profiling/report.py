@@ -14,7 +14,7 @@ from kernellang.profiling.record import Call, Detail, Frame
 from kernellang.profiling.units import duration
 
 if TYPE_CHECKING:
-    from kernellang.runtime.profile import Profile
+    from kernellang.profiling.profile import Profile
 
 _WORTHWHILE = 0.1
 """The share of the time that advice must stand to save."""

@@ -7,10 +7,10 @@ from typing import Any
 
 from kernellang.callsite import user_facing
 from kernellang.errors import KernelError
+from kernellang.files import PathLike
+from kernellang.profiling.profile import Profile, write_view
 from kernellang.profiling.report import version
 from kernellang.profiling.units import aligned, duration, printable, quantity
-from kernellang.runtime.files import PathLike
-from kernellang.runtime.profile import Profile, write_view
 
 
 class Profiles(Mapping[str, Profile]):

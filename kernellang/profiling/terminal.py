@@ -9,7 +9,7 @@ from kernellang.profiling.record import Level, Roofline
 from kernellang.profiling.units import aligned, duration, microseconds, millijoules, printable, quantity
 
 if TYPE_CHECKING:
-    from kernellang.runtime.profile import Profile
+    from kernellang.profiling.profile import Profile
 
 LINES_SHOWN = 12
 NODES_SHOWN = 10

@@ -1,1 +1,1 @@
-"""Targets, options, and the way of arrays into and out of a launch."""
+"""A kernel's launch: the trace cache, and the way of arrays into and out of a run."""

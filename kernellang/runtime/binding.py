@@ -12,11 +12,11 @@ from typing import Any
 
 from kernellang.callsite import refuse
 from kernellang.ir.program import Program
-from kernellang.runtime import arrays
-from kernellang.runtime.device import DeviceProgram
-from kernellang.runtime.device_array import DeviceArray, Memory
-from kernellang.runtime.machine import Executable
-from kernellang.runtime.targets import Target
+from kernellang.targets import arrays
+from kernellang.targets.device import DeviceProgram
+from kernellang.targets.device_array import DeviceArray, Memory
+from kernellang.targets.machine import Executable
+from kernellang.targets.selection import Target
 from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves
 

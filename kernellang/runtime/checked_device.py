@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.checks.run_time import RunChecks
-from kernellang.checks.watch import NanWatch
+from kernellang.checks.run_time.checked import RunChecks
+from kernellang.checks.run_time.instrumentation import NanWatch
+from kernellang.collector import collector_paused
 from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program
-from kernellang.runtime.arrays import Array
-from kernellang.runtime.collector import collector_paused
-from kernellang.runtime.device import Device, DeviceProgram, Hint, Resident, Section
-from kernellang.runtime.options import Options
+from kernellang.targets.arrays import Array
+from kernellang.targets.device import Device, DeviceProgram, Hint, Resident, Section
+from kernellang.targets.options import Options
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from kernellang.callsite import refuse
-from kernellang.checks.run_time import compile_checked
+from kernellang.checks.run_time.checked import compile_checked
+from kernellang.collector import collector_paused
 from kernellang.ir.dtypes import DType
 from kernellang.ir.ops import walk
 from kernellang.ir.program import Program
-from kernellang.runtime.arrays import Array, dtype_of, to_carrier
+from kernellang.profiling.profile import Profile
 from kernellang.runtime.checked_device import CheckedDevice
-from kernellang.runtime.collector import collector_paused
-from kernellang.runtime.device import Device, Hint, Placement, Section
-from kernellang.runtime.device_array import DeviceArray, Memory
-from kernellang.runtime.machine import Executable
-from kernellang.runtime.options import Options
 from kernellang.runtime.ports import narrowed
-from kernellang.runtime.profile import Profile
-from kernellang.runtime.targets import Target
+from kernellang.targets.arrays import Array, dtype_of, to_carrier
+from kernellang.targets.device import Device, Hint, Placement, Section
+from kernellang.targets.device_array import DeviceArray, Memory
+from kernellang.targets.machine import Executable
+from kernellang.targets.options import Options
+from kernellang.targets.selection import Target
 
 
 def device_of(target: Target) -> Device:

@@ -11,15 +11,15 @@ from typing import Any
 
 from kernellang.callsite import refuse, user_site
 from kernellang.checks import find_faults
-from kernellang.checks.run_time import compile_checked
-from kernellang.runtime import arrays, binding, writes
-from kernellang.runtime.collector import collector_paused
+from kernellang.checks.run_time.checked import compile_checked
+from kernellang.collector import collector_paused
+from kernellang.runtime import binding, cache, writes
+from kernellang.runtime.guards import Guards
 from kernellang.runtime.host_device import device_of
-from kernellang.runtime.options import Options, announce, current_options
-from kernellang.runtime.targets import Target, current_target, target
-from kernellang.tracing import cache
+from kernellang.targets import arrays
+from kernellang.targets.options import Options, announce, current_options
+from kernellang.targets.selection import Target, current_target, target
 from kernellang.tracing.call import Call
-from kernellang.tracing.guards import Guards
 from kernellang.tracing.trace import refuse_oversized_arguments, start_launch, trace_call
 
 # Results are of the first of these kinds that is among the arguments.
@@ -77,7 +77,7 @@ def _run_on_host(
     execute = functools.partial(binding.run_on_host, program, executable, given, chosen.machine.takes_jax, kind)
     if kind != "torch":
         return execute()
-    from kernellang.interop.torch_autograd import without_gradient
+    from kernellang.runtime.torch_autograd import without_gradient
 
     return without_gradient(execute, given, program)
 

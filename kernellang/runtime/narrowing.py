@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 WHOLE = 2.0**24

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernellang.callsite import refuse
-from kernellang.runtime import arrays
-from kernellang.runtime.arrays import Array
 from kernellang.runtime.narrowing import NARROWER, WHOLE, find_loss, find_loss_between, is_mask
+from kernellang.targets import arrays
+from kernellang.targets.arrays import Array
 from kernellang.tracing.trees import replace_leaves
 
 _LARGEST_ROOT = 2.0**60  # the sum of a few squares past this overflows float32

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from kernellang.callsite import refuse
 from kernellang.ir.program import Program
-from kernellang.runtime import arrays
-from kernellang.runtime.device_array import DeviceArray
+from kernellang.targets import arrays
+from kernellang.targets.device_array import DeviceArray
 
 
 def check_written(program: Program, given: Sequence[Any], changeable: Collection[int]) -> list[tuple[int, int]]:

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from kernellang.callsite import is_ours
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 from kernellang.tracing.builder import active, fail
 
 

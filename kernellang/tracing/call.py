@@ -9,8 +9,8 @@ from typing import Any
 from kernellang.callsite import refuse
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Shape
-from kernellang.runtime import environment
-from kernellang.runtime.arrays import Kind, dtype_of, is_shape_by_type, kind_of
+from kernellang.targets import environment
+from kernellang.targets.arrays import Kind, dtype_of, is_shape_by_type, kind_of
 from kernellang.tracing.trees import Freezer, replace_leaves
 
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}

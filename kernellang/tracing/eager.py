@@ -16,8 +16,8 @@ from kernellang.errors import KernelError
 from kernellang.ir import ops
 from kernellang.ir.faults import cores_diverge
 from kernellang.ir.memory import Buffer, View
-from kernellang.runtime.arrays import Array, to_carrier
-from kernellang.runtime.plugins import load_plugin
+from kernellang.plugins import load_plugin
+from kernellang.targets.arrays import Array, to_carrier
 from kernellang.tracing.builder import Builder
 from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.schedule import Scheduler

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir.memory import Buffer
 from kernellang.ir.source import Site
-from kernellang.runtime.environment import rules_in_force
-from kernellang.runtime.machine import Machine
-from kernellang.runtime.options import Options
+from kernellang.targets.environment import rules_in_force
+from kernellang.targets.machine import Machine
+from kernellang.targets.options import Options
 
 if TYPE_CHECKING:
     from kernellang.tracing.eager import EagerSession

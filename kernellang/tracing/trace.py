@@ -19,9 +19,9 @@ from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, Vi
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.isa.registers import VirtualRegister
-from kernellang.runtime import environment
-from kernellang.runtime.options import Options
-from kernellang.runtime.targets import Target
+from kernellang.targets import environment
+from kernellang.targets.options import Options
+from kernellang.targets.selection import Target
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tracing.builder import Builder, active
 from kernellang.tracing.call import Call

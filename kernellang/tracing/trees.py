@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.runtime.arrays import attributes, kind_of
+from kernellang.targets.arrays import attributes, kind_of
 from kernellang.tensor.records import NKIObject
 
 _EXACT = frozenset({int, bool, str, bytes, type(None)})

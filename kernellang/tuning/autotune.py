@@ -15,13 +15,13 @@ from kernellang.callsite import refuse, user_facing, user_site
 from kernellang.comparing.compare import compare
 from kernellang.comparing.subject import copied
 from kernellang.comparing.table import ONLY_NAN
+from kernellang.compilation.profile import profile
 from kernellang.errors import KernelError, KernelWarning
 from kernellang.profiling.units import aligned, microseconds
-from kernellang.runtime import arrays, targets
-from kernellang.runtime.options import current_options
-from kernellang.tools.profile import profile
-from kernellang.tools.progress import progress_bar
-from kernellang.tracing.kernel import Kernel, as_call
+from kernellang.progress import progress_bar
+from kernellang.runtime.kernel import Kernel, as_call
+from kernellang.targets import arrays, selection
+from kernellang.targets.options import current_options
 from kernellang.tracing.trees import named_arrays, replace_leaves
 from kernellang.tuning.grid import failure_text, points_of
 
@@ -63,7 +63,7 @@ def autotune(
     reference: Any = None,
     rtol: float | None = None,
     atol: float | None = None,
-    target: targets.TargetLike | None = None,
+    target: selection.TargetLike | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> TunedKernel:
     """Tries each combination in `space`, which maps the kernel's keywords to candidates, and gives the fastest kernel.
@@ -80,7 +80,7 @@ def autotune(
     except TypeError as problem:
         mismatch = str(problem)
     else:
-        with targets.target(target):
+        with selection.target(target):
             return _search(plain, call.args, call.kwargs, trials, reference, {"rtol": rtol, "atol": atol})
     refuse("bad-option", f"the space and the arguments do not fit the kernel: {mismatch}", "name its keywords in space")
 

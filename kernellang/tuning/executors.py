@@ -10,7 +10,7 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 from kernellang.callsite import refuse
-from kernellang.runtime.plugins import import_extra
+from kernellang.plugins import import_extra
 from kernellang.tuning.files_read import FilesRead
 from kernellang.tuning.job import run_point
 

@@ -13,17 +13,17 @@ from typing import Any
 
 import cloudpickle
 
+from kernellang.binary.sections import from_sections, to_sections
 from kernellang.callsite import refuse
+from kernellang.compilation.compile import compile
+from kernellang.compilation.compiled import Compiled
+from kernellang.compilation.profile import as_given, profile, profile_of_call
 from kernellang.errors import KernelWarning
 from kernellang.frontends.sources import is_onnx
-from kernellang.runtime import targets
-from kernellang.runtime.binary import from_sections, to_sections
-from kernellang.runtime.compiled import Compiled
-from kernellang.runtime.options import current_options, options
+from kernellang.runtime.kernel import Kernel
 from kernellang.runtime.partials import unbound
-from kernellang.tools.compilation import compile
-from kernellang.tools.profile import as_given, profile, profile_of_call
-from kernellang.tracing.kernel import Kernel
+from kernellang.targets import selection
+from kernellang.targets.options import current_options, options
 from kernellang.tracing.trees import named_arrays, replace_leaves
 from kernellang.tuning.files_read import FilesRead, recording_reads
 from kernellang.tuning.grid import failure_text
@@ -69,7 +69,7 @@ class Job:
     def _profile(self, point: Mapping[str, Any]) -> Any:
         label, description = self.machines[point.get("target")]
         changes = {key: value for key, value in point.items() if key in description and key not in self.keywords}
-        target = targets.target(targets.described_target(label, description), **changes)
+        target = selection.target(selection.described_target(label, description), **changes)
         if self.is_binary:
             given, keywords = replace_leaves(with_shapes((self.args, self.kwargs), {}), "", as_profiled)
             return profile(from_sections(self.source), *given, target=target, kwargs=keywords)
@@ -167,8 +167,8 @@ def _varies_a_bound_array(source: Any, keys: Collection[str]) -> bool:
 
 def _machines(points: Sequence[dict[str, Any]], default: Any) -> dict[Any, tuple[str, dict[str, Any]]]:
     """The label and the description of each point's machine, by the "target" that the point has from now on."""
-    chosen = [targets.target(point.get("target") or default) for point in points]
-    labelled = targets.by_label(chosen)
+    chosen = [selection.target(point.get("target") or default) for point in points]
+    labelled = selection.by_label(chosen)
     labels = {(each.name, each): label for label, each in labelled.items()}
     described = {label: (label, each.machine.description.model_dump()) for label, each in labelled.items()}
     if "target" not in points[0]:

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kernellang.compilation.compiled import constant_text
+from kernellang.files import write_atomically, writing
 from kernellang.frontends.sources import is_onnx
 from kernellang.profiling.report import version
-from kernellang.runtime import environment
-from kernellang.runtime.compiled import constant_text
-from kernellang.runtime.files import write_atomically, writing
-from kernellang.tracing.guards import Guards
+from kernellang.runtime.guards import Guards
+from kernellang.targets import environment
 from kernellang.tuning.files_read import FilesRead, are_unchanged
 from kernellang.tuning.job import Job
 from kernellang.tuning.pickling import digest_of

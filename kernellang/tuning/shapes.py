@@ -10,8 +10,8 @@ import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.ir.dtypes import find_dtype
-from kernellang.runtime import arrays
 from kernellang.runtime.ports import Port, dtype_name
+from kernellang.targets import arrays
 
 _SPEC = re.compile(r"\s*(\w+)\s*\[([^][]*)\]\s*")
 _LARGEST_SENT = 1024  # elements: only a small array can decide a shape, and so the time

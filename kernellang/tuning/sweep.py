@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from kernellang.callsite import refuse, user_facing
-from kernellang.runtime import arrays
-from kernellang.runtime.files import PathLike, as_path, checked_suffix, require_writable
-from kernellang.runtime.targets import TargetLike
-from kernellang.tools.progress import progress_bar
+from kernellang.files import PathLike, as_path, checked_suffix, require_writable
+from kernellang.progress import progress_bar
+from kernellang.targets import arrays
+from kernellang.targets.selection import TargetLike
 from kernellang.tuning.grid import points_of
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kernellang.callsite import refuse, user_facing
+from kernellang.files import PICTURES, PathLike, checked_suffix, new_figure, save_figure, write_atomically
 from kernellang.profiling.units import aligned
-from kernellang.runtime.files import PICTURES, PathLike, checked_suffix, new_figure, save_figure, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

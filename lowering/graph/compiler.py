@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from kernellang.checks import find_faults
+from kernellang.collector import collector_paused
 from kernellang.frontends.model import Model, PlannedModel, Request, Requirement, Result
 from kernellang.ir.memory import ON_CHIP, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
-from kernellang.runtime.collector import collector_paused
-from kernellang.runtime.device import Hint
-from kernellang.runtime.options import announce
-from lowering.graph.balance import balance_weights
+from kernellang.targets.device import Hint
+from kernellang.targets.options import announce
 from lowering.graph.emit import trace_plan
 from lowering.graph.hints import CHIP, DRAM, Choices, match_hints
 from lowering.graph.importer import Imported, import_model
-from lowering.graph.on_chip import keep_on_chip
+from lowering.graph.passes.balance import balance_weights
+from lowering.graph.passes.on_chip import keep_on_chip
 from lowering.graph.plan import Plan, make_plan, name_edges
 from lowering.graph.report import dram_traffic, launch_records, placement, plan_summary
 from lowering.graph.values import Tensor, Value

@@ -11,7 +11,7 @@ import numpy as np
 
 import kernellang as kl
 from kernellang.ir.dtypes import find_dtype
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 from lowering.graph.builder import Graph, Like, Unsupported, carrier, is_wide, result_dtype
 from lowering.graph.scalars import SCALARS
 from lowering.graph.steps import Map, Step, replace_values, values_in

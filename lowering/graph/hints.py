@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from kernellang.callsite import refuse
-from kernellang.runtime.device import Hint
+from kernellang.targets.device import Hint
 from lowering.graph.steps import Node
 from lowering.graph.values import Tensor, Value
 

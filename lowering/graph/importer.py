@@ -14,7 +14,7 @@ import onnx_ir as ir
 from kernellang.callsite import refuse, user_site
 from kernellang.errors import Finding, KernelError
 from kernellang.frontends.model import KERNEL_DOMAIN, Model
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 from lowering.graph import schemas
 from lowering.graph.builder import Graph, Unsupported, carrier
 from lowering.graph.folding import FoldingGraph, check_fits

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from kernellang.frontends.model import Request
 from kernellang.ir.dtypes import DType, bfloat16
 from lowering.graph.builder import carrier
-from lowering.graph.fusion import fuse
 from lowering.graph.hints import CHIP, Choices
 from lowering.graph.importer import Imported
-from lowering.graph.in_place import plan_in_place
 from lowering.graph.launches import Launch
-from lowering.graph.layouts import Layouts, plan_layouts
-from lowering.graph.precision import narrow
+from lowering.graph.passes.fusion import fuse
+from lowering.graph.passes.in_place import plan_in_place
+from lowering.graph.passes.layouts import Layouts, plan_layouts
+from lowering.graph.passes.precision import narrow
+from lowering.graph.passes.weights import place_weights
+from lowering.graph.passes.widening import drop_widening
 from lowering.graph.steps import Node
 from lowering.graph.values import Tensor, Value
-from lowering.graph.weights import place_weights
-from lowering.graph.widening import drop_widening
 
 
 @dataclass(kw_only=True)

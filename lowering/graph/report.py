@@ -10,7 +10,7 @@ from kernellang.frontends.model import LaunchRecord
 from kernellang.ir.memory import HBM, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
-from kernellang.runtime.device import Placement
+from kernellang.targets.device import Placement
 from lowering.graph.builder import carrier
 from lowering.graph.formula import Formula
 from lowering.graph.hints import CHIP, DRAM, layout_text

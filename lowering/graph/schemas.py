@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from kernellang.frontends.onnx_file import OLDEST_OPSET
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 from lowering.graph.builder import Like, Unsupported
 from lowering.graph.values import Value
 

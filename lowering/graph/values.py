@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernellang.ir.memory import Shape, is_contiguous, reshaped_strides, row_major
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 if TYPE_CHECKING:
     from lowering.graph.builder import Graph

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from kernellang.checks.run_time import RunChecks
+from kernellang.checks.run_time.checked import RunChecks
 from kernellang.ir.program import Program
-from kernellang.runtime.options import Options
+from kernellang.targets.options import Options
 from lowering.jax.launch import Batches, Kernel
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from kernellang.ir.dtypes import UNSIGNED, DType, bfloat16, float32, tfloat32
-from kernellang.runtime.machine import UNWRITTEN_INTEGER
+from kernellang.targets.machine import UNWRITTEN_INTEGER
 from lowering.jax.derivatives import with_tangent_of
 
 FLOAT32 = np.dtype(np.float32)

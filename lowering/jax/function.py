@@ -13,7 +13,7 @@ from kernellang.errors import KernelError
 from kernellang.ir import ops
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
-from kernellang.runtime.options import Options
+from kernellang.targets.options import Options
 from lowering.jax import formats
 from lowering.jax.formats import FLOAT32, Held
 from lowering.jax.host import Host, Status
@@ -22,8 +22,8 @@ from lowering.jax.loops import lower_body
 from lowering.jax.memory import Memory
 from lowering.jax.operations import Frame
 from lowering.jax.reinterpretation import lost_derivative, reinterprets
+from lowering.jax.reroll import Step, reroll, walk
 from lowering.jax.tables import Run
-from lowering.passes.reroll import Step, reroll, walk
 
 
 class Lowered:

@@ -14,10 +14,10 @@ from jax.experimental import io_callback
 from kernellang.errors import Finding, KernelError
 from kernellang.ir import faults, ops
 from kernellang.ir.dtypes import uint32
-from kernellang.runtime.options import Options
+from kernellang.targets.options import Options
 from lowering.jax.memory import Indices
+from lowering.jax.reroll import DeviceLoop, Rolled, Step, walk
 from lowering.jax.tables import Run
-from lowering.passes.reroll import DeviceLoop, Rolled, Step, walk
 
 MAX_WARNINGS = 100
 _NO_FAULT = -1

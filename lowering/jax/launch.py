@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from kernellang.ir.program import Program
-from kernellang.runtime.options import Options
+from kernellang.targets.options import Options
 from lowering.jax.function import Lowered
 
 Batches = tuple[tuple[bool, ...], ...]

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from backends.jax.description import FILES, JaxDevice
-from kernellang.checks.run_time import RunChecks
+from kernellang.checks.run_time.checked import RunChecks
 from kernellang.ir.program import Program
-from kernellang.machine_file import describe
-from kernellang.runtime.machine import Executable
-from kernellang.runtime.options import Options
-from kernellang.runtime.targets import target
+from kernellang.targets.machine import Executable
+from kernellang.targets.machine_file import describe
+from kernellang.targets.options import Options
+from kernellang.targets.selection import target
 
 
 class JaxMachine:

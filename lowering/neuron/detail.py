@@ -23,10 +23,10 @@ from backends.neuron.engines import (
 )
 from kernellang.ir.program import Program
 from kernellang.profiling import record
+from kernellang.profiling.profile import Profile
 from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, Level, Roofline, call_of
 from kernellang.profiling.survey import Survey, best
 from kernellang.profiling.units import duration, quantity
-from kernellang.runtime.profile import Profile
 from lowering.neuron.timeline import Timeline
 from lowering.neuron.transfers import TRANSPOSES
 

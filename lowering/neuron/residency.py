@@ -17,11 +17,11 @@ from heapq import heappop, heappush
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import RELOAD, SPILL, VECTOR, Engines, Work
 from kernellang.checks.capacity import Capacity
+from kernellang.ir.analysis.dependences import Accesses
 from kernellang.ir.memory import PSUM, Buffer, Space
 from kernellang.ir.ops import Instruction
 from lowering.neuron.costs import engine_work
 from lowering.neuron.transfers import spill_work
-from lowering.passes.hazards import Accesses
 
 NOTHING = -1
 

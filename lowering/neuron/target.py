@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from backends.neuron.description import FILES, NeuronCore
+from kernellang.collector import collector_paused
+from kernellang.comparing.float64_plan import Evaluation
+from kernellang.interpreter.plan import Plan
 from kernellang.ir.program import Program
-from kernellang.machine_file import describe
-from kernellang.runtime.collector import collector_paused
-from kernellang.runtime.machine import Executable, Rules
-from kernellang.runtime.options import Options
-from kernellang.runtime.profile import Profile
-from lowering.neuron import reports
-from lowering.neuron.evaluation import Evaluation
-from lowering.neuron.plan import Plan
+from kernellang.profiling.profile import Profile
+from kernellang.targets.machine import Executable, Rules
+from kernellang.targets.machine_file import describe
+from kernellang.targets.options import Options
+from lowering.neuron import profiles
 from lowering.neuron.timeline import Timeline, timeline_of
 
 
@@ -48,4 +48,4 @@ class NeuronMachine:
             return timeline_of(program, self.description, self.rules)
 
     def profile(self, program: Program) -> Profile:
-        return reports.profile(self.timeline(program), self.description)
+        return profiles.profile(self.timeline(program), self.description)

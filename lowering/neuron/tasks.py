@@ -11,17 +11,17 @@ from collections.abc import Hashable, Sequence
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import LATER_PASSES, LAUNCH, SYNC, Engines, Work
 from kernellang.checks.capacity import capacities
+from kernellang.ir.analysis.dependences import Accesses, Geometry
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import HBM, ON_CHIP, SHARED_HBM, Buffer, is_whole
 from kernellang.ir.ops import Barrier, Instruction, Loop, Map, Op, Reduce
 from kernellang.ir.program import Program
-from kernellang.runtime.machine import Rules
+from kernellang.targets.machine import Rules
 from lowering.neuron.costs import BROADCAST, compute_work, fills_with_zero
 from lowering.neuron.issues import Issue, LoopEnd, Step, steps_of
 from lowering.neuron.loads import sink_loads
 from lowering.neuron.residency import NOTHING, Memory, Move, Tracked
 from lowering.neuron.transfers import transfer_work
-from lowering.passes.hazards import Accesses, Geometry
 
 
 class Tasks:

@@ -13,7 +13,7 @@ from kernellang.ir.memory import PSUM, SBUF, Buffer
 from kernellang.ir.ops import Instruction
 from kernellang.ir.program import Program
 from kernellang.profiling.record import Floats, Integers
-from kernellang.runtime.machine import Rules
+from kernellang.targets.machine import Rules
 from lowering.neuron.residency import Memory
 from lowering.neuron.tasks import Tasks
 

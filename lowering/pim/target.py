@@ -15,17 +15,17 @@ from kernellang.callsite import refuse
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
-from kernellang.runtime.device import Hint, Placement, Section
-from kernellang.runtime.machine import Executable, ProductRounding
-from kernellang.runtime.options import Options
-from kernellang.runtime.profile import Profile
-from kernellang.runtime.targets import target
-from lowering.pim import profiling, reports
-from lowering.pim import sections as binary
-from lowering.pim.banks import Board, ResidentArray
+from kernellang.profiling.profile import Profile
+from kernellang.targets.device import Hint, Placement, Section
+from kernellang.targets.machine import Executable, ProductRounding
+from kernellang.targets.options import Options
+from kernellang.targets.selection import target
 from lowering.pim.compiler import Lowered
-from lowering.pim.runner import Runner
-from lowering.pim.tiling import Tilings
+from lowering.pim.mapping.tiling import Tilings
+from lowering.pim.report import listing, profiles
+from lowering.pim.runtime import sections as binary
+from lowering.pim.runtime.banks import Board, ResidentArray
+from lowering.pim.runtime.runner import Runner
 
 _MOST_CORES = 8
 
@@ -78,15 +78,15 @@ class PimProgram:
 
     def stages(self) -> dict[str, Callable[[], str]]:
         names = ["assembly", *(f"assembly-{device}" for device in range(1, self._lowered.system.devices))]
-        traces = {name: functools.partial(reports.assembly, self._lowered, device) for device, name in enumerate(names)}
-        return {"products": functools.partial(reports.products, self._lowered), **traces}
+        traces = {name: functools.partial(listing.assembly, self._lowered, device) for device, name in enumerate(names)}
+        return {"products": functools.partial(listing.products, self._lowered), **traces}
 
     def placement(self) -> list[Placement]:
-        return reports.placement(self._lowered)
+        return listing.placement(self._lowered)
 
     def profile(self, inputs: Sequence[Any] = (), donated: Collection[int] = ()) -> Profile:
         transient = _transient(self._lowered.program, inputs, donated)
-        return profiling.profile(self._device.name, self._planned_for(transient)._lowered.bringing(transient))
+        return profiles.profile(self._device.name, self._planned_for(transient)._lowered.bringing(transient))
 
 
 class PimDevice:

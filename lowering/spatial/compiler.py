@@ -15,34 +15,34 @@ from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View
 from kernellang.ir.ops import Copy, Instruction, Matmul
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
-from kernellang.runtime.device import Hint, Placement
-from kernellang.runtime.options import Options
-from lowering.spatial.align import align
-from lowering.spatial.balance import balance
-from lowering.spatial.codegen import Generator, Workspaces
-from lowering.spatial.core_sums import sum_across_cores
-from lowering.spatial.expand import expand
-from lowering.spatial.fold import fold
-from lowering.spatial.fuse_maps import fuse_maps
-from lowering.spatial.hints import apply_hints
+from kernellang.targets.device import Hint, Placement
+from kernellang.targets.options import Options
+from lowering.spatial.codegen.generator import Generator, Workspaces
+from lowering.spatial.codegen.local_memory import slot_length
+from lowering.spatial.codegen.local_tensors import LocalTensor, find_local_tensors
+from lowering.spatial.codegen.matmul import precision_of
+from lowering.spatial.codegen.ramp import ramp
+from lowering.spatial.codegen.transfers import STRIPED, Home, Region, pitch
 from lowering.spatial.image import Area, Image, TileRecord
-from lowering.spatial.lanes import LANES, UNIT, UNIT_ROWS, round_up
-from lowering.spatial.layouts import Layout
-from lowering.spatial.local_memory import slot_length
-from lowering.spatial.local_tensors import LocalTensor, find_local_tensors
-from lowering.spatial.matmul import precision_of
-from lowering.spatial.paging import MAX_PLACES, Paging, is_packed, units_of
-from lowering.spatial.plan_areas import AreaPlan, plan_areas
-from lowering.spatial.plan_layouts import plan_layouts
-from lowering.spatial.plan_pages import plan_pages
-from lowering.spatial.prefetch import prefetch
-from lowering.spatial.prescale import prescale
-from lowering.spatial.ramp import ramp
-from lowering.spatial.ranges import Ranges
-from lowering.spatial.refusals import find_refusals, refuse_all
-from lowering.spatial.tasks import SumCores, Task, is_in_dram, views_of
-from lowering.spatial.transfers import STRIPED, Home, Region, pitch
-from lowering.spatial.unroll import Unrolled, unroll
+from lowering.spatial.layout.hints import apply_hints
+from lowering.spatial.layout.lanes import LANES, UNIT, UNIT_ROWS, round_up
+from lowering.spatial.layout.layouts import Layout
+from lowering.spatial.layout.paging import MAX_PLACES, Paging, is_packed, units_of
+from lowering.spatial.layout.tasks import SumCores, Task, is_in_dram, views_of
+from lowering.spatial.passes.balance import balance
+from lowering.spatial.passes.core_sums import sum_across_cores
+from lowering.spatial.passes.expand import expand
+from lowering.spatial.passes.fold import fold
+from lowering.spatial.passes.fuse_maps import fuse_maps
+from lowering.spatial.passes.merge_cores import align
+from lowering.spatial.passes.plan_areas import AreaPlan, plan_areas
+from lowering.spatial.passes.plan_layouts import plan_layouts
+from lowering.spatial.passes.plan_pages import plan_pages
+from lowering.spatial.passes.prefetch import prefetch
+from lowering.spatial.passes.prescale import prescale
+from lowering.spatial.passes.refusals import find_refusals, refuse_all
+from lowering.spatial.passes.unroll import Unrolled, unroll
+from lowering.spatial.scalars.ranges import Ranges
 
 
 def host_tensors(program: Program, unrolled: Unrolled) -> list[Buffer]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from backends.spatial import instructions as isa
-from kernellang.runtime.device import Placement
-from lowering.spatial.lanes import Array
-from lowering.spatial.paging import Paging
-from lowering.spatial.transfers import Home
-from lowering.spatial.watches import Watch
+from kernellang.targets.device import Placement
+from lowering.spatial.codegen.runtime_checks import Watch
+from lowering.spatial.codegen.transfers import Home
+from lowering.spatial.layout.lanes import Array
+from lowering.spatial.layout.paging import Paging
 
 Role = Literal["host", "constant", "scratch", "maxima", "bases"]
 

@@ -13,18 +13,18 @@ from backends.spatial.faults import Fault
 from kernellang.errors import Finding, KernelError, first_line
 from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program
-from kernellang.runtime.container import bad_binary
-from kernellang.runtime.device import Hint, Section, require_cores
-from kernellang.runtime.machine import Executable, ProductRounding
-from kernellang.runtime.options import Options
-from kernellang.runtime.targets import target
-from lowering.spatial import sections as binary
-from lowering.spatial.balance import balance
-from lowering.spatial.board import Board, ResidentArray, refuse_nan
+from kernellang.targets.container import bad_binary
+from kernellang.targets.device import Hint, Section, require_cores
+from kernellang.targets.machine import Executable, ProductRounding
+from kernellang.targets.options import Options
+from kernellang.targets.selection import target
 from lowering.spatial.compiler import compile_program, host_tensors
-from lowering.spatial.lanes import Array, require_whole_l2bs
-from lowering.spatial.launcher import Launcher
-from lowering.spatial.unroll import unroll
+from lowering.spatial.layout.lanes import Array, require_whole_l2bs
+from lowering.spatial.passes.balance import balance
+from lowering.spatial.passes.unroll import unroll
+from lowering.spatial.runtime import sections as binary
+from lowering.spatial.runtime.board import Board, ResidentArray, refuse_nan
+from lowering.spatial.runtime.launcher import Launcher
 
 
 class SpatialDevice:

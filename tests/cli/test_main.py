@@ -2,7 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kernellang.cli.main import app
-from kernellang.tools.progress import progress_bar
+from kernellang.progress import progress_bar
 
 
 @pytest.mark.parametrize(

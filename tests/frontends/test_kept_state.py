@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kernellang as kl
 import kernellang.language as nl
-from kernellang.tracing.guards import reachable
+from kernellang.runtime.guards import reachable
 from tests.tiles import normal, refused, stored
 
 X = normal(4)

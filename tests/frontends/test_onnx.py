@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import kernellang as kl
 from kernellang.cli.main import app
-from kernellang.runtime import container
-from kernellang.runtime.device import Section
+from kernellang.targets import container
+from kernellang.targets.device import Section
 from tests.tiles import normal, refused
 
 TABLE, X, IDS = np.arange(12, dtype=np.float32).reshape(4, 3) / 8, normal(5, 3), np.int64([3, 0, -1, 2, 2])
@@ -176,7 +176,7 @@ def test_a_saved_model_keeps_its_weights_stages_and_placement(every_target, tmp_
 
 
 def test_a_model_of_each_released_format_still_runs():
-    assert_right(kl.load(Path(__file__).parents[1] / "runtime/binaries/model1-trn3.klb")(SAMPLE))
+    assert_right(kl.load(Path(__file__).parents[1] / "binary/binaries/model1-trn3.klb")(SAMPLE))
 
 
 def command(*arguments):

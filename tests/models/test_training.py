@@ -6,7 +6,7 @@ import pytest
 
 import kernellang as kl
 from benchmarks.training import RECIPES, adam, train
-from lowering.spatial.board import Board
+from lowering.spatial.runtime.board import Board
 
 pytestmark = pytest.mark.slow
 

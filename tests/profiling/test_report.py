@@ -10,7 +10,7 @@ import pytest
 import kernellang as kl
 import kernellang.language as nl
 import stdlib_kernels
-from kernellang.runtime.profile import LineCost, Profile
+from kernellang.profiling.profile import LineCost, Profile
 from tests.profiling.subjects import MACHINES, SMALL, double, fetch, halves, line_of, product
 
 

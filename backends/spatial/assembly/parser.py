@@ -16,7 +16,7 @@ from backends.spatial.chip import Chip, real_chip
 from backends.spatial.faults import Fault
 from backends.spatial.rules.legality import verify_expression, verify_instruction
 from kernellang.errors import Finding, KernelError
-from kernellang.runtime.files import read_text
+from kernellang.files import read_text
 
 MAX_FILE_BYTES = 256 * 2**20
 

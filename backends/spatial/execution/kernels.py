@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from backends.compiling import Function, njit
 from backends.spatial.execution.bus import Array
+from kernellang.native import Function, njit
 
 Integer = Any
 """Inside compiled code, Python's integers and NumPy's are the same machine words."""

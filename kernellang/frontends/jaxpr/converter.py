@@ -18,11 +18,11 @@ from kernellang.errors import KernelError
 from kernellang.frontends.jaxpr import elementwise, indexing, layout, marks, products, reductions, windows
 from kernellang.frontends.jaxpr.origins import LIBRARIES, origin
 from kernellang.frontends.jaxpr.recipes import Recipes
-from kernellang.frontends.jaxpr.terms import NoRule, Term, Writer, stack, unstack
 from kernellang.frontends.model import KERNEL_DOMAIN
+from kernellang.frontends.terms import NoRule, Term, Writer, stack, unstack
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 OPSET = 26
 MAX_STEPS = 200_000

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from kernellang.frontends.jaxpr.terms import NoRule, Rule, Term
+from kernellang.frontends.terms import NoRule, Rule, Term
 
 _SAME = {
     "acos": "Acos", "acosh": "Acosh", "asin": "Asin", "asinh": "Asinh", "atan": "Atan", "atanh": "Atanh",

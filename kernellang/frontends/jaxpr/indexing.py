@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.frontends.jaxpr.terms import NoRule, Rule, Term, extreme, unstack
+from kernellang.frontends.terms import NoRule, Rule, Term, extreme, unstack
 
 
 def _as_int32(index: Term) -> Term:

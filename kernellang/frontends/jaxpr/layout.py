@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from kernellang.frontends.jaxpr.terms import Rule, Term, concatenate, stack, unstack
+from kernellang.frontends.terms import Rule, Term, concatenate, stack, unstack
 
 _UNCHANGED = ("copy", "stop_gradient", "name", "device_put", "sharding_constraint", "optimization_barrier", "stage")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.frontends.jaxpr.terms import Rule, Term, stack
 from kernellang.frontends.jaxpr.windows import taps, window_counts
+from kernellang.frontends.terms import Rule, Term, stack
 
 
 def _operands(x: Term, y: Term, result: Any) -> tuple[Term, Term, np.dtype[Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from kernellang.frontends.jaxpr.terms import Term
+from kernellang.frontends.terms import Term
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.frontends.jaxpr.elementwise import total_order
-from kernellang.frontends.jaxpr.terms import NoRule, Rule, Term, concatenate
+from kernellang.frontends.terms import NoRule, Rule, Term, concatenate
 
 
 def _in_32_bits(rule: Rule) -> Rule:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.frontends.jaxpr.elementwise import select
-from kernellang.frontends.jaxpr.terms import Rule, Term, extreme
+from kernellang.frontends.terms import Rule, Term, extreme
 
 Sizes = Sequence[int]
 

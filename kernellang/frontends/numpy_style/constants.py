@@ -11,10 +11,10 @@ import numpy as np
 from kernellang.callsite import refuse, user_site
 from kernellang.frontends.numpy_style.in_place_changes import lost_change
 from kernellang.ir.source import Site
-from kernellang.runtime.arrays import Array
 from kernellang.runtime.narrowing import Loss, find_loss
-from kernellang.runtime.options import current_options
 from kernellang.runtime.ports import narrow_name, narrowed
+from kernellang.targets.arrays import Array
+from kernellang.targets.options import current_options
 
 
 class Snapshots:

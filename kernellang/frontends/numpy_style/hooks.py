@@ -24,8 +24,8 @@ from kernellang.frontends.numpy_style import casts, functions, indexing, methods
 from kernellang.frontends.numpy_style.in_place_changes import marked
 from kernellang.frontends.numpy_style.stand_ins import ask_numpy, is_rejection, mapped
 from kernellang.frontends.numpy_style.tracing import Tracing, active, current, dtype_of, is_tracer
-from kernellang.runtime.arrays import require_plain
 from kernellang.runtime.binding import Launched
+from kernellang.targets.arrays import require_plain
 
 _ARITHMETIC: dict[str, Any] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide,

@@ -22,7 +22,7 @@ from jax.extend import core
 from kernellang.errors import Finding, Note
 from kernellang.frontends.jaxpr.origins import origin
 from kernellang.ir.source import Site
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 
 _OLD, _NEW, _STRICT = "kernellang: changed in place", "kernellang: its new value", "kernellang: NumPy's alone"
 # An operator, a method or a NumPy function enters JAX through this file. What else does gives a JAX array anyway.

@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from kernellang.callsite import refuse
 from kernellang.errors import KernelError
-from kernellang.frontends.jaxpr.terms import NoRule, Term, Writer, stack, unstack
 from kernellang.frontends.model import KERNEL_DOMAIN
 from kernellang.frontends.onnx_file import name_nodes
 from kernellang.frontends.pytorch.constants import Constants, Lazy, is_control_flow, is_random, is_static, tensors_of
@@ -24,7 +23,8 @@ from kernellang.frontends.pytorch.origins import Origin, operator_name, origin_o
 from kernellang.frontends.pytorch.rules import COMPLEX_RULES, RULES
 from kernellang.frontends.pytorch.rules.complex_numbers import Complex
 from kernellang.frontends.pytorch.rules.table import Call, all_arguments, numpy_dtype, overloads
-from kernellang.runtime import arrays
+from kernellang.frontends.terms import NoRule, Term, Writer, stack, unstack
+from kernellang.targets import arrays
 
 OPSET = 26
 _LARGEST_FOLDED = 1 << 16  # elements; the graph compiler decides whether a larger constant is worth storing

@@ -24,7 +24,8 @@ from kernellang.frontends.pytorch.origins import origin_of
 from kernellang.frontends.pytorch.snapshot import Change, Snapshot
 from kernellang.frontends.pytorch.state import refuse_carried_state, refuse_changed_weights, state_of
 from kernellang.frontends.pytorch.strides import StrideWatch
-from kernellang.runtime import arrays, ports
+from kernellang.runtime import ports
+from kernellang.targets import arrays
 from kernellang.tracing.trees import named_arrays, replace_leaves
 
 

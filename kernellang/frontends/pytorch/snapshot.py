@@ -17,7 +17,7 @@ import numpy as np
 
 from kernellang.callsite import is_ours
 from kernellang.frontends.unseen_state import UNSEEN, is_unseen
-from kernellang.runtime import arrays
+from kernellang.targets import arrays
 from kernellang.tracing.trees import is_record_type
 
 Contents = dict[Any, Any]

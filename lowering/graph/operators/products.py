@@ -11,7 +11,7 @@ import numpy as np
 
 import stdlib_kernels as kernels
 from kernellang.ir.dtypes import float32
-from kernellang.runtime.targets import current_target
+from kernellang.targets.selection import current_target
 from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import apply, checked, full, in_float32, iota, is_float, merged, where, widened
 from lowering.graph.operators.conversions import centred, quantized

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 from lowering.graph.builder import Unsupported
 from lowering.graph.operators.arrays import is_float, merged, on_axis, take, where, widened
 from lowering.graph.operators.table import Ints, Operation, axes_of, known, one_of, rule

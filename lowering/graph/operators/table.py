@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kernellang.runtime.arrays import Array
+from kernellang.targets.arrays import Array
 from lowering.graph.builder import Unsupported
 from lowering.graph.folding import FoldingGraph
 from lowering.graph.values import Value

@@ -7,7 +7,7 @@ from kernellang.ir import ops
 from kernellang.ir.memory import PRIVATE_HBM, SCRATCH, Buffer
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
-from kernellang.runtime.options import Options
+from kernellang.targets.options import Options
 
 
 def site(number=0):

@@ -10,8 +10,8 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from kernellang.ir import dtypes, ops
 from kernellang.ir.memory import sliced
+from tests.lowering.jax.nests import NESTS, ROWS
 from tests.lowering.jax.programs import compiled, instruction, scratch, tensor
-from tests.lowering.passes.nests import NESTS, ROWS
 from tests.tiles import normal, refused, stored
 
 

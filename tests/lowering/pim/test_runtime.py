@@ -16,16 +16,17 @@ from backends.pim.arithmetic import to_bf16
 from backends.pim.controller import simulate
 from backends.pim.instructions import Op, isr
 from backends.pim.trace import parse_file
-from kernellang.runtime.container import read_sections, write_sections
-from kernellang.runtime.device import Section
-from lowering.pim import sums, tiling
-from lowering.pim.banks import Rows
-from lowering.pim.gemv import Gemv
+from kernellang.targets.container import read_sections, write_sections
+from kernellang.targets.device import Section
+from lowering.pim.mapping import tiling
+from lowering.pim.mapping.gemv import Gemv
+from lowering.pim.recover import sums
+from lowering.pim.runtime.banks import Rows
 from stdlib_kernels import gemv
 from tests.lowering.pim.subjects import attend, linear, shaped, small
 from tests.tiles import normal, refused, stored
 
-SAMPLE = Path(__file__).parents[2] / "runtime" / "binaries" / "format1-pim.klb"
+SAMPLE = Path(__file__).parents[2] / "binary" / "binaries" / "format1-pim.klb"
 HALF_A_MATRIX = {"extent": [1, 40, 200], "may_split": True, "shares": [[0, 0, 0, 1, 20, 1, 1, 1, "row-major"]]}
 
 

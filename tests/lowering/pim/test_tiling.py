@@ -14,9 +14,9 @@ from backends.pim.arithmetic import from_bf16, to_bf16
 from backends.pim.controller import simulate
 from backends.pim.device import Device
 from backends.pim.system import load_system
-from lowering.pim.gemv import Gemv, matrix_writes
-from lowering.pim.layout import Extent
-from lowering.pim.tiling import choose_tiling
+from lowering.pim.mapping.gemv import Gemv, matrix_writes
+from lowering.pim.mapping.layout import Extent
+from lowering.pim.mapping.tiling import choose_tiling
 from tests.lowering.pim.subjects import linear, shaped, small, tiles
 
 CENT = np.loadtxt(Path(__file__).with_name("cent_cycles.csv"), int, delimiter=",").tolist()

@@ -5,8 +5,8 @@ from numpy.testing import assert_array_equal
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from lowering.spatial.lanes import LANES
-from lowering.spatial.layouts import parse_layout, places
+from lowering.spatial.layout.lanes import LANES
+from lowering.spatial.layout.layouts import parse_layout, places
 from tests.tiles import normal, refused, stored
 
 X = normal(3, 4)

@@ -14,16 +14,16 @@ import kernellang.language as nl
 from backends.spatial.assembly.parser import parse
 from backends.spatial.emulator import relocated
 from backends.spatial.timing import time_program
-from kernellang.runtime.device import Section
-from kernellang.runtime.options import Options, current_options
-from lowering.spatial import ramp
-from lowering.spatial.board import Board, Loaded
-from lowering.spatial.lanes import UNIT
+from kernellang.targets.device import Section
+from kernellang.targets.options import Options, current_options
+from lowering.spatial.codegen import ramp
+from lowering.spatial.layout.lanes import UNIT
+from lowering.spatial.runtime.board import Board, Loaded
 from tests.tiles import normal, stored
 
 X = normal(20, 30)
 BF16 = ml_dtypes.bfloat16
-SAMPLES = Path(__file__).parents[2] / "runtime" / "binaries"
+SAMPLES = Path(__file__).parents[2] / "binary" / "binaries"
 
 
 @kl.jit

@@ -8,7 +8,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 import stdlib_kernels
 from kernellang.ir.ops import Matmul
-from lowering.spatial.number_limits import block_product
+from lowering.spatial.runtime.number_limits import block_product
 from tests.tiles import integers, into, normal, on_tiles, refused, stored
 
 BF16 = ml_dtypes.bfloat16

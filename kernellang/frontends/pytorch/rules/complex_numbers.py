@@ -10,9 +10,9 @@ import numpy as np
 from torch.utils._pytree import tree_map
 
 from kernellang.frontends.jaxpr.elementwise import RULES as JAX_RULES
-from kernellang.frontends.jaxpr.terms import NoRule, Term, stack, unstack
 from kernellang.frontends.pytorch.rules.elementwise import hypotenuse
 from kernellang.frontends.pytorch.rules.table import RULES, Call, overloads, resized
+from kernellang.frontends.terms import NoRule, Term, stack, unstack
 
 
 @dataclass(frozen=True)

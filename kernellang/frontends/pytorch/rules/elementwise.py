@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from kernellang.frontends.jaxpr.elementwise import RULES as JAX_RULES
-from kernellang.frontends.jaxpr.terms import NoRule, Term
 from kernellang.frontends.pytorch.rules.table import Call, Operand, numpy_dtype, rule, widened
+from kernellang.frontends.terms import NoRule, Term
 
 _SAME = {
     **{name: name.capitalize() for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf")},

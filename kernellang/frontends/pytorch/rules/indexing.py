@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernellang.frontends.jaxpr.terms import NoRule, Shape, Term, stack
 from kernellang.frontends.pytorch.rules.table import Call, Operand, axis_of, rule, with_an_axis
+from kernellang.frontends.terms import NoRule, Shape, Term, stack
 
 _REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min", None: "none"}
 

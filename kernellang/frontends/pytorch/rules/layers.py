@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.frontends.jaxpr.terms import Term
 from kernellang.frontends.pytorch.rules.table import Call, axis_of, rule, whole, widened, with_an_axis
+from kernellang.frontends.terms import Term
 
 
 def _softmax(name: str, op: str) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernellang.frontends.jaxpr.layout import RULES as JAX_RULES
-from kernellang.frontends.jaxpr.terms import NoRule, Term, concatenate, unstack
 from kernellang.frontends.pytorch.rules.table import Call, Operand, axis_of, resized, rule
+from kernellang.frontends.terms import NoRule, Term, concatenate, unstack
 
 # The converter broadcasts a result to torch's shape.
 rule("alias detach clone lift_fresh lift_fresh_copy")(lambda call, x: x)

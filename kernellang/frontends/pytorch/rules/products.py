@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from kernellang.frontends.jaxpr.terms import Term, concatenate, stack
 from kernellang.frontends.pytorch.rules.table import Call, rule, whole, widened
+from kernellang.frontends.terms import Term, concatenate, stack
 
 
 def _factor(x: Term) -> Term:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernellang.frontends.jaxpr.reductions import RULES as JAX_RULES
-from kernellang.frontends.jaxpr.terms import Term
 from kernellang.frontends.pytorch.rules.table import Call, axis_of, resized, rule, widened, with_an_axis
+from kernellang.frontends.terms import Term
 
 Dims = Sequence[int] | int | None
 

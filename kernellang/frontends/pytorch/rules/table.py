@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from kernellang.errors import KernelError, short_path
-from kernellang.frontends.jaxpr.terms import NoRule, Shape, Term, Writer
 from kernellang.frontends.model import KERNEL_DOMAIN
 from kernellang.frontends.pytorch.origins import Origin
+from kernellang.frontends.terms import NoRule, Shape, Term, Writer
 from kernellang.runtime import ports
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernellang.frontends.jaxpr.terms import NoRule, Term
 from kernellang.frontends.pytorch.rules.table import Call, resized, rule, whole, widened
-from kernellang.runtime.arrays import Array
+from kernellang.frontends.terms import NoRule, Term
+from kernellang.targets.arrays import Array
 
 Sizes = Sequence[int]
 

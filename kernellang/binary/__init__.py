@@ -1,0 +1,1 @@
+"""Compiled kernels and models as files."""

@@ -1,0 +1,1 @@
+"""Definedness: which results depend on memory that nothing wrote."""

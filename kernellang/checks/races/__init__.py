@@ -1,0 +1,1 @@
+"""Race detection between cores, by the happens-before order of their operations."""

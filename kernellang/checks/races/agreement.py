@@ -1,0 +1,119 @@
+"""Whether the two sides of a conflict agree, so that it does not matter which goes first.
+
+They agree on a byte if the last write of each stores the same value, and every write of one stores what each read of
+the other would see without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kernellang.checks.footprints import Array, cover, elements_in, geometry
+from kernellang.checks.races.fingerprints import Fingerprints
+from kernellang.checks.races.happens_before import Access, Conflict
+from kernellang.checks.races.value_numbering import Numbering
+from kernellang.ir import regions
+from kernellang.ir.memory import Buffer, View
+from kernellang.ir.regions import EMPTY, Region
+
+Pair = tuple[Access, Access]
+
+
+def touching(accesses: list[Access], region: Region) -> list[Access]:
+    return [access for access in accesses if regions.intersect(regions.footprint(access.view, 1), region)]
+
+
+def are_twins(conflict: Conflict, numbering: Numbering) -> bool:
+    """The quick proof: both sides make the same writes, and read only what they have written for good."""
+    first, second, region = conflict.first.accesses, conflict.second.accesses, conflict.region
+    return _mirror(first, second, region, numbering) or _mirror(
+        touching(first, region), touching(second, region), region, numbering
+    )
+
+
+def _mirror(first: list[Access], second: list[Access], region: Region, numbering: Numbering) -> bool:
+    ours, theirs = (
+        [(geometry(view), numbering.values[position]) for position, view, writes in side if writes]
+        for side in (first, second)
+    )
+    if ours == theirs and len(ours) == len(first) == len(second):
+        return True
+    if ours == theirs and all(access.position in numbering.idle for access in (*first, *second)):
+        return True
+    if set(ours) != set(theirs):
+        return False
+    distinct = list(dict(zip(ours, (access.view for access in first if access.writes), strict=True)).values())
+    if sum(view.size * view.dtype.itemsize for view in distinct) != regions.count(cover(distinct)):
+        return False
+    return _reads_follow_writes(first, region) and _reads_follow_writes(second, region)
+
+
+def _reads_follow_writes(accesses: list[Access], region: Region) -> bool:
+    places = set()
+    deferred: list[View] = []
+    for _, view, writes in accesses:
+        if writes:
+            places.add(geometry(view))
+            deferred.append(view)
+        elif geometry(view) not in places:
+            region, deferred = regions.subtract(region, cover(deferred)), []
+            if regions.intersect(regions.footprint(view, 1), region):
+                return False
+    return True
+
+
+def sample(conflict: Conflict, sites: list[object]) -> Region:
+    """The part of a conflict that each line touches first. `sites` is the line at each position."""
+    seen = set()
+    chosen = EMPTY
+    for position, view, writes in (*conflict.first.accesses, *conflict.second.accesses):
+        key = (sites[position], writes)
+        if key not in seen and (part := regions.intersect(regions.footprint(view, 1), conflict.region)):
+            seen.add(key)
+            chosen = regions.union(chosen, part)
+    return chosen
+
+
+class _Written:
+    """Cell by cell, the last fingerprint that one side stores and the last other one, with the access that did.
+
+    All are held plus 1, so that untouched pages stay zero and take no memory.
+    """
+
+    def __init__(self, buffer: Buffer, accesses: list[Access], prints: Fingerprints) -> None:
+        self.accesses = accesses
+        self._prints = prints
+        count = buffer.size * prints.span(buffer.whole())
+        self._layers = [np.zeros(count, dtype) for dtype in (np.int64, np.int32, np.int64, np.int32)]
+        for number, access in enumerate(accesses, 1):
+            if access.writes:
+                last, last_by, earlier, earlier_by = self.at(access.view)
+                values = prints.of[access] + 1
+                changed = last != values
+                np.copyto(earlier, last, where=changed)
+                np.copyto(earlier_by, last_by, where=changed)
+                last[...], last_by[...] = values, number
+
+    def at(self, view: View) -> list[Array]:
+        return [self._prints.window(layer, view) for layer in self._layers]
+
+
+def disagreements(conflict: Conflict, prints: Fingerprints) -> Iterator[Pair]:
+    """The accesses that race within the conflict's region, a write first."""
+    first, second = (_Written(conflict.buffer, use.accesses, prints) for use in (conflict.first, conflict.second))
+    for ours, theirs in ((second, first), (first, second)):
+        for number, access in enumerate(ours.accesses, 1):
+            if access.writes and ours is first:
+                continue
+            last, last_by, _, earlier_by = theirs.at(access.view)
+            differs = last != prints.of[access] + 1
+            if access.writes:
+                culprits = np.where(differs & (ours.at(access.view)[1] == number), last_by, 0)
+            else:
+                culprits = np.where(differs, last_by, earlier_by)
+            if culprits.any():
+                for culprit in np.unique(culprits * elements_in(access.view, conflict.region)[..., None]).tolist():
+                    if culprit:
+                        yield theirs.accesses[culprit - 1], access

@@ -1,0 +1,180 @@
+"""`race`: two cores touch the same shared bytes, one of them writing, and the outcome depends on which goes first.
+
+Each step runs only on what the one before left open: regions of unordered segments, then value numbers, then
+fingerprints of single elements.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Hashable, Iterator
+
+import numpy as np
+
+from kernellang.checks.constant_indices import settle
+from kernellang.checks.footprints import cover
+from kernellang.checks.races.agreement import Pair, are_twins, disagreements, sample, touching
+from kernellang.checks.races.fingerprints import Fingerprints
+from kernellang.checks.races.happens_before import Access, Conflict, Timeline, Use, reach_of
+from kernellang.checks.races.indexed import at_every_index, at_same_indices
+from kernellang.checks.races.value_numbering import Numbering
+from kernellang.checks.ranges import describe
+from kernellang.errors import Finding
+from kernellang.ir import regions
+from kernellang.ir.memory import Buffer, View
+from kernellang.ir.ops import Instruction, Op
+from kernellang.ir.program import Program
+from kernellang.ir.regions import Region
+
+
+def find_races(
+    program: Program, executed: list[Op] | None = None, resolved: Container[Instruction] = ()
+) -> list[tuple[Buffer, Finding]]:
+    """One finding for each pair of lines. `executed` is what a run did, with the indices of `resolved` filled in."""
+    cores = len(program.cores)
+    if cores == 1:
+        return []
+    timeline = Timeline(program.schedule if executed is None else executed, cores)
+    conflicts = list(timeline.conflicts())
+    if executed is None and (asked := indexed_in(timeline, conflicts)) and (settled := settle(program, asked)):
+        timeline = Timeline(settled, cores)
+        conflicts = list(timeline.conflicts())
+    if not conflicts:
+        return []
+    found: dict[Hashable, tuple[Buffer, Finding]] = {}
+    for pair in _Judge(timeline, program.arguments).races(conflicts):
+        sites = (timeline.ops[access.position].instruction.site for access in pair)
+        key = frozenset((id(site.code), site.offset) for site in sites)
+        if key not in found:
+            found[key] = (pair[0].view.storage, _finding(timeline, *pair, resolved))
+    return list(found.values())
+
+
+def indexed_in(timeline: Timeline, conflicts: list[Conflict]) -> set[Op]:
+    """The gathers and scatters that may take part in a conflict."""
+    uses = {use for conflict in conflicts for use in (conflict.first, conflict.second)}
+    return {timeline.ops[position] for use in uses for position, view, _ in use.accesses if view.index is not None}
+
+
+class _Judge:
+    def __init__(self, timeline: Timeline, arguments: list[Buffer]) -> None:
+        self._timeline = timeline
+        self._arguments = arguments
+        self._numbering = Numbering(timeline, arguments)
+
+    def races(self, conflicts: list[Conflict]) -> Iterator[Pair]:
+        suspects: list[Conflict] = []
+        scatters: list[Pair] = []
+        for conflict in conflicts:
+            uses = (conflict.first, conflict.second)
+            if any(access.view.index is not None for use in uses for access in use.accesses):
+                for pair in at_same_indices(conflict, self._numbering):
+                    if pair[1].writes:
+                        scatters.append(pair)
+                    else:
+                        yield pair
+                own = [self._own_writes.get((conflict.buffer, use.segment.core), regions.EMPTY) for use in uses]
+                yield from at_every_index(conflict, self._numbering, own)
+                conflict = _plain_part(conflict)
+            if conflict.region and not are_twins(conflict, self._numbering):
+                suspects.append(conflict)
+        if scatters:
+            yield from self._differing_scatters(scatters)
+        if suspects:
+            yield from self._by_element(suspects)
+
+    @functools.cached_property
+    def _own_writes(self) -> dict[tuple[Buffer, int], Region]:
+        views: dict[tuple[Buffer, int], list[View]] = {}
+        for segment in dict.fromkeys(self._timeline.segments):
+            for buffer, use in segment.uses.items():
+                views.setdefault((buffer, segment.core), []).extend(view for _, view, writes in use.accesses if writes)
+        return {key: cover(listed) for key, listed in views.items()}
+
+    def _differing_scatters(self, pairs: list[Pair]) -> Iterator[Pair]:
+        ops = self._timeline.ops
+        sources = {each: Access(each.position, ops[each.position].reads()[0], False) for pair in pairs for each in pair}
+        prints = Fingerprints(self._timeline, self._arguments, sources.values()).of
+        return (pair for pair in pairs if not np.array_equal(prints[sources[pair[0]]], prints[sources[pair[1]]]))
+
+    def _by_element(self, suspects: list[Conflict]) -> Iterator[Pair]:
+        """A real race nearly always shows in the first tile of its lines, so that is tried before all the others."""
+        sites: list[object] = [op.instruction.site for op in self._timeline.ops]
+        alike: dict[Hashable, list[Conflict]] = {}
+        for conflict in suspects:
+            accesses = (*conflict.first.accesses, *conflict.second.accesses)
+            lines = frozenset(sites[access.position] for access in accesses)
+            alike.setdefault((conflict.buffer.site, lines), []).append(conflict)
+        samples = [group[0]._replace(region=sample(group[0], sites)) for group in alike.values()]
+        undecided: list[Conflict] = []
+        for group, tried, pairs in zip(alike.values(), samples, self._compare(samples), strict=True):
+            yield from pairs
+            if not pairs:
+                undecided += group[1:] if tried.region == group[0].region else group
+        for pairs in self._compare(undecided):
+            yield from pairs
+
+    def _compare(self, conflicts: list[Conflict]) -> list[list[Pair]]:
+        narrowed = {number: _narrowed(conflict) for number, conflict in enumerate(conflicts)}
+        found: list[list[Pair]] = [[] for _ in conflicts]
+        for shallow in (True, False) if self._timeline.segments[-1].era else (False,):
+            if narrowed:
+                wanted = {access for each in narrowed.values() for access in each.first.accesses + each.second.accesses}
+                prints = Fingerprints(self._timeline, self._arguments, wanted, shallow)
+                for number, conflict in narrowed.items():
+                    found[number] = list(disagreements(conflict, prints))
+                narrowed = {number: conflict for number, conflict in narrowed.items() if found[number]}
+        return found
+
+
+def _narrowed(conflict: Conflict) -> Conflict:
+    first, second = (
+        Use(use.segment, touching(use.accesses, conflict.region)) for use in (conflict.first, conflict.second)
+    )
+    return conflict._replace(first=first, second=second)
+
+
+def _plain_part(conflict: Conflict) -> Conflict:
+    first, second = (
+        Use(use.segment, [access for access in use.accesses if access.view.index is None])
+        for use in (conflict.first, conflict.second)
+    )
+    return Conflict(conflict.buffer, first, second, reach_of(first.accesses).clash(reach_of(second.accesses)))
+
+
+def _finding(timeline: Timeline, write: Access, other: Access, resolved: Container[Instruction]) -> Finding:
+    writer, second = (timeline.ops[access.position].instruction for access in (write, other))
+    buffer = write.view.storage
+    indexed = [access.view.index is not None for access in (write, other)]
+    place = buffer.label
+    if not any(indexed):
+        place = describe(buffer, regions.intersect(regions.footprint(write.view, 1), regions.footprint(other.view, 1)))
+    written, touched = (" at a run-time index" if each else "" for each in indexed)
+    notes = [writer.site.note(f"core {writer.core} writes it here")]
+    if other.writes:
+        low, high = sorted((writer.core, second.core))
+        message = f"cores {low} and {high} both write {place}{written or touched} with no barrier between them"
+        advice = "index the destination by nl.program_id(0), or order the writes with nisa.core_barrier"
+    else:
+        message = f"core {second.core} reads {place}{touched} and core {writer.core} writes it{written}"
+        message += ", with no barrier between them"
+        advice = "put nisa.core_barrier between the two, or give each core a part of its own"
+    if (writer.site.file, writer.site.line) == (second.site.file, second.site.line):
+        notes = []
+    steered = [indexed[0] or writer in resolved, indexed[1] or second in resolved]
+    # A decoder loads a whole cache while one slot is updated, and masks that slot by values that only a run knows.
+    may_be_masked = steered == [True, False] and not other.writes
+    # Cores that each clear a table and then scatter into it race only if one lags far behind, and not at all if they
+    # go on to scatter the same.
+    may_be_repeated = (
+        other.writes and sum(steered) == 1 and _scatters(timeline, (writer, second)[steered[0]].core, buffer, resolved)
+    )
+    doubtful = may_be_masked or may_be_repeated
+    return second.site.finding("race", message, advice, *notes, severity="warning" if doubtful else "error")
+
+
+def _scatters(timeline: Timeline, core: int, buffer: Buffer, resolved: Container[Instruction]) -> bool:
+    written = ((op, view) for op in timeline.ops if op.instruction.core == core for view in op.writes())
+    return any(
+        view.storage is buffer and (view.index is not None or op.instruction in resolved) for op, view in written
+    )

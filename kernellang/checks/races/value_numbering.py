@@ -1,0 +1,95 @@
+"""Value numbers: writes with equal numbers store equal data, because equal operations made it from equal operands.
+
+Unequal numbers prove nothing. Cores that tile one computation differently are told apart by fingerprints.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from kernellang.checks.races.happens_before import Segment, Timeline, is_shared
+from kernellang.ir.memory import Buffer, View, is_whole
+from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Reduce, Scan
+
+_SYMMETRIC = {(function, 0, 1) for function in ("add", "multiply", "maximum", "minimum")}
+
+
+class Numbering:
+    """By position in the timeline: `values`, what an operation writes, and `indices`, its run-time index. `idle` holds
+    the copies of a view onto itself.
+    """
+
+    def __init__(self, timeline: Timeline, arguments: list[Buffer]) -> None:
+        self.values: dict[int, int] = {}
+        self.indices: dict[int, int] = {}
+        self.idle: set[int] = set()
+        self._numbers: dict[Hashable, int] = {}
+        self._contents: dict[Buffer, Hashable] = {buffer: buffer for buffer in arguments if not buffer.written}
+        self._shared: dict[tuple[Buffer, int, int], int] = {}
+        for position, (op, segment) in enumerate(zip(timeline.ops, timeline.segments, strict=True)):
+            for dst in op.writes():
+                self._write(position, op, dst, segment)
+
+    def _held(self, buffer: Buffer, segment: Segment) -> Hashable:
+        if not is_shared(buffer):
+            return buffer.data is None or buffer  # all that nothing wrote is alike
+        # Since the last barrier of all, a core sees its own writes, and those of others only if it heard from them.
+        own = self._shared.get((buffer, segment.core, segment.era))
+        return (buffer, segment.era, own, segment.informed and segment) if buffer.written else buffer
+
+    def _operand(self, view: View, segment: Segment) -> Hashable:
+        contents = self._contents.get(view.storage) or self._held(view.storage, segment)
+        return contents, view.shape, view.strides, view.offset, id(view.dtype)
+
+    def _write(self, position: int, op: Op, dst: View, segment: Segment) -> None:
+        numbers, storage = self._numbers, dst.storage
+        made: Hashable
+        if type(op) is Copy:
+            src = op.src
+            if dst.dtype is src.dtype and src.storage in self._contents and _is_own(dst) and _is_own(src):
+                self._contents[storage] = self._contents[src.storage]
+                return
+            made = self._operand(src, segment)
+            if index := op.index:
+                steering = (self._operand(index.values, segment), index.scale, index.limit, index.skip)
+                self.indices[position] = numbers.setdefault(steering, len(numbers) + 2)
+                made = (made, src.index and (steering, index.skip and self._operand(dst, segment)))
+        else:
+            made = self._computation(op, segment)
+        value = numbers.setdefault((made, id(dst.dtype)), len(numbers) + 2)
+        place = (dst.shape, dst.strides, dst.offset, dst.index and self.indices[position])
+        if is_shared(storage):
+            self.values[position] = value
+            if type(op) is Copy and made == self._operand(dst, segment) and op.src.storage is storage:
+                self.idle.add(position)
+            key = (storage, segment.core, segment.era)
+            self._shared[key] = numbers.setdefault((self._shared.get(key), place, value), len(numbers) + 2)
+        elif is_whole(dst):
+            self._contents[storage] = value
+        else:
+            self._contents[storage] = numbers.setdefault((self._contents.get(storage), place, value), len(numbers) + 2)
+
+    def _computation(self, op: Op, segment: Segment) -> Hashable:
+        if type(op) is Map:
+            operands = [
+                self._operand(each, segment) if isinstance(each, View) else _immediate(each) for each in op.operands
+            ]
+            either_way = len(operands) == 2 and op.expr in _SYMMETRIC
+            return op.expr, id(op.compute), op.dst.shape, frozenset(operands) if either_way else tuple(operands)
+        rule: Hashable = None
+        if type(op) is Reduce:
+            rule = (op.function, id(op.compute))
+        elif type(op) is Scan:
+            rule = (op.inner, op.outer, op.reverse_inner, op.reverse_outer)
+        elif type(op) is Matmul:
+            rule = op.accumulate
+        return type(op).__name__, rule, op.writes()[0].shape, *[self._operand(view, segment) for view in op.reads()]
+
+
+def _immediate(operand: Iota | float) -> Hashable:
+    return (operand.strides, operand.offset) if isinstance(operand, Iota) else operand
+
+
+def _is_own(view: View) -> bool:
+    """Whether the view is the whole of a buffer that the cores do not share."""
+    return not is_shared(view.storage) and is_whole(view)

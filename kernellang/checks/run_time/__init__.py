@@ -1,0 +1,1 @@
+"""The checks that need a run's values, added to a program as instrumentation."""

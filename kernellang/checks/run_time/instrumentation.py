@@ -1,0 +1,72 @@
+"""The `nan` check. It puts `Print` operations around what it watches,
+
+    y = exp(x)    ->    print x; y = exp(x); print y
+
+so it sees each target's own values, and reports when the run is over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kernellang.checks.definedness.propagation import Flow
+from kernellang.checks.footprints import Array
+from kernellang.checks.rewriting import is_plain, rewritten, staged
+from kernellang.checks.run_time import values
+from kernellang.errors import Finding
+from kernellang.ir.ops import Copy, Op, Print
+from kernellang.ir.program import Program
+from kernellang.targets.options import Options
+
+
+class NanWatch:
+    """`program` is the one to run, inside `watching()`."""
+
+    def __init__(self, program: Program, options: Options) -> None:
+        self._options = options
+        self._garbage = Flow(program, program.schedule).results
+        self._lock = threading.Lock()
+        self._inputs: Sequence[Array] = ()
+        self._found: Finding | None = None
+        self.program = dataclasses.replace(program, schedule=rewritten(program.schedule, self._surrounded))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._lock:
+            self._found = None
+            try:
+                yield
+            finally:  # a NaN can be the cause of the fault that ended the run
+                if self._found is not None:
+                    self._options.report(self._found)
+
+    def _surrounded(self, op: Op) -> list[Op]:
+        if not values.may_make_nan(op):
+            return [op]
+        instruction, test = op.instruction, functools.partial(self._test, op)
+        if type(op) is not Copy or (is_plain(op.src) and is_plain(op.dst)):
+            return [Print(instruction, tuple(op.reads()), self._keep), op, Print(instruction, tuple(op.writes()), test)]
+        fetch, convert = staged(op)
+        return [
+            fetch,
+            convert,
+            Print(instruction, (fetch.dst,), self._keep),
+            Print(instruction, (convert.dst,), test),
+            op,
+        ]
+
+    def _keep(self, inputs: Sequence[Array]) -> None:
+        self._inputs = inputs
+
+    def _test(self, op: Op, result: Sequence[Array]) -> None:
+        if self._found is None:
+            mask = self._garbage.get(op)
+            padding = np.array(False) if mask is None else np.asarray(mask.labels.any(axis=-1))
+            with np.errstate(all="ignore"):
+                self._found = values.made_nan(op, self._inputs, result[0], padding)

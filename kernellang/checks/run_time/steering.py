@@ -1,0 +1,249 @@
+"""The checks that need a run's own indices, conditions and loop lengths: what steers it.
+
+They watch only the operations about which the checks of the trace had to give the benefit of the doubt. Each has a
+quick test, and only if that fails are the checks of the trace repeated, on the operations as they ran:
+
+    race                  do the cores' addresses meet?
+    never-written data    do the results change when never-written memory holds something else?
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from kernellang.checks.constant_indices import Filler, probe, steering_of
+from kernellang.checks.definedness.propagation import follow
+from kernellang.checks.definedness.unwritten import find_unwritten
+from kernellang.checks.footprints import Array
+from kernellang.checks.races.detection import find_races, indexed_in
+from kernellang.checks.races.happens_before import Timeline, is_shared
+from kernellang.checks.rewriting import differing, interpreted, rewritten, skipping, without_prints
+from kernellang.checks.run_time import values
+from kernellang.checks.run_time.last_rows import LastRows
+from kernellang.checks.run_time.overlaps import cores_overlap
+from kernellang.errors import Finding
+from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
+from kernellang.ir.dtypes import float32, uint32
+from kernellang.ir.memory import Buffer, is_message
+from kernellang.ir.ops import Barrier, Copy, Loop, Map, Op, Print, walk
+from kernellang.ir.program import Program
+from kernellang.targets.machine import UNWRITTEN_INTEGER, Executable
+from kernellang.targets.options import Options
+
+_REMEMBERED = 1024
+Step = tuple[Op, Array | None]
+
+
+class SteeringChecks:
+    """False if the program has nothing to watch. `events` are the arrays that the prints of `probed` handed over."""
+
+    def __init__(self, program: Program, options: Options, precise: bool) -> None:
+        self._program, self._options, self._precise = program, options, precise
+        self._known: dict[bytes, tuple[list[Finding], list[Finding]]] = {}  # what is certain, and races on last rows
+        self._watched: set[Op] = set()
+        self._raced: set[Buffer] = set()
+        self._reported: set[tuple[Buffer, str]] = set()  # by the check of the trace, with the severity
+        self._exposed: set[Buffer] = set()
+        self._may_skip_order = False
+        steered = [op for op in walk(program.schedule) if type(op) is Loop or steering_of(op)]
+        if options.level("illegal-operand") != "off":
+            self._watched.update(op for op in steered if values.is_scatter_add(op))
+        if steered and len(program.cores) > 1 and options.level("race") != "off":
+            self._watch_races(steered)
+        if steered and {options.level("uninitialized-read"), options.level("unwritten-output")} != {"off"}:
+            self._watch_unwritten()
+
+    def __bool__(self) -> bool:
+        return bool(self._watched or self._exposed or self._may_skip_order)
+
+    def _watch_races(self, steered: list[Op]) -> None:
+        program = self._program
+        unsure = (op for op in steered if type(op) is Loop and op.trips is None)
+        self._may_skip_order = any(map(_orders_cores, walk(unsure)))
+        indexed: set[Op] = set()
+        if any(map(_shared_table, steered)):
+            timeline = Timeline(program.schedule, len(program.cores))
+            indexed = indexed_in(timeline, list(timeline.conflicts()))
+        if indexed or self._may_skip_order:
+            self._reported = {(buffer, finding.severity) for buffer, finding in find_races(program)}
+            tables = filter(None, map(_shared_table, indexed))
+            self._raced = {table for table in tables if (table, "error") not in self._reported}
+            self._watched.update(op for op in steered if _shared_table(op) in self._raced)
+
+    def _watch_unwritten(self) -> None:
+        """Watches all that steers a value which may be made from never-written memory."""
+        program = self._program
+        flow = follow(program)
+        if not flow.doubted or find_unwritten(program, (), flow):
+            return
+        exposed = maybe_unwritten(program.schedule, program.arguments, program.outputs)
+        tainted, watched = set(exposed), set[Op]()
+
+        def spread(body: list[Op]) -> None:
+            for op in body:
+                known = -1
+                while type(op) is Loop and known < len(tainted):
+                    known = len(tainted)
+                    spread(op.body)
+                if any(view.storage in tainted for view in (*op.reads(), *op.writes())):
+                    tainted.update(view.storage for view in op.writes())
+                    watched.update([op] if steering_of(op) else [])
+
+        spread(program.schedule)
+        if not tainted.isdisjoint(program.outputs):
+            self._exposed = exposed
+            self._watched |= watched
+
+    def probed(self, program: Program, sink: Callable[[Sequence[Array]], None]) -> Program:
+        """A copy of the program, or of one with more operations, that hands `sink` what steers it."""
+
+        def probed(op: Op) -> list[Op]:
+            if type(op) is Loop:
+                mark = Print(op.instruction, op.conditions[:1], sink)
+                return [mark, dataclasses.replace(op, body=[*op.body, mark])]
+            return [*probe(op, sink), op] if op in self._watched else [op]
+
+        return dataclasses.replace(program, schedule=rewritten(program.schedule, probed))
+
+    def findings(
+        self, events: list[Array], inputs: Callable[[], Sequence[Array]], outputs: Sequence[Array] | None
+    ) -> list[Finding]:
+        """`outputs` are those of the run, if it was on the interpreter."""
+        digest = hashlib.sha256(b"".join([event.tobytes() for event in events])).digest()
+        if (known := self._known.get(digest)) is None:
+            steps = list(self._as_run(self._program.schedule, iter(events)))
+            races, on_last_rows = self._races(steps) if self._raced or self._may_skip_order else ([], [])
+            unwritten = self._unwritten(steps, inputs(), outputs) if self._exposed else []
+            if len(self._known) >= _REMEMBERED:
+                self._known = {}
+            known = self._known[digest] = [*self._repeats(steps), *races, *unwritten], on_last_rows
+        findings, on_last_rows = known
+        return [*findings, *on_last_rows] if on_last_rows and self._last_rows.carry_data(inputs()) else findings
+
+    @functools.cached_property
+    def _last_rows(self) -> LastRows:
+        indexed = {op for op in self._watched if _shared_table(op)}
+        return LastRows(self._program, indexed, self._options, self._precise)
+
+    def _as_run(self, body: list[Op], events: Iterator[Array]) -> Iterator[Step]:
+        """A loop that made no pass stands as itself, and any other as its passes."""
+        for op in body:
+            if type(op) is not Loop:
+                yield op, next(events) if op in self._watched else None
+                continue
+            if not (going := next(events).item()):
+                yield op, None
+            while going:
+                yield from self._as_run(op.body, events)
+                going = next(events).item()
+
+    def _filled_in(self, steps: list[Step]) -> list[Op]:
+        filler, ran = Filler(), (step for step in steps if type(step[0]) is not Loop)
+        return [each for op, seen in ran for each in ([op] if seen is None else filler.filled_in(op, seen))]
+
+    def _repeats(self, steps: list[Step]) -> list[Finding]:
+        adds = ((op, seen) for op, seen in steps if seen is not None and values.is_scatter_add(op))
+        found = {op.instruction.site: finding for op, seen in adds if (finding := values.repeated_index(op, seen))}
+        return list(found.values())
+
+    def _races(self, steps: list[Step]) -> tuple[list[Finding], list[Finding]]:
+        """Kernels send their padding to spare rows, which are known by one scatter naming them several times.
+
+        Such a row holds no one value even on a single core, so a race on it is a warning. Those on a table's last row
+        come second, and count only if the row carries data.
+        """
+        repeated = _repeated_rows(steps)
+        last = {table: rows[-1:] for table, (rows, limit) in repeated.items() if rows[-1] == limit - 1}
+        findings = self._races_among(_skipping(steps, last))
+        if last and not findings:
+            return [], _as_warnings(self._races_among(steps))
+        if repeated and any(finding.severity == "error" for finding in findings):
+            elsewhere = self._races_among(_skipping(steps, {table: rows for table, (rows, _) in repeated.items()}))
+            if all(finding.severity != "error" for finding in elsewhere):
+                return _as_warnings(findings), []
+        return findings, []
+
+    def _races_among(self, steps: list[Step]) -> list[Finding]:
+        program, warned = self._program, {buffer for buffer, _ in self._reported}
+        skipped = self._may_skip_order and any(map(_orders_cores, walk(op for op, _ in steps if type(op) is Loop)))
+        if not skipped and not (self._raced and cores_overlap(steps, self._raced, warned, len(program.cores))):
+            return []
+        resolved = {op.instruction for op in self._watched if _shared_table(op)}
+        races = find_races(program, self._filled_in(steps), resolved)
+        return [each for buffer, each in races if not self._reported & {(buffer, each.severity), (buffer, "error")}]
+
+    def _unwritten(self, steps: list[Step], inputs: Sequence[Array], outputs: Sequence[Array] | None) -> list[Finding]:
+        program = self._program
+        pairs = zip(program.outputs, outputs or self._plain(inputs), self._refilled(inputs), strict=True)
+        changed = [buffer for buffer, first, second in pairs if differing(first, second).any()]
+        if not changed:
+            return []
+        message = f"{changed[0].label} depends on memory that nothing wrote in this run"
+        found = find_unwritten(dataclasses.replace(program, schedule=self._filled_in(steps)), ())
+        note = "; the indices, conditions or loop lengths of this run decide that"
+        return [dataclasses.replace(each, message=each.message + note) for each in found] or [
+            changed[0].site.finding("uninitialized-read", message, "fill what may stay unwritten, with nisa.memset")
+        ]
+
+    @functools.cached_property
+    def _plain(self) -> Executable:
+        return interpreted(without_prints(self._program), self._options, self._precise)
+
+    @functools.cached_property
+    def _refilled(self) -> Executable:
+        """With ones in never-written floats, and the complement of the usual bits in other never-written memory."""
+        program = without_prints(self._program)
+        first, _ = lifetimes(program.schedule)
+        fills = collections.defaultdict(list)
+        for buffer in self._exposed & first.keys():
+            kind, instruction = buffer.dtype.kind, program.schedule[first[buffer]].instruction
+            value, compute = (
+                (1.0, float32) if kind == "float" else (0 if kind == "bool" else ~UNWRITTEN_INTEGER, uint32)
+            )
+            fills[first[buffer]].append(Map(instruction, buffer.whole(), 0, (value,), compute))
+        schedule = [each for position, op in enumerate(program.schedule) for each in (*fills.get(position, ()), op)]
+        return interpreted(dataclasses.replace(program, schedule=schedule), skipping(self._options), self._precise)
+
+
+def _as_warnings(findings: list[Finding]) -> list[Finding]:
+    return [dataclasses.replace(finding, severity="warning") for finding in findings]
+
+
+def _shared_table(op: Op) -> Buffer | None:
+    """What a gather or scatter indexes, if the cores share it and one of them writes it."""
+    if type(op) is not Copy or op.index is None:
+        return None
+    table = (op.dst if op.src.index is None else op.src).storage
+    return table if table.written and is_shared(table) else None
+
+
+def _repeated_rows(steps: list[Step]) -> dict[Buffer, tuple[Array, int]]:
+    """For each table, in order, the rows that a single scatter names more than once; and how many rows it has."""
+    found: dict[Buffer, tuple[Array, int]] = {}
+    for op, seen in steps:
+        if type(op) is Copy and op.dst.index and seen is not None and (rows := values.repeats_in(op, seen)).size:
+            earlier, _ = found.get(op.dst.storage, (rows, 0))
+            found[op.dst.storage] = np.union1d(earlier, rows), op.dst.index.limit
+    return found
+
+
+def _skipping(steps: list[Step], rows: dict[Buffer, Array]) -> list[Step]:
+    """The steps with the indices of these rows put out of range."""
+
+    def skipped(op: Op, seen: Array | None) -> Array | None:
+        table = _shared_table(op)
+        if seen is None or table is None or table not in rows:
+            return seen
+        return np.where(np.isin(seen, rows[table]), -1, seen.astype(np.int64))
+
+    return [(op, skipped(op, seen)) for op, seen in steps] if rows else steps
+
+
+def _orders_cores(op: Op) -> bool:
+    return type(op) is Barrier or (type(op) is Copy and is_message(op.dst.storage))

@@ -1,0 +1,60 @@
+"""From a model's wrong result back to the first node that departs from the reference."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from kernellang.comparing.blame import Departure
+from kernellang.comparing.reference import Reference
+from kernellang.comparing.rows import Rows
+from kernellang.comparing.subject import Run, Subject
+from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.errors import KernelError
+from kernellang.targets import arrays
+from kernellang.tracing.trace import Output, Trace
+
+
+def first_departure(rows: Rows, run: Run) -> Departure | str:
+    """Compiles the model again with every node's result as an output. Gives the reason where no node can be named."""
+    model = run.function
+    assert isinstance(model, CompiledModel)
+    if model.origin is None:
+        return "No node is named, since a binary does not hold the source model."
+    imported, exposing = model.origin.imported, model.origin.recompile(expose=True)
+    named = rows.subject.call(lambda *args, **kwargs: model.named_arguments(args, kwargs), rows.subject.arrays)
+    feeds = {name: np.array(arrays.to_numpy(array)) for name, array in named.items()}
+    try:
+        expected = imported.inner_values(feeds, exposing.plan.exposed.keys())
+    except KernelError as error:
+        return f"No node is named, since {error.finding.message}"
+    nodes = {value.name: node for node in imported.model.onnx.graph for value in node.outputs}
+    results = {name: each for name, each in exposing.plan.exposed.items() if name in expected and name in nodes}
+    inner = dataclasses.replace(
+        exposing,
+        trace=Trace(exposing.trace.program, {name: Output(n, results[name].shape) for n, name in enumerate(results)}),
+        plan=dataclasses.replace(exposing.plan, results=list(results.values()), exposed={}),
+        interface=dataclasses.replace(exposing.interface, positional=list(feeds), donated=[]),
+        by_name=True,
+        replaced={},
+    )
+    subject = Subject(inner, (), feeds)
+    wanted = {name: np.reshape(expected[name], each.shape) for name, each in results.items()}
+    reference = Reference(wanted, subject, rounds_as_subject=model.precision is None)
+    for row in Rows(subject, rows.rtol, rows.atol).against_reference(subject.run(inner.target), reference):
+        if wrong := row.mismatch:
+            node = nodes[row.name]
+            return Departure(
+                target=model.target.name,
+                node=str(node.name),
+                op=node.op_type,
+                value=row.name,
+                count=wrong.count,
+                index=wrong.index,
+                got=wrong.got,
+                expected=wrong.expected,
+                file=node.metadata_props.get("file") if "line" in node.metadata_props else None,
+                line=int(line) if (line := node.metadata_props.get("line", "")).isdecimal() else None,
+            )
+    return "Taken a node at a time, the compiled model agrees with its source, so the reference is another function."

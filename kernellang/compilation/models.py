@@ -1,0 +1,120 @@
+"""`kl.compile` for a model: a front end, the graph compiler, then the target."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernellang.callsite import refuse
+from kernellang.collector import collector_paused
+from kernellang.compilation.compiled import Interface
+from kernellang.compilation.compiled_model import CompiledModel, Origin
+from kernellang.compilation.donation import Choices, pair_donated
+from kernellang.frontends.imported import Imported
+from kernellang.frontends.model import GraphCompiler, Request
+from kernellang.ir.program import Program
+from kernellang.plugins import load_plugin
+from kernellang.runtime.host_device import device_of
+from kernellang.targets import arrays
+from kernellang.targets.device import Hint
+from kernellang.targets.options import Options, current_options
+from kernellang.targets.selection import Target
+from kernellang.tracing.trace import Trace
+
+
+def compile_model(
+    imported: Imported,
+    *,
+    target: Target,
+    cores: int | None = None,
+    precision: str | int | None = None,
+    donate: Choices = (),
+    hints: Sequence[Hint] = (),
+    expose: bool = False,
+    options: Options | None = None,
+    progress: Callable[[str, int, int], None] = lambda phase, done, total: None,
+) -> CompiledModel:
+    from kernellang.frontends.onnx_model import output_ports, ports_of
+
+    model, inputs = imported.model, ports_of(imported.model.onnx)
+    request = Request(
+        target=target,
+        options=(options or current_options())._replace(eager=False),
+        cores=_cores(cores, target),
+        precision=_precision(precision),
+        donated=pair_donated(donate, imported, inputs, lambda: output_ports(model.onnx)),
+        hints=hints,
+        expose=expose,
+        progress=progress,
+    )
+    compiler: GraphCompiler = load_plugin("kernellang.compilers", "graph")
+    with target:
+        plan = compiler(dataclasses.replace(model, onnx=model.onnx.clone()), request)
+        _bound_weights(plan.program, {name: array for name, array in plan.weights.items() if name not in inputs})
+        progress(f"lowering for {target.name}", 0, 1)
+        with collector_paused():
+            built = device_of(target).build(plan.program, request.options, plan.tile_hints)
+        progress(f"lowering for {target.name}", 1, 1)
+
+    def recompile(*, target: Target = target, expose: bool = expose) -> CompiledModel:
+        """Hints and the number of cores were chosen for one kind of machine."""
+        alike = target.base == request.target.base
+        return compile_model(
+            imported,
+            target=target,
+            cores=cores and min(cores, target.machine.max_cores),
+            precision=precision,
+            donate=donate,
+            hints=hints if alike else (),
+            expose=expose,
+            options=request.options,
+        )
+
+    return CompiledModel(
+        target=target,
+        trace=Trace(plan.program, imported.result),
+        interface=Interface(
+            positional=imported.positional, constants=imported.constants, donated=list(request.donated.values())
+        ),
+        options=request.options,
+        built=built,
+        hints=plan.tile_hints,
+        plan=plan,
+        inputs=inputs,
+        by_name=imported.by_name,
+        replaced=request.donated,
+        contiguous=imported.contiguous,
+        precision=request.precision,
+        onnx_text=functools.partial(str, model.onnx.graph),
+        origin=Origin(imported=imported, request=request, recompile=recompile),
+    )
+
+
+def _bound_weights(program: Program, weights: Mapping[str, Any]) -> None:
+    """A target can then leave out checks for NaN. It is biases and scales that matter, so large weights go unread."""
+    for buffer in program.arguments:
+        if buffer.name in weights and buffer.dtype.kind == "float" and not buffer.written and buffer.size <= 1 << 20:
+            with np.errstate(all="ignore"):
+                values = arrays.to_carrier(weights[buffer.name], buffer.dtype).astype(np.float32)
+                buffer.bound = float(np.abs(values).max(initial=0))
+
+
+def _cores(cores: Any, target: Target) -> int:
+    most = target.machine.max_cores
+    if cores is None:
+        return most
+    if isinstance(cores, bool) or not hasattr(cores, "__index__") or cores < 1:
+        refuse("bad-launch", f"cores is {cores!r}", "give a positive integer, or leave it out to use all cores")
+    if cores > most:
+        refuse("too-many-cores", f"cores is {cores}, and {target.name} has {most}", "leave it out to use all cores")
+    return int(cores)
+
+
+def _precision(precision: Any) -> str | None:
+    if precision is not None and str(precision) not in ("16", "32"):
+        refuse("bad-option", f"precision is {precision!r}", 'give "16", or leave it out to keep the model\'s own types')
+    return "16" if str(precision) == "16" else None

@@ -1,0 +1,36 @@
+"""The part of each stage that belongs to one node of a model."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+
+from kernellang.compilation.compiled import Compiled, Stages
+from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.errors import Finding, KernelError
+
+
+def node_stages(compiled: Compiled, node: str) -> Stages:
+    """Nodes that were fused share their kernel and its IR. A machine's instructions interleave, so none are given."""
+    if not isinstance(compiled, CompiledModel):
+        raise KernelError(Finding(code="bad-option", message="this is a kernel, and only a model has nodes"))
+    names = [record.node for record in compiled.plan.placement]
+    if node not in names:
+        close = difflib.get_close_matches(node, names, n=3)
+        advice = f"did you mean {' or '.join(close)}?" if close else "the stage onnx names them all"
+        raise KernelError(Finding(code="bad-option", message=f"the model has no node {node!r}", help=advice))
+    launches = [launch for launch in compiled.plan.launches if node in launch.nodes]
+    sharing, graph = {name for each in launches for name in each.nodes}, "\n\n".join(each.text for each in launches)
+    is_shown = functools.cache(lambda site: site.node in sharing)
+
+    def onnx() -> str:
+        return compiled.plan.node_texts().get(node, "")
+
+    def ir() -> str:
+        program = compiled.trace.program
+        cores = [[op for op in body if is_shown(op.instruction.site)] for body in program.cores]
+        return str(dataclasses.replace(program, cores=cores, arguments=[], returned=[])).removesuffix("\nreturn")
+
+    idle = f"no kernel runs for {node}: it is a view, a constant or unused"
+    return Stages({"onnx": onnx, "graph": lambda: graph or idle, "ir": lambda: ir() if graph else idle})

@@ -1,0 +1,121 @@
+"""Where a buffer's elements are held while a plan runs, and the NumPy views of them."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from kernellang.interpreter import formats
+from kernellang.interpreter.formats import Array
+from kernellang.ir import dtypes
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import Buffer, Shape, View
+from kernellang.targets.machine import UNWRITTEN_INTEGER
+
+FLOAT32 = np.dtype(np.float32)
+
+
+@functools.cache
+def held_as(dtype: DType, raw: bool, wide: np.dtype[Any] = FLOAT32) -> np.dtype[Any]:
+    """A float is held as a value of the type `wide` or, if `raw`, as its own bits."""
+    if dtype.kind == "float" and not raw:
+        return wide
+    return dtypes.UNSIGNED[dtype.itemsize].numpy if formats.is_narrow(dtype) else dtype.numpy
+
+
+class Slot:
+    """The memory of one buffer at a time. A `late` slot gets its array only when a run starts."""
+
+    __slots__ = ("array", "late", "raw", "views", "wide")
+
+    def __init__(self, array: Array | None, raw: bool, wide: np.dtype[Any] = FLOAT32) -> None:
+        self.array = array
+        self.wide = wide
+        self.late = array is None
+        self.raw = raw
+        self.views: dict[tuple[Any, ...], Array] = {}
+
+    def view(self, view: View, held: np.dtype[Any]) -> Any:
+        """An array of `held`, a type of the size in which the view's elements are held; or a `LateView`."""
+        if self.late:
+            return LateView(self, view.shape, held, view.offset * held.itemsize, _in_bytes(view.strides, held.itemsize))
+        key = (view.offset, view.shape, view.strides, held)
+        array = self.views.get(key)
+        if array is None:
+            strides = _in_bytes(view.strides, held.itemsize)
+            array = self.views[key] = np.ndarray(view.shape, held, self.array, view.offset * held.itemsize, strides)
+        return array
+
+    def type_of(self, dtype: DType) -> np.dtype[Any]:
+        """The NumPy type under which its elements of that type read as numbers."""
+        return self.wide if dtype.kind == "float" and not self.raw else dtype.numpy
+
+    def read(self, span: slice, out: Array) -> None:
+        out[...] = self.array[span]  # type: ignore[index]
+
+    def write(self, span: slice, values: Array) -> None:
+        self.array[span] = values  # type: ignore[index]
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_bytes(strides: Shape, itemsize: int) -> Shape:
+    return tuple(stride * itemsize for stride in strides)
+
+
+class LateView:
+    __slots__ = ("dtype", "offset", "shape", "slot", "strides")
+
+    def __init__(self, slot: Slot, shape: Shape, dtype: np.dtype[Any], offset: int, strides: Shape) -> None:
+        self.slot = slot
+        self.shape = shape
+        self.dtype = dtype
+        self.offset = offset
+        self.strides = strides
+
+    def bind(self) -> Array:
+        return np.ndarray(self.shape, self.dtype, self.slot.array, self.offset, self.strides)
+
+
+def unwritten(buffer: Buffer, raw: bool) -> Any:
+    """What the buffer holds where nothing has written it."""
+    if buffer.dtype.kind != "float":
+        return UNWRITTEN_INTEGER
+    return np.array(np.nan, buffer.dtype.numpy).view(held_as(buffer.dtype, raw)) if raw else np.nan
+
+
+def flat_bits(array: Array, dtype: DType) -> Array:
+    return array.reshape(-1).view(held_as(dtype, True))
+
+
+class Pool:
+    """Slots for buffers whose lives do not overlap. The last one freed is reused first, as it is still in the cache."""
+
+    def __init__(self, wide: np.dtype[Any] = FLOAT32) -> None:
+        self.wide = wide
+        self._free: dict[tuple[int, np.dtype[Any], bool], list[Slot]] = collections.defaultdict(list)
+        self._temporaries: dict[tuple[int, Shape, np.dtype[Any]], Array] = {}
+        self._blocks: dict[tuple[int, int], Array] = {}
+
+    def take(self, buffer: Buffer, raw: bool) -> Slot:
+        held = held_as(buffer.dtype, raw, self.wide)
+        free = self._free[buffer.size, held, raw]
+        return free.pop() if free else Slot(np.empty(buffer.size, held), raw, self.wide)
+
+    def give_back(self, slot: Slot) -> None:
+        if slot.array is not None:
+            self._free[slot.array.size, slot.array.dtype, slot.raw].append(slot)
+
+    def temporary(self, number: int, shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> Array:
+        """Working space within one operation. Temporaries of different numbers do not overlap."""
+        key = (number, shape, dtype)
+        array = self._temporaries.get(key)
+        if array is None:
+            words = max(dtype.itemsize // 4, 1) << (math.prod(shape) - 1).bit_length()
+            if (number, words) not in self._blocks:
+                self._blocks[number, words] = np.empty(words, np.uint32)
+            array = self._temporaries[key] = np.ndarray(shape, dtype, self._blocks[number, words])
+        return array

@@ -1,0 +1,1 @@
+"""Analyses of the IR that know no machine: accesses, liveness and dependences."""

@@ -1,0 +1,172 @@
+"""The modelled cost of one call. No figure here is wall time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field
+from typing import Any, NamedTuple
+
+from kernellang.callsite import user_facing
+from kernellang.files import PathLike, checked_suffix, write_atomically
+from kernellang.ir.program import Program
+from kernellang.profiling.phases import Phase
+from kernellang.profiling.record import Detail, Level, Roofline, Timeline
+from kernellang.profiling.report import Report, SourceCost, report_of, version
+from kernellang.profiling.terminal import profile_text
+
+
+class Subject(NamedTuple):
+    """What was profiled, the parameters of its machine, and how long it took to compile."""
+
+    program: Program
+    machine: Mapping[str, Any]
+    phases: Sequence[Phase]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LineCost:
+    file: str
+    line: int
+    cycles: int
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Profile:
+    """One call with its arguments already on the device. What the target does not model is None.
+
+    `seconds` is device and host together, and `cycles` the device alone. `breakdown` divides those cycles by what
+    they were spent on, and `lines` by source line. `busy` is each unit's and link's busy share of them, and `limit`
+    names the busiest. `peak_share` is of the matrix units' peak. `load_seconds` and `packed_bytes` are the uploads
+    and what the host reorders for them, and `host_only_seconds` the same work on the host: neither is in `seconds`.
+    On PIM, the loading that every call repeats is in `seconds`, and `load_seconds` is what only the first call takes.
+    `nodes` divides `seconds` by the nodes of a model.
+
+    On a machine that shares the work with a host, `times` divides `seconds` by what they were spent on. `written_bytes`
+    go into the banks in every call, and `gpr_additions` counts the values that the GPR adds. `memory_share` is what the
+    resident matrices take of the fullest device. `notes` are in words.
+    There `busy` is a share of `seconds`.
+
+    A target may give `detail`, which makes the timeline and all else that the views draw. `kl.profile` adds `subject`.
+    """
+
+    target: str
+    seconds: float | None = None
+    cycles: int | None = None
+    host_seconds: float | None = None
+    joules: float | None = None
+    breakdown: dict[str, int] = field(default_factory=dict)
+    lines: list[LineCost] = field(default_factory=list)
+    busy: dict[str, float] = field(default_factory=dict)
+    limit: str | None = None
+    peak_share: float | None = None
+    load_seconds: float | None = None
+    packed_bytes: int | None = None
+    host_only_seconds: float | None = None
+    nodes: dict[str, float] = field(default_factory=dict)
+    times: dict[str, float] = field(default_factory=dict)
+    device_multiply_adds: int | None = None
+    host_multiply_adds: int | None = None
+    written_bytes: int | None = None
+    gpr_additions: int | None = None
+    memory_share: float | None = None
+    notes: list[str] = field(default_factory=list)
+    detail: InitVar[Callable[[Program], Detail] | None] = None
+    subject: InitVar[Subject | None] = None
+
+    def __post_init__(self, detail: Callable[[Program], Detail] | None, subject: Subject | None) -> None:
+        # They are no fields, so that `==` and `asdict` pass them by. `dataclasses.replace` still hands them on.
+        vars(self).update(detail=detail, subject=subject)
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """All that the views show. It is worked out on first use, so the fields above cost nothing more."""
+        detail, subject = vars(self)["detail"], vars(self)["subject"]
+        if subject is None:
+            return report_of(self, None)
+        program, machine, phases = subject
+        known = {"name": program.name, "cores": len(program.cores), "machine": machine, "phases": phases}
+        return report_of(self, detail and detail(program), **known)
+
+    @property
+    def advice(self) -> list[str]:
+        """A sentence or two: what could save the most time or, if nothing could save a tenth, where the time goes."""
+        return self.report.advice
+
+    @property
+    def source(self) -> list[SourceCost]:
+        """The seconds of each line, the costliest first. A line that calls a helper is charged with it too."""
+        return self.report.source
+
+    @property
+    def timeline(self) -> Timeline | None:
+        """When each engine and link works, as arrays."""
+        return self.report.detail.timeline
+
+    @property
+    def roofline(self) -> Roofline | None:
+        """The call's operations and bytes, and the machine's most of each a second."""
+        return self.report.detail.roofline
+
+    @property
+    def memory(self) -> dict[str, Level]:
+        """For each memory, the bytes in use over time."""
+        return {level.name: level for level in self.report.detail.levels if level.unit == "B"}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, and the report without its timeline and wall time, stamped with the version and the machine."""
+        report, roofline = self.report, self.roofline
+        position = roofline and {name: getattr(roofline, name) for name in ("intensity", "share", "bound")}
+        return dataclasses.asdict(self) | {
+            "version": version(),
+            "name": report.name,
+            "cores": report.cores,
+            "machine": dict(report.machine),
+            "source": list(map(dataclasses.asdict, self.source)),
+            "roofline": dataclasses.asdict(roofline) | position if roofline and position else None,
+            "memory": {
+                name: {"peak_bytes": int(level.values.max()), "capacity_bytes": int(level.bound)}
+                for name, level in self.memory.items()
+            },
+            "counts": {title: dict(counts) for title, counts in report.detail.counts.items()},
+            "advice": list(self.advice),
+        }
+
+    @user_facing
+    def save(self, path: PathLike) -> None:
+        """Writes one self-contained page (`.html`), a Perfetto trace (`.pftrace`) or `to_dict()` (`.json`)."""
+        write_view(path, "profile.html", [self], self.to_dict, profile=self)
+
+    def __str__(self) -> str:
+        return profile_text(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from kernellang.profiling.page import render
+
+        return render("notebook_profile.html", profile=self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes the finished report, since a trace holds code and cannot be pickled."""
+        return vars(self) | {"report": self.report, "detail": None, "subject": None}
+
+
+def write_view(
+    path: PathLike, template: str, profiles: Sequence[Profile], as_dict: Callable[[], Any], /, **shown: Any
+) -> None:
+    """The view that the name asks for. Those that need a large library import it only now."""
+    match checked_suffix(path, (".html", ".htm", ".pftrace", ".perfetto-trace", ".json"), "a profile", "unsupported"):
+        case ".html" | ".htm":
+            from kernellang.profiling.page import render
+
+            contents = render(template, **shown).encode()
+        case ".json":
+            contents = json.dumps(as_dict(), indent=2).encode()
+        case _:
+            from kernellang.profiling.perfetto_trace import trace_of
+
+            contents = trace_of(profiles)
+    write_atomically(path, contents)

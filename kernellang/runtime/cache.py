@@ -1,0 +1,53 @@
+"""The traces that are kept, bounded in number and in total size. The least recently used goes first."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from kernellang.runtime.guards import Guards
+from kernellang.targets.device import DeviceProgram
+from kernellang.targets.machine import Executable
+from kernellang.targets.selection import Target
+from kernellang.tracing.trace import Trace
+
+MAX_TRACES = 128
+MAX_OPERATIONS = 2_000_000
+
+
+@dataclass(eq=False)
+class Entry:
+    """A checked trace, and what it was compiled to: for its own target, and for jax if it met JAX tracers."""
+
+    trace: Trace
+    guards: Guards
+    executables: dict[Target, Executable] = field(default_factory=dict)
+    built: DeviceProgram | None = None  # once it has met device arrays
+
+
+_entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def find(key: Hashable) -> Entry | None:
+    with _lock:
+        entry = _entries.get(key)
+        if entry is not None:
+            _entries.move_to_end(key)
+    return entry if entry is not None and entry.guards.hold() else None
+
+
+def keep(key: Hashable, entry: Entry) -> None:
+    with _lock:
+        _entries[key] = entry
+        operations = sum(len(each.trace.program.schedule) for each in _entries.values())
+        while len(_entries) > MAX_TRACES or (operations > MAX_OPERATIONS and len(_entries) > 1):
+            operations -= len(_entries.popitem(last=False)[1].trace.program.schedule)
+
+
+def clear_cache() -> None:
+    """Drops every cached trace, with the code and memory that were kept for it."""
+    with _lock:
+        _entries.clear()

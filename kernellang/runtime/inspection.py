@@ -1,0 +1,56 @@
+"""`kl.trace` and `kl.check`: looking at a kernel without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kernellang.callsite import user_facing
+from kernellang.checks import find_faults
+from kernellang.collector import collector_paused
+from kernellang.errors import Finding, KernelError
+from kernellang.ir.program import Program
+from kernellang.runtime.kernel import as_call
+from kernellang.targets import selection
+from kernellang.targets.options import current_options
+from kernellang.tracing.trace import start_launch, trace_call
+
+
+@user_facing
+def trace(
+    f: Callable[..., Any],
+    *args: Any,
+    target: selection.TargetLike | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Program:
+    """The IR of `f(*args, **kwargs)`; `str()` prints it with its source lines. Shapes can stand in for arrays.
+
+    A broken operand rule raises. The checks over the whole trace do not run, so a faulty kernel can be looked at.
+    """
+    with selection.for_kernels(selection.target(target)) as chosen, collector_paused():
+        call = as_call(f, args, kwargs)
+        return trace_call(call, start_launch(call, chosen, current_options())).program
+
+
+@user_facing
+def check(
+    f: Callable[..., Any],
+    *args: Any,
+    target: selection.TargetLike | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> list[Finding]:
+    """Every finding about `f(*args, **kwargs)`, without running it. Shapes can stand in for arrays.
+
+    A fault after which the trace cannot go on is the last in the list.
+    """
+    findings: list[Finding] = []
+    with selection.for_kernels(selection.target(target)) as chosen, collector_paused():
+        call, options = as_call(f, args, kwargs), current_options()
+        try:
+            launch = start_launch(call, chosen, options, collect=True)
+            findings = launch.findings
+            for finding in find_faults(trace_call(call, launch).program, launch.rules, options):
+                launch.record(finding)
+        except KernelError as error:
+            findings.append(error.finding)
+    return findings

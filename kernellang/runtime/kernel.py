@@ -1,0 +1,106 @@
+"""`kl.jit`: a function that is traced and run on logical cores when it is called."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, overload
+
+from kernellang.callsite import refuse, user_facing
+from kernellang.runtime.launch import launch
+from kernellang.targets import environment
+from kernellang.targets.selection import current_target, for_kernels
+from kernellang.tracing.builder import active, fail
+from kernellang.tracing.call import Call
+
+# NKI's keywords choose a front end or debug its compiler. None of them changes what a kernel computes.
+_NKI_KEYWORDS = ("mode", "debug_kernel", "show_compiler_tb", "experimental_flags", "platform_target")
+
+
+class Kernel:
+    """`kernel[n](x)` runs on n logical cores, and `kernel(x)` on those of `NEURON_LOGICAL_NC_CONFIG`, or else on one.
+
+    Inside another kernel, a call is inlined.
+    """
+
+    def __init__(self, function: Callable[..., Any], grid: int | None = None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.func = function
+        self.grid = grid
+
+    @property
+    def cores(self) -> int:
+        """The logical cores that a launch would take now."""
+        return self.grid or environment.default_cores() or 1
+
+    @user_facing
+    def __getitem__(self, grid: Any) -> Kernel:
+        if type(grid) is tuple and len(grid) == 1:
+            grid = grid[0]
+        if isinstance(grid, bool) or not isinstance(grid, numbers.Integral) or grid < 1:
+            advice = "write kernel[2](...) for two logical cores, and split further work with loops"
+            refuse("bad-launch", f"the brackets of a launch hold one positive integer, not {grid!r}", advice)
+        return Kernel(self.func, int(grid))
+
+    @user_facing
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (builder := active.get()) is not None:
+            if self.grid not in (None, builder.launch.cores):
+                message = f"a kernel on {builder.launch.cores} core(s) cannot launch another on {self.grid}"
+                fail("bad-launch", message, "call it without brackets: it is inlined on each core")
+            return self.func(*args, **kwargs)
+        call = Call(self.func, self.cores, args, kwargs)
+        if not environment.keeps_narrow_floats_wide():
+            return launch(call)
+        with for_kernels(current_target()):
+            return launch(call)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Kernel:
+        bind = getattr(self.func, "__get__", None)
+        return self if instance is None or bind is None else Kernel(bind(instance, owner), self.grid)
+
+    def with_schedule(self, edges: Iterable[Any]) -> Kernel:
+        """As in NKI. Edges only limit reordering, and kernellang keeps program order, so the result is the same."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"<kernel {getattr(self, '__name__', self.func)}{'' if self.grid is None else [self.grid]}>"
+
+
+@overload
+def jit(fn: Callable[..., Any], **keywords: Any) -> Kernel: ...
+@overload
+def jit(fn: None = None, **keywords: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+@user_facing
+def jit(fn: Callable[..., Any] | None = None, **keywords: Any) -> Any:
+    """Makes a function a kernel. Use it bare, or called with NKI's keywords."""
+    for keyword in keywords:
+        if keyword not in _NKI_KEYWORDS:
+            advice = f"it takes {', '.join(_NKI_KEYWORDS)}; choose the machine with kl.target"
+            refuse("bad-launch", f"jit has no keyword {keyword!r}", advice)
+    return as_kernel if fn is None else as_kernel(fn)
+
+
+@user_facing
+def simulate(kernel: Callable[..., Any]) -> Kernel:
+    """As in NKI: a callable that runs `kernel`, `kernel[n]` or an undecorated function on the CPU."""
+    return as_kernel(kernel)
+
+
+def as_kernel(function: Callable[..., Any]) -> Kernel:
+    if not callable(function):
+        refuse(
+            "bad-launch", f"a kernel is a function, not {function!r}", "pass the function itself, without calling it"
+        )
+    return function if isinstance(function, Kernel) else Kernel(function)
+
+
+def as_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Call:
+    """The call that a tool is asked about. A `functools.partial` gives up its arguments."""
+    keywords = dict(kwargs or {})
+    while isinstance(function, functools.partial):
+        args, keywords = (*function.args, *args), {**function.keywords, **keywords}
+        function = function.func
+    kernel = as_kernel(function)
+    return Call(kernel.func, kernel.cores, args, keywords, takes_shapes=True)

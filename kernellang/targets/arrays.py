@@ -1,0 +1,152 @@
+"""NumPy, JAX and torch arrays on their way into and out of a launch. Neither JAX nor torch is imported here first."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+from typing import Any, Literal
+
+import numpy as np
+
+from kernellang.callsite import refuse
+from kernellang.errors import first_line
+from kernellang.ir.dtypes import UNSIGNED, DType, find_dtype
+from kernellang.targets.device_array import DeviceArray
+
+Kind = Literal["numpy", "jax", "tracer", "torch", "device", "shape"]
+Array = np.ndarray[Any, Any]
+
+_ARITHMETIC = (
+    *("__array_ufunc__", "__array_function__", "__add__", "__sub__", "__mul__", "__truediv__", "__pow__"),
+    *("__matmul__", "__eq__", "sum", "mean", "dot"),
+)
+_UNMASK = "pass x.filled(value), and np.ma.getmaskarray(x) as another array where the mask is needed"
+
+
+def kind_of(value: Any) -> Kind | None:
+    """Which library's array it is; "shape" for anything else that has a shape and a dtype; else None."""
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    if type(value) is DeviceArray:
+        return "device"
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        return "tracer" if isinstance(value, jax.core.Tracer) else "jax"
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return "shape" if value.is_meta else "torch"
+    return "shape" if _is_only_a_shape(value) else None
+
+
+def _is_only_a_shape(value: Any) -> bool:
+    """A record of settings that has a shape and a dtype among others is not one."""
+    if isinstance(value, np.generic | type) or not isinstance(getattr(value, "shape", None), tuple | list):
+        return False
+    fields = {*attributes(value), *getattr(value, "_fields", ())}
+    return hasattr(value, "dtype") and (is_shape_by_type(value) or fields <= {"shape", "dtype", "name"})
+
+
+def is_shape_by_type(value: Any) -> bool:
+    """Whether it comes from an array library, as `jax.ShapeDtypeStruct` does, and so cannot be a user's record."""
+    return type(value).__module__.partition(".")[0] in ("jax", "jaxlib", "torch")
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An instance's own attributes, slots included."""
+    found = dict(vars(value)) if has_dict(value) else {}
+    for base in (base for base in type(value).__mro__ if "__slots__" in vars(base)):
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # an empty slot
+                    found[name] = member.__get__(value)
+    return found
+
+
+def has_dict(value: object) -> bool:
+    """Asks the type, since a lazy proxy's `__getattr__` may do or raise anything.
+
+    From Python 3.12 on, a type such as `TypeVar` has an offset for a dict, and no `__dict__`.
+    """
+    kind = type(value)
+    return kind.__dictoffset__ != 0 and any("__dict__" in vars(base) for base in kind.__mro__)
+
+
+def is_mutable_array(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (
+        torch is not None and isinstance(value, torch.Tensor) and not value.is_meta
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_of(spec: Any) -> DType | None:
+    return find_dtype(spec)
+
+
+def to_numpy(array: Any) -> Array:
+    """The same values in host memory; for a NumPy array or a torch tensor on the CPU, the same memory."""
+    if kind_of(array) != "torch":
+        return np.asarray(array)
+    try:
+        return _torch_to_numpy(array.detach().cpu().resolve_neg())
+    except (RuntimeError, TypeError) as problem:
+        reason = first_line(problem)
+    advice = "pass a dense tensor, outside torch.vmap and the other function transforms"
+    refuse("bad-argument", f"a torch tensor's values cannot be read: {reason}", advice)
+
+
+def _torch_to_numpy(tensor: Any) -> Array:
+    dtype = dtype_of(tensor.dtype)
+    if dtype is None:
+        return np.asarray(tensor.numpy())
+    # torch has no NumPy form for bfloat16 or the 8-bit floats, so every type crosses as its bits.
+    bits = getattr(sys.modules["torch"], UNSIGNED[dtype.itemsize])
+    return np.asarray(tensor.view(bits).numpy().view(dtype.host))
+
+
+def require_plain(value: Any, label: str) -> None:
+    """Refuses a subclass of `np.ndarray` that computes in its own way, as masked arrays and `np.matrix` do."""
+    if not isinstance(value, np.ndarray):
+        return
+    kind = type(value)
+    if kind is not np.ndarray and any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _ARITHMETIC):
+        is_masked = isinstance(value, np.ma.MaskedArray)
+        message = f"{label} is a {kind.__name__}, and the device would compute with its bare values"
+        refuse("bad-argument", message, _UNMASK if is_masked else "pass np.asarray(x), if those are meant")
+
+
+def to_carrier(array: Any, dtype: DType) -> Array:
+    """The array as an executable takes it: contiguous, aligned, in native byte order, and of `dtype.numpy`."""
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        require_plain(array, "an array")
+    host = array if type(array) is np.ndarray else to_numpy(array)
+    if dtype.kind == "packed":
+        host = host.view(dtype.numpy)
+    flags = host.flags
+    if flags.c_contiguous and flags.aligned and host.dtype == dtype.numpy:
+        return host
+    return np.array(host, dtype.numpy, order="C")
+
+
+def from_carrier(array: Any, dtype: DType, kind: Kind) -> Any:
+    """An executable's output as an array of the caller's kind."""
+    if kind in ("jax", "tracer"):
+        as_floats = dtype.kind == "packed" and dtype.host.names is None
+        return sys.modules["jax"].numpy.asarray(array.view(dtype.host) if as_floats else array)
+    host = array if type(array) is np.ndarray else np.array(array)
+    if kind == "numpy":
+        return host.view(dtype.host) if dtype.kind == "packed" else host
+    torch = sys.modules["torch"]
+    bits = torch.from_numpy(host.view(UNSIGNED[dtype.itemsize].numpy))
+    name = dtype.numpy.name if dtype.host.names else dtype.host.name
+    if not hasattr(torch, name):
+        refuse("bad-result", f"the kernel returns {name}, which torch does not have", "return .view(nl.uint8) of it")
+    return bits.view(getattr(torch, name))
+
+
+def write_back(array: Any, contents: Any, dtype: DType) -> None:
+    """Changes the caller's NumPy array or torch tensor in place."""
+    if isinstance(array, np.ndarray):
+        np.copyto(array.view(dtype.numpy) if dtype.kind == "packed" else array, contents)
+    else:
+        array.detach().copy_(from_carrier(contents, dtype, "torch"))

@@ -1,0 +1,1 @@
+"""The passes between a model's steps and its planned launches."""

@@ -1,0 +1,1 @@
+"""Maps products to banks and instructions."""

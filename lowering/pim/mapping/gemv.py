@@ -1,0 +1,258 @@
+"""The ISRs that multiply each matrix of a layout by one vector, and the block of host memory that they use.
+
+Row-major finishes a group's sums before the next group's, and so rewrites the global buffer for each. Column-major
+finishes a chunk first, and parks the partial sums in the GPR. Both turn back at the end of an inner loop instead of
+starting over, so that what is in the buffer or the accumulators at the turn is used once more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op, repeat, row_writes
+from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, LANES, System
+from lowering.pim.mapping.layout import Extent, Layout, padded
+from stdlib_kernels.tiling import ceil_div
+
+ROW_MAJOR, COLUMN_MAJOR = ORDERS = ("row-major", "column-major")
+ZEROS = DEVICE_CHANNELS
+"""The first words of the GPR are never written, and clear the accumulators."""
+SMALLEST_GPR = 256
+"""The words with which any product can work."""
+_HAS_ROW = np.array([op in (Op.MAC_ABK, Op.EWMUL, Op.WR_MEM, Op.RD_MEM) for op in sorted(Op)])
+
+
+def matrix_writes(layout: Layout) -> Iterator[Array]:
+    """For each chunk, the ISRs that fill its rows from what `Layout.packed` gives."""
+    for first_row, rows, columns, per_row in layout.chunks:
+        yield row_writes((1 << layout.channels) - 1, first_row, rows, columns * per_row)
+
+
+def relocated(instructions: Array, first_row: int) -> Array:
+    moved = instructions.copy()
+    moved["row"][_HAS_ROW[moved["op"]]] += first_row
+    return moved
+
+
+class Held(NamedTuple):
+    """A batch in the GPR: the first vector's word, and the words from one vector to the next."""
+
+    start: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Gemv:
+    """`live` is the corner of the layout that takes part. `table` is the number of the activation's table.
+
+    The block is the vectors as [rounds, teams, depth], the bias as [rounds, groups, channels], and the results as
+    [rounds, groups, abreast, width], all in words. It lacks vectors that are `fed` from the GPR, and results that are
+    only `kept` there.
+    """
+
+    layout: Layout
+    order: str
+    live: Extent
+    biased: bool = False
+    table: int | None = None
+    fed: Held | None = None
+    kept: Held | None = None
+    returns: bool = True
+
+    @property
+    def rounds(self) -> int:
+        return ceil_div(self.live.matrices, self.layout.abreast)
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.live.outputs, BANKS * self.layout.width)
+
+    @property
+    def depth(self) -> int:
+        return ceil_div(self.live.inputs, LANES * self.layout.splits)
+
+    @property
+    def bias_start(self) -> int:
+        return 0 if self.fed else self.rounds * self.layout.teams * self.depth
+
+    @property
+    def results_start(self) -> int:
+        return self.bias_start + self.biased * self.rounds * self.groups * self.layout.channels
+
+    @property
+    def words(self) -> int:
+        return self.results_start + self.returns * self.rounds * self.groups * self.layout.abreast * self.layout.width
+
+    def blocks(self, count: int, vectors: Array | None, bias: Array | None) -> Array:
+        """A block for each vector, from BF16 vectors [matrices, count, inputs] and bias [matrices, count, outputs]."""
+        layout, stacked = self.layout, self.rounds * self.layout.abreast
+        blocks = np.zeros((count, self.words * LANES), np.uint16)
+        if vectors is not None:
+            parts = padded(vectors, (stacked, count, layout.splits * self.depth * LANES))
+            parts = parts.reshape(self.rounds, layout.abreast, count, layout.splits, -1).transpose(2, 0, 3, 1, 4)
+            blocks[:, : self.bias_start * LANES] = parts.reshape(count, -1)
+        if bias is not None:
+            parts = padded(bias, (stacked, count, self.groups * layout.width * BANKS))
+            parts = parts.reshape(self.rounds, layout.abreast, count, self.groups, -1).transpose(2, 0, 3, 1, 4)
+            parts = padded(parts, (count, self.rounds, self.groups, layout.teams, parts.shape[-1]))
+            blocks[:, self.bias_start * LANES : self.results_start * LANES] = parts.reshape(count, -1)
+        return blocks
+
+    def results(self, blocks: Array) -> Array:
+        """[matrices, count, outputs], from the blocks after a run."""
+        count, abreast = len(blocks), self.layout.abreast
+        parts = blocks[:, self.results_start * LANES :].reshape(count, self.rounds, self.groups, abreast, -1)
+        stacked = parts.transpose(1, 3, 0, 2, 4).reshape(self.rounds * abreast, count, -1)
+        return stacked[: self.live.matrices, :, : self.live.outputs]
+
+    def instructions(self, system: System) -> Array:
+        """For a layout that starts at row 0, and a block at address 0."""
+        return _Writer(self, system).write()
+
+    def for_batch(self, instructions: Array, count: int) -> Array:
+        """One vector's instructions, for `count` blocks that follow one another in host memory."""
+        if count == 1:
+            return instructions
+        op, gpr = instructions["op"], np.zeros(len(instructions), int)
+        for held in sorted(held for held in (self.fed, self.kept) if held):
+            gpr[instructions["gpr"] >= held.start] = held.stride
+        address = np.where(op == Op.EWADD, gpr, self.words * ((op == Op.WR_GPR) | (op == Op.RD_GPR)))
+        return repeat(instructions, count, gpr=gpr, address=address)
+
+
+def _turning(outer: int, inner: int) -> Iterator[tuple[int, int]]:
+    for step in range(outer):
+        for place in range(inner):
+            yield step, inner - 1 - place if step % 2 else place
+
+
+class _Writer:
+    """The GPR holds the zeros, then a round's vectors or else one chunk of them, then the sums of a band of groups.
+
+    What is `fed` and `kept` lies above all of that.
+    """
+
+    def __init__(self, gemv: Gemv, system: System) -> None:
+        self._gemv, self._layout, self._accumulators = gemv, gemv.layout, system.accumulators
+        vectors = gemv.layout.teams * gemv.depth
+        room = min(held.start if held else system.gpr_words for held in (gemv.fed, gemv.kept))
+        self._streams = vectors > room // 2 and not gemv.fed
+        self._sums = ZEROS + (0 if gemv.fed else COLUMNS if self._streams else vectors)
+        self._band = (room - self._sums) // gemv.layout.channels
+        if gemv.kept:
+            self._sums, self._band = gemv.kept.start, gemv.groups
+        self._all = (1 << gemv.layout.channels) - 1
+        self._written: list[tuple[int, ...]] = []
+        self._round = self._first_group = 0
+        self._teams: list[int] = []
+
+    def _emit(
+        self, op: Op, *, mask: int = 0, columns: int = 1, gpr: int = 0, address: int = 0, accumulator: int = 0,
+        row: int = 0, column: int = 0, buffer: int = 0,
+    ) -> None:  # fmt: skip
+        self._written.append((op, 0, column, 0, buffer, accumulator, columns, row, mask, gpr, address))
+
+    def write(self) -> Array:
+        gemv, layout = self._gemv, self._layout
+        if gemv.table is not None:
+            self._emit(Op.WR_CFR, gpr=Cfr.TABLE, address=gemv.table)
+        for self._round in range(gemv.rounds):
+            present = gemv.live.matrices - self._round * layout.abreast
+            self._teams = [team for team in range(layout.teams) if team % layout.abreast < present]
+            if not self._streams and not gemv.fed:
+                words = layout.teams * gemv.depth
+                self._emit(Op.WR_GPR, gpr=ZEROS, columns=words, address=self._round * words)
+            for first in range(0, gemv.groups, self._band):
+                self._write_band(range(first, min(first + self._band, gemv.groups)))
+        return np.array(self._written, INSTRUCTION)
+
+    def _slot(self, group: int) -> int:
+        return self._sums + (group - self._first_group) * self._layout.channels
+
+    def _write_band(self, groups: range) -> None:
+        gemv, channels, self._first_group = self._gemv, self._layout.channels, groups[0]
+        position = self._round * gemv.groups + groups[0]
+        if gemv.biased:
+            address = gemv.bias_start + position * channels
+            self._emit(Op.WR_GPR, gpr=self._sums, columns=len(groups) * channels, address=address)
+        batches = [groups[start : start + self._accumulators] for start in range(0, len(groups), self._accumulators)]
+        self._multiply(batches)
+        words = channels // self._layout.splits
+        address = gemv.results_start + position * words
+        for batch in batches if words < channels else ():
+            self._add_splits(batch, words)
+        together = len(groups) if words == channels else 1
+        for number in range(0, len(groups) * gemv.returns, together):
+            gpr = self._slot(groups[number])
+            self._emit(Op.RD_GPR, gpr=gpr, columns=together * words, address=address + number * words)
+
+    def _multiply(self, batches: list[range]) -> None:
+        gemv, chunks = self._gemv, ceil_div(self._gemv.depth, COLUMNS)
+        if gemv.order == ROW_MAJOR:
+            visits = list(_turning(len(batches), chunks))
+        else:
+            visits = [(batch, chunk) for chunk, batch in _turning(chunks, len(batches))]
+        left = [chunks] * len(batches)
+        for before, (number, chunk), after in zip([(-1, -1), *visits], visits, [*visits[1:], (-1, -1)], strict=False):
+            batch, columns = batches[number], min(COLUMNS, gemv.depth - chunk * COLUMNS)
+            if before[0] != number:
+                self._start_sums(batch, self._all, from_zero=left[number] == chunks and not gemv.biased)
+            if before[1] != chunk:
+                self._fill_buffers(chunk, columns)
+            for accumulator, group in enumerate(batch):
+                row, column = self._layout.cell(chunk, self._round, group)
+                mask = self._mask(group)
+                self._emit(Op.MAC_ABK, mask=mask, columns=columns, row=row, column=column, accumulator=accumulator)
+            left[number] -= 1
+            if after[0] != number:
+                self._read_sums(batch, self._all, final=not left[number] and self._layout.splits == 1)
+
+    def _mask(self, group: int) -> int:
+        """The channels that have outputs of that group."""
+        width = self._layout.width
+        busy = min(width, ceil_div(self._gemv.live.outputs, BANKS) - group * width)
+        return sum(((1 << busy) - 1) << team * width for team in self._teams)
+
+    def _fill_buffers(self, chunk: int, columns: int) -> None:
+        layout, depth, fed = self._layout, self._gemv.depth, self._gemv.fed
+        for team in self._teams:
+            word = team * depth + chunk * COLUMNS
+            if self._streams:
+                self._emit(Op.WR_GPR, gpr=ZEROS, columns=columns, address=self._round * layout.teams * depth + word)
+            mask = ((1 << layout.width) - 1) << team * layout.width
+            if fed is None:
+                self._emit(Op.WR_GB, mask=mask, columns=columns, gpr=ZEROS + (0 if self._streams else word))
+                continue
+            # The last split may reach past the vector, where the GPR holds anything.
+            present = max(0, min(columns, self._gemv.live.inputs // LANES - word))
+            if present:
+                self._emit(Op.WR_GB, mask=mask, columns=present, gpr=fed.start + word)
+            if present < columns:
+                self._emit(Op.WR_GB, mask=mask, columns=columns - present, buffer=present)
+
+    def _start_sums(self, batch: range, mask: int, from_zero: bool) -> None:
+        for accumulator, group in enumerate(batch):
+            self._emit(Op.WR_BIAS, mask=mask, gpr=0 if from_zero else self._slot(group), accumulator=accumulator)
+
+    def _read_sums(self, batch: range, mask: int, final: bool) -> None:
+        activates = final and self._gemv.table is not None
+        for accumulator in range(len(batch) * activates):
+            self._emit(Op.AF, mask=mask, accumulator=accumulator)
+        for accumulator, group in enumerate(batch):
+            self._emit(Op.RD_AF if activates else Op.RD_MAC, mask=mask, gpr=self._slot(group), accumulator=accumulator)
+
+    def _add_splits(self, batch: range, words: int) -> None:
+        """Adds the parts pairwise in the GPR. For an activation the totals then go through the accumulators again."""
+        for group in batch:
+            parts, slot = self._layout.splits, self._slot(group)
+            while parts > 1:
+                kept = ceil_div(parts, 2)
+                self._emit(Op.EWADD, gpr=slot, address=slot + kept * words, columns=(parts - kept) * words)
+                parts = kept
+        if self._gemv.table is not None:
+            self._start_sums(batch, (1 << words) - 1, from_zero=False)
+            self._read_sums(batch, (1 << words) - 1, final=True)

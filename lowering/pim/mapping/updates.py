@@ -1,0 +1,134 @@
+"""Keeps a matrix in the banks equal to an argument that the program writes, such as a KV cache.
+
+    cache[i] = copy k; product(cache, q)    ->    cache[i] = copy k; change cache[i]; update; product(cache, q)
+
+Only the words that hold a written element are sent, so the cost does not depend on the size of the matrix.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from backends.pim import instructions as isa
+from backends.pim.instructions import Array, isr
+from backends.pim.system import LANES
+from kernellang.checks.constant_indices import indices_of
+from kernellang.checks.footprints import affine
+from kernellang.ir.memory import Buffer, View, extent
+from kernellang.ir.ops import Copy, Loop, Op, walk
+from lowering.pim.mapping.tiling import Tiling
+from lowering.pim.recover.products import Lasting, Product
+from lowering.pim.recover.sources import Source
+from stdlib_kernels.tiling import ceil_div
+
+
+@dataclass(slots=True, eq=False)
+class Change(Op):
+    """`written` has just been written. `indices` are its run-time indices."""
+
+    written: View
+    indices: View | None
+    _pattern: Array | None = None
+
+    def reads(self) -> Sequence[View]:
+        return () if self.indices is None else (self.indices,)
+
+    def addresses(self, indices: Array | None = None) -> Array:
+        """The elements of the buffer that were written. Without `indices`, those of a scatter count up from 0."""
+        view, index = self.written, self.written.index
+        if self._pattern is None:
+            self._pattern = affine(view.shape, view.strides, view.offset)
+        addresses = self._pattern
+        if index is not None and self.indices is not None:
+            if indices is None:
+                indices = np.arange(self.indices.size).reshape(self.indices.shape) % index.limit
+            indices = indices.astype(np.int64)
+            addresses = addresses + indices * index.scale
+            if indices.min() < 0 or indices.max() >= index.limit:
+                addresses = addresses[np.broadcast_to((indices >= 0) & (indices < index.limit), view.shape)]
+        own, stored = view.dtype.itemsize, view.storage.dtype.itemsize
+        if own != stored:
+            addresses = addresses.reshape(-1, 1) * own // stored + np.arange(ceil_div(own, stored))
+        return addresses.ravel()
+
+
+@dataclass(slots=True, eq=False)
+class Update(Op):
+    """Brings those `changes` of one buffer to its `matrices` in the banks."""
+
+    buffer: Buffer
+    changes: list[Change]
+    matrices: dict[tuple[Source, Tiling], None]
+
+
+def word_writes(source: Source, tiling: Tiling, addresses: Array) -> Iterator[tuple[int, Array, Array]]:
+    """For each device: the ISRs that rewrite the words with those elements, and the addresses of the words' lanes.
+
+    A lane that is padding has the address -1.
+    """
+    _, outputs, inputs = source.extent
+    words = ceil_div(inputs, LANES)
+    matrix, output, input_ = source.find(addresses)
+    output, word = np.divmod(np.unique((matrix * outputs + output) * words + input_ // LANES), words)
+    matrix, output = np.divmod(output, outputs)
+    for share in tiling:
+        matrices, rows = share.span
+        here = (matrix >= matrices.start) & (matrix < matrices.stop) & (output >= rows.start) & (output < rows.stop)
+        if here.any():
+            place = matrix[here], output[here], word[here]
+            channel, bank, row, column = share.layout.locate(place[0] - matrices.start, place[1] - rows.start, place[2])
+            order = _in_turns(channel)
+            writes = isr(isa.Op.WR_MEM, mask=1 << channel, bank=bank, row=row, column=column)[order]
+            writes["address"] = np.arange(len(order))
+            lanes = place[2][:, None] * LANES + np.arange(LANES)
+            lane_addresses = np.where(lanes < inputs, source.address(place[0][:, None], place[1][:, None], lanes), -1)
+            yield share.device, writes, lane_addresses[order]
+
+
+def _in_turns(channel: Array) -> Array:
+    """An order in which the channels take turns, since one whose queue is full stalls all the others."""
+    by_channel = np.argsort(channel, kind="stable")
+    turn = np.arange(len(channel)) - np.searchsorted(channel[by_channel], channel[by_channel])
+    return by_channel[np.argsort(turn, kind="stable")]
+
+
+def with_updates(body: Sequence[Op]) -> list[Op]:
+    changing: dict[Buffer, dict[tuple[Source, Tiling], tuple[int, int]]] = collections.defaultdict(dict)
+    for op in walk(body):
+        if type(op) is Product and isinstance(op.matrix, Lasting) and op.matrix.buffer.written:
+            changing[op.matrix.buffer][op.matrix.source, op.tiling] = op.matrix.source.span
+
+    def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
+        """Changes wait for the next product, so that a word which several tiles write is sent once."""
+        due: dict[Buffer, Update] = {}
+        for op in ops:
+            if type(op) in (Product, Loop):
+                yield from due.values()
+                due.clear()
+            yield dataclasses.replace(op, body=list(rewrite(op.body))) if type(op) is Loop else op
+            for view in (view for view in op.writes() if view.storage in changing):
+                buffer, (low, high) = view.storage, _span(view)
+                if met := [key for key, span in changing[buffer].items() if span[0] <= high and low <= span[1]]:
+                    change = Change(op.instruction, view, indices_of(op) if type(op) is Copy and view.index else None)
+                    update = due.setdefault(buffer, Update(op.instruction, buffer, [], {}))
+                    update.changes.append(change)
+                    update.matrices.update(dict.fromkeys(met))
+                    yield change
+        yield from due.values()
+
+    return list(rewrite(body))
+
+
+def _span(view: View) -> tuple[int, int]:
+    """The lowest and the highest element of the buffer that a view can reach."""
+    shape, strides = view.shape, view.strides
+    if view.index is not None:
+        shape, strides = (*shape, view.index.limit), (*strides, view.index.scale)
+    low, high = extent(shape, strides)
+    own, stored = view.dtype.itemsize, view.storage.dtype.itemsize
+    return (view.offset + low) * own // stored, ((view.offset + high + 1) * own - 1) // stored

@@ -1,0 +1,1 @@
+"""Recovers whole matrix products from a program's tiles."""

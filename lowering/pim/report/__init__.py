@@ -1,0 +1,1 @@
+"""What profiles and `kernellang inspect` show of a lowered program."""

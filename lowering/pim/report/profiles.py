@@ -1,0 +1,214 @@
+"""The modelled cost of one call. Host and devices take turns, and the devices work at the same time."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from backends.pim import instructions as isa
+from backends.pim.analytical import estimate
+from backends.pim.controller import simulate
+from backends.pim.instructions import isr, join
+from backends.pim.system import BANKS, LANES, WORD_BYTES, System
+from backends.pim.timing import Timing, traffic
+from kernellang.ir.ops import Loop, Matmul, Op
+from kernellang.ir.source import Site
+from kernellang.profiling.profile import LineCost, Profile
+from lowering.pim.compiler import Lowered
+from lowering.pim.mapping.host_cost import counted, other_work, product_work, seconds_by_node
+from lowering.pim.mapping.loads import Load
+from lowering.pim.recover.products import Product
+from lowering.pim.report.detail import DEVICE, HOST, LINK, LOADING, Reading, Turn, uploads
+from lowering.pim.runtime.streams import DEVICE_OPS, Stream, in_order, streams_of
+
+SIMULATED = 300_000
+"""The most instructions, and words of ordinary access, for which the controller times the whole call."""
+
+_NAMED = 3
+_PHASES = {"input": "input", "compute": "compute", "readback": "read-back"}
+Key = TypeVar("Key", bound=Hashable)
+
+
+class _Step(NamedTuple):
+    """One operation, all its trips together. `slowest` is the device that the host waits for, and `total` is all."""
+
+    op: Op
+    trips: int
+    cycles: collections.Counter[str]
+    slowest: Timing
+    total: Timing
+    channel_seconds: float
+
+
+def _whole_numbers(shares: Mapping[Key, float], total: int) -> dict[Key, int]:
+    """Integers in those proportions that add up to `total`."""
+    scale = total / (sum(shares.values()) or 1)
+    ends = [round(end * scale) for end in itertools.accumulate(shares.values(), initial=0.0)]
+    return {key: stop - start for key, (start, stop) in zip(shares, itertools.pairwise(ends), strict=True)}
+
+
+def _sites(op: Op) -> dict[Site, float]:
+    """The share of each source line in an operation."""
+    if type(op) is not Product:
+        return {op.instruction.site: 1.0}
+    work: collections.Counter[Site] = collections.Counter()
+    for matmul in op.matmuls:
+        work[matmul.instruction.site] += matmul.dst.size * matmul.moving.shape[0]
+    return {site: amount / work.total() for site, amount in work.items()}
+
+
+def _banked_words(stream: Stream, *ops: isa.Op) -> int:
+    return traffic(stream.instructions[np.isin(stream.instructions["op"], ops)])[0]
+
+
+class _Timer:
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered, self._system = lowered, lowered.system
+        self.trips: dict[Op, int] = {op: n for op, n in counted(lowered.schedule) if isinstance(op, DEVICE_OPS) and n}
+        self.streams = {op: list(streams_of(lowered, op)) for op in self.trips}
+        self._estimates: dict[Hashable, Timing] = {}
+
+    def _estimate(self, stream: Stream) -> Timing:
+        key = (stream.device, stream.instructions.tobytes(), stream.repeats)
+        if key not in self._estimates:
+            self._estimates[key] = estimate(self._system, stream.instructions, stream.device, stream.repeats)
+        return self._estimates[key]
+
+    def step(self, op: Op) -> _Step:
+        trips, zero = self.trips[op], Timing.zero(self._system)
+        timings: dict[int, Timing] = {}
+        cycles: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        for stream in self.streams[op]:
+            timing = self._estimate(stream) * trips
+            timings[stream.device] = timings.get(stream.device, zero) + timing
+            phases = {_PHASES[name]: count for name, count in timing.phases.items()}
+            cycles[stream.device].update({LOADING: timing.cycles} if stream.writes_banks else phases)
+        slowest = max(timings, key=lambda device: timings[device].seconds, default=0)
+        at_work = sum(timing.seconds * self._system.channels_of(device) for device, timing in timings.items())
+        return _Step(op, trips, cycles[slowest], timings.get(slowest, zero), sum(timings.values(), zero), at_work)
+
+    def simulated(self) -> Timing | None:
+        """The controller's timing of the whole trace, where that is one trace and not too long."""
+        size = sum(
+            self.trips[op] * (len(each.instructions) * each.repeats + _banked_words(each, isa.Op.WR_MEM, isa.Op.RD_MEM))
+            for op, streams in self.streams.items()
+            for each in streams
+        )
+        if not 0 < size <= SIMULATED or self._system.devices > 1:
+            return None
+        parts = (each.placed() for op in in_order(self._lowered.schedule) for each in self.streams[op])
+        return simulate(self._system, join(*parts, isr(isa.Op.EOC)))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+
+
+def _notes(lowered: Lowered, steps: list[_Step]) -> list[str]:
+    notes = []
+    if not steps:
+        notes.append(f"nothing runs on the device: {why_idle(lowered)}")
+    in_banks = {matrix.buffer for matrix in lowered.lasting}
+    inputs = [buffer for buffer in lowered.program.arguments if buffer in in_banks and not buffer.is_weight]
+    if names := [buffer.label for buffer in inputs if buffer in lowered.fresh]:
+        notes.append(
+            f"the loading lays out {_listed(names)} in the banks, and recurs in every call, so it is in the time"
+        )
+    if names := [buffer.label for buffer in inputs if buffer not in lowered.fresh]:
+        notes.append(f"the time is that of a call which passes {_listed(names)} as the same device array again")
+    if lowered.of_integers:
+        notes.append("products of integers run on the host, since BF16 would round them")
+    if any(type(op) is Loop and op.trips is None for op, _ in counted(lowered.schedule)):
+        notes.append("a device loop whose length is known only at run time counts as one pass")
+    return notes
+
+
+def why_idle(lowered: Lowered) -> str:
+    if lowered.system.offload == "never":
+        return 'offload is "never"'
+    return "the host is the faster for every product" if lowered.hosted else "the kernel has no product to offload"
+
+
+def _idle_joules(system: System, steps: list[_Step], simulated: Timing | None, seconds: float) -> float:
+    """The standby that no timing covers: while the host works, the link's latency passes, or another device works."""
+    covered = simulated.seconds * system.channels if simulated else sum(step.channel_seconds for step in steps)
+    return max(seconds * system.channels - covered, 0) * system.closed_milliwatts * 1e-3 if steps else 0.0
+
+
+def _host_work(lowered: Lowered) -> tuple[dict[str, float], float, int]:
+    """The host's seconds by node, those that it would take alone, and the multiply-adds that are left to it."""
+    system, hosted = lowered.system, set(lowered.hosted)
+    alone = sum(seconds_by_node(system, other_work(lowered.program, lowered.recovered)).values())
+    loads = [op for op in lowered.schedule if type(op) is Load]
+    body = [*loads, *lowered.recovered] if hosted else lowered.schedule
+    nodes, multiply_adds = seconds_by_node(system, other_work(lowered.program, body)), 0
+    for op, trips in counted(lowered.recovered):
+        if type(op) is Product:
+            seconds = trips * product_work(op, op.count).seconds(system)
+            alone += seconds
+            if op in hosted:
+                nodes[op.instruction.node] += seconds
+                multiply_adds += trips * op.extent.size * op.count
+        elif type(op) is Matmul:
+            multiply_adds += trips * op.dst.size * op.moving.shape[0]
+    return nodes, alone, multiply_adds
+
+
+def profile(target: str, lowered: Lowered) -> Profile:
+    system, timer = lowered.system, _Timer(lowered)
+    steps = [timer.step(op) for op in timer.trips]
+    estimated = sum(step.slowest.cycles for step in steps)
+    simulated = timer.simulated()
+    total = simulated or sum((step.total for step in steps), Timing.zero(system))
+    cycles = simulated.cycles if simulated else estimated
+    per_cycle = cycles / max(estimated, 1) / system.hertz
+
+    nodes, host_only, host_multiply_adds = _host_work(lowered)
+    by_node, on_host, on_link = dict(nodes), sum(nodes.values()), 0.0
+    turns: dict[Op, Turn] = {}
+
+    phases = collections.Counter(dict.fromkeys((LOADING, *_PHASES.values()), 0))
+    lines: dict[tuple[str, int], float] = collections.defaultdict(float)
+    for op, trips, spent, slowest, *_ in steps:
+        waits = trips if op.writes() else 0  # the host waits only for results
+        link = slowest.link_seconds + waits * system.link_latency * 1e-6
+        on_link += link
+        nodes[op.instruction.node] += link + slowest.cycles * per_cycle
+        phases.update(spent)
+        turns[op] = Turn({phase: count * per_cycle for phase, count in spent.items()}, link, _sites(op))
+        for site, share in turns[op].sites.items():
+            lines[site.file, site.line] += share * slowest.cycles
+    breakdown = _whole_numbers(phases, cycles)
+    multiply_adds = sum(trips * op.extent.size * op.count for op, trips, *_ in steps if type(op) is Product)
+    written = sum(step.trips * _banked_words(each, isa.Op.WR_MEM) for step in steps for each in timer.streams[step.op])
+    seconds = cycles / system.hertz + on_link + on_host
+    shares = {DEVICE: cycles / system.hertz, LINK: on_link, HOST: on_host}
+    busy = {name: spent / seconds for name, spent in shares.items()} if seconds else {}
+    totals = Profile(
+        target=target,
+        seconds=seconds,
+        cycles=cycles,
+        host_seconds=on_host,
+        joules=total.joules + on_host * system.host_watts + _idle_joules(system, steps, simulated, seconds),
+        breakdown=breakdown,
+        lines=[LineCost(file=file, line=line, cycles=n) for (file, line), n in _whole_numbers(lines, cycles).items()],
+        busy=busy,
+        limit=max(busy, key=busy.__getitem__, default=None),
+        peak_share=multiply_adds * system.t_ccd / (cycles * system.channels * BANKS * LANES) if cycles else None,
+        load_seconds=sum(seconds for _, seconds in uploads(lowered)),
+        host_only_seconds=host_only,
+        nodes={node: seconds for node, seconds in nodes.items() if node},
+        times={**{name: count / system.hertz for name, count in breakdown.items()}, LINK: on_link, HOST: on_host},
+        device_multiply_adds=multiply_adds,
+        host_multiply_adds=host_multiply_adds,
+        written_bytes=written * WORD_BYTES,
+        gpr_additions=total.added_words * LANES,
+        memory_share=max(lowered.lasting_rows.values(), default=0) / system.rows,
+        notes=_notes(lowered, steps),
+    )
+    return dataclasses.replace(totals, detail=lambda program: Reading(lowered, turns, by_node, total, totals).detail())

@@ -1,0 +1,106 @@
+"""The PIM's section of a binary: the chosen tilings, and a summary of the products that they were chosen for.
+
+The IR is the whole meaning of a binary, and products and instructions follow from it. A release whose rules recover
+other products still runs it, with new tilings for those, and says that its cycles may differ.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from backends.pim.system import BANKS, System
+from kernellang.errors import Finding
+from kernellang.targets.container import bad_binary, require, require_sections
+from kernellang.targets.device import Section
+from lowering.pim.compiler import Lowered, products_in
+from lowering.pim.mapping.gemv import ORDERS
+from lowering.pim.mapping.layout import Extent, Layout
+from lowering.pim.mapping.tiling import Share, Tiling, Tilings, divided
+from lowering.pim.recover.products import Lasting
+from stdlib_kernels.tiling import ceil_div
+
+NAME, VERSION = "pim-tilings", 2
+
+
+def _summary(lowered: Lowered) -> list[list[int]]:
+    return [
+        [*op.extent, op.count, isinstance(op.matrix, Lasting)]
+        + [part is not None for part in (op.bias, op.activation, op.kept)]
+        for op in products_in(lowered.schedule)
+    ]
+
+
+def write(lowered: Lowered) -> dict[str, Section]:
+    def plain(share: Share) -> list[Any]:
+        layout = share.layout
+        return [*share[:3], *layout.extent[:2], layout.abreast, layout.splits, layout.width, share.order]
+
+    records = [
+        {"extent": extent, "may_split": may_split, "shares": list(map(plain, tiling))}
+        for (extent, may_split), tiling in lowered.tilings.items()
+    ]
+    return {NAME: Section(VERSION, json.dumps({"tilings": records, "products": _summary(lowered)}).encode())}
+
+
+def _from_first_version(system: System, records: list[Any]) -> dict[str, Any]:
+    """It had no summary, and its devices held whole matrices if those went evenly, or else parts of every one."""
+    for record in records:
+        extent, devices = Extent(*record["extent"]), system.devices
+        evenly = extent.matrices % devices == 0 and system.channels == devices * system.channels_of(0)
+        parts = zip(divided(system, extent, devices, devices if evenly else 1), record["shares"], strict=True)
+        record["shares"] = [[*place, *part[:2], *share] for (*place, part), share in parts]
+    return {"tilings": records, "products": None}
+
+
+def _tiling(system: System, extent: Extent, may_split: bool, shares: list[Any]) -> Tiling:
+    tiling = []
+    for device, first_matrix, first_output, matrices, outputs, *numbers, order in shares:
+        layout = Layout(Extent(matrices, outputs, extent.inputs), *numbers)
+        is_counted = all(type(number) is int and number > 0 for number in (*extent, matrices, outputs, *numbers))
+        is_placed = all(type(number) is int and number >= 0 for number in (device, first_matrix, first_output))
+        is_possible = is_counted and is_placed and order in ORDERS and layout.channels <= system.channels_of(device)
+        require(is_possible, f"device {device} cannot hold {layout} in the order {order!r}")
+        is_inside = first_matrix + matrices <= extent.matrices and first_output + outputs <= extent.outputs
+        suits = is_inside and (layout.splits == 1 or may_split) and layout.width <= ceil_div(outputs, BANKS)
+        require(suits, f"{layout} does not suit its matrix")
+        tiling.append(Share(device, first_matrix, first_output, layout, order))
+    covered = sum(share.layout.extent.size for share in tiling)
+    divides = covered == extent.size > 0 and not any(_clash(*pair) for pair in itertools.combinations(tiling, 2))
+    require(divides, f"the shares do not divide {extent} among the devices")
+    return tuple(tiling)
+
+
+def _clash(one: Share, other: Share) -> bool:
+    meet = (max(a.start, b.start) < min(a.stop, b.stop) for a, b in zip(one.span, other.span, strict=True))
+    return one.device == other.device or all(meet)
+
+
+def read(sections: Mapping[str, Section], system: System) -> tuple[Tilings, Any]:
+    """The tilings, and the summary for `changes`."""
+    require_sections(sections, {NAME: VERSION})
+    version, contents = sections[NAME]
+    tilings = Tilings(system)
+    try:
+        stored = _from_first_version(system, json.loads(contents)) if version == 1 else json.loads(contents)
+        for record in stored["tilings"]:
+            key = Extent(*record["extent"]), bool(record["may_split"])
+            tilings[key] = _tiling(system, *key, record["shares"])
+        return tilings, stored["products"]
+    except (LookupError, TypeError, ValueError, ArithmeticError, RecursionError) as problem:
+        bad_binary(f"the section {NAME!r} holds no tilings for this machine: {problem}")
+
+
+def changes(lowered: Lowered, summary: Any) -> Finding | None:
+    """A warning, if the products of a loaded program are not those that it was saved with."""
+    if summary is None or summary == _summary(lowered):
+        return None
+    return Finding(
+        code="bad-binary",
+        severity="warning",
+        message=f"this release divides {lowered.program.name} between the banks and the host in another way than the "
+        "one that saved it, so its cycles and its rounding may differ",
+        help="save it again to keep today's mapping",
+    )

@@ -1,0 +1,73 @@
+"""The instructions of one call in order, for the trace and for timing. They are those that the runner issues."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from backends.pim import instructions as isa
+from backends.pim.instructions import Array, isr, join
+from kernellang.ir.ops import Loop, Op
+from lowering.pim.compiler import Lowered
+from lowering.pim.mapping.gemv import Gemv, matrix_writes, relocated
+from lowering.pim.mapping.loads import Load
+from lowering.pim.mapping.multiplies import Multiply
+from lowering.pim.mapping.tiling import instructions_of
+from lowering.pim.mapping.updates import Update, word_writes
+from lowering.pim.recover.products import Lasting, Product
+
+DEVICE_OPS = (Product, Multiply, Update, Load)
+
+
+class Stream(NamedTuple):
+    """`instructions` for one device, with rows counted from `first_row`. Those of a `gemv` run `repeats` times."""
+
+    device: int
+    first_row: int
+    instructions: Array
+    repeats: int = 1
+    gemv: Gemv | None = None
+    writes_banks: bool = False
+
+    def placed(self) -> Array:
+        instructions = relocated(self.instructions, self.first_row)
+        return self.gemv.for_batch(instructions, self.repeats) if self.gemv else instructions
+
+
+def streams_of(lowered: Lowered, op: Op) -> Iterator[Stream]:
+    """Rows are given out as on devices that hold nothing else, and a scatter's indices are taken to count up from 0."""
+    sync, first_working = isr(isa.Op.SYNC), lowered.lasting_rows
+    if type(op) is Product:
+        for share, gemv in op.gemvs(lowered.tables):
+            if isinstance(op.matrix, Lasting):
+                row = lowered.first_rows[op.matrix, share.device]
+            else:
+                row = first_working[share.device]
+                yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
+            yield Stream(share.device, row, instructions_of(lowered.system, gemv), op.count, gemv)
+    elif type(op) is Load:
+        for share in op.tiling:
+            row = lowered.first_rows[op.matrix, share.device]
+            yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
+    elif type(op) is Multiply:
+        yield Stream(0, first_working[0], op.spread.writes(), writes_banks=True)
+        yield Stream(0, first_working[0], op.spread.products())
+    elif type(op) is Update:
+        addresses = np.concatenate([change.addresses() for change in op.changes])
+        for source, tiling in op.matrices:
+            for device, writes, _ in word_writes(source, tiling, addresses):
+                row = lowered.first_rows[Lasting(op.buffer, source), device]
+                yield Stream(device, row, join(writes, sync), writes_banks=True)
+
+
+def in_order(body: Sequence[Op]) -> Iterator[Op]:
+    """The device's operations with loops unrolled. One whose length is known only at run time makes one pass."""
+    for op in body:
+        if type(op) is Loop:
+            inner = list(in_order(op.body))
+            for _ in range((1 if op.trips is None else op.trips) if inner else 0):
+                yield from inner
+        elif isinstance(op, DEVICE_OPS):
+            yield op

@@ -1,0 +1,347 @@
+"""Writes the instructions for each task, a segment of its destination at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from backends.spatial import instructions as isa
+from backends.spatial.chip import Chip
+from kernellang.errors import KernelError
+from kernellang.ir.dtypes import float32, int32, tfloat32, uint32
+from kernellang.ir.memory import SCRATCH, Buffer, View, is_whole
+from kernellang.ir.ops import Copy, Iota, Map, Matmul, Reduce
+from lowering.spatial.codegen import matmul, tree, writing
+from lowering.spatial.codegen.accesses import Access, Tensor, find_accesses
+from lowering.spatial.codegen.fetching import Fetcher, Input, Tile
+from lowering.spatial.codegen.local_memory import SEGMENT, Block, LocalMemory, OutOfLocalMemoryError
+from lowering.spatial.codegen.local_tensors import LocalTensor
+from lowering.spatial.codegen.lookup import look_up
+from lowering.spatial.codegen.moves import Mover
+from lowering.spatial.codegen.observing import observe, observe_sums
+from lowering.spatial.codegen.origins import origin_of
+from lowering.spatial.codegen.pieces import Table, entries_for, gather_pieces, scatter_pieces
+from lowering.spatial.codegen.products import Multiplier, result_rows
+from lowering.spatial.codegen.runtime_checks import Watch, maximum_homes, watch_at
+from lowering.spatial.codegen.scheduler import Scheduler
+from lowering.spatial.codegen.transfers import Region, Transfers
+from lowering.spatial.codegen.writing import Target
+from lowering.spatial.layout.lanes import L2B_MABS, UNIT_ROWS, Array
+from lowering.spatial.layout.layouts import (
+    Layout,
+    Pattern,
+    column_layout,
+    domain,
+    domain_of,
+    in_columns,
+    pattern_of,
+    serial_layout,
+)
+from lowering.spatial.layout.paging import sides
+from lowering.spatial.layout.tasks import (
+    CheckIndex,
+    GatherRows,
+    Lookup,
+    Scale,
+    ScaledMatmul,
+    ScatterRows,
+    SumCores,
+    Task,
+    is_in_dram,
+    views_of,
+)
+from lowering.spatial.scalars import formulas
+from lowering.spatial.scalars.formulas import Term
+from lowering.spatial.scalars.graph import ONES, bits_of
+from lowering.spatial.scalars.ranges import Range, Ranges
+
+
+class Workspaces(NamedTuple):
+    """The regions of DRAM that the code needs for itself."""
+
+    tables: Region
+    spills: Region
+    spare: Region
+    bases: Region
+    maxima: Region
+
+
+class Generator:
+    def __init__(
+        self,
+        chip: Chip,
+        cores: int,
+        layouts: Mapping[Buffer, Layout],
+        tensors: Mapping[Buffer, Tensor],
+        local: Mapping[Buffer, LocalTensor],
+        own: Workspaces,
+        ranges: Ranges,
+    ) -> None:
+        self.scheduler = Scheduler(chip)
+        mover = Mover(self.scheduler)
+        self._transfers = Transfers(chip, self.scheduler, mover)
+        self.memory = LocalMemory(chip, cores, self._transfers, own.tables, own.spills)
+        self.maxima: dict[Watch, Block] = {}
+        self.reads_bases = self.scatters = False
+        self._fetcher = Fetcher(self.memory, mover, self._transfers)
+        self._chip, self._layouts, self._tensors, self._own = chip, layouts, tensors, own
+        self._local = local
+        self._tiles = {
+            tensor: Tile(tensor, serial_layout((1, len(each.occupancy) // 2))) for tensor, each in local.items()
+        }
+        self._ranges = ranges
+        self._sums: dict[Buffer, dict[tuple[Pattern, tuple[int, ...]], Watch]] = {}
+        """The results of products that are still to be watched for overflow."""
+        self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile, ranges)
+
+    def run(self, tasks: Sequence[Task], kept_in_dram: Collection[Buffer]) -> None:
+        last_use = {view.storage: task for task in tasks for view in views_of(task.op)}
+        for task in tasks:
+            instruction = task.op.instruction
+            self.scheduler.origin, self.scheduler.node = origin_of(instruction), instruction.node
+            try:
+                self._prepare(task)
+                self._lower(task)
+                for view in task.op.reads():
+                    if view not in task.op.writes():
+                        self._watch_sums(view.storage)
+            except OutOfLocalMemoryError:
+                message = f"{instruction.name} needs more registers or local memory at once than a PE has"
+                raise KernelError(
+                    instruction.site.finding("capacity", message, "split it into smaller steps")
+                ) from None
+            for storage in dict.fromkeys(view.storage for view in views_of(task.op) if view.storage in self._tiles):
+                if last_use[storage] is task:
+                    self._discard(self._tiles.pop(storage))
+                elif storage in kept_in_dram:
+                    for block in self._tiles[storage].segments.values():
+                        self.memory.evict(block)
+        for position, (watch, block) in enumerate(self.maxima.items()):
+            self.scheduler.origin = isa.Source(watch.file, watch.line)
+            with self.memory.scope():
+                address = self.memory.pin(block)
+                homes = maximum_homes(self._chip, watch, position)
+                self._transfers.send(self._own.maxima, homes, range(address, address + UNIT_ROWS, 2))
+
+    def _prepare(self, task: Task) -> None:
+        """Does the work on its tiles that could wait until now, and notes what it can write."""
+        op = task.op
+        is_product, by_rows = isinstance(op, Matmul | ScaledMatmul), isinstance(op, Map | Copy)
+        for view in op.reads() if by_rows else views_of(op):
+            if view.storage in self._tiles:
+                writing.settle(self._fetcher, self._tiles[view.storage])
+        for view in () if is_product else op.writes():
+            self._watch_sums(view.storage)
+        if type(op) is not Map:
+            least = Range.FINITE if is_product else Range.SMALL if by_rows else Range.ANY
+            sources = [] if is_product else _buffers(task, op.reads())
+            values = max([least, *(self._ranges.of(each) for each in sources if each.dtype.kind == "float")])
+            negative = not by_rows or any(map(self._ranges.may_be_negative, sources))
+            for buffer in _buffers(task, op.writes()):
+                self._ranges.widen(buffer, values, negative)
+
+    def _watch_sums(self, storage: Buffer) -> None:
+        for (pattern, _), watch in self._sums.pop(storage, {}).items():
+            with self._fetcher.mover.registers_from(matmul.REGISTERS):
+                for long_words in self._with_zero_padding(self._tile(storage), pattern):
+                    observe_sums(self._fetcher, watch, self.maxima, long_words)
+
+    def _with_zero_padding(self, tile: Tile, pattern: Pattern) -> Iterator[list[int]]:
+        """The long words of a view, a segment at a time."""
+        elements, values = domain(tile.layout, pattern).elements, tile.input(pattern)
+        for start in range(0, len(elements), SEGMENT):
+            with self.memory.scope():
+                yield self._fetcher.long_words(self._fetcher.fetch_or_zero(values, elements[start : start + SEGMENT]))
+
+    def _lower(self, task: Task) -> None:
+        op = task.op
+        if type(op) is Map:
+            self._map(op, task.cores)
+        elif type(op) is Scale:
+            with self.memory.scope():
+                self._multiplier.scale(op, task.cores)
+        elif type(op) is Matmul or type(op) is ScaledMatmul:
+            with self.memory.scope():
+                self._multiply(op, task.cores)
+            watch = watch_at(op.instruction, "sum", "result", 0, task.cores)
+            self._sums.setdefault(op.dst.storage, {})[pattern_of(op.dst), task.cores] = watch
+        elif type(op) is Reduce:
+            self._reduce(op, task.cores)
+        elif type(op) is Lookup:
+            result = self._tile(op.dst.storage)
+            look_up(self._fetcher, result, self._input(op.table), self._input(op.indices), op.table.shape[1])
+            self._note_write(result, task.cores)
+        elif type(op) is GatherRows:
+            result, table = self._tile(op.dst.storage), self._table(op)
+            with self.memory.scope():
+                gather_pieces(self._fetcher, self._transfers, result, table, self._input(op.pieces), task.cores)
+            self._note_write(result, task.cores)
+        elif type(op) is ScatterRows:
+            source, table, self.scatters = self._tile(op.src.storage), self._table(op), True
+            (core,), numbers = task.cores, self._input(op.pieces)
+            with self.memory.scope():
+                scatter_pieces(self._fetcher, self._transfers, source, table, numbers, core, self._own.spare)
+        elif type(op) is SumCores:
+            self._sum_cores(op, task.cores)
+        elif type(op) is CheckIndex:
+            self._check_index(op, task.cores)
+        elif type(op) is Copy and sides(op)[0].storage in self._local:
+            self._copy_locally(task, op)
+        elif type(op) is Copy and is_in_dram(op.dst.storage):
+            for access in find_accesses(self._tensors, task, op.dst, writes=True):
+                self._store(access, self._input(op.src))
+        elif type(op) is Copy:
+            for units, source_places, _ in find_accesses(self._tensors, task, op.src, writes=False):
+                self._copy(self._target(op.dst), Input(units, source_places), tuple(units.homes))
+
+    def _copy_locally(self, task: Task, op: Copy) -> None:
+        view = sides(op)[0]
+        tile, local = self._tiles[view.storage], self._local[view.storage]
+        if view is op.dst:
+            target, source = (
+                Target(tile, domain_of(local.places_of(view), local.occupancy), view.dtype),
+                self._input(op.src),
+            )
+        else:
+            target, source = self._target(op.dst), Input(tile, local.places_of(view))
+        self._copy(target, source, task.cores)
+        for number in local.last_uses.get(task, ()):
+            self.memory.free(tile.segments.pop(number))
+
+    def _copy(self, target: Target, source: Input, cores: tuple[int, ...]) -> None:
+        writing.compute(self._fetcher, target, 0, [Term(uint32)], [source], uint32, cores)
+        self._note_write(target.tile, cores, by_rows=True)
+
+    def _target(self, view: View) -> Target:
+        tile = self._tile(view.storage)
+        return Target(tile, domain(tile.layout, pattern_of(view)), view.dtype)
+
+    def _tile(self, storage: Buffer) -> Tile:
+        if storage not in self._tiles:
+            self._tiles[storage] = Tile(storage, self._layouts.get(storage) or column_layout(storage.shape))
+        return self._tiles[storage]
+
+    def _table(self, op: GatherRows | ScatterRows) -> Table:
+        if (needed := entries_for(op.pieces.size)) > self._chip.dar_size:
+            message = f"{op.instruction.name} needs {needed} entries of an address table of {self._chip.dar_size}"
+            raise KernelError(op.instruction.site.finding("capacity", message, "raise dar_size, or index fewer rows"))
+        (paging, region, offset), self.reads_bases = self._tensors[op.table.storage], True
+        return Table(region, offset, paging.is_packed, self._own.bases)
+
+    def _discard(self, tile: Tile) -> None:
+        self._multiplier.forget(tile)
+        for block in tile.segments.values():
+            self.memory.free(block)
+
+    def _input(self, view: View) -> Input:
+        return self._tile(view.storage).input(pattern_of(view))
+
+    def _map(self, op: Map, cores: tuple[int, ...]) -> None:
+        tile, terms = self._tile(op.dst.storage), []
+        inputs: list[Input | Array] = []
+        for operand in op.operands:
+            if isinstance(operand, View):
+                terms.append(Term(operand.dtype, values=self._ranges.of(operand.storage)))
+                inputs.append(self._input(operand))
+            elif isinstance(operand, Iota):
+                terms.append(Term(int32, operand.offset & ONES))
+                inputs.append(Pattern(op.dst.shape, operand.strides, 0).addresses())
+            else:
+                terms.append(Term(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
+        compute = uint32 if _only_moves(op) else op.compute
+        if op.dst.dtype.kind == "float":
+            values = formulas.result_range(op.expr, tuple(terms), compute, op.dst.dtype)
+            self._ranges.widen(op.dst.storage, values, self._ranges.may_give_negative(op, op.expr))
+        is_fill = op.expr == 0 and not inputs and compute is uint32 and op.dst.dtype.kind == "float"
+        if is_fill and is_whole(op.dst) and tile.written.issubset(cores):
+            writing.fill(tile, terms[0].word)
+        else:
+            writing.compute(self._fetcher, self._target(op.dst), op.expr, terms, inputs, compute, cores)
+        self._note_write(tile, cores, by_rows=True)
+
+    def _note_write(self, tile: Tile, cores: tuple[int, ...], by_rows: bool = False) -> None:
+        tile.written.update(cores)
+        if not by_rows:
+            tile.touched[:] = True
+        self._multiplier.forget(tile)
+
+    def _reduce(self, op: Reduce, cores: tuple[int, ...]) -> None:
+        """The result is a new tile, whose rows are those of any one column of the source in column layout."""
+        tile, source, elements = self._tile(op.dst.storage), self._input(op.src), in_columns(op.src.shape)
+        for start in range(0, len(elements), SEGMENT):
+            wanted = elements[start : start + SEGMENT]
+            with self.memory.scope():
+                long_words = writing.long_words_of(self._fetcher, source, wanted)
+                targets = self._fetcher.pinned(tile, np.arange(start, start + len(wanted)), writes=True)[::2].tolist()
+                if self._ranges.of(op.src.storage) is Range.BITS:
+                    self._fetcher.vector.apply(formulas.WITH_ONE_NAN, [long_words], targets)
+                    long_words = targets
+                if op.src.shape[1] < L2B_MABS:
+                    padded = formulas.padded_with(tree.TREE_FUNCTIONS[op.function][1])
+                    self._fetcher.vector.apply(padded, [long_words, self._fetcher.mask(wanted)], targets)
+                    long_words = targets
+                tree.reduce_mabs(self._fetcher.mover, op.function, long_words, targets)
+        self._note_write(tile, cores)
+
+    def _store(self, access: Access, tile: Input) -> None:
+        units, fetcher = access.units, self._fetcher
+        for positions, rows, wanted in access.in_parts(SEGMENT // units.unit_rows):
+            with self.memory.scope():
+                long_words = writing.long_words_of(fetcher, tile, wanted)
+                if access.shared:
+                    old = fetcher.rows(units, rows)[::2].tolist()
+                    fetcher.vector.apply(formulas.MERGED, [long_words, old, fetcher.mask(wanted)], old)
+                    long_words = old
+                fetcher.send(units, positions, long_words)
+
+    def _sum_cores(self, op: SumCores, cores: tuple[int, ...]) -> None:
+        """Every L2B of the chip takes part, so the others send the value that changes nothing."""
+        (access,), vector = find_accesses(self._tensors, Task(op, cores[:1]), op.dst, writes=True), self._fetcher.vector
+        reduction, neutral = tree.TREE_FUNCTIONS[op.function]
+        for positions, rows, wanted in access.in_parts(self._transfers.longest_run):
+            with self.memory.scope():
+                long_words = writing.long_words_of(self._fetcher, self._input(op.src), wanted)
+                leaving = self.memory.temporary(len(rows), apart_from=long_words[0])[::2].tolist()
+                vector.apply(formulas.filled_with(neutral), [], leaving)
+                vector.apply(formulas.SAME, [long_words], leaving, cores)
+                address = access.units.homes[cores[0]][positions.start].address
+                self._transfers.reduce(access.units.region, address, reduction, leaving)
+
+    def _check_index(self, op: CheckIndex, cores: tuple[int, ...]) -> None:
+        tile, watch = self._tile(op.values.storage), watch_at(op.instruction, "index", op.indexed, op.limit, cores)
+        for long_words in self._with_zero_padding(tile, pattern_of(op.values)):
+            observe(self._fetcher, watch, self.maxima, long_words)
+
+    def _multiply(self, op: Matmul | ScaledMatmul, cores: tuple[int, ...]) -> None:
+        tile = self._tile(op.dst.storage)
+        rows = result_rows(tile, op.dst, cores)
+        if rows is None:
+            sums = Buffer(op.dst.shape, float32, SCRATCH, op.instruction.site, op.instruction.core).whole()
+            self._ranges.widen(sums.storage, Range.FINITE, negative=True)
+            if op.accumulate:
+                self._map(Map(op.instruction, sums, 0, (op.dst,), uint32), cores)
+            with self.memory.scope():
+                self._multiply(dataclasses.replace(op, dst=sums), cores)
+            self._map(Map(op.instruction, op.dst, 0, (sums,), uint32), cores)
+            self._discard(self._tiles.pop(sums.storage))
+            return
+        self._multiplier.multiply(op, rows, cores)
+        self._note_write(tile, cores)
+
+
+def _buffers(task: Task, views: Sequence[View]) -> list[Buffer]:
+    return [form.storage for view in views for form in task.of_each_core(view)]
+
+
+def _only_moves(op: Map) -> bool:
+    """Whether it copies floats that its destination can hold as they are."""
+    source, dtype = op.operands[op.expr] if isinstance(op.expr, int) else None, op.dst.dtype
+    if op.compute is not float32 or dtype.kind != "float":
+        return False
+    if isinstance(source, View):
+        return source.dtype is dtype
+    with np.errstate(all="ignore"):
+        return isinstance(source, int | float) and dtype is not tfloat32 and float(dtype.numpy.type(source)) == source

@@ -1,0 +1,87 @@
+"""Faults that only a run can show. The chip cannot stop, so it keeps a maximum that the host reads afterwards."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Literal, NamedTuple
+
+from backends.spatial.chip import Chip
+from backends.spatial.formats import HALF, SINGLE
+from kernellang.errors import Finding
+from kernellang.ir.ops import Instruction
+from lowering.spatial.codegen.local_memory import slot_homes, slot_length
+from lowering.spatial.codegen.transfers import Homes
+from lowering.spatial.layout.lanes import UNIT_ROWS
+
+_LARGEST_HALF = HALF.value(HALF.infinity - 1)
+_SMALLEST_FULL_BLOCK = 2.0 ** (1 - HALF.bias + HALF.mantissa_bits)
+"""Below this, values that still count beside the largest one are flushed to zero."""
+_LARGEST_BLOCK_FLOAT = SINGLE.value(SINGLE.infinity - 33)
+"""Rounding to 18 bits takes any larger single to infinity."""
+_SMALLEST_FLOAT16 = 2.0**-24
+
+Kind = Literal["index", "half", "narrow", "single", "sum", "lost"]
+"""Only older binaries have `half`, where bfloat16 is not scaled, and `lost`, where a stationary tile has one scale."""
+
+
+class Watch(NamedTuple):
+    """Of an index, the largest value as unsigned. Of a product's operand, the largest single less its sign.
+
+    Of a product's `sum`, an infinity if it had one. `lost` is the largest column too small for its tile's scale.
+    """
+
+    kind: Kind
+    file: str
+    line: int
+    instruction: str
+    subject: str
+    limit: int
+    cores: tuple[int, ...]
+
+    def finding(self, core: int, largest: int) -> Finding | None:
+        if self.kind == "index":
+            value = largest - (largest >> 31 << 32)
+            message = (
+                f"on core {core}, index {value} is out of range for {self.subject}: "
+                f"this view takes 0 to {self.limit - 1}"
+            )
+            advice = "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip"
+            return self._at("out-of-bounds", message, advice) if largest >= self.limit else None
+        magnitude = SINGLE.value(largest >> 1)
+        if self.kind == "sum":
+            message = "a sum overflows float32, and on this chip its infinity can have the wrong sign or hide a NaN"
+            finding = self._at("unsupported", message, "scale the operands down")
+            return dataclasses.replace(finding, severity="warning") if math.isinf(magnitude) else None
+        if self.kind == "lost":
+            message = (
+                f"a column of the stationary operand, of magnitude about {magnitude:.1g}, is so much smaller than "
+                "the rest of its tile that its row of the result loses its bits"
+            )
+            advice = "bring the columns to like sizes, swap the operands, or multiply in float32"
+            return self._at("half-range", message, advice) if magnitude >= _SMALLEST_FLOAT16 else None
+        if self.kind != "half":
+            held = "an infinity or NaN" if math.isinf(magnitude) else f"a magnitude of {magnitude:.8g}"
+            message = f"the {self.subject} operand holds {held}, which block floats cannot multiply"
+            code = "unsupported" if self.kind == "single" else "half-range"
+            advice = "use a large finite value, of at most 3.4e38"
+            return self._at(code, message, advice) if magnitude > _LARGEST_BLOCK_FLOAT else None
+        if magnitude == 0 or _SMALLEST_FULL_BLOCK <= magnitude <= _LARGEST_HALF / 2:
+            return None
+        message = (
+            f"the largest magnitude in the {self.subject} operand is {magnitude:.3g}, and the chip's half-precision "
+            f"products need it between {_SMALLEST_FULL_BLOCK:.3g} and {_LARGEST_HALF / 2:.3g}"
+        )
+        return self._at("half-range", message, "scale the operand, or multiply in float32")
+
+    def _at(self, code: str, message: str, advice: str) -> Finding:
+        return Finding(code=code, message=f"{self.instruction}: {message}", file=self.file, line=self.line, help=advice)
+
+
+def watch_at(at: Instruction, kind: Kind, subject: str, limit: int, cores: tuple[int, ...]) -> Watch:
+    return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores)
+
+
+def maximum_homes(chip: Chip, watch: Watch, position: int) -> Homes:
+    homes = slot_homes(chip, chip.l2bs, position * slot_length(chip, UNIT_ROWS), UNIT_ROWS)
+    return {core: homes[core] for core in watch.cores}

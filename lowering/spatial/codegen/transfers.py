@@ -1,0 +1,170 @@
+"""Moves units between DRAM and the PEs, with the fewest transfers that serve all the cores at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from backends.spatial import instructions as isa
+from backends.spatial.chip import CYCLES, PIECE, Chip
+from backends.spatial.links import STAGED_LONG_WORDS
+from lowering.spatial.codegen.moves import Mover, batches, in_memory
+from lowering.spatial.codegen.scheduler import Scheduler
+from lowering.spatial.layout.lanes import UNIT, UNIT_ROWS
+
+STRIPED = -1
+"""In place of a group: dealt over all the DRAMs, from where one transfer reaches every L2B."""
+_INDIRECT = isa.Place("dram", 0, 0, indirect=True)
+
+
+class Home(NamedTuple):
+    """Where a unit lies in DRAM."""
+
+    group: int
+    address: int
+
+
+class Region(NamedTuple):
+    """A part of DRAM that is relocated as one. The instructions hold addresses as if it began at `start`."""
+
+    number: int
+    start: int
+
+
+Homes = Mapping[int, Sequence[Home]]
+"""For each core, its units."""
+
+
+def pitch(group: int, groups: int) -> int:
+    """The distance between neighbouring units."""
+    return UNIT // groups if group == STRIPED else UNIT
+
+
+class Transfers:
+    def __init__(self, chip: Chip, scheduler: Scheduler, mover: Mover) -> None:
+        self._chip, self._scheduler, self._mover = chip, scheduler, mover
+        self.longest_run = chip.l2bm_size // 2 // UNIT
+        """Units that one transfer moves: half of L2BM, so that two can alternate."""
+
+    def receive(self, region: Region, homes: Homes, address: int) -> None:
+        """To consecutive rows of local memory. Cores that take a striped unit must all take the same one."""
+        for first, count in self._runs(homes):
+            staged = self._mover.l2.take(count * UNIT)
+            wanted = _relocated(region, homes, first)
+            for batch in self._loads(wanted, staged, count * UNIT):
+                self._scheduler.transfer(batch, region.number)
+            for unit in range(count):
+                start = address + (first + unit) * UNIT_ROWS
+                self._mover.deal(staged + unit * UNIT, in_memory(tuple(range(start, start + UNIT_ROWS, 2))))
+
+    def send(self, region: Region, homes: Homes, long_words: Sequence[int]) -> None:
+        """The four long words of each unit lie in one local memory."""
+        for first, count in self._runs(homes):
+            staged, size = self._collected(long_words[first * CYCLES : (first + count) * CYCLES]), count * UNIT
+            wanted = _relocated(region, homes, first)
+            for core, home in wanted.items():
+                if home.group == STRIPED:
+                    self._stripe(region, core, staged, home.address, size)
+            if homed := {core: home for core, home in wanted.items() if home.group != STRIPED}:
+                stores = [isa.Transfer("p", size, near, far) for far, near in self._pairs(homed, staged)]
+                self._scheduler.transfer(stores, region.number)
+
+    def fill_address_table(self, region: Region, core: int, entries: isa.Local, pieces: int) -> None:
+        """That of group 0, which only its own L2Bs can fill. `pieces` makes whole blocks."""
+        staged, scheduler = self._mover.l2.take(UNIT), self._scheduler
+        self._mover.collect(entries, staged)
+        group, side = divmod(core, self._chip.l2bs_per_group)
+        if group:
+            pdm = isa.Place("pdm", 0, 0)
+            for source, destination in ((self._l2bm(core, staged), pdm), (pdm, self._l2bm(side, staged))):
+                scheduler.transfer([isa.Transfer("p", STAGED_LONG_WORDS, source, destination)], region.number)
+        scheduler.issue(isa.StageAddresses(staged, side, 0))
+        for _ in range(0, pieces, CYCLES):
+            scheduler.issue(isa.WriteAddresses())
+
+    def gather(self, region: Region, core: int, pieces: int, long_words: Sequence[int]) -> None:
+        """Fetches one core's pieces from group 0."""
+        staged = self._mover.l2.take(len(long_words) // CYCLES * UNIT)
+        fetch = isa.Transfer("p", pieces * PIECE, _INDIRECT, self._l2bm(core, staged), pieces_per_entry=1)
+        self._scheduler.transfer([fetch], region.number)
+        for unit, (four,) in enumerate(batches(long_words)):
+            self._mover.deal(staged + unit * UNIT, in_memory(four))
+
+    def scatter(self, region: Region, core: int, pieces: int, long_words: Sequence[int]) -> None:
+        source = self._l2bm(core, self._collected(long_words))
+        store = isa.Transfer("p", pieces * PIECE, source, _INDIRECT, pieces_per_entry=1)
+        self._scheduler.transfer([store], region.number)
+
+    def reduce(self, region: Region, address: int, reduction: isa.Reduction, long_words: Sequence[int]) -> None:
+        """Combines all the L2Bs' units on their way to DRAM, where the result is striped."""
+        source, size = isa.Place("l2bm", self._collected(long_words)), len(long_words) // CYCLES * UNIT
+        target = isa.Place("dram", region.start + address)
+        self._scheduler.transfer([isa.Transfer("r", size, source, target, reduction=reduction)], region.number)
+
+    def _collected(self, long_words: Sequence[int]) -> int:
+        """The address in L2BM of these units."""
+        staged = self._mover.l2.take(len(long_words) // CYCLES * UNIT)
+        for unit, start in enumerate(range(0, len(long_words), CYCLES)):
+            self._mover.collect(in_memory(tuple(long_words[start : start + CYCLES])), staged + unit * UNIT)
+        return staged
+
+    def _stripe(self, region: Region, core: int, staged: int, address: int, size: int) -> None:
+        """Only a PDM can deal one stream over the DRAMs."""
+        chip = self._chip
+        for start in range(0, size, chip.pdm_size):
+            source, length = self._l2bm(core, (staged + start) % chip.l2bm_size), min(size - start, chip.pdm_size)
+            pdm, dram = isa.Place("pdm", 0, source.group), isa.Place("dram", address + start // chip.groups)
+            self._scheduler.transfer([isa.Transfer("p", length, source, pdm)], region.number)
+            self._scheduler.transfer([isa.Transfer("d", length, pdm, dram)], region.number)
+
+    def _runs(self, homes: Homes) -> Iterator[tuple[int, int]]:
+        """Runs of units that are consecutive for every core."""
+        longest, total = self.longest_run, len(next(iter(homes.values())))
+        first = 0
+        for unit in range(1, total + 1):
+            if (
+                unit == total
+                or unit - first == longest
+                or not all(self._follows(each, unit) for each in homes.values())
+            ):
+                yield first, unit - first
+                first = unit
+
+    def _follows(self, units: Sequence[Home], position: int) -> bool:
+        group, address = units[position - 1]
+        return units[position] == (group, address + pitch(group, self._chip.groups))
+
+    def _loads(self, wanted: Mapping[int, Home], staged: int, size: int) -> list[list[isa.Transfer]]:
+        """Batches of transfers, each of which needs the one before."""
+        group, address = next(iter(wanted.values()))
+        everywhere = isa.Place("dram", address), isa.Place("l2bm", staged)
+        if group == STRIPED:
+            return [[isa.Transfer("b", size, *everywhere)]]
+        if len(wanted) > 1 and self._at_home(wanted):
+            return [[isa.Transfer("b2", size, *everywhere)]]
+        if len(wanted) > 2 and len(set(wanted.values())) == 1 and size <= self._chip.pdm_size:
+            # From one group, only a PDM can broadcast.
+            dram, pdm = isa.Place("dram", address, group), isa.Place("pdm", 0, group)
+            return [[isa.Transfer("p", size, dram, pdm)], [isa.Transfer("b", size, pdm, everywhere[1])]]
+        return [[isa.Transfer("p", size, far, near) for far, near in self._pairs(wanted, staged)]]
+
+    def _at_home(self, wanted: Mapping[int, Home]) -> bool:
+        """Whether all these cores use one address, each in its own group's DRAM."""
+        address = next(iter(wanted.values())).address
+        return all(home == (core // self._chip.l2bs_per_group, address) for core, home in wanted.items())
+
+    def _pairs(self, wanted: Mapping[int, Home], staged: int) -> Iterator[tuple[isa.Place, isa.Place]]:
+        for side in range(self._chip.l2bs_per_group):
+            cores = {core: home for core, home in wanted.items() if core % self._chip.l2bs_per_group == side}
+            if len(cores) == self._chip.groups and self._at_home(cores):
+                yield isa.Place("dram", cores[side].address), isa.Place("l2bm", staged, l2b=side)
+                continue
+            for core, home in cores.items():
+                yield isa.Place("dram", home.address, home.group), self._l2bm(core, staged)
+
+    def _l2bm(self, core: int, address: int) -> isa.Place:
+        return isa.Place("l2bm", address, *divmod(core, self._chip.l2bs_per_group))
+
+
+def _relocated(region: Region, homes: Homes, unit: int) -> dict[int, Home]:
+    return {core: Home(units[unit].group, region.start + units[unit].address) for core, units in homes.items()}

@@ -1,0 +1,100 @@
+"""Computes a map into the rows of a tile, and keeps the other elements that those rows hold.
+
+    t = 0;  t[:, :100] = x      ->      rows that x reaches = x & mask;  the other rows = 0, before the first read
+
+A row that nothing has written needs no merge, and a fill waits until it is known which rows still need it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernellang.ir.dtypes import DType
+from kernellang.ir.scalars import Expr
+from lowering.spatial.codegen.fetching import Fetcher, Input, Tile
+from lowering.spatial.codegen.local_memory import SEGMENT
+from lowering.spatial.layout.lanes import NOTHING, Array
+from lowering.spatial.layout.layouts import Domain, occupancy
+from lowering.spatial.scalars import formulas
+from lowering.spatial.scalars.formulas import Term
+
+_FEW_OPERANDS = 4
+
+
+class Target(NamedTuple):
+    tile: Tile
+    domain: Domain
+    dtype: DType
+
+
+def fill(tile: Tile, word: int) -> None:
+    """In all the cores."""
+    tile.background, tile.touched = word, np.zeros_like(tile.touched)
+
+
+def settle(fetcher: Fetcher, tile: Tile) -> None:
+    """Carries out what is left of a fill."""
+    if tile.background is not None:
+        _fill_rows(fetcher, tile, np.flatnonzero(occupancy(tile.layout).reshape(-1, 2).any(axis=1).repeat(2)))
+        tile.background = None
+
+
+def compute(
+    fetcher: Fetcher,
+    target: Target,
+    expr: Expr,
+    terms: Sequence[Term],
+    inputs: Sequence[Input | Array],
+    arithmetic: DType,
+    cores: tuple[int, ...],
+) -> None:
+    """An input that is an array is a constant for each element. One in DRAM is only ever copied."""
+    tile, (rows, elements, shared), dtype = target
+    if masked := None if tile.written.issubset(cores) else cores:
+        settle(fetcher, tile)
+    for part in _parts(rows, SEGMENT if len(inputs) <= _FEW_OPERANDS else SEGMENT // 8):
+        merges = bool((shared[part] & tile.touched[rows[part]]).any())
+        if merges:
+            _fill_rows(fetcher, tile, rows[part])
+        background = tile.background if shared[part].any() and not merges else None
+        tile.touched[rows[part]] = True
+        with fetcher.memory.scope():
+            first = inputs[0] if inputs and isinstance(inputs[0], Input) else None
+            # A local memory has one port, and cannot be read just after a write.
+            source = first.address(int(elements[part].max())) if first else None
+            addresses = fetcher.pinned(tile, rows[part], writes=True, apart_from=source)
+            keeps = merges or background is not None
+            if first and not keeps and fetcher.load(first, elements[part], addresses, masked):
+                continue
+            targets = addresses[::2].tolist()
+            long_words = [long_words_of(fetcher, each, elements[part]) for each in inputs]
+            long_words += [fetcher.mask(elements[part])] if keeps else []
+            long_words += [targets] if merges else []
+            formula = formulas.formula(expr, repr(expr), tuple(terms), arithmetic, dtype, merges, background)
+            fetcher.vector.apply(formula, long_words, targets, masked)
+
+
+def long_words_of(fetcher: Fetcher, operand: Input | Array, elements: Array) -> list[int]:
+    if not isinstance(operand, Input):
+        return fetcher.constant(np.where(elements == NOTHING, 0, operand[elements]))
+    return fetcher.long_words(fetcher.fetch(operand, elements))
+
+
+def _parts(rows: Array, length: int) -> Iterator[slice]:
+    starts = np.flatnonzero(np.diff(rows // length, prepend=-1))
+    return itertools.starmap(slice, itertools.pairwise([*starts, len(rows)]))
+
+
+def _fill_rows(fetcher: Fetcher, tile: Tile, rows: Array) -> None:
+    if tile.background is None:
+        return
+    rows = rows[~tile.touched[rows]]
+    tile.touched[rows] = True
+    for part in _parts(rows, SEGMENT):
+        with fetcher.memory.scope():
+            targets = fetcher.pinned(tile, rows[part], writes=True)[::2].tolist()
+            fetcher.vector.apply(formulas.filled_with(tile.background), [], targets)

@@ -1,0 +1,1 @@
+"""Where elements lie: lanes, tile layouts and pages of DRAM."""

@@ -1,0 +1,1 @@
+"""The passes from a trace to tasks with layouts."""

@@ -1,0 +1,77 @@
+"""Lays out each tensor in DRAM after the loads and stores that reach it.
+
+    cores 0 to 7 load x[128 c : 128 c + 128], and all load w      ->      x: a page in each core's group;  w: striped
+
+A page lies in the group of the core that reaches it first. If cores of several groups read it together, and nothing
+writes the tensor, it is striped over the groups, from where one broadcast serves them all. A table
+is one page in linear layout, at the start of its area in group 0.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from backends.spatial.chip import Chip
+from kernellang.errors import KernelError
+from kernellang.ir.memory import Buffer, row_major
+from kernellang.ir.ops import Copy
+from lowering.spatial.codegen.transfers import STRIPED, Home
+from lowering.spatial.layout.layouts import Layout, Pattern, linear_layout, pattern_of
+from lowering.spatial.layout.paging import MAX_PLACES, Page, Paging, sides
+from lowering.spatial.layout.tasks import SumCores, Task
+from lowering.spatial.passes.staging import Tables
+
+
+def plan_pages(
+    tasks: Sequence[Task], layouts: Mapping[Buffer, Layout], tables: Tables, of_the_host: Sequence[Buffer], chip: Chip
+) -> dict[Buffer, Paging]:
+    """The host reads or writes all of the tensors `of_the_host`, and all of a constant."""
+    copies = [(task, task.op) for task in tasks if type(task.op) is Copy]
+    written = {form.storage for task, op in copies for form in task.of_each_core(op.dst)}
+    reached = [form.storage for task, op in copies for form in task.of_each_core(sides(op)[0])]
+    tensors = dict.fromkeys([*of_the_host, *reached, *tables])
+    tensor = next(iter(tensors), None)
+    try:
+        pagings = {}
+        for tensor in tensors:
+            if tensor.size > MAX_PLACES:
+                raise OverflowError
+            pagings[tensor] = Paging(tensor.size, tensor.dtype, chip.groups)
+        for tensor, rows in tables.items():
+            layout = linear_layout(rows.shape, pagings[tensor].is_packed)
+            pagings[tensor].add(Page(rows, layout, Pattern(rows.shape, row_major(rows.shape), 0), Home(0, 0)))
+        for sums in (task.op for task in tasks if type(task.op) is SumCores):
+            whole = pattern_of(sums.dst)
+            pagings[sums.dst.storage].add(Page(whole, layouts[sums.src.storage], whole, Home(STRIPED, 0)))
+        for task, op in copies:
+            in_dram, tile = sides(op)
+            readers: dict[Buffer, dict[Pattern, list[int]]] = defaultdict(lambda: defaultdict(list))
+            for core, form in zip(task.cores, task.of_each_core(in_dram), strict=True):
+                readers[form.storage][pattern_of(form)].append(core)
+            for tensor, cores in readers.items():
+                _add_pages(pagings[tensor], cores, layouts[tile.storage], pattern_of(tile), tensor not in written, chip)
+        for tensor in (*of_the_host, *(each for each in tensors if each.data is not None)):
+            pagings[tensor].complete(tensor.shape)
+    except OverflowError:
+        assert tensor is not None
+        message = f"{tensor.label}, of shape {tensor.shape}, would take over {MAX_PLACES:,} places in DRAM"
+        raise KernelError(tensor.site.finding("capacity", message, "split it, or reach it in larger tiles")) from None
+    return pagings
+
+
+def _add_pages(
+    paging: Paging, readers: Mapping[Pattern, list[int]], layout: Layout, tile: Pattern, read_only: bool, chip: Chip
+) -> None:
+    pair = chip.l2bs_per_group
+    by_side: list[list[tuple[Pattern, int]]] = [[] for _ in range(pair)]
+    for pattern, cores in readers.items():
+        if read_only and len({core // pair for core in cores}) > 1:
+            paging.add(Page(pattern, layout, tile, Home(STRIPED, paging.length)))
+        else:
+            by_side[cores[0] % pair].append((pattern, cores[0] // pair))
+    for pages in by_side:
+        # At one address in every group, a single transfer moves all these pages.
+        address = paging.length
+        for pattern, group in pages:
+            paging.add(Page(pattern, layout, tile, Home(group, address)))

@@ -1,0 +1,135 @@
+"""Makes a schedule straight-line code, and turns the indices that loop counters give into plain offsets.
+
+    i = 0; loop 2 trips { t = x[i * 512]; i += 1 }      ->      i = 0; t = x[0]; i += 1; t = x[512]; i += 1
+
+A print becomes a copy to DRAM, which the host reads after the run.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kernellang.errors import KernelError
+from kernellang.ir.analysis.liveness import maybe_unwritten
+from kernellang.ir.dtypes import int32, uint32
+from kernellang.ir.memory import SHARED_HBM, Buffer, View
+from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Operand, Print, with_views
+from kernellang.ir.program import Program
+from kernellang.ir.scalars import Expr
+from kernellang.targets.machine import UNWRITTEN_INTEGER
+from lowering.spatial.layout.tasks import bare, is_in_dram, views_of
+from lowering.spatial.scalars.nans import NAN
+
+_FOLDED = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_EXACT = 1 << 24
+"""Whole numbers below this are the same in every arithmetic of the IR."""
+
+
+class Printout(NamedTuple):
+    sink: Callable[[Sequence[Any]], None]
+    buffers: list[Buffer]
+
+
+class Unrolled(NamedTuple):
+    """`blank` are the buffers in DRAM of which some part may be read, or returned, unwritten."""
+
+    ops: list[Op]
+    printouts: list[Printout]
+    blank: set[Buffer]
+
+
+def unroll(program: Program, max_instructions: int) -> Unrolled:
+    if _length(program.schedule) > max(max_instructions, len(program.schedule)):
+        message = f"with its device loops unrolled, {program.name} has over {max_instructions:,} operations"
+        advice = "the chip has no loops: shorten them, or raise kl.options(max_instructions=...)"
+        raise KernelError(program.site.finding("too-many-instructions", message, advice))
+    ops: list[Op] = []
+    printouts = []
+    for op in _with_known_indices(_passes(program.schedule)):
+        if type(op) is Print:
+            buffers = [Buffer(each.shape, each.dtype, SHARED_HBM, op.instruction.site, None) for each in op.values]
+            ops += [Copy(op.instruction, buffer.whole(), view) for buffer, view in zip(buffers, op.values, strict=True)]
+            printouts.append(Printout(op.sink, buffers))
+        else:
+            ops.append(op)
+    ops = [op for op in ops if all(view.size for view in op.writes())]
+    blank = maybe_unwritten(ops, program.arguments, program.outputs)
+    tiles = {buffer for buffer in blank if not is_in_dram(buffer)}
+    return Unrolled(list(_with_marked_tiles(ops, set(tiles))), printouts, blank - tiles)
+
+
+def _length(body: Sequence[Op]) -> int:
+    return sum((op.trips or 0) * _length(op.body) if type(op) is Loop else 1 for op in body)
+
+
+def _passes(body: Sequence[Op]) -> Iterator[Op]:
+    for op in body:
+        if type(op) is Loop:
+            for _ in range(op.trips or 0):
+                yield from _passes(op.body)
+        else:
+            yield with_views(op, bare)
+
+
+def _with_marked_tiles(ops: Sequence[Op], tiles: set[Buffer]) -> Iterator[Op]:
+    """A tile that may be read unwritten starts as on the other targets, not as what its memory last held.
+
+    A product refuses a NaN, so padding on its way to one starts as zero.
+    """
+    factors: set[Buffer] = set()
+    for op in reversed(ops) if tiles else ():
+        if type(op) is Matmul:
+            factors |= {op.stationary.storage, op.moving.storage}
+        elif any(view.storage in factors for view in op.writes()):
+            factors.update(view.storage for view in op.reads())
+    for op in ops:
+        for storage in dict.fromkeys(view.storage for view in views_of(op) if view.storage in tiles):
+            tiles.remove(storage)
+            word = NAN if storage.dtype.kind == "float" else UNWRITTEN_INTEGER
+            yield Map(op.instruction, storage.whole(), 0, (0 if storage in factors else word,), uint32)
+        yield op
+
+
+def _with_known_indices(ops: Iterator[Op]) -> Iterator[Op]:
+    known: dict[Buffer, int] = {}
+
+    def resolved(view: View) -> View:
+        value = _known_value(view.index.values, known) if view.index else None
+        if view.index is None or value is None or value >= view.index.limit:
+            return view
+        return View(view.storage, view.dtype, view.shape, view.strides, view.offset + value * view.index.scale)
+
+    for op in ops:
+        result = None
+        if type(op) is Copy:
+            result = _known_value(op.src, known)
+            op = with_views(op, resolved) if op.index else op
+        elif type(op) is Map and op.dst.storage.size == 1:
+            result = _evaluate(op.expr, [_known_value(operand, known) for operand in op.operands])
+        for view in op.writes():
+            known.pop(view.storage, None)
+            if result is not None and _is_cell(view):
+                known[view.storage] = result
+        yield op
+
+
+def _is_cell(view: View) -> bool:
+    storage = view.storage
+    return storage.size == 1 and not view.index and view.dtype is storage.dtype and view.dtype in (int32, uint32)
+
+
+def _known_value(operand: Operand, known: dict[Buffer, int]) -> int | None:
+    if isinstance(operand, View):
+        return known.get(operand.storage) if _is_cell(operand) else None
+    return int(operand) if isinstance(operand, int | float) and 0 <= operand < _EXACT and operand % 1 == 0 else None
+
+
+def _evaluate(expr: Expr, operands: Sequence[int | None]) -> int | None:
+    if isinstance(expr, int):
+        return operands[expr]
+    if expr[0] == "const":
+        return _known_value(expr[1], {})
+    arguments = [_evaluate(argument, operands) for argument in expr[1:]]
+    return _known_value(_FOLDED[expr[0]](*arguments), {}) if expr[0] in _FOLDED and None not in arguments else None

@@ -1,0 +1,1 @@
+"""Loading and launching an image on the emulator."""

@@ -1,0 +1,1 @@
+"""The IR's scalar functions in the chip's own operations."""

@@ -1,0 +1,77 @@
+"""Follows what is known of each buffer's floats while the code is written, so that a map checks only what can occur.
+
+c = a.T @ b;  y = relu(c + constant)      ->      c is FINITE and the constant SMALL, so y needs no check for NaN
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from kernellang.ir.dtypes import float32
+from kernellang.ir.memory import Buffer, View
+from kernellang.ir.ops import Map
+from kernellang.ir.scalars import Expr
+from lowering.spatial.layout.tasks import is_in_dram
+from lowering.spatial.scalars.functions import LARGEST
+
+
+class Range(enum.IntEnum):
+    """Each includes those before it. ANY has the one NaN that arithmetic makes, and BITS has every other too."""
+
+    SMALL = enum.auto()
+    FINITE = enum.auto()
+    NUMBER = enum.auto()
+    ANY = enum.auto()
+    BITS = enum.auto()
+
+
+BOUNDS = {Range.SMALL: 2.0**64, Range.FINITE: LARGEST, Range.NUMBER: math.inf}
+
+
+def range_up_to(bound: float) -> Range:
+    return next((each for each, most in BOUNDS.items() if bound <= most), Range.ANY)
+
+
+class Ranges:
+    """`empty` are the tensors that, like tiles, hold only what the program writes."""
+
+    def __init__(self, empty: Iterable[Buffer]) -> None:
+        self._known = dict.fromkeys(empty, Range.SMALL)
+        self._negative = dict.fromkeys(self._known, False)
+
+    def of(self, buffer: Buffer) -> Range:
+        if buffer not in self._known:
+            if buffer.bound is not None:
+                self._known[buffer] = range_up_to(buffer.bound)
+            elif buffer.data is not None and buffer.dtype.kind == "float":
+                values = buffer.data.astype(np.float32, copy=False)
+                self._known[buffer] = range_up_to(float(np.abs(values).max(initial=0)))
+            else:
+                self._known[buffer] = Range.ANY if is_in_dram(buffer) else Range.SMALL
+        return self._known[buffer]
+
+    def widen(self, buffer: Buffer, written: Range, negative: bool) -> None:
+        self._known[buffer] = max(self.of(buffer), written)
+        self._negative[buffer] = negative or self.may_be_negative(buffer)
+
+    def may_be_negative(self, buffer: Buffer) -> bool:
+        """A NaN counts, as it has the sign bit. Minus zero does not."""
+        return (
+            buffer.dtype.kind != "float"
+            or self.of(buffer) >= Range.ANY
+            or self._negative.get(buffer, is_in_dram(buffer))
+        )
+
+    def may_give_negative(self, op: Map, expr: Expr) -> bool:
+        if isinstance(expr, int):
+            operand = op.operands[expr]
+            if isinstance(operand, View):
+                return self.may_be_negative(operand.storage)
+            return operand != 0
+        if op.compute is not float32 or expr[0] not in ("maximum", "relu", "abs", "square", "exp"):
+            return True
+        return expr[0] == "maximum" and all(self.may_give_negative(op, argument) for argument in expr[1:])

@@ -1,0 +1,47 @@
+"""The size of the re-rolled program follows the source, not the trace."""
+
+import numpy as np
+import pytest
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from lowering.jax.reroll import Repeat, Step, reroll, walk
+from tests.lowering.jax.nests import NESTS, ROWS, plain
+
+
+def rolled(kernel, tiles, cores=1):
+    return reroll(kl.trace(kl.jit(kernel)[cores], np.empty((tiles * ROWS, ROWS), np.float32), target="jax"))
+
+
+def steps(program):
+    return [node for node in walk(program.body) if isinstance(node, Step)]
+
+
+@pytest.mark.parametrize("kernel", NESTS)
+def test_more_tiles_make_no_more_steps(kernel):
+    assert len(steps(rolled(kernel, 40))) == len(steps(rolled(kernel, 8))) < 20
+
+
+def test_cores_share_their_steps():
+    assert len(steps(rolled(plain, 32, cores=8))) == len(steps(rolled(plain, 32))) == 3
+
+
+def test_every_operation_is_run_once():
+    program = kl.trace(NESTS[1], np.empty((6 * ROWS, ROWS), np.float32))
+    runs = [op for step in steps(reroll(program)) for op in step.runs]
+    assert sorted(map(id, runs)) == sorted(map(id, program.schedule))
+
+
+def test_a_loop_carries_only_what_outlasts_a_pass():
+    def kernel(x):
+        total = nl.zeros((ROWS, ROWS), nl.float32)
+        for start in range(0, x.shape[0], ROWS):
+            tile = nl.load(x[start : start + ROWS])
+            nisa.tensor_tensor(total, total, tile, nl.add)
+        nl.store(x[:ROWS], total)
+
+    (loop,) = (node for node in rolled(kernel, 5).body if isinstance(node, Repeat))
+    assert [variable.like.label for variable in loop.written] == ["tile", "total"]
+    assert [variable.like.label for variable in loop.carried] == ["total"]
+    assert [variable.like.label for variable in loop.sliced] == ["x"]
