@@ -18,6 +18,7 @@ from kernellang.runtime.kernel import jit, simulate
 from kernellang.targets.device_array import DeviceArray
 from kernellang.targets.options import options
 from kernellang.targets.selection import target
+from kernellang.tracing.functions import function
 from kernellang.tuning.autotune import autotune
 from kernellang.tuning.sweep import sweep
 
@@ -36,6 +37,7 @@ __all__ = [
     "compile",
     "device_put",
     "dtype",
+    "function",
     "install_as_nki",
     "isa",
     "jit",

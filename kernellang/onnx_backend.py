@@ -14,7 +14,7 @@ import onnx
 from onnx.backend import base
 
 from kernellang.callsite import refuse, user_facing
-from kernellang.compilation import compile
+from kernellang.compilation.compile import compile
 
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -38,7 +38,7 @@ class PreparedModel(base.BackendRep):
         if shapes != self._compiled_for or any(
             not np.array_equal(feeds[name], value) for name, value in self.compiled.plan.fixed.items()
         ):
-            self.compiled, self._compiled_for = compile.compile(self._model, feeds, **self._settings), shapes
+            self.compiled, self._compiled_for = compile(self._model, feeds, **self._settings), shapes
         results = self.compiled(feeds)
         names = [output.name for output in self._model.graph.output]
         return base.namedtupledict("Outputs", names)(*(np.asarray(results[name]) for name in names))

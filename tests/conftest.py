@@ -4,6 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import kernellang as kl
+from kernellang.ir import verify
+from kernellang.tracing import builder
+from kernellang.tracing.folding import decoding
 
 pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("tests.tiles")
@@ -12,6 +15,24 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+verify.observers.append(verify.verify)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fold-everything", action="store_true", help="fold the loops of every trace, however short")
+
+
+@pytest.fixture
+def fold_everything(monkeypatch):
+    """Small kernels then take the paths of large ones."""
+    monkeypatch.setattr(builder, "FOLD_EVERY", 1)
+    monkeypatch.setattr(decoding, "SHORTEST_REPEAT", 0)
+
+
+@pytest.fixture(autouse=True)
+def _folding(request):
+    if request.config.getoption("--fold-everything"):
+        request.getfixturevalue("fold_everything")
 
 
 @pytest.fixture(autouse=True)

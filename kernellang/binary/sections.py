@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from kernellang.binary import model_sections
+from kernellang.binary import model_sections, upgrade
 from kernellang.callsite import refuse, user_facing
 from kernellang.collector import collector_paused
 from kernellang.compilation.compiled import Compiled, Interface
@@ -75,6 +75,7 @@ def from_sections(sections: Mapping[str, Section]) -> Compiled:
     with collector_paused():
         try:
             stored, plain = json.loads(sections["interface"].contents), json.loads(unpacked(sections["ir"]))
+            plain = upgrade.ir(plain, sections["ir"].version)
             check_types(stored, plain)
             program = serial.from_plain(plain, sections["ir-constants"].contents)
             trace = Trace(program, _result_from(stored["result"]))

@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kernellang.ir.program import MAX_INSTRUCTIONS
+
 Table = dict[str, Any]
 
 _KERNEL = re.compile(r"\n\n\w+ for ")
@@ -74,3 +76,8 @@ def _node_texts(graph: str, names: _Labels) -> Iterator[tuple[str, str]]:
             text = part.replace("\n" + " " * width, "\n").removesuffix("\n")
             if found := names.at(text):
                 yield found[0], text
+
+
+def ir(plain: Table, version: int) -> Table:
+    """Version 1 has no functions, so nothing in it is inlined."""
+    return {**plain, "functions": [], "max_instructions": MAX_INSTRUCTIONS} if version == 1 else plain

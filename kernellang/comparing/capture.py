@@ -16,6 +16,7 @@ from kernellang.comparing.subject import NoLaunch, Subject, copied, proceed
 from kernellang.compilation.compiled import Compiled
 from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.ir.analysis.liveness import lifetimes
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import SCRATCH, Buffer
 from kernellang.ir.ops import Instruction, Loop, Op, Print
 from kernellang.ir.program import Program
@@ -26,7 +27,7 @@ from kernellang.targets.arrays import Array
 from kernellang.targets.options import current_options
 from kernellang.targets.selection import Target, TargetLike
 from kernellang.targets.selection import target as find_target
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 
 
 class Captured(np.ndarray[Any, Any]):
@@ -65,15 +66,15 @@ def capture(
     found: dict[str, list[Captured]] = {name: [] for name in wanted}
     known: set[str] = set()
 
-    def observe(callee: Call | Compiled, named: dict[str, Any]) -> Any:
-        given = callee.arrays if isinstance(callee, Call) else list(named.values())
+    def observe(callee: KernelCall | Compiled, named: dict[str, Any]) -> Any:
+        given = callee.arrays if isinstance(callee, KernelCall) else list(named.values())
         if "tracer" in map(arrays.kind_of, given):
             raise NoLaunch
         before = {id(array): copied(array) for array in given}
         with binding.recording() as launches:
             result = proceed(callee, named)
         if isinstance(callee, CompiledModel):
-            program, chosen, weights = callee.trace.program, callee.target, callee.plan.weights
+            program, chosen, weights = inline(callee.trace.program), callee.target, callee.plan.weights
             inputs = [
                 before[id(named[each.name])] if each.name in named else weights[each.name] for each in program.arguments
             ]

@@ -23,7 +23,7 @@ from kernellang.runtime import binding
 from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
 from kernellang.targets.selection import current_target
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 
 Pair = tuple[Array | None, Array | None]
 
@@ -149,8 +149,8 @@ def _both_ways(values: Array, dice: Dice) -> tuple[Array, Array]:
     return np.where(is_finite, up, values), np.where(is_finite, down, values)
 
 
-def _stop_at_launch(callee: Call | Compiled, named: dict[str, Any]) -> Any:
-    if isinstance(callee, Call) and "tracer" in callee.kinds:
+def _stop_at_launch(callee: KernelCall | Compiled, named: dict[str, Any]) -> Any:
+    if isinstance(callee, KernelCall) and "tracer" in callee.kinds:
         return proceed(callee, named)
     raise _Launches
 

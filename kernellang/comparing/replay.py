@@ -17,6 +17,7 @@ from kernellang.comparing.subject import Run
 from kernellang.compilation.compiled import Compiled
 from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.ir.dtypes import float32
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
 from kernellang.runtime import binding, writes
@@ -28,7 +29,7 @@ from kernellang.targets.arrays import Array
 from kernellang.targets.device_array import DeviceArray
 from kernellang.targets.options import Options, current_options
 from kernellang.targets.selection import Target, current_target, target
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves
 
@@ -88,7 +89,7 @@ class Replay:
         with self._undo, binding.intercepting(self):
             yield
 
-    def __call__(self, callee: Call | Compiled, named: dict[str, Any]) -> Any:
+    def __call__(self, callee: KernelCall | Compiled, named: dict[str, Any]) -> Any:
         recorded, key = next(self._recorded, (None, None))
         if isinstance(callee, CompiledModel):
             return self._call_model(callee, named)
@@ -100,7 +101,7 @@ class Replay:
             chosen, options = current_target(), current_options()._replace(eager=False)
             trace, given = self._trace_of(callee, recorded, key, chosen, options)
             kind = "torch" if "torch" in callee.kinds else "jax" if "jax" in callee.kinds else kind
-        program = trace.program
+        program = inline(trace.program)
         outputs = self._outputs(program, chosen, options, given)
         for array, buffer in zip(given, program.arguments, strict=True):
             if buffer.written:
@@ -108,7 +109,7 @@ class Replay:
         return binding.fill_result(trace, chosen, given, [of_kind(each, kind) for each in outputs])
 
     def _trace_of(
-        self, call: Call, recorded: Launched | None, key: Hashable, chosen: Target, options: Options
+        self, call: KernelCall, recorded: Launched | None, key: Hashable, chosen: Target, options: Options
     ) -> tuple[Trace, list[Any]]:
         """The trace that the same launch had on the target, since the function may choose another for float32.
 
@@ -123,7 +124,7 @@ class Replay:
                 return recorded.trace, given
             before = recorded.given
             args, kwargs = call.substitute(lambda number, name: before[number])
-            call = Call(call.function, call.grid, tuple(args), kwargs)
+            call = KernelCall(call.function, call.grid, tuple(args), kwargs)
             if call.key == key or _without_floats(call.key) != _without_floats(key):
                 return recorded.trace, given
         elif self._way.widens:
@@ -137,7 +138,7 @@ class Replay:
         return tuple(array.shape) == buffer.shape and (dtype is buffer.dtype or is_widened)
 
     def _call_model(self, model: CompiledModel, named: dict[str, Any]) -> Any:
-        program, plan = model.trace.program, model.plan
+        program, plan = inline(model.trace.program), model.plan
         given = [named.get(buffer.name) for buffer in program.arguments]
         for place, buffer in enumerate(program.arguments):
             if buffer.name not in named:

@@ -26,7 +26,7 @@ from kernellang.runtime.launch import launch
 from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
 from kernellang.targets.selection import Target
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 from kernellang.tracing.trees import named_arrays, replace_leaves
 
 
@@ -81,10 +81,10 @@ class NoLaunch(Exception):
     """The function launches no kernel on arrays, so it is a model."""
 
 
-def proceed(callee: Call | Compiled, named: dict[str, Any]) -> Any:
+def proceed(callee: KernelCall | Compiled, named: dict[str, Any]) -> Any:
     """Runs an intercepted call on its target after all."""
     with binding.intercepting(None):
-        return launch(callee) if isinstance(callee, Call) else callee.run_named(named)
+        return launch(callee) if isinstance(callee, KernelCall) else callee.run_named(named)
 
 
 class Subject:
@@ -92,7 +92,7 @@ class Subject:
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.function = function
-        self._call = call = Call(function, None, tuple(args), dict(kwargs))
+        self._call = call = KernelCall(function, None, tuple(args), dict(kwargs))
         require_values(call.kinds)
         self.names = [f"argument {name}" for name in call.array_names()]
         self.arrays = call.arrays
@@ -186,9 +186,9 @@ def _recording(proceed: Interceptor) -> Iterator[tuple[list[Launched], list[Hash
     donated: set[int] = set()
     calls: list[Hashable] = []
 
-    def record(callee: Call | Compiled, named: dict[str, Any]) -> Any:
+    def record(callee: KernelCall | Compiled, named: dict[str, Any]) -> Any:
         result = proceed(callee, named)
-        calls.append(callee.key if isinstance(callee, Call) else None)
+        calls.append(callee.key if isinstance(callee, KernelCall) else None)
         if isinstance(callee, CompiledModel):
             program, places = callee.trace.program, output_numbers(callee.trace.result, by_name=False)
             given = [named.get(each.name, callee.plan.weights.get(each.name)) for each in program.arguments]

@@ -22,7 +22,7 @@ from kernellang.runtime.ports import Port
 from kernellang.targets import selection
 from kernellang.targets.device import Hint
 from kernellang.targets.options import current_options
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 
 
 @user_facing
@@ -75,15 +75,15 @@ def compile(
     return dataclasses.replace(model, phases=watch.phases())
 
 
-def _on_shapes(call: Call) -> Call:
+def _on_shapes(call: KernelCall) -> KernelCall:
     """Each use of an array becomes a tensor of its own, even where the sample repeats one."""
     ports = [Port(shape, array.dtype) for (_, shape, _), array in zip(call.signatures(), call.arrays, strict=True)]
     args, keywords = call.substitute(lambda number, name: ports[number])
-    return Call(call.function, call.grid, tuple(args), keywords, takes_shapes=True)
+    return KernelCall(call.function, call.grid, tuple(args), keywords, takes_shapes=True)
 
 
 def _compile_kernel(
-    call: Call, bound: int, target: selection.Target, donate: Choices, hints: Sequence[Hint]
+    call: KernelCall, bound: int, target: selection.Target, donate: Choices, hints: Sequence[Hint]
 ) -> Compiled:
     """The first `bound` arguments came from a partial, so a call does not give them by position."""
     parameters = inspect.signature(call.function).parameters.values()

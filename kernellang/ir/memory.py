@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.source import Site
 
 Shape = tuple[int, ...]
+_NO_BYTES: dict[int, int] = {}
 
 
 class Space(enum.Enum):
@@ -51,11 +53,14 @@ class Buffer:
     says whether any view has another type than its own. `written` says whether any operation writes it.
     `is_weight` marks an argument that is the same in every call, and `bound` is its largest magnitude, if known.
     `unrounded` has a weight's float32 values, where the compiler rounded those to the buffer's type.
+
+    Three fields serve the trace alone, and stand here so that they are freed with the buffer. `summed` is the region of
+    a PSUM tile that matmuls have written, or None for all of it. `number` and `form` identify it to the loop folding.
     """
 
     __slots__ = (
-        "address", "bound", "core", "data", "dtype", "grain", "is_weight", "name", "punned", "shape", "site", "size",
-        "space", "unrounded", "written",
+        "address", "bound", "core", "data", "dtype", "form", "grain", "is_weight", "name", "number", "punned", "shape",
+        "site", "size", "space", "summed", "unrounded", "written",
     )  # fmt: skip
 
     def __init__(
@@ -83,6 +88,15 @@ class Buffer:
         self.grain = dtype.itemsize
         self.punned = False
         self.written = False
+        self.summed: dict[int, int] | None = _NO_BYTES
+        self.number = -1
+        self.form: Hashable = None
+
+    def alike(self, site: Site, core: int | None) -> Buffer:
+        """Another buffer like this one, allocated there."""
+        new = Buffer(self.shape, self.dtype, self.space, site, core, self.name, self.address)
+        new.data, new.grain, new.punned, new.written = self.data, self.grain, self.punned, self.written
+        return new
 
     @property
     def nbytes(self) -> int:

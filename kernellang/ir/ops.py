@@ -13,7 +13,7 @@ Rules for all of them:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -48,13 +48,18 @@ def scratch(instruction: Instruction, shape: Shape, name: str = "", dtype: DType
 
 @dataclass(slots=True, eq=False)
 class Iota:
-    """An operand whose element `i` is the int32 `offset + dot(strides, i)`."""
+    """An operand whose element `i` is the int32 `offset + dot(strides, i)`.
+
+    In a function, `origin` may name a parameter. The offset of that parameter's binding is then added too.
+    """
 
     strides: Shape
     offset: int
+    origin: Buffer | None = None
 
 
 Operand = View | Iota | float | int
+Change = Callable[[View], View]
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +72,10 @@ class Op:
 
     def writes(self) -> Sequence[View]:
         return ()
+
+    def copied(self, instruction: Instruction, change: Change) -> Op:
+        """A copy for that instruction, with each of its own views changed. They are visited in the fields' order."""
+        raise TypeError(f"a {type(self).__name__} cannot be copied")
 
 
 @dataclass(slots=True, eq=False)
@@ -91,6 +100,9 @@ class Copy(Op):
     def writes(self) -> Sequence[View]:
         return (self.dst,)
 
+    def copied(self, instruction: Instruction, change: Change) -> Copy:
+        return Copy(instruction, change(self.dst), change(self.src))
+
 
 @dataclass(slots=True, eq=False)
 class Map(Op):
@@ -112,6 +124,11 @@ class Map(Op):
     def writes(self) -> Sequence[View]:
         return (self.dst,)
 
+    def copied(self, instruction: Instruction, change: Change) -> Map:
+        dst = change(self.dst)
+        operands = tuple([change(each) if isinstance(each, View) else each for each in self.operands])
+        return Map(instruction, dst, self.expr, operands, self.compute)
+
 
 @dataclass(slots=True, eq=False)
 class Reduce(Op):
@@ -130,6 +147,9 @@ class Reduce(Op):
 
     def writes(self) -> Sequence[View]:
         return (self.dst,)
+
+    def copied(self, instruction: Instruction, change: Change) -> Reduce:
+        return Reduce(instruction, change(self.dst), self.function, change(self.src), self.compute)
 
 
 @dataclass(slots=True, eq=False)
@@ -155,6 +175,11 @@ class Scan(Op):
     def writes(self) -> Sequence[View]:
         return (self.dst,)
 
+    def copied(self, instruction: Instruction, change: Change) -> Scan:
+        dst, first, second, initial = map(change, (self.dst, self.first, self.second, self.initial))
+        functions = self.inner, self.outer, self.reverse_inner, self.reverse_outer
+        return Scan(instruction, dst, first, second, initial, *functions)
+
 
 @dataclass(slots=True, eq=False)
 class Matmul(Op):
@@ -170,6 +195,9 @@ class Matmul(Op):
 
     def writes(self) -> Sequence[View]:
         return (self.dst,)
+
+    def copied(self, instruction: Instruction, change: Change) -> Matmul:
+        return Matmul(instruction, change(self.dst), change(self.stationary), change(self.moving), self.accumulate)
 
 
 @dataclass(slots=True, eq=False)
@@ -188,12 +216,18 @@ class Sort(Op):
     def writes(self) -> Sequence[View]:
         return (self.dst,)
 
+    def copied(self, instruction: Instruction, change: Change) -> Sort:
+        return Sort(instruction, change(self.dst), change(self.src))
+
 
 @dataclass(slots=True, eq=False)
 class Barrier(Op):
     """None of `cores` goes on until all have arrived. What each did before is then ordered before what any does."""
 
     cores: tuple[int, ...]
+
+    def copied(self, instruction: Instruction, change: Change) -> Barrier:
+        return Barrier(instruction, self.cores)
 
 
 @dataclass(slots=True, eq=False)
@@ -212,6 +246,9 @@ class Exchange(Op):
     def writes(self) -> Sequence[View]:
         return (self.dst,)
 
+    def copied(self, instruction: Instruction, change: Change) -> Exchange:
+        return Exchange(instruction, change(self.dst), change(self.src), self.send_to, self.receive_from, self.pipe)
+
 
 @dataclass(slots=True, eq=False)
 class Loop(Op):
@@ -228,6 +265,9 @@ class Loop(Op):
     def reads(self) -> Sequence[View]:
         return self.conditions
 
+    def copied(self, instruction: Instruction, change: Change) -> Loop:
+        return Loop(instruction, tuple(map(change, self.conditions)), self.body, self.trips)
+
 
 @dataclass(slots=True, eq=False)
 class Print(Op):
@@ -243,6 +283,9 @@ class Print(Op):
     def reads(self) -> Sequence[View]:
         return self.values
 
+    def copied(self, instruction: Instruction, change: Change) -> Print:
+        return Print(instruction, tuple(map(change, self.values)), self.sink)
+
 
 @dataclass(frozen=True)
 class Printer:
@@ -255,19 +298,13 @@ class Printer:
 
 
 def walk(ops: Iterable[Op]) -> Iterator[Op]:
-    """Every operation in order, each loop followed by its body."""
+    """Every operation in order, each device loop followed by its body. It does not enter functions."""
     for op in ops:
         yield op
         if type(op) is Loop:
             yield from walk(op.body)
 
 
-def with_views(op: Op, change: Callable[[View], View]) -> Op:
+def with_views(op: Op, change: Change) -> Op:
     """A copy of the operation with each of its own views changed. A loop keeps its body."""
-
-    def changed(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(changed, value))
-        return change(value) if isinstance(value, View) else value
-
-    return type(op)(*(changed(getattr(op, each.name)) for each in fields(op)))
+    return op.copied(op.instruction, change)

@@ -6,13 +6,13 @@ import collections
 import functools
 import linecache
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from kernellang.ir import ops
+from kernellang.ir.functions import ZERO, Call, Function, Repeat, Series, functions_in, is_origin
 from kernellang.ir.memory import Buffer, View, is_whole, row_major
-from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
 
@@ -43,7 +43,8 @@ def _as_slices(view: View) -> list[str] | None:
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, titles: Mapping[Function, str]) -> None:
+        self.titles = titles
         self.names: dict[Buffer, str] = {}
         self.uses: collections.Counter[str] = collections.Counter()
         self.labels: dict[tuple[str, Site, object], str] = {}
@@ -59,14 +60,32 @@ class _Printer:
             self.uses[label] += 1
             address = f" at {buffer.address}" if buffer.address else ""
             constant = " = constant" if buffer.data is not None else ""
-            self.declarations.append(
-                f"{self.names[buffer]}: {buffer.dtype}{list(buffer.shape)} in {buffer.space}{address}{constant}"
-            )
+            kind = f"{buffer.dtype}{list(buffer.shape)} in {buffer.space}" if not is_origin(buffer) else "int"
+            self.declarations.append(f"{self.names[buffer]}: {kind}{address}{constant}")
         return self.names[buffer]
+
+    def declared(self, buffers: Sequence[Buffer]) -> str:
+        for buffer in buffers:
+            self.name(buffer)
+        text = ", ".join(self.declarations)
+        self.declarations.clear()
+        return text
+
+    def binding(self, series: Series) -> str:
+        """Offsets count elements where they can. `i` is the pass of a repeat."""
+        size = series.table[0].buffer.dtype.itemsize
+
+        def shift(amount: int, tail: str = "") -> str:
+            count = f"{abs(amount)} bytes" if amount % size else abs(amount) // size
+            return f" {'-' if amount < 0 else '+'} {count}{tail}" if amount else ""
+
+        entries = [("0" if buffer is ZERO else self.name(buffer)) + shift(offset) for buffer, offset in series.table]
+        return (entries[0] if len(entries) == 1 else f"[{', '.join(entries)}][i]") + shift(series.step, " * i")
 
     def operand(self, operand: ops.Operand) -> str:
         if isinstance(operand, ops.Iota):
-            return f"iota({list(operand.strides)}, offset={operand.offset})"
+            origin = "" if operand.origin is None else f"{self.name(operand.origin)} + "
+            return f"iota({list(operand.strides)}, offset={origin}{operand.offset})"
         if not isinstance(operand, View):
             return repr(operand)
         text = self.name(operand.storage) + ("" if is_whole(operand) else format_slices(operand))
@@ -82,6 +101,9 @@ class _Printer:
         return f"{expr[0]}({', '.join(self.expr(argument, operands) for argument in expr[1:])})"
 
     def op(self, op: ops.Op) -> str:
+        if isinstance(op, Call | Repeat):
+            call = f"{self.titles[op.function]}({', '.join(map(self.binding, op.series))})"
+            return f"call {call}" if type(op) is Call else f"repeat {op.count} times {call}"
         inputs = ", ".join(self.operand(view) for view in op.reads())
         target = "".join(f"{self.operand(view)} = " for view in op.writes())
         match op:
@@ -122,13 +144,20 @@ def _source(site: Site) -> str:
     return f"{site}  {linecache.getline(site.file, site.line).strip()}".rstrip()
 
 
-def format_program(program: Program) -> str:
-    printer = _Printer()
-    for argument in program.arguments:
-        printer.name(argument)
-    lines = [f"kernel {program.name}({', '.join(printer.declarations)})"]
-    printer.declarations.clear()
-    for core, body in enumerate(program.cores):
+def format_program(
+    name: str, arguments: Sequence[Buffer], cores: Sequence[Sequence[ops.Op]], returned: Sequence[View]
+) -> str:
+    """Each function stands once, ahead of the kernel."""
+    titles, uses, lines = dict[Function, str](), collections.Counter[str](), []
+    for function in functions_in(op for body in cores for op in body):
+        titles[function] = function.name + (f"#{uses[function.name]}" if uses[function.name] else "")
+        uses[function.name] += 1
+        printer = _Printer(titles)
+        lines += [f"function {titles[function]}({printer.declared(function.params)}):"]
+        lines += printer.block(function.body, "  ")
+    printer = _Printer(titles)
+    lines.append(f"kernel {name}({printer.declared(arguments)})")
+    for core, body in enumerate(cores):
         lines += [f"core {core}:", *printer.block(body, "  ")]
-    returned = ", ".join(printer.operand(view) for view in program.returned)
-    return "\n".join([*lines, *printer.declarations, f"return {returned}".rstrip()])
+    results = ", ".join(map(printer.operand, returned))
+    return "\n".join([*lines, *printer.declarations, f"return {results}".rstrip()])

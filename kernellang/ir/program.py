@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Op
+from kernellang.ir.printing import format_program
 from kernellang.ir.source import Site
+
+MAX_INSTRUCTIONS = 3_000_000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -17,6 +20,9 @@ class Program:
     cores, so a target without cores can run it from top to bottom. In it a barrier stands once, at the point where
     its cores have met; an exchange is a copy into a scratch buffer with `core=None` and the receiver's copy out of
     it; and copies of the returned views that are not whole buffers come last, after a barrier of all cores.
+
+    Both may hold calls and repeats of functions (`kernellang.ir.functions`), which `inline` expands. It refuses to
+    make more than `max_instructions`, and keeps its result in `inlined`.
 
     A run takes an array for each of `arguments` and gives one for each of `outputs`: the returned buffers, and the
     arguments that are written. `returned` are the views as the kernel returned them.
@@ -29,11 +35,11 @@ class Program:
     arguments: list[Buffer]
     outputs: list[Buffer]
     returned: list[View]
+    max_instructions: int = MAX_INSTRUCTIONS
+    inlined: Program | None = field(default=None, init=False)
 
     def __str__(self) -> str:
-        from kernellang.ir.printing import format_program
-
-        return format_program(self)
+        return format_program(self.name, self.arguments, self.cores, self.returned)
 
     def __repr__(self) -> str:
         return f"<trace of {self.name}: {sum(map(len, self.cores))} operations on {len(self.cores)} core(s)>"

@@ -1,6 +1,6 @@
 """A program as plain lists and numbers, and back. Reading one runs nothing that the data names.
 
-Sites, instructions, buffers and operations each stand once in a table, and are referred to by their place in it.
+Sites, instructions, buffers, operations and functions each stand once in a table, and are referred to by their place.
 An operation is its name, its instruction, and its fields in the order of `_OPS`.
 """
 
@@ -14,12 +14,13 @@ import numpy as np
 
 from kernellang.ir import ops
 from kernellang.ir.dtypes import DTYPES
-from kernellang.ir.memory import Buffer, Index, Space, View, extent, retyped
+from kernellang.ir.functions import ZERO, Binding, Call, Function, Invocation, Repeat, Series, note_uses
+from kernellang.ir.memory import Buffer, Index, Space, View, retyped
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
 from kernellang.ir.source import Site, site_at
 
-VERSION = 1
+VERSION = 2
 
 # Each field, with the kind of value that it holds. A kind in brackets is a sequence of them.
 _OPS: dict[str, tuple[type[ops.Op], dict[str, Any]]] = {
@@ -43,6 +44,8 @@ _OPS: dict[str, tuple[type[ops.Op], dict[str, Any]]] = {
     ),
     "loop": (ops.Loop, {"conditions": ["view"], "body": "body", "trips": "count"}),
     "print": (ops.Print, {"values": ["view"], "sink": "printer"}),
+    "call": (Call, {"function": "callee", "caller": "caller", "bindings": ["binding"]}),
+    "repeat": (Repeat, {"function": "callee", "caller": "caller", "passes": "count", "bindings": ["series"]}),
 }
 _NAMES = {kind: name for name, (kind, _) in _OPS.items()}
 
@@ -62,7 +65,7 @@ class _Writer:
     flag = staticmethod(bool)
 
     def __init__(self) -> None:
-        self.tables: dict[str, list[Any]] = {"sites": [], "instructions": [], "buffers": [], "ops": []}
+        self.tables: dict[str, list[Any]] = {"sites": [], "instructions": [], "buffers": [], "ops": [], "functions": []}
         self.constants = bytearray()
         self._places: dict[Any, int] = {}
         self._labels: dict[Any, str] = {}
@@ -103,8 +106,25 @@ class _Writer:
 
     def operand(self, operand: ops.Operand) -> Any:
         if isinstance(operand, ops.Iota):
-            return {"strides": operand.strides, "offset": operand.offset}
+            origin = {} if operand.origin is None else {"origin": self.buffer(operand.origin)}
+            return {"strides": operand.strides, "offset": operand.offset, **origin}
         return self.view(operand) if isinstance(operand, View) else operand
+
+    def caller(self, site: Site | None) -> int | None:
+        return None if site is None else self.site(site)
+
+    def callee(self, function: Function) -> int:
+        def row() -> list[Any]:
+            params = list(map(self.buffer, function.params))
+            return [function.name, params, self.body(function.body), self.caller(function.root)]
+
+        return self._place("functions", function, row)
+
+    def binding(self, binding: Binding) -> list[Any]:
+        return [None if binding.buffer is ZERO else self.buffer(binding.buffer), binding.offset]
+
+    def series(self, series: Series) -> list[Any]:
+        return [list(map(self.binding, series.table)), series.step]
 
     def printer(self, sink: ops.Printer) -> str:
         return sink.label
@@ -124,6 +144,7 @@ def to_plain(program: Program) -> tuple[dict[str, Any], bytes]:
     plain = {
         "name": program.name,
         "site": writer.site(program.site),
+        "max_instructions": program.max_instructions,
         "arguments": [writer.buffer(buffer) for buffer in program.arguments],
         "outputs": [writer.buffer(buffer) for buffer in program.outputs],
         "returned": [writer.view(view) for view in program.returned],
@@ -147,12 +168,35 @@ class _Reader:
             ops.Instruction(name, engine, self.sites[site], core) for name, engine, site, core in plain["instructions"]
         ]
         self.ops: list[ops.Op] = []
+        self._rows, self._functions = plain["functions"], dict[int, Function]()
         for name, instruction, *values in plain["ops"]:
             kind, fields = _OPS[name]
             given = {field: _field(self, fields[field], value) for field, value in zip(fields, values, strict=True)}
-            self.ops.append(kind(instructions[instruction], **given))
-            for view in self.ops[-1].writes():
+            self.ops.append(op := kind(instructions[instruction], **given))
+            if isinstance(op, Invocation):
+                note_uses(op)
+                continue
+            for view in op.writes():
                 view.storage.written = True
+
+    def caller(self, place: int | None) -> Site | None:
+        return None if place is None else self.sites[place]
+
+    def callee(self, place: int) -> Function:
+        """Its body stands before its first call in the table of operations, so no function can call itself."""
+        if place not in self._functions:
+            name, params, body, root = self._rows[place]
+            buffers = tuple(self.buffers[each] for each in params)
+            self._functions[place] = Function(name, buffers, self.body(body), self.caller(root))
+        return self._functions[place]
+
+    def binding(self, row: list[Any]) -> Binding:
+        buffer, offset = row
+        return Binding(ZERO if buffer is None else self.buffers[buffer], offset)
+
+    def series(self, row: list[Any]) -> Series:
+        table, step = row
+        return Series(tuple(map(self.binding, table)), step)
 
     def _buffer(
         self,
@@ -189,16 +233,14 @@ class _Reader:
     def view(self, row: list[Any]) -> View:
         buffer, dtype, shape, strides, offset, *dynamic = row
         view = retyped(self.buffers[buffer], DTYPES[dtype], tuple(shape), tuple(strides), offset)
-        low, high = extent(view.shape, view.strides)
-        if view.size and not 0 <= offset + low <= offset + high < view.storage.nbytes // view.dtype.itemsize:
-            raise ValueError(f"a view reaches outside {view.storage.name}")
         if dynamic:
             view.index = Index(self.view(dynamic[0]), *dynamic[1:])
         return view
 
     def operand(self, operand: Any) -> ops.Operand:
         if isinstance(operand, dict):
-            return ops.Iota(tuple(operand["strides"]), operand["offset"])
+            origin = self.buffers[operand["origin"]] if "origin" in operand else None
+            return ops.Iota(tuple(operand["strides"]), operand["offset"], origin)
         return operand if isinstance(operand, int | float) else self.view(operand)
 
     def body(self, places: list[int]) -> list[ops.Op]:
@@ -206,7 +248,7 @@ class _Reader:
 
 
 def from_plain(plain: dict[str, Any], constants: bytes) -> Program:
-    """Data that is not a program raises a LookupError, a TypeError or a ValueError."""
+    """Data that is not a program raises a LookupError, a TypeError or a ValueError, here or in `verify`."""
     reader = _Reader(plain, constants)
     return Program(
         name=plain["name"],
@@ -216,4 +258,5 @@ def from_plain(plain: dict[str, Any], constants: bytes) -> Program:
         arguments=[reader.buffers[place] for place in plain["arguments"]],
         outputs=[reader.buffers[place] for place in plain["outputs"]],
         returned=[reader.view(row) for row in plain["returned"]],
+        max_instructions=plain["max_instructions"],
     )

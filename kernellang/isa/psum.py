@@ -21,7 +21,7 @@ from kernellang.tracing.builder import Builder
 def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: View, accumulate: bool | None) -> None:
     """Emits the product, with `accumulate=None` settled for each element of `dst`."""
     storage, depth = dst.storage, tile.scope.depth
-    fresh, in_later_loop = _note_summed(builder, dst), builder.scope.depth > depth
+    fresh, in_later_loop = _note_summed(dst), builder.scope.depth > depth
     implicit = accumulate is None
     if implicit:
         accumulate = fresh is not None or in_later_loop
@@ -57,23 +57,23 @@ def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: Vi
 
 def note_transposed(builder: Builder, dst: View) -> None:
     """A transpose on the tensor engine is a matmul, and so starts a sum."""
-    _note_summed(builder, dst)
+    _note_summed(dst)
     if dst.storage in builder.unstarted:
         builder.map(_marks(builder.unstarted[dst.storage], dst), 0, 0.0)
 
 
-def _note_summed(builder: Builder, dst: View) -> regions.Region | None:
+def _note_summed(dst: View) -> regions.Region | None:
     """Records a matmul's write. Gives the bytes of `dst` that no matmul wrote before, or None if that is all."""
-    storage, summed = dst.storage, builder.summed
-    before = summed.get(storage, regions.EMPTY)
+    storage = dst.storage
+    before = storage.summed
     if before is None:
         return regions.EMPTY
     if not before and is_whole(dst):
-        summed[storage] = None
+        storage.summed = None
         return None
     touched = regions.footprint(dst, 1)
     fresh = regions.subtract(touched, before)
-    summed[storage] = regions.union(before, touched)
+    storage.summed = regions.union(before, touched)
     return None if fresh == touched and dst.index is None else fresh
 
 

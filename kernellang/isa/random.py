@@ -53,7 +53,7 @@ def _seed(builder: Builder, state: View, seed: ops.Operand) -> None:
 
 def _state(builder: Builder, partitions: int) -> View:
     """The last word is the counter. Unseeded, each core and engine has a fixed stream of its own."""
-    engine = builder.instruction.engine
+    engine, builder.draws_random_numbers = builder.instruction.engine, True
     name = f"the {engine} engine's random state"
     if name not in builder.engine_state:
         words = _STATE_WORDS[engine]

@@ -18,7 +18,9 @@ from kernellang.tracing.loops import close_loop, open_loop, take_eager_trip
 
 def program_id(axis: int = 0) -> int:
     """This core's number, a plain int: the kernel's Python runs once for each core."""
-    return _on_only_axis("nl.program_id", axis).core
+    builder = _on_only_axis("nl.program_id", axis)
+    builder.knows_its_core = True
+    return builder.core
 
 
 def num_programs(axes: Any = 0) -> int:

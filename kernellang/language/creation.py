@@ -99,4 +99,4 @@ def shared_constant(constant: Any) -> NkiTensor:
     dtype = as_dtype(constant.dtype)
     buffer = Buffer(tuple(constant.shape), dtype, SHARED_HBM, builder.site(), None)
     buffer.data = to_carrier(constant, dtype).copy()
-    return tensor_of(builder.launch.share(builder.core, buffer), builder.scope)
+    return tensor_of(builder.share(buffer), builder.scope)

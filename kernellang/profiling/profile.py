@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from kernellang.callsite import user_facing
 from kernellang.files import PathLike, checked_suffix, write_atomically
+from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.profiling.phases import Phase
 from kernellang.profiling.record import Detail, Level, Roofline, Timeline
@@ -88,7 +89,7 @@ class Profile:
             return report_of(self, None)
         program, machine, phases = subject
         known = {"name": program.name, "cores": len(program.cores), "machine": machine, "phases": phases}
-        return report_of(self, detail and detail(program), **known)
+        return report_of(self, detail and detail(inline(program)), **known)
 
     @property
     def advice(self) -> list[str]:

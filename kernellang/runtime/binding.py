@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernellang.callsite import refuse
+from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets import arrays
 from kernellang.targets.device import DeviceProgram
@@ -32,7 +33,7 @@ class Launched:
 
     @property
     def program(self) -> Program:
-        return self.trace.program
+        return inline(self.trace.program)
 
 
 Interceptor = Callable[[Any, dict[str, Any]], Any]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import functools
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from kernellang.ir.functions import count_instructions
 from kernellang.runtime.guards import Guards
 from kernellang.targets.device import DeviceProgram
 from kernellang.targets.machine import Executable
@@ -26,6 +28,11 @@ class Entry:
     executables: dict[Target, Executable] = field(default_factory=dict)
     built: DeviceProgram | None = None  # once it has met device arrays
 
+    @functools.cached_property
+    def instructions(self) -> int:
+        """As inlined, since what it was compiled to may be."""
+        return count_instructions(self.trace.program.schedule)
+
 
 _entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()
 _lock = threading.Lock()
@@ -42,9 +49,9 @@ def find(key: Hashable) -> Entry | None:
 def keep(key: Hashable, entry: Entry) -> None:
     with _lock:
         _entries[key] = entry
-        operations = sum(len(each.trace.program.schedule) for each in _entries.values())
+        operations = sum(each.instructions for each in _entries.values())
         while len(_entries) > MAX_TRACES or (operations > MAX_OPERATIONS and len(_entries) > 1):
-            operations -= len(_entries.popitem(last=False)[1].trace.program.schedule)
+            operations -= _entries.popitem(last=False)[1].instructions
 
 
 def clear_cache() -> None:

@@ -13,6 +13,7 @@ from kernellang.checks.run_time.checked import RunChecks
 from kernellang.checks.run_time.instrumentation import NanWatch
 from kernellang.collector import collector_paused
 from kernellang.ir.dtypes import DType
+from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.arrays import Array
 from kernellang.targets.device import Device, DeviceProgram, Hint, Resident, Section
@@ -28,9 +29,11 @@ class CheckedDevice:
         return self.device.put(array, dtype, name)
 
     def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> DeviceProgram:
+        program = inline(program)
         return _CheckedProgram(self, self.device.build(program, options, hints), program, options, hints)
 
     def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> DeviceProgram:
+        program = inline(program)
         return _CheckedProgram(self, self.device.load(program, sections, options), program, options, ())
 
 

@@ -13,6 +13,7 @@ from kernellang.callsite import refuse
 from kernellang.checks.run_time.checked import compile_checked
 from kernellang.collector import collector_paused
 from kernellang.ir.dtypes import DType
+from kernellang.ir.inline import inline
 from kernellang.ir.ops import walk
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
@@ -93,7 +94,7 @@ class _HostProgram:
     def placement(self) -> list[Placement]:
         rows = dict.fromkeys(
             (op.instruction.site, op.instruction.name, view.storage.space, view.dtype)
-            for body in self._program.cores
+            for body in inline(self._program).cores
             for op in walk(body)
             for view in op.writes()
             if str(view.storage.space) != "scratch"
@@ -106,4 +107,4 @@ class _HostProgram:
 
     def profile(self) -> Profile:
         timed: Callable[[Program], Profile] | None = getattr(self._target.machine, "profile", None)
-        return timed(self._program) if timed else Profile(target=self._target.name)
+        return timed(inline(self._program)) if timed else Profile(target=self._target.name)

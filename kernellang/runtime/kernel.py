@@ -12,7 +12,7 @@ from kernellang.runtime.launch import launch
 from kernellang.targets import environment
 from kernellang.targets.selection import current_target, for_kernels
 from kernellang.tracing.builder import active, fail
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 
 # NKI's keywords choose a front end or debug its compiler. None of them changes what a kernel computes.
 _NKI_KEYWORDS = ("mode", "debug_kernel", "show_compiler_tb", "experimental_flags", "platform_target")
@@ -50,7 +50,7 @@ class Kernel:
                 message = f"a kernel on {builder.launch.cores} core(s) cannot launch another on {self.grid}"
                 fail("bad-launch", message, "call it without brackets: it is inlined on each core")
             return self.func(*args, **kwargs)
-        call = Call(self.func, self.cores, args, kwargs)
+        call = KernelCall(self.func, self.cores, args, kwargs)
         if not environment.keeps_narrow_floats_wide():
             return launch(call)
         with for_kernels(current_target()):
@@ -96,11 +96,11 @@ def as_kernel(function: Callable[..., Any]) -> Kernel:
     return function if isinstance(function, Kernel) else Kernel(function)
 
 
-def as_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Call:
+def as_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> KernelCall:
     """The call that a tool is asked about. A `functools.partial` gives up its arguments."""
     keywords = dict(kwargs or {})
     while isinstance(function, functools.partial):
         args, keywords = (*function.args, *args), {**function.keywords, **keywords}
         function = function.func
     kernel = as_kernel(function)
-    return Call(kernel.func, kernel.cores, args, keywords, takes_shapes=True)
+    return KernelCall(kernel.func, kernel.cores, args, keywords, takes_shapes=True)

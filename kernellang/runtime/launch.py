@@ -19,7 +19,7 @@ from kernellang.runtime.host_device import device_of
 from kernellang.targets import arrays
 from kernellang.targets.options import Options, announce, current_options
 from kernellang.targets.selection import Target, current_target, target
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 from kernellang.tracing.trace import refuse_oversized_arguments, start_launch, trace_call
 
 # Results are of the first of these kinds that is among the arguments.
@@ -38,7 +38,7 @@ def kernels_kept() -> Iterator[None]:
         _kept.reset(token)
 
 
-def launch(call: Call) -> Any:
+def launch(call: KernelCall) -> Any:
     if intercept := binding.interceptor.get():
         return intercept(call, {})
     chosen, options = current_target(), current_options()
@@ -48,7 +48,7 @@ def launch(call: Call) -> Any:
     changeable = [number for number, each in enumerate(call.kinds) if each != "jax" and kind != "tracer"]
     if pairs := writes.check_written(program, given, changeable):
         twins = {id(given[second]): id(given[first]) for first, second in reversed(pairs)}
-        return launch(Call(call.function, call.grid, call.args, call.kwargs, twins))
+        return launch(KernelCall(call.function, call.grid, call.args, call.kwargs, twins))
     if kind == "device":
         with collector_paused():
             entry.built = entry.built or device_of(chosen).build(program, options, ())
@@ -82,7 +82,7 @@ def _run_on_host(
     return without_gradient(execute, given, program)
 
 
-def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
+def prepare(call: KernelCall, chosen: Target, options: Options) -> cache.Entry:
     """The checked trace of a call, from the cache if nothing that it depends on has changed."""
     key = (call.key, chosen.key, options)
     entry = cache.find(key)
@@ -115,7 +115,7 @@ def prepare(call: Call, chosen: Target, options: Options) -> cache.Entry:
     return entry
 
 
-def _result_kind(call: Call) -> arrays.Kind:
+def _result_kind(call: KernelCall) -> arrays.Kind:
     kinds = set(call.kinds)
     if "shape" in kinds:
         name = call.signatures()[call.kinds.index("shape")][0]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from kernellang.callsite import refuse, user_facing
 from kernellang.codes import CODES, ON_REQUEST
 from kernellang.errors import Finding, KernelError, KernelWarning
+from kernellang.ir.program import MAX_INSTRUCTIONS
 
 _LEVELS = ("error", "warn", "off")
 
@@ -20,7 +21,7 @@ _LEVELS = ("error", "warn", "off")
 class Options(NamedTuple):
     eager: bool = False
     checks: tuple[tuple[str, str], ...] = ()
-    max_instructions: int = 3_000_000
+    max_instructions: int = MAX_INSTRUCTIONS
     max_trips: int = 100_000
     zero_tiles: bool = False
 

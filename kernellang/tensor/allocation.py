@@ -48,7 +48,7 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
         fail("illegal-operand", f"a tensor in {space} cannot be given an address", "address= places tiles on chip")
     if space is SHARED_HBM:
         buffer.core = None
-        return builder.launch.share(builder.core, buffer)
+        return builder.share(buffer)
     return buffer
 
 

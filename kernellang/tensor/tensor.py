@@ -387,6 +387,13 @@ def tensor_of(storage: Buffer, scope: Scope) -> NkiTensor:
     return tensor
 
 
+def tensor_onto(tensor: NkiTensor, storage: Buffer, shift: int, scope: Scope) -> NkiTensor:
+    """The same view of a buffer like its own, `shift` bytes further on."""
+    new = tensor._derive(tensor.shape, tensor.strides, tensor.offset + shift // tensor.dtype.itemsize, tensor.plain)
+    new.storage, new.scope, new.optional = storage, scope, getattr(tensor, "optional", False)
+    return new
+
+
 def _refuse_second_index(dynamic: Dynamic | None) -> None:
     if dynamic is not None:
         advice = "a view has one run-time index, after which it cannot take .ap() or another element size"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
@@ -19,14 +19,19 @@ from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir import ops
 from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, reshaped, row_major
-from kernellang.ir.regions import Region
 from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
+from kernellang.ir.verify import after_pass
+from kernellang.tracing.folding.decoding import Decoder
+from kernellang.tracing.folding.encoding import Encoder
 
 if TYPE_CHECKING:
     from kernellang.tracing.aliasing import PlacedTiles
     from kernellang.tracing.launch_state import LaunchState
     from kernellang.tracing.loops import OpenLoop
+
+FOLD_EVERY = 4096
+"""Operations. A shorter trace stays as it is."""
 
 
 @dataclass(slots=True, eq=False)
@@ -43,22 +48,52 @@ class Scope:
 
 
 class Builder:
-    def __init__(self, launch: LaunchState, core: int) -> None:
+    """With a `caller`, it traces the body of a `kl.function`."""
+
+    def __init__(self, launch: LaunchState, core: int, caller: Builder | None = None) -> None:
         self.launch = launch
         self.rules = launch.rules
         self.core = core
-        self.sites = Sites()
+        self.caller = caller
+        self.sites: Sites = Sites() if caller is None else caller.sites
         self.scope = Scope([])
         self.scopes = [self.scope]
         self.instruction = ops.Instruction("kernel", "sync", launch.site, core)
         self.placed: PlacedTiles | None = None
-        self.summed: dict[Buffer, Region | None] = {}  # what matmuls have written of each PSUM tile; None is all
         self.unstarted: dict[Buffer, Buffer] = {}  # for a PSUM tile, where no matmul has come yet at run time
         self.engine_state: dict[str, View] = {}
         self.open_loops: list[OpenLoop] = []
         self.eager_trips: collections.Counter[Hashable] = collections.Counter()
         self.pinned_order = 0
         self.allocations = 0  # since the last instruction
+        self.shared: list[Buffer] = []  # the shared tensors of a function, which each call allocates anew
+        self._encoder: Encoder | None = None
+        self.knows_its_core = self.draws_random_numbers = False
+
+    def share(self, wanted: Buffer) -> Buffer:
+        """The shared buffer that this core means by allocating `wanted`."""
+        if self.caller is None:
+            return self.launch.share(self.core, wanted)
+        self.shared.append(wanted)
+        return wanted
+
+    def finish(self, lasting: Iterable[Buffer] = ()) -> list[ops.Op]:
+        """The trace. Of the buffers on chip, only `lasting` keep their identity in it."""
+        if self._encoder is not None or len(self.scope.ops) >= FOLD_EVERY:
+            self.fold()
+        if self._encoder is None:
+            return self.scope.ops
+        kept = {number: buffer for buffer, number in self._encoder.tensors.items()}
+        kept.update((buffer.number, buffer) for buffer in lasting if buffer.number >= 0)
+        root = None if self.caller is None else self.caller.instruction.site
+        return after_pass(Decoder(self.core, root).decode(*self._encoder.recognizer.finish(), kept))
+
+    def fold(self) -> None:
+        """Hands the operations so far to the loop folding. Call it between instructions."""
+        if self.launch.eager is None and not self.open_loops:
+            self._encoder = self._encoder or Encoder()
+            self._encoder.add(self.scope.ops)
+            self.scope.ops.clear()
 
     def site(self) -> Site:
         """Where the user's code is now."""
@@ -77,9 +112,9 @@ class Builder:
         """Frees a trace that has failed. A notebook keeps the traceback, and through its frames this object."""
         for scope in self.scopes:
             scope.ops.clear()
-        self.summed.clear()
-        self.placed = None
+        self.placed = self._encoder = None
         self.launch.shared.clear()
+        self.launch.templates.clear()
 
     def emit(self, op: ops.Op, dst: View | None = None) -> None:
         if self.placed is not None:
@@ -197,6 +232,8 @@ def current(name: str) -> Builder:
 def begin(name: str, engine: str) -> Builder:
     """Starts an instruction."""
     builder = active.get() or _outside(name)
+    if len(builder.scope.ops) >= FOLD_EVERY:
+        builder.fold()
     launch = builder.launch
     site = builder.sites.at(sys._getframe(2)) or launch.site
     builder.instruction = ops.Instruction(name, engine, site, builder.core)

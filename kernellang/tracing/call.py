@@ -16,7 +16,7 @@ from kernellang.tracing.trees import Freezer, replace_leaves
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 
 
-class Call:
+class KernelCall:
     """`arrays` holds each distinct array once, wherever it stands among the arguments.
 
     An array that can change and is given twice is one tensor in the kernel, and so are those that `twins`

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kernellang.errors import Finding, KernelError, Note, Severity
+from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import Buffer
 from kernellang.ir.source import Site
 from kernellang.targets.environment import rules_in_force
@@ -33,6 +35,8 @@ class LaunchState:
         self.findings: list[Finding] = []
         self.files: list[Path] = []
         self.eager: EagerSession | None = None
+        self.templates: dict[Hashable, Any] = {}  # of each `kl.function`, by its calls
+        self.inliner = Inliner()
         self._reported: set[tuple[str, int, int, str | None]] = set()
         self.shared: dict[tuple[str, int], Buffer] = {}
         self._allocated: list[collections.Counter[str]] = [collections.Counter() for _ in range(self.cores)]

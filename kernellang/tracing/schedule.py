@@ -12,6 +12,7 @@ import collections
 from typing import NoReturn
 
 from kernellang.errors import KernelError
+from kernellang.ir.functions import buffers_of
 from kernellang.ir.memory import SCRATCH, Buffer, View, restrided, row_major
 from kernellang.ir.ops import Barrier, Copy, Exchange, Loop, Op
 
@@ -147,4 +148,4 @@ def _describe(op: Op | None) -> str:
 
 def _touches(op: Op, awaited: list[Exchange]) -> bool:
     pending = [exchange.dst.storage for exchange in awaited]
-    return any(view.storage in pending for view in (*op.reads(), *op.writes()))
+    return any(buffer in pending for buffer in buffers_of(op))

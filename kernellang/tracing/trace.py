@@ -18,13 +18,14 @@ from kernellang.ir import ops
 from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, View, is_whole
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
+from kernellang.ir.verify import after_pass
 from kernellang.isa.registers import VirtualRegister
 from kernellang.targets import environment
 from kernellang.targets.options import Options
 from kernellang.targets.selection import Target
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tracing.builder import Builder, active
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.loops import refuse_open_loop
 from kernellang.tracing.schedule import Scheduler
@@ -49,7 +50,7 @@ class Trace:
     result: Any
 
 
-def start_launch(call: Call, target: Target, options: Options, collect: bool = False) -> LaunchState:
+def start_launch(call: KernelCall, target: Target, options: Options, collect: bool = False) -> LaunchState:
     environment.check_other_variables(options)
     cores, limit = call.grid or 1, target.machine.max_cores
     if cores > limit:
@@ -62,12 +63,12 @@ def start_launch(call: Call, target: Target, options: Options, collect: bool = F
     return LaunchState(site, cores, target.machine, options, collect)
 
 
-def _arguments(call: Call, launch: LaunchState) -> list[Buffer]:
+def _arguments(call: KernelCall, launch: LaunchState) -> list[Buffer]:
     space = SHARED_HBM if launch.cores > 1 else PRIVATE_HBM
     return [Buffer(shape, dtype, space, launch.site, None, name) for name, shape, dtype in call.signatures()]
 
 
-def refuse_oversized_arguments(call: Call, launch: LaunchState) -> None:
+def refuse_oversized_arguments(call: KernelCall, launch: LaunchState) -> None:
     """The checks would find it too, but only after a trace that visits every tile of them."""
     if launch.options.level("capacity") in (None, "error"):
         arguments = _arguments(call, launch)
@@ -78,10 +79,9 @@ def refuse_oversized_arguments(call: Call, launch: LaunchState) -> None:
             launch.record(finding)
 
 
-def trace_call(call: Call, launch: LaunchState, eager: bool = False) -> Trace:
+def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Trace:
     arguments = _arguments(call, launch)
     builders = [Builder(launch, core) for core in range(launch.cores)]
-    cores = [builder.scope.ops for builder in builders]
 
     def run(core: int) -> Any:
         return _trace_core(call, builders[core], arguments)
@@ -89,11 +89,12 @@ def trace_call(call: Call, launch: LaunchState, eager: bool = False) -> Trace:
     if eager:
         from kernellang.tracing.eager import EagerSession
 
-        launch.eager = EagerSession(launch, cores, arguments, call.arrays)
+        launch.eager = EagerSession(launch, [builder.scope.ops for builder in builders], arguments, call.arrays)
         results = launch.eager.trace(run)
     else:
         results = [run(core) for core in range(launch.cores)]
     launch.check_pairing()
+    cores = [builder.finish() for builder in builders]
     program = Program(
         name=getattr(call.function, "__name__", "kernel"),
         site=launch.site,
@@ -102,11 +103,13 @@ def trace_call(call: Call, launch: LaunchState, eager: bool = False) -> Trace:
         arguments=arguments,
         outputs=[],
         returned=[],
+        max_instructions=launch.options.max_instructions,
     )
-    return Trace(program, _gather_outputs(program, _agreed_result(launch, results)))
+    result = _gather_outputs(program, _agreed_result(launch, results))
+    return Trace(after_pass(program), result)
 
 
-def _trace_core(call: Call, builder: Builder, arguments: list[Buffer]) -> Any:
+def _trace_core(call: KernelCall, builder: Builder, arguments: list[Buffer]) -> Any:
     tensors = [tensor_of(buffer, builder.scope) for buffer in arguments]
     args, kwargs = call.substitute(lambda number, name: tensors[number])
     builder.sites.root = sys._getframe()

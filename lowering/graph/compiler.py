@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from kernellang.checks import find_faults
 from kernellang.collector import collector_paused
 from kernellang.frontends.model import Model, PlannedModel, Request, Requirement, Result
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import ON_CHIP, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
@@ -78,7 +79,7 @@ def _computed(imported: Imported) -> dict[str, Value]:
 
 
 def _tile_names(model: Model) -> set[str]:
-    views = (view for program in model.kernels for op in walk(program.schedule) for view in op.writes())
+    views = (view for program in model.kernels for op in walk(inline(program).schedule) for view in op.writes())
     return {view.storage.name for view in views if view.storage.space in ON_CHIP}
 
 

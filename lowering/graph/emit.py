@@ -10,12 +10,13 @@ from typing import Any
 import kernellang.language as nl
 from kernellang.errors import KernelError
 from kernellang.frontends.model import Request
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer
 from kernellang.ir.source import node_site
 from kernellang.runtime.ports import Port
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import current
-from kernellang.tracing.call import Call
+from kernellang.tracing.call import KernelCall
 from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.trace import Trace, refuse_oversized_arguments, start_launch, trace_call
 from lowering.graph.launches import Launch
@@ -45,11 +46,12 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
 
     model.__name__ = name
     shapes = {key: Port(tensor.shape or (1,), plan.dtype(tensor).host) for key, tensor in plan.arguments.items()}
-    call = Call(model, request.cores, (), shapes, takes_shapes=True)
+    call = KernelCall(model, request.cores, (), shapes, takes_shapes=True)
     state = start_launch(call, request.target, request.options)
     state.site = node_site(name, 0)
     refuse_oversized_arguments(call, state)
     trace = trace_call(call, state)
+    trace = dataclasses.replace(trace, program=inline(trace.program))
     for buffer, tensor in zip(trace.program.arguments, plan.arguments.values(), strict=True):
         buffer.is_weight, buffer.unrounded = tensor.data is not None, tensor.unrounded
     return trace, state, buffers

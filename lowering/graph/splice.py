@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer, Index, View, is_whole, retyped
 from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Op, walk, with_views
 from kernellang.ir.program import Program
@@ -20,7 +21,7 @@ class UserKernel:
 
     def __init__(self, program: Program) -> None:
         self.__name__ = program.name
-        self._program = program
+        self._program = inline(program)
         self._buffers: dict[Buffer, Buffer] = {}
 
     def __call__(self, out: NkiTensor | Sequence[NkiTensor] = (), **arguments: NkiTensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from backends.jax.description import FILES, JaxDevice
 from kernellang.checks.run_time.checked import RunChecks
+from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.machine import Executable
 from kernellang.targets.machine_file import describe
@@ -28,7 +29,7 @@ class JaxMachine:
         # Tracing and checking for this target should not pay for importing JAX.
         from lowering.jax.launch import Kernel
 
-        return Kernel(program, self.precise, options)
+        return Kernel(inline(program), self.precise, options)
 
     def compile_checked(self, program: Program, options: Options, checks: RunChecks) -> Executable:
         """As `compile`, with the checks of each run inside the executable, where they also hold under tracers."""

@@ -10,6 +10,7 @@ from backends.neuron.description import FILES, NeuronCore
 from kernellang.collector import collector_paused
 from kernellang.comparing.float64_plan import Evaluation
 from kernellang.interpreter.plan import Plan
+from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
 from kernellang.targets.machine import Executable, Rules
@@ -38,14 +39,14 @@ class NeuronMachine:
         )
 
     def compile(self, program: Program, options: Options) -> Executable:
-        return Plan(program, self.precise, options)
+        return Plan(inline(program), self.precise, options)
 
     def evaluation(self, program: Program, options: Options) -> Evaluation:
-        return Evaluation(program, options)
+        return Evaluation(inline(program), options)
 
     def timeline(self, program: Program) -> Timeline:
         with collector_paused():
-            return timeline_of(program, self.description, self.rules)
+            return timeline_of(inline(program), self.description, self.rules)
 
     def profile(self, program: Program) -> Profile:
         return profiles.profile(self.timeline(program), self.description)

@@ -13,6 +13,7 @@ from backends.pim.instructions import Array
 from backends.pim.system import System, describe_system
 from kernellang.callsite import refuse
 from kernellang.ir.dtypes import DType
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
@@ -137,5 +138,5 @@ class PimMachine:
 
     def compile(self, program: Program, options: Options) -> Executable:
         fresh = program.arguments if self.description.offload == "auto" else ()  # all are host arrays
-        runner = Runner(self.device.board, self.device.lower(program, fresh=fresh), options)
+        runner = Runner(self.device.board, self.device.lower(inline(program), fresh=fresh), options)
         return lambda inputs: [output.array for output in runner(_residents(program, inputs, ()))]

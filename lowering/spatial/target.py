@@ -12,6 +12,7 @@ from backends.spatial.chip import Chip, describe_chip
 from backends.spatial.faults import Fault
 from kernellang.errors import Finding, KernelError, first_line
 from kernellang.ir.dtypes import DType
+from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.container import bad_binary
 from kernellang.targets.device import Hint, Section, require_cores
@@ -74,5 +75,5 @@ class SpatialMachine:
             self.device = _devices.setdefault(chip.model_dump_json(), SpatialDevice(name, chip))
 
     def compile(self, program: Program, options: Options) -> Executable:
-        launcher = self.device.build(program, options, ())
+        launcher = self.device.build(inline(program), options, ())
         return lambda inputs: [result.read() for result in launcher.run(inputs, ())]

@@ -131,7 +131,7 @@ def test_any_truncation_or_altered_byte_is_refused(saved):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"ir": Section(2, b"")}, "section 'ir' has version 2"),
+        ({"ir": Section(3, b"")}, "section 'ir' has version 3"),
         ({"ir": Section(1, b"text")}, "not a compiled kernel"),
         ({"ir-constants": Section(1, b"")}, "not a compiled kernel"),
         ({"interface": Section(1, b"[]")}, "not a compiled kernel"),

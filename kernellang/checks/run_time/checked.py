@@ -21,6 +21,7 @@ from kernellang.checks.run_time.influence import ValueChecks
 from kernellang.checks.run_time.instrumentation import NanWatch
 from kernellang.checks.run_time.steering import SteeringChecks
 from kernellang.errors import Finding, KernelError
+from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.arrays import kind_of
 from kernellang.targets.machine import Executable, Machine
@@ -103,6 +104,7 @@ class RunChecks:
 
 def compile_checked(machine: Machine, program: Program, options: Options) -> Executable:
     """As `machine.compile`, with the checks of each run."""
+    program = inline(program)
     has_device = getattr(machine, "device", None) is not None
     in_jax = getattr(machine, "compile_checked", None)
     checks = RunChecks(program, options, machine.precise, screens=in_jax is not None)

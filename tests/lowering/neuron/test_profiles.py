@@ -65,7 +65,7 @@ def test_a_loop_with_run_time_bounds_is_named_and_counted_as_the_target_says():
 
     arguments = (*OPERANDS, shaped(1, 1, dtype=nl.int32))
     once, often = (kl.profile(kernel, *arguments, target=kl.target("trn1", run_time_trips=n)) for n in (1, 9))
-    assert "run-time bounds" in str(once) and "test_reports.py:" in once.notes[0]
+    assert "run-time bounds" in str(once) and "test_profiles.py:" in once.notes[0]
     assert often.breakdown["tensor engine"] == pytest.approx(9 * 1000 * 512, abs=1)
 
 

@@ -1,0 +1,238 @@
+"""Makes functions and repeats of recognised loop nests.
+
+A buffer is a local of a loop's function if each pass allocates its own, uses it at the same offsets, and nothing else
+sees it. Every other buffer becomes a parameter, once for each way in which it moves from pass to pass. A loop that
+would so bind a buffer that it writes twice stays unrolled, and so does a short one.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kernellang.ir import ops
+from kernellang.ir.functions import ZERO, Binding, Call, Function, Invocation, Repeat, Series, has_aliases, note_uses
+from kernellang.ir.inline import Inliner, Substitution
+from kernellang.ir.memory import Buffer, Index, View, retyped
+from kernellang.ir.source import Site
+from kernellang.tracing.folding.encoding import IOTA, Leaf
+from kernellang.tracing.folding.recognition import Kind, Nest, Numbers
+
+SHORTEST_REPEAT = 64
+"""Instructions in all passes together."""
+
+Walks = tuple[tuple[int, int], ...]
+"""For each loop in which a slot moves from buffer to buffer, the step of its number and the passes."""
+
+
+class _Item(NamedTuple):
+    """`slot` is the place of its first slot among those of the body that it stands in."""
+
+    kind: Kind
+    numbers: Numbers
+    slot: int
+
+
+class _Use(NamedTuple):
+    """A slot in the first pass of every loop. `like` is a buffer of its form."""
+
+    slot: int
+    number: int
+    offset: int
+    like: Buffer
+
+
+@dataclass(eq=False)
+class _Frame:
+    """The buffers of one body. In a loop's frame, the numbers `own` that are not `escaped` are locals.
+
+    `key` is equal for bodies that differ only in where their parameters start.
+    """
+
+    own: range
+    escaped: set[int]
+    motion: Callable[[int], Hashable]
+    buffers: dict[Hashable, tuple[Buffer, int, int]] = field(default_factory=dict)  # with its place and its start
+    params: dict[Buffer, _Use] = field(default_factory=dict)
+    key: list[Hashable] = field(default_factory=list)
+
+    def buffer(self, use: _Use) -> Buffer:
+        is_local = use.number in self.own and use.number not in self.escaped
+        name = use.number if is_local else (use.number, self.motion(use.slot))
+        if name not in self.buffers:
+            self.buffers[name] = (_fresh(use.like), len(self.buffers), 0 if is_local else use.offset)
+            if not is_local:
+                self.params[self.buffers[name][0]] = use
+        buffer, place, start = self.buffers[name]
+        self.key += is_local, place, use.offset - start
+        return buffer
+
+
+@dataclass(eq=False)
+class _Outermost(_Frame):
+    """It has no parameters. The buffers in `kept` exist already."""
+
+    kept: dict[int, Buffer] = field(default_factory=dict)
+
+    def buffer(self, use: _Use) -> Buffer:
+        if use.number not in self.kept:
+            self.kept[use.number] = _fresh(use.like)
+        return self.kept[use.number]
+
+
+def _fresh(like: Buffer) -> Buffer:
+    return Buffer(like.shape, like.dtype, like.space, like.site, like.core, like.name, like.address)
+
+
+class Decoder:
+    """`root` is the caller of the function whose body is decoded, or None for a kernel's."""
+
+    def __init__(self, core: int, root: Site | None) -> None:
+        self._core, self._root = core, root
+        self._functions: dict[Hashable, tuple[Function, list[int]]] = {}
+        self._walks = functools.cache(self._walks_of)
+        self._unmoved = Inliner().callers(None, None)
+
+    def decode(self, kinds: Sequence[Kind], numbers: Sequence[Numbers], kept: Mapping[int, Buffer]) -> list[ops.Op]:
+        frame = _Outermost(range(0), set(kept), lambda slot: None, kept={**kept, IOTA: ZERO})
+        return self._body([_Item(*pair, 0) for pair in zip(kinds, numbers, strict=True)], frame, 0, frame.escaped)
+
+    def _body(self, items: Iterable[_Item], frame: _Frame, first: int, escaped: Iterable[int]) -> list[ops.Op]:
+        """`first` is the number of the first buffer that the items allocate."""
+        placed: list[tuple[_Item, int]] = []
+        foreign = set(escaped)
+        for item in _without_short_loops(items):
+            placed.append((item, first))
+            for number, walks in zip(item.numbers[::2], self._walks(item.kind), strict=True):
+                if number >= 0 and _lowest(number, walks) < first:
+                    foreign.update(each for each in _visited(number, walks) if each < first)
+            first += item.kind.fresh
+        ordered, body = sorted(foreign), list[ops.Op]()
+        for item, first in placed:
+            if isinstance(item.kind, Leaf):
+                body += self._instruction(item.kind, item, frame)
+                continue
+            assert isinstance(item.kind, Nest)
+            seen = ordered[bisect.bisect_left(ordered, first) : bisect.bisect_left(ordered, first + item.kind.fresh)]
+            repeat = self._repeat(item.kind, item, frame, first, seen)
+            body += self._body(_passes(item.kind, item), frame, first, seen) if has_aliases(repeat) else [repeat]
+        return body
+
+    def _walks_of(self, kind: Kind) -> list[Walks]:
+        if not isinstance(kind, Nest):
+            return [()] * (kind.width // 2)
+        inner = zip((walks for each in kind.body for walks in self._walks(each)), kind.steps[::2], strict=True)
+        return [((step, kind.count), *walks) if step else walks for walks, step in inner]
+
+    def _repeat(self, nest: Nest, item: _Item, outer: _Frame, first: int, seen: Sequence[int]) -> Repeat:
+        steps, each = nest.steps, nest.fresh // nest.count
+        frame = _Frame(
+            range(first, first + each),
+            {first + (number - first) % each for number in (*seen, *self._carried(nest, item.numbers, first))},
+            lambda slot: (steps[2 * slot], steps[2 * slot + 1], outer.motion(item.slot + slot)),
+        )
+        body = self._body(_items(nest, item.numbers, 0), frame, first, frame.escaped)
+        starts = [use.offset for use in frame.params.values()]
+        made = Function("loop", tuple(frame.params), body, self._root), starts
+        function, traced_at = self._functions.setdefault(tuple(frame.key), made)
+        series = []
+        for use, start in zip(frame.params.values(), traced_at, strict=True):
+            stride, step = steps[2 * use.slot : 2 * use.slot + 2]
+            numbers = (use.number + stride * number for number in range(nest.count if stride else 1))
+            buffers = (outer.buffer(use._replace(slot=item.slot + use.slot, number=number)) for number in numbers)
+            series.append(Series(tuple([Binding(buffer, use.offset - start) for buffer in buffers]), step))
+            outer.key += len(series[-1].table), step
+        outer.key += function, nest.count
+        instruction = ops.Instruction("loop", "sync", body[0].instruction.site, self._core)
+        repeat = Repeat(instruction, function, self._root, nest.count, tuple(series))
+        note_uses(repeat)
+        return repeat
+
+    def _carried(self, nest: Nest, numbers: Numbers, first: int) -> Iterator[int]:
+        """Of the buffers that the loop allocates, those that another pass uses, or whose views move with the pass."""
+        own, each = range(first, first + nest.fresh), nest.fresh // nest.count
+        slots = zip(numbers[::2], nest.steps[::2], nest.steps[1::2], self._walks(nest), strict=True)
+        for number, stride, step, walks in slots if each else ():
+            if number < 0:
+                continue
+            if stride == each and not step:
+                if _lowest(number, walks[1:]) < first:
+                    earlier = (visited for visited in _visited(number, walks[1:]) if visited < first)
+                    yield from (visited for visited in earlier if visited + nest.fresh - each >= first)
+            else:
+                yield from (visited for visited in _visited(number, walks) if visited in own)
+
+    def _instruction(self, leaf: Leaf, item: _Item, frame: _Frame) -> list[ops.Op]:
+        frame.key.append(leaf)
+        pairs = zip(item.numbers[::2], item.numbers[1::2], leaf.buffers, strict=True)
+        slots = iter([Binding(frame.buffer(_Use(slot, *use)), use[1]) for slot, use in enumerate(pairs, item.slot)])
+        if leaf.opaque:
+            substitution = Substitution(dict(zip(leaf.buffers, slots, strict=True)), self._core, self._unmoved)
+            group = list(map(substitution.op, leaf.ops))
+        else:
+            old = leaf.ops[0].instruction
+            instruction = ops.Instruction(old.name, old.engine, old.site, self._core)
+            group = [_rebuilt(op, instruction, slots) for op in leaf.ops]
+        for op in ops.walk(group):
+            if isinstance(op, Invocation):
+                note_uses(op)
+                continue
+            for view in op.writes():
+                view.storage.written = True
+            for view in (*op.reads(), *op.writes()) if leaf.opaque else ():
+                retyped(view.storage, view.dtype, view.shape, view.strides, view.offset)
+        return group
+
+
+def _rebuilt(op: ops.Op, instruction: ops.Instruction, slots: Iterator[Binding]) -> ops.Op:
+    def view(old: View) -> View:
+        (buffer, offset), index = next(slots), old.index
+        new = retyped(buffer, old.dtype, old.shape, old.strides, offset // old.dtype.itemsize)
+        new.index = index and Index(view(index.values), index.scale, index.limit, index.skip)
+        return new
+
+    def iota(old: ops.Iota) -> ops.Iota:
+        origin, offset = next(slots)
+        return ops.Iota(old.strides, offset, None if origin is ZERO else origin)
+
+    if type(op) is Call:
+        return Call(instruction, op.function, op.caller, tuple([next(slots) for _ in op.bindings]))
+    if type(op) is ops.Map:
+        operands = tuple([iota(each) if type(each) is ops.Iota else each for each in op.operands])
+        op = ops.Map(instruction, op.dst, op.expr, operands, op.compute)
+    return op.copied(instruction, view)
+
+
+def _items(nest: Nest, numbers: Numbers, slot: int) -> Iterator[_Item]:
+    start = 0
+    for kind in nest.body:
+        yield _Item(kind, numbers[start : start + kind.width], slot + start // 2)
+        start += kind.width
+
+
+def _passes(nest: Nest, item: _Item) -> Iterator[_Item]:
+    for count in range(nest.count):
+        numbers = [number + count * step for number, step in zip(item.numbers, nest.steps, strict=True)]
+        yield from _items(nest, numbers, item.slot)
+
+
+def _without_short_loops(items: Iterable[_Item]) -> Iterator[_Item]:
+    for item in items:
+        if isinstance(item.kind, Nest) and item.kind.instructions < SHORTEST_REPEAT:
+            yield from _without_short_loops(_passes(item.kind, item))
+        else:
+            yield item
+
+
+def _lowest(number: int, walks: Walks) -> int:
+    return number + sum(min(0, step * (count - 1)) for step, count in walks)
+
+
+def _visited(number: int, walks: Walks) -> set[int]:
+    numbers = {number}
+    for step, count in walks:
+        numbers = {each + step * place for each in numbers for place in range(count)}
+    return numbers

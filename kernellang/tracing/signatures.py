@@ -1,0 +1,125 @@
+"""What makes two calls of a `kl.function` alike."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import HBM, PSUM, Buffer
+from kernellang.tensor.tensor import NkiTensor
+from kernellang.tracing.builder import Builder
+
+_EXACT = frozenset({int, bool, str, type(None), type(...), DType})
+_PACKAGES = ("kernellang", "stdlib_kernels", "lowering")
+_WORD = 4  # bytes: a view can take another type only where it is aligned for that
+
+
+class Opaque(Exception):
+    """An argument that cannot be compared with another call's."""
+
+
+class Signature:
+    """`buffers` has each buffer of the arguments once, and `starts` the byte at which its first view starts.
+
+    `key` is equal for calls that differ only in their buffers and, in HBM, in those starts.
+    """
+
+    def __init__(self, builder: Builder, tree: Any) -> None:
+        self.tree = tree
+        self.buffers: dict[Buffer, int] = {}
+        self.starts: list[int] = []
+        self._builder = builder
+        self._records: dict[int, int] = {}
+        self._parts: list[Any] = []
+        self._add(tree)
+        self.key = tuple(self._parts)
+
+    def _add(self, value: Any) -> None:
+        kind: Any = type(value)
+        parts = self._parts
+        if kind is NkiTensor:
+            self._add_tensor(value)
+        elif kind in _EXACT or isinstance(value, enum.Enum):
+            parts += kind, value
+        elif isinstance(value, float | np.generic | np.dtype | slice | range):
+            parts += kind, repr(value)  # 0.0 is not -0.0, and NaN is NaN
+        elif kind is list or kind is dict or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
+            parts += kind, len(value)
+            for item in value.items() if kind is dict else value:
+                self._add(item)
+        elif id(value) in self._records:
+            parts += "again", self._records[id(value)]
+        elif (names := _frozen_fields(kind)) is not None:
+            self._records[id(value)] = len(self._records)
+            parts.append(kind)
+            for name in names:
+                self._add(getattr(value, name))
+        elif _is_part_of_the_language(value):
+            parts.append(value)
+        else:
+            raise Opaque
+
+    def _add_tensor(self, tensor: NkiTensor) -> None:
+        storage, start = tensor.storage, tensor.offset * tensor.dtype.itemsize
+        if tensor.dynamic is not None or not tensor.scope.open:
+            raise Opaque
+        number = self.buffers.get(storage)
+        if number is None:
+            if storage.address is not None or storage in self._builder.unstarted or not storage.size:
+                raise Opaque
+            number = self.buffers[storage] = len(self.starts)
+            self.starts.append(start)
+            space = storage.space
+            self._parts += storage.shape, storage.dtype, id(space), storage.data is None
+            self._parts.append(start % _WORD if space in HBM else start)
+            if space is PSUM:
+                summed = storage.summed
+                self._parts += storage.written, summed if summed is None else frozenset(summed.items())
+        self._parts += number, tensor.shape, tensor.strides, tensor.dtype, start - self.starts[number]
+
+
+@functools.lru_cache(maxsize=1024)
+def _frozen_fields(kind: Any) -> tuple[str, ...] | None:
+    is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[union-attr]
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_frozen else None
+
+
+def _is_part_of_the_language(value: Any) -> bool:
+    """Whether it is a function that one of our modules has by name. Those keep no state."""
+    module = getattr(value, "__module__", None) if callable(value) else None
+    if module is None or module.partition(".")[0] not in _PACKAGES:
+        return False
+    return getattr(sys.modules.get(module), getattr(value, "__name__", ""), None) is value
+
+
+def with_tensors(tree: Any, change: Callable[[NkiTensor], Any]) -> Any:
+    """A copy of the tree with each tensor changed. A record that stands in it twice is copied once."""
+    records: dict[int, Any] = {}
+
+    def copied(value: Any) -> Any:
+        kind: Any = type(value)
+        if kind is NkiTensor:
+            return change(value)
+        if kind is list or kind is tuple:
+            return kind([copied(item) for item in value])
+        if kind is dict:
+            return {name: copied(item) for name, item in value.items()}
+        if isinstance(value, tuple) and hasattr(kind, "_make"):
+            return kind._make(map(copied, value))
+        if (names := _frozen_fields(kind)) is None:
+            return value
+        if id(value) not in records:
+            records[id(value)] = record = copy.copy(value)
+            for name in names:
+                object.__setattr__(record, name, copied(getattr(value, name)))
+        return records[id(value)]
+
+    return copied(tree)
