@@ -11,7 +11,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr, decompose
 from kernellang.profiling.profile import LineCost, Profile
 from kernellang.targets.device import Device, DeviceProgram, Hint, Placement, Resident, Section
-from kernellang.targets.machine import UNWRITTEN_INTEGER, Executable, Machine, ProductRounding, Rules
+from kernellang.targets.machine import UNWRITTEN_INTEGER, Executable, Machine, ProductRounding, Rules, Traits
 from kernellang.targets.machine_file import Description, describe
 from kernellang.targets.options import Options
 
@@ -38,6 +38,7 @@ __all__ = [
     "Rules",
     "Section",
     "Space",
+    "Traits",
     "View",
     "cores_diverge",
     "decompose",

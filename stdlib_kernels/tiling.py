@@ -23,7 +23,7 @@ _IMBALANCE = 1.15
 
 def is_spatial() -> bool:
     """Whether the target runs one instruction stream for all cores, and lays out its DRAM after their tiles."""
-    return kl.target().base.startswith("spatial")
+    return kl.target().traits.one_stream
 
 
 def ceil_div(size: int, step: int) -> int:

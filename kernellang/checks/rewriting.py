@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from kernellang.checks.footprints import Array
+from kernellang.interpreter.plan import Plan
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer, Index, View
 from kernellang.ir.ops import Copy, Loop, Op, Print, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.targets.machine import Executable
 from kernellang.targets.options import Options
-from kernellang.targets.selection import target
 
 
 def rewritten(body: Sequence[Op], rule: Callable[[Op], Iterable[Op]]) -> list[Op]:
@@ -59,9 +60,8 @@ def backward_slice(program: Program, outputs: list[Buffer]) -> Program:
 
 def interpreted(program: Program, options: Options, precise: bool = True) -> Executable:
     """The program on the NumPy interpreter, which reports nothing but the faults that end a run."""
-    machine = (target("trn3") if precise else target("trn3", precise=False)).machine
     goes_on = options.level("out-of-bounds") in ("warn", "off")
-    return machine.compile(program, skipping(options) if goes_on else options)
+    return Plan(inline(program), precise, skipping(options) if goes_on else options)
 
 
 def skipping(options: Options) -> Options:

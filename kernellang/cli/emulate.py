@@ -29,11 +29,10 @@ class FileEmulator(Protocol):
         """Returns the lines to print, the report that `--json` prints in their place, and the warnings."""
 
 
-def _default_target(emulator: FileEmulator) -> str | None:
-    """What the environment names, if the package of this emulator describes that machine."""
+def _default_target(suffix: str) -> str | None:
+    """What the environment names, if that machine runs such files."""
     named = os.environ.get("KERNELLANG_TARGET")
-    package = emulator.__module__.rpartition(".")[0]
-    return named if named and type(current_target().machine.description).__module__.startswith(package) else None
+    return named if named and current_target().traits.assembly_suffix == suffix else None
 
 
 def emulate(
@@ -56,7 +55,7 @@ def emulate(
         if inputs or outputs:
             raise typer.BadParameter(f"a .{suffix} file holds its own data", param_hint="--inputs and --outputs")
         emulator: FileEmulator = load_plugin(_GROUP, suffix)
-        lines, report, warnings = emulator(file, target or _default_target(emulator), overrides(settings), lenient)
+        lines, report, warnings = emulator(file, target or _default_target(suffix), overrides(settings), lenient)
     elif is_binary(file):
         lines, report = emulate_binary(file, inputs, outputs, target, overrides(settings))
     else:

@@ -15,7 +15,6 @@ from kernellang.ir.memory import Shape, View, restrided
 from kernellang.ir.ops import Instruction, Loop, Op, Print, walk
 from kernellang.ir.program import Program
 from kernellang.targets.arrays import Array
-from kernellang.targets.machine import Machine
 from kernellang.targets.options import current_options
 from kernellang.targets.selection import Target
 
@@ -108,7 +107,7 @@ def windows(program: Program) -> list[list[Op]]:
     return groups
 
 
-def _record(machine: Machine, program: Program, inputs: Sequence[Array], window: set[Op]) -> list[tuple[Op, Array]]:
+def _record(target: Target, program: Program, inputs: Sequence[Array], window: set[Op]) -> list[tuple[Op, Array]]:
     seen: list[tuple[Op, Array]] = []
 
     def observer(op: Op, view: View) -> Print:
@@ -121,7 +120,7 @@ def _record(machine: Machine, program: Program, inputs: Sequence[Array], window:
             if op in window and (view := _observable(op)) is not None:
                 yield observer(op, view)
 
-    machine.compile(dataclasses.replace(program, schedule=list(observed(program.schedule))), current_options())(inputs)
+    target.compile(dataclasses.replace(program, schedule=list(observed(program.schedule))), current_options())(inputs)
     return seen
 
 
@@ -135,7 +134,7 @@ def first_parting(
     """
     roundings = [coarsest_roundings(program, each) for each in targets]
     for window in windows(program):
-        left, right = (_record(each.machine, program, inputs, set(window)) for each in targets)
+        left, right = (_record(each, program, inputs, set(window)) for each in targets)
         for (op, ours), (other, theirs) in zip(left, right, strict=False):
             if op is not other:
                 break

@@ -124,7 +124,7 @@ def _final_values(
         arrays.to_carrier(ports.narrowed(arrays.to_numpy(array), buffer.name).reshape(buffer.shape), buffer.dtype)
         for array, buffer in zip(inputs, program.arguments, strict=True)
     ]
-    chosen.machine.compile(dataclasses.replace(program, schedule=schedule), current_options())(carriers)
+    chosen.compile(dataclasses.replace(program, schedule=schedule), current_options())(carriers)
     for tile in tiles:
         array = np.array(values[tile], tile.dtype.numpy).view(tile.dtype.host).view(Captured)
         array.core, array.file, array.line = tile.core, tile.site.file, tile.site.line

@@ -120,8 +120,8 @@ def _require_target(run: Run) -> None:
 
 def _pairs_of_targets(subject: Subject, runs: list[Run]) -> list[tuple[Run, Run]]:
     """The jax target cannot vouch for itself: if it is the only one, trn3 with enough cores stands against it."""
-    lowered = {run.target.machine.precise: run for run in reversed(runs) if run.target.machine.takes_jax}
-    others = [run for run in runs if not run.target.machine.takes_jax]
+    lowered = {run.target.machine.precise: run for run in reversed(runs) if run.target.traits.takes_jax}
+    others = [run for run in runs if not run.target.traits.takes_jax]
     if not others:
         for precise, run in lowered.items():
             most = max(len(each.program.cores) for each in run.launches)

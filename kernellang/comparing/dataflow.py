@@ -33,7 +33,7 @@ def _propagate(program: Program, own: Callable[[Op, View], float]) -> dict[Buffe
 
 def coarsest_roundings(program: Program, target: Target) -> dict[Buffer, float]:
     """For each buffer, the largest relative error of one rounding on the way to it. A mere move rounds nothing."""
-    products = target.products
+    products = target.traits.products
 
     def own(op: Op, dst: View) -> float:
         moves = type(op) is Copy and op.src.dtype is dst.dtype

@@ -23,16 +23,11 @@ from kernellang.ir.program import Program
 from kernellang.runtime.kernel import Kernel
 from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
-from kernellang.targets.selection import Target, target
+from kernellang.targets.selection import Target
 
 Values = dict[str, Array]
 
 MOST_SAMPLES = 24
-
-
-def is_interpreted(chosen: Target) -> bool:
-    """Whether the target is the NumPy interpreter, whose results define what the IR rounds to."""
-    return type(chosen.machine) is type(target("trn3").machine)
 
 
 class Evaluations:
@@ -67,7 +62,7 @@ class Evaluations:
     @functools.cached_property
     def rounded(self) -> Values:
         """With the roundings that the IR asks for."""
-        if all(is_interpreted(each) for each in self._run.targets):
+        if all(each.traits.is_interpreter for each in self._run.targets):
             return self._run.values
         return self._evaluate(self._subject.arrays, Way(rounding=lambda *_: Nearest(), widens=False, blurs=False))
 
@@ -101,7 +96,7 @@ class Evaluations:
         """Samples that round wherever the run's machines round, at random but for one that rounds to the nearest."""
 
         def noise(program: Program, chosen: Target) -> Noise:
-            products = chosen.products
+            products = chosen.traits.products
             if not products.results:
                 return Noise(narrow=True, dithered=True, products=products)
             coarse = kept_with(program, "after products", lambda: dataflow.after_products(program))

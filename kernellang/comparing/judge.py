@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernellang.comparing.evaluation import Evaluations, Values, is_interpreted
+from kernellang.comparing.evaluation import Evaluations, Values
 from kernellang.comparing.floats import is_float, last_places, narrow_type
 from kernellang.comparing.gaps import (
     MARGIN,
@@ -178,7 +178,7 @@ class Judge:
     def _judge_rounding(self, bases: Values, wanted: Values) -> dict[str, Fault]:
         evaluations, got = self._evaluations, self._got
         faults: dict[str, Fault] = {}
-        if not all(is_interpreted(each) for each in self._run.targets):
+        if not all(each.traits.is_interpreter for each in self._run.targets):
             gaps = {name: Gap.between(got[name], base) for name, base in bases.items()}
             gaps = {name: gap.where(np.isfinite(gap.excess)) for name, gap in gaps.items()}
             left = explain(gaps, bases, evaluations.on_the_target())

@@ -7,10 +7,11 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from kernellang.comparing.float64_plan import Evaluation
 from kernellang.comparing.floats import is_float, narrow_type, of_kind
 from kernellang.comparing.rounding import FINE, Dice, Rounding, unit_roundoff
 from kernellang.comparing.subject import Run
@@ -28,7 +29,7 @@ from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
 from kernellang.targets.device_array import DeviceArray
 from kernellang.targets.options import Options, current_options
-from kernellang.targets.selection import Target, current_target, target
+from kernellang.targets.selection import Target, current_target
 from kernellang.tracing.call import KernelCall
 from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves
@@ -36,10 +37,6 @@ from kernellang.tracing.trees import replace_leaves
 Kept = TypeVar("Kept")
 
 _kept: weakref.WeakKeyDictionary[Program, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
-class _Plan(Protocol):
-    def run(self, inputs: Sequence[Array], rounding: Rounding) -> list[Array]: ...
 
 
 def kept_with(program: Program, key: Any, make: Callable[[], Kept]) -> Kept:
@@ -161,8 +158,7 @@ class Replay:
         )
 
     def _outputs(self, program: Program, chosen: Target, options: Options, given: Sequence[Any]) -> list[Array]:
-        interpreter: Any = target("trn3").machine
-        plan: _Plan = kept_with(program, options.max_trips, lambda: interpreter.evaluation(program, options))
+        plan = kept_with(program, options.max_trips, lambda: Evaluation(program, options))
         inputs = [self._input(array, buffer) for array, buffer in zip(given, program.arguments, strict=True)]
         outputs = plan.run(inputs, rounding := self._way.rounding(program, chosen))
         self.coarsest = max(self.coarsest, rounding.coarsest_kept)

@@ -203,14 +203,12 @@ class Compiled:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """With the arguments of a call, it includes what the device would first do to them, such as laying them out."""
         require_cores(self.trace.program, self.target.name, self.target.machine.max_cores)
-        timed: Callable[..., Profile] = self.built.profile
         given = self.checked_sample(args, kwargs)
         watch, program = Stopwatch("timing model"), self.trace.program
-        if inspect.signature(timed).parameters:
-            inputs = [self._as_profiled(given.get(buffer.name), buffer) for buffer in program.arguments]
-            donated = [number for number, each in enumerate(program.arguments) if each.name in self.interface.donated]
-            timed = functools.partial(timed, inputs, donated)
-        profile, machine = timed(), self.target.machine.description.model_dump(mode="json")
+        inputs = [self._as_profiled(given.get(buffer.name), buffer) for buffer in program.arguments]
+        donated = [number for number, each in enumerate(program.arguments) if each.name in self.interface.donated]
+        profile = self.built.profile(inputs, donated)
+        machine = self.target.machine.description.model_dump(mode="json")
         subject = Subject(program, machine, (*self.phases, *watch.phases()))
         return dataclasses.replace(profile, target=self.target.name, subject=subject)
 

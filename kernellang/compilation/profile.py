@@ -43,7 +43,7 @@ def profile(
     if target is not None:
         refuse("bad-machine", "both target and targets are given", "give one of the two")
     if isinstance(targets, str) and targets.strip().lower() == "all":
-        targets = [each for each in every_target() if each.device is not None or hasattr(each.machine, "profile")]
+        targets = [each for each in every_target() if each.traits.has_timing_model]
     return _side_by_side(as_targets(targets), f, args, kwargs)
 
 

@@ -19,8 +19,8 @@ def with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) ->
     import onnxruntime
 
     if not providers:
-        is_spatial = selection.current_target().base.startswith("spatial")
-        providers = ["SpatialExecutionProvider" if is_spatial else "PIMExecutionProvider"]
+        one_stream = selection.current_target().traits.one_stream
+        providers = ["SpatialExecutionProvider" if one_stream else "PIMExecutionProvider"]
     entries = [providers] if isinstance(providers, str) else list(providers)
     if options is not None and len(options) != len(entries):
         refuse("bad-option", f"there are {len(entries)} providers and {len(options)} sets of options", "give one each")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernellang.compilation.compiled import Compiled
-from kernellang.models.programs import CACHES, Programs, has_banks
+from kernellang.models.programs import CACHES, Programs
 from kernellang.profiling.profile import Profile
 
 _profiles: weakref.WeakKeyDictionary[Compiled, Profile] = weakref.WeakKeyDictionary()
@@ -69,7 +69,7 @@ def _cost(program: Compiled) -> Cost:
 
 def _host_reads(programs: Programs, values: int) -> Cost:
     """One pass over that many float32 values while the banks stand by. Other targets have no model of a host."""
-    if not has_banks(programs.target):
+    if not programs.target.traits.computes_in_banks:
         return Cost()
     system: Any = programs.target.machine.description
     seconds = 4 * values / (system.host_bandwidth * 1e9)
@@ -87,7 +87,7 @@ def blocks_cost(programs: Programs, tokens: int, length: int) -> Cost:
 
 def cache_loads(block: Compiled) -> dict[str, float]:
     """The seconds to lay out each of a layer's caches that the block keeps in the banks."""
-    if not has_banks(block.target):
+    if not block.target.traits.computes_in_banks:
         return {}
     return {name: seconds for name, seconds in profile_of(block).report.detail.uploads if name in CACHES}
 

@@ -11,7 +11,7 @@ from kernellang.errors import Finding, KernelError
 from kernellang.models.configuration import Configuration
 from kernellang.models.costs import Cost, profile_of, token_cost
 from kernellang.models.memory_fit import fullest_share, require_room
-from kernellang.models.programs import Programs, has_banks
+from kernellang.models.programs import Programs
 from kernellang.targets import selection
 
 Row = dict[str, Any]
@@ -40,14 +40,19 @@ def estimates(
         any_fits |= row["fits"]
         yield row
     if not any_fits:
-        largest = max(machines, key=lambda machine: getattr(machine.machine.description, "channels", 0))
+        largest = max(machines, key=lambda machine: _bank_keys(machine)["channels"] or 0)
         require_room(Programs(model, largest, min(contexts), precision), "--channels ")
+
+
+def _bank_keys(machine: selection.Target) -> Row:
+    keys = dict(machine.machine.description) if machine.traits.computes_in_banks else {}
+    return {key: keys.get(key) for key in ("channels", "pin_rate")}
 
 
 def _row(model: Configuration, machine: selection.Target, context: int, by_layers: bool, precision: str | None) -> Row:
     system: Any = machine.machine.description
-    row = {key: getattr(system, key, None) for key in ("channels", "pin_rate")} | {"context": context}
-    devices = system.devices if by_layers and has_banks(machine) else 1
+    row = _bank_keys(machine) | {"context": context}
+    devices = system.devices if by_layers and machine.traits.computes_in_banks else 1
     if devices > 1:
         if system.channels % (each := system.channels_of(0)):
             message = f"layers are divided among equal devices, and {system.channels} channels do not make those"

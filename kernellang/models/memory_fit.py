@@ -7,7 +7,7 @@ from typing import Any
 
 from kernellang.errors import Finding, KernelError
 from kernellang.models.costs import profile_of
-from kernellang.models.programs import CACHES, Programs, has_banks
+from kernellang.models.programs import CACHES, Programs
 from kernellang.targets.selection import Target, target
 
 _MOST_CHANNELS = 4096
@@ -15,7 +15,7 @@ _MOST_CHANNELS = 4096
 
 def fullest_share(programs: Programs, devices: int = 1) -> float:
     """Of a device's memory, with the layers dealt out to that many targets like this one, and the head on the last."""
-    if not has_banks(programs.target):
+    if not programs.target.traits.computes_in_banks:
         return _bytes(programs) / _memory_bytes(programs.target)
     try:
         compiled = programs.block(1, programs.capacity), programs.head
@@ -45,16 +45,16 @@ def _bytes(programs: Programs) -> int:
 
 
 def _memory_bytes(target: Target) -> int:
-    chip: Any = target.machine.description
-    return int(8 * chip.dram_size * chip.groups if hasattr(chip, "dram_size") else target.machine.rules.hbm_bytes)
+    return target.traits.memory_bytes or target.machine.rules.hbm_bytes
 
 
 def require_room(programs: Programs, flag: str) -> None:
     """`flag` is how the command sets the channels."""
     if (share := fullest_share(programs)) <= 1:
         return
-    advice, memory = "use a smaller model or context", "the banks" if has_banks(programs.target) else "its memory"
-    if not has_banks(programs.target):
+    has_banks = programs.target.traits.computes_in_banks
+    advice, memory = "use a smaller model or context", "the banks" if has_banks else "its memory"
+    if not has_banks:
         if fullest_share(Programs(programs.model, programs.target, programs.capacity, "16")) <= 1:
             advice = "add --precision 16"
     elif channels := _enough_channels(programs, share):

@@ -28,20 +28,16 @@ def rounded(length: int) -> int:
     return length + -length % LENGTH_STEP
 
 
-def has_banks(target: Target) -> bool:
-    return hasattr(target.machine.description, "channels")
-
-
 class Programs:
     """`capacity` is the most tokens that the caches hold. Without a `precision`, it is "16" in the banks."""
 
     def __init__(self, model: Configuration, target: Target, capacity: int, precision: str | None = None) -> None:
         self.model, self.target, self.capacity = model, target, rounded(capacity)
-        self.precision = precision or ("16" if has_banks(target) else "32")
+        self.precision = precision or ("16" if target.traits.computes_in_banks else "32")
         self._matrix_dtype = bfloat16.numpy if self.precision == "16" else np.dtype(np.float32)
         self.cache = ShapeDtypeStruct((model.kv_heads, self.capacity, model.head_size), self._matrix_dtype)
         # A product spreads over all channels whatever the cores, so more of them would only lengthen the trace.
-        self._compile = functools.partial(compile, target=target, cores=1 if has_banks(target) else None)
+        self._compile = functools.partial(compile, target=target, cores=1 if target.traits.computes_in_banks else None)
         self._blocks = functools.lru_cache(maxsize=4)(self._compile_block)
 
     def dtype(self, shape: tuple[int, ...]) -> np.dtype[Any]:

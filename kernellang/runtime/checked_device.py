@@ -18,22 +18,23 @@ from kernellang.ir.program import Program
 from kernellang.targets.arrays import Array
 from kernellang.targets.device import Device, DeviceProgram, Hint, Resident, Section
 from kernellang.targets.options import Options
+from kernellang.targets.selection import Target
 
 
 @dataclass(frozen=True)
 class CheckedDevice:
+    target: Target
     device: Device
-    precise: bool
 
     def put(self, array: Array, dtype: DType, name: str) -> Resident:
         return self.device.put(array, dtype, name)
 
     def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> DeviceProgram:
-        program = inline(program)
+        program = self.target.accepted_form(program)
         return _CheckedProgram(self, self.device.build(program, options, hints), program, options, hints)
 
     def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> DeviceProgram:
-        program = inline(program)
+        program = self.target.accepted_form(program)
         return _CheckedProgram(self, self.device.load(program, sections, options), program, options, ())
 
 
@@ -49,14 +50,14 @@ class _CheckedProgram:
     def _checks(self) -> RunChecks:
         """Made for the first run, since a profile has no use for them."""
         with collector_paused():
-            return RunChecks(self._program, self._options, self._owner.precise, screens=False)
+            return RunChecks(inline(self._program), self._options, self._owner.target.machine.precise, screens=False)
 
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Any], Collection[int]], Sequence[Resident]]:
         """The `nan` check wants the device's own values, so it runs a second program that prints them."""
         if self._options.level("nan") == "off":
             return self._built.run
-        watch = NanWatch(self._program, self._options)
+        watch = NanWatch(inline(self._program), self._options)
         printing = self._owner.device.build(watch.program, self._options, self._hints)
 
         def run(inputs: Sequence[Any], donated: Collection[int]) -> Sequence[Resident]:

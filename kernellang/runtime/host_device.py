@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,13 +22,13 @@ from kernellang.runtime.ports import narrowed
 from kernellang.targets.arrays import Array, dtype_of, to_carrier
 from kernellang.targets.device import Device, Hint, Placement, Section
 from kernellang.targets.device_array import DeviceArray, Memory
-from kernellang.targets.machine import Executable
+from kernellang.targets.machine import Executable, TimedMachine
 from kernellang.targets.options import Options
 from kernellang.targets.selection import Target
 
 
 def device_of(target: Target) -> Device:
-    return _HostDevice(target) if target.device is None else CheckedDevice(target.device, target.machine.precise)
+    return _HostDevice(target) if target.device is None else CheckedDevice(target, target.device)
 
 
 def put_array(array: Array, name: str, target: Target) -> DeviceArray:
@@ -78,7 +78,7 @@ class _HostProgram:
     def _executable(self) -> Executable:
         """Made for the first run, since a profile has no use for it."""
         with collector_paused():
-            return compile_checked(self._target.machine, self._program, self._options)
+            return compile_checked(self._target, self._program, self._options)
 
     def run(self, inputs: Sequence[Any], donated: Collection[int]) -> list[_Held]:
         given = zip(inputs, self._program.arguments, strict=True)
@@ -105,6 +105,7 @@ class _HostProgram:
         )
         return list(dict.fromkeys(records))
 
-    def profile(self) -> Profile:
-        timed: Callable[[Program], Profile] | None = getattr(self._target.machine, "profile", None)
-        return timed(inline(self._program)) if timed else Profile(target=self._target.name)
+    def profile(self, inputs: Sequence[Any], donated: Collection[int]) -> Profile:
+        if not self._target.traits.has_timing_model:
+            return Profile(target=self._target.name)
+        return cast(TimedMachine, self._target.machine).profile(self._target.accepted_form(self._program))

@@ -63,8 +63,8 @@ def _run_on_host(
 ) -> list[Any]:
     program = entry.trace.program
     if kind == "tracer" and _kept.get():
-        return binding.run_on_host(program, target("jax").machine.compile(program, options), given, True, kind)
-    if kind == "tracer" and not chosen.machine.takes_jax:
+        return binding.run_on_host(program, target("jax").compile(program, options), given, True, kind)
+    if kind == "tracer" and not chosen.traits.takes_jax:
         if chosen.device is not None and not entry.executables.keys() - {chosen}:
             message = f"under JAX tracers the kernel runs as JAX code, so the emulator of {chosen.name} does not run"
             advice = "call it on arrays, outside jax.jit, grad and vmap"
@@ -73,8 +73,8 @@ def _run_on_host(
     executable = entry.executables.get(chosen)
     if executable is None:
         with collector_paused():
-            executable = entry.executables[chosen] = compile_checked(chosen.machine, program, options)
-    execute = functools.partial(binding.run_on_host, program, executable, given, chosen.machine.takes_jax, kind)
+            executable = entry.executables[chosen] = compile_checked(chosen, program, options)
+    execute = functools.partial(binding.run_on_host, program, executable, given, chosen.traits.takes_jax, kind)
     if kind != "torch":
         return execute()
     from kernellang.runtime.torch_autograd import without_gradient

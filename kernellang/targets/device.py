@@ -69,11 +69,10 @@ class DeviceProgram(Protocol):
 
     def placement(self) -> list[Placement]: ...
 
-    def profile(self) -> Profile:
-        """The modelled cost of one run. It takes no data.
+    def profile(self, inputs: Sequence[Any], donated: Collection[int]) -> Profile:
+        """The modelled cost of one run. It reads no data, and the arguments of `run` say only where the arrays are.
 
-        A device whose cost depends on where the arrays are also takes the arguments of `run`, both optional. There, an
-        input is a `Resident`, any other array if it would be uploaded, or None if only its shape is known.
+        An input is a `Resident`, any other array if it would be uploaded, or None if only its shape is known.
         """
 
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from kernellang.ir.ops import Matmul
 from kernellang.ir.program import Program
+from kernellang.profiling.profile import Profile
+from kernellang.targets.device import Device
 from kernellang.targets.options import Options
 
 if TYPE_CHECKING:
@@ -65,22 +67,49 @@ class ProductRounding:
         return self.narrow_operands if is_narrow else self.wide_operands
 
 
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a machine declares of itself. The runtime, the graph compiler and the library ask `kl.target().traits`."""
+
+    takes_calls: bool = False
+    """Its programs may hold calls and repeats. Any other machine is given them inlined."""
+    takes_jax: bool = False
+    """Its executables also take JAX arrays and tracers, and may give JAX arrays."""
+    has_device: bool = False
+    """It is a `DeviceMachine`, with memory and instructions of its own."""
+    has_timing_model: bool = False
+    """Its profiles give a time. Without a device, it is then a `TimedMachine`."""
+    has_own_checks: bool = False
+    """It is a `CheckingMachine`, whose executables hold the checks of each run."""
+    is_interpreter: bool = False
+    """It runs on `kernellang.interpreter`, whose results define how the IR rounds."""
+    one_stream: bool = False
+    """It runs one instruction stream for all cores, and lays out its DRAM after their tiles."""
+    computes_in_banks: bool = False
+    """Its products run in DRAM banks and all else on a host. Its description has the keys of the PIM machines."""
+    has_fitted_functions: bool = False
+    """Its log, sqrt, arctan and reciprocal are fits that cover only some values, as a NeuronCore's are."""
+    gains_from_edges_on_chip: bool = True
+    """A model is faster on it if the edges between kernels stay in SBUF."""
+    products: ProductRounding = ProductRounding()
+    """How much more its matrix products round than the IR says."""
+    memory_bytes: int | None = None
+    """The memory that holds a model's weights, if that is not the HBM of its `Rules`."""
+    assembly_suffix: str | None = None
+    """That of the files in its own language, which `kernellang emulate` runs."""
+
+
 class Machine(Protocol):
     """A target's machine.
 
     Without `precise`, narrow floats stay in float32, except in arguments, outputs, constants and buffers that are
-    viewed as another type. With `takes_jax`, an executable also takes JAX arrays and tracers, and may give JAX arrays.
-
-    Four attributes are optional. `device` is a `Device`, for a machine with memory and instructions of its own.
-    `products` is a `ProductRounding`, for a machine whose matrix products round more than the IR says.
-    `gains_from_edges_on_chip` is False on a machine for which a model's edges need not stay in SBUF.
-    `profile`, on a machine with no `device`, takes a `Program` and gives its `Profile`.
+    viewed as another type.
     """
 
     rules: Rules
     max_cores: int
     precise: bool
-    takes_jax: bool
+    traits: Traits
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         """The machine shipped as `name`, changed by `overrides`, which came from the file `origin` if there is one."""
@@ -90,3 +119,13 @@ class Machine(Protocol):
 
     def compile(self, program: Program, options: Options) -> Executable:
         """An index out of range goes to `options.report`, and is skipped if that returns. The loop faults raise."""
+
+
+class TimedMachine(Machine, Protocol):
+    def profile(self, program: Program) -> Profile:
+        """The modelled cost of one run."""
+
+
+class DeviceMachine(Machine, Protocol):
+    @property
+    def device(self) -> Device: ...

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from kernellang.callsite import refuse, user_facing, user_site
+from kernellang.ir.inline import inline
+from kernellang.ir.program import Program
 from kernellang.plugins import load_plugin, plugin_names
 from kernellang.targets import environment
-from kernellang.targets.device import Device
-from kernellang.targets.machine import Machine, ProductRounding
-from kernellang.targets.options import current_options
+from kernellang.targets.machine import Executable, Machine
+from kernellang.targets.options import Options, current_options
+from kernellang.targets.undeclared import traits_and_device
 
 _GROUP = "kernellang.targets"
 _VARIABLES = ("KERNELLANG_TARGET", "NEURON_PLATFORM_TARGET_OVERRIDE")
@@ -37,8 +39,14 @@ class Target:
         self.base = machine.description.base
         self.key = machine.description.model_dump_json()
         self.machine = _machines.setdefault(self.key, machine)
-        self.device: Device | None = getattr(self.machine, "device", None)
-        self.products: ProductRounding = getattr(self.machine, "products", ProductRounding())
+        self.traits, self.device = traits_and_device(self.machine)
+
+    def accepted_form(self, program: Program) -> Program:
+        """The program as the machine or its device is given it: inlined, unless the machine takes calls."""
+        return program if self.traits.takes_calls else inline(program)
+
+    def compile(self, program: Program, options: Options) -> Executable:
+        return self.machine.compile(self.accepted_form(program), options)
 
     def __enter__(self) -> Target:
         _entered.set((*_entered.get(), self))

@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernellang.errors import KernelError
+from kernellang.interpreter.stepper import Stepper
 from kernellang.ir import ops
 from kernellang.ir.faults import cores_diverge
 from kernellang.ir.memory import Buffer, View
-from kernellang.plugins import load_plugin
 from kernellang.targets.arrays import Array, to_carrier
 from kernellang.tracing.builder import Builder
 from kernellang.tracing.launch_state import LaunchState
@@ -32,7 +32,7 @@ class EagerSession:
         self, launch: LaunchState, cores: list[list[ops.Op]], arguments: list[Buffer], arrays: list[Any]
     ) -> None:
         inputs = {buffer: to_carrier(array, buffer.dtype) for buffer, array in zip(arguments, arrays, strict=True)}
-        self._step = load_plugin("kernellang.steppers", "numpy")(inputs, launch.precise, launch.options)
+        self._step = Stepper(inputs, launch.precise, launch.options)
         self._scheduler = Scheduler(cores)
         self.loops: list[list[tuple[ops.Instruction, int]]] = [[] for _ in cores]  # each with its passes
         self._executed = 0

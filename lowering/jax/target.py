@@ -10,14 +10,14 @@ from backends.jax.description import FILES, JaxDevice
 from kernellang.checks.run_time.checked import RunChecks
 from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
-from kernellang.targets.machine import Executable
+from kernellang.targets.machine import Executable, Traits
 from kernellang.targets.machine_file import describe
 from kernellang.targets.options import Options
 from kernellang.targets.selection import target
 
 
 class JaxMachine:
-    takes_jax = True
+    traits = Traits(takes_calls=True, takes_jax=True, has_own_checks=True)
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = device = describe(JaxDevice, FILES / f"{name}.toml", overrides, origin)
@@ -35,4 +35,4 @@ class JaxMachine:
         """As `compile`, with the checks of each run inside the executable, where they also hold under tracers."""
         from lowering.jax.checked import CheckedKernel
 
-        return CheckedKernel(program, self.precise, options, checks)
+        return CheckedKernel(inline(program), self.precise, options, checks)

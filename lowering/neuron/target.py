@@ -8,12 +8,11 @@ from typing import Any
 
 from backends.neuron.description import FILES, NeuronCore
 from kernellang.collector import collector_paused
-from kernellang.comparing.float64_plan import Evaluation
 from kernellang.interpreter.plan import Plan
 from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
-from kernellang.targets.machine import Executable, Rules
+from kernellang.targets.machine import Executable, Rules, Traits
 from kernellang.targets.machine_file import describe
 from kernellang.targets.options import Options
 from lowering.neuron import profiles
@@ -21,7 +20,7 @@ from lowering.neuron.timeline import Timeline, timeline_of
 
 
 class NeuronMachine:
-    takes_jax = False
+    traits = Traits(takes_calls=True, has_timing_model=True, is_interpreter=True, has_fitted_functions=True)
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = core = describe(NeuronCore, FILES / f"{name}.toml", overrides, origin)
@@ -40,9 +39,6 @@ class NeuronMachine:
 
     def compile(self, program: Program, options: Options) -> Executable:
         return Plan(inline(program), self.precise, options)
-
-    def evaluation(self, program: Program, options: Options) -> Evaluation:
-        return Evaluation(inline(program), options)
 
     def timeline(self, program: Program) -> Timeline:
         with collector_paused():

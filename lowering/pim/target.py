@@ -18,7 +18,7 @@ from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
 from kernellang.targets.device import Hint, Placement, Section
-from kernellang.targets.machine import Executable, ProductRounding
+from kernellang.targets.machine import Executable, ProductRounding, Traits
 from kernellang.targets.options import Options
 from kernellang.targets.selection import target
 from lowering.pim.compiler import Lowered
@@ -99,7 +99,7 @@ class PimDevice:
         return ResidentArray(array.copy())
 
     def lower(self, program: Program, tilings: Tilings | None = None, fresh: Collection[Buffer] = ()) -> Lowered:
-        lowered = Lowered(program, self.board.system, tilings, fresh)
+        lowered = Lowered(inline(program), self.board.system, tilings, fresh)
         lowered.require_room()
         return lowered
 
@@ -122,9 +122,7 @@ _devices_lock = threading.Lock()
 
 
 class PimMachine:
-    takes_jax = False
     precise = True
-    gains_from_edges_on_chip = False  # the host has no SBUF, and tiles pieced together there hide whole products
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = system = describe_system(name, overrides, origin)
@@ -132,11 +130,19 @@ class PimMachine:
         self.rules = target("trn3").machine.rules
         # Whatever a product's type, its operands, its partial sums and its result are each rounded to BF16.
         error = 0.0 if system.offload == "never" else 2.0**-8
-        self.products = ProductRounding(narrow_operands=error, wide_operands=error, results=error)
+        self.traits = Traits(
+            takes_calls=True,
+            has_device=True,
+            has_timing_model=True,
+            computes_in_banks=True,
+            gains_from_edges_on_chip=False,  # the host has no SBUF, and tiles pieced together there hide whole products
+            products=ProductRounding(narrow_operands=error, wide_operands=error, results=error),
+            assembly_suffix="trace",
+        )
         with _devices_lock:
             self.device = _devices.setdefault(system, PimDevice(name, system))
 
     def compile(self, program: Program, options: Options) -> Executable:
         fresh = program.arguments if self.description.offload == "auto" else ()  # all are host arrays
-        runner = Runner(self.device.board, self.device.lower(inline(program), fresh=fresh), options)
+        runner = Runner(self.device.board, self.device.lower(program, fresh=fresh), options)
         return lambda inputs: [output.array for output in runner(_residents(program, inputs, ()))]

@@ -16,7 +16,7 @@ from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.container import bad_binary
 from kernellang.targets.device import Hint, Section, require_cores
-from kernellang.targets.machine import Executable, ProductRounding
+from kernellang.targets.machine import Executable, ProductRounding, Traits
 from kernellang.targets.options import Options
 from kernellang.targets.selection import target
 from lowering.spatial.compiler import compile_program, host_tensors
@@ -41,11 +41,13 @@ class SpatialDevice:
         return ResidentArray(self.board, array.shape, (array.copy(), reserved))
 
     def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> Launcher:
+        program = inline(program)
         require_cores(program, "this chip", self.board.chip.l2bs)
         image, unrolled = compile_program(program, self.board.chip, options, hints)
         return Launcher(self.board, self.name, program, unrolled, image, options)
 
     def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> Launcher:
+        program = inline(program)
         unrolled = unroll(program, options.max_instructions)
         try:
             image = binary.read(sections, host_tensors(program, unrolled), self.board.chip)
@@ -62,18 +64,25 @@ _devices_lock = threading.Lock()
 
 
 class SpatialMachine:
-    takes_jax = False
     precise = True
-    products = ProductRounding(narrow_operands=2.0**-9, wide_operands=2.0**-18, block_float=True)
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = chip = describe_chip(name, overrides, origin)
         require_whole_l2bs(chip)
         self.max_cores = chip.l2bs
         self.rules = target("trn3").machine.rules
+        self.traits = Traits(
+            takes_calls=True,
+            has_device=True,
+            has_timing_model=True,
+            one_stream=True,
+            products=ProductRounding(narrow_operands=2.0**-9, wide_operands=2.0**-18, block_float=True),
+            memory_bytes=8 * chip.dram_size * chip.groups,
+            assembly_suffix="vsm",
+        )
         with _devices_lock:
             self.device = _devices.setdefault(chip.model_dump_json(), SpatialDevice(name, chip))
 
     def compile(self, program: Program, options: Options) -> Executable:
-        launcher = self.device.build(inline(program), options, ())
+        launcher = self.device.build(program, options, ())
         return lambda inputs: [result.read() for result in launcher.run(inputs, ())]

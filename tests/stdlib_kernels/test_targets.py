@@ -66,7 +66,7 @@ def test_moves_and_integers_are_exact(name, machine):
 @pytest.mark.parametrize("machine", MACHINES, ids=str)
 @pytest.mark.parametrize("name", ROUNDED)
 def test_arithmetic_is_within_the_machines_tolerance(name, machine):
-    products = 8 * kl.target(machine[0]).products.wide_operands if name.startswith(("matmul", "gemv")) else 0
+    products = 8 * kl.target(machine[0]).traits.products.wide_operands if name.startswith(("matmul", "gemv")) else 0
     tolerance = max(products, 1e-5)
     for actual, expected in _run(name, ROUNDED[name], machine):
         assert_close(actual, expected, tolerance)

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from kernellang.ir.program import Program
 from kernellang.targets.arrays import kind_of
 from kernellang.targets.machine import Executable, Machine
 from kernellang.targets.options import Options
-from kernellang.targets.selection import target
+from kernellang.targets.selection import Target
 
 Fetch = Callable[[int], Array]
 """Gives an argument by its position, as an `Executable` takes it. Only those that a check needs are asked for."""
@@ -45,15 +45,14 @@ class RunChecks:
     def __bool__(self) -> bool:
         return bool(self.values or self.steering)
 
-    def inside(self, machine: Machine, program: Program) -> Executable:
-        """The program, or a copy with more prints, with the checks as part of its run on that machine."""
-        executable = machine.compile(self._instrumented(program, True), self._options)
-        is_interpreter = type(machine) is type(target("trn3").machine)
+    def inside(self, target: Target, program: Program) -> Executable:
+        """The program, or a copy with more prints, with the checks as part of its run on that target."""
+        executable = target.compile(self._instrumented(program, True), self._options)
 
         def run(inputs: Sequence[Array]) -> Sequence[Array]:
             outputs, events = self._recorded(executable, inputs)
             alarm = bool(self.values) and outputs.pop().item()
-            self._report(inputs.__getitem__, alarm, events, outputs if is_interpreter else None)
+            self._report(inputs.__getitem__, alarm, events, outputs if target.traits.is_interpreter else None)
             return outputs
 
         return run
@@ -102,19 +101,22 @@ class RunChecks:
             self._options.report(finding)
 
 
-def compile_checked(machine: Machine, program: Program, options: Options) -> Executable:
-    """As `machine.compile`, with the checks of each run."""
-    program = inline(program)
-    has_device = getattr(machine, "device", None) is not None
-    in_jax = getattr(machine, "compile_checked", None)
-    checks = RunChecks(program, options, machine.precise, screens=in_jax is not None)
+class CheckingMachine(Machine, Protocol):
+    def compile_checked(self, program: Program, options: Options, checks: RunChecks) -> Executable:
+        """As `compile`, with the checks of each run inside the executable."""
+
+
+def compile_checked(target: Target, program: Program, options: Options) -> Executable:
+    """As `target.compile`, with the checks of each run."""
+    program, traits = inline(program), target.traits
+    checks = RunChecks(program, options, target.machine.precise, screens=traits.has_own_checks)
 
     def compiled(program: Program) -> Executable:
-        if checks and in_jax is not None:
-            return in_jax(program, options, checks)  # type: ignore[no-any-return]
-        if checks and not has_device and not machine.takes_jax:
-            return checks.inside(machine, program)
-        executable = machine.compile(program, options)
+        if checks and traits.has_own_checks:
+            return cast(CheckingMachine, target.machine).compile_checked(target.accepted_form(program), options, checks)
+        if checks and not traits.has_device and not traits.takes_jax:
+            return checks.inside(target, program)
+        executable = target.compile(program, options)
 
         def run(inputs: Sequence[Any]) -> Sequence[Any]:
             outputs = executable(inputs)

@@ -82,7 +82,7 @@ def gemm(
 
 def rounds_products() -> bool:
     """Whether the target's matrix kernels would round integers that are given to them as float32."""
-    return current_target().products.wide_operands >= 2**-8
+    return current_target().traits.products.wide_operands >= 2**-8
 
 
 def _per_row(parameter: Value) -> Value:

@@ -24,7 +24,7 @@ _DAMPING = 0.625
 
 def _of_any_value(name: str) -> Callable[[Tile], Tile]:
     """A NeuronCore's fit of the function covers only some values. The other targets have no such limit."""
-    return lambda x: getattr(functions if kl.target().base.startswith("trn") else nl, name)(x)
+    return lambda x: getattr(functions if kl.target().traits.has_fitted_functions else nl, name)(x)
 
 
 log, sqrt, arctan, reciprocal = map(_of_any_value, ("log", "sqrt", "arctan", "reciprocal"))

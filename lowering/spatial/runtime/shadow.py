@@ -27,6 +27,7 @@ from kernellang.callsite import user_site
 from kernellang.codes import CODES
 from kernellang.collector import collector_paused
 from kernellang.errors import Finding
+from kernellang.interpreter.plan import Plan
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import SHARED_HBM, Buffer, restrided, row_major
 from kernellang.ir.ops import Map, Matmul, Op, Print
@@ -34,7 +35,6 @@ from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.targets.machine import Executable
 from kernellang.targets.options import Options
-from kernellang.targets.selection import target
 from lowering.spatial.layout.lanes import Array
 from lowering.spatial.layout.tasks import source_of
 from lowering.spatial.runtime import number_limits
@@ -63,7 +63,7 @@ def interpret(program: Program, ops: Sequence[Op]) -> Executable:
     silent = Options(checks=tuple((code, "off") for code in CODES))
     with collector_paused():
         unrolled = dataclasses.replace(program, schedule=list(map(legal, ops)))
-        return target("trn3", precise=True).machine.compile(unrolled, silent)
+        return Plan(unrolled, True, silent)
 
 
 class Shadow:
