@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import kernellang as kl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.output import Output
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, ceil_div, length, my_box
@@ -106,4 +107,9 @@ def fold(operands: Sequence[Operand], width: int, columns: int = 0, first: int =
 def move(out: Tensor, x: Tensor) -> None:
     """This core's part of a copy between views of one shape. One of them may have a run-time offset."""
     for (target, source), columns in my_elements(out, x):
-        store(target, load(source, columns=columns))
+        _move_block(target, source, columns)
+
+
+@kl.function
+def _move_block(target: Tensor, source: Tensor, columns: int) -> None:
+    store(target, load(source, columns=columns))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +38,8 @@ _RESIDENT_BYTES = 64 * 1024
 """A head's keys and values stay in SBUF for all its queries, if they take no more of a partition than this."""
 
 Operands = tuple[list[Tensor], list[Tensor]]
+Resident = dict[int, Operands]
+"""The blocks of keys and values that stay in SBUF, by their first key."""
 
 
 @kl.jit
@@ -84,81 +85,129 @@ def attention(
     if isinstance(length, Tensor):
         require_below("length", load(length.reshape((1, 1))), k.shape[-2] + 1)
     *of_heads, group, own = mine
+    first_lag = 0 if lags is None else own.start + 1 - tokens
     for index in itertools.product(*(range(span.start, span.stop) for span in of_heads)):
-        head = _Head(k[index], v[index], length, dtype)
-        # A tile takes few tokens from several heads, as when decoding, or else many tokens from one.
-        for shared in tiles(group, max(1, PARTITIONS // (own.stop - own.start))):
-            for span in tiles(own, PARTITIONS):
-                rows = (*index, shared, span)
-                lag = None if lags is None else _Lags(load(lags[rows]), span.start + 1 - tokens, span.stop - tokens)
-                store(result[rows], head.attend(q[rows], scale, None if mask is None else mask[rows], lag))
+        head = _Head(k[index], v[index], length, dtype, scale)
+        _attend_with_head(head, _Queries(q, result, mask, lags).part(*index, group, own), first_lag)
     return out
 
 
-class _Lags(NamedTuple):
-    """For each query of a causal tile, minus the number of live keys that it may not see; and the extremes of that."""
+class _Queries(NamedTuple):
+    """Each is [heads, tokens, ...]. A causal query's lag is minus the number of live keys that it may not see."""
 
-    column: Tensor
-    first: int
-    last: int
+    q: Tensor
+    result: Tensor
+    mask: Tensor | None
+    lags: Tensor | None
 
-
-class _Head:
-    """The keys and values of one head, in blocks that fit in SBUF beside their scores."""
-
-    def __init__(self, k: Tensor, v: Tensor, length: int | Tensor | None, dtype: nl.DType) -> None:
-        self._live, self._dtype = length if isinstance(length, Tensor) else None, dtype
-        self._keys = len(k) if length is None or isinstance(length, Tensor) else int(length)
-        fitting = int(_RESIDENT_BYTES / dtype.itemsize / (ceil_div(k.shape[1], PARTITIONS) + v.shape[1] / PARTITIONS))
-        self._blocks = tiles(self._keys, min(WIDTH, max(1, fitting // PARTITIONS) * PARTITIONS))
-        loader = functools.partial(_load_block, k, v, self._live, dtype)
-        self._operands: Callable[[int, int], Operands] = functools.cache(loader) if self._keys <= fitting else loader
-
-    def attend(self, q: Tensor, scale: float, mask: Tensor | None, lags: _Lags | None) -> Tensor:
-        """The result for `q` [heads, tokens, size], whose first two axes fill at most the partitions."""
-        queries = [load(move_axis(q[..., span], 2, 0), self._dtype, 2) for span in tiles(q.shape[2], PARTITIONS)]
-        ends = self._keys if self._live is None else _in_each_row(self._live, queries[0].shape[1])
-        ends = ends if lags is None else nl.add(lags.column, ends)
-        # Every query here sees the first `fewest` keys, and none sees more than `most`.
-        fewest = 0 if self._live is not None else self._keys + (lags.first if lags else 0)
-        most = max(1, self._keys + (lags.last if lags else 0))
-        running = _RunningSoftmax()
-        for block in (block for block in self._blocks if block.start < most):
-            keys, values = self._operands(block.start, block.stop)
-            pieces = ceil_div(min(block.stop, most) - block.start, PARTITIONS)
-            width = min(block.stop - block.start, pieces * PARTITIONS)
-            scores = _product(queries, [tile[:, :width] for tile in keys], scale)
-            if mask is not None:
-                bias = load_operand(mask[..., nl.ds(block.start, width)])
-                scores = nl.add(scores, bias) if bias.dtype.kind == "float" else nl.where(bias, scores, -math.inf)
-            if block.start + width > fewest:
-                scores = _hide_later(scores, block.start, ends, fewest)
-            running.add(scores, values[:pieces])
-        return running.result()
+    def part(self, *box: int | slice) -> _Queries:
+        return _Queries._make(None if x is None else x[box] for x in self)
 
 
-class _RunningSoftmax:
+class _Head(NamedTuple):
+    """The keys and values of one head, of which the first `length` are live."""
+
+    k: Tensor
+    v: Tensor
+    length: int | Tensor | None
+    dtype: nl.DType
+    scale: float
+
+    @property
+    def live(self) -> Tensor | None:
+        return self.length if isinstance(self.length, Tensor) else None
+
+    @property
+    def keys(self) -> int:
+        return len(self.k) if self.length is None or isinstance(self.length, Tensor) else int(self.length)
+
+    @property
+    def fitting(self) -> int:
+        """How many keys fit in SBUF with their values, beside their scores."""
+        width = ceil_div(self.k.shape[1], PARTITIONS) + self.v.shape[1] / PARTITIONS
+        return int(_RESIDENT_BYTES / self.dtype.itemsize / width)
+
+
+@kl.function
+def _attend_with_head(head: _Head, queries: _Queries, lag: int) -> None:
+    """`lag` is the first token's. A tile takes few tokens from several heads, as when decoding, or many from one."""
+    heads, tokens, _ = queries.q.shape
+    resident: Resident = {}
+    for shared in tiles(heads, max(1, PARTITIONS // tokens)):
+        resident = _attend_tokens(head, queries.part(shared), lag, resident)
+
+
+@kl.function
+def _attend_tokens(head: _Head, queries: _Queries, lag: int, resident: Resident) -> Resident:
+    for span in tiles(queries.q.shape[1], PARTITIONS):
+        first, last = (0, 0) if queries.lags is None else (lag + span.start, lag + span.stop - 1)
+        resident = _attend_tile(head, queries.part(slice(None), span), first, last, resident)
+    return resident
+
+
+@kl.function
+def _attend_tile(head: _Head, rows: _Queries, first_lag: int, last_lag: int, resident: Resident) -> Resident:
+    """Attends with queries that fill at most the partitions, and gives the blocks of keys that are then in SBUF."""
+    q, live, lags = rows.q, head.live, None if rows.lags is None else load(rows.lags)
+    queries = [load(move_axis(q[..., span], 2, 0), head.dtype, 2) for span in tiles(q.shape[2], PARTITIONS)]
+    ends = head.keys if live is None else _in_each_row(live, queries[0].shape[1])
+    ends = ends if lags is None else nl.add(lags, ends)
+    # Every query here sees the first `fewest` keys, and none sees more than `most`.
+    fewest, most = head.keys + first_lag if live is None else 0, max(1, head.keys + last_lag)
+    resident, running = dict(resident), None
+    for block in tiles(head.keys, min(WIDTH, max(1, head.fitting // PARTITIONS) * PARTITIONS)):
+        if block.start >= most:
+            break
+        first = 0 if live is None else block.start
+        keys, values = resident.get(block.start) or _load_block(head.k[block], head.v[block], live, first, head.dtype)
+        if head.keys <= head.fitting:
+            resident[block.start] = keys, values
+        pieces = ceil_div(min(block.stop, most) - block.start, PARTITIONS)
+        width = min(block.stop - block.start, pieces * PARTITIONS)
+        mask = None if rows.mask is None else rows.mask[..., nl.ds(block.start, width)]
+        hidden = (block.start, ends, fewest) if block.start + width > fewest else None
+        operands = [tile[:, :width] for tile in keys], values[:pieces]
+        running = _attend_block(queries, operands, head.scale, mask, hidden, running)
+    assert running is not None
+    # The largest score has the weight 1, so a smaller total means that there were no keys.
+    store(rows.result, nl.multiply(running.weighted, reciprocal(nl.maximum(running.total, 0.5))))
+    return resident
+
+
+class _Running(NamedTuple):
     """Weighted values and the sum of their weights, both relative to the largest score so far."""
 
-    def __init__(self) -> None:
-        self._state: tuple[Tensor, Tensor, Tensor] | None = None
+    largest: Tensor
+    total: Tensor
+    weighted: Tensor
 
-    def add(self, scores: Tensor, values: Sequence[Tensor]) -> None:
-        # A finite floor keeps a row that is masked entirely from computing infinity less infinity.
-        largest = nl.maximum(nl.max(scores, axis=1), _LOWEST if self._state is None else self._state[0])
-        weights, total = apply_and_sum(nl.exp, scores, nl.negative(largest), values[0].dtype)
-        weighted = _product(_transposed(weights), values, 1.0)
-        if self._state is not None:
-            decay = nl.exp(nl.subtract(self._state[0], largest))
-            for new, old in zip((total, weighted), self._state[1:], strict=True):
-                nisa.scalar_tensor_tensor(new, old, nl.multiply, decay, nl.add, new)
-        self._state = largest, total, weighted
 
-    def result(self) -> Tensor:
-        assert self._state is not None
-        _, total, weighted = self._state
-        # The largest score has the weight 1, so a smaller total means that there were no keys.
-        return nl.multiply(weighted, reciprocal(nl.maximum(total, 0.5)))
+@kl.function
+def _attend_block(
+    queries: list[Tensor],
+    operands: Operands,
+    scale: float,
+    mask: Tensor | None,
+    hidden: tuple[int, Tensor | int, int] | None,
+    before: _Running | None,
+) -> _Running:
+    """Takes a block of keys into the running softmax. `hidden` are the arguments of `_hide_later`."""
+    keys, values = operands
+    scores = _product(queries, keys, scale)
+    if mask is not None:
+        bias = load_operand(mask)
+        scores = nl.add(scores, bias) if bias.dtype.kind == "float" else nl.where(bias, scores, -math.inf)
+    if hidden is not None:
+        scores = _hide_later(scores, *hidden)
+    # A finite floor keeps a row that is masked entirely from computing infinity less infinity.
+    largest = nl.maximum(nl.max(scores, axis=1), _LOWEST if before is None else before.largest)
+    weights, total = apply_and_sum(nl.exp, scores, nl.negative(largest), values[0].dtype)
+    weighted = _product(_transposed(weights), values, 1.0)
+    if before is not None:
+        decay = nl.exp(nl.subtract(before.largest, largest))
+        for new, old in ((total, before.total), (weighted, before.weighted)):
+            nisa.scalar_tensor_tensor(new, old, nl.multiply, decay, nl.add, new)
+    return _Running(largest, total, weighted)
 
 
 def _hide_later(scores: Tensor, first: int, ends: Tensor | int, seen_by_all: int) -> Tensor:
@@ -198,10 +247,11 @@ def _product(lefts: Sequence[Tensor], rights: Sequence[Tensor], scale: float) ->
     return result
 
 
-def _load_block(k: Tensor, v: Tensor, live: Tensor | None, dtype: nl.DType, start: int, stop: int) -> Operands:
+@kl.function
+def _load_block(k: Tensor, v: Tensor, live: Tensor | None, start: int, dtype: nl.DType) -> Operands:
     """Keys as [size, keys] and values as [keys, size], cut by partitions. Those that are not live become zeros."""
-    key_tiles = [load(k[start:stop, span].permute((1, 0)), dtype) for span in tiles(k.shape[1], PARTITIONS)]
-    value_tiles = [load(v[span], dtype) for span in tiles(slice(start, stop), PARTITIONS)]
+    key_tiles = [load(k[:, span].permute((1, 0)), dtype) for span in tiles(k.shape[1], PARTITIONS)]
+    value_tiles = [load(v[span], dtype) for span in tiles(len(v), PARTITIONS)]
     if live is None:
         return key_tiles, value_tiles
     end = _in_each_row(live, PARTITIONS)

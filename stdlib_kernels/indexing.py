@@ -33,15 +33,20 @@ def gather(table: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:
     table, rows = (table, out) if table.ndim > 1 else (table.expand_dim(1), out.expand_dim(out.ndim))
     row = table.shape[1:]
     for (target, block), first in my_packed_rows(rows, indices, columns=len(row), most=_CHUNK // math.prod(row)):
-        index = load(block, columns=block.ndim - first)
-        for box in boxes(row, _CHUNK):
-            part = table[(slice(None), *box)]
-            width = math.prod(part.shape[1:])
-            tile = nl.ndarray((index.shape[0], index.shape[1] * width), table.dtype)
-            for column, span in enumerate(tiles(tile.shape[1], width)):
-                nisa.dma_copy(tile[:, span], part.vector_select(0, index[:, column]))
-            store(target[(..., *box)], tile)
+        _gather_block(target, table, block, first)
     return out
+
+
+@kl.function
+def _gather_block(target: Tensor, table: Tensor, block: Tensor, first: int) -> None:
+    index = load(block, columns=block.ndim - first)
+    for box in boxes(table.shape[1:], _CHUNK):
+        part = table[(slice(None), *box)]
+        width = math.prod(part.shape[1:])
+        tile = nl.ndarray((index.shape[0], index.shape[1] * width), table.dtype)
+        for column, span in enumerate(tiles(tile.shape[1], width)):
+            nisa.dma_copy(tile[:, span], part.vector_select(0, index[:, column]))
+        store(target[(..., *box)], tile)
 
 
 @kl.jit
@@ -63,9 +68,7 @@ def scatter(table: Tensor, indices: Tensor, updates: Tensor, reduction: str | No
     rows, updates = rows[(slice(None), *mine)], updates[(..., *mine)]
     if reduction is None:
         for group in boxes(indices.shape, PARTITIONS):
-            index = load(indices[group], columns=0)
-            for box in boxes(rows.shape[1:], _CHUNK):
-                store(_rows_at(rows, index, box), load(updates[(*group, *box)], columns=len(box)))
+            _scatter_group(rows, indices[group], updates[group])
     elif table.dtype.kind == "float" and table.dtype.itemsize < 4 and indices.size > PARTITIONS:
         wide = nl.ndarray(rows.shape, nl.float32, buffer=nl.private_hbm)  # or each 128 updates would round again
         _copy_rows(wide, rows, indices)
@@ -131,6 +134,13 @@ def _rows_at(table: Tensor, index: Tensor, box: tuple[slice, ...]) -> Tensor:
     return table[(slice(None), *box)].vector_select(0, index)
 
 
+@kl.function
+def _scatter_group(table: Tensor, indices: Tensor, updates: Tensor) -> None:
+    index = load(indices, columns=0)
+    for box in boxes(table.shape[1:], _CHUNK):
+        store(_rows_at(table, index, box), load(updates[(..., *box)], columns=len(box)))
+
+
 def _copy_rows(target: Tensor, source: Tensor, indices: Tensor) -> None:
     for group in boxes(indices.shape, PARTITIONS):
         index = load(indices[group], columns=0)
@@ -139,20 +149,25 @@ def _copy_rows(target: Tensor, source: Tensor, indices: Tensor) -> None:
 
 
 def _combine(table: Tensor, indices: Tensor, updates: Tensor, reduction: str) -> None:
+    for group in boxes(indices.shape, PARTITIONS):
+        _combine_group(table, indices[group], updates[group], reduction)
+
+
+@kl.function
+def _combine_group(table: Tensor, indices: Tensor, updates: Tensor, reduction: str) -> None:
     """One DMA cannot change a row twice. So each update first takes in the earlier ones with its index, in rounds that
     reach twice as far back each time. The last then holds them all, and it is the one that wins the scatter."""
     op = _REDUCTIONS[reduction]
     work = nl.float32 if table.dtype.kind == "float" else table.dtype if table.dtype in WORDS else nl.int32
-    for group in boxes(indices.shape, PARTITIONS):
-        index, links = load(indices[group], columns=0), _links(indices[group])
-        for box in boxes(table.shape[1:], WIDTH):
-            totals = load(updates[(*group, *box)], work, len(box))
-            for link in links:
-                totals = op(totals, _follow(totals, link, _identity(reduction, work)))
-            totals = op(load(_rows_at(table, index, box), work, len(box)), totals)
-            if table.dtype.kind == "int" and table.dtype != work:  # the low bytes wrap, where a conversion saturates
-                totals = totals.view(table.dtype)[:, :: work.itemsize // table.dtype.itemsize]
-            store(_rows_at(table, index, box), totals)
+    index, links = load(indices, columns=0), _links(indices)
+    for box in boxes(table.shape[1:], WIDTH):
+        totals = load(updates[(..., *box)], work, len(box))
+        for link in links:
+            totals = op(totals, _follow(totals, link, _identity(reduction, work)))
+        totals = op(load(_rows_at(table, index, box), work, len(box)), totals)
+        if table.dtype.kind == "int" and table.dtype != work:  # the low bytes wrap, where a conversion saturates
+            totals = totals.view(table.dtype)[:, :: work.itemsize // table.dtype.itemsize]
+        store(_rows_at(table, index, box), totals)
 
 
 def _links(indices: Tensor) -> list[Tensor]:

@@ -30,8 +30,7 @@ def elementwise(function: TileFunction, *inputs: Tensor, out: Tensor | None = No
     sources = [broadcast(x, out.shape, f"input {i}") for i, x in enumerate(inputs)]
     width = WIDTH * _INPUTS_AT_FULL_WIDTH // max(len(inputs), _INPUTS_AT_FULL_WIDTH)
     for (target, *blocks), columns in my_elements(out, *sources, width=width):
-        tiles = [load_operand(block, columns) for block in blocks]
-        store(target, call_on_tiles(function, tiles, tiles[0].shape))
+        _map_block(function, target, blocks, columns)
     return out
 
 
@@ -53,9 +52,14 @@ def rowwise(
         width = out.shape[axis - len(shape)] if out.ndim == len(shape) else shape[axis]
     out = result_tensor(out, (*shape[:axis], width, *shape[axis + 1 :]), dtype)
     for target, *blocks in my_rows(*(move_axis(x, axis) for x in (out, *(broadcast(x, shape) for x in inputs)))):
-        tiles = [load_operand(block) for block in blocks]
-        store(target, call_on_tiles(function, tiles, (tiles[0].shape[0], width)))
+        _map_block(function, target, blocks, 1)
     return out
+
+
+@kl.function
+def _map_block(function: TileFunction, target: Tensor, blocks: Sequence[Tensor], columns: int) -> None:
+    tiles = [load_operand(block, columns) for block in blocks]
+    store(target, call_on_tiles(function, tiles, (len(tiles[0]), target.size // len(tiles[0]))))
 
 
 def _shape_of(inputs: Sequence[Tensor], out: Tensor | None) -> Shape:

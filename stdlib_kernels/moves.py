@@ -37,9 +37,13 @@ def fill(value: float, shape: Any = None, dtype: Any = None, out: Tensor | None 
     if out.dtype.kind == "int" and not (np.iinfo(out.dtype.numpy).min <= value <= np.iinfo(out.dtype.numpy).max):
         refuse(f"the value {value} does not fit in {out.dtype}", "use a wider dtype")
     for (block,), columns in my_elements(out):
-        height = math.prod(block.shape[:-columns])
-        store(block, nl.full((height, block.size // height), value, out.dtype))
+        _fill_block(block, math.prod(block.shape[:-columns]), value)
     return out
+
+
+@kl.function
+def _fill_block(block: Tensor, height: int, value: float) -> None:
+    store(block, nl.full((height, block.size // height), value, block.dtype))
 
 
 @kl.jit

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import kernellang as kl
 import kernellang.isa as nisa
@@ -17,6 +17,9 @@ from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, my_box, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.views import broadcast, move_axis
+
+Vectors = dict[tuple[int, int, int], Tensor]
+"""Pieces of the weight and the bias in SBUF, by their stage, start and height."""
 
 
 @kl.jit
@@ -55,22 +58,30 @@ def _normalise_rows(
 ) -> Tensor:
     _check(x.shape[-1], eps, weight=weight, bias=bias)
     stages = [(op, vector) for op, vector in ((nl.multiply, weight), (nl.add, bias)) if vector is not None]
-
-    def spread(stage: int, start: int, height: int, width: int) -> Tensor:
-        """An engine cannot broadcast over the partitions, so the DMA repeats the vector in each."""
-        return load(broadcast(stages[stage][1][start : start + width], (height, width)))
-
-    vector_of = functools.cache(spread) if x.shape[-1] <= RESIDENT // 4 else spread
+    resident: Vectors = {}
     for target, block in my_rows(result, x):
-        rows = Rows(block)
-        shift = rows.negated_mean() if centred else None
-        scale = _inverse_root(rows.sum_of(nl.square, shift), rows.length, eps)
-        for key, tile in rows:
-            tile = nl.multiply(tile, scale) if shift is None else shifted(tile, shift, nl.multiply, scale)
-            for stage, (op, _) in enumerate(stages):
-                nisa.tensor_tensor(tile, tile, vector_of(stage, key[1].start, *tile.shape), op)
-            target[key].store(tile)
+        resident = _normalise_block(target, block, stages, eps, centred, resident)
     return result.tensor
+
+
+@kl.function
+def _normalise_block(
+    target: Output, block: Tensor, stages: list[tuple[Any, Tensor]], eps: float, centred: bool, resident: Vectors
+) -> Vectors:
+    """An engine cannot broadcast over the partitions, so the DMA repeats a vector in each. Short ones stay in SBUF."""
+    rows, resident = Rows(block), dict(resident)
+    shift = rows.negated_mean() if centred else None
+    scale = _inverse_root(rows.sum_of(nl.square, shift), rows.length, eps)
+    for key, tile in rows:
+        tile = nl.multiply(tile, scale) if shift is None else shifted(tile, shift, nl.multiply, scale)
+        for stage, (op, vector) in enumerate(stages):
+            piece = (stage, key[1].start, len(tile))
+            spread = resident[piece] if piece in resident else load(broadcast(vector[key[1]], tile.shape))
+            if rows.length <= RESIDENT // 4:
+                resident[piece] = spread
+            nisa.tensor_tensor(tile, tile, spread, op)
+        target[key].store(tile)
+    return resident
 
 
 @kl.jit
@@ -99,19 +110,25 @@ def batch_norm(
     if mine is None:
         return result.tensor
     for channels in tiles(mine[1], PARTITIONS):
-        rows = Rows(move_axis(x[mine[0], channels], 1, 0), x.ndim - 1)
         target = result[mine[0], channels].apply(lambda view: move_axis(view, 1, 0))
-        if mean is None or variance is None:
-            shift = rows.negated_mean()
-            scale = _inverse_root(rows.sum_of(nl.square, shift), rows.length, eps)
-        else:
-            shift, scale = nl.negative(_column(mean[channels])), _inverse_root(_column(variance[channels]), 1, eps)
-        scale = scale if weight is None else nl.multiply(scale, _column(weight[channels]))
-        offset = None if bias is None else _column(bias[channels])
-        for key, tile in rows:
-            tile = shifted(tile, shift, nl.multiply, scale)
-            target[key].store(tile if offset is None else nl.add(tile, offset))
+        vectors = (None if each is None else each[channels] for each in (weight, bias, mean, variance))
+        _normalise_channels(target, move_axis(x[mine[0], channels], 1, 0), eps, *vectors)
     return result.tensor
+
+
+@kl.function
+def _normalise_channels(target: Output, x: Tensor, eps: float, *vectors: Tensor | None) -> None:
+    rows, (weight, bias, mean, variance) = Rows(x, x.ndim - 1), vectors
+    if mean is None or variance is None:
+        shift = rows.negated_mean()
+        scale = _inverse_root(rows.sum_of(nl.square, shift), rows.length, eps)
+    else:
+        shift, scale = nl.negative(_column(mean)), _inverse_root(_column(variance), 1, eps)
+    scale = scale if weight is None else nl.multiply(scale, _column(weight))
+    offset = None if bias is None else _column(bias)
+    for key, tile in rows:
+        tile = shifted(tile, shift, nl.multiply, scale)
+        target[key].store(tile if offset is None else nl.add(tile, offset))
 
 
 def _column(vector: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import kernellang.language as nl
@@ -43,8 +43,12 @@ def call_on_tiles(function: TileFunction, tiles: Sequence[Tensor], *shapes: Shap
     return result
 
 
+@dataclass(frozen=True, init=False, eq=False)
 class Output:
     """The result `tensor` with the epilogue's extras beside it. Indexing it, or `apply`, takes one view of them all."""
+
+    views: list[Tensor]
+    epilogue: TileFunction | None
 
     def __init__(
         self,
@@ -58,17 +62,21 @@ class Output:
             refuse("extras is a tuple of tensors for the epilogue", "write epilogue=nl.add, extras=(residual,)")
         named = {f"extras[{i}]": extra for i, extra in enumerate(extras)}
         check_tensors(**named)
-        self.tensor = result_tensor(out, shape, dtype)
-        self.epilogue = epilogue
-        self.views = [self.tensor, *(broadcast(extra, self.tensor.shape, name) for name, extra in named.items())]
+        tensor = result_tensor(out, shape, dtype)
+        views = [tensor, *(broadcast(extra, tensor.shape, name) for name, extra in named.items())]
+        vars(self).update(views=views, epilogue=epilogue)
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.views[0]
 
     @property
     def shape(self) -> Shape:
         return self.views[0].shape
 
     def apply(self, view_of: Callable[[Tensor], Tensor]) -> Output:
-        new = copy.copy(self)
-        new.views = [view_of(view) for view in self.views]
+        new = object.__new__(Output)
+        vars(new).update(views=[view_of(view) for view in self.views], epilogue=self.epilogue)
         return new
 
     def __getitem__(self, key: Any) -> Output:

@@ -18,7 +18,7 @@ from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, is_spatial, tiles
 from stdlib_kernels.views import broadcast, move_axis
 from stdlib_kernels.window_geometry import Axis, my_share, per_axis, sliding_axes, spatial_rank
-from stdlib_kernels.windows import Sweep, Window
+from stdlib_kernels.windows import Ranges, Sweep, Window
 
 _FEW_TAPS = 4
 
@@ -111,14 +111,22 @@ def _pool(
             tile = _fold_images(source, op, padding, loaded)
             target.store(tile if scales is None else nl.multiply(tile, scales))
             continue
-        for block in sweep.blocks:
-            parts = (_fold(sweep.load(source, block, box, padding, loaded), op, dtype) for box in sweep.tap_boxes)
-            tile = functools.reduce(op, parts)
-            if scales is not None:
-                tile = nl.multiply(
-                    tile, scales if isinstance(scales, float) else sweep.load_outputs(mine(scales), block)
-                )
-            sweep.store(target, block, tile)
+        for part, block, inputs, outputs in map(sweep.around, sweep.blocks):
+            factors = mine(scales)[outputs] if isinstance(scales, Tensor) else scales
+            _pool_block(target[outputs], part, block, source[inputs], (op, padding, loaded, dtype), factors)
+
+
+@kl.function
+def _pool_block(
+    target: Output, sweep: Sweep, block: Ranges, x: Tensor, how: tuple[Any, ...], scales: Tensor | float | None
+) -> None:
+    op, padding, loaded, dtype = how
+    tile = functools.reduce(
+        op, (_fold(sweep.load(x, block, box, padding, loaded), op, dtype) for box in sweep.tap_boxes)
+    )
+    if scales is not None:
+        tile = nl.multiply(tile, scales if isinstance(scales, float) else sweep.load_outputs(scales, block))
+    sweep.store(target, block, tile)
 
 
 def _fold(window: Window, op: Any, dtype: nl.DType) -> Tensor:

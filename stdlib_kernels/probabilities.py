@@ -35,17 +35,22 @@ def softmax(
     axis = as_axis(axis, x.ndim)
     result = Output(out, x.shape, x.dtype, epilogue, extras)
     for target, block in my_rows(*view_each([result, x], lambda view: move_axis(view, axis))):
-        rows = Rows(block)
-        shift = rows.negated_maximum()
-        # A row of several pieces needs their sum first, and computes its exponentials twice rather than keep them.
-        total = rows.sum_of(nl.exp, shift) if log or len(rows.keys) > 1 else None
-        for key, tile in rows:
-            if log:
-                target[key].store(shifted(tile, shift, nl.subtract, nl.log(total)))
-            else:
-                powers, sums = apply_and_sum(nl.exp, tile, shift)
-                target[key].store(nl.multiply(powers, reciprocal(sums if total is None else total)))
+        _softmax_rows(target, block, log)
     return result.tensor
+
+
+@kl.function
+def _softmax_rows(target: Output, block: Tensor, log: bool) -> None:
+    rows = Rows(block)
+    shift = rows.negated_maximum()
+    # A row of several pieces needs their sum first, and computes its exponentials twice rather than keep them.
+    total = rows.sum_of(nl.exp, shift) if log or len(rows.keys) > 1 else None
+    for key, tile in rows:
+        if log:
+            target[key].store(shifted(tile, shift, nl.subtract, nl.log(total)))
+        else:
+            powers, sums = apply_and_sum(nl.exp, tile, shift)
+            target[key].store(nl.multiply(powers, reciprocal(sums if total is None else total)))
 
 
 @kl.jit
@@ -65,17 +70,22 @@ def cross_entropy(logits: Tensor, labels: Tensor, out: Tensor | None = None, ign
     ignore_index = as_int(ignore_index, "ignore_index")
     out = result_tensor(out, labels.shape, logits.dtype)
     for block, wanted, target in my_rows(logits, labels.expand_dim(-1), out.expand_dim(-1)):
-        rows, given = Rows(block), load(wanted, nl.int32)
-        counts = nl.not_equal(given, nl.full(given.shape, ignore_index, nl.int32))
-        given = nl.multiply(given, counts)
-        require_below("labels", given, rows.length)
-        label = nl.copy(given, dtype=nl.float32)
-        shift, chosen = rows.negated_maximum(), nl.zeros_like(label)
-        for (_, span), tile in rows:
-            classes = nl.ndarray(tile.shape, nl.float32)
-            nisa.iota(classes, [[1, tile.shape[1]]], span.start)
-            # A select, since a product with the mask would turn a logit of minus infinity into NaN.
-            chosen = nl.add(chosen, nl.sum(nl.where(nl.equal(classes, label), tile, 0.0), axis=1))
-        loss = nl.subtract(nl.log(rows.sum_of(nl.exp, shift)), nl.add(chosen, shift))
-        store(target, nl.where(counts, loss, 0.0))
+        _loss_of_rows(target, block, wanted, ignore_index)
     return out
+
+
+@kl.function
+def _loss_of_rows(target: Tensor, block: Tensor, wanted: Tensor, ignore_index: int) -> None:
+    rows, given = Rows(block), load(wanted, nl.int32)
+    counts = nl.not_equal(given, nl.full(given.shape, ignore_index, nl.int32))
+    given = nl.multiply(given, counts)
+    require_below("labels", given, rows.length)
+    label = nl.copy(given, dtype=nl.float32)
+    shift, chosen = rows.negated_maximum(), nl.zeros_like(label)
+    for (_, span), tile in rows:
+        classes = nl.ndarray(tile.shape, nl.float32)
+        nisa.iota(classes, [[1, tile.shape[1]]], span.start)
+        # A select, since a product with the mask would turn a logit of minus infinity into NaN.
+        chosen = nl.add(chosen, nl.sum(nl.where(nl.equal(classes, label), tile, 0.0), axis=1))
+    loss = nl.subtract(nl.log(rows.sum_of(nl.exp, shift)), nl.add(chosen, shift))
+    store(target, nl.where(counts, loss, 0.0))

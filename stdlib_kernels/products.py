@@ -7,7 +7,7 @@ still, `right` is [K, N] and moves. A block of the result is summed from panels 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import kernellang as kl
@@ -89,8 +89,8 @@ def matmul(
         mine = matrices.part(*box).swapped() if swap else matrices.part(*box)
         asked = (block_n, block_m, block_k) if swap else (block_m, block_n, block_k)
         chosen = choose_blocking(mine.left, mine.right, dtype, epilogue is not None)
-        product = _Product(dtype, Blocking(*map(_block_size, asked, chosen, mine.sizes)), bias is not None, op)
-        product.multiply_batch(mine)
+        block = Blocking(*map(_block_size, asked, chosen, mine.sizes))
+        _Product(_Recipe(block, dtype, bias is not None, op)).multiply_batch(mine)
     return result.tensor
 
 
@@ -137,11 +137,20 @@ class _Matrices(NamedTuple):
         return _Matrices(self.result.apply(_swapped), _swapped(self.bias), self.right, self.left)
 
 
+class _Recipe(NamedTuple):
+    """What all blocks of a product share."""
+
+    block: Blocking
+    dtype: nl.DType
+    has_bias: bool
+    activation: Any
+
+
 class _Product:
     """Multiplies matrices block by block, and keeps what it loaded last in case the next block needs it too."""
 
-    def __init__(self, dtype: nl.DType, block: Blocking, has_bias: bool, activation: Any) -> None:
-        self.dtype, self.block, self.has_bias, self.activation = dtype, block, has_bias, activation
+    def __init__(self, recipe: _Recipe) -> None:
+        self.recipe, self.dtype, self.block = recipe, recipe.dtype, recipe.block
         self._kept: dict[str, dict[Hashable, Any]] = {}
 
     def multiply_batch(self, matrices: _Matrices) -> None:
@@ -175,45 +184,79 @@ class _Product:
             self._multiply_block(*matrices.part(m, n))
 
     def _multiply_block(self, result: Output, bias: Tensor, left: Tensor, right: Tensor) -> None:
-        depth, stays_in_psum = left.shape[0], self.block.fits_psum()
-        parts = list(itertools.product(tiles(right.shape[1], moving_width()), tiles(left.shape[1], PARTITIONS)))
-        sums: dict[int, Tensor] = {}
-        earlier: dict[int, Tensor] = {}
-        for k in tiles(depth, self.block.depth):
-            lefts, rights = self._keep("left", left[k], self._panel), self._keep("right", right[k], self._panel)
-            for part, (n, m) in enumerate(parts):
-                if k.start == 0 or not stays_in_psum:
-                    sums[part] = nl.ndarray((length(m), length(n)), nl.float32, buffer=nl.psum)
-                for stationary, moving in zip(lefts, rights, strict=True):
-                    nisa.nc_matmul(sums[part], stationary[:, m], moving[:, n])
-                total = nl.add(earlier[part], sums[part]) if part in earlier else sums[part]
-                if k.stop == depth:
-                    result[m, n].store(self._finish(total, bias[m, n]))
-                elif not stays_in_psum:
-                    earlier[part] = total if part in earlier else nl.copy(total)
+        sums: list[Tensor] = []
+        for k in tiles(len(left), self.block.depth):
+            panels = self._panel("left", left[k]), self._panel("right", right[k])
+            if k.stop < len(left):
+                sums = _add_products(self.recipe, *panels, sums)
+        corner = _identity(bias[_parts(*result.shape)[0]])
+        loaded = _finish_block(self.recipe, *panels, sums, result, bias, self._kept.get("bias", {}).get(corner))
+        self._kept["bias"] = {_identity(bias[_parts(*result.shape)[-1]]): loaded}
 
-    def _panel(self, matrix: Tensor) -> list[Tensor]:
-        """A tile for each 128 of K. One DMA brings in several, side by side."""
-        depth, width = matrix.shape
-        whole, together = depth - depth % PARTITIONS, max(1, LONGEST_LOAD // width)
-        if is_turned(matrix) and matrix.dtype == self.dtype:  # its runs lie along K, and it needs no staging
-            together = depth
-        panel = []
-        for k in tiles(whole, together * PARTITIONS):
-            stacked = load(move_axis(matrix[k].reshape_dim(0, (-1, PARTITIONS)), 1, 0), self.dtype, columns=2)
-            panel += [stacked[:, span] for span in tiles(stacked.shape[1], width)]
-        return panel if whole == depth else [*panel, load(matrix[whole:], self.dtype)]
-
-    def _finish(self, total: Tensor, bias: Tensor) -> Tensor:
-        if self.has_bias:
-            total = nl.add(total, self._keep("bias", bias, load_operand), nl.float32)
-        return total if self.activation is None else activate(self.activation, total)
-
-    def _keep(self, role: str, view: Tensor, load_from: Any) -> Any:
-        key = _identity(view)
+    def _panel(self, role: str, matrix: Tensor) -> list[Tensor]:
+        key = _identity(matrix)
         if key not in self._kept.get(role, ()):
-            self._kept[role] = {key: load_from(view)}
-        return self._kept[role][key]
+            self._kept[role] = {key: _load_panel(matrix, self.dtype)}
+        panel: list[Tensor] = self._kept[role][key]
+        return panel
+
+
+@kl.function
+def _load_panel(matrix: Tensor, dtype: nl.DType) -> list[Tensor]:
+    """A tile for each 128 of K. One DMA brings in several, side by side."""
+    depth, width = matrix.shape
+    whole, together = depth - depth % PARTITIONS, max(1, LONGEST_LOAD // width)
+    if is_turned(matrix) and matrix.dtype == dtype:  # its runs lie along K, and it needs no staging
+        together = depth
+    panel = []
+    for k in tiles(whole, together * PARTITIONS):
+        stacked = load(move_axis(matrix[k].reshape_dim(0, (-1, PARTITIONS)), 1, 0), dtype, columns=2)
+        panel += [stacked[:, span] for span in tiles(stacked.shape[1], width)]
+    return panel if whole == depth else [*panel, load(matrix[whole:], dtype)]
+
+
+def _parts(rows: int, columns: int) -> list[tuple[slice, slice]]:
+    """The parts of a block that one matmul makes, column by column."""
+    return [(m, n) for n in tiles(columns, moving_width()) for m in tiles(rows, PARTITIONS)]
+
+
+def _totals(recipe: _Recipe, lefts: list[Tensor], rights: list[Tensor], sums: list[Tensor]) -> Iterator[Tensor]:
+    """For each part, the product of two panels plus `sums`, which the panels before them gave."""
+    for part, (m, n) in enumerate(_parts(lefts[0].shape[1], rights[0].shape[1])):
+        goes_on = bool(sums) and recipe.block.fits_psum()
+        total = sums[part] if goes_on else nl.ndarray((length(m), length(n)), nl.float32, buffer=nl.psum)
+        for stationary, moving in zip(lefts, rights, strict=True):
+            nisa.nc_matmul(total, stationary[:, m], moving[:, n])
+        yield nl.add(sums[part], total) if sums and not goes_on else total
+
+
+@kl.function
+def _add_products(recipe: _Recipe, lefts: list[Tensor], rights: list[Tensor], sums: list[Tensor]) -> list[Tensor]:
+    """The sums wait for the next panels in PSUM if they fit there, and else in SBUF."""
+    moves = not sums and not recipe.block.fits_psum()
+    return [nl.copy(total) if moves else total for total in _totals(recipe, lefts, rights, sums)]
+
+
+@kl.function
+def _finish_block(
+    recipe: _Recipe,
+    lefts: list[Tensor],
+    rights: list[Tensor],
+    sums: list[Tensor],
+    result: Output,
+    bias: Tensor,
+    loaded: Tensor | None,
+) -> Tensor | None:
+    """Adds the last panels, and stores the block. `loaded` is the first part's bias; it gives the last part's."""
+    parts = _parts(*result.shape)
+    held = None if loaded is None else _identity(bias[parts[0]])
+    for part, total in zip(parts, _totals(recipe, lefts, rights, sums), strict=True):
+        if recipe.has_bias:
+            if held != _identity(bias[part]):
+                held, loaded = _identity(bias[part]), load_operand(bias[part])
+            total = nl.add(total, loaded, nl.float32)
+        result[part].store(total if recipe.activation is None else activate(recipe.activation, total))
+    return loaded
 
 
 def _identity(view: Tensor) -> Hashable:

@@ -70,11 +70,18 @@ def _select(keys_of: Keys, x: Tensor, labels: Tensor | None, values: Tensor | No
     # A missing operand has a stand-in, which is not touched.
     operands = (x, x if labels is None else labels, indices if values is None else values, indices)
     for block, block_labels, best, best_labels in my_rows(*operands):
-        tile = load(block)
-        places = _places_of_largest(*keys_of(tile), indices.shape[-1])
-        if values is not None:
-            store(best, nl.gather_flattened(tile, places))
-        store(best_labels, places if labels is None else nl.gather_flattened(load(block_labels), places))
+        _select_rows(
+            keys_of, block, None if labels is None else block_labels, None if values is None else best, best_labels
+        )
+
+
+@kl.function
+def _select_rows(keys_of: Keys, x: Tensor, labels: Tensor | None, values: Tensor | None, indices: Tensor) -> None:
+    tile = load(x)
+    places = _places_of_largest(*keys_of(tile), indices.shape[-1])
+    if values is not None:
+        store(values, nl.gather_flattened(tile, places))
+    store(indices, places if labels is None else nl.gather_flattened(load(labels), places))
 
 
 def _shortlist(keys_of: Keys, x: Tensor, labels: Tensor | None, k: int) -> tuple[Tensor, Tensor]:

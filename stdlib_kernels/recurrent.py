@@ -6,9 +6,8 @@ stationary operand, since it is the narrow one, and the recurrent weights stay i
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import kernellang as kl
 import kernellang.isa as nisa
@@ -18,11 +17,14 @@ from stdlib_kernels.functions import activate
 from stdlib_kernels.output import result_tensors
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.products import matmul
-from stdlib_kernels.tiling import PARTITIONS, length, my_box, tiles, wait_for_cores
+from stdlib_kernels.tiling import PARTITIONS, ceil_div, length, my_box, tiles, wait_for_cores
 from stdlib_kernels.transfers import load, store, transposed_pieces
 from stdlib_kernels.views import broadcast
 
 _RESIDENT_BYTES = 128 * 1024
+
+Cell = tuple[Any, ...]
+"""A function that gives the next states, h first, and the arguments that it takes after the present ones."""
 
 
 @kl.jit
@@ -38,12 +40,12 @@ def rnn(
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """`h = activation(x[t] @ w.T + h @ r.T + bias)` over `x` [T, B, I]. Gives every h as [T, B, H], and the last."""
-    layer, function = _Layer(1, x, w, r, operand_dtype), as_activation(activation) or nl.copy
+    layer = _layer(1, x, w, r, operand_dtype)
+    return _run(layer, (_rnn_cell, as_activation(activation) or nl.copy), x, w, bias, {"h0": h0}, out)
 
-    def cell(gate_input: Callable[[int], Tensor], h: Tensor) -> list[Tensor]:
-        return [activate(function, layer.gate(0, layer.operand(h), gate_input(0)))]
 
-    return layer.run(cell, bias, {"h0": h0}, out)
+def _rnn_cell(layer: _Layer, inputs: Tensor, h: Tensor, function: Any) -> list[Tensor]:
+    return [activate(function, layer.gate(0, layer.operand(h), layer.input(inputs, 0)))]
 
 
 @kl.jit
@@ -60,29 +62,26 @@ def gru(
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """As `torch.nn.GRU`, with the gates r, z, n. Without `linear_before_reset`, the reset gate scales h itself."""
-    layer = _Layer(3, x, w, r, operand_dtype)
+    layer = _layer(3, x, w, r, operand_dtype)
     _check_shapes(r.shape[:1], bias_r=bias_r)
+    return _run(layer, (_gru_cell, bias_r, linear_before_reset), x, w, bias_w, {"h0": h0}, out)
 
-    @functools.cache
-    def bias_of(gate: int, height: int) -> Tensor:
-        if bias_r is None:
-            return nl.zeros((height, layer.size), nl.float32)
-        return load(broadcast(bias_r[nl.ds(gate * layer.size, layer.size)], (height, layer.size)), nl.float32)
 
-    def cell(gate_input: Callable[[int], Tensor], h: Tensor) -> list[Tensor]:
-        def recurrent(gate: int, state: Sequence[Tensor]) -> Tensor:
-            return layer.gate(gate, state, bias_of(gate, h.shape[0]))
+def _gru_cell(layer: _Layer, inputs: Tensor, h: Tensor, bias: Tensor | None, linear_before_reset: bool) -> list[Tensor]:
+    def recurrent(gate: int, state: Sequence[Tensor]) -> Tensor:
+        if (key := ("bias", gate, len(h))) not in layer.resident:
+            part = None if bias is None else broadcast(bias[nl.ds(gate * layer.size, layer.size)], h.shape)
+            layer.resident[key] = nl.zeros(h.shape, nl.float32) if part is None else load(part, nl.float32)
+        return layer.gate(gate, state, layer.resident[key])
 
-        state = layer.operand(h)
-        reset, update = (nl.sigmoid(nl.add(gate_input(gate), recurrent(gate, state))) for gate in range(2))
-        if linear_before_reset:
-            carried = nl.multiply(reset, recurrent(2, state))
-        else:
-            carried = recurrent(2, layer.operand(nl.multiply(reset, h)))
-        new = nl.tanh(nl.add(gate_input(2), carried))
-        return [nl.add(new, nl.multiply(update, nl.subtract(h, new)))]
-
-    return layer.run(cell, bias_w, {"h0": h0}, out)
+    state = layer.operand(h)
+    reset, update = (nl.sigmoid(nl.add(layer.input(inputs, gate), recurrent(gate, state))) for gate in range(2))
+    if linear_before_reset:
+        carried = nl.multiply(reset, recurrent(2, state))
+    else:
+        carried = recurrent(2, layer.operand(nl.multiply(reset, h)))
+    new = nl.tanh(nl.add(layer.input(inputs, 2), carried))
+    return [nl.add(new, nl.multiply(update, nl.subtract(h, new)))]
 
 
 @kl.jit
@@ -98,34 +97,33 @@ def lstm(
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """As `torch.nn.LSTM`, with the gates i, f, g, o and its two biases summed. Gives every h, the last h and c."""
-    layer = _Layer(4, x, w, r, operand_dtype)
-
-    def cell(gate_input: Callable[[int], Tensor], h: Tensor, c: Tensor) -> list[Tensor]:
-        state, functions = layer.operand(h), (nl.sigmoid, nl.sigmoid, nl.tanh, nl.sigmoid)
-        i, f, g, o = (function(layer.gate(gate, state, gate_input(gate))) for gate, function in enumerate(functions))
-        c = nl.add(nl.multiply(f, c), nl.multiply(i, g))
-        return [nl.multiply(o, nl.tanh(c)), c]
-
-    return layer.run(cell, bias, {"h0": h0, "c0": c0}, out)
+    return _run(_layer(4, x, w, r, operand_dtype), (_lstm_cell,), x, w, bias, {"h0": h0, "c0": c0}, out)
 
 
-class _Layer:
-    """What the three cells share. A state is a float32 tile, [batch, H]."""
+def _lstm_cell(layer: _Layer, inputs: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+    state, functions = layer.operand(h), enumerate((nl.sigmoid, nl.sigmoid, nl.tanh, nl.sigmoid))
+    i, f, g, o = (function(layer.gate(gate, state, layer.input(inputs, gate))) for gate, function in functions)
+    c = nl.add(nl.multiply(f, c), nl.multiply(i, g))
+    return [nl.multiply(o, nl.tanh(c)), c]
 
-    def __init__(self, gates: int, x: Tensor, w: Tensor, r: Tensor, operand_dtype: Any) -> None:
-        check_floats(x=x, w=w, r=r)
-        if x.ndim != 3:
-            refuse(f"x has shape {x.shape}", "it is [steps, batch, inputs]")
-        self.size, self._x, self._w, self._r = r.shape[-1], x, w, r
-        _check_shapes((gates * self.size, self.size), r=r)
-        _check_shapes((gates * self.size, x.shape[2]), w=w)
-        self._result_dtype = wider(x.dtype, wider(w.dtype, r.dtype))
-        self._dtype = as_operand_dtype(operand_dtype, self._result_dtype)
-        fit = len(tiles(self.size, PARTITIONS)) * r.shape[0] * self._dtype.itemsize <= _RESIDENT_BYTES
-        self._weights: Callable[..., Tensor] = functools.cache(self._load_weights) if fit else self._load_weights
+
+class _Layer(NamedTuple):
+    """What the three cells share. A state is a float32 tile, [batch, H]. `resident` has the tiles that stay in SBUF."""
+
+    r: Tensor
+    dtype: nl.DType
+    result_dtype: nl.DType
+    resident: dict[Hashable, Tensor]
+
+    @property
+    def size(self) -> int:
+        return self.r.shape[-1]
 
     def operand(self, h: Tensor) -> list[Tensor]:
-        return transposed_pieces(h if h.dtype == self._dtype else nl.copy(h, self._dtype))
+        return transposed_pieces(h if h.dtype == self.dtype else nl.copy(h, self.dtype))
+
+    def input(self, inputs: Tensor, gate: int) -> Tensor:
+        return load(inputs[:, nl.ds(gate * self.size, self.size)])
 
     def gate(self, gate: int, state: Sequence[Tensor], addend: Tensor) -> Tensor:
         """`addend + h @ r[gate].T`, where `state` is `operand(h)`."""
@@ -138,34 +136,54 @@ class _Layer:
             nisa.tensor_tensor(result[:, span], sums, addend[:, span], nl.add)
         return result
 
-    def run(
-        self, cell: Callable[..., list[Tensor]], bias: Tensor | None, initial: dict[str, Tensor | None], out: Any
-    ) -> tuple[Tensor, ...]:
-        """`cell(gate_input, *states)` gives the next states, h first. The cores divide the batch."""
-        steps, batch, _ = self._x.shape
-        _check_shapes(self._r.shape[:1], bias=bias)
-        _check_shapes((batch, self.size), **initial)
-        shapes = [(steps, batch, self.size), *[(batch, self.size)] * len(initial)]
-        y, *finals = results = result_tensors(out, *((shape, self._result_dtype) for shape in shapes))
-        inputs = nl.ndarray((steps, batch, self._r.shape[0]), nl.float32, nl.shared_hbm)
-        matmul(self._x, self._w, bias, transpose_b=True, operand_dtype=self._dtype, out=inputs)
-        wait_for_cores(inputs)
-        mine = my_box((batch,))
-        for rows in tiles(mine[0], PARTITIONS) if mine else ():
-            shape = (length(rows), self.size)
-            states = [nl.zeros(shape, nl.float32) if x is None else load(x[rows], nl.float32) for x in initial.values()]
-            for step in range(steps):
-                states = cell(functools.partial(self._load_input, inputs[step, rows]), *states)
-                store(y[step, rows], states[0])
-            for final, state in zip(finals, states, strict=True):
-                store(final[rows], state)
-        return results
+    def _weights(self, output: int, outputs: int, first: int, depth: int) -> Tensor:
+        if (output, first) in self.resident:
+            return self.resident[output, first]
+        tile = load(self.r[nl.ds(output, outputs), nl.ds(first, depth)].permute((1, 0)), self.dtype)
+        if ceil_div(self.size, PARTITIONS) * len(self.r) * self.dtype.itemsize <= _RESIDENT_BYTES:
+            self.resident[output, first] = tile
+        return tile
 
-    def _load_weights(self, output: int, outputs: int, first: int, depth: int) -> Tensor:
-        return load(self._r[nl.ds(output, outputs), nl.ds(first, depth)].permute((1, 0)), self._dtype)
 
-    def _load_input(self, inputs: Tensor, gate: int) -> Tensor:
-        return load(inputs[:, nl.ds(gate * self.size, self.size)])
+def _layer(gates: int, x: Tensor, w: Tensor, r: Tensor, operand_dtype: Any) -> _Layer:
+    check_floats(x=x, w=w, r=r)
+    if x.ndim != 3:
+        refuse(f"x has shape {x.shape}", "it is [steps, batch, inputs]")
+    _check_shapes((gates * r.shape[-1], r.shape[-1]), r=r)
+    _check_shapes((gates * r.shape[-1], x.shape[2]), w=w)
+    result_dtype = wider(x.dtype, wider(w.dtype, r.dtype))
+    return _Layer(r, as_operand_dtype(operand_dtype, result_dtype), result_dtype, {})
+
+
+def _run(
+    layer: _Layer, cell: Cell, x: Tensor, w: Tensor, bias: Tensor | None, initial: dict[str, Tensor | None], out: Any
+) -> tuple[Tensor, ...]:
+    """The cores divide the batch."""
+    steps, batch, _ = x.shape
+    _check_shapes(layer.r.shape[:1], bias=bias)
+    _check_shapes((batch, layer.size), **initial)
+    shapes = [(steps, batch, layer.size), *[(batch, layer.size)] * len(initial)]
+    y, *finals = results = result_tensors(out, *((shape, layer.result_dtype) for shape in shapes))
+    inputs = nl.ndarray((steps, batch, len(layer.r)), nl.float32, nl.shared_hbm)
+    matmul(x, w, bias, transpose_b=True, operand_dtype=layer.dtype, out=inputs)
+    wait_for_cores(inputs)
+    mine = my_box((batch,))
+    for rows in tiles(mine[0], PARTITIONS) if mine else ():
+        shape = (length(rows), layer.size)
+        states = [nl.zeros(shape, nl.float32) if h is None else load(h[rows], nl.float32) for h in initial.values()]
+        for step in range(steps):
+            layer, states = _step(layer, cell, inputs[step, rows], y[step, rows], states)
+        for final, state in zip(finals, states, strict=True):
+            store(final[rows], state)
+    return results
+
+
+@kl.function
+def _step(layer: _Layer, cell: Cell, inputs: Tensor, y: Tensor, states: list[Tensor]) -> tuple[_Layer, list[Tensor]]:
+    layer, (function, *constants) = layer._replace(resident=dict(layer.resident)), cell
+    states = function(layer, inputs, *states, *constants)
+    store(y, states[0])
+    return layer, states
 
 
 def _check_shapes(shape: Shape, **tensors: Tensor | None) -> None:

@@ -82,19 +82,26 @@ def _reduce_rows(result: Output, x: Tensor, op: Any, work: nl.DType, scale: floa
     if across_rows and min(most, math.prod(result.shape) // PARTITIONS) < SHORTEST_TRANSPOSE:
         most = 1  # one row to a partition lets the load transpose
     for (block, target), first in my_packed_rows(x, result, columns=columns, most=most):
-        height, count = math.prod(target.shape[:first]), math.prod(target.shape[first:])
-        total = None
-        for box in boxes(sizes, _CHUNK):
-            piece = block[(..., *box)]
-            if across_rows:
-                rows = range(first, piece.ndim - columns)
-                piece = piece.permute([*range(first), *range(rows.stop, piece.ndim), *rows])
-            tile = load(piece, work, piece.ndim - first)
-            tile = tile.reshape((height, -1, count) if across_rows else (height, count, -1))
-            part = _fold_tile(tile.permute((0, 2, 1)) if across_rows else tile, op)
-            total = part if total is None else op(total, part)
-        assert total is not None
-        target.store(total if scale is None else nl.multiply(total, scale))
+        _reduce_block(target, block, first, op, work, scale, across_rows)
+
+
+@kl.function
+def _reduce_block(
+    target: Output, block: Tensor, first: int, op: Any, work: nl.DType, scale: float | None, across_rows: bool
+) -> None:
+    """The block's `first` axes lie across the partitions."""
+    height, count = math.prod(target.shape[:first]), math.prod(target.shape[first:])
+    total, rows = None, range(first, len(target.shape))
+    for box in boxes(block.shape[rows.stop :], _CHUNK):
+        piece = block[(..., *box)]
+        if across_rows:
+            piece = piece.permute([*range(first), *range(rows.stop, piece.ndim), *rows])
+        tile = load(piece, work, piece.ndim - first)
+        tile = tile.reshape((height, -1, count) if across_rows else (height, count, -1))
+        part = _fold_tile(tile.permute((0, 2, 1)) if across_rows else tile, op)
+        total = part if total is None else op(total, part)
+    assert total is not None
+    target.store(total if scale is None else nl.multiply(total, scale))
 
 
 def _reduce_pieces(x: Tensor, rows: int, op: Any, work: nl.DType) -> Tensor:

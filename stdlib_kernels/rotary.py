@@ -34,10 +34,15 @@ def rotary_embedding(
     tables = [broadcast(table, (*x.shape[:-1], pairs), name) for name, table in (("cos", cos), ("sin", sin))]
     halves = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), nl.ds(pairs, pairs))
     for target, *blocks in my_rows(out, x, *tables):
-        tile, cosine, sine = (load(block, nl.float32) for block in blocks)
-        real, imaginary = (tile[:, half] for half in halves)
-        real_part, imaginary_part = nl.multiply(real, sine), nl.multiply(imaginary, sine)
-        nisa.tensor_tensor(real, nl.multiply(real, cosine), imaginary_part, nl.subtract)
-        nisa.tensor_tensor(imaginary, nl.multiply(imaginary, cosine), real_part, nl.add)
-        store(target, tile)
+        _rotate_rows(target, blocks, halves)
     return out
+
+
+@kl.function
+def _rotate_rows(target: Tensor, blocks: list[Tensor], halves: tuple[slice, slice]) -> None:
+    tile, cosine, sine = (load(block, nl.float32) for block in blocks)
+    real, imaginary = (tile[:, half] for half in halves)
+    real_part, imaginary_part = nl.multiply(real, sine), nl.multiply(imaginary, sine)
+    nisa.tensor_tensor(real, nl.multiply(real, cosine), imaginary_part, nl.subtract)
+    nisa.tensor_tensor(imaginary, nl.multiply(imaginary, cosine), real_part, nl.add)
+    store(target, tile)

@@ -22,15 +22,19 @@ def cumsum(x: Tensor, axis: int = -1, out: Tensor | None = None) -> Tensor:
     axis = as_axis(axis, x.ndim)
     work = nl.float32 if x.dtype.kind == "float" else nl.uint32 if x.dtype.startswith("uint") else nl.int32
     out = result_tensor(out, x.shape, x.dtype if x.dtype.kind == "float" else work)
-    # The scan instruction works in float32, and on the spatial chip takes one column at a time.
-    scan = _scan if work == nl.float32 and not is_spatial() else _scan_by_doubling
     for rows, target in my_rows(move_axis(x, axis), move_axis(out, axis)):
         carry = None
         for span in tiles(x.shape[axis], WIDTH):
-            sums = scan(load(rows[..., span], work), carry)
-            store(target[..., span], sums)
-            carry = sums[:, -1:]
+            carry = _sum_piece(target[..., span], rows[..., span], work, carry)
     return out
+
+
+@kl.function
+def _sum_piece(target: Tensor, piece: Tensor, work: nl.DType, carry: Tensor | None) -> Tensor:
+    """Gives the last column. The scan instruction is in float32, and on the spatial chip takes a column at a time."""
+    sums = (_scan if work == nl.float32 and not is_spatial() else _scan_by_doubling)(load(piece, work), carry)
+    store(target, sums)
+    return sums[:, -1:]
 
 
 def _scan(tile: Tensor, carry: Tensor | None) -> Tensor:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
-from stdlib_kernels.phases import by_phases, has_few_phases, phased_weights, space_to_depth
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, is_spatial, length, tiles
+from stdlib_kernels.phases import by_phases, has_few_phases, space_to_depth
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, is_spatial, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.views import move_axis
 from stdlib_kernels.window_geometry import SPATIAL_BAND, Axis
-from stdlib_kernels.windows import Ranges, Sweep, Window, cover, largest_box
+from stdlib_kernels.windows import Ranges, Sweep, Window, as_slices, cover, largest_box
 
 _RESIDENT_BYTES = 64 * 1024
 """Weights that take no more of a partition than this are loaded once for all pixels."""
@@ -24,47 +24,57 @@ _SHORT_STRIDE = 8
 Pairs = Iterator[tuple[Tensor, Tensor]]
 
 
-class Operands:
-    """Of `x` [inputs, images, *spatial] and `w` [inputs, *taps, outputs]. Each output is a sum of `products`."""
+class Loaded(NamedTuple):
+    """What is in SBUF already: resident `weights` by their part and taps, and the last `window` with what it serves."""
 
-    def __init__(self, x: Tensor, w: Tensor, axes: Sequence[Axis], dtype: nl.DType) -> None:
-        self._w, self._axes, self._dtype, self._phased = w, axes, dtype, has_few_phases(w, axes)
-        itemsize = dtype.itemsize + x.dtype.itemsize * (is_spatial() and x.dtype != dtype)
-        width = WIDTH if is_spatial() else MOVING_WIDTH
-        self.sweep = sweep = Sweep([*map(by_phases, axes)] if self._phased else axes, width, itemsize)
-        parts = [space_to_depth(x, axes)] if self._phased else [x[inputs] for inputs in tiles(len(x), PARTITIONS)]
-        depths = [SPATIAL_BAND if self._phased else len(part) for part in parts]
-        self._steps = [
-            (part, box, taps)
-            for part, depth in enumerate(depths)
-            for box in sweep.tap_boxes
-            for taps in _bundles(box, depth, w.shape[-1])
-        ]
-        self.products = sum(1 if _stacks(depths[part]) else math.prod(map(len, taps)) for part, _, taps in self._steps)
-        # On the spatial chip a halo crosses the L1Bs, so blocks share a window where only one is needed at a time.
-        overlaps = any(axis.taps > axis.stride for axis in axes)
-        shares = is_spatial() and overlaps and len(parts) == len(sweep.tap_boxes) == 1
-        self._regions = sweep.regions() if shares else [(block, [block]) for block in sweep.blocks]
+    weights: dict[tuple[int, Ranges], list[Tensor]]
+    window: dict[tuple[int, Ranges], Window]
 
-        @functools.lru_cache(maxsize=1)
-        def window_of(part: int, region: Ranges, box: Ranges) -> Window:
-            return sweep.load(parts[part], region, box, 0.0, dtype, depths[part])
 
-        self._window_of = window_of
+class Operands(NamedTuple):
+    """`parts` are the inputs, at most 128 channels each, loaded as `depths` channels. A step is a part, a box of taps,
+    and a bundle of those. Each output is a sum of `products`."""
 
-    def of_each_block(self, outputs: slice) -> Iterator[tuple[Ranges, Pairs]]:
-        """Each block with its pairs of weights and pixels, which are loaded as they are taken."""
-        w = phased_weights(self._w[..., outputs], self._axes) if self._phased else self._w[..., outputs]
-        weights_of: Callable[[int, Ranges], list[Tensor]] = functools.partial(_weights, w, self._dtype)
-        if self.products * length(outputs) * self._dtype.itemsize <= _RESIDENT_BYTES:
-            weights_of = functools.cache(weights_of)
+    sweep: Sweep
+    parts: list[Tensor]
+    depths: list[int]
+    steps: list[tuple[int, Ranges, Ranges]]
+    products: int
+    dtype: nl.DType
 
-        def pairs(region: Ranges, block: Ranges) -> Pairs:
-            for part, box, taps in self._steps:
-                window = self._window_of(part, region, box)
-                yield from zip(weights_of(part, taps), _pixels(window, block, taps), strict=True)
+    def pairs(self, w: Tensor, region: Ranges, block: Ranges, loaded: Loaded) -> Pairs:
+        """A block's pairs of weights and pixels, which are loaded as they are taken."""
+        is_resident = self.products * w.shape[-1] * self.dtype.itemsize <= _RESIDENT_BYTES
+        for part, box, taps in self.steps:
+            if (part, box) not in loaded.window:
+                loaded.window.clear()
+                loaded.window[part, box] = self.sweep.load(
+                    self.parts[part], region, box, 0.0, self.dtype, self.depths[part]
+                )
+            weights = loaded.weights.get((part, taps)) or _weights(w, self.dtype, part, taps)
+            if is_resident:
+                loaded.weights[part, taps] = weights
+            yield from zip(weights, _pixels(loaded.window[part, box], block, taps), strict=True)
 
-        return ((block, pairs(region, block)) for region, blocks in self._regions for block in blocks)
+
+def plan_operands(x: Tensor, w: Tensor, axes: Sequence[Axis], dtype: nl.DType) -> tuple[Operands, list[Ranges]]:
+    """For `x` [inputs, images, *spatial] and `w` [inputs, *taps, outputs]. Also gives the regions, of a window each."""
+    phased = has_few_phases(w, axes)
+    itemsize = dtype.itemsize + x.dtype.itemsize * (is_spatial() and x.dtype != dtype)
+    sweep = Sweep([*map(by_phases, axes)] if phased else axes, WIDTH if is_spatial() else MOVING_WIDTH, itemsize)
+    parts = [space_to_depth(x, axes)] if phased else [x[inputs] for inputs in tiles(len(x), PARTITIONS)]
+    depths = [SPATIAL_BAND if phased else len(part) for part in parts]
+    steps = [
+        (part, box, taps)
+        for part, depth in enumerate(depths)
+        for box in sweep.tap_boxes
+        for taps in _bundles(box, depth, w.shape[-1])
+    ]
+    products = sum(1 if _stacks(depths[part]) else math.prod(map(len, taps)) for part, _, taps in steps)
+    # On the spatial chip a halo crosses the L1Bs, so blocks share a window where only one is needed at a time.
+    overlaps = any(axis.taps > axis.stride for axis in axes)
+    shares = is_spatial() and overlaps and len(parts) == len(sweep.tap_boxes) == 1
+    return Operands(sweep, parts, depths, steps, products, dtype), sweep.regions() if shares else sweep.blocks
 
 
 def _stacks(channels: int) -> bool:
@@ -120,7 +130,3 @@ def _stack(views: Sequence[Tensor], dtype: nl.DType) -> Tensor:
 
 def single_taps(box: Ranges) -> list[Ranges]:
     return cover(box, [1] * len(box))
-
-
-def as_slices(box: Ranges) -> list[slice]:
-    return [slice(each.start, each.stop) for each in box]

@@ -5,20 +5,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.functions import activate
 from stdlib_kernels.output import Output
-from stdlib_kernels.tap_operands import MOVING_WIDTH, Operands, as_slices, single_taps
+from stdlib_kernels.phases import has_few_phases, phased_weights
+from stdlib_kernels.tap_operands import MOVING_WIDTH, Loaded, Operands, plan_operands, single_taps
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, length, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.window_geometry import Axis
-from stdlib_kernels.windows import Ranges, Sweep
+from stdlib_kernels.windows import Ranges, Sweep, as_slices
 
 _WORTH_TURNING = 16
 """From this many products in a sum, a stationary operand of few pixels saves more than turning the result costs."""
@@ -31,51 +32,69 @@ class Ending(NamedTuple):
     activation: Any
 
 
-class _Target:
+class _Target(NamedTuple):
     """At most 128 output channels: where their sums start, and how they end in the result."""
 
-    def __init__(self, result: Output, channels: slice, ending: Ending, sweep: Sweep) -> None:
-        self._result, self._activation, self._sweep = result[channels], ending.activation or nl.copy, sweep
-        self._bias = None if ending.bias is None else load(ending.bias[channels], nl.float32, columns=0)
+    result: Output
+    bias: Tensor | None
+    activation: Any
 
-    def start(self, block: Ranges, buffer: Any, is_filled: bool) -> Tensor:
+    def part(self, key: Any) -> _Target:
+        return self._replace(result=self.result[key])
+
+    def start(self, columns: int, buffer: Any, is_filled: bool) -> Tensor:
         """A tile for the sums. Filled, it holds the bias, which then needs no addition of its own."""
-        sums = nl.ndarray((self._result.shape[0], self._sweep.columns(block)), nl.float32, buffer)
+        sums = nl.ndarray((self.result.shape[0], columns), nl.float32, buffer)
         if is_filled:
-            sums[...] = 0.0 if self._bias is None else self._bias.broadcast(1, sums.shape[1])
+            sums[...] = 0.0 if self.bias is None else self.bias.broadcast(1, columns)
         return sums
 
-    def finish(self, block: Ranges, sums: Tensor, was_filled: bool) -> None:
+    def finish(self, sweep: Sweep, block: Ranges, sums: Tensor, was_filled: bool) -> None:
         # With no epilogue, the instruction that applies the activation also rounds to the result's type.
-        dtype = nl.float32 if self._result.epilogue else self._result.tensor.dtype
-        tile = activate(self._activation, sums, dtype, None if was_filled else self._bias)
-        self._sweep.store(self._result, block, tile)
+        dtype = nl.float32 if self.result.epilogue else self.result.tensor.dtype
+        sweep.store(self.result, block, activate(self.activation, sums, dtype, None if was_filled else self.bias))
+
+
+def _target(result: Output, channels: slice, ending: Ending) -> _Target:
+    bias = None if ending.bias is None else load(ending.bias[channels], nl.float32, columns=0)
+    return _Target(result[channels], bias, ending.activation or nl.copy)
 
 
 def multiply(
     result: Output, channels: slice, x: Tensor, w: Tensor, axes: Sequence[Axis], ending: Ending, dtype: nl.DType
 ) -> None:
     """Those channels of the result. `w` is [inputs, *taps, outputs], and each tap is a product over the inputs."""
-    operands = Operands(x, w, axes, dtype)
-    sweep, filled = operands.sweep, not operands.products  # no tap may reach a phase of a transposed convolution
-    turns = is_spatial() and sweep.width <= PARTITIONS and operands.products >= _WORTH_TURNING
+    (operands, regions), loaded = plan_operands(x, w, axes, dtype), Loaded({}, {})
     # A NeuronCore leaves half of PSUM to the next block, so that its products need not wait for this one's stores.
     banks = nl.tile_size.psum_num_banks // (1 if is_spatial() else 2)
-    for slab in tiles(w.shape[-1], PARTITIONS * (banks // ceil_div(sweep.width, nl.tile_size.psum_fmax))):
-        spans = tiles(length(slab), PARTITIONS)
-        targets = [
-            _Target(result, nl.ds(channels.start + slab.start + at.start, length(at)), ending, sweep) for at in spans
-        ]
-        for block, pairs in operands.of_each_block(slab):
-            if turns and length(slab) >= MOVING_WIDTH:
-                sums = _with_pixels_stationary(pairs, sweep.columns(block), length(slab))
-            else:
-                sums = [target.start(block, nl.psum, filled) for target in targets]
-                for weights, pixels in pairs:
-                    for total, span in zip(sums, spans, strict=True):
-                        nisa.nc_matmul(total, weights[:, span], pixels)
-            for target, total in zip(targets, sums, strict=True):
-                target.finish(block, total, filled)
+    for slab in tiles(w.shape[-1], PARTITIONS * (banks // ceil_div(operands.sweep.width, nl.tile_size.psum_fmax))):
+        spans = tiles(slice(channels.start + slab.start, channels.start + slab.stop), PARTITIONS)
+        targets = [_target(result, span, ending) for span in spans]
+        weights = phased_weights(w[..., slab], axes) if has_few_phases(w, axes) else w[..., slab]
+        loaded = Loaded({}, loaded.window)
+        for sweep, region, inputs, outputs in map(operands.sweep.around, regions):
+            here = operands._replace(sweep=sweep, parts=[part[inputs] for part in operands.parts])
+            loaded = loaded if len(regions) == 1 else Loaded(loaded.weights, {})
+            loaded = _multiply_region([target.part(outputs) for target in targets], here, weights, region, loaded)
+
+
+@kl.function
+def _multiply_region(targets: list[_Target], operands: Operands, w: Tensor, region: Ranges, loaded: Loaded) -> Loaded:
+    sweep, filled = operands.sweep, not operands.products  # no tap may reach a phase of a transposed convolution
+    turns = is_spatial() and sweep.width <= PARTITIONS and operands.products >= _WORTH_TURNING
+    loaded, outputs = Loaded(dict(loaded.weights), dict(loaded.window)), w.shape[-1]
+    for block in sweep.blocks_in(region):
+        pairs = operands.pairs(w, region, block, loaded)
+        if turns and outputs >= MOVING_WIDTH:
+            sums = _with_pixels_stationary(pairs, sweep.columns(block), outputs)
+        else:
+            sums = [target.start(sweep.columns(block), nl.psum, filled) for target in targets]
+            for weights, pixels in pairs:
+                for total, span in zip(sums, tiles(outputs, PARTITIONS), strict=True):
+                    nisa.nc_matmul(total, weights[:, span], pixels)
+        for target, total in zip(targets, sums, strict=True):
+            target.finish(sweep, block, total, filled)
+    return loaded
 
 
 def _with_pixels_stationary(operands: Iterable[tuple[Tensor, Tensor]], columns: int, outputs: int) -> list[Tensor]:
@@ -94,18 +113,23 @@ def _with_pixels_stationary(operands: Iterable[tuple[Tensor, Tensor]], columns: 
 
 def scale_and_add(result: Output, channels: slice, x: Tensor, w: Tensor, axes: Sequence[Axis], ending: Ending) -> None:
     """A depthwise convolution contracts nothing: each tap scales the window by a column of `w` [channels, *taps]."""
-    sweep = Sweep(axes, WIDTH, x.dtype.itemsize)
-    target = _Target(result, channels, ending, sweep)
+    whole, target, weights = Sweep(axes, WIDTH, x.dtype.itemsize), _target(result, channels, ending), None
+    for sweep, block, inputs, outputs in map(whole.around, whole.blocks):
+        weights = _scale_block(target.part(outputs), sweep, block, x[inputs], w, weights)
 
-    def load_weights(box: Ranges) -> Tensor:
-        return load(w[(slice(None), *as_slices(box))], nl.float32, columns=len(box))
 
-    weights_of = functools.cache(load_weights) if len(sweep.tap_boxes) == 1 else load_weights
-    for block in sweep.blocks:
-        total = target.start(block, nl.sbuf, is_filled=True)
-        for box in sweep.tap_boxes:
-            window, weights = sweep.load(x, block, box, 0.0, x.dtype), weights_of(box)
-            for number, tap in enumerate(single_taps(box)):
-                shifted = window.under(block, tap)
-                nisa.scalar_tensor_tensor(total, shifted, nl.multiply, weights[:, number], nl.add, total)
-        target.finish(block, total, was_filled=True)
+@kl.function
+def _scale_block(
+    target: _Target, sweep: Sweep, block: Ranges, x: Tensor, w: Tensor, weights: Tensor | None
+) -> Tensor | None:
+    """`weights` are in SBUF already, and stay there if they are those of all taps."""
+    total = target.start(sweep.columns(block), nl.sbuf, is_filled=True)
+    for box in sweep.tap_boxes:
+        window = sweep.load(x, block, box, 0.0, x.dtype)
+        columns = load(w[(slice(None), *as_slices(box))], nl.float32, len(box)) if weights is None else weights
+        weights = columns if len(sweep.tap_boxes) == 1 else None
+        for number, tap in enumerate(single_taps(box)):
+            shifted = window.under(block, tap)
+            nisa.scalar_tensor_tensor(total, shifted, nl.multiply, columns[:, number], nl.add, total)
+    target.finish(sweep, block, total, was_filled=True)
+    return weights

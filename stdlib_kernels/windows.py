@@ -11,17 +11,19 @@ strides then move by whole rounds of lanes, which are addresses. Elsewhere an ax
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.output import Output, call_on_tiles
-from stdlib_kernels.tiling import ceil_div, is_spatial
+from stdlib_kernels.tiling import ceil_div, is_spatial, length
 from stdlib_kernels.transfers import load_into, store
 from stdlib_kernels.window_geometry import Axis
 
@@ -62,36 +64,74 @@ class Window(NamedTuple):
         return _view(self.tile, self.tile.get_pattern()[:1], [*along_taps, *along_outputs, [1, pitch]], offset)
 
 
+@dataclass(frozen=True, init=False)
 class Sweep:
     """A walk over all outputs in `blocks` of at most `width` columns, and over all taps in `tap_boxes`.
 
     The window of a block and a box of taps fits in SBUF, at `itemsize` bytes an element.
     """
 
-    def __init__(self, axes: Sequence[Axis], width: int, itemsize: int) -> None:
-        self.axes, self._slots = tuple(axes), _slots(axes)
-        self.lanes = math.prod(self._slots)
-        # Patches of a power of two stay in their lanes from layer to layer, strides of 2 included.
-        self._patch = [
-            axis.outputs if slots == 1 else _power_of_two(ceil_div(axis.outputs, slots))
-            for axis, slots in zip(axes, self._slots, strict=True)
-        ]
-        self._room = (_PATCHED_BYTES if self.lanes > 1 else _WINDOW_BYTES) // itemsize // self.lanes
-        taps, single = [axis.taps for axis in axes], [1] * len(axes)
-        self._taps = largest_box([count or 1 for count in taps], lambda box: 2 * self._area(single, box) <= self._room)
-        self._block = largest_box(self._patch, lambda box: math.prod(box) * self.lanes <= width and self._fits(box))
-        self.blocks = cover([*map(range, self._patch)], self._block)
-        self.tap_boxes = cover([*map(range, taps)], self._taps)
-        self.width = self.columns(self.blocks[0])
+    axes: tuple[Axis, ...]
+    _slots: tuple[int, ...]
+    _patch: list[int]
+    _room: int
+    _taps: list[int]
+    _block: list[int]
 
-    def regions(self) -> list[tuple[Ranges, list[Ranges]]]:
-        """The blocks in groups that can share one window, so that their common inputs are loaded once."""
+    def __init__(self, axes: Sequence[Axis], width: int, itemsize: int) -> None:
+        slots, settle = _slots(axes), vars(self).update
+        # Patches of a power of two stay in their lanes from layer to layer, strides of 2 included.
+        patch = [
+            axis.outputs if count == 1 else _power_of_two(ceil_div(axis.outputs, count))
+            for axis, count in zip(axes, slots, strict=True)
+        ]
+        lanes, taps, single = math.prod(slots), [axis.taps or 1 for axis in axes], [1] * len(axes)
+        room = (_PATCHED_BYTES if lanes > 1 else _WINDOW_BYTES) // itemsize // lanes
+        settle(axes=tuple(axes), _slots=slots, _patch=patch, _room=room)
+        settle(_taps=largest_box(taps, lambda box: 2 * self._area(single, box) <= room))
+        settle(_block=largest_box(patch, lambda box: math.prod(box) * lanes <= width and self._fits(box)))
+
+    @property
+    def lanes(self) -> int:
+        return math.prod(self._slots)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self._block) * self.lanes
+
+    @property
+    def blocks(self) -> list[Ranges]:
+        return self.blocks_in(tuple(map(range, self._patch)))
+
+    @property
+    def tap_boxes(self) -> list[Ranges]:
+        return cover([range(axis.taps) for axis in self.axes], self._taps)
+
+    def around(self, region: Ranges) -> Excerpt:
+        """The sweep of just those outputs. It is the same for all regions of one shape that meet the same padding."""
+        axes, inputs = [], []
+        for axis, outputs in zip(self.axes, region, strict=True):
+            part = axis.part(slice(outputs.start, outputs.stop))
+            reach = (part.outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+            inputs.append(slice(max(0, -part.before), min(axis.size, reach - part.before)))
+            axes.append(part._replace(size=length(inputs[-1]), before=part.before + inputs[-1].start))
+        if self.lanes > 1 or min(map(length, inputs)) < 1:  # patches lie all over the tensor
+            return Excerpt(self, region, (...,), (...,))
+        sweep = copy.copy(self)
+        vars(sweep).update(axes=tuple(axes), _patch=[*map(len, region)])
+        return Excerpt(sweep, tuple(map(range, sweep._patch)), (..., *inputs), (..., *as_slices(region)))
+
+    def blocks_in(self, region: Ranges) -> list[Ranges]:
+        return cover(region, self._block)
+
+    def regions(self) -> list[Ranges]:
+        """Groups of blocks that can share one window, so that their common inputs are loaded once."""
 
         def outputs(counts: Sequence[int]) -> list[int]:
             return [min(count * size, most) for count, size, most in zip(counts, self._block, self._patch, strict=True)]
 
         counts = largest_box([*map(ceil_div, self._patch, self._block)], lambda box: self._fits(outputs(box)))
-        return [(region, cover(region, self._block)) for region in cover([*map(range, self._patch)], outputs(counts))]
+        return cover([*map(range, self._patch)], outputs(counts))
 
     def _fits(self, outputs: Sequence[int]) -> bool:
         return self._area(outputs, self._taps) <= self._room
@@ -176,6 +216,15 @@ class Sweep:
             )
 
 
+class Excerpt(NamedTuple):
+    """`region` of this `sweep` is computed on the views that the keys `inputs` and `outputs` select."""
+
+    sweep: Sweep
+    region: Ranges
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+
+
 class _Run(NamedTuple):
     """`positions` of a tile in some `patches`. The tensor has them from `start`, `step` and `pitch` apart."""
 
@@ -239,3 +288,7 @@ def cover(space: Sequence[range], box: Sequence[int]) -> list[Ranges]:
     """The boxes of that size which cover the space, ragged at the far edges."""
     cuts = ([span[at : at + size] for at in range(0, len(span), size)] for span, size in zip(space, box, strict=True))
     return list(itertools.product(*cuts))
+
+
+def as_slices(box: Ranges) -> list[slice]:
+    return [slice(each.start, each.stop) for each in box]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import kernellang as kl
+from kernellang.ir.inline import inline
 from stdlib_kernels import attention, gru, lstm, reference, rotary_embedding
 from tests.stdlib_kernels.layers import assert_legal, assert_refused, cases, check, maybe, shaped
 from tests.stdlib_kernels.layouts import FLOATS, pick, values
@@ -84,7 +85,9 @@ def test_the_references_have_torchs_gates(name):
 def test_recurrent_weights_are_loaded_once():
     def reads(steps):
         program = kl.trace(lstm, shaped(steps, 1, 512), shaped(2048, 512), shaped(2048, 512))
-        return sum(view.size for op in program.schedule for view in op.reads() if view.storage is program.arguments[2])
+        return sum(
+            view.size for op in inline(program).schedule for view in op.reads() if view.storage is program.arguments[2]
+        )
 
     assert reads(1) == reads(8) == 2048 * 512
 
