@@ -12,9 +12,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kernellang.checks.footprints import cover
 from kernellang.errors import Finding
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import cover
 from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
 from kernellang.ir.memory import HBM, PSUM, SBUF, Buffer, Space, View, is_whole
 from kernellang.ir.ops import Loop, Op

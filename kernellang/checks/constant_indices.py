@@ -16,8 +16,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
 
-from kernellang.checks.footprints import Array
 from kernellang.checks.rewriting import interpreted, rewritten, skipping
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.analysis.liveness import maybe_unwritten
 from kernellang.ir.dtypes import bool_
 from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View, restrided, sliced, without_repeats

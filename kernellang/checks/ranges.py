@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, flags_of
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import Array, flags_of
 from kernellang.ir.memory import Buffer
 from kernellang.ir.regions import Region
 

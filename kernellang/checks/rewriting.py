@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from kernellang.checks.footprints import Array
 from kernellang.interpreter.plan import Plan
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer, Index, View
 from kernellang.ir.ops import Copy, Loop, Op, Print, scratch, walk

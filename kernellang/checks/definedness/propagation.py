@@ -13,8 +13,8 @@ import numpy as np
 
 from kernellang.checks.constant_indices import settle
 from kernellang.checks.definedness.shadow_memory import UNWRITTEN, Mask, Parts, Shadows, within
-from kernellang.checks.footprints import Array, affine, windows
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import Array, affine, windows
 from kernellang.ir.memory import HBM, Buffer, Index, Shape, View, without_repeats
 from kernellang.ir.ops import Copy, Iota, Loop, Map, Matmul, Op, Reduce, Scan, walk
 from kernellang.ir.program import Program

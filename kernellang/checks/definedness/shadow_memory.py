@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, Frame, Geometry, collapsed, cover, geometry
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import Array, Frame, Geometry, collapsed, cover, geometry
 from kernellang.ir.memory import HBM, Buffer, View, is_whole
 from kernellang.ir.regions import EMPTY, Region
 

@@ -8,10 +8,10 @@ from collections.abc import Container, Iterator
 
 from kernellang.checks.definedness.propagation import Flow, Origin, follow
 from kernellang.checks.definedness.shadow_memory import UNWRITTEN, within
-from kernellang.checks.footprints import cover
 from kernellang.checks.ranges import describe
 from kernellang.errors import Finding, Note
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import cover
 from kernellang.ir.memory import HBM, SCRATCH, Buffer, View
 from kernellang.ir.ops import Copy, Loop, Matmul, Op, walk
 from kernellang.ir.program import Program

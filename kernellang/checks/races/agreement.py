@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, cover, elements_in, geometry
 from kernellang.checks.races.fingerprints import Fingerprints
 from kernellang.checks.races.happens_before import Access, Conflict
 from kernellang.checks.races.value_numbering import Numbering
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import Array, cover, elements_in, geometry
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.regions import EMPTY, Region
 

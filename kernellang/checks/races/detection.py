@@ -12,7 +12,6 @@ from collections.abc import Container, Hashable, Iterator
 import numpy as np
 
 from kernellang.checks.constant_indices import settle
-from kernellang.checks.footprints import cover
 from kernellang.checks.races.agreement import Pair, are_twins, disagreements, sample, touching
 from kernellang.checks.races.fingerprints import Fingerprints
 from kernellang.checks.races.happens_before import Access, Conflict, Timeline, Use, reach_of
@@ -21,6 +20,7 @@ from kernellang.checks.races.value_numbering import Numbering
 from kernellang.checks.ranges import describe
 from kernellang.errors import Finding
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import cover
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Instruction, Op
 from kernellang.ir.program import Program

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, affine, strided, windows
 from kernellang.checks.races import finite_field
 from kernellang.checks.races.happens_before import Access, Segment, Timeline, is_shared
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import Array, affine, strided, windows
 from kernellang.ir.analysis.liveness import lifetimes
 from kernellang.ir.dtypes import DType, float32, int32
 from kernellang.ir.memory import Buffer, View, unrepeated_shape

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from kernellang.checks.footprints import Array
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.dtypes import DType, float32
 
 _PRIMES = (2**31 - 19, 2**31 - 61)

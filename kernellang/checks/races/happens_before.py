@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernellang.checks.footprints import cover
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import cover
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_message
 from kernellang.ir.ops import Barrier, Copy, Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
-from kernellang.checks.footprints import cover, geometry
 from kernellang.checks.races.agreement import Pair, touching
 from kernellang.checks.races.happens_before import Access, Conflict, Use, reach_of
 from kernellang.checks.races.value_numbering import Numbering
 from kernellang.ir import regions
+from kernellang.ir.analysis.footprints import cover, geometry
 from kernellang.ir.memory import View, extent
 from kernellang.ir.regions import Region
 

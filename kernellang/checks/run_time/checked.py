@@ -15,12 +15,12 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from kernellang.checks.footprints import Array
 from kernellang.checks.rewriting import backward_slice, interpreted, without_prints
 from kernellang.checks.run_time.influence import ValueChecks
 from kernellang.checks.run_time.instrumentation import NanWatch
 from kernellang.checks.run_time.steering import SteeringChecks
 from kernellang.errors import Finding, KernelError
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.arrays import kind_of

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernellang.checks.footprints import Array
 from kernellang.checks.run_time.values import Fault, evaluate, finding_at, first_of, operands_of
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.dtypes import float32
 from kernellang.ir.ops import Map, Op, Sort, scratch
 from kernellang.ir.scalars import Expr, const

@@ -18,11 +18,11 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import numpy as np
 
 from kernellang.callsite import is_library
-from kernellang.checks.footprints import Array
 from kernellang.checks.rewriting import differing, interpreted, is_plain, rewritten, staged, without_prints
 from kernellang.checks.run_time import domains, integers
 from kernellang.checks.run_time.values import Fault
 from kernellang.errors import Finding, KernelError
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.dtypes import DType, bool_, float32
 from kernellang.ir.memory import PRIVATE_HBM, SCRATCH, Buffer, View, restrided, row_major
 from kernellang.ir.ops import Copy, Instruction, Map, Op, Print, Reduce, scratch, walk

@@ -16,10 +16,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kernellang.checks.definedness.propagation import Flow
-from kernellang.checks.footprints import Array
 from kernellang.checks.rewriting import is_plain, rewritten, staged
 from kernellang.checks.run_time import values
 from kernellang.errors import Finding
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.ops import Copy, Op, Print
 from kernellang.ir.program import Program
 from kernellang.targets.options import Options

@@ -17,7 +17,6 @@ import ml_dtypes
 import numpy as np
 
 from kernellang.callsite import is_library
-from kernellang.checks.footprints import Array
 from kernellang.checks.run_time.values import (
     Fault,
     computes_in_float,
@@ -28,6 +27,7 @@ from kernellang.checks.run_time.values import (
     operands_of,
     reached,
 )
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.memory import SCRATCH, Buffer, View, extent, is_whole
 from kernellang.ir.ops import Copy, Iota, Loop, Map, Matmul, Op, Operand, Reduce, Scan, Sort, scratch, walk

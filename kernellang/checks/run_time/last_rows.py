@@ -8,8 +8,8 @@ import threading
 from collections.abc import Collection, Sequence
 
 from kernellang.checks.constant_indices import indices_of
-from kernellang.checks.footprints import Array
 from kernellang.checks.rewriting import backward_slice, interpreted, rewritten, staged, without_prints
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.ops import Copy, Op, Print
 from kernellang.ir.program import Program
 from kernellang.targets.options import Options

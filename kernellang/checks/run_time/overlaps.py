@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.checks.footprints import Array, strided
+from kernellang.ir.analysis.footprints import Array, strided
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Barrier, Op
 

@@ -20,7 +20,6 @@ import numpy as np
 from kernellang.checks.constant_indices import Filler, probe, steering_of
 from kernellang.checks.definedness.propagation import follow
 from kernellang.checks.definedness.unwritten import find_unwritten
-from kernellang.checks.footprints import Array
 from kernellang.checks.races.detection import find_races, indexed_in
 from kernellang.checks.races.happens_before import Timeline, is_shared
 from kernellang.checks.rewriting import differing, interpreted, rewritten, skipping, without_prints
@@ -28,6 +27,7 @@ from kernellang.checks.run_time import values
 from kernellang.checks.run_time.last_rows import LastRows
 from kernellang.checks.run_time.overlaps import cores_overlap
 from kernellang.errors import Finding
+from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
 from kernellang.ir.dtypes import float32, uint32
 from kernellang.ir.memory import Buffer, is_message

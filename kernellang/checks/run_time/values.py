@@ -10,8 +10,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from kernellang.checks.footprints import Array, affine
 from kernellang.errors import Finding, Severity
+from kernellang.ir.analysis.footprints import Array, affine
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import SCRATCH, View
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Reduce, Scan, Sort

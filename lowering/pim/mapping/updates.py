@@ -18,7 +18,7 @@ from backends.pim import instructions as isa
 from backends.pim.instructions import Array, isr
 from backends.pim.system import LANES
 from kernellang.checks.constant_indices import indices_of
-from kernellang.checks.footprints import affine
+from kernellang.ir.analysis.footprints import affine
 from kernellang.ir.memory import Buffer, View, extent
 from kernellang.ir.ops import Copy, Loop, Op, walk
 from lowering.pim.mapping.tiling import Tiling
