@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from kernellang.errors import Finding
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import cover
-from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
-from kernellang.ir.memory import HBM, PSUM, SBUF, Buffer, Space, View, is_whole
-from kernellang.ir.ops import Loop, Op
+from kernellang.ir.analysis.liveness import LiveRange, lifetimes, live_ranges, peak_bytes
+from kernellang.ir.memory import HBM, PSUM, SBUF, Buffer, Space, View
+from kernellang.ir.ops import Op
 from kernellang.ir.program import Program
 from kernellang.targets.machine import Rules
 
@@ -61,13 +61,6 @@ class Capacity:
         return f"{self.space.name.upper()} on {self.rules.name} has {usable:,}"
 
 
-@dataclass(slots=True)
-class _Life:
-    tile: Buffer
-    first: int
-    last: int
-
-
 def capacities(rules: Rules) -> list[Capacity]:
     return [
         Capacity(SBUF, rules.sbuf_usable_bytes, 1, rules),
@@ -82,7 +75,8 @@ def find_overflows(program: Program, rules: Rules) -> list[Finding]:
         if finding := _hbm_overflow(program, rules, first):
             found["hbm"] = finding
         for memory in capacities(rules):
-            if _may_overflow(memory, first, last, len(body)):
+            peak, placed = peak_bytes(body, first, last, memory.space, memory.granule)
+            if peak and peak + placed > memory.size:
                 for finding in _overflows(memory, body):
                     found.setdefault((finding.file, finding.line, memory.space), finding)
     return list(found.values())
@@ -103,26 +97,8 @@ def _hbm_overflow(program: Program, rules: Rules, used: Iterable[Buffer]) -> Fin
     return largest.site.finding("capacity", message, "split the work over several launches")
 
 
-def _may_overflow(memory: Capacity, first: dict[Buffer, int], last: dict[Buffer, int], length: int) -> bool:
-    """A quick bound, for which every tile takes all partitions from its first use to its last."""
-    changes = [0] * (length + 1)
-    space, granule, placed = memory.space, memory.granule, 0
-    for tile, position in first.items():
-        if tile.space is space:
-            size = -(-(tile.size * tile.dtype.itemsize // tile.shape[0]) // granule) * granule
-            if tile.address is None:
-                changes[position] += size
-                changes[last[tile] + 1] -= size
-            else:
-                placed = max(placed, tile.address[1] + size)
-    peak = max(itertools.accumulate(changes))
-    return peak > 0 and peak + placed > memory.size
-
-
 def _overflows(memory: Capacity, body: Sequence[Op]) -> list[Finding]:
-    ops: list[Op] = []
-    lives: list[_Life] = []
-    _trace_lives(memory.space, body, ops, lives, {})
+    ops, lives = live_ranges(body, memory.space)
     unplaced = (life.tile for life in lives if life.tile.address is None)
     oversized = {tile.site: tile for tile in unplaced if tile.partition_bytes > memory.size}
     if oversized:
@@ -138,35 +114,7 @@ def _overflows(memory: Capacity, body: Sequence[Op]) -> list[Finding]:
     return list(errors.values()) or [_spill(memory, ops[peak], live, area)]
 
 
-def _trace_lives(space: Space, body: Sequence[Op], ops: list[Op], lives: list[_Life], now: dict[Buffer, _Life]) -> None:
-    def use(tile: Buffer, position: int, anew: bool = False) -> None:
-        if anew or tile not in now:
-            now[tile] = _Life(tile, position, position)
-            lives.append(now[tile])
-        now[tile].last = position
-
-    for op in body:
-        position = len(ops)
-        ops.append(op)
-        if type(op) is Loop:
-            # What a pass reads before writing it has to last through every pass.
-            carried = [tile for tile in maybe_unwritten(op.body, (), ()) if tile.space is space]
-            for tile in carried:
-                use(tile, position)
-            _trace_lives(space, op.body, ops, lives, now)
-            for tile in carried:
-                use(tile, len(ops) - 1)
-            continue
-        read = [view.storage for view in op.reads() if view.storage.space is space]
-        for tile in read:
-            use(tile, position)
-        for view in op.writes():
-            if view.storage.space is space:
-                skips = any(each.index is not None and each.index.skip for each in op.reads())
-                use(view.storage, position, anew=is_whole(view) and view.storage not in read and not skips)
-
-
-def _pressure(memory: Capacity, lives: list[_Life]) -> tuple[list[int], int, int]:
+def _pressure(memory: Capacity, lives: list[LiveRange]) -> tuple[list[int], int, int]:
     """The positions at which the unplaced tiles do not fit beside the placed ones, and the worst with its area."""
     changes: dict[int, list[tuple[Buffer, int]]] = collections.defaultdict(list)
     for life in lives:

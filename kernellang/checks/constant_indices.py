@@ -30,7 +30,7 @@ _MOST_UNROLLED = 20_000  # operations that unrolling may add to a schedule
 _MOST_RUNS = 128
 
 
-def settle(program: Program, asked: Collection[Op]) -> list[Op] | None:
+def fold_constant_indices(program: Program, asked: Collection[Op]) -> list[Op] | None:
     """The schedule with all that can be known filled in, or None if that tells nothing about the `asked` operations."""
     schedule, _ = _unrolled(program.schedule, _MOST_UNROLLED)
     steered = {op: views for op in walk(schedule) if (views := steering_of(op))}

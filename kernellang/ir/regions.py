@@ -208,6 +208,20 @@ def shifted(region: Region, down: int, right: int) -> Region:
     return result
 
 
+def moved(region: Region, distance: int, width: int) -> Region:
+    """The region `distance` columns further on in rows of `width`: what passes the end of a row goes into the next."""
+    down, right = divmod(distance, width)
+    same: Region = {}
+    following: Region = {}
+    for columns, rows in region.items():
+        columns <<= right
+        if beyond := columns >> width:
+            _put(following, beyond, rows << down + 1 if down >= 0 else rows >> -down - 1)
+            columns ^= beyond << width
+        _put(same, columns, rows << down if down >= 0 else rows >> -down)
+    return union(same, following)
+
+
 def count(region: Region) -> int:
     return sum(columns.bit_count() * rows.bit_count() for columns, rows in region.items())
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernellang.checks.constant_indices import settle
-from kernellang.checks.definedness.shadow_memory import UNWRITTEN, Mask, Parts, Shadows, within
+from kernellang.checks.constant_indices import fold_constant_indices
+from kernellang.checks.definedness.shadow_memory import UNWRITTEN, Parts, ShadowMask, ShadowMemory, within
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import Array, affine, windows
 from kernellang.ir.memory import HBM, Buffer, Index, Shape, View, without_repeats
@@ -27,11 +27,11 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 _GOOD = np.zeros((), np.int32)
 
 # What a select chooses by can be known: a constant buffer, or the strides and offset of an iota.
-Input = Mask | Buffer | tuple[Shape, int] | None
+Input = ShadowMask | Buffer | tuple[Shape, int] | None
 
 
 @dataclass(frozen=True)
-class Origin:
+class UndefinedRead:
     """A read of never-written bytes."""
 
     op: Op
@@ -39,7 +39,7 @@ class Origin:
     region: Region
 
 
-class Flow:
+class Definedness:
     """The state after a schedule.
 
     `stores`: the operations that put garbage in HBM. `strays`: each buffer's last scatter that put it somewhere
@@ -49,15 +49,15 @@ class Flow:
 
     def __init__(self, program: Program, schedule: list[Op]) -> None:
         self.schedule = schedule
-        self.shadows = Shadows(program.arguments)
-        self.origins: dict[int, Origin] = {}
+        self.shadows = ShadowMemory(program.arguments)
+        self.origins: dict[int, UndefinedRead] = {}
         self.stores: dict[Buffer, list[Op]] = {}
         self.strays: dict[Buffer, tuple[Copy, int]] = {}
         self.loops: dict[Loop, int] = {}
-        self.results: dict[Op, Mask] = {}
+        self.results: dict[Op, ShadowMask] = {}
         self.doubted: set[Op] = set()
-        self._labelled: dict[Hashable, Mask | None] = {}
-        self._spread: dict[Hashable, tuple[Mask | None, bool]] = {}
+        self._labelled: dict[Hashable, ShadowMask | None] = {}
+        self._spread: dict[Hashable, tuple[ShadowMask | None, bool]] = {}
         self._follow(schedule)
 
     def _follow(self, body: Sequence[Op]) -> None:
@@ -83,7 +83,7 @@ class Flow:
                         if dst.storage not in good:
                             write(dst, None)
 
-    def _read(self, op: Op, view: View) -> Mask | None:
+    def _read(self, op: Op, view: View) -> ShadowMask | None:
         """The view's mask, in which what nothing wrote now bears the label of this read."""
         mask = self.shadows.read(view)
         if mask is None or not mask.has_unwritten:
@@ -93,16 +93,16 @@ class Flow:
             # Labels count down, so that where two meet, the maximum keeps the earlier.
             label = UNWRITTEN - 1 - len(self.origins)
             unwritten = regions.intersect(self.shadows.parts(view.storage)[UNWRITTEN], regions.footprint(view, 1))
-            self.origins[label] = Origin(op, view, unwritten)
+            self.origins[label] = UndefinedRead(op, view, unwritten)
             self._labelled[key] = self.shadows.mask(np.where(mask.labels == UNWRITTEN, label, mask.labels))
         return self._labelled[key]
 
-    def _write(self, op: Op, dst: View, mask: Mask | None) -> None:
+    def _write(self, op: Op, dst: View, mask: ShadowMask | None) -> None:
         self._store(op, dst, mask)
         if mask is not None:
             self.results[op] = mask
 
-    def _store(self, op: Op, dst: View, mask: Mask | None) -> None:
+    def _store(self, op: Op, dst: View, mask: ShadowMask | None) -> None:
         self.shadows.write(dst, mask)
         if mask is not None and dst.storage.space in HBM:
             self.stores.setdefault(dst.storage, []).append(op)
@@ -202,14 +202,14 @@ class Flow:
                 self.loops.setdefault(loop, int(mask.labels.max()))
 
 
-def follow(program: Program) -> Flow:
+def follow(program: Program) -> Definedness:
     """The flow through a program. Only if a select or an index left doubt are those that can be known worked out."""
-    flow = Flow(program, program.schedule)
-    settled = settle(program, flow.doubted) if flow.doubted else None
-    return flow if settled is None else Flow(program, settled)
+    flow = Definedness(program, program.schedule)
+    settled = fold_constant_indices(program, flow.doubted) if flow.doubted else None
+    return flow if settled is None else Definedness(program, settled)
 
 
-def _inputs_of(op: Map, masks: list[Mask | None]) -> list[Input]:
+def _inputs_of(op: Map, masks: list[ShadowMask | None]) -> list[Input]:
     rest = iter(masks)
     inputs: list[Input] = []
     for operand in op.operands:
@@ -221,7 +221,7 @@ def _inputs_of(op: Map, masks: list[Mask | None]) -> list[Input]:
 
 
 def _by_element(mask: Input) -> Array:
-    return np.asarray(mask.labels.max(axis=-1, keepdims=True)) if isinstance(mask, Mask) else _GOOD
+    return np.asarray(mask.labels.max(axis=-1, keepdims=True)) if isinstance(mask, ShadowMask) else _GOOD
 
 
 def _spread(op: Op, dst: View, inputs: Sequence[Input]) -> tuple[Array, bool]:

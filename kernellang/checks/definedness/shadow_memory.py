@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kernellang.ir import regions
-from kernellang.ir.analysis.footprints import Array, Frame, Geometry, collapsed, cover, geometry
+from kernellang.ir.analysis.footprints import Array, ViewFrame, ViewKey, collapsed, cover, geometry
 from kernellang.ir.memory import HBM, Buffer, View, is_whole
 from kernellang.ir.regions import EMPTY, Region
 
@@ -26,7 +26,7 @@ Parts = dict[int, Region]
 
 
 @dataclass(slots=True, eq=False)
-class Mask:
+class ShadowMask:
     """`labels` broadcasts to a view's shape and one more axis, the bytes of an element. 0 is good data."""
 
     labels: Array
@@ -44,33 +44,33 @@ class _Ledger:
 
     parts: Parts
     deferred: list[View] = field(default_factory=list)
-    known_good: set[Geometry] = field(default_factory=set)
+    known_good: set[ViewKey] = field(default_factory=set)
 
 
-class Shadows:
+class ShadowMemory:
     """`good` holds the buffers that have no garbage at all. The views given to it have no run-time index."""
 
     def __init__(self, given: list[Buffer]) -> None:
         self.good = set(given)
         self._held: dict[Buffer, _Shadow | _Ledger] = {}
-        self._masks: dict[Hashable, Mask] = {}
+        self._masks: dict[Hashable, ShadowMask] = {}
         self._shadows: dict[Hashable, _Shadow] = {}
         self._fresh: dict[Hashable, _Shadow] = {}
-        self._reads: dict[Hashable, Mask | None] = {}
+        self._reads: dict[Hashable, ShadowMask | None] = {}
         self._writes: dict[Hashable, _Shadow] = {}
         self._placed: dict[Hashable, Parts] = {}
 
-    def mask(self, labels: Array) -> Mask | None:
+    def mask(self, labels: Array) -> ShadowMask | None:
         """The one mask for these labels, with size 1 on every axis along which they do not vary."""
         if not labels.any():
             return None
         labels = collapsed(labels)
         key = (labels.shape, labels.astype(np.int32, copy=False).tobytes())
         if key not in self._masks:
-            self._masks[key] = Mask(np.ndarray(labels.shape, np.int32, key[1]), labels.max() == UNWRITTEN)
+            self._masks[key] = ShadowMask(np.ndarray(labels.shape, np.int32, key[1]), labels.max() == UNWRITTEN)
         return self._masks[key]
 
-    def read(self, view: View) -> Mask | None:
+    def read(self, view: View) -> ShadowMask | None:
         storage = view.storage
         if storage in self.good:
             return None
@@ -90,7 +90,7 @@ class Shadows:
             held.known_good.add(place)
         return mask
 
-    def write(self, view: View, mask: Mask | None) -> None:
+    def write(self, view: View, mask: ShadowMask | None) -> None:
         storage = view.storage
         if mask is None and (storage in self.good or is_whole(view)):
             self.good.add(storage)
@@ -148,7 +148,7 @@ class Shadows:
     def _shadow(self, buffer: Buffer, parts: Parts) -> _Shadow:
         return self._shadows.setdefault((regions.row_bytes(buffer), _frozen(parts)), _Shadow(parts))
 
-    def _extract(self, parts: Parts, view: View) -> Mask | None:
+    def _extract(self, parts: Parts, view: View) -> ShadowMask | None:
         touched = regions.footprint(view, 1) if parts else EMPTY
         inside = within(parts, touched)
         if not inside:
@@ -156,7 +156,7 @@ class Shadows:
         for label, region in inside.items():
             if region == touched:
                 return self.mask(np.full((1,) * (len(view.shape) + 1), label))
-        frame = Frame(view, touched)
+        frame = ViewFrame(view, touched)
         inside = {label: frame.inward(region) for label, region in inside.items()}
         key = (frame.key, _frozen(inside))
         if key not in self._reads:
@@ -164,7 +164,7 @@ class Shadows:
             self._reads[key] = self.mask(functools.reduce(np.maximum, layers))
         return self._reads[key]
 
-    def _insert(self, parts: Parts, view: View, mask: Mask | None) -> Parts:
+    def _insert(self, parts: Parts, view: View, mask: ShadowMask | None) -> Parts:
         touched = regions.footprint(view, 1)
         parts = _without(parts, touched)
         if mask is None:
@@ -172,7 +172,7 @@ class Shadows:
         if mask.labels.size == 1:
             added = {mask.labels.item(): touched}
         else:
-            frame = Frame(view, touched)
+            frame = ViewFrame(view, touched)
             key = (frame.key, mask)
             if key not in self._placed:
                 labels = _distinct(mask.labels)

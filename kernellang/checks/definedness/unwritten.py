@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Container, Iterator
 
-from kernellang.checks.definedness.propagation import Flow, Origin, follow
+from kernellang.checks.definedness.propagation import Definedness, UndefinedRead, follow
 from kernellang.checks.definedness.shadow_memory import UNWRITTEN, within
 from kernellang.checks.ranges import describe
 from kernellang.errors import Finding, Note
@@ -18,7 +18,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.regions import Region
 
 
-def find_unwritten(program: Program, raced: Container[Buffer], flow: Flow | None = None) -> list[Finding]:
+def find_unwritten(program: Program, raced: Container[Buffer], flow: Definedness | None = None) -> list[Finding]:
     """A read of a `raced` buffer may come too early only because of its race, which is reported already."""
     flow = flow or follow(program)
     leaks = [
@@ -60,14 +60,14 @@ def _writes_to(op: Op, buffer: Buffer, region: Region) -> bool:
     return any(view.storage is buffer and regions.intersect(regions.footprint(view, 1), region) for view in op.writes())
 
 
-def _stays(flow: Flow, scatter: Copy, bounds: Region) -> bool:
+def _stays(flow: Definedness, scatter: Copy, bounds: Region) -> bool:
     """Whether what a scatter wrote is part of the result wherever it went."""
     reach = regions.footprint(scatter.dst, 1)
     later: Iterator[Op] = itertools.takewhile(lambda op: op is not scatter, reversed(list(walk(flow.schedule))))
     return not regions.subtract(reach, bounds) and not any(_writes_to(op, scatter.dst.storage, reach) for op in later)
 
 
-def _too_few_scatters(flow: Flow, buffer: Buffer, bounds: Region) -> Finding | None:
+def _too_few_scatters(flow: Definedness, buffer: Buffer, bounds: Region) -> Finding | None:
     """Whatever its indices are, a scatter writes no more than it is given."""
     scatters = [op for op in flow.doubted if type(op) is Copy and op.dst.index and op.dst.storage is buffer]
     if not scatters or buffer.data is not None:
@@ -108,7 +108,7 @@ def _gap(buffer: Buffer, region: Region, bounds: Region) -> Finding:
     )
 
 
-def _leak(origin: Origin, outcome: str, exit_note: Note) -> Finding:
+def _leak(origin: UndefinedRead, outcome: str, exit_note: Note) -> Finding:
     op, storage = origin.op, origin.view.storage
     notes = [storage.site.note(f"{storage.label} is allocated here"), exit_note]
     if type(op) is Matmul and op.accumulate and origin.view is op.dst:

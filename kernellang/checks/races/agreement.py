@@ -11,21 +11,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernellang.checks.races.fingerprints import Fingerprints
-from kernellang.checks.races.happens_before import Access, Conflict
-from kernellang.checks.races.value_numbering import Numbering
+from kernellang.checks.races.happens_before import Conflict, SharedAccess
+from kernellang.checks.races.value_numbering import ValueNumbering
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import Array, cover, elements_in, geometry
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.regions import EMPTY, Region
 
-Pair = tuple[Access, Access]
+Pair = tuple[SharedAccess, SharedAccess]
 
 
-def touching(accesses: list[Access], region: Region) -> list[Access]:
+def touching(accesses: list[SharedAccess], region: Region) -> list[SharedAccess]:
     return [access for access in accesses if regions.intersect(regions.footprint(access.view, 1), region)]
 
 
-def are_twins(conflict: Conflict, numbering: Numbering) -> bool:
+def are_twins(conflict: Conflict, numbering: ValueNumbering) -> bool:
     """The quick proof: both sides make the same writes, and read only what they have written for good."""
     first, second, region = conflict.first.accesses, conflict.second.accesses, conflict.region
     return _mirror(first, second, region, numbering) or _mirror(
@@ -33,7 +33,7 @@ def are_twins(conflict: Conflict, numbering: Numbering) -> bool:
     )
 
 
-def _mirror(first: list[Access], second: list[Access], region: Region, numbering: Numbering) -> bool:
+def _mirror(first: list[SharedAccess], second: list[SharedAccess], region: Region, numbering: ValueNumbering) -> bool:
     ours, theirs = (
         [(geometry(view), numbering.values[position]) for position, view, writes in side if writes]
         for side in (first, second)
@@ -50,7 +50,7 @@ def _mirror(first: list[Access], second: list[Access], region: Region, numbering
     return _reads_follow_writes(first, region) and _reads_follow_writes(second, region)
 
 
-def _reads_follow_writes(accesses: list[Access], region: Region) -> bool:
+def _reads_follow_writes(accesses: list[SharedAccess], region: Region) -> bool:
     places = set()
     deferred: list[View] = []
     for _, view, writes in accesses:
@@ -82,7 +82,7 @@ class _Written:
     All are held plus 1, so that untouched pages stay zero and take no memory.
     """
 
-    def __init__(self, buffer: Buffer, accesses: list[Access], prints: Fingerprints) -> None:
+    def __init__(self, buffer: Buffer, accesses: list[SharedAccess], prints: Fingerprints) -> None:
         self.accesses = accesses
         self._prints = prints
         count = buffer.size * prints.span(buffer.whole())

@@ -11,12 +11,12 @@ from collections.abc import Container, Hashable, Iterator
 
 import numpy as np
 
-from kernellang.checks.constant_indices import settle
+from kernellang.checks.constant_indices import fold_constant_indices
 from kernellang.checks.races.agreement import Pair, are_twins, disagreements, sample, touching
 from kernellang.checks.races.fingerprints import Fingerprints
-from kernellang.checks.races.happens_before import Access, Conflict, Timeline, Use, reach_of
+from kernellang.checks.races.happens_before import Conflict, HappensBefore, SharedAccess, Use, read_write_sets
 from kernellang.checks.races.indexed import at_every_index, at_same_indices
-from kernellang.checks.races.value_numbering import Numbering
+from kernellang.checks.races.value_numbering import ValueNumbering
 from kernellang.checks.ranges import describe
 from kernellang.errors import Finding
 from kernellang.ir import regions
@@ -34,33 +34,37 @@ def find_races(
     cores = len(program.cores)
     if cores == 1:
         return []
-    timeline = Timeline(program.schedule if executed is None else executed, cores)
-    conflicts = list(timeline.conflicts())
-    if executed is None and (asked := indexed_in(timeline, conflicts)) and (settled := settle(program, asked)):
-        timeline = Timeline(settled, cores)
-        conflicts = list(timeline.conflicts())
+    order = HappensBefore(program.schedule if executed is None else executed, cores)
+    conflicts = list(order.conflicts())
+    if (
+        executed is None
+        and (asked := indexed_in(order, conflicts))
+        and (settled := fold_constant_indices(program, asked))
+    ):
+        order = HappensBefore(settled, cores)
+        conflicts = list(order.conflicts())
     if not conflicts:
         return []
     found: dict[Hashable, tuple[Buffer, Finding]] = {}
-    for pair in _Judge(timeline, program.arguments).races(conflicts):
-        sites = (timeline.ops[access.position].instruction.site for access in pair)
+    for pair in _Judge(order, program.arguments).races(conflicts):
+        sites = (order.ops[access.position].instruction.site for access in pair)
         key = frozenset((id(site.code), site.offset) for site in sites)
         if key not in found:
-            found[key] = (pair[0].view.storage, _finding(timeline, *pair, resolved))
+            found[key] = (pair[0].view.storage, _finding(order, *pair, resolved))
     return list(found.values())
 
 
-def indexed_in(timeline: Timeline, conflicts: list[Conflict]) -> set[Op]:
+def indexed_in(order: HappensBefore, conflicts: list[Conflict]) -> set[Op]:
     """The gathers and scatters that may take part in a conflict."""
     uses = {use for conflict in conflicts for use in (conflict.first, conflict.second)}
-    return {timeline.ops[position] for use in uses for position, view, _ in use.accesses if view.index is not None}
+    return {order.ops[position] for use in uses for position, view, _ in use.accesses if view.index is not None}
 
 
 class _Judge:
-    def __init__(self, timeline: Timeline, arguments: list[Buffer]) -> None:
-        self._timeline = timeline
+    def __init__(self, order: HappensBefore, arguments: list[Buffer]) -> None:
+        self._order = order
         self._arguments = arguments
-        self._numbering = Numbering(timeline, arguments)
+        self._numbering = ValueNumbering(order, arguments)
 
     def races(self, conflicts: list[Conflict]) -> Iterator[Pair]:
         suspects: list[Conflict] = []
@@ -86,20 +90,22 @@ class _Judge:
     @functools.cached_property
     def _own_writes(self) -> dict[tuple[Buffer, int], Region]:
         views: dict[tuple[Buffer, int], list[View]] = {}
-        for segment in dict.fromkeys(self._timeline.segments):
+        for segment in dict.fromkeys(self._order.segments):
             for buffer, use in segment.uses.items():
                 views.setdefault((buffer, segment.core), []).extend(view for _, view, writes in use.accesses if writes)
         return {key: cover(listed) for key, listed in views.items()}
 
     def _differing_scatters(self, pairs: list[Pair]) -> Iterator[Pair]:
-        ops = self._timeline.ops
-        sources = {each: Access(each.position, ops[each.position].reads()[0], False) for pair in pairs for each in pair}
-        prints = Fingerprints(self._timeline, self._arguments, sources.values()).of
+        ops = self._order.ops
+        sources = {
+            each: SharedAccess(each.position, ops[each.position].reads()[0], False) for pair in pairs for each in pair
+        }
+        prints = Fingerprints(self._order, self._arguments, sources.values()).of
         return (pair for pair in pairs if not np.array_equal(prints[sources[pair[0]]], prints[sources[pair[1]]]))
 
     def _by_element(self, suspects: list[Conflict]) -> Iterator[Pair]:
         """A real race nearly always shows in the first tile of its lines, so that is tried before all the others."""
-        sites: list[object] = [op.instruction.site for op in self._timeline.ops]
+        sites: list[object] = [op.instruction.site for op in self._order.ops]
         alike: dict[Hashable, list[Conflict]] = {}
         for conflict in suspects:
             accesses = (*conflict.first.accesses, *conflict.second.accesses)
@@ -117,10 +123,10 @@ class _Judge:
     def _compare(self, conflicts: list[Conflict]) -> list[list[Pair]]:
         narrowed = {number: _narrowed(conflict) for number, conflict in enumerate(conflicts)}
         found: list[list[Pair]] = [[] for _ in conflicts]
-        for shallow in (True, False) if self._timeline.segments[-1].era else (False,):
+        for shallow in (True, False) if self._order.segments[-1].era else (False,):
             if narrowed:
                 wanted = {access for each in narrowed.values() for access in each.first.accesses + each.second.accesses}
-                prints = Fingerprints(self._timeline, self._arguments, wanted, shallow)
+                prints = Fingerprints(self._order, self._arguments, wanted, shallow)
                 for number, conflict in narrowed.items():
                     found[number] = list(disagreements(conflict, prints))
                 narrowed = {number: conflict for number, conflict in narrowed.items() if found[number]}
@@ -139,11 +145,15 @@ def _plain_part(conflict: Conflict) -> Conflict:
         Use(use.segment, [access for access in use.accesses if access.view.index is None])
         for use in (conflict.first, conflict.second)
     )
-    return Conflict(conflict.buffer, first, second, reach_of(first.accesses).clash(reach_of(second.accesses)))
+    return Conflict(
+        conflict.buffer, first, second, read_write_sets(first.accesses).clash(read_write_sets(second.accesses))
+    )
 
 
-def _finding(timeline: Timeline, write: Access, other: Access, resolved: Container[Instruction]) -> Finding:
-    writer, second = (timeline.ops[access.position].instruction for access in (write, other))
+def _finding(
+    order: HappensBefore, write: SharedAccess, other: SharedAccess, resolved: Container[Instruction]
+) -> Finding:
+    writer, second = (order.ops[access.position].instruction for access in (write, other))
     buffer = write.view.storage
     indexed = [access.view.index is not None for access in (write, other)]
     place = buffer.label
@@ -167,14 +177,14 @@ def _finding(timeline: Timeline, write: Access, other: Access, resolved: Contain
     # Cores that each clear a table and then scatter into it race only if one lags far behind, and not at all if they
     # go on to scatter the same.
     may_be_repeated = (
-        other.writes and sum(steered) == 1 and _scatters(timeline, (writer, second)[steered[0]].core, buffer, resolved)
+        other.writes and sum(steered) == 1 and _scatters(order, (writer, second)[steered[0]].core, buffer, resolved)
     )
     doubtful = may_be_masked or may_be_repeated
     return second.site.finding("race", message, advice, *notes, severity="warning" if doubtful else "error")
 
 
-def _scatters(timeline: Timeline, core: int, buffer: Buffer, resolved: Container[Instruction]) -> bool:
-    written = ((op, view) for op in timeline.ops if op.instruction.core == core for view in op.writes())
+def _scatters(order: HappensBefore, core: int, buffer: Buffer, resolved: Container[Instruction]) -> bool:
+    written = ((op, view) for op in order.ops if op.instruction.core == core for view in op.writes())
     return any(
         view.storage is buffer and (view.index is not None or op.instruction in resolved) for op, view in written
     )

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from kernellang.checks.races import finite_field
-from kernellang.checks.races.happens_before import Access, Segment, Timeline, is_shared
+from kernellang.checks.races.happens_before import HappensBefore, Segment, SharedAccess, is_shared
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import Array, affine, strided, windows
 from kernellang.ir.analysis.liveness import lifetimes
@@ -36,15 +36,15 @@ class Fingerprints:
     """
 
     def __init__(
-        self, timeline: Timeline, arguments: list[Buffer], wanted: Iterable[Access], shallow: bool = False
+        self, order: HappensBefore, arguments: list[Buffer], wanted: Iterable[SharedAccess], shallow: bool = False
     ) -> None:
-        self.of: dict[Access, Array] = {}
+        self.of: dict[SharedAccess, Array] = {}
         self._shallow = shallow
-        asked: dict[int, list[Access]] = {}
+        asked: dict[int, list[SharedAccess]] = {}
         for access in wanted:
             asked.setdefault(access.position, []).append(access)
-        positions = self._leading_to(timeline, asked)
-        ops = [timeline.ops[position] for position in positions]
+        positions = self._leading_to(order, asked)
+        ops = [order.ops[position] for position in positions]
         _, last = lifetimes(ops)
         self._units = _cell_sizes(ops, last)
         self._given = {*arguments, *(buffer for buffer in last if buffer.data is not None)}
@@ -53,7 +53,7 @@ class Fingerprints:
         self._logs: dict[_Version, list[_Write]] = {}
         self._seen: dict[tuple[_Version, int], tuple[Array, int, list[_Write]]] = {}
         for step, (position, computed) in enumerate(positions.items()):
-            op, segment = timeline.ops[position], timeline.segments[position]
+            op, segment = order.ops[position], order.segments[position]
             result = self._result(op, segment) if computed else None
             for access in asked.get(position, ()):
                 cells = result if access.writes else self._cells(access.view, segment)
@@ -68,12 +68,12 @@ class Fingerprints:
     def _version(self, buffer: Buffer, segment: Segment) -> _Version:
         return buffer, segment.era if self._shallow and buffer.written and is_shared(buffer) else 0
 
-    def _leading_to(self, timeline: Timeline, asked: dict[int, list[Access]]) -> dict[int, bool]:
+    def _leading_to(self, order: HappensBefore, asked: dict[int, list[SharedAccess]]) -> dict[int, bool]:
         """The positions that matter to the asked accesses, in order, and whether the result of each is needed."""
         needed: dict[_Version, Region] = {}
         chosen: dict[int, bool] = {}
         for position in range(max(asked), -1, -1):
-            op, segment, accesses = timeline.ops[position], timeline.segments[position], asked.get(position, ())
+            op, segment, accesses = order.ops[position], order.segments[position], asked.get(position, ())
             views = [access.view for access in accesses if not access.writes]
             computed = len(views) < len(accesses)
             for dst in op.writes():

@@ -18,8 +18,8 @@ def is_shared(buffer: Buffer) -> bool:
     return buffer.core is None and buffer.space is not SCRATCH
 
 
-class Access(NamedTuple):
-    """`position` is the operation's place in `Timeline.ops`."""
+class SharedAccess(NamedTuple):
+    """`position` is the operation's place in `HappensBefore.ops`."""
 
     position: int
     view: View
@@ -46,8 +46,8 @@ class Use:
     """What one segment does to one shared buffer, in order."""
 
     segment: Segment
-    accesses: list[Access] = field(default_factory=list)
-    reach: Reach | None = None
+    accesses: list[SharedAccess] = field(default_factory=list)
+    reach: ReadWriteSets | None = None
 
 
 class Patch(NamedTuple):
@@ -85,11 +85,11 @@ def _runs_backwards(view: View) -> bool:
     return min(view.strides) < 0 or (view.index is not None and view.index.scale < 0)
 
 
-class Reach(NamedTuple):
+class ReadWriteSets(NamedTuple):
     read: Patch
     written: Patch
 
-    def clash(self, other: Reach) -> Region:
+    def clash(self, other: ReadWriteSets) -> Region:
         """The bytes that one writes and the other touches."""
         found = EMPTY
         for left, right in ((self.written, other.written), (self.written, other.read), (self.read, other.written)):
@@ -97,12 +97,12 @@ class Reach(NamedTuple):
                 found = regions.union(found, left.common(right))
         return found
 
-    def join(self, other: Reach) -> Reach:
-        return Reach(self.read.join(other.read), self.written.join(other.written))
+    def join(self, other: ReadWriteSets) -> ReadWriteSets:
+        return ReadWriteSets(self.read.join(other.read), self.written.join(other.written))
 
 
-def reach_of(accesses: list[Access]) -> Reach:
-    return Reach(
+def read_write_sets(accesses: list[SharedAccess]) -> ReadWriteSets:
+    return ReadWriteSets(
         _patch([access.view for access in accesses if not access.writes]),
         _patch([access.view for access in accesses if access.writes]),
     )
@@ -117,7 +117,7 @@ class Conflict(NamedTuple):
     region: Region
 
 
-class Timeline:
+class HappensBefore:
     """`ops` is the schedule without barriers, and with a few passes in place of each loop; `segments` goes with it."""
 
     def __init__(self, schedule: list[Op], cores: int) -> None:
@@ -144,12 +144,12 @@ class Timeline:
             segments.append(now[core])
             for view in op.reads():
                 if view.storage.core is None and view.storage.written:
-                    self._touch(core, Access(position, view, False))
+                    self._touch(core, SharedAccess(position, view, False))
             for view in op.writes():
                 if view.storage.core is None:
-                    self._touch(core, Access(position, view, True))
+                    self._touch(core, SharedAccess(position, view, True))
 
-    def _touch(self, core: int, access: Access) -> None:
+    def _touch(self, core: int, access: SharedAccess) -> None:
         segment, storage = self._now[core], access.view.storage
         if storage.space is not SCRATCH:
             use = segment.uses.get(storage)
@@ -196,7 +196,7 @@ class _History:
 
     def __init__(self) -> None:
         self.uses: list[Use] = []
-        self._windows: dict[int, tuple[int, int, Reach]] = {}
+        self._windows: dict[int, tuple[int, int, ReadWriteSets]] = {}
 
     def conflicts(self, buffer: Buffer, later: Use, known: int, asker: int) -> Iterator[Conflict]:
         uses = self.uses
@@ -213,12 +213,12 @@ class _History:
                     yield Conflict(buffer, use, later, region)
 
 
-_NOTHING = Reach(_NOWHERE, _NOWHERE)
+_NOTHING = ReadWriteSets(_NOWHERE, _NOWHERE)
 
 
-def _reach(use: Use) -> Reach:
+def _reach(use: Use) -> ReadWriteSets:
     if use.reach is None:
-        use.reach = reach_of(use.accesses)
+        use.reach = read_write_sets(use.accesses)
     return use.reach
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from kernellang.checks.races.agreement import Pair, touching
-from kernellang.checks.races.happens_before import Access, Conflict, Use, reach_of
-from kernellang.checks.races.value_numbering import Numbering
+from kernellang.checks.races.happens_before import Conflict, SharedAccess, Use, read_write_sets
+from kernellang.checks.races.value_numbering import ValueNumbering
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import cover, geometry
 from kernellang.ir.memory import View, extent
@@ -16,10 +16,10 @@ from kernellang.ir.regions import Region
 class _Side:
     """One side's accesses. An index that may skip is certain to touch nothing."""
 
-    def __init__(self, use: Use, numbering: Numbering) -> None:
+    def __init__(self, use: Use, numbering: ValueNumbering) -> None:
         self.plain = [access for access in use.accesses if access.view.index is None]
         self.scattered: set[Hashable] = set()
-        self.by_place: dict[Hashable, list[Access]] = {}
+        self.by_place: dict[Hashable, list[SharedAccess]] = {}
         for access in use.accesses:
             index = access.view.index
             if index is None:
@@ -31,7 +31,7 @@ class _Side:
                 self.by_place.setdefault(place, []).append(access)
 
 
-def at_same_indices(conflict: Conflict, numbering: Numbering) -> Iterator[Pair]:
+def at_same_indices(conflict: Conflict, numbering: ValueNumbering) -> Iterator[Pair]:
     """Accesses through equal indices, a scatter first. Two scatters race only if their sources differ."""
     first, second = _Side(conflict.first, numbering), _Side(conflict.second, numbering)
     for ours, theirs in ((first, second), (second, first)):
@@ -48,7 +48,7 @@ def at_same_indices(conflict: Conflict, numbering: Numbering) -> Iterator[Pair]:
                 yield writes[-1], rivals[-1]
 
 
-def at_every_index(conflict: Conflict, numbering: Numbering, own_writes: list[Region]) -> Iterator[Pair]:
+def at_every_index(conflict: Conflict, numbering: ValueNumbering, own_writes: list[Region]) -> Iterator[Pair]:
     """Indexed accesses that meet a plain one wherever they go, a write first.
 
     `own_writes` is what each side's core may have written itself: reading that back can be harmless.
@@ -57,7 +57,7 @@ def at_every_index(conflict: Conflict, numbering: Numbering, own_writes: list[Re
     for ours, theirs, (own, their_own) in ((first, second, own_writes), (second, first, own_writes[::-1])):
         if not ours.by_place or not theirs.plain:
             continue
-        read, written = (patch.from_row(0) for patch in reach_of(theirs.plain))
+        read, written = (patch.from_row(0) for patch in read_write_sets(theirs.plain))
         against_gather = regions.subtract(written, own)
         against_scatter = regions.union(read, written)
         against_twin = regions.subtract(against_scatter, their_own)  # the other core goes on to store the very same

@@ -7,26 +7,26 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from kernellang.checks.races.happens_before import Segment, Timeline, is_shared
+from kernellang.checks.races.happens_before import HappensBefore, Segment, is_shared
 from kernellang.ir.memory import Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Reduce, Scan
 
 _SYMMETRIC = {(function, 0, 1) for function in ("add", "multiply", "maximum", "minimum")}
 
 
-class Numbering:
-    """By position in the timeline: `values`, what an operation writes, and `indices`, its run-time index. `idle` holds
+class ValueNumbering:
+    """By position in the order: `values`, what an operation writes, and `indices`, its run-time index. `idle` holds
     the copies of a view onto itself.
     """
 
-    def __init__(self, timeline: Timeline, arguments: list[Buffer]) -> None:
+    def __init__(self, order: HappensBefore, arguments: list[Buffer]) -> None:
         self.values: dict[int, int] = {}
         self.indices: dict[int, int] = {}
         self.idle: set[int] = set()
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[Buffer, Hashable] = {buffer: buffer for buffer in arguments if not buffer.written}
         self._shared: dict[tuple[Buffer, int, int], int] = {}
-        for position, (op, segment) in enumerate(zip(timeline.ops, timeline.segments, strict=True)):
+        for position, (op, segment) in enumerate(zip(order.ops, order.segments, strict=True)):
             for dst in op.writes():
                 self._write(position, op, dst, segment)
 

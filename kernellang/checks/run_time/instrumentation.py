@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kernellang.checks.definedness.propagation import Flow
+from kernellang.checks.definedness.propagation import Definedness
 from kernellang.checks.rewriting import is_plain, rewritten, staged
 from kernellang.checks.run_time import values
 from kernellang.errors import Finding
@@ -30,7 +30,7 @@ class NanWatch:
 
     def __init__(self, program: Program, options: Options) -> None:
         self._options = options
-        self._garbage = Flow(program, program.schedule).results
+        self._garbage = Definedness(program, program.schedule).results
         self._lock = threading.Lock()
         self._inputs: Sequence[Array] = ()
         self._found: Finding | None = None

@@ -21,7 +21,7 @@ from kernellang.checks.constant_indices import Filler, probe, steering_of
 from kernellang.checks.definedness.propagation import follow
 from kernellang.checks.definedness.unwritten import find_unwritten
 from kernellang.checks.races.detection import find_races, indexed_in
-from kernellang.checks.races.happens_before import Timeline, is_shared
+from kernellang.checks.races.happens_before import HappensBefore, is_shared
 from kernellang.checks.rewriting import differing, interpreted, rewritten, skipping, without_prints
 from kernellang.checks.run_time import values
 from kernellang.checks.run_time.last_rows import LastRows
@@ -68,7 +68,7 @@ class SteeringChecks:
         self._may_skip_order = any(map(_orders_cores, walk(unsure)))
         indexed: set[Op] = set()
         if any(map(_shared_table, steered)):
-            timeline = Timeline(program.schedule, len(program.cores))
+            timeline = HappensBefore(program.schedule, len(program.cores))
             indexed = indexed_in(timeline, list(timeline.conflicts()))
         if indexed or self._may_skip_order:
             self._reported = {(buffer, finding.severity) for buffer, finding in find_races(program)}

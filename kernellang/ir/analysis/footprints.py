@@ -13,10 +13,10 @@ from kernellang.ir.memory import Shape, View, extent, restrided, unrepeated_shap
 from kernellang.ir.regions import Region
 
 Array = np.ndarray[Any, Any]
-Geometry = tuple[Shape, Shape, int, int]
+ViewKey = tuple[Shape, Shape, int, int]
 
 
-def geometry(view: View) -> Geometry:
+def geometry(view: View) -> ViewKey:
     """Equal for views that reach the same bytes of a buffer in the same order."""
     return view.shape, view.strides, view.offset, view.dtype.itemsize
 
@@ -38,7 +38,7 @@ def cover(views: list[View], top: int = 0) -> Region:
     width = regions.row_bytes(views[0].storage)
     if len(views) == 1:
         return _raised_footprint(views[0], top * width)
-    stacks: dict[Geometry, dict[int, View]] = {}
+    stacks: dict[ViewKey, dict[int, View]] = {}
     for view in views:
         if view.index is not None:
             view = windows(view)
@@ -91,7 +91,7 @@ def flags_of(bits: int, length: int) -> Array:
     return np.unpackbits(octets, count=length, bitorder="little").view(np.bool_)
 
 
-class Frame:
+class ViewFrame:
     """The rows of a buffer that a view lies on, moved to the corner, so that equal tiles anywhere have equal `key`s."""
 
     def __init__(self, view: View, touched: Region) -> None:
@@ -160,6 +160,6 @@ def collapsed(array: Array) -> Array:
 def elements_in(view: View, region: Region) -> Array:
     """Which elements of a plain view have a byte in the region, in a shape that broadcasts to the view's."""
     touched = regions.footprint(view, 1)
-    frame = Frame(view, touched)
+    frame = ViewFrame(view, touched)
     inside: Array = np.asarray(frame.flags(frame.inward(regions.intersect(region, touched))).any(axis=-1))
     return inside
