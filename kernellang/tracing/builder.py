@@ -65,6 +65,7 @@ class Builder:
         self.open_loops: list[OpenLoop] = []
         self.eager_trips: collections.Counter[Hashable] = collections.Counter()
         self.pinned_order = 0
+        self.folds = True
         self.allocations = 0  # since the last instruction
         self.shared: list[Buffer] = []  # the shared tensors of a function, which each call allocates anew
         self._encoder: Encoder | None = None
@@ -90,7 +91,7 @@ class Builder:
 
     def fold(self) -> None:
         """Hands the operations so far to the loop folding. Call it between instructions."""
-        if self.launch.eager is None and not self.open_loops:
+        if self.folds and self.launch.eager is None and not self.open_loops:
             self._encoder = self._encoder or Encoder()
             self._encoder.add(self.scope.ops)
             self.scope.ops.clear()

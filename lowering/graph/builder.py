@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -13,6 +14,7 @@ from kernellang.ir.dtypes import DType, find_dtype, int32, uint32
 from kernellang.ir.memory import Shape
 from kernellang.ir.program import Program
 from lowering.graph.scalars import SCALARS
+from lowering.graph.splice import UserKernel
 from lowering.graph.steps import Call, Fold, Map, Node, Splice, Step
 from lowering.graph.values import Number, Tensor, Value
 
@@ -61,6 +63,7 @@ class Graph:
         self.steps: list[Step] = []
         self.requirements: list[tuple[Value, Node, str]] = []
         self._made: dict[Hashable, Tensor] = {}
+        self._user_kernel = functools.cache(UserKernel)
 
     def input(self, name: str, shape: Sequence[int], dtype: Any) -> Value:
         tensor = self._tensor(shape, dtype)
@@ -151,7 +154,7 @@ class Graph:
         """A user's own kernel. Gives the program's outputs."""
         wholes = tuple(each if each.is_whole else self.copy(each) for each in operands)
         results = tuple(self._tensor(buffer.shape, buffer.dtype.numpy) for buffer in program.outputs)
-        self._add(Splice(self.node, results, program, wholes))
+        self._add(Splice(self.node, results, self._user_kernel(program), wholes))
         return [tensor.whole() for tensor in results]
 
     def forbid(self, fault: Value, message: str) -> None:

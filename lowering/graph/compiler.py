@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from kernellang.checks import find_faults
 from kernellang.collector import collector_paused
 from kernellang.frontends.model import Model, PlannedModel, Request, Requirement, Result
-from kernellang.ir.inline import inline
+from kernellang.ir.functions import Binding, Call, Function, buffers_of, stored_ops
+from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import ON_CHIP, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
@@ -79,17 +80,32 @@ def _computed(imported: Imported) -> dict[str, Value]:
 
 
 def _tile_names(model: Model) -> set[str]:
-    views = (view for program in model.kernels for op in walk(inline(program).schedule) for view in op.writes())
-    return {view.storage.name for view in views if view.storage.space in ON_CHIP}
+    buffers = (buffer for program in model.kernels for op in stored_ops(program.schedule) for buffer in buffers_of(op))
+    return {buffer.name for buffer in buffers if buffer.space in ON_CHIP}
 
 
 def _name_tiles(program: Program, buffers: Mapping[Tensor, Buffer], choices: Choices) -> list[Hint]:
     """Names the tiles that are stored to a hinted edge after it, so that the target's own hints select them."""
     edges = {buffers[tensor] for tensor in choices.tiles if tensor in buffers}
     for op in walk(program.schedule) if edges else ():
-        if type(op) is Copy and op.dst.storage in edges and op.src.storage.space in ON_CHIP:
+        if type(op) is Call and not edges.isdisjoint(buffers_of(op)):
+            _name_stored_tiles(op, edges)
+        elif type(op) is Copy and op.dst.storage in edges and op.src.storage.space in ON_CHIP:
             op.src.storage.name = op.dst.storage.name
     return [Hint(trigger=tensor.name, layout=layout) for tensor, layout in choices.tiles.items()]
+
+
+def _name_stored_tiles(call: Call, edges: Collection[Buffer]) -> None:
+    """The call gets a flat function of its own, since other calls share the tiles of the one that it had."""
+    old, inliner = call.function, Inliner()
+    given = {
+        param.alike(param.site, param.core): each.buffer for param, each in zip(old.params, call.bindings, strict=True)
+    }
+    body = list(inliner.expanded([Call(call.instruction, old, old.root, tuple(map(Binding, given)))]))
+    for op in body:
+        if type(op) is Copy and given.get(op.dst.storage) in edges and op.src.storage.space in ON_CHIP:
+            given.get(op.src.storage, op.src.storage).name = given[op.dst.storage].name
+            call.function = Function(old.name, tuple(given), body, old.root)
 
 
 def _place_edges(

@@ -1,22 +1,26 @@
-"""Traces a plan as one kernel: its launches in order, with a barrier wherever one needs what other cores did."""
+"""Traces a plan as one kernel: a call for each launch, with a barrier wherever one needs what other cores did.
+
+Every kernel is a `kl.function` here, so equal launches are traced once and equal layers share their functions.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import kernellang.language as nl
 from kernellang.errors import KernelError
 from kernellang.frontends.model import Request
-from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer
 from kernellang.ir.source import node_site
 from kernellang.runtime.ports import Port
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import current
 from kernellang.tracing.call import KernelCall
+from kernellang.tracing.functions import function
 from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.trace import Trace, refuse_oversized_arguments, start_launch, trace_call
 from lowering.graph.launches import Launch
@@ -26,17 +30,20 @@ from lowering.graph.values import Tensor, Value
 from stdlib_kernels.tiling import wait_for_cores
 from stdlib_kernels.views import strided
 
+_Kernel = Callable[..., Any]
 _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
 
 def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchState, dict[Tensor, Buffer]]:
     """Also gives the buffer of each edge that owns one. The trace's result is a list, for the plan's outputs."""
     sites = {launch: node_site(launch.nodes[0].name, launch.nodes[0].number) for launch in plan.launches}
+    functions = {kernel: function(kernel) for kernel in {launch.kernel for launch in plan.launches}}
     buffers: dict[Tensor, Buffer] = {}
 
     def model(**arguments: NkiTensor) -> list[NkiTensor]:
         builder, count = current(name), len(plan.launches)
-        core = _Core(plan, {plan.arguments[key]: tensor for key, tensor in arguments.items()})
+        builder.folds = False  # the edges that stay on the chip are chosen launch by launch
+        core = _Core(plan, functions, {plan.arguments[key]: tensor for key, tensor in arguments.items()})
         for done, launch in enumerate(plan.launches, builder.core * count + 1):
             builder.sites.outer = sites[launch]
             core.run(launch)
@@ -51,14 +58,14 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
     state.site = node_site(name, 0)
     refuse_oversized_arguments(call, state)
     trace = trace_call(call, state)
-    trace = dataclasses.replace(trace, program=inline(trace.program))
     for buffer, tensor in zip(trace.program.arguments, plan.arguments.values(), strict=True):
         buffer.is_weight, buffer.unrounded = tensor.data is not None, tensor.unrounded
     return trace, state, buffers
 
 
 class _Core:
-    def __init__(self, plan: Plan, tensors: dict[Tensor, NkiTensor]) -> None:
+    def __init__(self, plan: Plan, functions: Mapping[_Kernel, _Kernel], tensors: dict[Tensor, NkiTensor]) -> None:
+        self._functions = functions
         self.tensors = tensors
         self._plan = plan
         self._read: set[Tensor] = set()  # since the last barrier
@@ -73,7 +80,7 @@ class _Core:
         bound = inspect.BoundArguments(_signature(launch.kernel), arguments)
         keywords = {name: value for name, value in arguments.items() if name not in bound.signature.parameters}
         try:
-            launch.kernel(*bound.args, **bound.kwargs, **keywords)
+            self._functions[launch.kernel](*bound.args, **bound.kwargs, **keywords)
         except KernelError as error:
             node = launch.nodes[0].name
             error.carry(dataclasses.replace(error.finding, message=f"node {node}: {error.finding.message}", node=node))

@@ -7,8 +7,9 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from kernellang.frontends.model import LaunchRecord
+from kernellang.ir.functions import Function, Invocation, functions_in
 from kernellang.ir.memory import HBM, Buffer
-from kernellang.ir.ops import Copy, walk
+from kernellang.ir.ops import Copy, Op, walk
 from kernellang.ir.program import Program
 from kernellang.targets.device import Placement
 from lowering.graph.builder import carrier
@@ -23,10 +24,17 @@ from lowering.graph.values import Tensor, Value
 
 def dram_traffic(program: Program) -> int:
     """The bytes that all cores load and store. A device loop counts once."""
-    copies = (op for op in walk(program.schedule) if type(op) is Copy)
-    return sum(
-        view.size * view.dtype.itemsize for op in copies for view in (op.dst, op.src) if view.storage.space in HBM
-    )
+    moved: dict[Function, int] = {}
+
+    def traffic(op: Op) -> int:
+        if isinstance(op, Invocation):
+            return op.count * moved[op.function]
+        views = (op.dst, op.src) if type(op) is Copy else ()
+        return sum(view.size * view.dtype.itemsize for view in views if view.storage.space in HBM)
+
+    for function in functions_in(program.schedule):
+        moved[function] = sum(map(traffic, function.body))
+    return sum(map(traffic, walk(program.schedule)))
 
 
 def placement(imported: Imported, plan: Plan, on_chip: Collection[Tensor]) -> list[Placement]:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import copy
-import functools
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Hashable, Sequence
 
-from kernellang.ir.inline import inline
-from kernellang.ir.memory import Buffer, Index, View, is_whole, retyped
-from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Op, walk, with_views
+from kernellang.ir.functions import Binding, Function, Invocation, buffers_of, reaches
+from kernellang.ir.inline import Callers, Substitution
+from kernellang.ir.memory import SHARED_HBM, Buffer, View, is_whole
+from kernellang.ir.ops import Barrier, Copy, Loop, Op, walk
 from kernellang.ir.program import Program
-from kernellang.ir.source import Site
 from kernellang.tensor.tensor import NkiTensor
-from kernellang.tracing.builder import Builder, current, fail
+from kernellang.tracing.builder import current, fail
+
+_form = operator.attrgetter("shape", "dtype", "space")
 
 
 class UserKernel:
@@ -21,11 +21,11 @@ class UserKernel:
 
     def __init__(self, program: Program) -> None:
         self.__name__ = program.name
-        self._program = inline(program)
-        self._buffers: dict[Buffer, Buffer] = {}
+        self.program = program
+        self._rebound: dict[Hashable, Function] = {}
 
     def __call__(self, out: NkiTensor | Sequence[NkiTensor] = (), **arguments: NkiTensor) -> None:
-        builder, program = current(self.__name__), self._program
+        builder, program = current(self.__name__), self.program
         cores, has = len(program.cores), builder.launch.cores
         if cores > has or (cores < has and any(type(op) is Loop for op in walk(program.schedule))):
             reason = "" if cores > has else ", and every core has to run its device loops"
@@ -33,15 +33,47 @@ class UserKernel:
             fail("bad-launch", message, f"compile the model with cores={cores}")
         outs = [out] if isinstance(out, View) else out
         results = [buffer for buffer in program.outputs if buffer not in program.arguments]
-        for buffer, tensor in zip([*program.arguments, *results], [*arguments.values(), *outs], strict=True):
-            self._buffers[buffer] = tensor.storage
+        tensors = zip([*program.arguments, *results], [*arguments.values(), *outs], strict=True)
+        bound = {buffer: Binding(tensor.storage) for buffer, tensor in tensors}
+        callers = builder.launch.inliner.callers(None, builder.sites.outer)
+        for buffer in dict.fromkeys(buffer for op in walk(program.schedule) for buffer in buffers_of(op)):
+            if buffer.space is SHARED_HBM and buffer not in bound:
+                bound[buffer] = Binding(builder.share(buffer.alike(callers.moved(buffer.site), None)))
+        builder.knows_its_core = True
         if builder.core >= cores:
             return
         body = list(program.cores[builder.core])
         if gathering := _gathering(program):
             body += [*gathering[: cores > 1], *(gathering[1:] if builder.core == 0 else ())]
-        mover = _Mover(builder, self._buffers)
-        builder.scope.ops.extend(map(mover.op, body))
+        body = self._moved(body, Substitution(bound, builder.core, callers))
+        for buffer, reach in reaches(body):
+            buffer.written |= reach.written
+            buffer.punned |= reach.punned
+            buffer.grain = min(buffer.grain, reach.grain)
+        builder.scope.ops += body
+
+    def _moved(self, body: Sequence[Op], substitution: Substitution) -> list[Op]:
+        moved: list[Op] = []
+        for op in map(substitution.op, body):
+            moved += op.calls() if isinstance(op, Invocation) and _binds_unlike_buffers(op) else [op]
+        for op in moved:
+            if isinstance(op, Invocation):
+                op.function = self._taking(op.function, [each.table[0].buffer for each in op.series])
+        return moved
+
+    def _taking(self, function: Function, buffers: Sequence[Buffer]) -> Function:
+        """The function with parameters like those buffers, as an edge's may have another shape and memory."""
+        key = (function, *map(_form, buffers))
+        if key not in self._rebound:
+            params = {old: new.alike(old.site, new.core) for old, new in zip(function.params, buffers, strict=True)}
+            clone = Substitution({old: Binding(new) for old, new in params.items()}, 0, Callers(None, None, {}))
+            body = self._moved(function.body, clone)
+            self._rebound[key] = Function(function.name, tuple(params.values()), body, function.root)
+        return self._rebound[key]
+
+
+def _binds_unlike_buffers(op: Invocation) -> bool:
+    return any(len({_form(buffer) for buffer, _ in table}) > 1 for table, _ in op.series)
 
 
 def _gathering(program: Program) -> list[Op]:
@@ -50,37 +82,3 @@ def _gathering(program: Program) -> list[Op]:
     tail = program.schedule[-count - 1 :] if count else []
     assert not tail or (type(tail[0]) is Barrier and all(type(op) is Copy for op in tail[1:]))
     return tail
-
-
-class _Mover:
-    def __init__(self, builder: Builder, buffers: dict[Buffer, Buffer]) -> None:
-        self._builder = builder
-        self._buffers = buffers
-        self._site = functools.cache(self._site_under_node)
-        self._instruction = functools.cache(self._new_instruction)
-
-    def _site_under_node(self, site: Site | None) -> Site | None:
-        return self._builder.sites.outer if site is None else Site(site.code, site.offset, self._site(site.caller))
-
-    def _new_instruction(self, old: Instruction) -> Instruction:
-        return Instruction(old.name, old.engine, self._site(old.site) or old.site, self._builder.core)
-
-    def _buffer(self, old: Buffer) -> Buffer:
-        if old not in self._buffers:
-            self._buffers[old] = copy.copy(old)
-        return self._buffers[old]
-
-    def view(self, view: View) -> View:
-        moved = retyped(self._buffer(view.storage), view.dtype, view.shape, view.strides, view.offset)
-        if (index := view.index) is not None:
-            moved.index = Index(self.view(index.values), index.scale, index.limit, index.skip)
-        return moved
-
-    def op(self, op: Op) -> Op:
-        moved: Any = with_views(op, self.view)
-        moved.instruction = self._instruction(op.instruction)
-        if type(op) is Loop:
-            moved.body = list(map(self.op, op.body))
-        for view in moved.writes():
-            view.storage.written = True
-        return moved  # type: ignore[no-any-return]

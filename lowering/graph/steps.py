@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kernellang.ir.program import Program
+from lowering.graph.splice import UserKernel
 from lowering.graph.values import Number, Tensor, Value
 
 
@@ -67,7 +67,7 @@ class Call(Step):
 class Splice(Step):
     """A user's own kernel, already traced. Each operand is a whole tensor, for one of the program's arguments."""
 
-    program: Program
+    kernel: UserKernel
     operands: tuple[Value, ...]
 
     def reads(self) -> list[Value]:

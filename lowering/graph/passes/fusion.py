@@ -24,7 +24,6 @@ from kernellang.ir.memory import is_contiguous
 from lowering.graph.builder import carrier
 from lowering.graph.formula import Applied, Folded, Formula, Given, Term
 from lowering.graph.launches import Launch, takes
-from lowering.graph.splice import UserKernel
 from lowering.graph.steps import Call, Fold, Map, Node, Splice, Step
 from lowering.graph.values import Number, Tensor, Value
 
@@ -236,11 +235,11 @@ def _alone(step: Step) -> Launch:
         arguments = {"x": step.source, "op": step.op, "axes": step.axes, "keepdims": True}
         return Launch([step.node], library.reduce, arguments, outs)
     if isinstance(step, Splice):
-        names = {buffer: f"argument{place}" for place, buffer in enumerate(step.program.arguments)}
-        results = dict(zip(step.program.outputs, step.results, strict=True))
+        names = {buffer: f"argument{place}" for place, buffer in enumerate(step.kernel.program.arguments)}
+        results = dict(zip(step.kernel.program.outputs, step.results, strict=True))
         return Launch(
             [step.node],
-            UserKernel(step.program),
+            step.kernel,
             dict(zip(names.values(), step.operands, strict=True)),
             tuple(tensor.whole() for buffer, tensor in results.items() if buffer not in names),
             {names[buffer]: tensor for buffer, tensor in results.items() if buffer in names},
