@@ -1,10 +1,10 @@
 """A tile language in the style of NKI that runs and checks kernels with no hardware."""
 
 from kernellang import collectives, isa, language, typing
-from kernellang.binary.sections import load
 from kernellang.comparing.capture import capture
 from kernellang.comparing.compare import compare
 from kernellang.compilation.compile import compile
+from kernellang.compilation.compiled import load
 from kernellang.compilation.profile import profile
 from kernellang.errors import Finding, KernelError, KernelWarning
 from kernellang.interop.inference_session import InferenceSession

@@ -89,7 +89,7 @@ def damaged_section(draw, section):
 def test_a_binary_whose_checksum_is_right(tmp_path, sample):
     whole = TESTS / "binary" / "binaries" / f"{sample}.klb"
     sections = container.read_sections(whole)
-    arguments = {name: np.ones(port.shape, port.dtype) for name, port in kl.load(whole).signatures().items()}
+    arguments = {name: np.ones(port.shape, port.dtype) for name, port in kl.load(whole).convention.inputs.items()}
 
     def damage(draw):
         name = draw.choice([*sections, "ir"])

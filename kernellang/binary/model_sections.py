@@ -6,14 +6,12 @@ import dataclasses
 import json
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from kernellang.binary.upgrade import upgraded_model, upgraded_stages
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.frontends.model import LaunchRecord, PlannedModel, Requirement, Result
 from kernellang.ir.program import Program
+from kernellang.runtime.convention import CallingConvention
 from kernellang.runtime.ports import Port
 from kernellang.targets.container import unpacked
 from kernellang.targets.device import Placement, Section
@@ -21,41 +19,39 @@ from kernellang.targets.device import Placement, Section
 VERSIONS = {"model": 2, "model-stages": 2, "model-weights": 1}
 
 
-def model_sections(compiled: CompiledModel) -> dict[str, Section]:
-    plan = compiled.plan
+def write(plan: PlannedModel, convention: CallingConvention) -> dict[str, Section]:
     about = {
-        "inputs": [[name, port.shape, port.dtype.name] for name, port in compiled.inputs.items()],
-        "by_name": compiled.by_name,
-        "replaced": list(compiled.replaced.items()),
-        "contiguous": dict(compiled.contiguous),
-        "precision": compiled.precision,
+        "inputs": [[name, port.shape, port.dtype.name] for name, port in convention.inputs.items()],
+        "by_name": convention.by_name,
+        "replaced": list(convention.replaced.items()),
+        "contiguous": dict(convention.contiguous),
+        "precision": plan.precision,
         "fixed": [[name, array.tolist(), array.dtype.name] for name, array in plan.fixed.items()],
         "results": [[each.number, each.shape, np.dtype(each.dtype).name] for each in plan.results],
         "requirements": [dataclasses.asdict(record) for record in plan.requirements],
         "placement": [dataclasses.asdict(record) for record in plan.placement],
     }
     texts = {
-        "onnx": compiled.onnx_text(),
+        "onnx": plan.onnx_text(),
         "nodes": plan.node_texts(),
         "summary": plan.summary,
         "launches": [dataclasses.asdict(record) for record in plan.launches],
     }
+    weights = plan.carried_weights(convention.inputs)
     contents = {
         "model": json.dumps(about).encode(),
         "model-stages": zlib.compress(json.dumps(texts).encode()),
-        "model-weights": b"".join(array.reshape(-1).view(np.uint8).data for _, array in compiled.host_weights()),
+        "model-weights": b"".join(array.reshape(-1).view(np.uint8).data for _, array in weights),
     }
     return {name: Section(VERSIONS[name], contents[name]) for name in VERSIONS}
 
 
-def model_fields(program: Program, sections: Mapping[str, Section]) -> dict[str, Any]:
-    """The fields that `CompiledModel` adds to `Compiled`. Senseless contents raise what `json` and `zlib` do."""
+def read(
+    sections: Mapping[str, Section], program: Program, convention: CallingConvention
+) -> tuple[PlannedModel, CallingConvention]:
+    """The plan, and the convention with what a model adds to it. Senseless contents raise what `json` and `zlib` do."""
     about = json.loads(sections["model"].contents)
     texts = json.loads(unpacked(sections["model-stages"]))
-    if sections["model"].version == 1:
-        about = upgraded_model(about)
-    if sections["model-stages"].version == 1:
-        texts = upgraded_stages(texts, about)
     inputs = {name: Port(tuple(shape), np.dtype(dtype)) for name, shape, dtype in about["inputs"]}
     weights, stored, start = {}, sections["model-weights"].contents, 0
     for buffer in program.arguments:
@@ -77,13 +73,14 @@ def model_fields(program: Program, sections: Mapping[str, Section]) -> dict[str,
         node_texts=dict(texts["nodes"]).copy,
         placement=[Placement(**record) for record in about["placement"]],
         tile_hints=(),
+        precision=about["precision"],
+        onnx_text=texts["onnx"].__str__,
     )
-    return {
-        "plan": plan,
-        "inputs": inputs,
-        "by_name": bool(about["by_name"]),
-        "replaced": dict(about["replaced"]),
-        "contiguous": dict(about.get("contiguous", {})),
-        "precision": about["precision"],
-        "onnx_text": texts["onnx"].__str__,
-    }
+    return plan, dataclasses.replace(
+        convention,
+        inputs=inputs,
+        is_model=True,
+        by_name=bool(about["by_name"]),
+        replaced=dict(about["replaced"]),
+        contiguous=dict(about.get("contiguous", {})),
+    )

@@ -6,58 +6,42 @@ Each check raises a ValueError, a TypeError or a LookupError, as `json` and the 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import pydantic
-
+from kernellang.frontends.model import PlannedModel
 from kernellang.ir import ops
+from kernellang.ir.functions import Function, Invocation, count_instructions, functions_in
 from kernellang.ir.memory import Shape
 from kernellang.ir.program import Program
 from kernellang.ir.verify import FARTHEST, are_whole, is_shape, verify
+from kernellang.runtime.convention import CallingConvention
 from kernellang.targets.container import require
-from kernellang.targets.device import Hint
 from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves
 
-_Count = Annotated[int, pydantic.Field(strict=True, ge=0, lt=FARTHEST)]
-_Line = Annotated[int, pydantic.Field(strict=True, ge=0, lt=1 << 31)]
-_Shape = Annotated[list[_Count], pydantic.Field(min_length=1)]
+_DEEPEST = 100
 
 
-class _StoredInterface(pydantic.BaseModel):
-    positional: list[str]
-    constants: dict[str, str]
-    donated: list[str]
-    target: str
-    checks: list[tuple[str, Literal["error", "warn", "off"]]]
-    max_trips: Annotated[int, pydantic.Field(strict=True, ge=1)]
-    hints: list[Hint] = []
+def excess_of_calls(program: Program) -> str | None:
+    """What makes its calls more than a binary may hold. The analyses recurse through them, and count their passes."""
+    depths: dict[Function, int] = {}
+    for function in functions_in(op for body in (program.schedule, *program.cores) for op in body):
+        depths[function] = 1 + max(
+            (depths[op.function] for op in function.body if isinstance(op, Invocation)), default=0
+        )
+        if depths[function] > _DEEPEST:
+            return f"its functions nest more than {_DEEPEST} deep"
+        if not 0 < function.instructions < FARTHEST:
+            return f"the function {function.name} has {function.instructions:,} instructions"
+    count = max(map(count_instructions, (program.schedule, *program.cores))) if depths else 0
+    return f"its calls make {count:,} instructions" if count >= FARTHEST else None
 
 
-class _Tables(pydantic.BaseModel):
-    name: str
-    max_instructions: Annotated[int, pydantic.Field(strict=True, ge=1)]
-    functions: list[tuple[str, list[_Count], list[_Count], _Count | None]]
-    sites: list[tuple[str, str, _Line | None, _Count | None]]
-    instructions: list[tuple[str, str, _Count, _Count]]
-    buffers: list[tuple[_Shape, str, str, _Count, _Count | None, str, tuple[_Count, _Count] | None, _Count | None]]
-
-
-def check_types(interface: Any, ir: Any) -> None:
-    """Of the JSON of those two sections."""
-    for schema, plain in ((_StoredInterface, interface), (_Tables, ir)):
-        try:
-            schema.model_validate(plain)
-        except pydantic.ValidationError as problem:
-            detail = problem.errors()[0]
-            raise ValueError(f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}") from None
-
-
-def check_trace(trace: Trace, model: Mapping[str, Any]) -> None:
-    """`model` has the fields that a model adds, and is empty for a kernel."""
+def check_trace(trace: Trace, convention: CallingConvention, plan: PlannedModel | None) -> None:
     program = trace.program
     verify(program)
+    if excess := excess_of_calls(program):
+        raise ValueError(excess)
     prints = (op.sink for op in ops.walk(program.schedule) if type(op) is ops.Print)
     require(
         all(isinstance(sink, ops.Printer) and isinstance(sink.label, str) for sink in prints),
@@ -66,32 +50,32 @@ def check_trace(trace: Trace, model: Mapping[str, Any]) -> None:
 
     def check_output(leaf: Any, path: str) -> None:
         if type(leaf) is Output:
-            holds = 0 <= leaf.number < len(model["plan"].results) if model else _fits(program, leaf.number, leaf.shape)
+            holds = 0 <= leaf.number < len(plan.results) if plan else _fits(program, leaf.number, leaf.shape)
             require(are_whole(leaf.number) and holds, f"{path} is no output")
 
     replace_leaves(trace.result, "result", check_output)
-    if model:
-        _check_model(trace, model)
+    if plan is not None:
+        _check_model(trace, convention, plan)
 
 
 def _fits(program: Program, number: int, shape: Shape) -> bool:
     return is_shape(shape) and math.prod(shape) == program.outputs[number].size
 
 
-def _check_model(trace: Trace, model: Mapping[str, Any]) -> None:
-    program, plan, inputs = trace.program, model["plan"], model["inputs"]
-    if model["by_name"]:
+def _check_model(trace: Trace, convention: CallingConvention, plan: PlannedModel) -> None:
+    program, inputs = trace.program, convention.inputs
+    if convention.by_name:
         require(all(type(each) is Output for each in trace.result.values()), "a result is no output")
     texts = (
         plan.text,
-        model["onnx_text"](),
+        plan.onnx_text(),
         *inputs,
         *(text for each in plan.placement for text in (each.node, each.op)),
         *(node for launch in plan.launches for node in launch.nodes),
         *plan.node_texts().values(),
     )
     require(all(isinstance(text, str) for text in texts), "a name is not text")
-    require({*plan.fixed, *model["replaced"].values()} <= inputs.keys(), "an input is missing")
+    require({*plan.fixed, *convention.replaced.values()} <= inputs.keys(), "an input is missing")
     require(all(is_shape(port.shape) for port in inputs.values()), "an input is malformed")
     flags = [each.number for each in plan.requirements]
     require(are_whole(*flags) and all(0 <= number < len(program.outputs) for number in flags), "an output is missing")

@@ -4,93 +4,92 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kernellang.binary import model_sections, upgrade
-from kernellang.callsite import refuse, user_facing
+from kernellang.binary.rules import check_trace, excess_of_calls
+from kernellang.callsite import refuse
 from kernellang.collector import collector_paused
-from kernellang.compilation.compiled import Compiled, Interface
-from kernellang.compilation.compiled_model import CompiledModel
-from kernellang.errors import KernelError
-from kernellang.files import PathLike
+from kernellang.frontends.model import PlannedModel
 from kernellang.ir import serial
-from kernellang.runtime.host_device import device_of
+from kernellang.runtime.convention import CallingConvention, kernel_inputs
 from kernellang.targets.container import (
     MAX_UNPACKED_BYTES,
-    bad_binary,
-    read_sections,
+    refusing_nonsense,
     require_sections,
     unpacked,
 )
 from kernellang.targets.device import Hint, Section
-from kernellang.targets.options import Options
-from kernellang.targets.selection import described_target
+from kernellang.targets.options import Options, current_options
+from kernellang.targets.selection import Target, described_target
 from kernellang.tracing.trace import Output, Trace
 
 _VERSIONS = {"interface": 2, "ir": serial.VERSION, "ir-constants": 1}
-_SENSELESS = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError, zlib.error)
+_OF_THE_CONVENTION = ("positional", "constants", "donated")
+_MOST_INLINED = 10_000_000
+"""A small file can stand for any number of instructions, so it cannot raise the limit on inlining further than this."""
 
 
-def to_sections(compiled: Compiled) -> dict[str, Section]:
+class Contents(NamedTuple):
+    """What a binary holds besides the sections of its device. These are fields of `Compiled`."""
+
+    target: Target
+    trace: Trace
+    convention: CallingConvention
+    options: Options
+    hints: Sequence[Hint]
+    plan: PlannedModel | None
+
+
+def to_sections(contents: Contents) -> dict[str, Section]:
+    target, trace, convention, options, hints, plan = contents
     interface = {
-        **dataclasses.asdict(compiled.interface),
-        "target": compiled.target.name,
-        "machine": compiled.target.machine.description.model_dump(mode="json"),
-        "checks": compiled.options.checks,
-        "max_trips": compiled.options.max_trips,
-        "hints": list(map(dataclasses.asdict, compiled.hints)),
-        "result": _plain_result(compiled.trace.result),
+        **{name: getattr(convention, name) for name in _OF_THE_CONVENTION},
+        "target": target.name,
+        "machine": target.machine.description.model_dump(mode="json"),
+        "checks": options.checks,
+        "max_trips": options.max_trips,
+        "hints": list(map(dataclasses.asdict, hints)),
+        "result": _plain_result(trace.result),
     }
+    if excess := excess_of_calls(trace.program):
+        refuse("too-many-instructions", f"this trace cannot be saved: {excess}", "use fewer functions or larger tiles")
     with collector_paused():
-        plain, constants = serial.to_plain(compiled.trace.program)
+        plain, constants = serial.to_plain(trace.program)
         text = json.dumps(plain, separators=(",", ":")).encode()
     if len(text) > MAX_UNPACKED_BYTES:
         refuse("too-many-instructions", "this trace is too large to save", "use larger tiles, or nl.fori_loop")
-    contents = {"interface": json.dumps(interface).encode(), "ir": zlib.compress(text), "ir-constants": constants}
-    ours = {name: Section(_VERSIONS[name], contents[name]) for name in _VERSIONS}
-    if isinstance(compiled, CompiledModel):
-        ours |= model_sections.model_sections(compiled)
-    return compiled.built.sections() | ours
+    written = {"interface": json.dumps(interface).encode(), "ir": zlib.compress(text), "ir-constants": constants}
+    sections = {name: Section(_VERSIONS[name], written[name]) for name in _VERSIONS}
+    return sections if plan is None else sections | model_sections.write(plan, convention)
 
 
-@user_facing
-def load(path: PathLike) -> Compiled:
-    """What `compiled.save(path)` wrote, for the machine that it was compiled for. No code in the file is run."""
-    try:
-        return from_sections(read_sections(path))
-    except KernelError as error:
-        if error.code == "bad-binary":
-            error.carry(dataclasses.replace(error.finding, file=os.fsdecode(path), line=None))
-        raise
-
-
-def from_sections(sections: Mapping[str, Section]) -> Compiled:
-    from kernellang.binary.rules import check_trace, check_types  # pydantic is slow to import
+def from_sections(sections: Mapping[str, Section]) -> Contents:
+    """Each section is in its newest version, as `upgraded` leaves it."""
+    from kernellang.binary.schema import check_types  # pydantic is slow to import
 
     is_model = "model" in sections
     require_sections(sections, _VERSIONS | model_sections.VERSIONS if is_model else _VERSIONS)
-    with collector_paused():
-        try:
-            stored, plain = json.loads(sections["interface"].contents), json.loads(unpacked(sections["ir"]))
-            plain = upgrade.ir(plain, sections["ir"].version)
-            check_types(stored, plain)
-            program = serial.from_plain(plain, sections["ir-constants"].contents)
-            trace = Trace(program, _result_from(stored["result"]))
-            interface = Interface(**{field.name: stored[field.name] for field in dataclasses.fields(Interface)})
-            options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=stored["max_trips"])
-            hints = [Hint(**record) for record in stored.get("hints", ())]  # version 1 has none
-            target = described_target(stored["target"], stored["machine"])
-            more = model_sections.model_fields(program, sections) if is_model else {}
-            check_trace(trace, more)
-        except _SENSELESS as problem:
-            reason = problem if type(problem) is ValueError else repr(problem)
-            bad_binary(f"the file's contents are not a compiled kernel: {reason}")
-        built = device_of(target).load(program, sections, options)
-    kind = CompiledModel if is_model else Compiled
-    return kind(target=target, trace=trace, interface=interface, options=options, built=built, hints=hints, **more)
+    with refusing_nonsense():
+        stored, plain = json.loads(sections["interface"].contents), json.loads(unpacked(sections["ir"]))
+        check_types(stored, plain)
+        program = serial.from_plain(plain, sections["ir-constants"].contents)
+        program.max_instructions = min(program.max_instructions, max(_MOST_INLINED, current_options().max_instructions))
+        trace, plan = Trace(program, _result_from(stored["result"])), None
+        convention = CallingConvention(
+            name=program.name,
+            inputs=kernel_inputs(program),
+            printers=upgrade.CONSTANT_PRINTERS,
+            **{name: stored[name] for name in _OF_THE_CONVENTION},
+        )
+        options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=stored["max_trips"])
+        target = described_target(stored["target"], stored["machine"])
+        if is_model:
+            plan, convention = model_sections.read(sections, program, convention)
+        check_trace(trace, convention, plan)
+        return Contents(target, trace, convention, options, [Hint(**record) for record in stored["hints"]], plan)
 
 
 def _plain_result(value: Any) -> Any:

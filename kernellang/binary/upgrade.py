@@ -1,25 +1,100 @@
-"""Brings version 1 of the sections `model` and `model-stages` to version 2.
+"""Every older format of a binary. Each section is migrated to its newest version, so a reader knows only that one.
 
-Version 1 has some records only as printed text. A node's name may hold any character, so that text is read by
-matching the names that the stored placement lists, never by its punctuation.
+A migration takes one version's JSON to the next version's. It uses no code of a target, which may change.
 """
 
 from __future__ import annotations
 
+import itertools
+import json
 import re
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from kernellang.ir.program import MAX_INSTRUCTIONS
+from kernellang.runtime.constant_text import ConstantPrinter, constant_text
+from kernellang.targets.container import refusing_nonsense, require, unpacked
+from kernellang.targets.device import Section
 
 Table = dict[str, Any]
+Others = Callable[[str], Table]
+"""Gives the JSON of another section, as it was saved."""
 
+_COMPRESSED = ("ir", "model-stages")
 _KERNEL = re.compile(r"\n\n\w+ for ")
 _NODE = re.compile(r"^ +\d+ \|  (?=# )", re.MULTILINE)
 
 
+def upgraded(sections: Mapping[str, Section]) -> dict[str, Section]:
+    """A section of a version that has no migration stays as it is, for its reader to take or refuse."""
+
+    def parsed(name: str) -> Any:
+        return json.loads(unpacked(sections[name]) if name in _COMPRESSED else sections[name].contents)
+
+    newest = dict(sections)
+    with refusing_nonsense():
+        for name, (version, _) in sections.items():
+            if (name, version) in _MIGRATIONS:
+                plain = parsed(name)
+                while migration := _MIGRATIONS.get((name, version)):
+                    plain, version = migration(plain, parsed), version + 1
+                text = json.dumps(plain, separators=(",", ":")).encode()
+                newest[name] = Section(version, zlib.compress(text, 1) if name in _COMPRESSED else text)
+    return newest
+
+
+def _adding(**defaults: Any) -> Callable[[Table, Others], Table]:
+    return lambda plain, _: defaults | plain
+
+
+class _FirstConstantPrinter(ConstantPrinter):
+    """Version 1 of `interface` leaves out the arrays that a function holds, and the code of a kernel."""
+
+    def held_array(self, array: Any) -> str:
+        return "..."
+
+    def wrapper(self, value: Any, held: Callable[[Any], str]) -> str:
+        return repr(value)
+
+
+CONSTANT_PRINTERS = (constant_text, _FirstConstantPrinter())
+"""Those whose text a binary may hold. No migration can add what was left out, and saving again keeps the old text."""
+
+
+def _pim_tilings_1(records: list[Table], others: Others) -> Table:
+    """It had no summary of the products, and a share did not say which part of the matrices it is."""
+    channels = others("interface")["machine"]["channels"]
+    require(0 < channels <= 1 << 20, f"no machine has {channels} channels")
+    for record in records:
+        parts = zip(_pim_parts(channels, *record["extent"][:2]), record["shares"], strict=True)
+        record["shares"] = [[*part, *share] for part, share in parts]
+    return {"tilings": records, "products": None}
+
+
+def _pim_parts(channels: int, matrices: int, outputs: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """Each device, its first matrix and first output, and how many of each it held.
+
+    A device had 32 channels of 16 banks. Equal devices held whole matrices if those went evenly. Otherwise each held a
+    part of every matrix, in proportion to its channels.
+    """
+    devices, units = -(-channels // 32), -(-outputs // 16)
+    if channels % 32 == 0 and matrices % devices == 0:
+        each = matrices // devices
+        yield from ((device, device * each, 0, each, outputs) for device in range(devices))
+        return
+    bounds = (min(-(-units * min(32 * device, channels) // channels) * 16, outputs) for device in range(devices + 1))
+    for device, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        if start < stop:
+            yield device, 0, start, matrices, stop - start
+
+
 class _Labels:
-    """Finds the longest of some texts at a position in another, and gives what that text stands for."""
+    """Finds the longest of some texts at a position in another, and gives what that text stands for.
+
+    Version 1 of a model has some records only as printed text. A node's name may hold any character, so that text is
+    read by matching the names that the stored placement lists, never by its punctuation.
+    """
 
     def __init__(self, meanings: Mapping[str, Any]) -> None:
         self._meanings, self._lengths = meanings, sorted(set(map(len, meanings)), reverse=True)
@@ -35,7 +110,7 @@ def _nodes(about: Table) -> list[tuple[str, str]]:
     return [*((record["node"], record["op"]) for record in about["placement"]), ("output", "Identity")]
 
 
-def upgraded_model(about: Table) -> Table:
+def _model_1(about: Table, _: Others) -> Table:
     """A requirement's message was `node NAME (OPERATOR): reason`."""
     labels, requirements = _Labels({f"node {node} ({op}): ": (node, op) for node, op in _nodes(about)}), []
     for number, message in about["requirements"]:
@@ -44,8 +119,9 @@ def upgraded_model(about: Table) -> Table:
     return about | {"requirements": requirements}
 
 
-def upgraded_stages(stages: Table, about: Table) -> Table:
+def _model_stages_1(stages: Table, others: Others) -> Table:
     """The stage `graph` was a summary, and a paragraph for each launch: `matmul for a (MatMul), b (Relu)`."""
+    about = others("model")
     text, labels = stages["graph"], _Labels({f"{node} ({op})": node for node, op in _nodes(about)})
     starts, launches, end = [], [], 0
     for heading in _KERNEL.finditer(text):
@@ -78,6 +154,13 @@ def _node_texts(graph: str, names: _Labels) -> Iterator[tuple[str, str]]:
                 yield found[0], text
 
 
-def ir(plain: Table, version: int) -> Table:
-    """Version 1 has no functions, so nothing in it is inlined."""
-    return {**plain, "functions": [], "max_instructions": MAX_INSTRUCTIONS} if version == 1 else plain
+_MIGRATIONS: dict[tuple[str, int], Callable[[Any, Others], Table]] = {
+    ("interface", 1): _adding(hints=[]),
+    ("ir", 1): _adding(functions=[], max_instructions=MAX_INSTRUCTIONS),
+    ("model", 1): _model_1,
+    ("model-stages", 1): _model_stages_1,
+    ("map", 1): _adding(nodes=[]),
+    ("map", 2): _adding(is_balanced=False),
+    ("pim-tilings", 1): _pim_tilings_1,
+}
+"""By the section and the version that it takes."""

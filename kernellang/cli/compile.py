@@ -15,7 +15,7 @@ import kernellang as kl
 from kernellang.cli.flags import JsonFlag, SetFlag, TargetFlag, overrides
 from kernellang.cli.inspect import describe
 from kernellang.compilation.compile import as_hint
-from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.compilation.compiled import Compiled
 from kernellang.compilation.models import compile_model
 from kernellang.errors import Finding, KernelError
 from kernellang.files import require_writable
@@ -81,7 +81,7 @@ def _read_hints(path: Path) -> list[Hint]:
         raise KernelError(dataclasses.replace(error.finding, file=str(path), line=None)) from None
 
 
-def _report(compiled: CompiledModel, output: Path) -> dict[str, Any]:
+def _report(compiled: Compiled, output: Path) -> dict[str, Any]:
     return {
         "file": str(output),
         "bytes": output.stat().st_size,
@@ -90,7 +90,7 @@ def _report(compiled: CompiledModel, output: Path) -> dict[str, Any]:
     }
 
 
-def _summary(compiled: CompiledModel, output: Path) -> list[str]:
+def _summary(compiled: Compiled, output: Path) -> list[str]:
     counts = collections.Counter((record.op, record.where, record.location) for record in compiled.placement)
     table = [
         ("operator", "runs on", "result in", "nodes"),

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 import kernellang as kl
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.errors import Finding, KernelError
 from kernellang.files import require_writable, write_atomically
 from kernellang.targets.arrays import Array
@@ -27,14 +26,14 @@ def emulate_binary(
         require_writable(outputs)
     compiled = kl.load(file)
     compiled = compiled.for_target(kl.target(target or compiled.target, **overrides))
-    ports = compiled.signatures()
+    ports = compiled.convention.inputs
     given = {name: _as(array, ports[name].dtype) if name in ports else array for name, array in _read(inputs).items()}
     result = compiled.run_named(given)
-    by_name = isinstance(compiled, CompiledModel) and compiled.by_name
+    by_name = compiled.convention.by_name
     results = {
         name: np.asarray(array) for name, array in (result if by_name else named_arrays(result, "result")).items()
     }
-    if not isinstance(compiled, CompiledModel):
+    if compiled.plan is None:
         results |= {buffer.name: given[buffer.name] for buffer in compiled.trace.program.arguments if buffer.written}
     if outputs is not None:
         archive = io.BytesIO()

@@ -13,7 +13,6 @@ import typer
 import kernellang as kl
 from kernellang.cli.flags import JsonFlag
 from kernellang.compilation.compiled import Compiled
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.compilation.donation import output_numbers
 from kernellang.compilation.node_stages import node_stages
 
@@ -49,11 +48,11 @@ def describe(compiled: Compiled) -> dict[str, Any]:
         for buffers in (program.arguments, program.outputs)
     )
     about: dict[str, Any] = {"kernel": program.name}
-    if isinstance(compiled, CompiledModel):
-        numbers = output_numbers(compiled.trace.result, compiled.by_name)
+    if compiled.plan is not None:
+        numbers = output_numbers(compiled.trace.result, compiled.convention.by_name)
         results = {name: compiled.plan.results[number] for name, number in numbers.items()}
-        about = {"model": program.name, "precision": compiled.precision}
-        arguments, outputs = _listed(compiled.inputs), _listed(results)
+        about = {"model": program.name, "precision": compiled.plan.precision}
+        arguments, outputs = _listed(compiled.convention.inputs), _listed(results)
     placement = [dataclasses.asdict(record) for record in compiled.placement]
     about |= {"target": compiled.target.name, "cores": len(program.cores)}
     return {**about, "arguments": arguments, "outputs": outputs, "placement": placement}

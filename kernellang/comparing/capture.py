@@ -14,13 +14,12 @@ import numpy as np
 from kernellang.callsite import refuse, user_facing
 from kernellang.comparing.subject import NoLaunch, Subject, copied, proceed
 from kernellang.compilation.compiled import Compiled
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.ir.analysis.liveness import lifetimes
 from kernellang.ir.inline import inline
 from kernellang.ir.memory import SCRATCH, Buffer
 from kernellang.ir.ops import Instruction, Loop, Op, Print
 from kernellang.ir.program import Program
-from kernellang.runtime import binding, ports
+from kernellang.runtime import binding
 from kernellang.runtime.partials import unbound
 from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
@@ -73,7 +72,7 @@ def capture(
         before = {id(array): copied(array) for array in given}
         with binding.recording() as launches:
             result = proceed(callee, named)
-        if isinstance(callee, CompiledModel):
+        if isinstance(callee, Compiled) and callee.plan is not None:
             program, chosen, weights = inline(callee.trace.program), callee.target, callee.plan.weights
             inputs = [
                 before[id(named[each.name])] if each.name in named else weights[each.name] for each in program.arguments
@@ -120,10 +119,8 @@ def _final_values(
         instruction = Instruction("kl.capture", "dma", tile.site, tile.core or 0)
         after[last[tile]].append(Print(instruction, (tile.whole(),), functools.partial(_keep, values, tile)))
     schedule = [each for place, op in enumerate(program.schedule) for each in (*_silenced([op]), *after.get(place, ()))]
-    carriers = [
-        arrays.to_carrier(ports.narrowed(arrays.to_numpy(array), buffer.name).reshape(buffer.shape), buffer.dtype)
-        for array, buffer in zip(inputs, program.arguments, strict=True)
-    ]
+    given = zip(inputs, program.arguments, strict=True)
+    carriers = [binding.carrier_for(array, buffer, buffer.name) for array, buffer in given]
     chosen.compile(dataclasses.replace(program, schedule=schedule), current_options())(carriers)
     for tile in tiles:
         array = np.array(values[tile], tile.dtype.numpy).view(tile.dtype.host).view(Captured)

@@ -18,7 +18,6 @@ from kernellang.comparing.rows import Rows
 from kernellang.comparing.subject import NoLaunch, Run, Subject, require_values
 from kernellang.comparing.table import Comparison, Row
 from kernellang.compilation.compiled import Compiled
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.compilation.models import compile_model
 from kernellang.errors import KernelError
 from kernellang.frontends.sources import import_source, is_module, is_onnx
@@ -64,7 +63,7 @@ def compare(
     subject, runs = _runs(f, args, dict(kwargs or {}), chosen)
     for run in runs if target is not None or targets is not None else ():
         _require_target(run)
-    rows, model = Rows(subject, rtol, atol), subject.function if isinstance(subject.function, CompiledModel) else None
+    rows, model = Rows(subject, rtol, atol), runs[0].model
     if reference is None and (model is None or model.origin is None):
         pairs = _pairs_of_targets(subject, runs)
         against = f"{'the JAX lowering' if model is None else pairs[0][1].label}. {_NO_REFERENCE}"
@@ -72,9 +71,9 @@ def compare(
     else:
         pairs = list(itertools.combinations(runs, 2))
         against = getattr(reference, "__name__", "<lambda>").replace("<lambda>", "the reference")
-        if model is not None and model.origin is not None and reference is None:
+        if model and model.plan and model.origin and reference is None:
             against, native = model.origin.imported.framework, model.origin.imported.native
-            expected = Reference(native, subject, rounds_as_subject=model.precision is None)
+            expected = Reference(native, subject, rounds_as_subject=model.plan.precision is None)
         else:
             expected = Reference(reference, subject)
         tables = [(run, rows.against_reference(run, expected)) for run in runs]

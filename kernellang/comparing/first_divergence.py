@@ -10,7 +10,6 @@ from kernellang.comparing.blame import Departure
 from kernellang.comparing.reference import Reference
 from kernellang.comparing.rows import Rows
 from kernellang.comparing.subject import Run, Subject
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.errors import KernelError
 from kernellang.targets import arrays
 from kernellang.tracing.trace import Output, Trace
@@ -18,12 +17,15 @@ from kernellang.tracing.trace import Output, Trace
 
 def first_departure(rows: Rows, run: Run) -> Departure | str:
     """Compiles the model again with every node's result as an output. Gives the reason where no node can be named."""
-    model = run.function
-    assert isinstance(model, CompiledModel)
+    model = run.model
+    assert model is not None
     if model.origin is None:
         return "No node is named, since a binary does not hold the source model."
     imported, exposing = model.origin.imported, model.origin.recompile(expose=True)
-    named = rows.subject.call(lambda *args, **kwargs: model.named_arguments(args, kwargs), rows.subject.arrays)
+    assert exposing.plan is not None
+    named = rows.subject.call(
+        lambda *args, **kwargs: model.convention.named_arguments(args, kwargs), rows.subject.arrays
+    )
     feeds = {name: np.array(arrays.to_numpy(array)) for name, array in named.items()}
     try:
         expected = imported.inner_values(feeds, exposing.plan.exposed.keys())
@@ -35,13 +37,13 @@ def first_departure(rows: Rows, run: Run) -> Departure | str:
         exposing,
         trace=Trace(exposing.trace.program, {name: Output(n, results[name].shape) for n, name in enumerate(results)}),
         plan=dataclasses.replace(exposing.plan, results=list(results.values()), exposed={}),
-        interface=dataclasses.replace(exposing.interface, positional=list(feeds), donated=[]),
-        by_name=True,
-        replaced={},
+        convention=dataclasses.replace(
+            exposing.convention, positional=list(feeds), donated=[], by_name=True, replaced={}
+        ),
     )
     subject = Subject(inner, (), feeds)
     wanted = {name: np.reshape(expected[name], each.shape) for name, each in results.items()}
-    reference = Reference(wanted, subject, rounds_as_subject=model.precision is None)
+    reference = Reference(wanted, subject, rounds_as_subject=exposing.plan.precision is None)
     for row in Rows(subject, rows.rtol, rows.atol).against_reference(subject.run(inner.target), reference):
         if wrong := row.mismatch:
             node = nodes[row.name]

@@ -32,7 +32,6 @@ from kernellang.comparing.rounding import FINE
 from kernellang.comparing.ruin import ALL_NOISE, ruined_floats, ruined_integers
 from kernellang.comparing.subject import Run
 from kernellang.comparing.table import Cause
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.ir.dtypes import DType
 from kernellang.targets.arrays import Array
 
@@ -133,7 +132,7 @@ class Judge:
         sizes = np.abs([ours, theirs])
         is_zero = (sizes.max(0) <= FINE * typical) & (differences(ours, theirs) >= 0.875 * sizes.max(0))
         is_dust = sizes <= 2.0**-44 * typical
-        if not isinstance(self._run.function, CompiledModel):
+        if self._run.model is None:
             is_zero &= (is_dust & (sizes > 0)).any(0)
         return gap.where(~(is_zero | is_dust.all(0)))
 

@@ -17,7 +17,6 @@ from kernellang.comparing.floats import is_float, narrow_type, of_kind, widened
 from kernellang.comparing.rounding import Dice
 from kernellang.comparing.subject import Outcome, Run, Subject, proceed, same_bits
 from kernellang.compilation.compiled import Compiled
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.ir.dtypes import bfloat16
 from kernellang.runtime import binding
 from kernellang.targets import arrays
@@ -178,8 +177,8 @@ def paired(run: Run, expected: Outcome) -> dict[str, Pair]:
     """By the subject's names, what it gave and what was expected. None stands for what one side lacks."""
     wanted, changed = dict(expected.results), {name: expected.arguments[name] for name in expected.changed}
     results = {name: got for name, got in run.results.items() if name in wanted or name not in run.numbers}
-    if isinstance(run.function, CompiledModel):
-        wanted = _for_model(results, wanted, expected, run.function.by_name)
+    if run.model is not None:
+        wanted = _for_model(results, wanted, expected, run.model.convention.by_name)
     if len(results) == 1 and len(wanted) > 1 and len(expected.numbers) == len(wanted):  # a list of numbers
         got = next(iter(results.values()))
         wanted = {"result": np.reshape(list(wanted.values()), got.shape)} if got.size == len(wanted) else wanted

@@ -16,7 +16,7 @@ from kernellang.comparing.floats import is_float, narrow_type, of_kind
 from kernellang.comparing.rounding import FINE, Dice, Rounding, unit_roundoff
 from kernellang.comparing.subject import Run
 from kernellang.compilation.compiled import Compiled
-from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.frontends.model import PlannedModel
 from kernellang.ir.dtypes import float32
 from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer
@@ -88,8 +88,8 @@ class Replay:
 
     def __call__(self, callee: KernelCall | Compiled, named: dict[str, Any]) -> Any:
         recorded, key = next(self._recorded, (None, None))
-        if isinstance(callee, CompiledModel):
-            return self._call_model(callee, named)
+        if isinstance(callee, Compiled) and callee.plan is not None:
+            return self._call_model(callee, callee.plan, named)
         kind: arrays.Kind = "numpy"
         if isinstance(callee, Compiled):
             trace, chosen, options = callee.trace, callee.target, callee.options
@@ -134,15 +134,15 @@ class Replay:
         is_widened = self._way.widens and dtype is float32 and buffer.dtype.kind == "float"
         return tuple(array.shape) == buffer.shape and (dtype is buffer.dtype or is_widened)
 
-    def _call_model(self, model: CompiledModel, named: dict[str, Any]) -> Any:
-        program, plan = inline(model.trace.program), model.plan
+    def _call_model(self, model: Compiled, plan: PlannedModel, named: dict[str, Any]) -> Any:
+        program = inline(model.trace.program)
         given = [named.get(buffer.name) for buffer in program.arguments]
         for place, buffer in enumerate(program.arguments):
             if buffer.name not in named:
                 is_unrounded = self._way.widens and buffer.unrounded is not None
                 given[place] = buffer.unrounded if is_unrounded else plan.weights[buffer.name]
                 # A binary holds the weights only as they were rounded.
-                if self._way.blurs_held or (model.precision == "16" and model.origin is None):
+                if self._way.blurs_held or (plan.precision == "16" and model.origin is None):
                     self._unrounded.discard(id(given[place]))
                 else:
                     self._unrounded.add(id(given[place]))
@@ -151,7 +151,7 @@ class Replay:
             outputs[each.number].reshape(each.shape) if 0 not in each.shape else np.empty(each.shape, each.dtype)
             for each in plan.results
         ]
-        for position, name in model.replaced.items():
+        for position, name in model.convention.replaced.items():
             self._write_back(named[name], results[position])
         return replace_leaves(
             model.trace.result, "", lambda leaf, _: results[leaf.number] if type(leaf) is Output else None

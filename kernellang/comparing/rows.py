@@ -17,7 +17,6 @@ from kernellang.comparing.reference import Reference, paired
 from kernellang.comparing.rounding import FINE, Single
 from kernellang.comparing.subject import Outcome, Run, Subject
 from kernellang.comparing.table import ONLY_NAN, Mismatch, Row
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.targets.arrays import Array, dtype_of
 
 
@@ -103,7 +102,7 @@ class Rows:
         """The row without a mismatch, and whether that is the last word."""
         row = Row(target=run.label, name=_label(run, name), rtol=self.rtol, atol=self.atol)
         if got is None or expected is None:
-            ours = "the model" if isinstance(run.function, CompiledModel) else "the kernel"
+            ours = "the model" if run.model is not None else "the kernel"
             sides = ("the reference", ours) if got is None else (ours, "the reference")
             return dataclasses.replace(row, problem="{} gives it and {} does not".format(*sides)), True
         description = f"{dtype_of(got.dtype) or got.dtype}{list(got.shape)}"
@@ -142,7 +141,7 @@ class Rows:
             exact=None if fault.exact is None else _number(fault.exact, worst),
             certain=False,
         )
-        if name not in run.origins or isinstance(run.function, CompiledModel):
+        if name not in run.origins or run.model is not None:
             return mismatch
         launch, view = run.origins[name]
         if view.shape != got.shape:
@@ -156,8 +155,8 @@ class Rows:
 
 def _label(run: Run, name: str) -> str:
     """An ONNX model's results have names of their own."""
-    if isinstance(run.function, CompiledModel) and run.function.by_name:
-        return next((key for key in run.function.trace.result if name == f"result[{key!r}]"), name)
+    if run.model is not None and run.model.convention.by_name:
+        return next((key for key in run.model.trace.result if name == f"result[{key!r}]"), name)
     return name
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.compilation.compiled import Compiled
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.compilation.donation import output_numbers
 from kernellang.errors import KernelError
 from kernellang.ir.memory import View
@@ -68,6 +67,11 @@ class Run(Outcome):
     held: Sequence[tuple[Array, Array]]
 
     @property
+    def model(self) -> Compiled | None:
+        """The function, if it is a compiled model."""
+        return self.function if isinstance(self.function, Compiled) and self.function.plan is not None else None
+
+    @property
     def targets(self) -> list[Target]:
         """The machines that ran. A function can call a program that was compiled for another than `target`."""
         return list(dict.fromkeys(each.target for each in self.launches))
@@ -101,7 +105,7 @@ class Subject:
     def name(self) -> str:
         if isinstance(self.function, Compiled):
             program = self.function.trace.program
-            has_brackets = len(program.cores) > 1 and not isinstance(self.function, CompiledModel)
+            has_brackets = len(program.cores) > 1 and self.function.plan is None
             return program.name + (f"[{len(program.cores)}]" if has_brackets else "")
         grid = getattr(self.function, "grid", None)
         return getattr(self.function, "__name__", "the function") + (f"[{grid}]" if grid else "")
@@ -189,7 +193,7 @@ def _recording(proceed: Interceptor) -> Iterator[tuple[list[Launched], list[Hash
     def record(callee: KernelCall | Compiled, named: dict[str, Any]) -> Any:
         result = proceed(callee, named)
         calls.append(callee.key if isinstance(callee, KernelCall) else None)
-        if isinstance(callee, CompiledModel):
+        if isinstance(callee, Compiled) and callee.plan is not None:
             program, places = callee.trace.program, output_numbers(callee.trace.result, by_name=False)
             given = [named.get(each.name, callee.plan.weights.get(each.name)) for each in program.arguments]
             by_storage = {
@@ -199,7 +203,7 @@ def _recording(proceed: Interceptor) -> Iterator[tuple[list[Launched], list[Hash
             }
             results = [by_storage.get(view.storage) for view in program.returned]
             launches.append(Launched(callee.trace, callee.target, given, results))
-            donated.update(id(named[name]) for name in callee.replaced.values())
+            donated.update(id(named[name]) for name in callee.convention.replaced.values())
         return result
 
     with binding.recording() as launches, binding.intercepting(record):

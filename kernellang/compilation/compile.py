@@ -9,11 +9,13 @@ from typing import Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.collector import collector_paused
-from kernellang.compilation.compiled import Compiled, Interface, constant_text
+from kernellang.compilation.compiled import Compiled
 from kernellang.compilation.donation import Choices, as_choices, donated_groups
 from kernellang.compilation.models import compile_model
 from kernellang.frontends.sources import import_source
 from kernellang.profiling.phases import Stopwatch
+from kernellang.runtime.constant_text import constant_text
+from kernellang.runtime.convention import CallingConvention, kernel_inputs
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.kernel import Kernel, as_call
 from kernellang.runtime.launch import prepare
@@ -98,7 +100,9 @@ def _compile_kernel(
         watch.begin(f"lowering for {target.name}")
         with collector_paused():
             built = device_of(target).build(trace.program, options, hints)
-    interface = Interface(
+    convention = CallingConvention(
+        name=trace.program.name,
+        inputs=kernel_inputs(trace.program),
         positional=names[bound:],
         constants={name: constant_text(value) for name, value in named.items()},
         donated=[name for group in groups.values() for name in group],
@@ -106,7 +110,7 @@ def _compile_kernel(
     return Compiled(
         target=target,
         trace=trace,
-        interface=interface,
+        convention=convention,
         options=options,
         built=built,
         hints=hints,

@@ -11,13 +11,13 @@ import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.collector import collector_paused
-from kernellang.compilation.compiled import Interface
-from kernellang.compilation.compiled_model import CompiledModel, Origin
+from kernellang.compilation.compiled import Compiled, Origin
 from kernellang.compilation.donation import Choices, pair_donated
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import GraphCompiler, Request
 from kernellang.ir.program import Program
 from kernellang.plugins import load_plugin
+from kernellang.runtime.convention import CallingConvention
 from kernellang.runtime.host_device import device_of
 from kernellang.targets import arrays
 from kernellang.targets.device import Hint
@@ -37,7 +37,7 @@ def compile_model(
     expose: bool = False,
     options: Options | None = None,
     progress: Callable[[str, int, int], None] = lambda phase, done, total: None,
-) -> CompiledModel:
+) -> Compiled:
     from kernellang.frontends.onnx_model import output_ports, ports_of
 
     model, inputs = imported.model, ports_of(imported.model.onnx)
@@ -60,7 +60,7 @@ def compile_model(
             built = device_of(target).build(plan.program, request.options, plan.tile_hints)
         progress(f"lowering for {target.name}", 1, 1)
 
-    def recompile(*, target: Target = target, expose: bool = expose) -> CompiledModel:
+    def recompile(*, target: Target = target, expose: bool = expose) -> Compiled:
         """Hints and the number of cores were chosen for one kind of machine."""
         alike = target.base == request.target.base
         return compile_model(
@@ -74,23 +74,25 @@ def compile_model(
             options=request.options,
         )
 
-    return CompiledModel(
+    return Compiled(
         target=target,
         trace=Trace(plan.program, imported.result),
-        interface=Interface(
-            positional=imported.positional, constants=imported.constants, donated=list(request.donated.values())
+        convention=CallingConvention(
+            name=plan.program.name,
+            inputs=inputs,
+            positional=imported.positional,
+            constants=imported.constants,
+            donated=list(request.donated.values()),
+            is_model=True,
+            by_name=imported.by_name,
+            replaced=request.donated,
+            contiguous=imported.contiguous,
         ),
         options=request.options,
         built=built,
         hints=plan.tile_hints,
-        plan=plan,
-        inputs=inputs,
-        by_name=imported.by_name,
-        replaced=request.donated,
-        contiguous=imported.contiguous,
-        precision=request.precision,
-        onnx_text=functools.partial(str, model.onnx.graph),
-        origin=Origin(imported=imported, request=request, recompile=recompile),
+        plan=dataclasses.replace(plan, precision=request.precision, onnx_text=functools.partial(str, model.onnx.graph)),
+        origin=Origin(imported=imported, recompile=recompile),
     )
 
 

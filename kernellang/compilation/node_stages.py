@@ -7,25 +7,24 @@ import difflib
 import functools
 
 from kernellang.compilation.compiled import Compiled, Stages
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.errors import Finding, KernelError
 
 
 def node_stages(compiled: Compiled, node: str) -> Stages:
     """Nodes that were fused share their kernel and its IR. A machine's instructions interleave, so none are given."""
-    if not isinstance(compiled, CompiledModel):
+    if (plan := compiled.plan) is None:
         raise KernelError(Finding(code="bad-option", message="this is a kernel, and only a model has nodes"))
-    names = [record.node for record in compiled.plan.placement]
+    names = [record.node for record in plan.placement]
     if node not in names:
         close = difflib.get_close_matches(node, names, n=3)
         advice = f"did you mean {' or '.join(close)}?" if close else "the stage onnx names them all"
         raise KernelError(Finding(code="bad-option", message=f"the model has no node {node!r}", help=advice))
-    launches = [launch for launch in compiled.plan.launches if node in launch.nodes]
+    launches = [launch for launch in plan.launches if node in launch.nodes]
     sharing, graph = {name for each in launches for name in each.nodes}, "\n\n".join(each.text for each in launches)
     is_shown = functools.cache(lambda site: site.node in sharing)
 
     def onnx() -> str:
-        return compiled.plan.node_texts().get(node, "")
+        return plan.node_texts().get(node, "")
 
     def ir() -> str:
         program = compiled.trace.program

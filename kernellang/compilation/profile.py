@@ -9,7 +9,6 @@ from typing import Any, overload
 from kernellang.callsite import refuse, user_facing
 from kernellang.compilation.compile import compile
 from kernellang.compilation.compiled import Compiled
-from kernellang.compilation.compiled_model import CompiledModel
 from kernellang.errors import KernelError
 from kernellang.profiling.profile import Profile
 from kernellang.profiling.side_by_side import Profiles
@@ -61,9 +60,9 @@ def _profile_on(target: TargetLike | None, f: Any, args: Sequence[Any], kwargs: 
 
 def profile_of_call(compiled: Compiled, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profile:
     """For a source that was compiled only to be profiled. A launch writes a kernel's device arrays in place."""
-    if not isinstance(compiled, CompiledModel):
+    if compiled.plan is None:
         written = [buffer.name for buffer in compiled.trace.program.arguments if buffer.written]
-        compiled = dataclasses.replace(compiled, interface=dataclasses.replace(compiled.interface, donated=written))
+        compiled = dataclasses.replace(compiled, convention=dataclasses.replace(compiled.convention, donated=written))
     kinds = {kind_of(array) for array in named_arrays((args, kwargs), "").values()}
     return compiled.profile(*args, **kwargs) if compiled.target.device and kinds - {"shape"} else compiled.profile()
 

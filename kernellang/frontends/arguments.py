@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernellang.callsite import refuse
-from kernellang.compilation.compiled import constant_text
+from kernellang.runtime.constant_text import constant_text
 from kernellang.runtime.partials import unbound
 from kernellang.runtime.ports import with_scalars_as_arrays
 from kernellang.targets import arrays
@@ -16,7 +16,7 @@ from kernellang.tracing.trees import named_arrays, replace_leaves
 
 
 class Arguments:
-    """`positional` and `constants` are as in `Interface`. Each use of an array is an input, even of the same one."""
+    """`positional` and `constants` are as in `CallingConvention`. Each use of an array is an input."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._args, self._kwargs = with_scalars_as_arrays((tuple(args), dict(kwargs)))

@@ -13,9 +13,9 @@ from kernellang.frontends.model import Model
 class Imported:
     """Each input of the model is named for its place among the arguments, such as `params['w']`.
 
-    `positional` and `constants` are as in `Interface`. `result` is what the source returns, with an `Output` for each
-    output of the model. With `by_name`, one dict can stand for the keywords. `native` is the source as a function of
-    the same arguments, run by its own framework, which `framework` names. `inner_values` takes arrays
+    `positional` and `constants` are as in `CallingConvention`. `result` is what the source returns, with an `Output`
+    for each output of the model. With `by_name`, one dict can stand for the keywords. `native` is the source as a
+    function of the same arguments, run by its own framework, which `framework` names. `inner_values` takes arrays
     by input name and names of ONNX values, and gives those of the values that the reference can compute.
 
     `changed` maps the number of an output to the input that the source changes in place to that value. Where the source

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from kernellang.callsite import user_site
 from kernellang.errors import KernelError
+from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
+from kernellang.runtime.binding import carrier_for
 from kernellang.targets.arrays import Array
 from kernellang.targets.device import Hint, Placement
 from kernellang.targets.options import Options
@@ -96,7 +98,7 @@ class PlannedModel:
     and int64 as int32. An input that nothing reads, or one of `fixed`, has no argument: those were compiled in, and
     a call must give the same values. `results` follow the model's outputs, and `exposed` goes by ONNX value in the
     order of computation. `placement` has a record for each node, `node_texts` prints each as ONNX by its name, and
-    `tile_hints` are those left for the target.
+    `tile_hints` are those left for the target. `kl.compile` adds `precision`, and `onnx_text` for the stage `onnx`.
     """
 
     program: Program
@@ -110,11 +112,19 @@ class PlannedModel:
     node_texts: Callable[[], Mapping[str, str]]
     placement: Sequence[Placement]
     tile_hints: Sequence[Hint]
+    precision: str | None = None
+    onnx_text: Callable[[], str] = str
 
     @property
     def text(self) -> str:
         """The stage `graph`."""
         return "\n\n".join([self.summary, *(launch.text for launch in self.launches)])
+
+    def carried_weights(self, inputs: Collection[str]) -> Iterator[tuple[Buffer, Array]]:
+        """Each argument of the program that is none of `inputs`, with its weight as an executable takes it."""
+        for buffer in self.program.arguments:
+            if buffer.name not in inputs:
+                yield buffer, carrier_for(self.weights[buffer.name], buffer, f"the weight {buffer.name}")
 
 
 class GraphCompiler(Protocol):

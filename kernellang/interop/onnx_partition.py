@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from kernellang.compilation.compile import compile
-from kernellang.compilation.compiled_model import CompiledModel
+from kernellang.compilation.compiled import Compiled
 from kernellang.errors import KernelError, first_line
 from kernellang.interop.onnx_pieces import Node, Piece, Pieces, value_obstacle
 from kernellang.interop.providers import CPU
@@ -111,7 +111,7 @@ class Partitioner:
         )
         return {}
 
-    def _program(self, piece: Piece, given: Mapping[str, Any]) -> CompiledModel | Refusals:
+    def _program(self, piece: Piece, given: Mapping[str, Any]) -> Compiled | Refusals:
         def make() -> Any:
             try:
                 model = self._pieces.as_model(piece, given)
@@ -120,8 +120,8 @@ class Partitioner:
                 return _blamed(piece, error)
 
         key: tuple[Any, ...] = (piece, *(array.shape for array in given.values()))
-        program: CompiledModel | Refusals = self._made.get(key, make)
-        while not isinstance(program, dict) and (fixed := program.plan.fixed):
+        program: Compiled | Refusals = self._made.get(key, make)
+        while not isinstance(program, dict) and program.plan and (fixed := program.plan.fixed):
             if all(np.array_equal(given[name], fixed[name], equal_nan=True) for name in fixed):
                 break
             key = (*key, *(given[name].tobytes() for name in fixed))

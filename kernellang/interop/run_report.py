@@ -45,7 +45,7 @@ class RunReport:
         self.programs.append(program)
         self._from_host[program] = {  # stand-ins that hold no memory
             name: np.broadcast_to(np.zeros((), port.dtype), port.shape)
-            for name, port in program.signatures().items()
+            for name, port in program.convention.inputs.items()
             if name in arguments and not isinstance(arguments[name], DeviceArray)
         }
 

@@ -46,6 +46,9 @@ def assign(dst: NkiTensor, value: Any) -> None:
         fill(builder, target, value)
 
 
+NkiTensor._assign = assign
+
+
 def load_transpose2d(src: NkiTensor, dtype: Any = None) -> NkiTensor:
     """Loads a matrix from HBM, transposed."""
     builder = begin("nl.load_transpose2d", "dma")

@@ -12,9 +12,11 @@ from typing import Any
 
 from kernellang.callsite import refuse
 from kernellang.ir.inline import inline
+from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
+from kernellang.runtime.ports import narrowed
 from kernellang.targets import arrays
-from kernellang.targets.device import DeviceProgram
+from kernellang.targets.device import DeviceProgram, Resident
 from kernellang.targets.device_array import DeviceArray, Memory
 from kernellang.targets.machine import Executable
 from kernellang.targets.selection import Target
@@ -37,7 +39,7 @@ class Launched:
 
 
 Interceptor = Callable[[Any, dict[str, Any]], Any]
-"""Takes a launch's `Call`, or a `Compiled` and its arrays by name, and gives the result in place of the target."""
+"""Takes a `KernelCall`, or a `Compiled` and its arrays by name, and gives the result in the target's place."""
 
 interceptor: ContextVar[Interceptor | None] = ContextVar("kernellang interceptor", default=None)
 _launched: ContextVar[list[Launched] | None] = ContextVar("kernellang launches", default=None)
@@ -103,6 +105,17 @@ def restored_on_failure(donated: Sequence[DeviceArray]) -> Iterator[None]:
             assert dtype is not None
             array.memory.resident = device.put(contents, dtype, "a donated array")
         raise
+
+
+def resident_memory(array: Any, buffer: Buffer, target: Target) -> Resident | None:
+    """The array's memory, if a program on that target can take it for the buffer as it is."""
+    is_here = isinstance(array, DeviceArray) and array.memory.target == target
+    return array.memory.resident if is_here and (array.held, array.size) == (buffer.dtype.host, buffer.size) else None
+
+
+def carrier_for(array: Any, buffer: Buffer, label: str) -> arrays.Array:
+    """A model's input or weight as its program takes it: in at most 32 bits, and in the buffer's shape."""
+    return arrays.to_carrier(narrowed(arrays.to_numpy(array), label).reshape(buffer.shape), buffer.dtype)
 
 
 def run_on_device(

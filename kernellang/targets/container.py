@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 from kernellang.errors import Finding, KernelError
@@ -35,6 +36,16 @@ def require(holds: bool, fault: str) -> None:
     """For the reader of a section, which turns this and what `json` and `zlib` raise into one refusal."""
     if not holds:
         raise ValueError(fault)
+
+
+@contextlib.contextmanager
+def refusing_nonsense() -> Iterator[None]:
+    """Turns what `require`, `json`, `zlib` and the reader of the IR raise into one refusal."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError, zlib.error) as problem:
+        reason = problem if type(problem) is ValueError else repr(problem)
+        bad_binary(f"the file's contents are not a compiled kernel: {reason}")
 
 
 def require_sections(sections: Mapping[str, Section], newest: Mapping[str, int]) -> None:

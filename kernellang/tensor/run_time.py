@@ -59,9 +59,7 @@ def _is_users_operator(frame: FrameType) -> bool:
 
 def value_now(tensor: Any) -> Array | None:
     """In eager mode, what the tensor holds at this point; otherwise None."""
-    from kernellang.isa.operands import resolved
-
     builder = active.get()
     if builder is None or builder.launch.eager is None or not tensor.scope.open or not tensor.size:
         return None
-    return builder.launch.eager.value(builder, resolved(builder, "the tensor", tensor))
+    return builder.launch.eager.value(builder, tensor)

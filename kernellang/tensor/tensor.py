@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
 from kernellang.ir import regions
 from kernellang.ir.dtypes import DType
@@ -170,11 +170,12 @@ class NkiTensor(View, RunTimeValue):
         self.dynamic = dynamic
         return self
 
+    _assign: ClassVar[Callable[[NkiTensor, Any], None]]
+    """An instruction, so `kernellang.language.transfer` defines it and puts it here."""
+
     def __setitem__(self, key: Any, value: Any) -> None:
         """Copies a tensor, or fills with a number."""
-        from kernellang.language.transfer import assign
-
-        assign(self[key], value)
+        NkiTensor._assign(self[key], value)
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -17,6 +17,7 @@ from kernellang.interpreter.stepper import Stepper
 from kernellang.ir import ops
 from kernellang.ir.faults import cores_diverge
 from kernellang.ir.memory import Buffer, View
+from kernellang.isa.operands import resolved
 from kernellang.targets.arrays import Array, to_carrier
 from kernellang.tracing.builder import Builder
 from kernellang.tracing.launch_state import LaunchState
@@ -73,8 +74,9 @@ class EagerSession:
                 raise KernelError(cores_diverge(next(loop[0] for loop in same_loop if loop)))
         return results
 
-    def value(self, builder: Builder, view: View) -> Array:
-        """What the view holds at this point of the core's program."""
+    def value(self, builder: Builder, tensor: View) -> Array:
+        """What the tensor holds at this point of the core's program."""
+        view = resolved(builder, "the tensor", tensor)
         arrived: list[Array] = []
 
         def receive(values: Sequence[Array]) -> None:

@@ -26,6 +26,7 @@ from kernellang.targets.selection import Target
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tracing.builder import Builder, active
 from kernellang.tracing.call import KernelCall
+from kernellang.tracing.eager import EagerSession
 from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.loops import refuse_open_loop
 from kernellang.tracing.schedule import Scheduler
@@ -87,8 +88,6 @@ def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Tr
         return _trace_core(call, builders[core], arguments)
 
     if eager:
-        from kernellang.tracing.eager import EagerSession
-
         launch.eager = EagerSession(launch, [builder.scope.ops for builder in builders], arguments, call.arrays)
         results = launch.eager.trace(run)
     else:

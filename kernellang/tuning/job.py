@@ -13,7 +13,6 @@ from typing import Any
 
 import cloudpickle
 
-from kernellang.binary.sections import from_sections, to_sections
 from kernellang.callsite import refuse
 from kernellang.compilation.compile import compile
 from kernellang.compilation.compiled import Compiled
@@ -72,7 +71,7 @@ class Job:
         target = selection.target(selection.described_target(label, description), **changes)
         if self.is_binary:
             given, keywords = replace_leaves(with_shapes((self.args, self.kwargs), {}), "", as_profiled)
-            return profile(from_sections(self.source), *given, target=target, kwargs=keywords)
+            return profile(Compiled.from_sections(self.source), *given, target=target, kwargs=keywords)
         args, kwargs = list(self.args), dict(self.kwargs)
         for key in point.keys() & self.keywords:
             if key in self.names[: len(args)]:
@@ -125,7 +124,7 @@ def make_job(
         message = f"{fixed[0]} cannot vary, as the arguments of {source!r} were fixed when it was compiled"
         refuse("bad-option", message, "sweep the kernel or the model that it was compiled from")
     if own:
-        source.checked_sample(*with_shapes((args, kwargs), {}))
+        source.convention.sample(*with_shapes((args, kwargs), {}))
     machine_keys = {key for _, description in machines.values() for key in description} - {"base", "format"}
     groups = {
         "a key of the machine": machine_keys,
@@ -140,7 +139,7 @@ def make_job(
             refuse("bad-machine", f"{label} has no key {key!r}", "sweep that machine apart")
     current = current_options()._asdict()
     return Job(
-        source=to_sections(source)
+        source=source.to_sections()
         if own
         else os.path.abspath(source)
         if isinstance(source, str | os.PathLike)

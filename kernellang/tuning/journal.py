@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernellang.compilation.compiled import constant_text
 from kernellang.files import write_atomically, writing
 from kernellang.frontends.sources import is_onnx
 from kernellang.profiling.report import version
+from kernellang.runtime.constant_text import constant_text
 from kernellang.runtime.guards import Guards
 from kernellang.targets import environment
 from kernellang.tuning.files_read import FilesRead, are_unchanged

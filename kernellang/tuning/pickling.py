@@ -16,8 +16,8 @@ from typing import Any
 
 import cloudpickle
 
-from kernellang.compilation.compiled import constant_text
 from kernellang.profiling.record import Frame
+from kernellang.runtime.constant_text import constant_text
 from kernellang.targets import arrays
 
 _CLASS_TOKEN = re.compile("[0-9a-f]{32}")  # cloudpickle draws one for each class that it sends by value

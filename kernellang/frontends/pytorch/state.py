@@ -22,13 +22,13 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map
 
 from kernellang.callsite import user_site
-from kernellang.compilation.compiled import constant_text
 from kernellang.errors import KernelError
 from kernellang.frontends.pytorch.capture import Captured, NotTraced, capture
 from kernellang.frontends.pytorch.decompose import constants_of
 from kernellang.frontends.pytorch.origins import origin_of
 from kernellang.frontends.pytorch.snapshot import Change, Snapshot
 from kernellang.ir.source import Site
+from kernellang.runtime.constant_text import constant_text
 from kernellang.tracing.trees import named_arrays
 
 _PASS_STATE = "pass that state as an argument, which the model may then change in place"

@@ -18,7 +18,7 @@ from kernellang.targets.device import Section
 from lowering.pim.compiler import Lowered, products_in
 from lowering.pim.mapping.gemv import ORDERS
 from lowering.pim.mapping.layout import Extent, Layout
-from lowering.pim.mapping.tiling import Share, Tiling, Tilings, divided
+from lowering.pim.mapping.tiling import Share, Tiling, Tilings
 from lowering.pim.recover.products import Lasting
 from stdlib_kernels.tiling import ceil_div
 
@@ -43,16 +43,6 @@ def write(lowered: Lowered) -> dict[str, Section]:
         for (extent, may_split), tiling in lowered.tilings.items()
     ]
     return {NAME: Section(VERSION, json.dumps({"tilings": records, "products": _summary(lowered)}).encode())}
-
-
-def _from_first_version(system: System, records: list[Any]) -> dict[str, Any]:
-    """It had no summary, and its devices held whole matrices if those went evenly, or else parts of every one."""
-    for record in records:
-        extent, devices = Extent(*record["extent"]), system.devices
-        evenly = extent.matrices % devices == 0 and system.channels == devices * system.channels_of(0)
-        parts = zip(divided(system, extent, devices, devices if evenly else 1), record["shares"], strict=True)
-        record["shares"] = [[*place, *part[:2], *share] for (*place, part), share in parts]
-    return {"tilings": records, "products": None}
 
 
 def _tiling(system: System, extent: Extent, may_split: bool, shares: list[Any]) -> Tiling:
@@ -81,10 +71,9 @@ def _clash(one: Share, other: Share) -> bool:
 def read(sections: Mapping[str, Section], system: System) -> tuple[Tilings, Any]:
     """The tilings, and the summary for `changes`."""
     require_sections(sections, {NAME: VERSION})
-    version, contents = sections[NAME]
     tilings = Tilings(system)
     try:
-        stored = _from_first_version(system, json.loads(contents)) if version == 1 else json.loads(contents)
+        stored = json.loads(sections[NAME].contents)
         for record in stored["tilings"]:
             key = Extent(*record["extent"]), bool(record["may_split"])
             tilings[key] = _tiling(system, *key, record["shares"])

@@ -28,7 +28,6 @@ from lowering.spatial.layout.layouts import Pattern, parse_layout
 from lowering.spatial.layout.paging import Page, Paging
 
 _VERSIONS = {"instructions": 1, "map": 3, "constants": 1}
-"""Version 2 of the map adds `nodes` and three kinds of watch, and version 3 `is_balanced`."""
 _LARGEST_TILE = 1 << 28
 
 
@@ -61,8 +60,8 @@ class _MapRecord(_Record):
     tiles: list[TileRecord]
     placements: list[Placement]
     matrix_cycles: float
-    nodes: list[tuple[str, pydantic.NonNegativeInt]] = []
-    is_balanced: bool = False
+    nodes: list[tuple[str, pydantic.NonNegativeInt]]
+    is_balanced: bool
 
 
 def write(image: Image) -> dict[str, Section]:

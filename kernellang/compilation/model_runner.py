@@ -1,99 +1,47 @@
-"""A model that was compiled for one target and one set of shapes."""
+"""Runs a planned model: keeps its weights on the device, and makes its results from the program's outputs."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from kernellang.callsite import refuse, user_facing
-from kernellang.compilation.compiled import Compiled, Stages
-from kernellang.compilation.model_placement import place_nodes
-from kernellang.files import PathLike
-from kernellang.frontends.imported import Imported
-from kernellang.frontends.model import PlannedModel, Request, Result
+from kernellang.callsite import refuse
+from kernellang.frontends.model import PlannedModel, Result
 from kernellang.ir.memory import Buffer
-from kernellang.profiling.phases import Stopwatch
 from kernellang.runtime import binding, ports, writes
+from kernellang.runtime.convention import CallingConvention
 from kernellang.runtime.host_device import device_of, put_array
-from kernellang.runtime.ports import Port
 from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
-from kernellang.targets.device import Placement, Resident
+from kernellang.targets.device import DeviceProgram, Resident
 from kernellang.targets.device_array import DeviceArray, Memory
 from kernellang.targets.selection import Target
-from kernellang.tracing.trace import Output
+from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves
 
 
-@dataclass(frozen=True, kw_only=True)
-class Origin:
-    """What a model was compiled from. `recompile` compiles it again with other keywords of `compile_model`."""
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelRunner:
+    """The weights go to the device on the first call. The `Output`s of `trace.result` number `plan.results`."""
 
-    imported: Imported
-    request: Request
-    recompile: Callable[..., CompiledModel]
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CompiledModel(Compiled):
-    """Takes arguments like the sample, and gives `kl.DeviceArray`s. The weights go to the device on the first call.
-
-    The `Output`s of `trace.result` number `plan.results`, and `replaced` maps such numbers to the inputs that take
-    those values. `contiguous` is as in `Imported`. A model that was loaded from a binary has no `origin`.
-    """
-
+    target: Target
+    trace: Trace
+    convention: CallingConvention
     plan: PlannedModel
-    inputs: Mapping[str, Port]
-    by_name: bool
-    replaced: Mapping[int, str]
-    contiguous: Mapping[str, bool]
-    precision: str | None
-    onnx_text: Callable[[], str]
-    origin: Origin | None = None
-    _kind: ClassVar[str] = "model"
+    built: DeviceProgram
     _weights: dict[str, Resident] = field(default_factory=dict, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
-    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole: bool = True) -> dict[str, Any]:
-        if not self.by_name:
-            args, kwargs = ports.with_scalars_as_arrays((args, kwargs))
-            return super().named_arguments(args, kwargs, whole)
-        given = ports.by_name(args, kwargs, self.interface.positional)
-        self._match_names(given, whole)
-        return {name: ports.as_array(value, name, self.inputs[name].dtype) for name, value in given.items()}
-
-    def signatures(self) -> dict[str, Port]:
-        return dict(self.inputs)
-
-    def _takes(self, port: Port, dtype: Any) -> bool:
-        return port.takes(dtype)
-
-    @user_facing
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = super().__call__(*args, **kwargs)
-        if self.origin is None or self.origin.imported.write_back is None:
-            return result
-        return self.origin.imported.write_back(
-            dict(zip(self.interface.positional, args, strict=False)) | kwargs, result
-        )
-
-    def run_named(self, named: Mapping[str, Any]) -> Any:
-        results, _ = self.run_exposed(named)
-        return replace_leaves(
-            self.trace.result, "", lambda leaf, _: results[leaf.number] if type(leaf) is Output else None
-        )
-
-    def run_exposed(self, named: Mapping[str, Any]) -> tuple[list[DeviceArray], dict[str, DeviceArray]]:
-        """The model's outputs in order, and the values that the plan exposes by name."""
+    def __call__(self, named: Mapping[str, Any]) -> Any:
         self._check_arguments(named)
-        program, donated = self.trace.program, set(self.replaced.values())
+        program, replaced = self.trace.program, self.convention.replaced
+        donated = set(replaced.values())
         weights = self._resident_weights()
         inputs = [
             weights[each.name] if each.name in weights else self._input(named[each.name], each)
@@ -112,29 +60,27 @@ class CompiledModel(Compiled):
             self._check_results(named, produced)
         results, taken = {}, set()
         # Results that are one buffer part here, so that donating one of them later leaves the others alone.
-        for position in sorted(range(len(self.plan.results)), key=lambda position: position not in self.replaced):
+        for position in sorted(range(len(self.plan.results)), key=lambda position: position not in replaced):
             result = self.plan.results[position]
             array = self._array(result, produced)
             if result.number in taken:
                 array = put_array(np.asarray(array), "a result", self.target)
             taken.add(result.number)
-            results[position] = _update(named[self.replaced[position]], array) if position in self.replaced else array
-        exposed = {name: self._array(result, produced) for name, result in self.plan.exposed.items()}
-        return [results[position] for position in sorted(results)], exposed
+            results[position] = _update(named[replaced[position]], array) if position in replaced else array
+        return replace_leaves(
+            self.trace.result, "", lambda leaf, _: results[leaf.number] if type(leaf) is Output else None
+        )
 
     def _check_results(self, named: Mapping[str, Any], produced: Sequence[Resident]) -> None:
         def read() -> list[Array]:
             return [np.asarray(self._array(each, produced)) for each in self.plan.results]
 
         ports.refuse_lost_range(named, read)
-        if self.precision == "16":
+        if self.plan.precision == "16":
             ports.refuse_narrowed_masks(named, read)
 
     def _check_arguments(self, named: Mapping[str, Any]) -> None:
-        self._match_signatures(named)
         for name, array in named.items():
-            if arrays.kind_of(array) in ("shape", "tracer"):
-                refuse("bad-argument", f"argument {name} has no data", "under JAX, call the function itself")
             binding.require_no_gradient(array, name)
         ports.refuse_lost_differences(named)
         for name, values in self.plan.fixed.items():
@@ -142,7 +88,7 @@ class CompiledModel(Compiled):
             if not np.array_equal(given.ravel(), values.ravel(), equal_nan=True):
                 message = f"argument {name} is {given.tolist()}, and was compiled in as {values.tolist()}"
                 refuse("bad-argument", message, "it decides a shape, so compile the model again for this value")
-        for name, from_start in self.contiguous.items():
+        for name, from_start in self.convention.contiguous.items():
             array = named[name]
             if arrays.kind_of(array) == "torch" and (
                 not array.is_contiguous() or (from_start and array.storage_offset())
@@ -154,7 +100,7 @@ class CompiledModel(Compiled):
                     "pass a contiguous copy; as_strided, and a change through reshape or contiguous, see the layout"
                 )
                 refuse("bad-argument", message, advice)
-        names, donated = list(self.inputs), set(self.replaced.values())
+        names, donated = list(self.convention.inputs), set(self.convention.replaced.values())
         for name in self._changed_in_place:
             if not _can_change(named[name]) or _is_broadcast(named[name]):
                 message = f"the model changes argument {name} in place, and it is read-only, broadcast or a JAX array"
@@ -171,36 +117,19 @@ class CompiledModel(Compiled):
         replace_leaves(
             self.trace.result, "", lambda leaf, _: returned.add(leaf.number) if type(leaf) is Output else None
         )
-        return [name for number, name in self.replaced.items() if number not in returned]
-
-    @user_facing
-    def save(self, path: PathLike) -> None:
-        if self.origin is not None and self.origin.imported.write_back is not None:
-            message = "the model changes a list, a dict or an object among its arguments, which a binary cannot repeat"
-            refuse("unsupported", message, "change their tensors in place, as a StaticCache does, or return new ones")
-        super().save(path)
-
-    def host_weights(self) -> Iterator[tuple[Buffer, Array]]:
-        for buffer in self.trace.program.arguments:
-            if buffer.name not in self.inputs:
-                yield buffer, self._carrier(self.plan.weights[buffer.name], buffer, f"the weight {buffer.name}")
+        return [name for number, name in self.convention.replaced.items() if number not in returned]
 
     def _resident_weights(self) -> Mapping[str, Resident]:
         with self._lock:
             if not self._weights:
                 put = device_of(self.target).put
-                self._weights.update(
-                    {each.name: put(host, each.dtype, each.name) for each, host in self.host_weights()}
-                )
+                held = self.plan.carried_weights(self.convention.inputs)
+                self._weights.update({each.name: put(host, each.dtype, each.name) for each, host in held})
         return self._weights
 
     def _input(self, array: Any, buffer: Buffer) -> Any:
-        resident = self._resident(array, buffer)
-        return self._carrier(array, buffer, f"argument {buffer.name}") if resident is None else resident
-
-    @staticmethod
-    def _carrier(array: Any, buffer: Buffer, label: str) -> Array:
-        return arrays.to_carrier(ports.narrowed(arrays.to_numpy(array), label).reshape(buffer.shape), buffer.dtype)
+        resident = binding.resident_memory(array, buffer, self.target)
+        return binding.carrier_for(array, buffer, f"argument {buffer.name}") if resident is None else resident
 
     def _array(self, result: Result, produced: Sequence[Resident]) -> DeviceArray:
         dtype = np.dtype(result.dtype)
@@ -208,23 +137,6 @@ class CompiledModel(Compiled):
             return put_array(np.empty(result.shape, dtype), "a result", self.target)
         held = self.trace.program.outputs[result.number].dtype.host
         return DeviceArray(Memory(self.target, produced[result.number]), result.shape, dtype, held)
-
-    @functools.cached_property
-    def stages(self) -> Mapping[str, str]:
-        ours = {"onnx": self.onnx_text, "graph": lambda: self.plan.text, "ir": self.trace.program.__str__}
-        return Stages({**ours, **self.built.stages()})
-
-    @property
-    def placement(self) -> list[Placement]:
-        """A record for each node. The target has the last word on where it runs."""
-        return place_nodes(self.plan, self.built.placement() if self.target.device else ())
-
-    def _moved_to(self, target: Target) -> CompiledModel:
-        """The model planned anew for another target. One from a binary keeps its plan, which must suit the target."""
-        if self.origin is None:
-            return super()._moved_to(target)
-        watch = Stopwatch(f"planning and lowering for {target.name}")
-        return dataclasses.replace(self.origin.recompile(target=target), phases=watch.phases())
 
 
 def _can_change(array: Any) -> bool:

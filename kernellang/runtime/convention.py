@@ -1,0 +1,102 @@
+"""The calling convention of a compiled kernel or model: how a call's arguments become the arrays of its program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from kernellang.callsite import refuse
+from kernellang.ir.program import Program
+from kernellang.runtime import ports
+from kernellang.runtime.constant_text import constant_text
+from kernellang.runtime.ports import Port
+from kernellang.targets import arrays
+from kernellang.tracing.trees import named_arrays
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallingConvention:
+    """Arrays go by their names in the program, such as `weights['w']`. `inputs` has those that a call gives.
+
+    `positional` names the positional parameters. `constants` is the text of each argument as it was compiled in, by one
+    of `printers`. `donated` names the arrays that are updated in place on the device.
+
+    A model also takes NumPy scalars for arrays, and 64-bit types for 32-bit ones. `replaced` maps the numbers of its
+    results to the inputs that take those values. `by_name` and `contiguous` are as in `Imported`.
+    """
+
+    name: str
+    inputs: Mapping[str, Port]
+    positional: list[str]
+    constants: dict[str, str]
+    donated: list[str]
+    printers: Sequence[Callable[[Any], str]] = (constant_text,)
+    is_model: bool = False
+    by_name: bool = False
+    replaced: Mapping[int, str] = field(default_factory=dict)
+    contiguous: Mapping[str, bool] = field(default_factory=dict)
+
+    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole: bool = True) -> dict[str, Any]:
+        """The arrays of a call by their names, all of them if `whole`. The constants must be those compiled in."""
+        if self.by_name:
+            given = ports.by_name(args, kwargs, self.positional)
+            self._match_names(given, whole)
+            return {name: ports.as_array(value, name, self.inputs[name].dtype) for name, value in given.items()}
+        if self.is_model:
+            args, kwargs = ports.with_scalars_as_arrays((args, kwargs))
+        if len(args) > len(self.positional) or kwargs.keys() & self.positional[: len(args)]:
+            self._refuse("the call has too many arguments")
+        given = dict(zip(self.positional, args, strict=False)) | dict(kwargs)
+        named = {path: array for name, value in given.items() for path, array in named_arrays(value, name).items()}
+        for name in sorted((given.keys() - named.keys()) & self.inputs.keys()):
+            self._refuse(f"argument {name} is a {type(given[name]).__name__}, and was compiled as an array")
+        self._match_names(named, whole)
+        for name, value in given.items():
+            if all(self.constants.get(name) != printer(value) for printer in self.printers):
+                kind = "model" if self.is_model else "kernel"
+                compiled = f"as {self.constants[name]}" if name in self.constants else "with no such argument"
+                self._refuse(f"argument {name} is {constant_text(value)}, and the {kind} was compiled {compiled}")
+        return named
+
+    def sample(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays or shapes that a profile is asked about, by their names. Any may be left out."""
+        named = self.named_arguments(args, kwargs, whole=False)
+        self._match_ports(named)
+        return named
+
+    def check_call(self, named: Mapping[str, Any]) -> None:
+        """Every array must be there, with its shape, its dtype and data."""
+        self._match_names(named, whole=True)
+        self._match_ports(named)
+        for name, array in named.items():
+            if arrays.kind_of(array) in ("shape", "tracer"):
+                advice = f"under JAX, call the {'function' if self.is_model else 'kernel'} itself"
+                refuse("bad-argument", f"argument {name} has no data", advice)
+
+    def _match_names(self, named: Mapping[str, Any], whole: bool) -> None:
+        expected = self.inputs.keys()
+        for name in sorted(named.keys() ^ expected if whole else named.keys() - expected):
+            self._refuse(f"argument {name} is {'not expected' if name in named else 'missing'}")
+
+    def _match_ports(self, named: Mapping[str, Any]) -> None:
+        for name, array in named.items():
+            port = self.inputs[name]
+            if tuple(array.shape) != port.shape or not self._takes(port, array.dtype):
+                self._refuse(f"argument {name} is {array.dtype}{list(array.shape)}, and was compiled as {port}")
+
+    def _takes(self, port: Port, dtype: Any) -> bool:
+        if self.is_model:
+            return port.takes(dtype)
+        ours = arrays.dtype_of(dtype)
+        return ours is not None and ours.host == port.dtype
+
+    def _refuse(self, message: str) -> NoReturn:
+        refuse("bad-argument", message, f"call it as {self}, or compile it again for these arguments")
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{name}: {port}' for name, port in self.inputs.items())})"
+
+
+def kernel_inputs(program: Program) -> dict[str, Port]:
+    return {buffer.name: Port(buffer.shape, buffer.dtype.host) for buffer in program.arguments}
