@@ -72,7 +72,7 @@ def from_sections(sections: Mapping[str, Section]) -> Contents:
 
     is_model = "model" in sections
     require_sections(sections, _VERSIONS | model_sections.VERSIONS if is_model else _VERSIONS)
-    with refusing_nonsense():
+    with refusing_nonsense("the file's contents are not a compiled kernel"):
         stored, plain = json.loads(sections["interface"].contents), json.loads(unpacked(sections["ir"]))
         check_types(stored, plain)
         program = serial.from_plain(plain, sections["ir-constants"].contents)

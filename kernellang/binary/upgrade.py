@@ -33,14 +33,14 @@ def upgraded(sections: Mapping[str, Section]) -> dict[str, Section]:
         return json.loads(unpacked(sections[name]) if name in _COMPRESSED else sections[name].contents)
 
     newest = dict(sections)
-    with refusing_nonsense():
-        for name, (version, _) in sections.items():
-            if (name, version) in _MIGRATIONS:
+    for name, (version, _) in sections.items():
+        if (name, version) in _MIGRATIONS:
+            with refusing_nonsense(f"the section {name!r}, of version {version}, is damaged"):
                 plain = parsed(name)
                 while migration := _MIGRATIONS.get((name, version)):
                     plain, version = migration(plain, parsed), version + 1
                 text = json.dumps(plain, separators=(",", ":")).encode()
-                newest[name] = Section(version, zlib.compress(text, 1) if name in _COMPRESSED else text)
+            newest[name] = Section(version, zlib.compress(text, 1) if name in _COMPRESSED else text)
     return newest
 
 

@@ -39,13 +39,13 @@ def require(holds: bool, fault: str) -> None:
 
 
 @contextlib.contextmanager
-def refusing_nonsense() -> Iterator[None]:
+def refusing_nonsense(verdict: str) -> Iterator[None]:
     """Turns what `require`, `json`, `zlib` and the reader of the IR raise into one refusal."""
     try:
         yield
     except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError, zlib.error) as problem:
         reason = problem if type(problem) is ValueError else repr(problem)
-        bad_binary(f"the file's contents are not a compiled kernel: {reason}")
+        bad_binary(f"{verdict}: {reason}")
 
 
 def require_sections(sections: Mapping[str, Section], newest: Mapping[str, int]) -> None:

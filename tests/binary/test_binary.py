@@ -132,9 +132,10 @@ def test_any_truncation_or_altered_byte_is_refused(saved):
     ("change", "words"),
     [
         ({"ir": Section(3, b"")}, "section 'ir' has version 3"),
-        ({"ir": Section(1, b"text")}, "not a compiled kernel"),
+        ({"ir": Section(2, b"text")}, "not a compiled kernel"),
+        ({"ir": Section(1, b"text")}, "'ir', of version 1, is damaged"),
         ({"ir-constants": Section(1, b"")}, "not a compiled kernel"),
-        ({"interface": Section(1, b"[]")}, "not a compiled kernel"),
+        ({"interface": Section(2, b"[]")}, "not a compiled kernel"),
     ],
 )
 def test_a_section_that_is_newer_or_senseless_is_refused(saved, change, words):

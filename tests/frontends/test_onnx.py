@@ -158,7 +158,7 @@ def test_a_profile_has_time_for_each_node_and_takes_no_device_memory():
     target = kl.target("spatial", dram_size=1 << 18)
     compiled = kl.compile(lookup(), SAMPLE, target=target)
     profile = kl.profile(compiled)
-    assert {"Gather_0", "Softmax_0"} <= profile.nodes.keys() and not compiled._weights
+    assert {"Gather_0", "Softmax_0"} <= profile.nodes.keys() and not compiled._model_runner._weights
 
 
 def test_a_saved_model_keeps_its_weights_stages_and_placement(every_target, tmp_path):

@@ -311,7 +311,8 @@ def test_a_binary_runs_under_other_rules_and_says_so(monkeypatch):
     [
         (Section(3, b"[]"), "version 3"),
         (Section(2, json.dumps({"tilings": [HALF_A_MATRIX], "products": []}).encode()), "do not divide"),
-        (Section(1, b"{"), "no tilings"),
+        (Section(2, b"{"), "no tilings"),
+        (Section(1, b"{"), "of version 1, is damaged"),
         (
             Section(
                 1,
