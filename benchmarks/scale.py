@@ -1,0 +1,75 @@
+"""What it costs to compile and profile large work from shapes on trn2: CPU seconds by phase, and peak memory.
+
+    python -m benchmarks.scale [--row NAME] [--spelling list|scan|onnx|written-out]
+
+Each row runs in a fresh process, after a tiny model has loaded the libraries. The peak includes those.
+"""
+
+import argparse
+import collections
+import functools
+import resource
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import kernellang as kl
+from benchmarks import llama
+from benchmarks.cpu_time import timed
+from kernellang.ir.functions import count_instructions, functions_in
+
+TARGET = "trn2"
+
+
+def measure(model, *sample):
+    """The CPU seconds of each phase, and a remark."""
+    with mock.patch("kernellang.profiling.phases.time", mock.Mock(perf_counter=time.process_time)):
+        compiled = kl.compile(model, *sample, target=TARGET)
+    seconds = collections.Counter()
+    for name, spent in compiled.phases:
+        seconds[name] += spent
+    profile, seconds["profile"] = timed(kl.profile, compiled)
+    schedule = compiled.trace.program.schedule
+    size = f"{count_instructions(schedule):,} instructions in {len(functions_in(schedule)):,} functions"
+    return seconds, f"{size}, modelled {profile.seconds * 1e3:,.1f} ms"
+
+
+def layers_of(sizes, layers, tokens, spelling):
+    spelt, cores = llama.SPELLINGS[spelling], kl.target(TARGET).machine.max_cores
+    measure(*spelt(llama.Sizes(64, 64, 2, 1, 32), 1, 8, cores))
+    return measure(*spelt(sizes, layers, tokens, cores))
+
+
+ROWS = {
+    "8b-2-layers": functools.partial(layers_of, llama.LLAMA_8B, 2, 2048),
+    "8b-32-layers": functools.partial(layers_of, llama.LLAMA_8B, 32, 2048),
+    "8b-2k-tokens": functools.partial(layers_of, llama.LLAMA_8B, 1, 2048),
+    "8b-16k-tokens": functools.partial(layers_of, llama.LLAMA_8B, 1, 16384),
+    "70b-40-layers": functools.partial(layers_of, llama.LLAMA_70B, 40, 32768),
+}
+"""Each takes the spelling, and gives what `measure` does."""
+
+
+def run_row(name, spelling):
+    try:
+        seconds, remark = ROWS[name](spelling)
+    except kl.KernelError as error:
+        print(f"{name}: refused, {error.code}: {error.finding.message}")
+        return
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    phases = ", ".join(f"{phase} {spent:.2f}" for phase, spent in seconds.items())
+    print(f"{name}: {seconds.total():.2f} s, {peak / 1e9:.2f} GB; {remark}\n  {phases}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--row", choices=ROWS)
+    parser.add_argument("--spelling", choices=llama.SPELLINGS, default="list")
+    asked = parser.parse_args()
+    if asked.row:
+        run_row(asked.row, asked.spelling)
+    for row in () if asked.row else ROWS:
+        subprocess.run(
+            [sys.executable, "-m", "benchmarks.scale", "--row", row, "--spelling", asked.spelling], check=True
+        )
