@@ -9,7 +9,6 @@ import numpy as np
 
 from kernellang.interpreter.plan import Plan
 from kernellang.ir.analysis.footprints import Array
-from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer, Index, View
 from kernellang.ir.ops import Copy, Loop, Op, Print, scratch, walk
 from kernellang.ir.program import Program
@@ -61,7 +60,7 @@ def backward_slice(program: Program, outputs: list[Buffer]) -> Program:
 def interpreted(program: Program, options: Options, precise: bool = True) -> Executable:
     """The program on the NumPy interpreter, which reports nothing but the faults that end a run."""
     goes_on = options.level("out-of-bounds") in ("warn", "off")
-    return Plan(inline(program), precise, skipping(options) if goes_on else options)
+    return Plan(program, precise, skipping(options) if goes_on else options)
 
 
 def skipping(options: Options) -> Options:

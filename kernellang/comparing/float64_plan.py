@@ -45,7 +45,7 @@ class Evaluation(Plan):
         slots = {buffer: Slot(None, buffer.punned or buffer.dtype.kind != "float") for buffer in ends}
         pool = Pool(FLOAT64)
         self._writer = _Writer(slots, pool, skipping(options))
-        self._lay_out(program, slots, pool, self._writer)
+        self._lay_out(program, pool, self._writer)
 
     def run(self, inputs: Sequence[Array], rounding: Rounding) -> list[Array]:
         with self._lock:
@@ -62,7 +62,7 @@ class _Writer(StepWriter):
         self.rounding = Rounding()
 
     def _array(self, view: View, held: np.dtype[Any] | None = None) -> Any:
-        return super()._array(view, held or self._slots[view.storage].type_of(view.dtype))
+        return super()._array(view, held or self.slots[view.storage].type_of(view.dtype))
 
     def _widened(self, view: View, number: int) -> Any:
         array = self._array(view)
@@ -81,7 +81,7 @@ class _Writer(StepWriter):
             self._call(formats.narrowing(dst.dtype), out, result)
             return
         if dst.dtype is not float32:
-            self._call(self._stored, result, dst.dtype, self._slots[dst.storage].raw)
+            self._call(self._stored, result, dst.dtype, self.slots[dst.storage].raw)
         if out is not result:
             self._assign(out, result)
 
@@ -89,7 +89,7 @@ class _Writer(StepWriter):
         return False
 
     def _convert(self, out: Any, dst: View, array: Any, src: View) -> None:
-        same = dst.dtype is src.dtype and (out.dtype == array.dtype or not self._slots[dst.storage].raw)
+        same = dst.dtype is src.dtype and (out.dtype == array.dtype or not self.slots[dst.storage].raw)
         if same or (dst.dtype is float32 and src.dtype.kind == "float"):
             self._assign(out, array)
             return

@@ -1,4 +1,4 @@
-"""Drops the copies of large tiles that NumPy does not need. No value changes.
+"""Copy propagation within one body: drops the copies of large tiles that NumPy does not need. No value changes.
 
     a = copy x[0:128]                    a = copy x[0:128]
     b = copy x[0:128]        ->          c = matmul a.T, a
@@ -7,42 +7,66 @@
 
 A matmul reads a repeated load from the tile that already holds it, and a copy between tiles from its source, since
 BLAS takes strides and transposes as they are. Element-wise calls are faster on the copy, which is in the cache.
+
+BLAS sums in another order for a matrix times its own transpose, and for a matrix times a vector in another layout. So
+neither is made or unmade here, and a product has the same bits whether or not a call hides a copy from this pass.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Sequence
+import dataclasses
+from collections.abc import Collection, Hashable, Sequence
 
+from kernellang.ir.analysis.accesses import buffers_used, buffers_written
+from kernellang.ir.functions import Function, Invocation, stored_ops
 from kernellang.ir.memory import HBM, Buffer, View, is_whole, reshaped
-from kernellang.ir.ops import Copy, Loop, Matmul, Op, walk
+from kernellang.ir.ops import Copy, Matmul, Op
+from kernellang.ir.verify import after_pass
 
 SMALLEST_TILE = 4096  # elements; below this a copy costs less than deciding to skip it
 KEPT_ELEMENTS = 1 << 24  # the most that is held longer than the kernel asks, to serve repeated loads
 
 
-def forward_copies(schedule: Sequence[Op]) -> Sequence[Op]:
-    if not any(type(op) is Matmul for op in schedule):
-        return schedule
-    forwarder = _Forwarder()
-    rewritten = [forwarder.rewrite(op) for op in schedule]
+def propagate_copies(code: Function | Sequence[Op]) -> Sequence[Op]:
+    body, params = (code.body, set(code.params)) if isinstance(code, Function) else (code, set())
+    if Matmul not in map(type, body):
+        return body
+    copies = _AvailableCopies(params)
+    rewritten = [copies.rewrite(op) for op in body]
+    if not copies.fills:
+        return body
     kept = []
     read: set[Buffer] = set()
     for op in reversed(rewritten):
-        if type(op) is Copy and op in forwarder.fills and op.dst.storage not in read:
-            continue
-        kept.append(op)
-        for inner in walk([op]) if type(op) is Loop else (op,):
-            for view in inner.reads():
-                read.add(view.storage)
-    return kept[::-1]
+        if type(op) is not Copy or op not in copies.fills or op.dst.storage in read:
+            kept.append(op)
+            read.update(buffers_used(op))
+    kept.reverse()
+    after_pass(dataclasses.replace(code, body=kept) if isinstance(code, Function) else kept)
+    return kept
 
 
-class _Forwarder:
-    """`fills` are the copies that fill a whole large tile. Facts hold while their buffers keep their versions."""
+def loads_to_keep(body: Sequence[Op], function: Function) -> list[Copy]:
+    """The loads from a parameter that alone write a large local tile, which a matmul or a call with one reads."""
+    params, multiplied = set(function.params), set[Buffer]()
+    loads = [op for op in body if type(op) is Copy and _fills_a_tile(op) and op.src.storage.space in HBM]
+    if not loads:
+        return []
+    for op in body:
+        if type(op) is Matmul or (isinstance(op, Invocation) and Matmul in map(type, stored_ops([op]))):
+            multiplied.update(buffers_used(op))
+    writers = collections.Counter(buffer for op in body for buffer in buffers_written(op))
+    tiles = {tile for tile in multiplied - params if writers[tile] == 1}
+    return [op for op in loads if op.dst.storage in tiles and op.src.storage in params]
 
-    def __init__(self) -> None:
+
+class _AvailableCopies:
+    """`fills` are the copies that fill a whole large local tile. Facts hold while their buffers keep their versions."""
+
+    def __init__(self, params: Collection[Buffer]) -> None:
         self.fills: set[Op] = set()
+        self._params = params
         self._versions: dict[Buffer, int] = collections.defaultdict(int)
         self._equals: dict[Buffer, tuple[View, int]] = {}
         self._loaded: dict[Hashable, tuple[View, int]] = {}
@@ -50,12 +74,12 @@ class _Forwarder:
 
     def rewrite(self, op: Op) -> Op:
         if type(op) is Matmul:
-            op = Matmul(op.instruction, op.dst, self._origin(op.stationary), self._origin(op.moving), op.accumulate)
-        source = self._origin(op.src) if type(op) is Copy and _fills_a_tile(op) else None
-        for inner in walk([op]) if type(op) is Loop else (op,):
-            for view in inner.writes():
-                self._versions[view.storage] += 1
-                self._equals.pop(view.storage, None)
+            op = self._product(op)
+        fills = type(op) is Copy and _fills_a_tile(op) and op.dst.storage not in self._params
+        source = self._origin(op.src) if fills and type(op) is Copy else None
+        for buffer in buffers_written(op):
+            self._versions[buffer] += 1
+            self._equals.pop(buffer, None)
         if type(op) is Copy and source is not None:
             self.fills.add(op)
             if source.storage.space in HBM:
@@ -63,6 +87,17 @@ class _Forwarder:
             elif source.dtype is op.dst.dtype and not source.storage.punned and source.storage is not op.dst.storage:
                 self._equals[op.dst.storage] = source, self._versions[source.storage]
         return op
+
+    def _product(self, op: Matmul) -> Matmul:
+        if op.stationary.storage is op.moving.storage:
+            return op
+        stationary, moving = self._origin(op.stationary), self._origin(op.moving)
+        if 1 in op.dst.shape and (stationary.strides, moving.strides) != (op.stationary.strides, op.moving.strides):
+            return op
+        if stationary.storage is moving.storage:
+            moving = op.moving
+            stationary = op.stationary if stationary.storage is moving.storage else stationary
+        return Matmul(op.instruction, op.dst, stationary, moving, op.accumulate)
 
     def _note_load(self, tile: View, source: View) -> None:
         storage = source.storage

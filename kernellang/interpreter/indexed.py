@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.errors import Finding
 from kernellang.interpreter.formats import Array
-from kernellang.ir.faults import index_out_of_range
 from kernellang.ir.memory import View
-from kernellang.ir.ops import Instruction
 
 
 class IndexedAccess:
-    """`windows` is [index, *shape] and `indices` is [*shape], with size 1 on the axes along which it does not vary."""
+    """`windows` is [index, *shape] and `indices` is [*shape], with size 1 on the axes along which it does not vary.
 
-    def __init__(self, instruction: Instruction, view: View, report: Callable[[Finding], None]) -> None:
+    `fault` is given the first index that is out of range.
+    """
+
+    def __init__(self, view: View, fault: Callable[[int], None] | None) -> None:
         index = view.index
         assert index is not None
-        self._fault = None if index.skip else (instruction, view, report)
+        self._fault = fault
         self._limit = index.limit
         self._places: Any = ...  # those that the last gather did not skip
         values = index.values
@@ -43,8 +43,7 @@ class IndexedAccess:
             return (indices, *np.indices(indices.shape, sparse=True)), ...
         valid = (indices >= 0) & (indices.astype(np.int64) < self._limit)
         if self._fault is not None:
-            instruction, view, report = self._fault
-            report(index_out_of_range(instruction, view, int(indices[~valid][0])))
+            self._fault(int(indices[~valid][0]))
         places = np.nonzero(valid)
         return (indices[places], *places), places
 

@@ -5,6 +5,7 @@ c = map add(a, b)    # c is bfloat16    ->    np.add(a, b, c); round_to_bfloat16
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -17,14 +18,14 @@ from kernellang.interpreter import formats, functions
 from kernellang.interpreter.expressions import immediate, linearize
 from kernellang.interpreter.formats import Array
 from kernellang.interpreter.indexed import IndexedAccess
-from kernellang.interpreter.storage import FLOAT32, LateView, Pool, Slot, held_as
+from kernellang.interpreter.storage import FLOAT32, LateView, Parameter, ParameterView, Pool, Slot, held_as
 from kernellang.ir import ops
 from kernellang.ir.dtypes import UNSIGNED, DType, float32, int32
-from kernellang.ir.faults import cores_diverge, too_many_trips
+from kernellang.ir.faults import cores_diverge, index_out_of_range, too_many_trips
 from kernellang.ir.memory import Buffer, View, is_contiguous
 from kernellang.targets.options import Options
 
-Step = tuple[Callable[..., Any], tuple[Any, ...]]
+Step = tuple[Callable[..., Any], Sequence[Any]]
 
 # Temporaries by number. Operands, and an expression's own, count up from `OPERANDS`.
 RESULT, _ROUNDED, _GATHERED, _CONVERTED, _STAGED, OPERANDS = range(6)
@@ -47,11 +48,12 @@ class StepWriter:
 
     def __init__(self, slots: dict[Buffer, Slot], pool: Pool, precise: bool, options: Options) -> None:
         self.steps: list[Step] = []
-        self._slots = slots
+        self.slots = slots
         self._temporary = pool.temporary
         self._precise = precise
         self._options = options
-        self._late = False
+        self._as_inlined: Callable[[ops.Copy], ops.Copy] = lambda op: op
+        self._is_pending = False  # whether a view of this operation gets its array only in a run
         self._planned: dict[tuple[Any, ...], list[Step]] = {}
         self._rules: dict[type, Callable[[Any], None]] = {
             ops.Copy: self._copy,
@@ -65,20 +67,33 @@ class StepWriter:
             ops.Print: self._print,
         }
 
+    def enter(self, slots: dict[Buffer, Slot], steps: list[Step], as_inlined: Callable[[ops.Copy], ops.Copy]) -> None:
+        """Goes on in another body. `as_inlined` gives an operation of it as a finding must name it."""
+        self.slots, self.steps, self._as_inlined = slots, steps, as_inlined
+
     def write(self, op: ops.Op) -> None:
-        self._late = False
+        self._is_pending = False
         self._rules[type(op)](op)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> None:
-        if self._late and LateView in map(type, arguments):
-            self.steps.append((_call_late, (function, *arguments)))
-        else:
+        if not self._is_pending:
             self.steps.append((function, arguments))
+            return
+        if LateView in map(type, arguments):
+            function, arguments = _call_late, (function, *arguments)
+        if ParameterView not in map(type, arguments):
+            self.steps.append((function, arguments))
+            return
+        patched = list(arguments)
+        for place, view in enumerate(arguments):
+            if type(view) is ParameterView:
+                view.parameter.uses.setdefault(view, []).append((patched, place))
+        self.steps.append((function, patched))
 
     def _array(self, view: View, held: np.dtype[Any] | None = None) -> Any:
-        slot = self._slots[view.storage]
-        if slot.late:
-            self._late = True
+        slot = self.slots[view.storage]
+        if slot.array is None:
+            self._is_pending = True
         return slot.view(view, held or held_as(view.dtype, slot.raw))
 
     def _assign(self, out: Any, values: Any) -> None:
@@ -125,7 +140,7 @@ class StepWriter:
             self._assign(out, values)
 
     def _keeps_all(self, view: View) -> bool:
-        return not self._precise and view.dtype.kind == "float" and not self._slots[view.storage].raw
+        return not self._precise and view.dtype.kind == "float" and not self.slots[view.storage].raw
 
     def _result(self, dst: View) -> tuple[Any, Any]:
         """The destination's array, and the float32 array to compute into before `_finish`."""
@@ -156,7 +171,9 @@ class StepWriter:
             if not self._move_run(dst, src):
                 self._convert(self._array(dst), dst, self._array(src), src)
             return
-        access = IndexedAccess(op.instruction, src if src.index else dst, self._options.report)
+        is_silent = op.index.skip or self._options.level("out-of-bounds") == "off"
+        fault = None if is_silent else functools.partial(_report_index, self._options, self._as_inlined, op)
+        access = IndexedAccess(src if src.index else dst, fault)
         windows, indices = self._array(access.windows), self._array(access.indices)
         if dst.index is not None:
             converted = self._temporary(_CONVERTED, dst.shape, windows.dtype)
@@ -175,7 +192,7 @@ class StepWriter:
 
     def _move_run(self, dst: View, src: View) -> bool:
         """A load or store of consecutive elements is a slice, which on small tiles costs a third of a strided view."""
-        to, source, dtype = self._slots[dst.storage], self._slots[src.storage], dst.dtype
+        to, source, dtype = self.slots[dst.storage], self.slots[src.storage], dst.dtype
         if to.late == source.late or not (dtype is src.dtype is dst.storage.dtype is src.storage.dtype):
             return False
         converts = to.raw != source.raw and dtype.kind == "float" and dtype is not float32
@@ -184,7 +201,7 @@ class StepWriter:
         move, hbm, tile = (Slot.write, dst, src) if to.late else (Slot.read, src, dst)
         size = dst.size
         flat = self._array(View(tile.storage, dtype, (size,), (1,), tile.offset))
-        self.steps.append((move, (to if to.late else source, slice(hbm.offset, hbm.offset + size), flat)))
+        self._call(move, to if to.late else source, slice(hbm.offset, hbm.offset + size), flat)
         return True
 
     def _operand(self, operand: ops.Operand, op: ops.Map | ops.Reduce, number: int) -> Any:
@@ -200,7 +217,13 @@ class StepWriter:
         if isinstance(operand, ops.Iota):
             positions = functions.iota(op.dst.shape, operand.strides)
             values = self._temporary(number, positions.shape, compute.numpy)
-            self._call(_shift_iota, values, positions, immediate(operand.offset, int32))
+            if operand.origin is None:
+                self._call(_shift_iota, values, positions, immediate(operand.offset, int32))
+            else:
+                origin = self.slots[operand.origin]
+                assert type(origin) is Parameter
+                origin.is_followed = True
+                self._call(_shift_iota_from, values, positions, operand.offset, origin)
             return values
         return immediate(operand, compute)
 
@@ -218,13 +241,15 @@ class StepWriter:
 
     def _remembered_map(self, op: ops.Map) -> None:
         """The passes of a loop get the same slots again, and share their steps: less to plan, and less to fetch."""
-        slots = self._slots
+        slots = self.slots
         key: list[Any] = [op.expr, op.compute]
         for each in (op.dst, *op.operands):
             if isinstance(each, View):
                 key += (slots[each.storage], each.dtype, each.offset, each.shape, each.strides)
+            elif isinstance(each, ops.Iota):
+                key.append((each.strides, each.offset, each.origin and slots[each.origin]))
             else:
-                key.append((each.strides, each.offset) if isinstance(each, ops.Iota) else each or repr(each))
+                key.append(each or repr(each))
         steps = self._planned.get(frozen := tuple(key))
         if steps is not None:
             self.steps += steps
@@ -322,6 +347,15 @@ def _suits_blas(matrix: Array) -> bool:
 
 def _shift_iota(out: Array, positions: Array, offset: Array) -> None:
     np.add(positions, offset, out, casting="unsafe")
+
+
+def _shift_iota_from(out: Array, positions: Array, offset: int, origin: Parameter) -> None:
+    _shift_iota(out, positions, immediate(origin.start + offset, int32))
+
+
+def _report_index(options: Options, as_inlined: Callable[[ops.Copy], ops.Copy], copy: ops.Copy, value: int) -> None:
+    copy = as_inlined(copy)
+    options.report(index_out_of_range(copy.instruction, copy.src if copy.src.index else copy.dst, value))
 
 
 def _hand_over(sink: Callable[[Sequence[Array]], None], *arrays: Array) -> None:

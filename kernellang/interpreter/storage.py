@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import functools
 import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,14 @@ from kernellang.interpreter import formats
 from kernellang.interpreter.formats import Array
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import Buffer, Shape, View
+from kernellang.ir.memory import HBM, Buffer, Shape, View
 from kernellang.targets.machine import UNWRITTEN_INTEGER
 
 FLOAT32 = np.dtype(np.float32)
+_REMEMBERED_VIEWS = 4096  # for each parameter
+
+Use = tuple[list[Any], int]
+"""The arguments of a step, and the place of a view among them."""
 
 
 @functools.cache
@@ -27,17 +33,24 @@ def held_as(dtype: DType, raw: bool, wide: np.dtype[Any] = FLOAT32) -> np.dtype[
     return dtypes.UNSIGNED[dtype.itemsize].numpy if formats.is_narrow(dtype) else dtype.numpy
 
 
+def has_two_forms(dtype: DType) -> bool:
+    """Whether steps differ between a buffer of that type that is raw and one that is not."""
+    return dtype.kind == "float" and dtype is not dtypes.float32
+
+
 class Slot:
     """The memory of one buffer at a time. A `late` slot gets its array only when a run starts."""
 
-    __slots__ = ("array", "late", "raw", "views", "wide")
+    __slots__ = ("array", "late", "loads", "raw", "start", "views", "wide")
 
     def __init__(self, array: Array | None, raw: bool, wide: np.dtype[Any] = FLOAT32) -> None:
         self.array = array
         self.wide = wide
         self.late = array is None
         self.raw = raw
-        self.views: dict[tuple[Any, ...], Array] = {}
+        self.views: dict[tuple[Any, ...], Any] = {}
+        self.start = 0
+        self.loads: dict[Hashable, Slot] | None = None
 
     def view(self, view: View, held: np.dtype[Any]) -> Any:
         """An array of `held`, a type of the size in which the view's elements are held; or a `LateView`."""
@@ -78,6 +91,84 @@ class LateView:
 
     def bind(self) -> Array:
         return np.ndarray(self.shape, self.dtype, self.slot.array, self.offset, self.strides)
+
+
+class Parameter(Slot):
+    """A slot that stands for another one, from its byte `start` on. `bind` puts new views into the steps that use it.
+
+    `is_followed` says that more than those steps look at where it is bound: a callee, an iota or a repeated load.
+    `feeds_tiles` says that a repeated load reads it, and `loads` has the tiles that are kept of those.
+    """
+
+    __slots__ = ("_patches", "feeds_tiles", "in_hbm", "is_followed", "scale", "uses")
+
+    def __init__(self, buffer: Buffer, raw: bool) -> None:
+        super().__init__(None, raw)
+        self.late = self.is_followed = self.feeds_tiles = False
+        self.in_hbm = buffer.space in HBM
+        self.scale = held_as(buffer.dtype, raw).itemsize // buffer.dtype.itemsize
+        self.uses: dict[ParameterView, list[Use]] = {}
+        self._patches: dict[tuple[int, int], list[tuple[list[Any], int, Array]]] = {}
+
+    def view(self, view: View, held: np.dtype[Any]) -> ParameterView:
+        return self.view_of(view.shape, held, view.offset * held.itemsize, _in_bytes(view.strides, held.itemsize))
+
+    def view_of(self, *key: Any) -> ParameterView:
+        view: ParameterView | None = self.views.get(key)
+        if view is None:
+            view = self.views[key] = ParameterView(self, *key)
+        return view
+
+    def bind(self, slot: Slot, offset: int) -> None:
+        """Tiles keep their arrays from run to run, so their views are made once."""
+        array, start = slot.array, slot.start + offset
+        if self.in_hbm:
+            self.array, self.start, self.loads = array, start, slot.loads
+            for view, uses in self.uses.items():
+                bound = np.ndarray(view.shape, view.dtype, array, start + view.offset, view.strides)
+                for arguments, place in uses:
+                    arguments[place] = bound
+        elif array is not self.array or start != self.start:
+            self.array, self.start = array, start
+            for arguments, place, bound in self._patches.get((id(array), start)) or self._new_patches():
+                arguments[place] = bound
+
+    def _new_patches(self) -> list[tuple[list[Any], int, Array]]:
+        if len(self._patches) * len(self.uses) > _REMEMBERED_VIEWS:
+            self._patches.clear()
+        bound = ((view.at(self.array, self.start), uses) for view, uses in self.uses.items())
+        patches = self._patches[id(self.array), self.start] = [(*use, view) for view, uses in bound for use in uses]
+        return patches
+
+    def release(self) -> None:
+        """Lets go of the array, which may then be freed."""
+        self.array = self.loads = None
+        for uses in self.uses.values():
+            for arguments, place in uses:
+                arguments[place] = None
+
+
+@dataclass(slots=True, eq=False)
+class ParameterView:
+    """Stands in a step for a view of whatever the parameter is bound to. `offset` and `strides` count bytes."""
+
+    parameter: Parameter
+    shape: Shape
+    dtype: np.dtype[Any]
+    offset: int
+    strides: Shape
+
+    @property
+    def T(self) -> ParameterView:
+        return self.parameter.view_of(self.shape[::-1], self.dtype, self.offset, self.strides[::-1])
+
+    def at(self, array: Array | None, start: int) -> Array:
+        return np.ndarray(self.shape, self.dtype, array, start + self.offset, self.strides)
+
+    def stepped(self, array: Array | None, start: int, step: int, count: int) -> Iterator[Array]:
+        if not self.shape:  # NumPy would give numbers
+            return (self.at(array, start + step * number) for number in range(count))
+        return iter(np.ndarray((count, *self.shape), self.dtype, array, start + self.offset, (step, *self.strides)))
 
 
 def unwritten(buffer: Buffer, raw: bool) -> Any:

@@ -115,12 +115,14 @@ class Inliner:
             self._callers[old, new] = Callers(old, new, self._table)
         return self._callers[old, new]
 
-    def body(self, call: Call) -> list[Op]:
-        """One level: the callee's operations on the caller's buffers, with new locals."""
+    def substitution(self, call: Call) -> Substitution:
         function = call.function
         bound = dict(zip(function.params, call.bindings, strict=True))
-        substitution = Substitution(bound, call.instruction.core, self.callers(function.root, call.caller))
-        return list(map(substitution.op, function.body))
+        return Substitution(bound, call.instruction.core, self.callers(function.root, call.caller))
+
+    def body(self, call: Call) -> list[Op]:
+        """One level: the callee's operations on the caller's buffers, with new locals."""
+        return list(map(self.substitution(call).op, call.function.body))
 
     def expanded(self, body: Iterable[Op]) -> Iterator[Op]:
         """All levels, as they are asked for."""

@@ -24,7 +24,7 @@ from kernellang.ir.memory import SHARED_HBM, Buffer, Shape, View, extent
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
 
-Code = TypeVar("Code", bound=Program | Sequence[ops.Op])
+Code = TypeVar("Code", bound=Program | Function | Sequence[ops.Op])
 
 FARTHEST = 1 << 42  # elements or bytes: no machine has a memory that large
 _FOLDS = {float32: ("add", "multiply", "maximum", "minimum"), uint32: ("bitwise_and", "bitwise_or", "bitwise_xor")}
@@ -35,14 +35,17 @@ observers: list[Callable[[Any], None]] = []
 
 
 def after_pass(code: Code) -> Code:
-    """Call it on the program or the schedule that a pass has made."""
+    """Call it on the program, the function or the schedule that a pass has made."""
     for observe in observers:
         observe(code)
     return code
 
 
-def verify(code: Program | Sequence[ops.Op]) -> None:
+def verify(code: Program | Function | Sequence[ops.Op]) -> None:
     """Raises a ValueError, a TypeError or a LookupError at the first broken rule."""
+    if isinstance(code, Function):
+        _verify_ops(code.body, code.params)
+        return
     if not isinstance(code, Program):
         _verify_bodies(code, ())
         return

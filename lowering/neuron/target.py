@@ -38,7 +38,7 @@ class NeuronMachine:
         )
 
     def compile(self, program: Program, options: Options) -> Executable:
-        return Plan(inline(program), self.precise, options)
+        return Plan(program, self.precise, options)
 
     def timeline(self, program: Program) -> Timeline:
         with collector_paused():

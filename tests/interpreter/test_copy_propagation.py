@@ -6,7 +6,8 @@ from numpy.testing import assert_array_equal
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from kernellang.interpreter.copy_propagation import forward_copies
+from kernellang.interpreter.copy_propagation import propagate_copies
+from kernellang.ir.inline import inline
 from kernellang.ir.ops import Copy
 from tests.tiles import integers, stored
 
@@ -16,11 +17,11 @@ ACTIONS = ("load", "load", "copy", "transpose", "change", "store", "loop", "matm
 
 def test_repeated_loads_and_transposes_for_a_matmul_are_dropped():
     def kernel(x):
-        return [stored(nl.matmul(nl.copy(nl.transpose(nl.load(x))), nl.load(x), transpose_x=True)) for _ in range(3)]
+        return [stored(nl.matmul(nl.copy(nl.transpose(nl.load(x[0]))), nl.load(x[1]), True)) for _ in range(3)]
 
-    schedule = forward_copies(kl.trace(kernel, integers(0, 3, SIZE, SIZE, dtype=np.float32)).schedule)
+    schedule = propagate_copies(inline(kl.trace(kernel, integers(0, 3, 2, SIZE, SIZE, dtype=np.float32))).schedule)
     copies = [op.instruction.name for op in schedule if type(op) is Copy]
-    assert copies == ["nl.load", *["nl.copy", "nl.store"] * 3]
+    assert copies == ["nl.load", "nl.load", *["nl.copy", "nl.store"] * 3]
 
 
 @settings(max_examples=150)

@@ -19,7 +19,7 @@ from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import cover, geometry
 from kernellang.ir.functions import Function, Invocation
 from kernellang.ir.memory import Buffer, View
-from kernellang.ir.ops import Copy, Op
+from kernellang.ir.ops import Copy, Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region
 
 Analysis = TypeVar("Analysis", bound=Callable[..., Any])
@@ -141,6 +141,19 @@ def bound_parameters(op: Invocation) -> Iterator[tuple[Buffer, BoundParameter]]:
         for param in tabled:
             buffer, offset = series[param].at(number)
             yield buffer, BoundParameter(function, param, offset, 0, 1)
+
+
+def buffers_used(op: Op) -> list[Buffer]:
+    """Those that the operation may read: all that a device loop's body reads, and all that a function has views of."""
+    if isinstance(op, Invocation):
+        return [buffer for buffer, _ in bound_parameters(op)]
+    return [view.storage for inner in (walk((op,)) if type(op) is Loop else (op,)) for view in inner.reads()]
+
+
+def buffers_written(op: Op) -> list[Buffer]:
+    if isinstance(op, Invocation):
+        return [buffer for buffer, bound in bound_parameters(op) if bound.is_written]
+    return [view.storage for inner in (walk((op,)) if type(op) is Loop else (op,)) for view in inner.writes()]
 
 
 class _ViewUse(NamedTuple):
