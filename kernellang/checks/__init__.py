@@ -1,4 +1,4 @@
-"""Findings over a finished trace."""
+"""The static checks of a finished trace: races, definedness and capacity."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from kernellang.checks.capacity import find_overflows
 from kernellang.checks.definedness.unwritten import find_unwritten
 from kernellang.checks.races.detection import find_races
 from kernellang.errors import Finding
-from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.machine import Rules
 from kernellang.targets.options import Options
@@ -18,7 +17,6 @@ def find_faults(program: Program, rules: Rules, options: Options) -> list[Findin
     def wanted(*codes: str) -> bool:
         return any(options.level(code) != "off" for code in codes)
 
-    program = inline(program)
     races = find_races(program) if wanted("race") else []
     findings = [finding for _, finding in races]
     if wanted("uninitialized-read", "unwritten-output"):

@@ -6,16 +6,30 @@ room is counted in quadrants of the partitions times bytes (in PSUM, whole banks
 
 from __future__ import annotations
 
+import bisect
 import collections
+import dataclasses
+import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kernellang.errors import Finding
 from kernellang.ir import regions
+from kernellang.ir.analysis.accesses import per_function
 from kernellang.ir.analysis.footprints import cover
-from kernellang.ir.analysis.liveness import LiveRange, lifetimes, live_ranges, peak_bytes
+from kernellang.ir.analysis.liveness import (
+    LiveRange,
+    distinct_passes,
+    function_ranges,
+    lifetimes,
+    live_ranges,
+    local_lifetimes,
+    peak_bytes,
+)
+from kernellang.ir.functions import Call, Function, Invocation
+from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import HBM, PSUM, SBUF, Buffer, Space, View
 from kernellang.ir.ops import Op
 from kernellang.ir.program import Program
@@ -70,16 +84,56 @@ def capacities(rules: Rules) -> list[Capacity]:
 
 def find_overflows(program: Program, rules: Rules) -> list[Finding]:
     found: dict[object, Finding] = {}
+    inliner = Inliner()
+    pressures = [_Pressure(memory, inliner) for memory in capacities(rules)]
     for body in program.cores:
         first, last = lifetimes(body)
-        if finding := _hbm_overflow(program, rules, first):
+        finding = _hbm_overflow(program, rules, first)
+        if (size := _largest_inner_tensor(body)) and _lasting_bytes(program) + size > rules.hbm_bytes:
+            opened = _opened(body, HBM, inliner, functools.partial(_has_tensor_of, size))
+            finding = _hbm_overflow(program, rules, lifetimes(opened)[0])
+        if finding:
             found["hbm"] = finding
-        for memory in capacities(rules):
+        for pressure in pressures:
+            memory = pressure.memory
             peak, placed = peak_bytes(body, first, last, memory.space, memory.granule)
             if peak and peak + placed > memory.size:
-                for finding in _overflows(memory, body):
+                for finding in pressure.overflows(body):
                     found.setdefault((finding.file, finding.line, memory.space), finding)
     return list(found.values())
+
+
+def _opened(
+    body: Iterable[Op], spaces: Sequence[Space], inliner: Inliner, is_wanted: Callable[[Function], bool]
+) -> list[Op]:
+    """The body with calls in place of repeats, as far as those memories can tell, and the wanted functions inlined."""
+    result: list[Op] = []
+    for op in body:
+        if not isinstance(op, Invocation):
+            result.append(op)
+            continue
+        for call in distinct_passes(op, spaces):
+            result += _opened(inliner.body(call), spaces, inliner, is_wanted) if is_wanted(op.function) else [call]
+    return result
+
+
+def _largest_inner_tensor(body: Iterable[Op]) -> int:
+    """The bytes of the largest tensor in HBM that is local to a callee."""
+    return max([_largest_tensor(op.function) for op in body if isinstance(op, Invocation)], default=0)
+
+
+@per_function
+def _largest_tensor(function: Function) -> int:
+    own = (buffer.nbytes for buffer in local_lifetimes(function)[0] if buffer.space in HBM)
+    return max([_largest_inner_tensor(function.body), *own])
+
+
+def _has_tensor_of(size: int, function: Function) -> bool:
+    return _largest_tensor(function) == size
+
+
+def _lasting_bytes(program: Program) -> int:
+    return sum(buffer.nbytes for buffer in {*program.arguments, *program.outputs})
 
 
 def _hbm_overflow(program: Program, rules: Rules, used: Iterable[Buffer]) -> Finding | None:
@@ -97,24 +151,102 @@ def _hbm_overflow(program: Program, rules: Rules, used: Iterable[Buffer]) -> Fin
     return largest.site.finding("capacity", message, "split the work over several launches")
 
 
-def _overflows(memory: Capacity, body: Sequence[Op]) -> list[Finding]:
-    ops, lives = live_ranges(body, memory.space)
-    unplaced = (life.tile for life in lives if life.tile.address is None)
-    oversized = {tile.site: tile for tile in unplaced if tile.partition_bytes > memory.size}
-    if oversized:
-        return [_oversized(memory, tile) for tile in oversized.values()]
-    crowded, peak, area = _pressure(memory, lives)
-    if not crowded:
-        return []
-    errors: dict[object, Finding] = {}
-    for op in (ops[position] for position in crowded):
-        if op.instruction.site not in errors and (finding := _operands_overflow(memory, op)):
-            errors[op.instruction.site] = finding
-    live = [life.tile for life in lives if life.first <= peak <= life.last]
-    return list(errors.values()) or [_spill(memory, ops[peak], live, area)]
+class _Pressure:
+    """The room that live tiles take in one memory.
+
+    A function's peak is worked out once for each set of its tiles that are live on entry and on exit. A call is
+    inlined only if it holds placed tiles, or the operation that a finding is about.
+    """
+
+    def __init__(self, memory: Capacity, inliner: Inliner) -> None:
+        self.memory = memory
+        self._inliner = inliner
+        self._peaks: dict[tuple[Function, frozenset[Buffer], frozenset[Buffer]], int] = {}
+        self._detailed: dict[Function, bool] = {}
+
+    def overflows(self, body: Sequence[Op]) -> list[Finding]:
+        memory, body = self.memory, self._opened(body)
+        while True:
+            ops, lives = live_ranges(body, memory.space)
+            oversized = {life.tile.site: life.tile for life in lives if self._is_oversized(life.tile)}
+            if oversized:
+                return [_oversized(memory, tile) for tile in oversized.values()]
+            crowded, peak, area = _crowding(memory, lives, self._inside_calls(ops, lives))
+            if not crowded:
+                return []
+            if type(call := ops[peak]) is not Call:
+                break
+            position = body.index(call)
+            body[position : position + 1] = self._opened(self._inliner.body(call))
+        errors: dict[object, Finding] = {}
+        for op in (ops[position] for position in crowded if type(ops[position]) is not Call):
+            if op.instruction.site not in errors and (finding := _operands_overflow(memory, op)):
+                errors[op.instruction.site] = finding
+        live = [life.tile for life in lives if life.first <= peak <= life.last]
+        return list(errors.values()) or [_spill(memory, ops[peak], live, area)]
+
+    def _opened(self, body: Iterable[Op]) -> list[Op]:
+        return _opened(body, (self.memory.space,), self._inliner, self._needs_detail)
+
+    def _is_oversized(self, tile: Buffer) -> bool:
+        return tile.address is None and tile.partition_bytes > self.memory.size
+
+    def _needs_detail(self, function: Function) -> bool:
+        if function not in self._detailed:
+            ops, lives = function_ranges(function, self.memory.space)
+            self._detailed[function] = any(
+                life.tile.address is not None or self._is_oversized(life.tile) for life in lives
+            ) or any(
+                self._needs_detail(op.function) if type(op) is Call else _operands_overflow(self.memory, op)
+                for op in ops
+            )
+        return self._detailed[function]
+
+    def _area(self, tile: Buffer) -> int:
+        return self.memory.area(tile.shape[0], tile.partition_bytes)
+
+    def _inside_calls(self, ops: list[Op], lives: list[LiveRange]) -> dict[int, int]:
+        """For each call's position, what its peak adds to the ranges that `lives` has there. It can be negative."""
+        calls = [(position, op) for position, op in enumerate(ops) if type(op) is Call]
+        by_tile: dict[Buffer, list[LiveRange]] = {}
+        for life in lives if calls else ():
+            by_tile.setdefault(life.tile, []).append(life)
+        added: dict[int, int] = {}
+        for position, call in calls:
+            bound: list[tuple[Buffer, LiveRange]] = []
+            for param, (tile, _) in zip(call.function.params, call.bindings, strict=True):
+                if tile in by_tile and param in call.function.reach:
+                    ranges = by_tile[tile]
+                    start = bisect.bisect_left(ranges, position, key=operator.attrgetter("last"))
+                    bound += [(param, life) for life in ranges[start : start + 2] if life.first <= position]
+            entering = frozenset(param for param, life in bound if life.first < position)
+            leaving = frozenset(param for param, life in bound if life.last > position)
+            counted = sum(self._area(life.tile) for life in {life for _, life in bound})
+            added[position] = self._peak(call.function, entering, leaving) - counted
+        return added
+
+    def _peak(self, function: Function, entering: frozenset[Buffer], leaving: frozenset[Buffer]) -> int:
+        """The most that the function's locals and parameters take together."""
+        key = (function, entering, leaving)
+        if key not in self._peaks:
+            ops, lives = function_ranges(function, self.memory.space)
+            lives = [dataclasses.replace(life) for life in lives]
+            first, last = ({life.tile: life for life in order} for order in (reversed(lives), lives))
+            for param in entering:
+                first[param].first = -1
+            for param in leaving:
+                last[param].last = len(ops)
+            changes = [0] * (len(ops) + 2)
+            for life in lives:
+                changes[max(life.first, 0)] += self._area(life.tile)
+                changes[life.last + 1] -= self._area(life.tile)
+            added = self._inside_calls(ops, lives)
+            levels = enumerate(itertools.accumulate(changes[: len(ops)]))
+            self._peaks[key] = max((level + added.get(position, 0) for position, level in levels), default=0)
+        return self._peaks[key]
 
 
-def _pressure(memory: Capacity, lives: list[LiveRange]) -> tuple[list[int], int, int]:
+def _crowding(memory: Capacity, lives: list[LiveRange], added: dict[int, int]) -> tuple[list[int], int, int]:
     """The positions at which the unplaced tiles do not fit beside the placed ones, and the worst with its area."""
     changes: dict[int, list[tuple[Buffer, int]]] = collections.defaultdict(list)
     for life in lives:
@@ -124,7 +256,7 @@ def _pressure(memory: Capacity, lives: list[LiveRange]) -> tuple[list[int], int,
     crowded: list[int] = []
     unplaced = placed_at_most = peak = worst = 0
     covered: int | None = 0
-    for position, following in itertools.pairwise(sorted(changes)):
+    for position, following in itertools.pairwise(sorted({*changes, *added, *(each + 1 for each in added)})):
         for tile, sign in changes[position]:
             if tile.address is None:
                 unplaced += sign * memory.area(tile.shape[0], tile.partition_bytes)
@@ -135,12 +267,13 @@ def _pressure(memory: Capacity, lives: list[LiveRange]) -> tuple[list[int], int,
             covered = None
             if not placed[rectangle]:
                 del placed[rectangle]
-        if unplaced and unplaced + placed_at_most > memory.room:
+        needed = unplaced + added.get(position, 0)
+        if needed and needed + placed_at_most > memory.room:
             covered = _covered(placed) if covered is None else covered
-            if unplaced + covered > memory.room:
+            if needed + covered > memory.room:
                 crowded += range(position, following)
-                if unplaced + covered > worst:
-                    peak, worst = position, unplaced + covered
+                if needed + covered > worst:
+                    peak, worst = position, needed + covered
     return crowded, peak, worst
 
 

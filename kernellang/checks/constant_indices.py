@@ -1,10 +1,10 @@
-"""Works out the indices and select conditions that depend on no argument, so that the checks can be exact about them.
+"""Constant folding of the indices and select conditions that depend on no argument, so that the checks are exact there.
 
     for i in dynamic_range(2):           out[0] = tile
         out[i] = tile              ->    out[1] = tile
     y = where(positions < 5, x, 0)       y = where(constant, x, 0)
 
-The operations that make those values are run on the NumPy target. Nothing else is.
+The operations that make those values are run on the interpreter. Nothing else is.
 """
 
 from __future__ import annotations
@@ -17,9 +17,13 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import numpy as np
 
 from kernellang.checks.rewriting import interpreted, rewritten, skipping
+from kernellang.ir.analysis.accesses import bound_parameters, per_function
+from kernellang.ir.analysis.data_flow import Graph, direct_inputs, distinct_bindings, function_graph, reachable
 from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.analysis.liveness import maybe_unwritten
 from kernellang.ir.dtypes import bool_
+from kernellang.ir.functions import Function, Invocation
+from kernellang.ir.inline import Inliner, has_calls
 from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View, restrided, sliced, without_repeats
 from kernellang.ir.ops import Copy, Loop, Map, Op, Print, scratch, walk
 from kernellang.ir.program import Program
@@ -31,7 +35,10 @@ _MOST_RUNS = 128
 
 
 def fold_constant_indices(program: Program, asked: Collection[Op]) -> list[Op] | None:
-    """The schedule with all that can be known filled in, or None if that tells nothing about the `asked` operations."""
+    """The schedule with all that can be known filled in, or None if that tells nothing about the `asked` operations.
+
+    It does not look into calls: see `with_constant_steering_inlined`.
+    """
     schedule, _ = _unrolled(program.schedule, _MOST_UNROLLED)
     steered = {op: views for op in walk(schedule) if (views := steering_of(op))}
     static = _static_buffers(program, schedule, steered)
@@ -39,6 +46,59 @@ def fold_constant_indices(program: Program, asked: Collection[Op]) -> list[Op] |
     if known.isdisjoint(asked):
         return None
     return _worked_out(program, schedule, known, static)
+
+
+def with_constant_steering_inlined(program: Program, asked: Collection[Op]) -> Program:
+    """Inlines the calls that hold indices or conditions which may be constant, and the calls that make their values.
+
+    The program is returned as it is if no `asked` operation holds any, or if that would pass its `max_instructions`.
+    """
+    schedule, inliner = program.schedule, Inliner()
+    while has_calls(schedule):
+        graph = direct_inputs(schedule)
+        users: Graph = {}
+        for buffer, inputs in graph.items():
+            for each in inputs:
+                users.setdefault(each, set()).add(buffer)
+        varying = reachable(users, [*program.arguments, *(buffer for buffer in graph if buffer.space is SHARED_HBM)])
+        steered = {op: roots for op in walk(schedule) if (roots := list(filter(varying.isdisjoint, _steering(op))))}
+        if schedule is program.schedule and steered.keys().isdisjoint(asked):
+            break
+        feeding = reachable(graph, (buffer for roots in steered.values() for each in roots for buffer in each))
+        chosen = {
+            op
+            for op in schedule
+            if isinstance(op, Invocation)
+            and (op in steered or any(each.is_written for buffer, each in bound_parameters(op) if buffer in feeding))
+        }
+        if not chosen:
+            break
+        if len(schedule) + sum(op.count * _steered_size(op.function) for op in chosen) > program.max_instructions:
+            return program
+        bodies: dict[Op, list[Op]] = {op: [each for call in op.calls() for each in inliner.body(call)] for op in chosen}
+        schedule = [each for op in schedule for each in bodies.get(op, (op,))]
+    return program if schedule is program.schedule else dataclasses.replace(program, schedule=schedule)
+
+
+def _steering(op: Op) -> set[frozenset[Buffer]]:
+    """For each gather, scatter or select that the operation is or calls, the buffers that steer it."""
+    if not isinstance(op, Invocation):
+        return {frozenset(view.storage for view in views)} if (views := steering_of(op)) else set()
+    inner = _steering_parameters(op.function)
+    return {frozenset(bound[param] for param in params) for bound in distinct_bindings(op) for params in inner}
+
+
+@per_function
+def _steering_parameters(function: Function) -> set[frozenset[Buffer]]:
+    roots = {each for op in function.body for each in _steering(op)}
+    return {frozenset(reachable(function_graph(function), each).intersection(function.params)) for each in roots}
+
+
+@per_function
+def _steered_size(function: Function) -> int:
+    """The operations of a call in which the callees that hold a gather, a scatter or a select are inlined."""
+    calls = (op for op in function.body if isinstance(op, Invocation) and _steering_parameters(op.function))
+    return len(function.body) + sum(op.count * _steered_size(op.function) for op in calls)
 
 
 def _unrolled(body: list[Op], budget: int) -> tuple[list[Op], int]:
@@ -72,6 +132,9 @@ def _static_buffers(program: Program, schedule: list[Op], steered: dict[Op, list
     writers: dict[Buffer, list[Op]] = {}
     varying = set(program.arguments)
     for op in schedule:
+        if isinstance(op, Invocation):
+            varying.update(buffer for buffer, bound in bound_parameters(op) if bound.is_written)
+            continue
         if type(op) is Loop:
             varying.update(view.storage for inner in walk(op.body) for view in inner.writes())
         for view in op.writes():
@@ -103,10 +166,14 @@ def _static_buffers(program: Program, schedule: list[Op], steered: dict[Op, list
         for op in walk((outer,)):
             if views := tuple(view for view in steered.get(op, ()) if view.storage in static):
                 uses.append(Print(op.instruction, views, lambda values: None))
-        if any(view.storage in static for view in outer.writes()):
+        if _writes_any(outer, static):
             uses.append(outer)
     discard(list(maybe_unwritten(uses, (), ())))
     return static
+
+
+def _writes_any(op: Op, static: set[Buffer]) -> bool:
+    return not isinstance(op, Invocation) and any(view.storage in static for view in op.writes())
 
 
 def _worked_out(program: Program, schedule: list[Op], known: set[Op], static: set[Buffer]) -> list[Op]:
@@ -117,7 +184,7 @@ def _worked_out(program: Program, schedule: list[Op], known: set[Op], static: se
         for op in walk((outer,)):
             if op in known:
                 ops += probe(op, values.extend)
-        if any(view.storage in static for view in outer.writes()):
+        if _writes_any(outer, static):
             ops.append(outer)
     made = dataclasses.replace(program, cores=[], schedule=ops, arguments=[], outputs=[], returned=[])
     interpreted(made, skipping(Options()))([])

@@ -1,4 +1,4 @@
-"""Follows never-written data through a schedule, element by element.
+"""Definedness propagation: follows never-written data through a schedule, element by element.
 
 Where the flow hangs on a value that only a run knows, an element counts as garbage only if it is for every such value.
 """
@@ -11,10 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernellang.checks.constant_indices import fold_constant_indices
-from kernellang.checks.definedness.shadow_memory import UNWRITTEN, Parts, ShadowMask, ShadowMemory, within
+from kernellang.checks.constant_indices import fold_constant_indices, with_constant_steering_inlined
+from kernellang.checks.definedness.calls import CallTransfers, Caveats
+from kernellang.checks.definedness.shadow_memory import UNWRITTEN, Parts, ShadowMask, ShadowMemory, Stray, within
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import Array, affine, windows
+from kernellang.ir.functions import Invocation
 from kernellang.ir.memory import HBM, Buffer, Index, Shape, View, without_repeats
 from kernellang.ir.ops import Copy, Iota, Loop, Map, Matmul, Op, Reduce, Scan, walk
 from kernellang.ir.program import Program
@@ -42,27 +44,31 @@ class UndefinedRead:
 class Definedness:
     """The state after a schedule.
 
-    `stores`: the operations that put garbage in HBM. `strays`: each buffer's last scatter that put it somewhere
-    unknown. `loops`: those with garbage for a condition. `results`: the garbage among the elements that each
-    operation writes. `doubted`: the operations that were given the benefit of the doubt.
+    `loops`: those with garbage for a condition. `results`: the garbage among the elements that each operation writes.
+    `doubted`: the operations that were given the benefit of the doubt. Neither holds the operations inside a call: an
+    invocation is doubted in their place.
     """
 
     def __init__(self, program: Program, schedule: list[Op]) -> None:
         self.schedule = schedule
         self.shadows = ShadowMemory(program.arguments)
         self.origins: dict[int, UndefinedRead] = {}
-        self.stores: dict[Buffer, list[Op]] = {}
-        self.strays: dict[Buffer, tuple[Copy, int]] = {}
         self.loops: dict[Loop, int] = {}
         self.results: dict[Op, ShadowMask] = {}
         self.doubted: set[Op] = set()
         self._labelled: dict[Hashable, ShadowMask | None] = {}
         self._spread: dict[Hashable, tuple[ShadowMask | None, bool]] = {}
+        self._positional: set[Op] = set()
+        self._calls = CallTransfers(self.shadows, self._follow_callee)
         self._follow(schedule)
 
     def _follow(self, body: Sequence[Op]) -> None:
-        good, write = self.shadows.good, self.shadows.write
+        good, write, strays = self.shadows.good, self.shadows.write, self.shadows.strays
         for op in body:
+            if strays and not isinstance(op, Invocation):
+                for dst in op.writes():
+                    if dst.storage in strays:
+                        self.shadows.drop_stray(dst.storage, regions.footprint(dst, 1))
             if type(op) is Copy:
                 if index := op.index:
                     self._indexed(op, index)
@@ -72,6 +78,12 @@ class Definedness:
                     write(op.dst, None)
             elif type(op) is Loop:
                 self._loop(op)
+            elif isinstance(op, Invocation):
+                caveats = self._calls.invoke(op)
+                if caveats.doubted:
+                    self.doubted.add(op)
+                if caveats.positional:
+                    self._positional.add(op)
             else:
                 for dst in op.writes():
                     views = op.reads()
@@ -82,6 +94,15 @@ class Definedness:
                     else:
                         if dst.storage not in good:
                             write(dst, None)
+
+    def _follow_callee(self, body: list[Op]) -> Caveats:
+        self._follow(body)
+        caveats = Caveats(not self.doubted.isdisjoint(body), not self._positional.isdisjoint(body))
+        self.doubted.difference_update(body)
+        self._positional.difference_update(body)
+        for op in body:
+            self.results.pop(op, None)
+        return caveats
 
     def _read(self, op: Op, view: View) -> ShadowMask | None:
         """The view's mask, in which what nothing wrote now bears the label of this read."""
@@ -105,7 +126,7 @@ class Definedness:
     def _store(self, op: Op, dst: View, mask: ShadowMask | None) -> None:
         self.shadows.write(dst, mask)
         if mask is not None and dst.storage.space in HBM:
-            self.stores.setdefault(dst.storage, []).append(op)
+            self.shadows.stores.setdefault(dst.storage, []).append(op)
 
     def _compute(self, op: Op, dst: View, views: Sequence[View]) -> None:
         masks = [self._read(op, view) for view in views]
@@ -118,6 +139,8 @@ class Definedness:
             rule = op.expr
             if len(masks) < len(op.operands) or views[-1].storage.data is not None:
                 inputs = _inputs_of(op, masks)
+                if _has_select(op.expr):
+                    self._positional.add(op)
         key = (rule, dst.shape, *inputs)
         known = self._spread.get(key)
         if known is None:
@@ -165,16 +188,14 @@ class Definedness:
             # Indices may repeat, so of other garbage only what goes with the last of them is sure to stay.
             label = int(mask.labels[tuple(-1 if moves else slice(None) for moves in varies)].max())
             if label and not index.skip:
-                self.strays[reach.storage] = (op, label)
+                self.shadows.strays[reach.storage] = Stray(op, label, regions.footprint(op.dst, 1))
         self._store(op, reach, self.shadows.mask(labels[None]))
 
     def _loop(self, loop: Loop) -> None:
         """A loop of unknown length is taken to run at least once. What is garbage after every pass stays garbage."""
-        inside = set(walk(loop.body))
-        written = {view.storage for op in inside for view in op.writes()}
+        written = {view.storage for op in walk(loop.body) for view in op.writes()}
 
         def take_pass() -> dict[Buffer, Parts]:
-            self.strays = {buffer: stray for buffer, stray in self.strays.items() if stray[0] not in inside}
             self._follow(loop.body)
             self._test(loop)
             return {buffer: self.shadows.parts(buffer) for buffer in written}
@@ -203,10 +224,16 @@ class Definedness:
 
 
 def follow(program: Program) -> Definedness:
-    """The flow through a program. Only if a select or an index left doubt are those that can be known worked out."""
+    """The state after a program. Constant indices and conditions are folded only if a select or an index left doubt."""
     flow = Definedness(program, program.schedule)
-    settled = fold_constant_indices(program, flow.doubted) if flow.doubted else None
-    return flow if settled is None else Definedness(program, settled)
+    if flow.doubted and (opened := with_constant_steering_inlined(program, flow.doubted)) is not program:
+        program, flow = opened, Definedness(opened, opened.schedule)
+    folded = fold_constant_indices(program, flow.doubted) if flow.doubted else None
+    return flow if folded is None else Definedness(program, folded)
+
+
+def _has_select(expr: Expr) -> bool:
+    return isinstance(expr, tuple) and (expr[0] == "where" or any(map(_has_select, expr[1:])))
 
 
 def _inputs_of(op: Map, masks: list[ShadowMask | None]) -> list[Input]:

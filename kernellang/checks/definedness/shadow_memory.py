@@ -1,4 +1,4 @@
-"""Where each buffer holds garbage, byte by byte.
+"""Shadow memory: which bytes of each buffer are undefined (garbage), and which stores put garbage in HBM.
 
 A buffer's shadow is a region for each label: `UNWRITTEN`, or the read through which never-written data came in. A
 view's part of it is a mask. Equal shadows and equal masks are one object, and every step from one to the other is
@@ -10,12 +10,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import Array, ViewFrame, ViewKey, collapsed, cover, geometry
 from kernellang.ir.memory import HBM, Buffer, View, is_whole
+from kernellang.ir.ops import Op
 from kernellang.ir.regions import EMPTY, Region
 
 UNWRITTEN = (1 << 31) - 1
@@ -47,11 +49,32 @@ class _Ledger:
     known_good: set[ViewKey] = field(default_factory=set)
 
 
+class CallStores(NamedTuple):
+    """The stores of garbage that a call made, within `written`. Here they count `shift` bytes further on."""
+
+    stores: list[Op | CallStores]
+    written: Region
+    shift: int
+
+
+class Stray(NamedTuple):
+    """Garbage that a scatter put somewhere in `reach`."""
+
+    scatter: Op
+    label: int
+    reach: Region
+
+
 class ShadowMemory:
-    """`good` holds the buffers that have no garbage at all. The views given to it have no run-time index."""
+    """`good` holds the buffers that have no garbage at all. The views given to it have no run-time index.
+
+    `stores` put garbage in HBM, in order. `strays` has each buffer's last stray, until a write may have replaced it.
+    """
 
     def __init__(self, given: list[Buffer]) -> None:
         self.good = set(given)
+        self.stores: dict[Buffer, list[Op | CallStores]] = {}
+        self.strays: dict[Buffer, Stray] = {}
         self._held: dict[Buffer, _Shadow | _Ledger] = {}
         self._masks: dict[Hashable, ShadowMask] = {}
         self._shadows: dict[Hashable, _Shadow] = {}
@@ -131,6 +154,35 @@ class ShadowMemory:
         else:
             self.good.add(buffer)
 
+    def overwrite(self, buffer: Buffer, region: Region, garbage: Parts) -> None:
+        """Makes the region good, except for `garbage`."""
+        self.drop_stray(buffer, region)
+        if garbage or buffer not in self.good:
+            self.replace(buffer, _with(_without(self.parts(buffer), region), garbage))
+
+    def drop_stray(self, buffer: Buffer, written: Region) -> None:
+        if buffer in self.strays and regions.intersect(self.strays[buffer].reach, written):
+            del self.strays[buffer]
+
+    def free(self, buffer: Buffer) -> None:
+        self.good.discard(buffer)
+        for table in (self._held, self.stores, self.strays):
+            table.pop(buffer, None)
+
+    def last_store(self, buffer: Buffer, region: Region) -> Op:
+        """The last operation that stored garbage in the region."""
+        width = regions.row_bytes(buffer)
+
+        def meeting(stores: list[Op | CallStores], region: Region) -> Iterator[Op]:
+            for store in reversed(stores):
+                if isinstance(store, Op):
+                    if regions.intersect(regions.footprint(store.writes()[0], 1), region):
+                        yield store
+                elif inside := regions.intersect(regions.moved(region, -store.shift, width), store.written):
+                    yield from meeting(store.stores, inside)
+
+        return next(meeting(self.stores[buffer], region))
+
     def _start(self, buffer: Buffer) -> _Shadow | _Ledger:
         if buffer.data is not None or not buffer.size:
             self.good.add(buffer)
@@ -146,7 +198,7 @@ class ShadowMemory:
         return held
 
     def _shadow(self, buffer: Buffer, parts: Parts) -> _Shadow:
-        return self._shadows.setdefault((regions.row_bytes(buffer), _frozen(parts)), _Shadow(parts))
+        return self._shadows.setdefault((regions.row_bytes(buffer), frozen(parts)), _Shadow(parts))
 
     def _extract(self, parts: Parts, view: View) -> ShadowMask | None:
         touched = regions.footprint(view, 1) if parts else EMPTY
@@ -158,7 +210,7 @@ class ShadowMemory:
                 return self.mask(np.full((1,) * (len(view.shape) + 1), label))
         frame = ViewFrame(view, touched)
         inside = {label: frame.inward(region) for label, region in inside.items()}
-        key = (frame.key, _frozen(inside))
+        key = (frame.key, frozen(inside))
         if key not in self._reads:
             layers = (frame.flags(region) * np.int32(label) for label, region in inside.items())
             self._reads[key] = self.mask(functools.reduce(np.maximum, layers))
@@ -178,9 +230,7 @@ class ShadowMemory:
                 labels = _distinct(mask.labels)
                 self._placed[key] = {label: frame.region(mask.labels == label) for label in labels}
             added = {label: frame.outward(region) for label, region in self._placed[key].items()}
-        for label, region in added.items():
-            parts[label] = regions.union(parts.get(label, EMPTY), region)
-        return parts
+        return _with(parts, added)
 
 
 def _is_remembered(buffer: Buffer) -> bool:
@@ -194,12 +244,16 @@ def _distinct(labels: Array) -> Iterator[int]:
         labels = labels * (labels != label)
 
 
-def _frozen(parts: Parts) -> Hashable:
+def frozen(parts: Parts) -> Hashable:
     return frozenset((label, frozenset(region.items())) for label, region in parts.items())
 
 
 def within(parts: Parts, bounds: Region) -> Parts:
     return {label: inside for label, region in parts.items() if (inside := regions.intersect(region, bounds))}
+
+
+def _with(parts: Parts, added: Parts) -> Parts:
+    return parts | {label: regions.union(parts.get(label, EMPTY), region) for label, region in added.items()}
 
 
 def _without(parts: Parts, removed: Region) -> Parts:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 from kernellang.checks.definedness.propagation import Definedness, UndefinedRead, follow
 from kernellang.checks.definedness.shadow_memory import UNWRITTEN, within
 from kernellang.checks.ranges import describe
 from kernellang.errors import Finding, Note
 from kernellang.ir import regions
+from kernellang.ir.analysis.accesses import EffectsByBuffer
 from kernellang.ir.analysis.footprints import cover
 from kernellang.ir.memory import HBM, SCRATCH, Buffer, View
-from kernellang.ir.ops import Copy, Loop, Matmul, Op, walk
+from kernellang.ir.ops import Loop, Matmul, Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.regions import Region
 
@@ -31,13 +31,13 @@ def find_unwritten(program: Program, raced: Container[Buffer], flow: Definedness
             if label == UNWRITTEN:
                 gaps.setdefault((buffer.site.file, buffer.site.line, buffer.label), _gap(buffer, region, bounds))
             else:
-                store = next(op for op in reversed(flow.stores[buffer]) if _writes_to(op, buffer, region))
+                store = flow.shadows.last_store(buffer, region)
                 leaks.append((label, f"reaches {describe(buffer, region)}", _store_note(store)))
         if buffer not in program.arguments and (gap := _too_few_scatters(flow, buffer, bounds)):
             gaps.setdefault((buffer.site.file, buffer.site.line, buffer.label), gap)
-        if buffer in flow.strays and _stays(flow, flow.strays[buffer][0], bounds):
-            scatter, label = flow.strays[buffer]
-            leaks.append((label, f"reaches {buffer.label}", _store_note(scatter)))
+        # What a scatter wrote has to be part of the result wherever it went.
+        if (stray := flow.shadows.strays.get(buffer)) and not regions.subtract(stray.reach, bounds):
+            leaks.append((stray.label, f"reaches {buffer.label}", _store_note(stray.scatter)))
     reads: dict[object, Finding] = {}
     for label, outcome, note in sorted(leaks, key=lambda leak: -leak[0]):
         origin = flow.origins[label]
@@ -56,31 +56,20 @@ def _results(program: Program) -> dict[Buffer, Region]:
     return {buffer: cover(listed) for buffer, listed in views.items()}
 
 
-def _writes_to(op: Op, buffer: Buffer, region: Region) -> bool:
-    return any(view.storage is buffer and regions.intersect(regions.footprint(view, 1), region) for view in op.writes())
-
-
-def _stays(flow: Definedness, scatter: Copy, bounds: Region) -> bool:
-    """Whether what a scatter wrote is part of the result wherever it went."""
-    reach = regions.footprint(scatter.dst, 1)
-    later: Iterator[Op] = itertools.takewhile(lambda op: op is not scatter, reversed(list(walk(flow.schedule))))
-    return not regions.subtract(reach, bounds) and not any(_writes_to(op, scatter.dst.storage, reach) for op in later)
-
-
 def _too_few_scatters(flow: Definedness, buffer: Buffer, bounds: Region) -> Finding | None:
     """Whatever its indices are, a scatter writes no more than it is given."""
-    scatters = [op for op in flow.doubted if type(op) is Copy and op.dst.index and op.dst.storage is buffer]
-    if not scatters or buffer.data is not None:
+    if not flow.doubted or buffer.data is not None:
+        return None
+    effects = EffectsByBuffer(walk(flow.schedule), [buffer])[buffer]
+    if not effects.scattered:
         return None
 
     def most_bytes(body: list[Op]) -> float:
         loops = ((op.trips, most_bytes(op.body)) for op in body if type(op) is Loop)
-        views = (view for op in body for view in op.writes() if view.storage is buffer and view.index)
         repeated = sum(each * (math.inf if trips is None else trips) for trips, each in loops if each)
-        return repeated + sum(view.size * view.dtype.itemsize for view in views)
+        return repeated + EffectsByBuffer(body, [buffer])[buffer].scattered_bytes
 
-    stores = [view for op in walk(flow.schedule) for view in op.writes() if view.storage is buffer and not view.index]
-    left, most = regions.count(regions.subtract(bounds, cover(stores))), most_bytes(flow.schedule)
+    left, most = regions.count(regions.subtract(bounds, effects.stored)), most_bytes(flow.schedule)
     if most >= left:
         return None
     size = buffer.dtype.itemsize

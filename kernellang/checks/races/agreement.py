@@ -6,14 +6,16 @@ the other would see without it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from kernellang.checks.races.cells import Cells
 from kernellang.checks.races.fingerprints import Fingerprints
-from kernellang.checks.races.happens_before import Conflict, SharedAccess
+from kernellang.checks.races.happens_before import Conflict, HappensBefore, SharedAccess
 from kernellang.checks.races.value_numbering import ValueNumbering
 from kernellang.ir import regions
+from kernellang.ir.analysis.accesses import Effects, EffectsByBuffer
 from kernellang.ir.analysis.footprints import Array, cover, elements_in, geometry
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.regions import EMPTY, Region
@@ -30,6 +32,39 @@ def are_twins(conflict: Conflict, numbering: ValueNumbering) -> bool:
     first, second, region = conflict.first.accesses, conflict.second.accesses, conflict.region
     return _mirror(first, second, region, numbering) or _mirror(
         touching(first, region), touching(second, region), region, numbering
+    )
+
+
+def are_twin_calls(conflict: Conflict, order: HappensBefore, numbering: ValueNumbering) -> bool:
+    """The same proof from summaries, for uses that may have calls and run-time indices."""
+    buffer, region = conflict.buffer, conflict.region
+    sides: list[tuple[list[Hashable], Effects]] = []
+    for use in (conflict.first, conflict.second):
+        accesses = touching(use.accesses, region)
+        writes: dict[int, Hashable] = {
+            position: (geometry(view), view.index and numbering.indices[position], numbering.values[position])
+            for position, view, is_write in accesses
+            if is_write
+        }
+        positions = {access.position for access in accesses}
+        for position, bound in use.calls:
+            effects = bound.effects()
+            if regions.intersect(effects.written, region):
+                writes[position] = numbering.call_values[position, buffer]
+            elif not regions.intersect(effects.read, region):
+                continue
+            positions.add(position)
+        effects = EffectsByBuffer([order.ops[position] for position in sorted(positions)], [buffer])[buffer]
+        sides.append(([writes[position] for position in sorted(writes)], effects))
+    if sides[0][0] != sides[1][0]:
+        return False
+    if not any(regions.intersect(effects.read, region) for _, effects in sides):
+        return True
+    return all(
+        not effects.scattered
+        and effects.stored_bytes == regions.count(effects.stored)
+        and not regions.intersect(effects.exposed, region)
+        for _, effects in sides
     )
 
 
@@ -79,25 +114,29 @@ def sample(conflict: Conflict, sites: list[object]) -> Region:
 class _Written:
     """Cell by cell, the last fingerprint that one side stores and the last other one, with the access that did.
 
-    All are held plus 1, so that untouched pages stay zero and take no memory.
+    All are held plus 1, so that zero means untouched.
     """
 
     def __init__(self, buffer: Buffer, accesses: list[SharedAccess], prints: Fingerprints) -> None:
         self.accesses = accesses
         self._prints = prints
-        count = buffer.size * prints.span(buffer.whole())
-        self._layers = [np.zeros(count, dtype) for dtype in (np.int64, np.int32, np.int64, np.int32)]
+        self._layers = [Cells(buffer.size * prints.span(buffer.whole())) for _ in range(4)]
         for number, access in enumerate(accesses, 1):
             if access.writes:
                 last, last_by, earlier, earlier_by = self.at(access.view)
                 values = prints.of[access] + 1
                 changed = last != values
-                np.copyto(earlier, last, where=changed)
-                np.copyto(earlier_by, last_by, where=changed)
-                last[...], last_by[...] = values, number
+                now = (
+                    values,
+                    np.array(number),
+                    np.where(changed, last, earlier),
+                    np.where(changed, last_by, earlier_by),
+                )
+                for layer, each in zip(self._layers, now, strict=True):
+                    layer.write(access.view, prints.span(access.view), each)
 
     def at(self, view: View) -> list[Array]:
-        return [self._prints.window(layer, view) for layer in self._layers]
+        return [layer.read(view, self._prints.span(view)) for layer in self._layers]
 
 
 def disagreements(conflict: Conflict, prints: Fingerprints) -> Iterator[Pair]:

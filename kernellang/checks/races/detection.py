@@ -1,52 +1,81 @@
 """`race`: two cores touch the same shared bytes, one of them writing, and the outcome depends on which goes first.
 
 Each step runs only on what the one before left open: regions of unordered segments, then value numbers, then
-fingerprints of single elements.
+fingerprints of single elements. In a program with calls the first two steps use summaries, and all three are then
+repeated on a slice with the conflicting accesses. Only a race in that slice has the whole program inlined.
 """
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Container, Hashable, Iterator
+import math
+from collections.abc import Callable, Container, Hashable, Iterator
 
 import numpy as np
 
 from kernellang.checks.constant_indices import fold_constant_indices
-from kernellang.checks.races.agreement import Pair, are_twins, disagreements, sample, touching
+from kernellang.checks.races.agreement import Pair, are_twin_calls, are_twins, disagreements, sample, touching
 from kernellang.checks.races.fingerprints import Fingerprints
-from kernellang.checks.races.happens_before import Conflict, HappensBefore, SharedAccess, Use, read_write_sets
+from kernellang.checks.races.happens_before import Conflict, HappensBefore, SharedAccess, Use, sets_of
 from kernellang.checks.races.indexed import at_every_index, at_same_indices
+from kernellang.checks.races.slicing import Criterion, Slice, SliceTooLarge
 from kernellang.checks.races.value_numbering import ValueNumbering
 from kernellang.checks.ranges import describe
 from kernellang.errors import Finding
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import cover
+from kernellang.ir.functions import count_instructions
+from kernellang.ir.inline import has_calls, inline
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Instruction, Op
 from kernellang.ir.program import Program
 from kernellang.ir.regions import Region
 
+_SAMPLED_ACCESSES = 8
+_SAMPLED_BUFFERS = 8
+_SAMPLE_BUDGET = 100_000  # operations that are inlined for one sample
 
-def find_races(
-    program: Program, executed: list[Op] | None = None, resolved: Container[Instruction] = ()
-) -> list[tuple[Buffer, Finding]]:
+Races = list[tuple[Buffer, Finding]]
+
+
+def find_races(program: Program, executed: list[Op] | None = None, resolved: Container[Instruction] = ()) -> Races:
     """One finding for each pair of lines. `executed` is what a run did, with the indices of `resolved` filled in."""
-    cores = len(program.cores)
-    if cores == 1:
+    if len(program.cores) == 1:
         return []
-    order = HappensBefore(program.schedule if executed is None else executed, cores)
-    conflicts = list(order.conflicts())
-    if (
-        executed is None
-        and (asked := indexed_in(order, conflicts))
-        and (settled := fold_constant_indices(program, asked))
-    ):
-        order = HappensBefore(settled, cores)
-        conflicts = list(order.conflicts())
+    if executed is not None:
+        program = dataclasses.replace(program, schedule=executed)
+    find = functools.partial(_races_in_flat, folds=executed is None, resolved=resolved)
+    if not has_calls(program.schedule):
+        return find(program, None)
+    order = HappensBefore(program.schedule, len(program.cores))
+    suspects = _suspects(order, program.arguments)
+    if not suspects:
+        return []
+    if count_instructions(program.schedule) > program.max_instructions:
+        return _races_in_large(program, order, suspects, find)
+    # The whole program decides which accesses are named and in what order, and sees values from before a barrier.
+    part = Slice(program, _criterion(order, suspects), math.inf)
+    return find(inline(program), None) if find(program, part) else []
+
+
+def _races_in_flat(program: Program, part: Slice | None, folds: bool, resolved: Container[Instruction]) -> Races:
+    """In a program without calls, or in a slice."""
+    if part is not None:
+        program = dataclasses.replace(program, schedule=part.schedule)
+
+    def conflicts_in(schedule: list[Op]) -> tuple[HappensBefore, list[Conflict]]:
+        order = HappensBefore(schedule, len(program.cores))
+        return order, list(order.conflicts() if part is None else part.complete_conflicts(order))
+
+    order, conflicts = conflicts_in(program.schedule)
+    if folds and (asked := indexed_in(order, conflicts)) and (folded := fold_constant_indices(program, asked)):
+        order, conflicts = conflicts_in(folded)
     if not conflicts:
         return []
     found: dict[Hashable, tuple[Buffer, Finding]] = {}
-    for pair in _Judge(order, program.arguments).races(conflicts):
+    for pair in _Judge(order, program.arguments, sliced=part is not None).races(conflicts):
         sites = (order.ops[access.position].instruction.site for access in pair)
         key = frozenset((id(site.code), site.offset) for site in sites)
         if key not in found:
@@ -54,14 +83,84 @@ def find_races(
     return list(found.values())
 
 
+def _suspects(order: HappensBefore, arguments: list[Buffer]) -> list[Conflict]:
+    """All conflicts on each buffer for which the summaries do not show that the cores agree."""
+    conflicts = list(order.conflicts())
+    if not conflicts:
+        return []
+    numbering, buffers = ValueNumbering(order, arguments), set[Buffer]()
+    for conflict in conflicts:
+        if conflict.buffer not in buffers and not are_twin_calls(conflict, order, numbering):
+            buffers.add(conflict.buffer)
+    return [conflict for conflict in conflicts if conflict.buffer in buffers]
+
+
+def _criterion(order: HappensBefore, conflicts: list[Conflict]) -> Criterion:
+    ops: dict[Buffer, set[Op]] = {}
+    clashes: dict[Buffer, Region] = {}
+    for buffer, first, second, region in conflicts:
+        clashes[buffer] = regions.union(clashes.get(buffer, regions.EMPTY), region)
+        for use in (first, second):
+            positions = [*(access.position for access in use.accesses), *(position for position, _ in use.calls)]
+            ops.setdefault(buffer, set()).update(order.ops[position] for position in positions)
+    return Criterion(ops, clashes, whole=bool(indexed_in(order, conflicts)))
+
+
+def _races_in_large(
+    program: Program, order: HappensBefore, suspects: list[Conflict], find: Callable[[Program, Slice], Races]
+) -> Races:
+    """For a program that cannot be inlined. A race nearly always shows in a sample, which spares the whole slice."""
+    firsts = {conflict.buffer: conflict for conflict in reversed(suspects)}
+    for conflict in list(reversed(firsts.values()))[:_SAMPLED_BUFFERS]:
+        for sampled in _samples(conflict, bool(indexed_in(order, [conflict]))):
+            criterion = _criterion(order, [sampled])._replace(most=_SAMPLED_ACCESSES)
+            with contextlib.suppress(SliceTooLarge):
+                races = find(program, Slice(program, criterion, _SAMPLE_BUDGET))
+                if any(finding.severity == "error" for _, finding in races):
+                    return races
+    plain = [each for each in map(_plain_part, suspects) if each.region]
+    with contextlib.suppress(SliceTooLarge):
+        # What hangs on run-time indices is checked in each run too, so it is not worth a long search.
+        budget = program.max_instructions if plain else _SAMPLE_BUDGET
+        return find(program, Slice(program, _criterion(order, suspects), budget))
+    return [(each.buffer, _undecided(program, each)) for each in plain[:1]]
+
+
+def _samples(conflict: Conflict, is_indexed: bool) -> Iterator[Conflict]:
+    """The conflict, cut to its first byte and to its last. A run-time index may lead anywhere, so it gets all."""
+    if is_indexed:
+        yield conflict
+        return
+    columns, rows = min(conflict.region.items(), key=lambda band: band[1] & -band[1])
+    yield conflict._replace(region={columns & -columns: rows & -rows})
+    columns, rows = max(conflict.region.items(), key=lambda band: band[1].bit_length())
+    yield conflict._replace(region={1 << columns.bit_length() - 1: 1 << rows.bit_length() - 1})
+
+
+def _undecided(program: Program, conflict: Conflict) -> Finding:
+    buffer, first, second, region = conflict
+    low, high = sorted((first.segment.core, second.segment.core))
+    message = (
+        f"cores {low} and {high} both use {describe(buffer, region)}, and write it, with no barrier between them; "
+        f"finding out whether they agree takes more than {program.max_instructions:,} instructions"
+    )
+    advice = "give each core a part of its own, or raise kl.options(max_instructions=...)"
+    return buffer.site.finding("race", message, advice, severity="warning")
+
+
 def indexed_in(order: HappensBefore, conflicts: list[Conflict]) -> set[Op]:
-    """The gathers and scatters that may take part in a conflict."""
+    """The gathers and scatters that may take part in a conflict, and the invocations that hold some."""
     uses = {use for conflict in conflicts for use in (conflict.first, conflict.second)}
-    return {order.ops[position] for use in uses for position, view, _ in use.accesses if view.index is not None}
+    plain = {position for use in uses for position, view, _ in use.accesses if view.index is not None}
+    called = {position for use in uses for position, bound in use.calls if bound.function.reach[bound.param].indexed}
+    return {order.ops[position] for position in plain | called}
 
 
 class _Judge:
-    def __init__(self, order: HappensBefore, arguments: list[Buffer]) -> None:
+    """In a `sliced` schedule, nothing is known of what shared buffers hold at a barrier of all cores."""
+
+    def __init__(self, order: HappensBefore, arguments: list[Buffer], sliced: bool) -> None:
+        self._sliced = sliced
         self._order = order
         self._arguments = arguments
         self._numbering = ValueNumbering(order, arguments)
@@ -100,7 +199,7 @@ class _Judge:
         sources = {
             each: SharedAccess(each.position, ops[each.position].reads()[0], False) for pair in pairs for each in pair
         }
-        prints = Fingerprints(self._order, self._arguments, sources.values()).of
+        prints = Fingerprints(self._order, self._arguments, sources.values(), self._sliced).of
         return (pair for pair in pairs if not np.array_equal(prints[sources[pair[0]]], prints[sources[pair[1]]]))
 
     def _by_element(self, suspects: list[Conflict]) -> Iterator[Pair]:
@@ -123,7 +222,7 @@ class _Judge:
     def _compare(self, conflicts: list[Conflict]) -> list[list[Pair]]:
         narrowed = {number: _narrowed(conflict) for number, conflict in enumerate(conflicts)}
         found: list[list[Pair]] = [[] for _ in conflicts]
-        for shallow in (True, False) if self._order.segments[-1].era else (False,):
+        for shallow in (True, False) if self._order.segments[-1].era and not self._sliced else (self._sliced,):
             if narrowed:
                 wanted = {access for each in narrowed.values() for access in each.first.accesses + each.second.accesses}
                 prints = Fingerprints(self._order, self._arguments, wanted, shallow)
@@ -142,12 +241,11 @@ def _narrowed(conflict: Conflict) -> Conflict:
 
 def _plain_part(conflict: Conflict) -> Conflict:
     first, second = (
-        Use(use.segment, [access for access in use.accesses if access.view.index is None])
+        Use(use.segment, [access for access in use.accesses if access.view.index is None], use.calls)
         for use in (conflict.first, conflict.second)
     )
-    return Conflict(
-        conflict.buffer, first, second, read_write_sets(first.accesses).clash(read_write_sets(second.accesses))
-    )
+    ours, theirs = (sets_of(use, indexed=False) for use in (first, second))
+    return Conflict(conflict.buffer, first, second, regions.intersect(ours.clash(theirs), conflict.region))
 
 
 def _finding(

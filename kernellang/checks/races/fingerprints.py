@@ -1,4 +1,4 @@
-"""Runs the operations that lead to some accesses on fingerprints in place of values.
+"""Random identity testing: runs the operations that lead to some accesses on fingerprints in place of values.
 
 Elements with equal fingerprints are the same computation of the same inputs. A read of a shared buffer sees the writes
 that are ordered before it and no others. Where a buffer is reinterpreted, an element is held as several cells.
@@ -6,14 +6,16 @@ that are ordered before it and no others. Where a buffer is reinterpreted, an el
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from kernellang.checks.races import finite_field
+from kernellang.checks.races.cells import Cells
 from kernellang.checks.races.happens_before import HappensBefore, Segment, SharedAccess, is_shared
 from kernellang.ir import regions
-from kernellang.ir.analysis.footprints import Array, affine, strided, windows
+from kernellang.ir.analysis.footprints import Array, affine, windows
 from kernellang.ir.analysis.liveness import lifetimes
 from kernellang.ir.dtypes import DType, float32, int32
 from kernellang.ir.memory import Buffer, View, unrepeated_shape
@@ -49,9 +51,9 @@ class Fingerprints:
         self._units = _cell_sizes(ops, last)
         self._given = {*arguments, *(buffer for buffer in last if buffer.data is not None)}
         self._names: dict[_Version, str] = {}
-        self._private: dict[Buffer, Array] = {}
+        self._private: dict[Buffer, Cells] = {}
         self._logs: dict[_Version, list[_Write]] = {}
-        self._seen: dict[tuple[_Version, int], tuple[Array, int, list[_Write]]] = {}
+        self._seen: dict[tuple[_Version, int], tuple[Cells, int, list[_Write]]] = {}
         for step, (position, computed) in enumerate(positions.items()):
             op, segment = order.ops[position], order.segments[position]
             result = self._result(op, segment) if computed else None
@@ -97,24 +99,20 @@ class Fingerprints:
         """The cells of an element."""
         return max(1, view.dtype.itemsize // self._units.get(view.storage, 4))
 
-    def window(self, cells: Array, view: View) -> Array:
-        span = self.span(view)
-        return strided(cells, view.shape, view.strides, view.offset * span, span)
-
     def _initial(self, version: _Version, cells: Array) -> Array:
         buffer, name = version[0], self._names.setdefault(version, f"tensor {len(self._names)}")
         span = self.span(buffer.whole())
         values = finite_field.narrowed(finite_field.scrambled(name, cells // span), buffer.dtype, float32)
         return values if span == 1 else finite_field.multiply(values, _CELL_FACTORS[cells % span])
 
-    def _fresh(self, version: _Version) -> Array:
+    def _fresh(self, version: _Version) -> Cells:
         buffer, era = version
         count = buffer.size * self.span(buffer.whole())
         if era or buffer in self._given:
-            return self._initial(version, np.arange(count))
-        return np.full(count, _UNWRITTEN, np.int64)
+            return Cells(count, functools.partial(self._initial, version))
+        return Cells(count, lambda numbers: np.full_like(numbers, _UNWRITTEN))
 
-    def _memory(self, buffer: Buffer, segment: Segment) -> Array:
+    def _memory(self, buffer: Buffer, segment: Segment) -> Cells:
         version = self._version(buffer, segment)
         if not is_shared(buffer):
             if buffer not in self._private:
@@ -125,7 +123,7 @@ class Fingerprints:
         unordered = []
         for write in (*waiting, *log[done:]):
             if segment.follows(write[0]):
-                self.window(cells, write[1])[...] = write[2]
+                cells.write(write[1], self.span(write[1]), write[2])
             else:
                 unordered.append(write)
         self._seen[version, segment.core] = (cells, len(log), unordered)
@@ -134,7 +132,7 @@ class Fingerprints:
     def _cells(self, view: View, segment: Segment) -> Array:
         storage, span = view.storage, self.span(view)
         if storage.written or storage not in self._given:
-            return self.window(self._memory(storage, segment), view).copy()
+            return self._memory(storage, segment).read(view, span)
         elements = affine(unrepeated_shape(view.shape, view.strides), view.strides, view.offset)
         addresses = elements[..., None] * span + np.arange(span)
         return np.broadcast_to(self._initial((storage, 0), addresses), (*view.shape, span))
@@ -144,7 +142,7 @@ class Fingerprints:
         if is_shared(view.storage):
             self._logs.setdefault(self._version(view.storage, segment), []).append((segment, view, cells))
         else:
-            self.window(self._memory(view.storage, segment), view)[...] = cells
+            self._memory(view.storage, segment).write(view, self.span(view), cells)
 
     def _values(self, view: View, segment: Segment) -> Array:
         return _joined(self._cells(view, segment))

@@ -1,4 +1,8 @@
-"""What orders the cores: their operations cut into segments at barriers and messages, with a vector clock each."""
+"""The happens-before order of the cores' operations, and the conflicting accesses that it leaves unordered.
+
+Each core's operations are cut into segments at barriers and messages, and each segment has a vector clock. A call
+lies within one segment, where its summary stands for its accesses.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernellang.ir import regions
+from kernellang.ir.analysis.accesses import BoundParameter, bound_parameters
 from kernellang.ir.analysis.footprints import cover
+from kernellang.ir.functions import Invocation
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_message
 from kernellang.ir.ops import Barrier, Copy, Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region
@@ -43,10 +49,11 @@ class Segment:
 
 @dataclass(slots=True, eq=False)
 class Use:
-    """What one segment does to one shared buffer, in order."""
+    """What one segment does to one shared buffer, in order. `calls` has each invocation's position."""
 
     segment: Segment
     accesses: list[SharedAccess] = field(default_factory=list)
+    calls: list[tuple[int, BoundParameter]] = field(default_factory=list)
     reach: ReadWriteSets | None = None
 
 
@@ -108,6 +115,15 @@ def read_write_sets(accesses: list[SharedAccess]) -> ReadWriteSets:
     )
 
 
+def sets_of(use: Use, indexed: bool = True) -> ReadWriteSets:
+    """Without `indexed`, the gathers and scatters inside calls are left out."""
+    sets = read_write_sets(use.accesses)
+    for effects in (bound.effects() for _, bound in use.calls):
+        read, written = (effects.read, effects.written) if indexed else (effects.loaded, effects.stored)
+        sets = sets.join(ReadWriteSets(Patch(read, 0), Patch(written, 0)))
+    return sets
+
+
 class Conflict(NamedTuple):
     """Two uses that nothing orders, and the bytes that one may write and the other may touch."""
 
@@ -142,6 +158,12 @@ class HappensBefore:
             position = len(ops)
             ops.append(op)
             segments.append(now[core])
+            if isinstance(op, Invocation):
+                uses = now[core].uses
+                for buffer, bound in bound_parameters(op):
+                    if buffer.written and is_shared(buffer):
+                        uses.setdefault(buffer, Use(now[core])).calls.append((position, bound))
+                continue
             for view in op.reads():
                 if view.storage.core is None and view.storage.written:
                     self._touch(core, SharedAccess(position, view, False))
@@ -218,7 +240,7 @@ _NOTHING = ReadWriteSets(_NOWHERE, _NOWHERE)
 
 def _reach(use: Use) -> ReadWriteSets:
     if use.reach is None:
-        use.reach = read_write_sets(use.accesses)
+        use.reach = sets_of(use)
     return use.reach
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import cover, geometry
-from kernellang.ir.functions import Function, Invocation
+from kernellang.ir.functions import Binding, Function, Invocation, Repeat, Series
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region
@@ -67,6 +67,13 @@ class Effects(NamedTuple):
     def written(self) -> Region:
         """All that may be written."""
         return regions.union(self.stored, self.scattered)
+
+    @property
+    def consumed(self) -> Region:
+        """The bytes whose earlier contents matter: those that are exposed, or that may or may not be written."""
+        if self.defined is self.stored and not self.scattered:
+            return self.exposed
+        return regions.union(self.exposed, regions.subtract(self.written, self.defined))
 
     def then(self, later: Effects) -> Effects:
         loaded, stored = regions.union(self.loaded, later.loaded), regions.union(self.stored, later.stored)
@@ -154,6 +161,18 @@ def buffers_written(op: Op) -> list[Buffer]:
     if isinstance(op, Invocation):
         return [buffer for buffer, bound in bound_parameters(op) if bound.is_written]
     return [view.storage for inner in (walk((op,)) if type(op) is Loop else (op,)) for view in inner.writes()]
+
+
+def passes_of(op: Invocation, start: int, stop: int) -> Invocation:
+    """Some of its passes, as an invocation of their own."""
+    if stop - start == 1:
+        return op.call(start)
+    tables = (each.table if len(each.table) == 1 else each.table[start:stop] for each in op.series)
+    series = tuple(
+        Series(tuple([Binding(buffer, offset + step * start) for buffer, offset in table]), step)
+        for table, (_, step) in zip(tables, op.series, strict=True)
+    )
+    return Repeat(op.instruction, op.function, op.caller, stop - start, series)
 
 
 class _ViewUse(NamedTuple):
