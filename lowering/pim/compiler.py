@@ -13,12 +13,12 @@ from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
-from lowering.pim.mapping.host_cost import faster_on_host
-from lowering.pim.mapping.loads import data_arguments, with_loads
-from lowering.pim.mapping.multiplies import Multiply, Spread, with_multiplies
 from lowering.pim.mapping.tiling import Tilings, choose_tiling, rows_of
-from lowering.pim.mapping.updates import with_updates
-from lowering.pim.recover.chains import chained
+from lowering.pim.passes.chains import chained
+from lowering.pim.passes.host_cost import faster_on_host
+from lowering.pim.passes.loads import data_arguments, with_loads
+from lowering.pim.passes.multiplies import Multiply, Spread, with_multiplies
+from lowering.pim.passes.updates import with_updates
 from lowering.pim.recover.integers import integer_matmuls
 from lowering.pim.recover.products import Lasting, Product, recover_products
 from stdlib_kernels.tiling import ceil_div

@@ -19,9 +19,8 @@ from kernellang.targets.device import Hint, Placement
 from kernellang.targets.options import Options
 from lowering.spatial.codegen.generator import Generator, Workspaces
 from lowering.spatial.codegen.local_memory import slot_length
-from lowering.spatial.codegen.local_tensors import LocalTensor, find_local_tensors
 from lowering.spatial.codegen.matmul import precision_of
-from lowering.spatial.codegen.ramp import ramp
+from lowering.spatial.codegen.power_ramp import ramp
 from lowering.spatial.codegen.transfers import STRIPED, Home, Region, pitch
 from lowering.spatial.image import Area, Image, TileRecord
 from lowering.spatial.layout.hints import apply_hints
@@ -31,15 +30,16 @@ from lowering.spatial.layout.paging import MAX_PLACES, Paging, is_packed, units_
 from lowering.spatial.layout.tasks import SumCores, Task, is_in_dram, views_of
 from lowering.spatial.passes.balance import balance
 from lowering.spatial.passes.core_sums import sum_across_cores
-from lowering.spatial.passes.expand import expand
-from lowering.spatial.passes.fold import fold
 from lowering.spatial.passes.fuse_maps import fuse_maps
+from lowering.spatial.passes.legalize import expand
+from lowering.spatial.passes.local_tensors import LocalTensor, find_local_tensors
 from lowering.spatial.passes.merge_cores import align
 from lowering.spatial.passes.plan_areas import AreaPlan, plan_areas
 from lowering.spatial.passes.plan_layouts import plan_layouts
 from lowering.spatial.passes.plan_pages import plan_pages
 from lowering.spatial.passes.prefetch import prefetch
 from lowering.spatial.passes.prescale import prescale
+from lowering.spatial.passes.reductions import fold
 from lowering.spatial.passes.refusals import find_refusals, refuse_all
 from lowering.spatial.passes.unroll import Unrolled, unroll
 from lowering.spatial.scalars.ranges import Ranges

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Map, Matmul, Op, walk
 from kernellang.ir.scalars import Expr
-from lowering.pim.recover.functions import number_of
+from lowering.pim.recover.activations import number_of
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,8 +20,8 @@ from kernellang.ir.memory import HBM, SCRATCH, Buffer, Shape, View
 from kernellang.ir.ops import Barrier, Copy, Loop, Map, Matmul, Op, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
+from lowering.pim.recover.activations import number_of, split_activation, without_neutrals
 from lowering.pim.recover.copy_propagation import Origins, box, in_shape
-from lowering.pim.recover.functions import number_of, split_activation, without_neutrals
 
 
 @dataclass(slots=True, eq=False)

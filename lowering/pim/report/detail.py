@@ -18,9 +18,9 @@ from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, 
 from kernellang.profiling.survey import best
 from kernellang.profiling.units import duration, quantity
 from lowering.pim.compiler import Lowered, working_rows_of
-from lowering.pim.mapping.host_cost import Work, counted, other_work, product_work, total_work
-from lowering.pim.mapping.loads import Load, data_arguments
 from lowering.pim.mapping.tiling import write_seconds
+from lowering.pim.passes.host_cost import Work, counted, other_work, product_work, total_work
+from lowering.pim.passes.loads import Load, data_arguments
 from lowering.pim.recover.products import Lasting, Product
 from lowering.pim.report.pictures import bank_pictures
 

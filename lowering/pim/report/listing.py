@@ -11,11 +11,11 @@ from kernellang.ir.ops import Instruction, Op, walk
 from kernellang.ir.source import Site
 from kernellang.targets.device import Placement
 from lowering.pim.compiler import Lowered, products_in
-from lowering.pim.mapping.host_cost import break_even
-from lowering.pim.mapping.loads import Load
-from lowering.pim.mapping.multiplies import Multiply
-from lowering.pim.mapping.updates import Update
-from lowering.pim.recover.functions import name_of
+from lowering.pim.passes.host_cost import break_even
+from lowering.pim.passes.loads import Load
+from lowering.pim.passes.multiplies import Multiply
+from lowering.pim.passes.updates import Update
+from lowering.pim.recover.activations import name_of
 from lowering.pim.recover.products import Lasting, Product
 from lowering.pim.report.profiles import why_idle
 from lowering.pim.runtime.streams import in_order, streams_of

@@ -20,8 +20,8 @@ from kernellang.ir.ops import Loop, Matmul, Op
 from kernellang.ir.source import Site
 from kernellang.profiling.profile import LineCost, Profile
 from lowering.pim.compiler import Lowered
-from lowering.pim.mapping.host_cost import counted, other_work, product_work, seconds_by_node
-from lowering.pim.mapping.loads import Load
+from lowering.pim.passes.host_cost import counted, other_work, product_work, seconds_by_node
+from lowering.pim.passes.loads import Load
 from lowering.pim.recover.products import Product
 from lowering.pim.report.detail import DEVICE, HOST, LINK, LOADING, Reading, Turn, uploads
 from lowering.pim.runtime.streams import DEVICE_OPS, Stream, in_order, streams_of

@@ -20,7 +20,7 @@ from kernellang.errors import Finding, KernelError
 from kernellang.ir.scalars import Expr
 from lowering.pim.mapping.gemv import ZEROS, relocated
 from lowering.pim.mapping.tiling import Tiling
-from lowering.pim.recover.functions import table_of
+from lowering.pim.recover.activations import table_of
 from lowering.pim.recover.sources import Source
 from stdlib_kernels.tiling import ceil_div
 

@@ -21,10 +21,10 @@ from kernellang.ir.ops import Copy, Loop, Op, Print, walk
 from kernellang.targets.options import Options
 from lowering.pim.compiler import Lowered
 from lowering.pim.mapping.gemv import Gemv, matrix_writes, relocated
-from lowering.pim.mapping.loads import Load
-from lowering.pim.mapping.multiplies import Multiply
 from lowering.pim.mapping.tiling import Tiling, instructions_of, rows_of
-from lowering.pim.mapping.updates import Change, Update, word_writes
+from lowering.pim.passes.loads import Load
+from lowering.pim.passes.multiplies import Multiply
+from lowering.pim.passes.updates import Change, Update, word_writes
 from lowering.pim.recover.products import Lasting, Product
 from lowering.pim.runtime.banks import Allocation, Board, ResidentArray
 

@@ -12,10 +12,10 @@ from backends.pim.instructions import Array, isr, join
 from kernellang.ir.ops import Loop, Op
 from lowering.pim.compiler import Lowered
 from lowering.pim.mapping.gemv import Gemv, matrix_writes, relocated
-from lowering.pim.mapping.loads import Load
-from lowering.pim.mapping.multiplies import Multiply
 from lowering.pim.mapping.tiling import instructions_of
-from lowering.pim.mapping.updates import Update, word_writes
+from lowering.pim.passes.loads import Load
+from lowering.pim.passes.multiplies import Multiply
+from lowering.pim.passes.updates import Update, word_writes
 from lowering.pim.recover.products import Lasting, Product
 
 DEVICE_OPS = (Product, Multiply, Update, Load)

@@ -10,6 +10,7 @@ import numpy as np
 
 from backends.spatial.chip import CYCLES
 from kernellang.ir.memory import Buffer
+from lowering.spatial.codegen import formulas
 from lowering.spatial.codegen.local_memory import SEGMENT, Block, LocalMemory
 from lowering.spatial.codegen.moves import LM_WORDS, Mover
 from lowering.spatial.codegen.routing import Crossing, Pick, Route, Router
@@ -17,7 +18,6 @@ from lowering.spatial.codegen.transfers import Homes, Region, Transfers
 from lowering.spatial.codegen.vector import Cores, VectorUnit
 from lowering.spatial.layout.lanes import L1B, LANES, MAB, NOTHING, UNIT_ROWS, Array, distinct_rows, round_up
 from lowering.spatial.layout.layouts import Layout, Pattern, places
-from lowering.spatial.scalars import formulas
 from lowering.spatial.scalars.graph import ONES
 
 _AT_ONCE = 3 * SEGMENT

@@ -14,21 +14,20 @@ from kernellang.errors import KernelError
 from kernellang.ir.dtypes import float32, int32, tfloat32, uint32
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Reduce
-from lowering.spatial.codegen import matmul, tree, writing
+from lowering.spatial.codegen import formulas, maps, matmul, tree_reduction
 from lowering.spatial.codegen.accesses import Access, Tensor, find_accesses
+from lowering.spatial.codegen.address_table import Table, entries_for, gather_pieces, scatter_pieces
 from lowering.spatial.codegen.fetching import Fetcher, Input, Tile
+from lowering.spatial.codegen.formulas import Term
+from lowering.spatial.codegen.instrumentation import observe, observe_sums
 from lowering.spatial.codegen.local_memory import SEGMENT, Block, LocalMemory, OutOfLocalMemoryError
-from lowering.spatial.codegen.local_tensors import LocalTensor
 from lowering.spatial.codegen.lookup import look_up
+from lowering.spatial.codegen.maps import Target
 from lowering.spatial.codegen.moves import Mover
-from lowering.spatial.codegen.observing import observe, observe_sums
-from lowering.spatial.codegen.origins import origin_of
-from lowering.spatial.codegen.pieces import Table, entries_for, gather_pieces, scatter_pieces
 from lowering.spatial.codegen.products import Multiplier, result_rows
-from lowering.spatial.codegen.runtime_checks import Watch, maximum_homes, watch_at
 from lowering.spatial.codegen.scheduler import Scheduler
+from lowering.spatial.codegen.source_map import origin_of
 from lowering.spatial.codegen.transfers import Region, Transfers
-from lowering.spatial.codegen.writing import Target
 from lowering.spatial.layout.lanes import L2B_MABS, UNIT_ROWS, Array
 from lowering.spatial.layout.layouts import (
     Layout,
@@ -53,8 +52,8 @@ from lowering.spatial.layout.tasks import (
     is_in_dram,
     views_of,
 )
-from lowering.spatial.scalars import formulas
-from lowering.spatial.scalars.formulas import Term
+from lowering.spatial.passes.local_tensors import LocalTensor
+from lowering.spatial.runtime_checks import Watch, maximum_homes, watch_at
 from lowering.spatial.scalars.graph import ONES, bits_of
 from lowering.spatial.scalars.ranges import Range, Ranges
 
@@ -132,7 +131,7 @@ class Generator:
         is_product, by_rows = isinstance(op, Matmul | ScaledMatmul), isinstance(op, Map | Copy)
         for view in op.reads() if by_rows else views_of(op):
             if view.storage in self._tiles:
-                writing.settle(self._fetcher, self._tiles[view.storage])
+                maps.settle(self._fetcher, self._tiles[view.storage])
         for view in () if is_product else op.writes():
             self._watch_sums(view.storage)
         if type(op) is not Map:
@@ -212,7 +211,7 @@ class Generator:
             self.memory.free(tile.segments.pop(number))
 
     def _copy(self, target: Target, source: Input, cores: tuple[int, ...]) -> None:
-        writing.compute(self._fetcher, target, 0, [Term(uint32)], [source], uint32, cores)
+        maps.compute(self._fetcher, target, 0, [Term(uint32)], [source], uint32, cores)
         self._note_write(target.tile, cores, by_rows=True)
 
     def _target(self, view: View) -> Target:
@@ -257,9 +256,9 @@ class Generator:
             self._ranges.widen(op.dst.storage, values, self._ranges.may_give_negative(op, op.expr))
         is_fill = op.expr == 0 and not inputs and compute is uint32 and op.dst.dtype.kind == "float"
         if is_fill and is_whole(op.dst) and tile.written.issubset(cores):
-            writing.fill(tile, terms[0].word)
+            maps.fill(tile, terms[0].word)
         else:
-            writing.compute(self._fetcher, self._target(op.dst), op.expr, terms, inputs, compute, cores)
+            maps.compute(self._fetcher, self._target(op.dst), op.expr, terms, inputs, compute, cores)
         self._note_write(tile, cores, by_rows=True)
 
     def _note_write(self, tile: Tile, cores: tuple[int, ...], by_rows: bool = False) -> None:
@@ -274,23 +273,23 @@ class Generator:
         for start in range(0, len(elements), SEGMENT):
             wanted = elements[start : start + SEGMENT]
             with self.memory.scope():
-                long_words = writing.long_words_of(self._fetcher, source, wanted)
+                long_words = maps.long_words_of(self._fetcher, source, wanted)
                 targets = self._fetcher.pinned(tile, np.arange(start, start + len(wanted)), writes=True)[::2].tolist()
                 if self._ranges.of(op.src.storage) is Range.BITS:
                     self._fetcher.vector.apply(formulas.WITH_ONE_NAN, [long_words], targets)
                     long_words = targets
                 if op.src.shape[1] < L2B_MABS:
-                    padded = formulas.padded_with(tree.TREE_FUNCTIONS[op.function][1])
+                    padded = formulas.padded_with(tree_reduction.TREE_FUNCTIONS[op.function][1])
                     self._fetcher.vector.apply(padded, [long_words, self._fetcher.mask(wanted)], targets)
                     long_words = targets
-                tree.reduce_mabs(self._fetcher.mover, op.function, long_words, targets)
+                tree_reduction.reduce_mabs(self._fetcher.mover, op.function, long_words, targets)
         self._note_write(tile, cores)
 
     def _store(self, access: Access, tile: Input) -> None:
         units, fetcher = access.units, self._fetcher
         for positions, rows, wanted in access.in_parts(SEGMENT // units.unit_rows):
             with self.memory.scope():
-                long_words = writing.long_words_of(fetcher, tile, wanted)
+                long_words = maps.long_words_of(fetcher, tile, wanted)
                 if access.shared:
                     old = fetcher.rows(units, rows)[::2].tolist()
                     fetcher.vector.apply(formulas.MERGED, [long_words, old, fetcher.mask(wanted)], old)
@@ -300,10 +299,10 @@ class Generator:
     def _sum_cores(self, op: SumCores, cores: tuple[int, ...]) -> None:
         """Every L2B of the chip takes part, so the others send the value that changes nothing."""
         (access,), vector = find_accesses(self._tensors, Task(op, cores[:1]), op.dst, writes=True), self._fetcher.vector
-        reduction, neutral = tree.TREE_FUNCTIONS[op.function]
+        reduction, neutral = tree_reduction.TREE_FUNCTIONS[op.function]
         for positions, rows, wanted in access.in_parts(self._transfers.longest_run):
             with self.memory.scope():
-                long_words = writing.long_words_of(self._fetcher, self._input(op.src), wanted)
+                long_words = maps.long_words_of(self._fetcher, self._input(op.src), wanted)
                 leaving = self.memory.temporary(len(rows), apart_from=long_words[0])[::2].tolist()
                 vector.apply(formulas.filled_with(neutral), [], leaving)
                 vector.apply(formulas.SAME, [long_words], leaving, cores)

@@ -11,13 +11,13 @@ from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Matmul
 from lowering.spatial.codegen import matmul, scaling
 from lowering.spatial.codegen.fetching import Fetcher, Tile
+from lowering.spatial.codegen.instrumentation import observe
 from lowering.spatial.codegen.local_memory import SEGMENT, Block
 from lowering.spatial.codegen.moves import LM_WORDS
-from lowering.spatial.codegen.observing import observe
-from lowering.spatial.codegen.runtime_checks import Watch, watch_at
 from lowering.spatial.layout.lanes import L2B_MABS, LANES, NOTHING, UNIT_ROWS, Array, round_up
 from lowering.spatial.layout.layouts import QUAD, Pattern, column_layout, in_columns, occupancy, pattern_of
 from lowering.spatial.layout.tasks import Scale, ScaledMatmul
+from lowering.spatial.runtime_checks import Watch, watch_at
 from lowering.spatial.scalars.ranges import Ranges
 
 

@@ -16,13 +16,12 @@ import numpy as np
 from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES
 from backends.spatial.formats import HALF, SINGLE
-from lowering.spatial.codegen import tree
+from lowering.spatial.codegen import formulas, tree_reduction
 from lowering.spatial.codegen.fetching import Fetcher
 from lowering.spatial.codegen.moves import FORWARD_ONLY, FROM_ALU, T_REGISTER, Four, Mover, batches, in_memory, passa
 from lowering.spatial.codegen.vector import Formula
 from lowering.spatial.layout.lanes import L2B_MABS, NOTHING, UNIT_ROWS, Array
 from lowering.spatial.layout.layouts import QUAD, in_columns
-from lowering.spatial.scalars import formulas
 from lowering.spatial.scalars.graph import Graph, alu, bits_of, maximum
 
 _CHAIN = 5
@@ -142,7 +141,7 @@ def _transpose(fetcher: Fetcher, source: int, targets: list[int]) -> None:
     square = in_columns((L2B_MABS, L2B_MABS))[: 2 * len(targets)]
     diagonal = fetcher.mask(np.where(square % (L2B_MABS + 1), NOTHING, square))
     fetcher.vector.apply(formulas.MASKED, [[source] * len(targets), diagonal], targets)
-    tree.reduce_mabs(fetcher.mover, "maximum", targets, targets)
+    tree_reduction.reduce_mabs(fetcher.mover, "maximum", targets, targets)
 
 
 def to_halves(mover: Mover, quads: isa.Local, target: isa.Local) -> None:

@@ -18,13 +18,13 @@ from kernellang.profiling.profile import Profile
 from kernellang.profiling.record import Activity, Advice, Call, Detail, Level, Roofline, Timeline, call_of
 from kernellang.profiling.survey import Survey, best
 from kernellang.profiling.units import quantity
-from lowering.spatial.codegen import ramp
-from lowering.spatial.codegen.origins import Calls
+from lowering.spatial.codegen import power_ramp
+from lowering.spatial.codegen.source_map import Calls
 from lowering.spatial.image import Image
 from lowering.spatial.layout.lanes import L2B_MABS, round_up
 from lowering.spatial.report.occupancy import memory_levels
 from lowering.spatial.report.pictures import layout_pictures
-from lowering.spatial.runtime.uploads import upload_seconds
+from lowering.spatial.report.uploads import upload_seconds
 
 _MATRIX = "mau matrix"
 _ARITHMETIC = (_MATRIX, "mau vector", "alu")
@@ -66,8 +66,8 @@ class Reading:
                 stream = end
                 for unit in map(power.activity, instruction.expressions):
                     self._note(unit, call, end - CYCLES, end)
-                if instruction.comment == ramp.COMMENT:
-                    self._note(ramp.COMMENT, call, end - CYCLES, end)
+                if instruction.comment == power_ramp.COMMENT:
+                    self._note(power_ramp.COMMENT, call, end - CYCLES, end)
             elif isinstance(instruction, isa.Transfer):
                 route, area = route_of(instruction, chip), image.relocations.get(position, -1)
                 owner = call + len(self._calls) * (area >= 0 and image.areas[area].role == "maxima")
@@ -170,7 +170,7 @@ class Reading:
         if spent := self._first * self._cycle:
             text = f"Copying resident arguments takes {spent / seconds:.0%} of the time"
             yield Advice(spent, f"{text}: load an array in the tiles that stored it, and donate those that change.")
-        if spent := profile.breakdown.get(ramp.COMMENT, 0) * self._cycle:
+        if spent := profile.breakdown.get(power_ramp.COMMENT, 0) * self._cycle:
             text = f"Idle steps that keep the supply above {self._chip.minimum_volts} V take {spent / seconds:.0%}"
             yield Advice(spent, f"{text} of the time: run the matrix products in fewer, longer bursts.")
 

@@ -11,7 +11,7 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES
 from backends.spatial.emulator import Executable
 from kernellang.profiling.profile import LineCost, Profile
-from lowering.spatial.codegen import ramp
+from lowering.spatial.codegen import power_ramp
 from lowering.spatial.image import Image
 from lowering.spatial.report.detail import Reading
 
@@ -26,15 +26,15 @@ def _activity(instruction: isa.Instruction) -> str:
         return "vector work"
     if kinds:
         return "moves on the chip"
-    if instruction.comment == ramp.COMMENT:
-        return ramp.COMMENT
+    if instruction.comment == power_ramp.COMMENT:
+        return power_ramp.COMMENT
     return "waiting for transfers" if instruction.wait else "idle"
 
 
 def profile(target: str, image: Image, executable: Executable, copies: Sequence[Executable]) -> Profile:
     """`copies` are the programs that relay its arguments first."""
     timing, chip = executable.timing, executable.chip
-    breakdown: Counter[str] = Counter({ramp.COMMENT: 0})
+    breakdown: Counter[str] = Counter({power_ramp.COMMENT: 0})
     lines: Counter[tuple[str, int]] = Counter()
     for instruction, cycles in zip(image.instructions, timing.instruction_cycles, strict=True):
         stalled = cycles - CYCLES if isinstance(instruction, isa.Step) and instruction.wait else 0

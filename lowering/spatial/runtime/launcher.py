@@ -15,16 +15,16 @@ from kernellang.profiling.profile import Profile
 from kernellang.targets.device import Placement, Section
 from kernellang.targets.machine import UNWRITTEN_INTEGER
 from kernellang.targets.options import Options
-from lowering.spatial.codegen.runtime_checks import maximum_homes
 from lowering.spatial.compiler import host_tensors
 from lowering.spatial.image import Area, Image
 from lowering.spatial.layout.paging import read_units, words_of
 from lowering.spatial.passes.unroll import Unrolled
 from lowering.spatial.report import listing, profiles
+from lowering.spatial.report.uploads import upload_seconds
 from lowering.spatial.runtime import sections, shadow
 from lowering.spatial.runtime.allocator import Allocation
 from lowering.spatial.runtime.board import Board, Loaded, ResidentArray, Stored, refuse_nan
-from lowering.spatial.runtime.uploads import upload_seconds
+from lowering.spatial.runtime_checks import maximum_homes
 
 
 class Launcher:

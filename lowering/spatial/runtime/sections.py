@@ -19,13 +19,13 @@ from kernellang.ir.memory import Buffer
 from kernellang.targets.container import bad_binary, require, require_sections
 from kernellang.targets.device import Placement, Section
 from lowering.spatial.codegen.local_memory import slot_length
-from lowering.spatial.codegen.runtime_checks import Watch
 from lowering.spatial.codegen.scheduler import is_indirect
 from lowering.spatial.codegen.transfers import STRIPED, Home, pitch
 from lowering.spatial.image import Area, Image, Role, TileRecord
 from lowering.spatial.layout.lanes import NOTHING, UNIT, UNIT_ROWS
 from lowering.spatial.layout.layouts import Pattern, parse_layout
 from lowering.spatial.layout.paging import Page, Paging
+from lowering.spatial.runtime_checks import Watch
 
 _VERSIONS = {"instructions": 1, "map": 3, "constants": 1}
 _LARGEST_TILE = 1 << 28

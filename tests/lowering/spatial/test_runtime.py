@@ -16,7 +16,7 @@ from backends.spatial.emulator import relocated
 from backends.spatial.timing import time_program
 from kernellang.targets.device import Section
 from kernellang.targets.options import Options, current_options
-from lowering.spatial.codegen import ramp
+from lowering.spatial.codegen import power_ramp
 from lowering.spatial.layout.lanes import UNIT
 from lowering.spatial.runtime.board import Board, Loaded
 from tests.tiles import normal, stored
@@ -223,7 +223,7 @@ def test_the_ramp_is_what_keeps_the_supply_above_its_minimum():
 
     with kl.target("spatial", minimum_volts=0.77):
         executable = built(product, normal(128, 128, dtype=BF16), normal(128, 2048, dtype=BF16)).loaded.executable
-    without = [each for each in executable.program if each.comment != ramp.COMMENT]
+    without = [each for each in executable.program if each.comment != power_ramp.COMMENT]
     assert time_program(without, executable.chip).lowest_volts < 0.77 <= executable.timing.lowest_volts
 
 

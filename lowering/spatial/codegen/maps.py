@@ -15,12 +15,12 @@ import numpy as np
 
 from kernellang.ir.dtypes import DType
 from kernellang.ir.scalars import Expr
+from lowering.spatial.codegen import formulas
 from lowering.spatial.codegen.fetching import Fetcher, Input, Tile
+from lowering.spatial.codegen.formulas import Term
 from lowering.spatial.codegen.local_memory import SEGMENT
 from lowering.spatial.layout.lanes import NOTHING, Array
 from lowering.spatial.layout.layouts import Domain, occupancy
-from lowering.spatial.scalars import formulas
-from lowering.spatial.scalars.formulas import Term
 
 _FEW_OPERANDS = 4
 

@@ -17,8 +17,8 @@ from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Loop, Op
 from kernellang.ir.program import Program
 from kernellang.profiling.survey import operations_of
-from lowering.pim.mapping.loads import Load
 from lowering.pim.mapping.tiling import Tiling, product_seconds, write_seconds
+from lowering.pim.passes.loads import Load
 from lowering.pim.recover.products import Lasting, Product
 
 _LARGEST_BATCH = 1 << 20

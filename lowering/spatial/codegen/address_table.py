@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from backends.spatial.chip import BLOCK, CYCLES, PIECE
+from lowering.spatial.codegen import formulas
 from lowering.spatial.codegen.fetching import Fetcher, Input, Tile, Units
 from lowering.spatial.codegen.moves import in_memory
 from lowering.spatial.codegen.transfers import Home, Region, Transfers
 from lowering.spatial.codegen.vector import Formula
 from lowering.spatial.layout.lanes import LANES, NOTHING, UNIT, UNIT_ROWS, round_up
 from lowering.spatial.layout.tasks import NO_PIECE
-from lowering.spatial.scalars import formulas
 from lowering.spatial.scalars.graph import Graph, alu, is_zero, select
 
 

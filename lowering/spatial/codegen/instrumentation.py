@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Sequence
 
 from backends.spatial import instructions as isa
+from lowering.spatial.codegen import formulas
 from lowering.spatial.codegen.fetching import Fetcher
 from lowering.spatial.codegen.local_memory import Block
 from lowering.spatial.codegen.moves import Four, batches, in_memory, passa
-from lowering.spatial.codegen.runtime_checks import Watch
 from lowering.spatial.codegen.scaling import keep_largest_doubled
 from lowering.spatial.layout.lanes import UNIT_ROWS
-from lowering.spatial.scalars import formulas
+from lowering.spatial.runtime_checks import Watch
 from lowering.spatial.scalars.graph import bits_of
 
 _NEGLIGIBLE = bits_of(2.0**-64)

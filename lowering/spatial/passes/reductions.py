@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer, Shape, View, permuted, reshaped, sliced
 from kernellang.ir.ops import Reduce
-from lowering.spatial.codegen.tree import TREE_FUNCTIONS
+from lowering.spatial.codegen.tree_reduction import TREE_FUNCTIONS
 from lowering.spatial.layout.lanes import L2B_MABS
 from lowering.spatial.layout.layouts import Layout, column_layout, row_layout
 from lowering.spatial.layout.tasks import Task
