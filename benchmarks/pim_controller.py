@@ -23,7 +23,7 @@ from backends.pim.analytical import estimate, estimate_load
 from backends.pim.arithmetic import from_bf16, to_bf16
 from backends.pim.command import emulate
 from backends.pim.controller import simulate
-from backends.pim.device import Device
+from backends.pim.device import AimDevice
 from backends.pim.instructions import Array, Op, isr, join, repeat, row_writes
 from backends.pim.system import load_system
 from backends.pim.trace import export, parse_file
@@ -70,7 +70,7 @@ def timing(trace: Path) -> None:
 
 
 def values() -> None:
-    draw, device = np.random.default_rng(0), Device(load_system())
+    draw, device = np.random.default_rng(0), AimDevice(load_system())
     weights, vector = (from_bf16(to_bf16(draw.standard_normal(shape, np.float32))) for shape in ((4096, 4096), 4096))
     rows = to_bf16(weights.reshape(8, 32, 16, 4, 1024).transpose(3, 0, 2, 1, 4))
     device.run(row_writes(EVERY, 0, 32), rows)
@@ -84,7 +84,8 @@ def values() -> None:
 
     writes, system = row_writes(EVERY, 0, 256), device.system
     writes["address"] %= rows.size // 16
-    print(f"256 MiB of weights: written in {best(lambda: Device(system).run(writes, rows), times=2):.2f} s,", end=" ")
+    writing = best(lambda: AimDevice(system).run(writes, rows), times=2)
+    print(f"256 MiB of weights: written in {writing:.2f} s,", end=" ")
     print(f"simulated in {best(simulate, system, writes, times=2):.2f} s,", end=" ")
     print(f"estimated in {best(estimate_load, system, 32, 256):.4f} s")
     for name, function in ACTIVATIONS.items():

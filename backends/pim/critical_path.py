@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.pim.dram_commands import COMMANDS, TABLE_ROW, Command, Reach, Route
+from backends.pim.dram_commands import COMMANDS, TABLE_ROW, Command, Dispatch, OpenRows
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.jit import compiled, inner, widened
 from backends.pim.system import BANKS, GROUP
@@ -74,7 +74,7 @@ def _refresh_before(track: Any, rules: Any, cycle: int) -> None:
 @inner
 def _openings(rules: Any, command: int) -> tuple[int, int]:
     """How many activations open the rows that a command needs, and the cycles from the first one to that command."""
-    if rules.reach[command] == Reach.REGISTERS.value:
+    if rules.reach[command] == OpenRows.REGISTERS.value:
         return 0, 0
     opener = rules.opener[command]
     count = BANKS // GROUP if opener == Command.ACT4.value or opener == Command.ACTAF4.value else 1
@@ -90,12 +90,12 @@ def _start(track: Any, rules: Any, cycle: int, command: int, banks: range, row: 
         opens |= track.rows[bank] != row
         if track.rows[bank] != row and track.rows[bank] >= 0:
             closes, cycle = True, max(cycle, track.closable[bank])
-    closer = Command.PRE.value if reach == Reach.ONE_BANK.value else Command.PREA.value
+    closer = Command.PRE.value if reach == OpenRows.ONE_BANK.value else Command.PREA.value
     if not overlaps:
         cycle = max(
             cycle, track.last + rules.channel[track.command, closer if closes else opener if opens else command]
         )
-    if track.register_mode != (reach == Reach.REGISTERS.value):
+    if track.register_mode != (reach == OpenRows.REGISTERS.value):
         track.register_mode ^= 1
         track.counts[Command.TMOD.value] += 1
         cycle += rules.channel[Command.TMOD.value, command]
@@ -141,7 +141,7 @@ def _place(track: Any, rules: Any, cycle: int, command: int, bank: int, row: int
         cycle = max(cycle, track.last + 1)
     _refresh_before(track, rules, max(cycle, track.last + 1))
     reach, pace, before = rules.reach[command], rules.channel[command, command], track.last
-    banks = range(bank, bank + 1) if reach == Reach.ONE_BANK.value else range(BANKS if reach else 0)
+    banks = range(bank, bank + 1) if reach == OpenRows.ONE_BANK.value else range(BANKS if reach else 0)
     was_open = _any_open(track)
     # Ordinary accesses change rows while earlier ones still use other banks.
     overlaps = spacing > 0 and track.spacing > 0 and track.command != Command.REFab.value
@@ -186,8 +186,8 @@ def follow(program: Array, engines: Array, tracks: Array, system_rules: Array) -
         route, command, now = rules.route[each.op], rules.command[each.op], engine.now
         count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, widened(each.bank)
         row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else widened(each.row)
-        spacing = int(route == Route.ORDINARY.value)
-        if route == Route.HOST.value:
+        spacing = int(route == Dispatch.ORDINARY.value)
+        if route == Dispatch.HOST.value:
             for track in tracks:
                 spacing += each.mask >> track.first & 1
         else:
@@ -196,13 +196,13 @@ def follow(program: Array, engines: Array, tracks: Array, system_rules: Array) -
             engine.table = each.address
         reached = 0
         for track in tracks:
-            if route == Route.BARRIER.value:
+            if route == Dispatch.BARRIER.value:
                 done = track.last + rules.latency[track.command]
                 engine.now = max(engine.now, now + 2, 0 if track.command == Command.REFab.value else done + 2)
-            elif route != Route.LOCAL.value and count and each.mask >> track.first & 1:
+            elif route != Dispatch.LOCAL.value and count and each.mask >> track.first & 1:
                 engine.now = max(engine.now, _place(track, rules, now, command, bank, row, count, spacing) + 1)
-                now += route == Route.HOST.value
-                if route == Route.BLOCKING.value:
+                now += route == Dispatch.HOST.value
+                if route == Dispatch.BLOCKING.value:
                     engine.now = max(engine.now, track.last + rules.latency[command] + 1)
             reached = max(reached, track.last + 1)
         if rules.phase[each.op] >= 0:

@@ -10,7 +10,7 @@ from backends.pim.interpreter import PAGE, ROW, Arithmetic, Memories, execute
 from backends.pim.system import BANKS, DEVICE_CHANNELS, LANES, TABLES, System
 
 
-class Device:
+class AimDevice:
     """Memory that was never written reads as zero. Only one thread may use a device at a time."""
 
     def __init__(self, system: System, index: int = 0) -> None:

@@ -40,7 +40,7 @@ class Command(enum.IntEnum):
     WRBK = 23
 
 
-class Reach(enum.IntEnum):
+class OpenRows(enum.IntEnum):
     """Which rows a column command needs open."""
 
     REGISTERS = 0  # none, but the channel must be in register mode
@@ -48,7 +48,7 @@ class Reach(enum.IntEnum):
     ALL_BANKS = 2
 
 
-class Route(enum.IntEnum):
+class Dispatch(enum.IntEnum):
     """What the DMA engine does with an ISR."""
 
     LOCAL = 0  # no channel is involved
@@ -62,28 +62,28 @@ class Route(enum.IntEnum):
 PHASES = ("input", "compute", "readback")
 
 _EXPANSIONS = {
-    Op.WR_SBK: (Route.ORDINARY, Command.WR, "input"),
-    Op.RD_SBK: (Route.ORDINARY, Command.RD, "readback"),
-    Op.WR_MEM: (Route.HOST, Command.WR, "input"),
-    Op.RD_MEM: (Route.HOST, Command.RD, "readback"),
-    Op.WR_ABK: (Route.AIM, Command.WRA16, "input"),
-    Op.WR_GB: (Route.AIM, Command.WRGB, "input"),
-    Op.WR_BIAS: (Route.AIM, Command.WRMAC16, "input"),
-    Op.WR_AFLUT: (Route.AIM, Command.WRBK, "input"),
-    Op.RD_MAC: (Route.BLOCKING, Command.RDMAC16, "readback"),
-    Op.RD_AF: (Route.BLOCKING, Command.RDAF16, "readback"),
-    Op.COPY_BKGB: (Route.AIM, Command.RDCP, "compute"),
-    Op.COPY_GBBK: (Route.AIM, Command.WRCP, "compute"),
-    Op.MAC_SBK: (Route.AIM, Command.MAC, "compute"),
-    Op.MAC_ABK: (Route.AIM, Command.MAC16, "compute"),
-    Op.AF: (Route.AIM, Command.AF16, "compute"),
-    Op.EWMUL: (Route.AIM, Command.EWMUL16, "compute"),
-    Op.EWADD: (Route.LOCAL, None, "compute"),
-    Op.WR_GPR: (Route.LOCAL, None, "input"),
-    Op.RD_GPR: (Route.LOCAL, None, "readback"),
-    Op.WR_CFR: (Route.LOCAL, None, "input"),
-    Op.SYNC: (Route.BARRIER, None, None),
-    Op.EOC: (Route.BARRIER, None, None),
+    Op.WR_SBK: (Dispatch.ORDINARY, Command.WR, "input"),
+    Op.RD_SBK: (Dispatch.ORDINARY, Command.RD, "readback"),
+    Op.WR_MEM: (Dispatch.HOST, Command.WR, "input"),
+    Op.RD_MEM: (Dispatch.HOST, Command.RD, "readback"),
+    Op.WR_ABK: (Dispatch.AIM, Command.WRA16, "input"),
+    Op.WR_GB: (Dispatch.AIM, Command.WRGB, "input"),
+    Op.WR_BIAS: (Dispatch.AIM, Command.WRMAC16, "input"),
+    Op.WR_AFLUT: (Dispatch.AIM, Command.WRBK, "input"),
+    Op.RD_MAC: (Dispatch.BLOCKING, Command.RDMAC16, "readback"),
+    Op.RD_AF: (Dispatch.BLOCKING, Command.RDAF16, "readback"),
+    Op.COPY_BKGB: (Dispatch.AIM, Command.RDCP, "compute"),
+    Op.COPY_GBBK: (Dispatch.AIM, Command.WRCP, "compute"),
+    Op.MAC_SBK: (Dispatch.AIM, Command.MAC, "compute"),
+    Op.MAC_ABK: (Dispatch.AIM, Command.MAC16, "compute"),
+    Op.AF: (Dispatch.AIM, Command.AF16, "compute"),
+    Op.EWMUL: (Dispatch.AIM, Command.EWMUL16, "compute"),
+    Op.EWADD: (Dispatch.LOCAL, None, "compute"),
+    Op.WR_GPR: (Dispatch.LOCAL, None, "input"),
+    Op.RD_GPR: (Dispatch.LOCAL, None, "readback"),
+    Op.WR_CFR: (Dispatch.LOCAL, None, "input"),
+    Op.SYNC: (Dispatch.BARRIER, None, None),
+    Op.EOC: (Dispatch.BARRIER, None, None),
 }
 _UNCOUNTED = (Op.WR_ABK, Op.WR_BIAS, Op.RD_MAC, Op.RD_AF, Op.AF)
 """These are one command in each channel, whatever their `columns`."""
@@ -196,9 +196,9 @@ def rules_of(system: System) -> Array:
     }.items():
         rules["latency"][_numbers(names)] = cycles
     for names, reach, opener in (
-        ("RD WR MAC RDCP WRCP", Reach.ONE_BANK, "ACT"),
-        ("MAC16 MAC4B EWMUL16 WRA16", Reach.ALL_BANKS, f"ACT{system.banks_at_once}"),
-        ("AF16 WRBK", Reach.ALL_BANKS, f"ACTAF{system.banks_at_once}"),
+        ("RD WR MAC RDCP WRCP", OpenRows.ONE_BANK, "ACT"),
+        ("MAC16 MAC4B EWMUL16 WRA16", OpenRows.ALL_BANKS, f"ACT{system.banks_at_once}"),
+        ("AF16 WRBK", OpenRows.ALL_BANKS, f"ACTAF{system.banks_at_once}"),
     ):
         rules["reach"][_numbers(names)] = reach
         rules["opener"][_numbers(names)] = Command[opener]

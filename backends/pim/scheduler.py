@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from backends.pim.dram_commands import COMMANDS, TABLE_ROW, Command, Reach, Route
+from backends.pim.dram_commands import COMMANDS, TABLE_ROW, Command, Dispatch, OpenRows
 from backends.pim.instructions import Array, Cfr, Op
 from backends.pim.jit import compiled, inner, widened
 from backends.pim.system import BANKS, GROUP, QUEUE_SLOTS
@@ -53,12 +53,12 @@ CHANNEL = np.dtype(
 def _next_command(channel: Any, rules: Any, final: int, bank: int, row: int) -> tuple[int, int, int]:
     """What a request needs next, in which bank, and the first cycle in which that is legal."""
     command = final
-    if rules.reach[final] == Reach.ONE_BANK.value:
+    if rules.reach[final] == OpenRows.ONE_BANK.value:
         if not channel.open_banks >> bank & 1:
             command = Command.ACT.value
         elif channel.rows[bank] != row:
             command = Command.PRE.value
-    elif rules.reach[final] == Reach.ALL_BANKS.value:
+    elif rules.reach[final] == OpenRows.ALL_BANKS.value:
         for other in range(BANKS - 1, -1, -1):
             if not channel.open_banks >> other & 1:
                 command, bank = rules.opener[final], other
@@ -76,7 +76,7 @@ def _issue(channel: Any, rules: Any, command: int, bank: int, row: int) -> None:
     for later in range(COMMANDS):
         channel.legal[later] = max(channel.legal[later], now + rules.channel[command, later])
     opens_group = command == Command.ACT4.value or command == Command.ACTAF4.value
-    if command <= Command.PRE.value or opens_group or rules.reach[command] == Reach.ONE_BANK.value:
+    if command <= Command.PRE.value or opens_group or rules.reach[command] == OpenRows.ONE_BANK.value:
         for other in range(group, group + GROUP):
             distances, legal = (rules.bank if other == bank else rules.group)[command], channel.legal_in[other]
             for later in range(COMMANDS):
@@ -100,7 +100,7 @@ def _issue(channel: Any, rules: Any, command: int, bank: int, row: int) -> None:
 @inner
 def _advance(channel: Any, rules: Any, final: int, command: int, bank: int, row: int) -> int:
     """Issues a request's next command, or the mode switch that must come first. Returns what it issued."""
-    registers = int(rules.reach[final] == Reach.REGISTERS.value)
+    registers = int(rules.reach[final] == OpenRows.REGISTERS.value)
     if channel.register_mode != registers:
         channel.register_mode, command = registers, Command.TMOD.value
     done = channel.now + rules.latency[command] + 1
@@ -287,27 +287,27 @@ def _decode(each: Any, engine: Any, channels: Array, rules: Any) -> None:
     route, command, now = rules.route[each.op], rules.command[each.op], engine.now
     count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, widened(each.bank)
     row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else widened(each.row)
-    if route == Route.ORDINARY.value or route == Route.HOST.value:
+    if route == Dispatch.ORDINARY.value or route == Dispatch.HOST.value:
         for _ in range(count):
             accepted = now
             for channel in channels:
                 if each.mask >> channel.first & 1:
                     accepted = max(accepted, _offer_ordinary(channel, rules, now, command, bank, row))
-                    now = accepted + 1 if route == Route.HOST.value else now
-            now = now if route == Route.HOST.value else accepted + 1
+                    now = accepted + 1 if route == Dispatch.HOST.value else now
+            now = now if route == Dispatch.HOST.value else accepted + 1
         engine.now = now
         return
     engine.now += 1 + (rules.add_cycles * each.columns if each.op == Op.EWADD.value else 0)
     if each.op == Op.WR_CFR.value and each.gpr == Cfr.TABLE.value:
         engine.table = each.address
-    if route == Route.LOCAL.value:
+    if route == Dispatch.LOCAL.value:
         return
     for channel in channels:
-        if route == Route.BARRIER.value:
+        if route == Dispatch.BARRIER.value:
             engine.now = max(engine.now, _offer_barrier(channel, rules, now))
         elif count and each.mask >> channel.first & 1:
             accepted = _offer_aim(channel, rules, now, command, bank, row, count)
-            engine.now = max(engine.now, channel.retired if route == Route.BLOCKING.value else accepted + 1)
+            engine.now = max(engine.now, channel.retired if route == Dispatch.BLOCKING.value else accepted + 1)
 
 
 @compiled

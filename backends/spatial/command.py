@@ -10,7 +10,7 @@ from typing import Any
 from backends.spatial.assembly.parser import parse_file
 from backends.spatial.chip import load_chip
 from backends.spatial.emulator import Emulator, Executable, load
-from backends.spatial.faults import Site, finding_at
+from backends.spatial.faults import InstructionSite, finding_at
 from kernellang.errors import Finding, KernelError
 
 
@@ -18,7 +18,7 @@ def _undervoltage(executable: Executable) -> list[Finding]:
     timing = executable.timing
     if not timing.undervolted:
         return []
-    site = Site(timing.undervolted[0], executable.program[timing.undervolted[0]])
+    site = InstructionSite(timing.undervolted[0], executable.program[timing.undervolted[0]])
     message = (
         f"the modelled supply falls below its minimum of {executable.chip.minimum_volts} V at {site}, and reaches "
         f"{timing.lowest_volts:.3f} V (instructions affected: {len(timing.undervolted)})"

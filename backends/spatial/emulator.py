@@ -9,15 +9,15 @@ from backends.spatial import instructions as isa
 from backends.spatial.assembly.mask_directives import with_explicit_masks
 from backends.spatial.chip import Chip, real_chip
 from backends.spatial.execution import debug, transfers
-from backends.spatial.execution.decode import Decoder
+from backends.spatial.execution.decode import StepDecoder
 from backends.spatial.execution.tree import Operation, Tree
-from backends.spatial.faults import Fault, Site, finding_at
+from backends.spatial.faults import InstructionSite, RuleError, finding_at
 from backends.spatial.memory import PagedMemory
 from backends.spatial.routes import route_of
 from backends.spatial.rules.checker import check
 from backends.spatial.rules.legality import verify_instruction
 from backends.spatial.rules.races import InFlight
-from backends.spatial.timing import Timing, time_program
+from backends.spatial.timing import ProgramTiming, time_program
 from kernellang.errors import Finding, KernelError
 
 MAX_DUMP_LINES = 1_000_000
@@ -32,7 +32,7 @@ class Executable:
 
     chip: Chip
     program: tuple[isa.Instruction, ...] = field(repr=False)
-    timing: Timing
+    timing: ProgramTiming
     warnings: list[Finding]
     lenient: bool
     live_l2bs: list[int]
@@ -57,7 +57,7 @@ def _refuse_long_dumps(program: isa.Program, chip: Chip) -> None:
         if lines > MAX_DUMP_LINES:
             message = f"the dumps would exceed the limit of {MAX_DUMP_LINES:,} lines"
             advice = "a level left out means all of it: name a position, as in $lm0n0c0b0m0p0"
-            raise KernelError(finding_at(Site(position, instruction), "capacity", message, help=advice))
+            raise KernelError(finding_at(InstructionSite(position, instruction), "capacity", message, help=advice))
 
 
 def load(program: isa.Program, chip: Chip | None = None, lenient: bool = False) -> Executable:
@@ -65,7 +65,7 @@ def load(program: isa.Program, chip: Chip | None = None, lenient: bool = False) 
     chip = chip or real_chip()
     warnings = check(program, chip, lenient)
     _refuse_long_dumps(program, chip)
-    decoder = Decoder(chip)
+    decoder = StepDecoder(chip)
     return Executable(
         chip=chip,
         program=tuple(program),
@@ -89,7 +89,7 @@ def relocated(transfer: isa.Transfer, offset: int) -> isa.Transfer:
     raise ValueError("only a transfer with a direct DRAM address can be relocated")
 
 
-class Run:
+class EmulatorRun:
     """One run, which advances as it is iterated and yields each instruction's site after carrying it out."""
 
     def __init__(self, executable: Executable, dram: PagedMemory, pdm: PagedMemory, offsets: Offsets) -> None:
@@ -100,10 +100,10 @@ class Run:
         # The assembler could not see the addresses that relocation and the address table give.
         self._in_flight = InFlight(executable.chip)
 
-    def __iter__(self) -> Iterator[Site]:
+    def __iter__(self) -> Iterator[InstructionSite]:
         executable, tree = self._executable, self.tree
         for position, instruction in enumerate(executable.program):
-            site = Site(position, instruction)
+            site = InstructionSite(position, instruction)
             try:
                 if isinstance(instruction, isa.Step):
                     if instruction.wait:
@@ -116,7 +116,7 @@ class Run:
                     debug.set_memory(tree, instruction)
                 elif isinstance(instruction, isa.DebugGet):
                     self.dumps += debug.dump(tree, instruction)
-            except Fault as fault:
+            except RuleError as fault:
                 raise KernelError(finding_at(site, fault.code, f"{fault}: {site}")) from None
             yield site
 
@@ -124,7 +124,7 @@ class Run:
         if position in self._offsets:
             transfer = relocated(transfer, self._offsets[position])
             verify_instruction(transfer, self.tree.chip)
-        route, site = route_of(transfer, self.tree.chip), Site(position, transfer)
+        route, site = route_of(transfer, self.tree.chip), InstructionSite(position, transfer)
         moved = transfers.move(self.tree, transfer, route)
         if self._executable.lenient:
             return
@@ -142,7 +142,7 @@ class Emulator:
         self.dram = PagedMemory("DRAM", self.chip.groups, self.chip.dram_size)
         self.pdm = PagedMemory("PDM", self.chip.groups, self.chip.pdm_size)
 
-    def start(self, executable: Executable, offsets: Offsets | None = None) -> Run:
+    def start(self, executable: Executable, offsets: Offsets | None = None) -> EmulatorRun:
         if executable.chip != self.chip:
             raise ValueError("the program was loaded for another chip")
         for position in offsets or ():
@@ -150,7 +150,7 @@ class Emulator:
                 executable.program[position], isa.Transfer
             ):
                 raise ValueError(f"instruction {position} has a relocation, but is no transfer")
-        return Run(executable, self.dram, self.pdm, offsets or {})
+        return EmulatorRun(executable, self.dram, self.pdm, offsets or {})
 
     def run(self, executable: Executable, offsets: Offsets | None = None) -> list[str]:
         """Run to the end. Returns the lines that `d get` printed."""

@@ -9,7 +9,7 @@ from backends.spatial.instructions import Instruction
 from kernellang.errors import Finding, Note
 
 
-class Fault(Exception):
+class RuleError(Exception):
     """A broken rule, raised by code that does not know the line. `part` is the operand at fault, if one is."""
 
     def __init__(self, code: str, message: str, part: object = None) -> None:
@@ -18,7 +18,7 @@ class Fault(Exception):
         self.part = part
 
 
-class Site(NamedTuple):
+class InstructionSite(NamedTuple):
     """An instruction and its position in the program."""
 
     position: int
@@ -30,7 +30,9 @@ class Site(NamedTuple):
         return f"`{format_instruction(self.instruction)}` ({where})"
 
 
-def finding_at(site: Site, code: str, message: str, earlier: Site | None = None, help: str | None = None) -> Finding:
+def finding_at(
+    site: InstructionSite, code: str, message: str, earlier: InstructionSite | None = None, help: str | None = None
+) -> Finding:
     origin = site.instruction.origin
     other = earlier.instruction.origin if earlier else None
     return Finding(

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from backends.spatial.emulator import Emulator, Executable, Offsets, Run
+from backends.spatial.emulator import Emulator, EmulatorRun, Executable, Offsets
 from backends.spatial.execution.bus import Array
 from backends.spatial.faults import finding_at
 from backends.spatial.memory import LongWords, PagedMemory
@@ -17,7 +17,7 @@ from kernellang.errors import KernelError
 
 
 @dataclass(frozen=True)
-class Region:
+class AllocatedRange:
     """One allocation: the same long words in every group."""
 
     name: str
@@ -44,21 +44,23 @@ def _pattern(memory: str, group: int, address: int, length: int) -> LongWords:
     return places * np.uint64(0x9E3779B97F4A7C15)
 
 
-def _copy_regions(source: dict[str, PagedMemory], target: dict[str, PagedMemory], regions: Sequence[Region]) -> None:
+def _copy_regions(
+    source: dict[str, PagedMemory], target: dict[str, PagedMemory], regions: Sequence[AllocatedRange]
+) -> None:
     for region in regions:
         for group in range(source[region.memory].groups):
             contents = source[region.memory].read(group, region.address, region.length)
             target[region.memory].write(group, region.address, contents)
 
 
-def _covered(regions: Sequence[Region], start: int, length: int) -> Array:
+def _covered(regions: Sequence[AllocatedRange], start: int, length: int) -> Array:
     covered = np.zeros(length, bool)
     for region in regions:
         covered[max(region.address - start, 0) : region.end - start] = True
     return covered
 
 
-def _changes(before: dict[str, PagedMemory], run: Run, regions: Sequence[Region]) -> Iterator[_Change]:
+def _changes(before: dict[str, PagedMemory], run: EmulatorRun, regions: Sequence[AllocatedRange]) -> Iterator[_Change]:
     for name, memory in run.tree.outer.items():
         here = [region for region in regions if region.memory == name]
         for group, start, page in memory.pages():
@@ -71,7 +73,7 @@ def _changes(before: dict[str, PagedMemory], run: Run, regions: Sequence[Region]
                 yield _Change(name, group, start + int(stray.argmax()))
 
 
-def _whereabouts(change: _Change, regions: Sequence[Region]) -> str:
+def _whereabouts(change: _Change, regions: Sequence[AllocatedRange]) -> str:
     here = [region for region in regions if region.memory == change.memory]
     if not here:
         return "where nothing is allocated"
@@ -81,11 +83,13 @@ def _whereabouts(change: _Change, regions: Sequence[Region]) -> str:
     return f"inside the read-only {extent}" if inside else f"outside every allocation; the nearest is {extent}"
 
 
-def run_guarded(emulator: Emulator, executable: Executable, regions: Sequence[Region], offsets: Offsets) -> None:
+def run_guarded(
+    emulator: Emulator, executable: Executable, regions: Sequence[AllocatedRange], offsets: Offsets
+) -> None:
     """`emulator.run`, which raises `overwrite` and leaves the emulator as it was if anything else changes."""
     memories = {"dram": emulator.dram, "pdm": emulator.pdm}
 
-    def start_on_pattern() -> Run:
+    def start_on_pattern() -> EmulatorRun:
         scratch = Emulator(emulator.chip)
         scratch.dram, scratch.pdm = (
             PagedMemory(memory.name, memory.groups, memory.size, functools.partial(_pattern, name))

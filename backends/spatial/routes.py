@@ -6,11 +6,11 @@ import math
 from typing import NamedTuple
 
 from backends.spatial.chip import PIECE, Chip
-from backends.spatial.faults import Fault
+from backends.spatial.faults import RuleError
 from backends.spatial.instructions import Place, Transfer
 
 
-class Span(NamedTuple):
+class MemorySpan(NamedTuple):
     """The same long words in several DRAMs or PDMs (`units` are groups) or L2BMs (`units` are L2Bs of the chip)."""
 
     memory: str
@@ -19,9 +19,9 @@ class Span(NamedTuple):
     length: int
 
 
-class Route(NamedTuple):
-    source: Span
-    destination: Span
+class TransferRoute(NamedTuple):
+    source: MemorySpan
+    destination: MemorySpan
     crosses_groups: bool
 
     def ports(self) -> list[str]:
@@ -29,7 +29,7 @@ class Route(NamedTuple):
         spans = (self.source, self.destination)
         return list(dict.fromkeys(f"{span.memory} {unit}" for span in spans for unit in span.units))
 
-    def outer(self) -> Span:
+    def outer(self) -> MemorySpan:
         """The busiest DRAM or PDM side, which sets the pace."""
         spans = (span for span in (self.source, self.destination) if span.memory != "l2bm")
         return max(spans, key=lambda span: span.length)
@@ -68,7 +68,7 @@ def _example(form: str) -> str:
     return {"dram": "$d0", "pdm": "$p0", "l2bm": "$lc0"}[memory] + position
 
 
-def _span(transfer: Transfer, place: Place, chip: Chip) -> Span:
+def _span(transfer: Transfer, place: Place, chip: Chip) -> MemorySpan:
     units = tuple(range(chip.groups)) if place.group is None else (place.group,)
     length = transfer.size
     if place.memory == "l2bm":
@@ -80,28 +80,28 @@ def _span(transfer: Transfer, place: Place, chip: Chip) -> Span:
         length = length * chip.l2bs_per_group // chip.groups
     elif transfer.mode == "d" and "l2bm" in (transfer.source.memory, transfer.destination.memory):
         length *= chip.l2bs
-    return Span(place.memory, units, place.address, length)
+    return MemorySpan(place.memory, units, place.address, length)
 
 
-def table_entries(transfer: Transfer, route: Route) -> list[Span]:
+def table_entries(transfer: Transfer, route: TransferRoute) -> list[MemorySpan]:
     """The entries of the address table that a transfer reads while it runs."""
     spans = []
     for place, span in ((transfer.source, route.source), (transfer.destination, route.destination)):
         if place.indirect:
             per_entry = PIECE * transfer.pieces_per_entry if transfer.pieces_per_entry else span.length
-            spans.append(Span("dar", span.units, place.address, math.ceil(span.length / per_entry)))
+            spans.append(MemorySpan("dar", span.units, place.address, math.ceil(span.length / per_entry)))
     return spans
 
 
-def route_of(transfer: Transfer, chip: Chip) -> Route:
+def route_of(transfer: Transfer, chip: Chip) -> TransferRoute:
     source, destination = transfer.source, transfer.destination
     forms = _FORMS[transfer.mode]
     if (_form(source), _form(destination)) not in forms:
         known = ", ".join(dict.fromkeys(" ".join(map(_example, pair)) for pair in forms))
-        raise Fault("illegal-operand", f"mv{transfer.mode} does not join these two; its forms are {known}", source)
+        raise RuleError("illegal-operand", f"mv{transfer.mode} does not join these two; its forms are {known}", source)
     if transfer.mode == "r2" and source.group != destination.group:
-        raise Fault("illegal-operand", "mvr2 stays within one group", destination)
+        raise RuleError("illegal-operand", "mvr2 stays within one group", destination)
     if source.memory == destination.memory and source.group == destination.group:
-        raise Fault("illegal-operand", "a transfer from PDM to PDM goes to another group", destination)
+        raise RuleError("illegal-operand", "a transfer from PDM to PDM goes to another group", destination)
     within = transfer.mode in ("p", "b2", "r2") and source.group == destination.group
-    return Route(_span(transfer, source, chip), _span(transfer, destination, chip), not within)
+    return TransferRoute(_span(transfer, source, chip), _span(transfer, destination, chip), not within)

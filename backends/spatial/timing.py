@@ -18,7 +18,7 @@ _SETTLED = 1e-12
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing:
+class ProgramTiming:
     """The lists have one entry for each instruction of the program."""
 
     steps: int
@@ -50,7 +50,7 @@ class Timing:
         return {name: value for name, value in vars(self).items() if not name.startswith("instruction_")}
 
 
-class Timeline:
+class TimingModel:
     """Follows a checked program one instruction at a time. It starts idle, with the supply settled."""
 
     def __init__(self, chip: Chip) -> None:
@@ -156,7 +156,7 @@ class Timeline:
         heapq.heappush(self._changes, (end, -amps))
         return end
 
-    def finish(self) -> Timing:
+    def finish(self) -> ProgramTiming:
         """Let the transfers that are still running end, and report."""
         end, position = max(((end, position) for position, end in enumerate(self._ends)), default=(0, 0))
         if end > self.cycle:
@@ -166,7 +166,7 @@ class Timeline:
             self._amps[position] = max(self._amps[position], self._highest)
         hertz = self.chip.clock_mhz * 1e6
         lowest = min(self._volts, default=self._state.volts)
-        return Timing(
+        return ProgramTiming(
             steps=self._steps,
             cycles=self.cycle,
             stall_cycles=self.cycle - CYCLES * self._steps,
@@ -195,9 +195,9 @@ def _next_step(cycle: int) -> int:
     return -(-cycle // CYCLES) * CYCLES
 
 
-def time_program(program: Iterable[isa.Instruction], chip: Chip) -> Timing:
+def time_program(program: Iterable[isa.Instruction], chip: Chip) -> ProgramTiming:
     """The timing of a program that has passed `check`."""
-    timeline = Timeline(chip)
+    timeline = TimingModel(chip)
     for instruction in program:
         timeline.add(instruction)
     return timeline.finish()

@@ -20,7 +20,7 @@ from lowering.pim.passes.loads import data_arguments, with_loads
 from lowering.pim.passes.multiplies import Multiply, Spread, with_multiplies
 from lowering.pim.passes.updates import with_updates
 from lowering.pim.recover.integers import integer_matmuls
-from lowering.pim.recover.products import Lasting, Product, recover_products
+from lowering.pim.recover.products import Product, ResidentMatrix, recover_products
 from stdlib_kernels.tiling import ceil_div
 
 _MOST_CHANNELS = 4096
@@ -32,19 +32,18 @@ def products_in(body: Sequence[Op]) -> list[Product]:
 
 def working_rows_of(op: Op) -> collections.Counter[int]:
     """By device, the rows that an operation fills while it runs."""
-    if type(op) is Product and not isinstance(op.matrix, Lasting):
+    if type(op) is Product and not isinstance(op.matrix, ResidentMatrix):
         return rows_of(op.tiling)
     return collections.Counter({0: op.spread.rows} if type(op) is Multiply else {})
 
 
-class Lowered:
+class MappedProgram:
     """A program for one system.
 
     `schedule` is what runs: the host's operations, and a `Product`, `Multiply`, `Update` or `Load` wherever the device
     works. `fresh` are the arguments that every call brings anew. `tables` numbers the activations.
-    `lasting` are the matrices that stay in the banks. They start at `first_rows` on a
-    device that holds nothing else, and take `lasting_rows` of each device. `working_rows` is what it needs besides, for
-    one operation at a time.
+    `resident` are the matrices that stay in the banks. They start at `first_rows` on a device that holds nothing else,
+    and take `resident_rows` of each device. `working_rows` is what it needs besides, for one operation at a time.
     """
 
     def __init__(
@@ -58,22 +57,22 @@ class Lowered:
         products = products_in(self.schedule)
         activations = dict.fromkeys(product.activation for product in products if product.activation is not None)
         self.tables: dict[Expr, int] = {activation: number for number, activation in enumerate(activations)}
-        self.lasting = {op.matrix: op.tiling for op in products if isinstance(op.matrix, Lasting)}
-        self.first_rows: dict[tuple[Lasting, int], int] = {}
-        self.lasting_rows, self.working_rows = collections.Counter[int](), collections.Counter[int]()
-        for matrix, tiling in self.lasting.items():
-            self.first_rows |= {(matrix, share.device): self.lasting_rows[share.device] for share in tiling}
-            self.lasting_rows += rows_of(tiling)
+        self.resident = {op.matrix: op.tiling for op in products if isinstance(op.matrix, ResidentMatrix)}
+        self.first_rows: dict[tuple[ResidentMatrix, int], int] = {}
+        self.resident_rows, self.working_rows = collections.Counter[int](), collections.Counter[int]()
+        for matrix, tiling in self.resident.items():
+            self.first_rows |= {(matrix, share.device): self.resident_rows[share.device] for share in tiling}
+            self.resident_rows += rows_of(tiling)
         for op in walk(self.schedule):
             if isinstance(op, Product | Multiply):
                 self.working_rows |= working_rows_of(op)
 
-    def bringing(self, fresh: Collection[Buffer]) -> Lowered:
+    def bringing(self, fresh: Collection[Buffer]) -> MappedProgram:
         """For a call that also brings those arguments anew. Only "auto" plans again, since it may now use the host."""
-        if all(matrix.buffer in self.fresh or matrix.buffer not in fresh for matrix in self.lasting):
+        if all(matrix.buffer in self.fresh or matrix.buffer not in fresh for matrix in self.resident):
             return self
         if self.system.offload == "auto":
-            return Lowered(self.program, self.system, copy.copy(self.tilings), fresh)
+            return MappedProgram(self.program, self.system, copy.copy(self.tilings), fresh)
         same = copy.copy(self)
         same.fresh = self.fresh.union(fresh)
         same.schedule = with_loads(self.schedule, same.fresh)
@@ -102,7 +101,7 @@ class Lowered:
         return list(with_multiplies(body, self.system.channels_of(0))) if self.system.offload == "capable" else body
 
     def require_room(self) -> None:
-        system, needed = self.system, max((self.lasting_rows + self.working_rows).values(), default=0)
+        system, needed = self.system, max((self.resident_rows + self.working_rows).values(), default=0)
         if needed <= system.rows:
             return
         message = (
@@ -117,8 +116,8 @@ class Lowered:
 
     def _enough_channels(self) -> int | None:
         system = self.system
-        computed = (op.extent.size for op in products_in(self.schedule) if not isinstance(op.matrix, Lasting))
-        values = sum(matrix.source.extent.size for matrix in self.lasting) + max(computed, default=0)
+        computed = (op.extent.size for op in products_in(self.schedule) if not isinstance(op.matrix, ResidentMatrix))
+        values = sum(matrix.source.extent.size for matrix in self.resident) + max(computed, default=0)
         channels = fewest = max(system.channels + 1, ceil_div(values, system.rows * BANKS * COLUMNS * LANES))
         while channels <= _MOST_CHANNELS:
             if self._would_fit(system.model_copy(update={"channels": channels})):
@@ -132,8 +131,8 @@ class Lowered:
         for op in walk(self.schedule):
             if type(op) is Multiply:
                 rows[0] = max(rows[0], Spread.over(op.spread.size, system.channels_of(0)).rows)
-            elif type(op) is Product and not isinstance(op.matrix, Lasting):
+            elif type(op) is Product and not isinstance(op.matrix, ResidentMatrix):
                 rows |= rows_of(choose_tiling(system, op.extent, True))
-        for matrix in self.lasting:
+        for matrix in self.resident:
             rows += rows_of(choose_tiling(system, matrix.source.extent, not matrix.buffer.written))
         return max(rows.values()) <= system.rows

@@ -21,11 +21,11 @@ from kernellang.targets.device import Hint, Placement, Section
 from kernellang.targets.machine import Executable, ProductRounding, Traits
 from kernellang.targets.options import Options
 from kernellang.targets.selection import target
-from lowering.pim.compiler import Lowered
+from lowering.pim.compiler import MappedProgram
 from lowering.pim.mapping.tiling import Tilings
 from lowering.pim.report import listing, profiles
 from lowering.pim.runtime import sections as binary
-from lowering.pim.runtime.banks import Board, ResidentArray
+from lowering.pim.runtime.banks import PimBoard, ResidentArray
 from lowering.pim.runtime.runner import Runner
 
 _MOST_CORES = 8
@@ -50,7 +50,7 @@ def _residents(program: Program, inputs: Sequence[Any], donated: Collection[int]
 
 
 class PimProgram:
-    def __init__(self, device: PimDevice, lowered: Lowered, options: Options) -> None:
+    def __init__(self, device: PimDevice, lowered: MappedProgram, options: Options) -> None:
         self._device, self._lowered, self._options = device, lowered, options
         self._replanned: dict[frozenset[Buffer], PimProgram] = {}
 
@@ -92,14 +92,14 @@ class PimProgram:
 
 class PimDevice:
     def __init__(self, name: str, system: System) -> None:
-        self.name, self.board = name, Board(system)
+        self.name, self.board = name, PimBoard(system)
 
     def put(self, array: Array, dtype: DType, name: str) -> ResidentArray:
         """A layout depends on the product, so the array reaches the banks in the first call that multiplies by it."""
         return ResidentArray(array.copy())
 
-    def lower(self, program: Program, tilings: Tilings | None = None, fresh: Collection[Buffer] = ()) -> Lowered:
-        lowered = Lowered(inline(program), self.board.system, tilings, fresh)
+    def lower(self, program: Program, tilings: Tilings | None = None, fresh: Collection[Buffer] = ()) -> MappedProgram:
+        lowered = MappedProgram(inline(program), self.board.system, tilings, fresh)
         lowered.require_room()
         return lowered
 

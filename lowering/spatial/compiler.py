@@ -18,28 +18,27 @@ from kernellang.ir.source import Site
 from kernellang.targets.device import Hint, Placement
 from kernellang.targets.options import Options
 from lowering.spatial.codegen.generator import Generator, Workspaces
-from lowering.spatial.codegen.local_memory import slot_length
-from lowering.spatial.codegen.matmul import precision_of
 from lowering.spatial.codegen.power_ramp import ramp
-from lowering.spatial.codegen.transfers import STRIPED, Home, Region, pitch
 from lowering.spatial.image import Area, Image, TileRecord
+from lowering.spatial.layout.dram import STRIPED, DramRegion, Home, pitch, slot_length
 from lowering.spatial.layout.hints import apply_hints
 from lowering.spatial.layout.lanes import LANES, UNIT, UNIT_ROWS, round_up
 from lowering.spatial.layout.layouts import Layout
 from lowering.spatial.layout.paging import MAX_PLACES, Paging, is_packed, units_of
 from lowering.spatial.layout.tasks import SumCores, Task, is_in_dram, views_of
+from lowering.spatial.limits import precision_of
 from lowering.spatial.passes.balance import balance
 from lowering.spatial.passes.core_sums import sum_across_cores
 from lowering.spatial.passes.fuse_maps import fuse_maps
-from lowering.spatial.passes.legalize import expand
+from lowering.spatial.passes.legalize import legalize
 from lowering.spatial.passes.local_tensors import LocalTensor, find_local_tensors
-from lowering.spatial.passes.merge_cores import align
+from lowering.spatial.passes.merge_cores import merge_cores
 from lowering.spatial.passes.plan_areas import AreaPlan, plan_areas
 from lowering.spatial.passes.plan_layouts import plan_layouts
 from lowering.spatial.passes.plan_pages import plan_pages
 from lowering.spatial.passes.prefetch import prefetch
 from lowering.spatial.passes.prescale import prescale
-from lowering.spatial.passes.reductions import fold
+from lowering.spatial.passes.reductions import lower_reductions
 from lowering.spatial.passes.refusals import find_refusals, refuse_all
 from lowering.spatial.passes.unroll import Unrolled, unroll
 from lowering.spatial.scalars.ranges import Ranges
@@ -56,22 +55,22 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     refusals = list(find_refusals(program.schedule))
     unrolled = unrolled if refusals else unrolled._replace(ops=balance(program, unrolled.ops))
     refused = {instruction for instruction, _ in refusals}
-    aligned = align([op for op in unrolled.ops if op.instruction not in refused], cores)
-    expanded = expand(aligned.tasks)
-    refuse_all(refusals + expanded.refusals)
-    hinted, kept_in_dram = apply_hints(hints, program, aligned.shared_as)
+    merged = merge_cores([op for op in unrolled.ops if op.instruction not in refused], cores)
+    legal = legalize(merged.tasks)
+    refuse_all(refusals + legal.refusals)
+    hinted, kept_in_dram = apply_hints(hints, program, merged.shared_as)
     of_the_host = host_tensors(program, unrolled)
-    fixed = expanded.layouts | hinted
-    tasks = fuse_maps(sum_across_cores(expanded.tasks, of_the_host), fixed)
+    fixed = legal.layouts | hinted
+    tasks = fuse_maps(sum_across_cores(legal.tasks, of_the_host), fixed)
     layouts = plan_layouts(tasks, fixed)
-    tasks = prefetch(fold(tasks, layouts))
+    tasks = prefetch(lower_reductions(tasks, layouts))
     sums = [task.op.dst.storage for task in tasks if type(task.op) is SumCores]
-    local = find_local_tensors(tasks, layouts, {*of_the_host, *unrolled.blank, *expanded.tables, *sums})
+    local = find_local_tensors(tasks, layouts, {*of_the_host, *unrolled.blank, *legal.tables, *sums})
     in_dram = [task for task in tasks if not any(view.storage in local for view in views_of(task.op))]
-    _require_room(_least_length([*of_the_host, *expanded.tables], cores, chip), chip, "at least ")
-    pagings = plan_pages(in_dram, layouts, expanded.tables, of_the_host, chip)
+    _require_room(_least_length([*of_the_host, *legal.tables], cores, chip), chip, "at least ")
+    pagings = plan_pages(in_dram, layouts, legal.tables, of_the_host, chip)
     plan = plan_areas(tasks, pagings, of_the_host, unrolled.blank)
-    placements = [_placement(task, layouts, local, kept_in_dram) for task in aligned.tasks]
+    placements = [_placement(task, layouts, local, kept_in_dram) for task in merged.tasks]
     return _generate(tasks, chip, cores, layouts, plan, local, kept_in_dram, placements), unrolled
 
 
@@ -101,7 +100,7 @@ def _generate(
 ) -> Image:
     areas, tensors, intermediate = plan
     # The last areas grow as the code is written, so they start far apart and are closed up afterwards.
-    own = Workspaces(*(Region(len(areas) + number, (number + 1) * _FAR_APART) for number in range(_OWN_AREAS)))
+    own = Workspaces(*(DramRegion(len(areas) + number, (number + 1) * _FAR_APART) for number in range(_OWN_AREAS)))
     generator = Generator(chip, cores, layouts, tensors, local, own, Ranges([*local, *intermediate]))
     generator.run(prescale(tasks, layouts), kept_in_dram)
     areas = areas + _own_areas(generator, chip, areas)

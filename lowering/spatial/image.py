@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from backends.spatial import instructions as isa
 from kernellang.targets.device import Placement
-from lowering.spatial.codegen.transfers import Home
+from lowering.spatial.layout.dram import Home
 from lowering.spatial.layout.lanes import Array
 from lowering.spatial.layout.paging import Paging
 from lowering.spatial.runtime_checks import Watch

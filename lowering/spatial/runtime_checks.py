@@ -1,4 +1,4 @@
-"""Faults that only a run can show. The chip cannot stop, so it keeps a maximum that the host reads afterwards."""
+"""Run-time checks. The chip cannot trap, so it keeps a maximum of each watched value, for the host to read later."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from backends.spatial.chip import Chip
 from backends.spatial.formats import HALF, SINGLE
 from kernellang.errors import Finding
 from kernellang.ir.ops import Instruction
-from lowering.spatial.codegen.local_memory import slot_homes, slot_length
-from lowering.spatial.codegen.transfers import Homes
+from lowering.spatial.layout.dram import Homes, slot_homes, slot_length
 from lowering.spatial.layout.lanes import UNIT_ROWS
 
 _LARGEST_HALF = HALF.value(HALF.infinity - 1)
@@ -21,7 +20,7 @@ _LARGEST_BLOCK_FLOAT = SINGLE.value(SINGLE.infinity - 33)
 """Rounding to 18 bits takes any larger single to infinity."""
 _SMALLEST_FLOAT16 = 2.0**-24
 
-Kind = Literal["index", "half", "narrow", "single", "sum", "lost"]
+WatchKind = Literal["index", "half", "narrow", "single", "sum", "lost"]
 """Only older binaries have `half`, where bfloat16 is not scaled, and `lost`, where a stationary tile has one scale."""
 
 
@@ -31,7 +30,7 @@ class Watch(NamedTuple):
     Of a product's `sum`, an infinity if it had one. `lost` is the largest column too small for its tile's scale.
     """
 
-    kind: Kind
+    kind: WatchKind
     file: str
     line: int
     instruction: str
@@ -78,7 +77,7 @@ class Watch(NamedTuple):
         return Finding(code=code, message=f"{self.instruction}: {message}", file=self.file, line=self.line, help=advice)
 
 
-def watch_at(at: Instruction, kind: Kind, subject: str, limit: int, cores: tuple[int, ...]) -> Watch:
+def watch_at(at: Instruction, kind: WatchKind, subject: str, limit: int, cores: tuple[int, ...]) -> Watch:
     return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.spatial.chip import Chip, describe_chip
-from backends.spatial.faults import Fault
+from backends.spatial.faults import RuleError
 from kernellang.errors import Finding, KernelError, first_line
 from kernellang.ir.dtypes import DType
 from kernellang.ir.inline import inline
@@ -24,21 +24,21 @@ from lowering.spatial.layout.lanes import Array, require_whole_l2bs
 from lowering.spatial.passes.balance import balance
 from lowering.spatial.passes.unroll import unroll
 from lowering.spatial.runtime import sections as binary
-from lowering.spatial.runtime.board import Board, ResidentArray, refuse_nan
+from lowering.spatial.runtime.board import DramArray, SpatialBoard, refuse_nan
 from lowering.spatial.runtime.launcher import Launcher
 
 
 class SpatialDevice:
     def __init__(self, name: str, chip: Chip) -> None:
-        self.name, self.board = name, Board(chip)
+        self.name, self.board = name, SpatialBoard(chip)
 
-    def put(self, array: Array, dtype: DType, name: str) -> ResidentArray:
+    def put(self, array: Array, dtype: DType, name: str) -> DramArray:
         if dtype.kind == "packed":
             raise KernelError(Finding(code="unsupported", message=f"{name} is {dtype}, and the chip has no MX formats"))
         refuse_nan(array, dtype, name)
         with self.board.lock:
             reserved = self.board.allocator.allocate(-(-array.nbytes // (8 * self.board.chip.groups)), name)
-        return ResidentArray(self.board, array.shape, (array.copy(), reserved))
+        return DramArray(self.board, array.shape, (array.copy(), reserved))
 
     def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> Launcher:
         program = inline(program)
@@ -53,7 +53,7 @@ class SpatialDevice:
             image = binary.read(sections, host_tensors(program, unrolled), self.board.chip)
             unrolled = unrolled._replace(ops=balance(program, unrolled.ops)) if image.is_balanced else unrolled
             return Launcher(self.board, self.name, program, unrolled, image, options)
-        except (Fault, KernelError) as problem:
+        except (RuleError, KernelError) as problem:
             if isinstance(problem, KernelError) and problem.code in ("bad-binary", "undervoltage"):
                 raise
             bad_binary(f"the assembler refuses the binary's instructions: {first_line(problem)}")

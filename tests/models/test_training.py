@@ -6,7 +6,7 @@ import pytest
 
 import kernellang as kl
 from benchmarks.training import RECIPES, adam, train
-from lowering.spatial.runtime.board import Board
+from lowering.spatial.runtime.board import SpatialBoard
 
 pytestmark = pytest.mark.slow
 
@@ -50,8 +50,8 @@ def test_parameters_and_an_optimizers_state_stay_in_place_on_the_spatial_chip(mo
     batches, moves = recipe.batches(3), []
 
     def watch(method):
-        original = getattr(Board, method)
-        monkeypatch.setattr(Board, method, lambda *args: moves.append((method, args[-1])) or original(*args))
+        original = getattr(SpatialBoard, method)
+        monkeypatch.setattr(SpatialBoard, method, lambda *args: moves.append((method, args[-1])) or original(*args))
 
     with kl.target("spatial"):
         compiled = kl.compile(recipe.step, *recipe.start(), *batches[0], donate=DONATED)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 from backends.spatial import instructions as isa
 from backends.spatial.assembly import tokens
 from backends.spatial.assembly.tokens import MASK, NUMBER, Token, mask_of, number, optional_number
-from backends.spatial.faults import Fault
+from backends.spatial.faults import RuleError
 from backends.spatial.rules.legality import ALU_FORMS, mau_inputs
 
 REDUCTION = r"(?:(?P<kind>[dfhlis])(?P<reduce>fadd|max|min|iadd|band|bor|and|or))?"
@@ -115,7 +115,7 @@ def _l1_move(found: Found, cursor: Cursor) -> isa.Expression:
     if mode == "p":
         raise _unknown(cursor.opcode)
     if flush:
-        raise Fault("illegal-operand", "masks apply only to writes into the PEs")
+        raise RuleError("illegal-operand", "masks apply only to writes into the PEs")
     source = cursor.read(tokens.operand)
     return isa.L1Up(mode, source, *_l1bm_operand(cursor), rotate, mab, reduction, narrow)
 
@@ -128,7 +128,9 @@ def _l1_set(found: Found) -> isa.L1Set | None:
     for each in listed:
         free |= each ^ min(listed)
     if len(listed) != 1 << free.bit_count():
-        raise Fault("illegal-operand", "a list of L1Bs must hold every number that differs only in some chosen bits")
+        raise RuleError(
+            "illegal-operand", "a list of L1Bs must hold every number that differs only in some chosen bits"
+        )
     return isa.L1Set(min(listed), free)
 
 
@@ -141,7 +143,7 @@ def _l2_move(found: Found, cursor: Cursor) -> isa.Expression:
     if mode != "i":
         return isa.L2Down(mode, cursor.address("lc"), cursor.address("lb"), l1bs)
     if l1bs is None:
-        raise Fault("syntax", "l2bmi needs its senders, as in l2bmi@0/4")
+        raise RuleError("syntax", "l2bmi needs its senders, as in l2bmi@0/4")
     return isa.L2Across(l1bs, cursor.address("lb"), cursor.address("lb"))
 
 
@@ -177,13 +179,13 @@ _OPCODES: list[tuple[re.Pattern[str], Callable[[Found, Cursor], isa.Expression]]
 ]
 
 
-def _unknown(opcode: Token) -> Fault:
+def _unknown(opcode: Token) -> RuleError:
     names = [prefix + name for name in get_args(isa.AluOperation) for prefix in ALU_FORMS[name].precisions or [""]]
     names += [prefix + name for prefix in "fhd" for name in ("vfma", "vmul", "vadd", "vpassa")]
     names += [prefix + name for prefix in "fhgd" for name in ("mfma", "mmul", "mwrite", "mread")]
     names += ["nop", "noforward", "wait", "imm", "l1bmp", "l1bmm", "l1bmd", "l2bmb", "l2bmd"]
     close = difflib.get_close_matches(opcode.text[:40], names, n=1, cutoff=0.7)
-    return Fault("syntax", f"unknown mnemonic {opcode}" + (f" (did you mean {close[0]}?)" if close else ""), opcode)
+    return RuleError("syntax", f"unknown mnemonic {opcode}" + (f" (did you mean {close[0]}?)" if close else ""), opcode)
 
 
 def read_expression(cursor: Cursor) -> isa.Expression:

@@ -13,7 +13,7 @@ from backends.spatial.assembly import tokens
 from backends.spatial.assembly.expressions import REDUCTION, Cursor, read_expression, reduction_of
 from backends.spatial.assembly.tokens import NUMBER, Token, number, optional_number
 from backends.spatial.chip import Chip, real_chip
-from backends.spatial.faults import Fault
+from backends.spatial.faults import RuleError
 from backends.spatial.rules.legality import verify_expression, verify_instruction
 from kernellang.errors import Finding, KernelError
 from kernellang.files import read_text
@@ -44,7 +44,7 @@ def parse(text: str, chip: Chip | None = None, file: str = "<assembly>") -> list
             continue
         try:
             instruction = reader.read(code)
-        except Fault as fault:
+        except RuleError as fault:
             column = reader.cursor.column_of(fault.part)
             finding = Finding(code=fault.code, message=str(fault), file=file, line=line_number, column=column)
             raise KernelError(finding) from None
@@ -81,10 +81,10 @@ class _LineReader:
             opcode = self.cursor.opcode
             if opcode.text in ("c", "r"):
                 message = f"{opcode} lines, which play the host's part in PFN's emulator, are not supported"
-                raise Fault("unsupported", message)
+                raise RuleError("unsupported", message)
             if opcode.text == "d" or opcode.text.startswith(("mv", "mask")):
                 if len(cursors) > 1:
-                    raise Fault("syntax", f"{opcode} must stand on a line of its own")
+                    raise RuleError("syntax", f"{opcode} must stand on a line of its own")
                 read = {"d": _debug, "mv": _transfer, "ma": _set_mask}[opcode.text[:2]]
                 instruction = read(self.cursor)
                 self.cursor.finish()
@@ -97,16 +97,16 @@ class _LineReader:
         for self.cursor in cursors:
             name = self.cursor.opcode.text.partition("/")[0]
             if name in controls:
-                raise Fault("step-conflict", f"a step has at most one {name}")
+                raise RuleError("step-conflict", f"a step has at most one {name}")
             if name in ("nop", "noforward", "wait"):
                 controls[name] = _control(name, self.cursor)
             else:
                 expressions.append(read_expression(self.cursor))
                 verify_expression(expressions[-1], self._chip)
         if "nop" in controls and (expressions or "noforward" in controls):
-            raise Fault("step-conflict", "nop shares a step only with wait")
+            raise RuleError("step-conflict", "nop shares a step only with wait")
         if "wait" in controls and len(cursors) == 1:
-            raise Fault("step-conflict", "wait cannot stand alone; write `nop; wait <tag>`")
+            raise RuleError("step-conflict", "wait cannot stand alone; write `nop; wait <tag>`")
         return isa.Step(tuple(expressions), controls.get("wait"), "noforward" in controls, controls.get("nop", 1))
 
 
@@ -151,7 +151,7 @@ def _debug(cursor: Cursor) -> isa.Instruction:
     token = cursor.peek()
     verb: dict[str, Any] = cursor.match("set|get(?P<precision>[dfh]?|b[dfgh])", "set, get, getd, getf or geth")
     if len(verb["precision"] or "") > 1:
-        raise Fault("unsupported", f"`d {token.text}`, a dump as block float, is not supported", token)
+        raise RuleError("unsupported", f"`d {token.text}`, a dump as block float, is not supported", token)
     probe = cursor.read(tokens.probe)
     count = int(cursor.match("(?P<count>[0-9]{1,9})", "a count")["count"])
     if token.text == "set":

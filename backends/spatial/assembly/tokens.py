@@ -10,7 +10,7 @@ import numpy as np
 
 from backends.spatial import instructions as isa
 from backends.spatial.assembly.printer import MEMORY_LETTERS, POSITION_LETTERS, WIDTH_PREFIXES
-from backends.spatial.faults import Fault
+from backends.spatial.faults import RuleError
 from backends.spatial.formats import HALF
 
 NUMBER = r"(?:0x[0-9a-f]{1,16}|0b[01]{1,64}|0o[0-7]{1,22}|[0-9]{1,20})"
@@ -64,8 +64,8 @@ def fields(token: Token, pattern: str | re.Pattern[str], expected: str) -> dict[
     return found.groupdict()
 
 
-def unexpected(token: Token, expected: str) -> Fault:
-    return Fault("syntax", f"expected {expected}, found {token if token.text else 'nothing more'}", token)
+def unexpected(token: Token, expected: str) -> RuleError:
+    return RuleError("syntax", f"expected {expected}, found {token if token.text else 'nothing more'}", token)
 
 
 def mask_of(found: dict[str, Any]) -> isa.Mask | None:
@@ -90,7 +90,7 @@ def operand(token: Token) -> isa.Operand:
         stride = optional_number(found["stride"]) if found["advance"] else 0
         addresses = isa.local(found["memory"], number(found["address"] or "0"), width, stride).addresses
     else:
-        raise Fault("syntax", f"{token} lacks an address", token)
+        raise RuleError("syntax", f"{token} lacks an address", token)
     skew = optional_number(found["skew"])
     return isa.Local(found["memory"], addresses, width, bool(found["indirect"]), skew, **modifiers)
 
@@ -107,7 +107,7 @@ def probe(token: Token) -> isa.Probe:
     found = fields(token, _PROBE, expected)
     letter = found["plain"] or found["memory"]
     if letter in ("x", "y"):
-        raise Fault("unsupported", "debug statements on the matrix registers are not supported; use mread", token)
+        raise RuleError("unsupported", "debug statements on the matrix registers are not supported; use mread", token)
     if (found["address"] is None) != (letter == "t"):
         raise unexpected(token, expected)
     width = 2 if found["plain"] or (letter == "t" and not found["width"]) else _WIDTHS[found["width"]]
@@ -133,7 +133,7 @@ def _float_bits(token: Token, text: str, bits: int) -> int:
     except (ValueError, OverflowError):
         raise unexpected(token, "a floating-point number") from None
     if math.isnan(value):
-        raise Fault("illegal-operand", "the chip has no NaN", token)
+        raise RuleError("illegal-operand", "the chip has no NaN", token)
     # The text becomes a double and then a single, also for a half, and too large a number is infinity.
     with np.errstate(over="ignore"):
         single = np.float32(value)
@@ -147,7 +147,7 @@ def _integer_bits(token: Token, text: str, spelling: str, bits: int) -> int:
     lowest = 0 if spelling.startswith("u") else -(1 << (bits - 1))
     highest = lowest + (1 << bits) - 1
     if not lowest <= value <= highest:
-        raise Fault("illegal-operand", f"{token} lies outside {lowest} to {highest}", token)
+        raise RuleError("illegal-operand", f"{token} lies outside {lowest} to {highest}", token)
     return value % (1 << bits)
 
 

@@ -10,7 +10,7 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
 from backends.spatial.execution import conversions, ports
 from backends.spatial.execution.bus import Array, Bus, fit, flag_bits, from_lanes, lanes
-from backends.spatial.execution.ports import Output, Unit
+from backends.spatial.execution.ports import Unit, UnitOutput
 from backends.spatial.execution.tree import Tree
 from backends.spatial.formats import FORMATS, Format
 
@@ -162,10 +162,10 @@ def _input(operand: isa.Operand, bits: int, chip: Chip) -> ports.Reader:
 
 
 def immediate_unit(immediate: isa.Immediate) -> Unit:
-    def unit(tree: Tree) -> Output:
+    def unit(tree: Tree) -> UnitOutput:
         bus = tree.zeros(4)
         bus[:, :: 2 if immediate.alternate else 1] = immediate.word
-        return Output(bus)
+        return UnitOutput(bus)
 
     return unit
 
@@ -174,11 +174,11 @@ def alu_unit(alu: isa.Alu, chip: Chip) -> Unit:
     bits, flagged = isa.BITS[alu.precision], ports.wants_flags(alu)
     inputs = [_input(operand, bits, chip) for operand in alu.sources]
 
-    def passa(tree: Tree) -> Output:
+    def passa(tree: Tree) -> UnitOutput:
         bus = inputs[0](tree)
-        return Output(bus, flag_bits(lanes(fit(bus, 2), bits) == 0, bits) if flagged else None)
+        return UnitOutput(bus, flag_bits(lanes(fit(bus, 2), bits) == 0, bits) if flagged else None)
 
-    def lanewise(tree: Tree) -> Output:
+    def lanewise(tree: Tree) -> UnitOutput:
         buses: list[Bus] = [read(tree) for read in inputs]
         operands = [lanes(fit(bus, 2), bits) for bus in buses]
         result, flags = _LANEWISE[alu.operation](alu, operands[0], operands[-1])
@@ -186,17 +186,17 @@ def alu_unit(alu: isa.Alu, chip: Chip) -> Unit:
         if buses[0].shape[1] == 4:
             # The first input's second long word passes through.
             bus = np.concatenate([bus, buses[0][:, 2:]], axis=1)
-        return Output(bus, flag_bits(flags(), bits) if flagged and flags else None)
+        return UnitOutput(bus, flag_bits(flags(), bits) if flagged and flags else None)
 
     match alu.operation:
         case "zero":
-            return lambda tree: Output(tree.zeros(1))
+            return lambda tree: UnitOutput(tree.zeros(1))
         case "passa":
             return passa
         case "msl" | "msr":
             senders = [3, 0, 1, 2] if alu.operation == "msl" else [1, 2, 3, 0]
-            return lambda tree: Output(fit(inputs[0](tree), 2).take(senders, axis=2))
+            return lambda tree: UnitOutput(fit(inputs[0](tree), 2).take(senders, axis=2))
         case "bfn" | "bfe":
             options = (alu.precision, alu.mantissa_bits, alu.operation == "bfe")
-            return lambda tree: Output(conversions.to_block_float(inputs[0](tree), *options))
+            return lambda tree: UnitOutput(conversions.to_block_float(inputs[0](tree), *options))
     return lanewise

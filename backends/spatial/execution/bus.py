@@ -6,13 +6,22 @@ The MABs come last so that every loop runs over them. Nothing changes a bus in p
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bus = NDArray[np.uint32]
 Array = NDArray[Any]
+
+
+class Blocks(NamedTuple):
+    """Block floats, unpacked: `digits[block, term, MAB]`, which may be padded, and the others `[block, MAB]`."""
+
+    digits: Array
+    exponents: Array
+    invalid: Array
+    extended: bool
 
 
 def fit(bus: Bus, words: int) -> Bus:

@@ -42,7 +42,7 @@ def _operation(expression: isa.Expression, chip: Chip, forwards: bool) -> Operat
     return ports.delivering(_unit(expression, chip), expression, chip, forwards)
 
 
-class Decoder:
+class StepDecoder:
     """Decodes each distinct expression once."""
 
     def __init__(self, chip: Chip) -> None:

@@ -12,7 +12,7 @@ from backends.spatial import links
 from backends.spatial.chip import CYCLES, PES, Chip
 from backends.spatial.execution import conversions, ports
 from backends.spatial.execution.bus import Array, Bus, fit, from_lanes, lanes, pack_halves
-from backends.spatial.execution.ports import Output, Unit
+from backends.spatial.execution.ports import Unit, UnitOutput
 from backends.spatial.execution.reductions import add_floats, reduce_lanes
 from backends.spatial.execution.tree import TURNAROUND_PITCH, Commit, Operation, Tree, run
 from backends.spatial.formats import HALF, SINGLE
@@ -47,10 +47,10 @@ def down_unit(move: isa.L1Down, chip: Chip) -> Unit:
     rows = _layout(move.mode == "p", _slots(move, rate), move.wide, pitch, -move.rotate)
     copies = chip.mabs_per_l1b // rows.shape[-1]
 
-    def unit(tree: Tree) -> Output:
+    def unit(tree: Tree) -> UnitOutput:
         memory = tree.turnaround if move.address is None else tree.l1bm
         slots = memory.take(rows + 2 * (move.address or 0), axis=0, mode="wrap")
-        return Output((slots.repeat(copies, axis=3) if copies > 1 else slots).reshape(CYCLES, -1, PES, tree.mabs))
+        return UnitOutput((slots.repeat(copies, axis=3) if copies > 1 else slots).reshape(CYCLES, -1, PES, tree.mabs))
 
     return unit
 

@@ -6,17 +6,15 @@ fourth. Row `i` of a product goes to PE `i // k` as its element `i % k`, where a
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES, PES, Chip
 from backends.spatial.execution import doubles, half_kernels, kernels
-from backends.spatial.execution.bus import Array, Bus, join, pack_halves
+from backends.spatial.execution.bus import Array, Blocks, Bus, join, pack_halves
 from backends.spatial.execution.conversions import PSEUDO_SINGLE_BITS
 from backends.spatial.execution.mau import addend_input, mau_input, mau_output, multiplying_pes, result_format
-from backends.spatial.execution.ports import Output, Unit
+from backends.spatial.execution.ports import Unit, UnitOutput
 from backends.spatial.execution.tree import MATRIX_REGISTER_ROWS, Commit, Operation, Tree
 from backends.spatial.formats import DOUBLE, FORMATS, MATRIX_ROWS, SINGLE
 
@@ -24,15 +22,6 @@ _LOW_BITS = SINGLE.mantissa_bits - PSEUDO_SINGLE_BITS
 """Pseudo-singles ignore these mantissa bits, and singles skip their product with each other."""
 # The adder's lowest digit, in units of a product of two mantissa fields. For halves none is known: the sum is exact.
 _LOWEST_DIGIT = {"f": _LOW_BITS, "g": 2 * _LOW_BITS, "h": -400}
-
-
-class Blocks(NamedTuple):
-    """Block floats, unpacked: `digits[block, term, MAB]`, which may be padded, and the others `[block, MAB]`."""
-
-    digits: Array
-    exponents: Array
-    invalid: Array
-    extended: bool
 
 
 def _rows(tree: Tree, plane: str, precision: str) -> Bus:
@@ -61,17 +50,17 @@ def read_unit(read: isa.MatrixRead) -> Unit:
     columns = (read.column + np.arange(CYCLES * (2 if read.precision == "h" else 1))) % size
     holder, element = np.divmod(columns, per_pe)
 
-    def unit(tree: Tree) -> Output:
+    def unit(tree: Tree) -> UnitOutput:
         rows = _rows(tree, read.plane, read.precision)
         if read.precision == "d":
-            return Output(np.ascontiguousarray(rows[:, :, holder].transpose(2, 1, 0, 3)))
+            return UnitOutput(np.ascontiguousarray(rows[:, :, holder].transpose(2, 1, 0, 3)))
         if read.precision == "h":
             picked = (rows[:, element // 2, holder] >> (16 - 16 * (element % 2)).astype(np.uint32)[:, None]) & 0xFFFF
         else:
             picked = rows[:, element, holder]
         elements = picked.reshape(PES, per_pe, len(columns), tree.mabs).transpose(2, 1, 0, 3)
         bus = pack_halves(elements) if read.precision == "h" else elements
-        return Output(np.ascontiguousarray(bus).reshape(CYCLES, -1, PES, tree.mabs))
+        return UnitOutput(np.ascontiguousarray(bus).reshape(CYCLES, -1, PES, tree.mabs))
 
     return unit
 
@@ -127,14 +116,14 @@ def product_unit(mau: isa.Mau, plane: str, chip: Chip) -> Unit:
     # With no hidden bit, the top bit of the mantissa field has the weight of the exponent.
     scale = -2 * (operands.bias + operands.mantissa_bits - 1)
 
-    def in_doubles(tree: Tree) -> Output:
+    def in_doubles(tree: Tree) -> UnitOutput:
         rows = join(_rows(tree, plane, "d"))[:, 0] * multiplying_pes(mau)[:, None]
         vectors = join(read_vectors(tree))
         inputs = [rows[:, term] for term in range(PES)] + [vectors[:, :, term : term + 1] for term in range(PES)]
         results = doubles.for_each(doubles.dot_add, [*inputs, join(read_addend(tree))], form)
         return mau_output(mau, results, _undefined(_disagree(rows), _disagree(vectors[:, 0])))
 
-    def in_singles(tree: Tree) -> Output:
+    def in_singles(tree: Tree) -> UnitOutput:
         matrix, vectors = _unpacked_plane(tree, plane, mau.precision), _unpack(read_vectors(tree), mau.precision)
         addend = read_addend(tree)
         by_row = addend.reshape(CYCLES, -1, tree.mabs)

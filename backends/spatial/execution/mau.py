@@ -8,7 +8,7 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import PES, Chip
 from backends.spatial.execution import conversions, ports
 from backends.spatial.execution.bus import Array, Bus, fit, pack_halves, split
-from backends.spatial.execution.ports import Output
+from backends.spatial.execution.ports import UnitOutput
 from backends.spatial.execution.tree import Tree
 from backends.spatial.formats import DOUBLE, HALF, SINGLE, Format
 from backends.spatial.rules.legality import has_addend
@@ -51,7 +51,7 @@ def multiplying_pes(mau: isa.Mau) -> Array:
     return np.array([not mau.pair or (pe < PES // 2) == (mau.pair == "u") for pe in range(PES)])[:, None]
 
 
-def mau_output(mau: isa.Mau, results: Array, undefined: Array | None = None) -> Output:
+def mau_output(mau: isa.Mau, results: Array, undefined: Array | None = None) -> UnitOutput:
     """`results` holds one element for each `[cycle, element, PE, MAB]`. A flag says that it is not negative."""
     form = result_format(mau)
     if form == DOUBLE:
@@ -59,9 +59,9 @@ def mau_output(mau: isa.Mau, results: Array, undefined: Array | None = None) -> 
     else:
         bus = pack_halves(results) if form == HALF else results.astype(np.uint32, copy=False)
     if not ports.wants_flags(mau):
-        return Output(bus, None, undefined)
+        return UnitOutput(bus, None, undefined)
     flagged = (results & form.sign == 0) * np.uint32(0xFFFF)
     flags = pack_halves(flagged.repeat(4 // results.shape[1], axis=1))
     if mau.precision == "d" and mau.narrow:
         flags[:, 1] = 0
-    return Output(bus, flags, undefined)
+    return UnitOutput(bus, flags, undefined)

@@ -12,10 +12,10 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES, PES, Chip
 from backends.spatial.execution.bus import Array, Bus, fit, from_lanes, lanes
 from backends.spatial.execution.tree import Commit, Operation, Tree
-from backends.spatial.faults import Fault
+from backends.spatial.faults import RuleError
 
 
-class Output(NamedTuple):
+class UnitOutput(NamedTuple):
     bus: Bus
     flags: Bus | None = None
     """None if no flag is set, or none was asked for."""
@@ -24,8 +24,8 @@ class Output(NamedTuple):
 
 
 Reader = Callable[[Tree], Bus]
-Unit = Callable[[Tree], Output]
-_Writer = Callable[[Tree, Output], Commit]
+Unit = Callable[[Tree], UnitOutput]
+_Writer = Callable[[Tree, UnitOutput], Commit]
 
 _ALL = np.uint32(0xFFFFFFFF)
 _NOT_BLOCK_FLOAT = "a matrix product's row or vector is not block float (convert both with bfn), so it is undefined"
@@ -74,7 +74,7 @@ def reader(operand: isa.Operand, chip: Chip, bits: int = 32) -> Reader:
 
     def read_forward(tree: Tree) -> Bus:
         if name in tree.spoiled:
-            raise Fault("invalid-block-float", f"${name} is read, but {_NOT_BLOCK_FLOAT}")
+            raise RuleError("invalid-block-float", f"${name} is read, but {_NOT_BLOCK_FLOAT}")
         return tree.forwards[name]
 
     return read_constant if name in isa.CONSTANTS else read_forward if name in isa.FORWARDS else lambda tree: tree.t
@@ -90,10 +90,10 @@ def _enabled(tree: Tree, mask: isa.Mask, words: int) -> Bus:
     return flags[:, :words] if words <= 2 else np.concatenate([flags, np.full_like(flags, _ALL)], axis=1)
 
 
-def _prepare(tree: Tree, output: Output, mask: isa.Mask | None, words: int) -> tuple[Bus, Bus | None]:
+def _prepare(tree: Tree, output: UnitOutput, mask: isa.Mask | None, words: int) -> tuple[Bus, Bus | None]:
     enabled = _enabled(tree, mask, words) if mask else None
     if output.undefined is not None and (enabled is None or (output.undefined & (enabled != 0)).any()):
-        raise Fault("invalid-block-float", _NOT_BLOCK_FLOAT)
+        raise RuleError("invalid-block-float", _NOT_BLOCK_FLOAT)
     return fit(output.bus, words), enabled
 
 
@@ -105,7 +105,7 @@ def _local_writer(operand: isa.Local, chip: Chip) -> _Writer:
     rows = _rows(operand.addresses, operand.width, chip.size(operand.memory))
     distinct = len(set(rows[:, 0].tolist())) == CYCLES
 
-    def write(tree: Tree, output: Output) -> Commit:
+    def write(tree: Tree, output: UnitOutput) -> Commit:
         bus, enabled = _prepare(tree, output, operand.mask, operand.width)
         memory, index = tree.local[operand.memory], rows
         if _varies(tree, operand):
@@ -123,7 +123,7 @@ def _local_writer(operand: isa.Local, chip: Chip) -> _Writer:
 
 
 def _flags_writer(operand: isa.Flags) -> _Writer:
-    def write(tree: Tree, output: Output) -> Commit:
+    def write(tree: Tree, output: UnitOutput) -> Commit:
         flags = tree.zeros(2) if output.flags is None else output.flags
         _prepare(tree, output, operand.mask, 2)
         # On a mask register, a write mask clears the flags that it does not select.
@@ -134,10 +134,10 @@ def _flags_writer(operand: isa.Flags) -> _Writer:
 
 
 def _register_writer(operand: isa.Register) -> _Writer:
-    def write_t(tree: Tree, output: Output) -> Commit:
+    def write_t(tree: Tree, output: UnitOutput) -> Commit:
         return functools.partial(setattr, tree, "t", _merged(tree.t, *_prepare(tree, output, operand.mask, 4)))
 
-    def write_base(tree: Tree, output: Output) -> Commit:
+    def write_base(tree: Tree, output: UnitOutput) -> Commit:
         memory, words = operand.name[-2], 2 if operand.name.startswith("l") else 1
         bus, enabled = _prepare(tree, output, operand.mask, words)
         base = tree.bases.get(memory, np.zeros((PES, tree.mabs), np.uint32))
@@ -169,7 +169,7 @@ def delivering(unit: Unit, producer: isa.Producer, chip: Chip, forwards: bool) -
             enabled = _enabled(tree, flush, output.bus.shape[1])
             undefined = None if output.undefined is None else output.undefined & enabled.any(axis=1, keepdims=True)
             still_undefined = undefined if undefined is not None and undefined.any() else None
-            output = Output(output.bus & enabled, output.flags, still_undefined)
+            output = UnitOutput(output.bus & enabled, output.flags, still_undefined)
         commits = [write(tree, output) for write in writers]
 
         def commit() -> None:

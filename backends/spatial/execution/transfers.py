@@ -9,7 +9,7 @@ from backends.spatial.chip import PIECE, Chip
 from backends.spatial.execution.reductions import reduce_long_words
 from backends.spatial.execution.tree import Tree, run
 from backends.spatial.memory import LongWords
-from backends.spatial.routes import Route, Span
+from backends.spatial.routes import MemorySpan, TransferRoute
 
 
 def _interleaved(streams: LongWords) -> LongWords:
@@ -44,7 +44,7 @@ def _rearranged(data: LongWords, transfer: isa.Transfer, receivers: int, chip: C
     return data
 
 
-def _parts(tree: Tree, span: Span, indirect: bool, pieces_per_entry: int | None) -> list[Span]:
+def _parts(tree: Tree, span: MemorySpan, indirect: bool, pieces_per_entry: int | None) -> list[MemorySpan]:
     """The span as contiguous runs in one unit each, in the order of the data."""
     if not indirect:
         return [span._replace(units=(unit,)) for unit in span.units]
@@ -53,11 +53,11 @@ def _parts(tree: Tree, span: Span, indirect: bool, pieces_per_entry: int | None)
     for group in span.units:
         for entry, start in enumerate(range(0, span.length, length), span.address):
             address = PIECE * int(tree.address_table[group, entry % tree.chip.dar_size]) % tree.chip.dram_size
-            parts.append(Span("dram", (group,), address, min(length, span.length - start)))
+            parts.append(MemorySpan("dram", (group,), address, min(length, span.length - start)))
     return parts
 
 
-def move(tree: Tree, transfer: isa.Transfer, route: Route) -> tuple[list[Span], list[Span]]:
+def move(tree: Tree, transfer: isa.Transfer, route: TransferRoute) -> tuple[list[MemorySpan], list[MemorySpan]]:
     """Carry out a transfer. Returns what it read and what it wrote."""
     reads = _parts(tree, route.source, transfer.source.indirect, transfer.pieces_per_entry)
     writes = _parts(tree, route.destination, transfer.destination.indirect, transfer.pieces_per_entry)

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from backends.spatial.chip import CYCLES, PES, Chip
-from backends.spatial.execution.bus import Array, Bus, join, split
+from backends.spatial.execution.bus import Array, Blocks, Bus, join, split
 from backends.spatial.instructions import FIXED_MASKS
 from backends.spatial.links import STAGED_LONG_WORDS
 from backends.spatial.memory import LongWords, PagedMemory
-
-if TYPE_CHECKING:
-    from backends.spatial.execution.matrix import Blocks
 
 MATRIX_REGISTER_ROWS = 16
 TURNAROUND_PITCH = 64

@@ -9,7 +9,7 @@ from backends.spatial.chip import Chip
 from backends.spatial.execution import conversions, doubles, kernels
 from backends.spatial.execution.bus import join
 from backends.spatial.execution.mau import addend_input, mau_input, mau_output, multiplying_pes, result_format
-from backends.spatial.execution.ports import Output, Unit
+from backends.spatial.execution.ports import Unit, UnitOutput
 from backends.spatial.execution.tree import Tree
 from backends.spatial.formats import DOUBLE
 
@@ -19,12 +19,12 @@ def vector_unit(mau: isa.Mau, chip: Chip) -> Unit:
     factors = [mau_input(operand, isa.BITS[mau.precision], 2, chip) for operand in mau.sources[:count]]
     read_addend, form = addend_input(mau, chip), result_format(mau)
 
-    def in_doubles(tree: Tree) -> Output:
+    def in_doubles(tree: Tree) -> UnitOutput:
         left = join(factors[0](tree)) * multiplying_pes(mau)
         right = join(factors[1](tree)) if count == 2 else np.array(DOUBLE.bits(1.0), np.uint64)
         return mau_output(mau, doubles.for_each(doubles.multiply_add, [left, right, join(read_addend(tree))], form))
 
-    def in_singles(tree: Tree) -> Output:
+    def in_singles(tree: Tree) -> UnitOutput:
         buses = [read(tree) for read in factors]
         if mau.precision == "h":
             buses = [conversions.halves_to_singles(bus) for bus in buses]

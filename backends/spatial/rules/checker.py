@@ -12,8 +12,8 @@ from backends.spatial import instructions as isa
 from backends.spatial.assembly.mask_directives import with_explicit_masks
 from backends.spatial.assembly.printer import format_tag
 from backends.spatial.chip import CYCLES, Chip, real_chip
-from backends.spatial.faults import Fault, Site, finding_at
-from backends.spatial.routes import Span, route_of, table_entries
+from backends.spatial.faults import InstructionSite, RuleError, finding_at
+from backends.spatial.routes import MemorySpan, route_of, table_entries
 from backends.spatial.rules.hazards import REACH, Footprint, footprint_of, least_distance, writes_collide
 from backends.spatial.rules.legality import verify_expression, verify_instruction
 from backends.spatial.rules.races import InFlight
@@ -29,7 +29,7 @@ class _Facts(NamedTuple):
 
 class _Issued(NamedTuple):
     step: int
-    site: Site
+    site: InstructionSite
     footprint: Footprint
 
 
@@ -49,13 +49,13 @@ class _Checker:
         self._facts: dict[isa.Expression, _Facts] = {}
         self._step = 0
         self._recent: deque[_Issued] = deque()
-        self._forwarding: Site | None = None
+        self._forwarding: InstructionSite | None = None
         self._forwarded: set[str | None] = set()
         self._in_flight = InFlight(self.chip)
         self._next_entry = 0
         self._warned: set[str] = set()
 
-    def add(self, site: Site, explicit: isa.Instruction) -> None:
+    def add(self, site: InstructionSite, explicit: isa.Instruction) -> None:
         """`explicit` is the site's instruction with the `mask` directive written into it."""
         try:
             verify_instruction(explicit, self.chip)
@@ -63,7 +63,7 @@ class _Checker:
                 self._add_step(site, explicit)
             elif isinstance(explicit, isa.Transfer):
                 self._add_transfer(site, explicit)
-        except Fault as fault:
+        except RuleError as fault:
             raise KernelError(finding_at(site, fault.code, f"{fault}: {site}")) from None
 
     def _facts_of(self, expression: isa.Expression) -> _Facts:
@@ -74,7 +74,7 @@ class _Checker:
             facts = self._facts[expression] = _Facts(claims_of(expression), footprint_of(expression, self.chip), read)
         return facts
 
-    def _too_soon(self, site: Site, footprint: Footprint) -> Finding | None:
+    def _too_soon(self, site: InstructionSite, footprint: Footprint) -> Finding | None:
         """The hazard that lacks the most steps, if there is one."""
         worst, finding = 0, None
         for issued in self._recent:
@@ -85,10 +85,10 @@ class _Checker:
                 worst, finding = missing, finding_at(site, "hazard", message, issued.site, advice)
         return finding
 
-    def _add_step(self, site: Site, step: isa.Step) -> None:
+    def _add_step(self, site: InstructionSite, step: isa.Step) -> None:
         facts = [self._facts_of(expression) for expression in step.expressions]
         if rule := _conflict(facts):
-            raise Fault("step-conflict", rule)
+            raise RuleError("step-conflict", rule)
         for each in facts:
             if finding := self._too_soon(site, each.footprint):
                 raise KernelError(finding)
@@ -111,16 +111,16 @@ class _Checker:
         if step.forwards:
             self._forwarding, self._forwarded = site, set(map(isa.forwarded_as, step.expressions))
 
-    def _follow_table(self, site: Site, step: isa.Step) -> None:
+    def _follow_table(self, site: InstructionSite, step: isa.Step) -> None:
         staged = (each.entry for each in step.expressions if isinstance(each, isa.StageAddresses))
         entry = next(staged, self._next_entry)
         if isa.WriteAddresses() in step.expressions:
-            written = Span("dar", tuple(range(self.chip.groups)), entry, CYCLES)
+            written = MemorySpan("dar", tuple(range(self.chip.groups)), entry, CYCLES)
             self._report(self._in_flight.race(site, [], [written]), "race")
             entry = (entry + CYCLES) % self.chip.dar_size
         self._next_entry = entry
 
-    def _refuse_stale(self, site: Site, names: Sequence[str]) -> None:
+    def _refuse_stale(self, site: InstructionSite, names: Sequence[str]) -> None:
         for name in names:
             if name not in self._forwarded:
                 before = self._forwarding or "the start of the program"
@@ -128,7 +128,7 @@ class _Checker:
                 advice = "only nop and steps with noforward keep the forwarded values"
                 raise KernelError(finding_at(site, "hazard", message, self._forwarding, advice))
 
-    def _add_transfer(self, site: Site, transfer: isa.Transfer) -> None:
+    def _add_transfer(self, site: InstructionSite, transfer: isa.Transfer) -> None:
         route = route_of(transfer, self.chip)
         self._report(self._too_soon(site, Footprint([], [], l2bm_read=route.source)), "hazard")
         # Where the address table points is known only at run time, and the emulator checks it then.
@@ -155,5 +155,5 @@ def check(program: isa.Program, chip: Chip | None = None, lenient: bool = False)
     """
     checker = _Checker(chip or real_chip(), lenient)
     for position, explicit in enumerate(with_explicit_masks(program)):
-        checker.add(Site(position, program[position]), explicit)
+        checker.add(InstructionSite(position, program[position]), explicit)
     return checker.warnings

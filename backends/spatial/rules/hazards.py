@@ -8,10 +8,10 @@ from typing import NamedTuple
 from backends.spatial import instructions as isa
 from backends.spatial import links
 from backends.spatial.chip import CYCLES, Chip
-from backends.spatial.routes import Span
+from backends.spatial.routes import MemorySpan
 
 
-class Gap(NamedTuple):
+class HazardGap(NamedTuple):
     """What must lie between the two accesses: steps at any address, or cycles at the same address."""
 
     rule: str
@@ -22,22 +22,27 @@ class Gap(NamedTuple):
 _UPWARD = ("l1bm>l2bm", "l1bm>l1bm")
 _LEAVES = "a move out of L1BM to L2BM or another L1B"
 # Keyed by the path of the write and the path of the read. Section 3.6.3 of PFN's manual.
-GAPS: dict[tuple[str, str], Gap] = {
+GAPS: dict[tuple[str, str], HazardGap] = {
     **{
-        (lm, lm): Gap(f"2 steps must pass between a write to {isa.MEMORY_NAMES[lm]} and any read of it", 2)
+        (lm, lm): HazardGap(f"2 steps must pass between a write to {isa.MEMORY_NAMES[lm]} and any read of it", 2)
         for lm in "mn"
     },
     **{
-        (file, file): Gap(f"6 cycles must pass between a write to {isa.MEMORY_NAMES[file]} and its read", cycles=6)
+        (file, file): HazardGap(
+            f"6 cycles must pass between a write to {isa.MEMORY_NAMES[file]} and its read", cycles=6
+        )
         for file in "rst"
     },
-    ("pe>l1bm", "l1bm>pe"): Gap("2 steps must pass between a move from the PEs to L1BM and any move back", 2),
-    ("l2bm>l1bm", "l1bm>pe"): Gap("6 cycles must pass before the PEs read what L2BM sent to L1BM", cycles=6),
-    ("l1bm>l1bm", "l1bm>pe"): Gap("10 cycles must pass before the PEs read what l2bmi wrote", cycles=10),
-    **{("pe>l1bm", up): Gap(f"10 cycles must pass before {_LEAVES} reads the PEs' write", cycles=10) for up in _UPWARD},
-    **{("l2bm>l1bm", up): Gap(f"2 steps must pass between a move from L2BM and {_LEAVES}", 2) for up in _UPWARD},
-    **{("l1bm>l1bm", up): Gap(f"3 steps must pass between l2bmi and {_LEAVES}", 3) for up in _UPWARD},
-    ("l1bm>l2bm", "l2bm>l1bm"): Gap("3 steps must pass between a move up to L2BM and any move down from it", 3),
+    ("pe>l1bm", "l1bm>pe"): HazardGap("2 steps must pass between a move from the PEs to L1BM and any move back", 2),
+    ("l2bm>l1bm", "l1bm>pe"): HazardGap("6 cycles must pass before the PEs read what L2BM sent to L1BM", cycles=6),
+    ("l1bm>l1bm", "l1bm>pe"): HazardGap("10 cycles must pass before the PEs read what l2bmi wrote", cycles=10),
+    **{
+        ("pe>l1bm", up): HazardGap(f"10 cycles must pass before {_LEAVES} reads the PEs' write", cycles=10)
+        for up in _UPWARD
+    },
+    **{("l2bm>l1bm", up): HazardGap(f"2 steps must pass between a move from L2BM and {_LEAVES}", 2) for up in _UPWARD},
+    **{("l1bm>l1bm", up): HazardGap(f"3 steps must pass between l2bmi and {_LEAVES}", 3) for up in _UPWARD},
+    ("l1bm>l2bm", "l2bm>l1bm"): HazardGap("3 steps must pass between a move up to L2BM and any move down from it", 3),
 }
 TRANSFER_RULE = "1 step must pass before a transfer or l2bmdars reads what was moved up to L2BM"
 REACH = 4
@@ -46,7 +51,7 @@ REACH = 4
 _EVERY_L1B = 0xFF
 
 
-class Access(NamedTuple):
+class CellAccess(NamedTuple):
     """`length` addresses from `starts[cycle]` on, in the L1Bs whose bits are set. None skips a cycle."""
 
     path: str
@@ -57,20 +62,20 @@ class Access(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    reads: list[Access]
-    writes: list[Access]
-    l2bm_read: Span | None = None
-    l2bm_write: Span | None = None
+    reads: list[CellAccess]
+    writes: list[CellAccess]
+    l2bm_read: MemorySpan | None = None
+    l2bm_write: MemorySpan | None = None
 
 
-_T_REGISTER = Access("t", tuple(range(CYCLES)), 1, CYCLES)
+_T_REGISTER = CellAccess("t", tuple(range(CYCLES)), 1, CYCLES)
 
 
-def _pe_accesses(operands: tuple[isa.Operand, ...], chip: Chip) -> list[Access]:
+def _pe_accesses(operands: tuple[isa.Operand, ...], chip: Chip) -> list[CellAccess]:
     accesses = []
     for operand in operands:
         if isinstance(operand, isa.Local):
-            access = Access(operand.memory, operand.addresses, operand.width, chip.size(operand.memory))
+            access = CellAccess(operand.memory, operand.addresses, operand.width, chip.size(operand.memory))
             # A narrow mask does not reach the second long word, so every cycle writes.
             reaches_all = operand.mask and (operand.mask.wide or operand.width < 4)
             accesses.append(_masked(access, operand.mask) if reaches_all else access)
@@ -79,16 +84,16 @@ def _pe_accesses(operands: tuple[isa.Operand, ...], chip: Chip) -> list[Access]:
     return accesses
 
 
-def _masked(access: Access, mask: isa.Mask | None) -> Access:
+def _masked(access: CellAccess, mask: isa.Mask | None) -> CellAccess:
     if mask is None or mask.entry < isa.FIXED_MASKS:
         return access
     starts = tuple(start if mask.entry & (0b1000 >> cycle) else None for cycle, start in enumerate(access.starts))
     return access._replace(starts=starts)
 
 
-def _stream(path: str, address: int, rate: int, size: int, l1bs: list[int] | None = None) -> Access:
+def _stream(path: str, address: int, rate: int, size: int, l1bs: list[int] | None = None) -> CellAccess:
     bits = _EVERY_L1B if l1bs is None else sum(1 << l1b for l1b in l1bs)
-    return Access(path, tuple(range(address, address + CYCLES * rate, rate)), rate, size, bits)
+    return CellAccess(path, tuple(range(address, address + CYCLES * rate, rate)), rate, size, bits)
 
 
 def _l2_footprint(move: isa.L2Down | isa.L2Up, chip: Chip) -> Footprint:
@@ -96,7 +101,7 @@ def _l2_footprint(move: isa.L2Down | isa.L2Up, chip: Chip) -> Footprint:
     path = "l2bm>l1bm" if isinstance(move, isa.L2Down) else "l1bm>l2bm"
     at_l2 = _stream(path, move.l2_address, l2_rate, chip.l2bm_size)
     at_l1 = _stream(path, move.l1_address, l1_rate, chip.l1bm_size, links.members(move.l1bs, chip))
-    span = Span("l2bm", tuple(range(chip.l2bs)), move.l2_address, CYCLES * l2_rate)
+    span = MemorySpan("l2bm", tuple(range(chip.l2bs)), move.l2_address, CYCLES * l2_rate)
     if isinstance(move, isa.L2Down):
         return Footprint([at_l2], [at_l1], l2bm_read=span)
     return Footprint([at_l1], [at_l2], l2bm_write=span)
@@ -107,7 +112,7 @@ def footprint_of(expression: isa.Expression, chip: Chip) -> Footprint:
         return _l2_footprint(expression, chip)
     if isinstance(expression, isa.StageAddresses):
         l2bs = tuple(range(expression.l2b, chip.l2bs, chip.l2bs_per_group))
-        return Footprint([], [], l2bm_read=Span("l2bm", l2bs, expression.l2_address, links.STAGED_LONG_WORDS))
+        return Footprint([], [], l2bm_read=MemorySpan("l2bm", l2bs, expression.l2_address, links.STAGED_LONG_WORDS))
     if isinstance(expression, isa.L2Across):
         senders, receivers = links.members(expression.senders, chip), list(links.receivers(expression.senders, chip))
         read = _stream("l1bm>l1bm", expression.source_address, links.L1_LINK, chip.l1bm_size, senders)
@@ -131,14 +136,14 @@ def overlap(first: int, first_length: int, second: int, second_length: int, size
     return (second - first) % size < first_length or (first - second) % size < second_length
 
 
-def spans_overlap(first: Span | None, second: Span | None, chip: Chip) -> bool:
+def spans_overlap(first: MemorySpan | None, second: MemorySpan | None, chip: Chip) -> bool:
     if first is None or second is None or first.memory != second.memory:
         return False
     return overlap(first.address, first.length, second.address, second.length, chip.size(first.memory))
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _distance(write: Access, read: Access, gap: Gap) -> int:
+def _distance(write: CellAccess, read: CellAccess, gap: HazardGap) -> int:
     if gap.steps:
         return gap.steps + 1
     distance = 1

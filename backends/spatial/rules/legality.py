@@ -8,7 +8,7 @@ from backends.spatial import instructions as isa
 from backends.spatial import links
 from backends.spatial.assembly.printer import format_operand
 from backends.spatial.chip import BLOCK, CYCLES, PES, PIECE, Chip
-from backends.spatial.faults import Fault
+from backends.spatial.faults import RuleError
 from backends.spatial.formats import MATRIX_ROWS
 from backends.spatial.routes import route_of
 
@@ -57,17 +57,17 @@ def has_addend(mau: isa.Mau) -> bool:
 
 def _require(condition: object, message: str, part: object = None) -> None:
     if not condition:
-        raise Fault("illegal-operand", message, part)
+        raise RuleError("illegal-operand", message, part)
 
 
 def _within(value: int, count: int, what: str, part: object = None, lowest: int = 0) -> None:
     if not lowest <= value < count:
-        raise Fault("illegal-operand", f"{what} {value} lies outside {lowest} to {count - 1}", part)
+        raise RuleError("illegal-operand", f"{what} {value} lies outside {lowest} to {count - 1}", part)
 
 
 def _aligned(value: int, multiple: int, what: str, part: object = None) -> None:
     if value % multiple:
-        raise Fault("misaligned", f"{what} {value} must be a multiple of {multiple}", part)
+        raise RuleError("misaligned", f"{what} {value} must be a multiple of {multiple}", part)
 
 
 def _address(memory: str, address: int, multiple: int, chip: Chip, part: object = None) -> None:
@@ -123,7 +123,9 @@ def _outputs(producer: isa.Producer, chip: Chip) -> None:
             _local(operand, chip)
             if operand.mask and not operand.mask.marker and operand.mask.wide != (operand.width == 4):
                 advice = "give both one width, as in $llr0v/ll1000, or end the mask in t or p to say that this is meant"
-                raise Fault("illegal-operand", f"only one of the destination and its mask is `ll`: {advice}", operand)
+                raise RuleError(
+                    "illegal-operand", f"only one of the destination and its mask is `ll`: {advice}", operand
+                )
         elif isinstance(operand, isa.Flags):
             _within(operand.entry, isa.FIXED_MASKS, "writable mask entry", operand, lowest=1)
             _require(isinstance(producer, isa.Alu | isa.Immediate | isa.Mau), "only ALU and MAU give flags", operand)
@@ -136,7 +138,9 @@ def _outputs(producer: isa.Producer, chip: Chip) -> None:
 
 def _precision(precision: str, allowed: str, name: str) -> None:
     if precision not in (list(allowed) or [""]):
-        raise Fault("illegal-operand", f"{name} takes " + (f"one of {', '.join(allowed)}" if allowed else "no prefix"))
+        raise RuleError(
+            "illegal-operand", f"{name} takes " + (f"one of {', '.join(allowed)}" if allowed else "no prefix")
+        )
 
 
 def _alu(alu: isa.Alu, chip: Chip) -> None:
@@ -214,7 +218,7 @@ def _l1_move(move: isa.L1Down | isa.L1Up, chip: Chip) -> None:
         return
     _address("l1bm", move.address, links.l1_rate(move, chip), chip)
     if move.mode == "p" and move.wide and move.address % 64 > 56:
-        raise Fault("misaligned", "the low six address bits of l1bmp $llb must be at most 56", move.address)
+        raise RuleError("misaligned", "the low six address bits of l1bmp $llb must be at most 56", move.address)
 
 
 def _l1_set(l1bs: isa.L1Set | None, chip: Chip) -> None:
@@ -235,7 +239,7 @@ def _l2_move(move: isa.L2Down | isa.L2Up, chip: Chip) -> None:
 
 
 def verify_expression(expression: isa.Expression, chip: Chip) -> None:
-    """Raise `Fault` unless the chip has this expression."""
+    """Raise `RuleError` unless the chip has this expression."""
     match expression:
         case isa.Alu():
             _alu(expression, chip)
@@ -312,7 +316,7 @@ def _debug(statement: isa.DebugGet | isa.DebugSet, chip: Chip) -> None:
 
 
 def verify_instruction(instruction: isa.Instruction, chip: Chip) -> None:
-    """Raise `Fault` unless the chip has this instruction. A step's expressions are left to `verify_expression`."""
+    """Raise `RuleError` unless the chip has this instruction. A step's expressions are left to `verify_expression`."""
     match instruction:
         case isa.Step():
             if instruction.wait is not None:

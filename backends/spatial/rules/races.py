@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from backends.spatial.assembly.printer import format_tag
 from backends.spatial.chip import Chip
-from backends.spatial.faults import Site, finding_at
+from backends.spatial.faults import InstructionSite, finding_at
 from backends.spatial.instructions import MEMORY_NAMES
-from backends.spatial.routes import Span
+from backends.spatial.routes import MemorySpan
 from backends.spatial.rules.hazards import spans_overlap
 from kernellang.errors import Finding
 
@@ -20,7 +20,7 @@ _BUCKET = 4096
 
 @dataclass(eq=False, slots=True)
 class _Flight:
-    site: Site
+    site: InstructionSite
     tag: int | None
     ports: frozenset[str]
     follows: list[_Flight]
@@ -48,14 +48,14 @@ class InFlight:
         self._chip = chip
         self._latest: dict[str, _Flight] = {}
         self._tags: dict[int, _Tag] = defaultdict(_Tag)
-        self._spans: dict[tuple[str, bool, int], dict[Span, _Flight]] = defaultdict(dict)
+        self._spans: dict[tuple[str, bool, int], dict[MemorySpan, _Flight]] = defaultdict(dict)
 
-    def _buckets(self, span: Span) -> set[int]:
+    def _buckets(self, span: MemorySpan) -> set[int]:
         count = max(self._chip.size(span.memory) // _BUCKET, 1)
         first, last = span.address // _BUCKET, (span.address + span.length - 1) // _BUCKET
         return {bucket % count for bucket in range(first, last + 1)}
 
-    def _meeting(self, span: Span, written: bool) -> Iterator[_Flight]:
+    def _meeting(self, span: MemorySpan, written: bool) -> Iterator[_Flight]:
         for bucket in self._buckets(span):
             filed = self._spans.get((span.memory, written, bucket), {})
             for other, flight in list(filed.items()):
@@ -64,7 +64,7 @@ class InFlight:
                 elif spans_overlap(span, other, self._chip) and not set(span.units).isdisjoint(other.units):
                     yield flight
 
-    def race(self, site: Site, reads: Sequence[Span], writes: Sequence[Span]) -> Finding | None:
+    def race(self, site: InstructionSite, reads: Sequence[MemorySpan], writes: Sequence[MemorySpan]) -> Finding | None:
         """The finding, if these accesses meet a transfer in flight."""
         for spans, verb, written in ((reads, "reads", True), (writes, "writes", True), (writes, "writes", False)):
             for span in spans:
@@ -77,7 +77,12 @@ class InFlight:
         return None
 
     def start(
-        self, site: Site, tag: int | None, ports: list[str], reads: Sequence[Span], writes: Sequence[Span]
+        self,
+        site: InstructionSite,
+        tag: int | None,
+        ports: list[str],
+        reads: Sequence[MemorySpan],
+        writes: Sequence[MemorySpan],
     ) -> None:
         follows = [self._latest[port] for port in ports if port in self._latest and not self._latest[port].ended]
         flight = _Flight(site, tag, frozenset(ports), follows)

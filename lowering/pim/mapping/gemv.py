@@ -15,7 +15,7 @@ import numpy as np
 
 from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op, repeat, row_writes
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, LANES, System
-from lowering.pim.mapping.layout import Extent, Layout, padded
+from lowering.pim.mapping.layout import BankLayout, Extent, padded
 from stdlib_kernels.tiling import ceil_div
 
 ROW_MAJOR, COLUMN_MAJOR = ORDERS = ("row-major", "column-major")
@@ -26,7 +26,7 @@ SMALLEST_GPR = 256
 _HAS_ROW = np.array([op in (Op.MAC_ABK, Op.EWMUL, Op.WR_MEM, Op.RD_MEM) for op in sorted(Op)])
 
 
-def matrix_writes(layout: Layout) -> Iterator[Array]:
+def matrix_writes(layout: BankLayout) -> Iterator[Array]:
     """For each chunk, the ISRs that fill its rows from what `Layout.packed` gives."""
     for first_row, rows, columns, per_row in layout.chunks:
         yield row_writes((1 << layout.channels) - 1, first_row, rows, columns * per_row)
@@ -38,7 +38,7 @@ def relocated(instructions: Array, first_row: int) -> Array:
     return moved
 
 
-class Held(NamedTuple):
+class GprBatch(NamedTuple):
     """A batch in the GPR: the first vector's word, and the words from one vector to the next."""
 
     start: int
@@ -54,13 +54,13 @@ class Gemv:
     only `kept` there.
     """
 
-    layout: Layout
+    layout: BankLayout
     order: str
     live: Extent
     biased: bool = False
     table: int | None = None
-    fed: Held | None = None
-    kept: Held | None = None
+    fed: GprBatch | None = None
+    kept: GprBatch | None = None
     returns: bool = True
 
     @property

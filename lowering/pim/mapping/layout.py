@@ -47,7 +47,7 @@ def padded(array: Array, shape: tuple[int, ...]) -> Array:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BankLayout:
     """`abreast` matrices make a round. Team `split * abreast + i` has that part of the round's matrix `i`."""
 
     extent: Extent

@@ -15,7 +15,7 @@ from backends.pim.instructions import Array
 from backends.pim.system import BANKS, COLUMNS, LANES, System
 from backends.pim.timing import Timing
 from lowering.pim.mapping.gemv import ORDERS, ROW_MAJOR, Gemv
-from lowering.pim.mapping.layout import Extent, Layout
+from lowering.pim.mapping.layout import BankLayout, Extent
 from stdlib_kernels.tiling import ceil_div
 
 # Splitting the inputs rounds each part's sum to BF16 before the GPR adds them, so it has to win by a margin.
@@ -29,13 +29,13 @@ _MANY_ROWS = 2048
 _HALVING_MARGIN = 1.01
 
 
-class Share(NamedTuple):
+class DeviceShare(NamedTuple):
     """The part of a stack that one device holds: the layout's extent, from that matrix and that output on."""
 
     device: int
     first_matrix: int
     first_output: int
-    layout: Layout
+    layout: BankLayout
     order: str
 
     def live(self, extent: Extent) -> Extent:
@@ -62,7 +62,7 @@ class Share(NamedTuple):
         return f"{self.order}{splits}{abreast} on {layout.channels} channel{'s' * (layout.channels > 1)}"
 
 
-Tiling = tuple[Share, ...]
+Tiling = tuple[DeviceShare, ...]
 
 
 def rows_of(tiling: Tiling) -> collections.Counter[int]:
@@ -104,10 +104,10 @@ def choose_tiling(system: System, extent: Extent, may_split: bool) -> Tiling:
     Every device that has a part of a matrix needs its vectors, so it can pay to leave some devices without a share.
     """
 
-    def shares(devices: int, groups: int) -> Iterator[Share]:
+    def shares(devices: int, groups: int) -> Iterator[DeviceShare]:
         for device, first_matrix, first_output, part in divided(system, extent, devices, groups):
             best = _best(system, system.channels_of(device), part, may_split)
-            yield Share(device, first_matrix, first_output, best.layout, best.order)
+            yield DeviceShare(device, first_matrix, first_output, best.layout, best.order)
 
     def cost(tiling: Tiling) -> float:
         seconds = max(_gemv_seconds(system, Gemv(each.layout, each.order, each.layout.extent), 1) for each in tiling)
@@ -137,19 +137,19 @@ def _best(system: System, channels: int, extent: Extent, may_split: bool) -> Gem
     return min(candidates, key=lambda gemv: _gemv_seconds(system, gemv, 1) * _SPLIT_MARGIN ** (gemv.layout.splits > 1))
 
 
-def _orders(system: System, layout: Layout) -> tuple[str, ...]:
+def _orders(system: System, layout: BankLayout) -> tuple[str, ...]:
     if system.tiling in ORDERS:
         return (system.tiling,)
     return ORDERS if len(layout.chunks) > 1 and layout.groups > system.accumulators else (ROW_MAJOR,)
 
 
-def _layouts(channels: int, extent: Extent) -> Iterator[Layout]:
+def _layouts(channels: int, extent: Extent) -> Iterator[BankLayout]:
     banked, words = ceil_div(extent.outputs, BANKS), ceil_div(extent.inputs, LANES)
     for teams in sorted({channels // width for width in range(1, channels + 1)}):
         abreast = ceil_div(extent.matrices, ceil_div(extent.matrices, teams))
         for splits in (1, ceil_div(words, ceil_div(words, teams // abreast))):
             groups = ceil_div(banked, channels // (abreast * splits))
-            yield Layout(extent, abreast, splits, ceil_div(banked, groups))
+            yield BankLayout(extent, abreast, splits, ceil_div(banked, groups))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -178,7 +178,7 @@ def instructions_of(system: System, gemv: Gemv) -> Array:
 
 
 @functools.lru_cache(maxsize=4096)
-def write_cost(system: System, layout: Layout) -> Timing:
+def write_cost(system: System, layout: BankLayout) -> Timing:
     costs = (
         estimate_load(_with_room(system), layout.channels, rows, columns * n) for _, rows, columns, n in layout.chunks
     )
@@ -193,7 +193,7 @@ def write_seconds(system: System, tiling: Tiling) -> float:
 def product_seconds(system: System, tiling: Tiling, extent: Extent, vectors: int, writes_matrix: bool) -> float:
     """The time from handing the work over to having the results. The devices work at the same time."""
 
-    def seconds(share: Share) -> float:
+    def seconds(share: DeviceShare) -> float:
         writing = write_cost(system, share.layout).seconds if writes_matrix else 0.0
         return writing + _gemv_seconds(system, Gemv(share.layout, share.order, share.live(extent)), vectors)
 

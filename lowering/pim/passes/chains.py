@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from backends.pim.system import LANES, System
 from kernellang.ir.memory import Buffer, is_whole
 from kernellang.ir.ops import Loop, Op, walk
-from lowering.pim.mapping.gemv import SMALLEST_GPR, Held
-from lowering.pim.recover.copy_propagation import Origins, in_shape
+from lowering.pim.mapping.gemv import SMALLEST_GPR, GprBatch
+from lowering.pim.recover.copy_propagation import AvailableCopies, in_shape
 from lowering.pim.recover.dead_code import Pruner
 from lowering.pim.recover.products import Product
 from lowering.pim.recover.sums import copied_view
@@ -34,13 +34,13 @@ def chained(body: Sequence[Op], outputs: Sequence[Buffer], system: System) -> Se
 
 def _linked(body: Sequence[Op], system: System) -> list[Op]:
     result: list[Op] = []
-    last, origins = None, Origins()
+    last, origins = None, AvailableCopies()
     for op in body:
         if type(op) is Product:
             op = dataclasses.replace(op)
             if last is not None and _feeds(last, op, origins):
                 last.kept = op.fed = _place(last, system)
-            last, origins = op, Origins()
+            last, origins = op, AvailableCopies()
         elif type(op) is Loop:
             op, last = dataclasses.replace(op, body=_linked(op.body, system)), None
         elif last is not None:
@@ -54,7 +54,7 @@ def _linked(body: Sequence[Op], system: System) -> list[Op]:
     return result
 
 
-def _feeds(first: Product, second: Product, origins: Origins) -> bool:
+def _feeds(first: Product, second: Product, origins: AvailableCopies) -> bool:
     """Whether the second's vectors are the first's results, and those lie in order in whole words of one GPR."""
     origin, layout = origins.origin(second.vectors), first.tiling[0].layout
     if origin.storage is not first.result.storage or origin.shape != first.result.shape or not is_whole(origin):
@@ -64,11 +64,11 @@ def _feeds(first: Product, second: Product, origins: Origins) -> bool:
     return in_order and first.extent.outputs % LANES == 0 and devices == [0, 0]
 
 
-def _place(product: Product, system: System) -> Held | None:
+def _place(product: Product, system: System) -> GprBatch | None:
     """At the top of the GPR, or else below the product's own vectors."""
     layout, fed = product.tiling[0].layout, product.fed
     stride = layout.groups * layout.channels
     start = system.gpr_words - product.count * stride
     if fed is not None and start < fed.start + product.count * fed.stride:
         start = fed.start - product.count * stride
-    return Held(start, stride) if start >= SMALLEST_GPR else None
+    return GprBatch(start, stride) if start >= SMALLEST_GPR else None

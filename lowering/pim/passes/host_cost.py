@@ -19,12 +19,12 @@ from kernellang.ir.program import Program
 from kernellang.profiling.survey import operations_of
 from lowering.pim.mapping.tiling import Tiling, product_seconds, write_seconds
 from lowering.pim.passes.loads import Load
-from lowering.pim.recover.products import Lasting, Product
+from lowering.pim.recover.products import Product, ResidentMatrix
 
 _LARGEST_BATCH = 1 << 20
 
 
-class Work(NamedTuple):
+class HostWork(NamedTuple):
     operations: int
     bytes: int
 
@@ -32,8 +32,8 @@ class Work(NamedTuple):
         return max(self.operations / system.host_gflops, self.bytes / system.host_bandwidth) * 1e-9
 
 
-def total_work(parts: Iterable[Work]) -> Work:
-    return Work(*map(sum, zip(Work(0, 0), *parts, strict=True)))
+def total_work(parts: Iterable[HostWork]) -> HostWork:
+    return HostWork(*map(sum, zip(HostWork(0, 0), *parts, strict=True)))
 
 
 def counted(body: Sequence[Op], trips: int = 1) -> Iterator[tuple[Op, int]]:
@@ -68,46 +68,46 @@ class _Traffic:
         return moved
 
 
-def other_work(program: Program, body: Sequence[Op]) -> dict[Op, Work]:
+def other_work(program: Program, body: Sequence[Op]) -> dict[Op, HostWork]:
     """What each operation but the products gives the host to do, all its trips together."""
     reads, writes = _Traffic(set(program.arguments)), _Traffic(set(program.outputs))
-    work: dict[Op, Work] = {}
+    work: dict[Op, HostWork] = {}
     for op, trips in counted(body):
         if type(op) is Load:
-            work[op] = Work(0, _bytes_of(op.matrix))
+            work[op] = HostWork(0, _bytes_of(op.matrix))
         elif trips and type(op) not in (Product, Loop):
             moved = sum(reads.add(view, trips) for view in op.reads())
             moved += sum(writes.add(view, trips) for view in op.writes())
-            work[op] = Work(trips * operations_of(op), moved)
+            work[op] = HostWork(trips * operations_of(op), moved)
     return work
 
 
-def seconds_by_node(system: System, work: Mapping[Op, Work]) -> dict[str, float]:
+def seconds_by_node(system: System, work: Mapping[Op, HostWork]) -> dict[str, float]:
     """Arithmetic and traffic overlap within a node."""
-    parts: dict[str, list[Work]] = collections.defaultdict(list)
+    parts: dict[str, list[HostWork]] = collections.defaultdict(list)
     node_of = functools.cache(lambda site: site.node)
     for op, part in work.items():
         parts[node_of(op.instruction.site)].append(part)
     return collections.defaultdict(float, {node: total_work(each).seconds(system) for node, each in parts.items()})
 
 
-def product_work(product: Product, count: int) -> Work:
+def product_work(product: Product, count: int) -> HostWork:
     """A product with `count` vectors on the host. What is gathered for it counts among the other operations."""
     matrix, size = product.matrix, product.extent.size
-    return Work(2 * size * count, size * matrix.buffer.dtype.itemsize if isinstance(matrix, Lasting) else 0)
+    return HostWork(2 * size * count, size * matrix.buffer.dtype.itemsize if isinstance(matrix, ResidentMatrix) else 0)
 
 
-def _bytes_of(matrix: Lasting) -> int:
+def _bytes_of(matrix: ResidentMatrix) -> int:
     return matrix.source.extent.size * matrix.buffer.dtype.itemsize
 
 
-def _load_seconds(system: System, matrix: Lasting, tiling: Tiling) -> float:
-    return Work(0, _bytes_of(matrix)).seconds(system) + write_seconds(system, tiling)
+def _load_seconds(system: System, matrix: ResidentMatrix, tiling: Tiling) -> float:
+    return HostWork(0, _bytes_of(matrix)).seconds(system) + write_seconds(system, tiling)
 
 
 def _saving(system: System, product: Product, count: int) -> float:
-    """The seconds that the banks gain on the host, once a lasting matrix is in them."""
-    computed = not isinstance(product.matrix, Lasting)
+    """The seconds that the banks gain on the host, once a resident matrix is in them."""
+    computed = not isinstance(product.matrix, ResidentMatrix)
     in_banks = product_seconds(system, product.tiling, product.extent, count, computed)
     return product_work(product, count).seconds(system) - in_banks
 
@@ -115,13 +115,13 @@ def _saving(system: System, product: Product, count: int) -> float:
 def faster_on_host(system: System, body: Sequence[Op], fresh: Collection[Buffer]) -> list[Product]:
     """The products that do not pay in the banks. Those of a `fresh` matrix have to pay for its loading, together."""
     hosted: list[Product] = []
-    gains: dict[Lasting, dict[Product, float]] = collections.defaultdict(dict)
+    gains: dict[ResidentMatrix, dict[Product, float]] = collections.defaultdict(dict)
     for op, trips in counted(body):
         if type(op) is not Product:
             continue
         if (saving := _saving(system, op, op.count)) <= 0:
             hosted.append(op)
-        elif isinstance(op.matrix, Lasting) and op.matrix.buffer in fresh:
+        elif isinstance(op.matrix, ResidentMatrix) and op.matrix.buffer in fresh:
             gains[op.matrix][op] = trips * saving
     for matrix, savings in gains.items():
         if sum(savings.values()) <= _load_seconds(system, matrix, next(iter(savings)).tiling):
@@ -132,7 +132,7 @@ def faster_on_host(system: System, body: Sequence[Op], fresh: Collection[Buffer]
 def break_even(system: System, product: Product, fresh: Collection[Buffer]) -> int | None:
     """The batch at which the host overtakes, if it does: it reads the matrix once, and the banks once a vector."""
     matrix, loading = product.matrix, 0.0
-    if isinstance(matrix, Lasting) and matrix.buffer in fresh:
+    if isinstance(matrix, ResidentMatrix) and matrix.buffer in fresh:
         loading = _load_seconds(system, matrix, product.tiling)
     if _saving(system, product, _LARGEST_BATCH) > loading:
         return None

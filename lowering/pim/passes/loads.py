@@ -15,22 +15,22 @@ from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, walk
 from kernellang.ir.program import Program
 from lowering.pim.mapping.tiling import Tiling
-from lowering.pim.recover.products import Lasting, Product
+from lowering.pim.recover.products import Product, ResidentMatrix
 
 
 @dataclass(slots=True, eq=False)
 class Load(Op):
     """Writes all of a matrix to the banks."""
 
-    matrix: Lasting
+    matrix: ResidentMatrix
     tiling: Tiling
 
 
 def with_loads(body: Sequence[Op], fresh: Collection[Buffer]) -> list[Op]:
     """A load for each matrix that lies in a `fresh` argument, ahead of all else, and at the line of its first use."""
-    loads: dict[Lasting, Op] = {}
+    loads: dict[ResidentMatrix, Op] = {}
     for op in walk(body):
-        if type(op) is Product and isinstance(op.matrix, Lasting) and op.matrix.buffer in fresh:
+        if type(op) is Product and isinstance(op.matrix, ResidentMatrix) and op.matrix.buffer in fresh:
             loads.setdefault(op.matrix, Load(op.instruction, op.matrix, op.tiling))
     return [*loads.values(), *(op for op in body if type(op) is not Load)]
 

@@ -22,13 +22,13 @@ from kernellang.ir.analysis.footprints import affine
 from kernellang.ir.memory import Buffer, View, extent
 from kernellang.ir.ops import Copy, Loop, Op, walk
 from lowering.pim.mapping.tiling import Tiling
-from lowering.pim.recover.products import Lasting, Product
-from lowering.pim.recover.sources import Source
+from lowering.pim.recover.products import Product, ResidentMatrix
+from lowering.pim.recover.sources import MatrixSource
 from stdlib_kernels.tiling import ceil_div
 
 
 @dataclass(slots=True, eq=False)
-class Change(Op):
+class WrittenElements(Op):
     """`written` has just been written. `indices` are its run-time indices."""
 
     written: View
@@ -62,11 +62,11 @@ class Update(Op):
     """Brings those `changes` of one buffer to its `matrices` in the banks."""
 
     buffer: Buffer
-    changes: list[Change]
-    matrices: dict[tuple[Source, Tiling], None]
+    changes: list[WrittenElements]
+    matrices: dict[tuple[MatrixSource, Tiling], None]
 
 
-def word_writes(source: Source, tiling: Tiling, addresses: Array) -> Iterator[tuple[int, Array, Array]]:
+def word_writes(source: MatrixSource, tiling: Tiling, addresses: Array) -> Iterator[tuple[int, Array, Array]]:
     """For each device: the ISRs that rewrite the words with those elements, and the addresses of the words' lanes.
 
     A lane that is padding has the address -1.
@@ -98,9 +98,9 @@ def _in_turns(channel: Array) -> Array:
 
 
 def with_updates(body: Sequence[Op]) -> list[Op]:
-    changing: dict[Buffer, dict[tuple[Source, Tiling], tuple[int, int]]] = collections.defaultdict(dict)
+    changing: dict[Buffer, dict[tuple[MatrixSource, Tiling], tuple[int, int]]] = collections.defaultdict(dict)
     for op in walk(body):
-        if type(op) is Product and isinstance(op.matrix, Lasting) and op.matrix.buffer.written:
+        if type(op) is Product and isinstance(op.matrix, ResidentMatrix) and op.matrix.buffer.written:
             changing[op.matrix.buffer][op.matrix.source, op.tiling] = op.matrix.source.span
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
@@ -114,7 +114,9 @@ def with_updates(body: Sequence[Op]) -> list[Op]:
             for view in (view for view in op.writes() if view.storage in changing):
                 buffer, (low, high) = view.storage, _span(view)
                 if met := [key for key, span in changing[buffer].items() if span[0] <= high and low <= span[1]]:
-                    change = Change(op.instruction, view, indices_of(op) if type(op) is Copy and view.index else None)
+                    change = WrittenElements(
+                        op.instruction, view, indices_of(op) if type(op) is Copy and view.index else None
+                    )
                     update = due.setdefault(buffer, Update(op.instruction, buffer, [], {}))
                     update.changes.append(change)
                     update.matrices.update(dict.fromkeys(met))

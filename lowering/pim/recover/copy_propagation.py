@@ -1,4 +1,4 @@
-"""Follows copies, so that a view can be traced to where its values came from.
+"""Copy propagation on views: traces a view to the buffer and the addresses that its values were copied from.
 
 a = copy w[128:256, 0:128]
 t = copy a.T                    ->    the origin of t[:, 0:64] is w[128:192, 0:128].T
@@ -144,7 +144,7 @@ class _Contents:
             del self.copies[start], self.starts[bisect.bisect_left(self.starts, start)]
 
 
-class Origins:
+class AvailableCopies:
     """A buffer's epoch ends when something overwrites a part of it that was `pinned`.
 
     So two pinned views with the same addresses and epoch hold the same values.

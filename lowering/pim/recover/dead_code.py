@@ -1,4 +1,4 @@
-"""Drops the operations whose results nothing reads, such as the loads that fed only a product in the banks."""
+"""Dead code elimination: drops what nothing reads, such as the loads that fed only a product in the banks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from kernellang.ir.memory import Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region
 from lowering.pim.recover.copy_propagation import footprint
-from lowering.pim.recover.sums import Sum, Take, Term
+from lowering.pim.recover.sums import MatmulTerm, Sum, Take
 
 
 class Pruner:
@@ -60,7 +60,7 @@ class Pruner:
         return dataclasses.replace(loop, body=body)
 
     def _is_needed(self, op: Op) -> bool:
-        if type(op) is Term:
+        if type(op) is MatmulTerm:
             return op in self._terms
         if not op.writes() or op in self._pinned or (type(op) is Copy and op.index):
             return True  # an index may be out of range, and then leaves the destination as it was

@@ -1,4 +1,4 @@
-"""Reorders a program so that the terms which do not depend on one another meet, whatever loop or core they are in.
+"""Sorts operations into dependence levels, so that independent terms meet, whatever loop or core they are in.
 
     term a; take a; store a; term b; take b; store b    ->    level 0: term a; term b
                                                                level 1: take a; store a; take b; store b
@@ -14,7 +14,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from kernellang.ir.memory import HBM, Buffer, View
 from kernellang.ir.ops import Barrier, Copy, Loop, Op, Print, scratch
 from lowering.pim.recover.copy_propagation import Touched
-from lowering.pim.recover.sums import Take, Term
+from lowering.pim.recover.sums import MatmulTerm, Take
 
 _FEW = 4
 
@@ -49,7 +49,7 @@ def keep_operands(body: Sequence[Op], last_epochs: Mapping[Buffer, int]) -> list
     result: list[Op] = []
     kept: dict[Hashable, View] = {}
     for op in body:
-        if type(op) is Term:
+        if type(op) is MatmulTerm:
             for side, (view, epoch) in enumerate(zip(op.operands, op.epochs, strict=True)):
                 if view.storage.space not in HBM and epoch != last_epochs[view.storage]:
                     key = (view.storage, epoch, view.offset, view.shape, view.strides)
@@ -85,9 +85,9 @@ def in_levels(body: Sequence[Op]) -> list[list[Op]]:
                 level = reads[view.storage].latest(view, level)
         if type(op) is Print:
             level = printed = max(level, printed)
-        if type(op) is Term:
+        if type(op) is MatmulTerm:
             op.level = level
-        read_at = level + (type(op) is Term)
+        read_at = level + (type(op) is MatmulTerm)
         if read_at > floor:
             for view in read:
                 if view.storage.written:

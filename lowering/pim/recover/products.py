@@ -20,22 +20,22 @@ from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr, substitute
-from lowering.pim.mapping.gemv import Gemv, Held
+from lowering.pim.mapping.gemv import Gemv, GprBatch
 from lowering.pim.mapping.layout import Extent
-from lowering.pim.mapping.tiling import Share, Tiling, Tilings, product_seconds
+from lowering.pim.mapping.tiling import DeviceShare, Tiling, Tilings, product_seconds
 from lowering.pim.recover.dead_code import Pruner
 from lowering.pim.recover.levels import in_levels, keep_operands
 from lowering.pim.recover.rectangles import Cell, Rectangle, Strip, cells_of, rectangles_of, source_of
-from lowering.pim.recover.sources import Source
-from lowering.pim.recover.sums import SumFinder, Take, Term
+from lowering.pim.recover.sources import MatrixSource
+from lowering.pim.recover.sums import MatmulTerm, SumFinder, Take
 
 
 @dataclass(frozen=True)
-class Lasting:
+class ResidentMatrix:
     """A matrix that can stay in the banks, because it lies in an argument or a constant."""
 
     buffer: Buffer
-    source: Source
+    source: MatrixSource
 
 
 @dataclass(slots=True, eq=False)
@@ -47,7 +47,7 @@ class Product(Op):
     """
 
     result: View
-    matrix: Lasting | View
+    matrix: ResidentMatrix | View
     vectors: View
     bias: View | None
     activation: Expr | None
@@ -55,8 +55,8 @@ class Product(Op):
     tiling: Tiling
     matmuls: list[Matmul]
     fused: list[Op]
-    fed: Held | None = None
-    kept: Held | None = None
+    fed: GprBatch | None = None
+    kept: GprBatch | None = None
     returns: bool = True
 
     def reads(self) -> Sequence[View]:
@@ -71,7 +71,7 @@ class Product(Op):
         """The vectors for each matrix."""
         return self.vectors.shape[1]
 
-    def gemvs(self, tables: Mapping[Expr, int]) -> Iterator[tuple[Share, Gemv]]:
+    def gemvs(self, tables: Mapping[Expr, int]) -> Iterator[tuple[DeviceShare, Gemv]]:
         """What each device does for one vector, given the numbers of the activations' tables."""
         table = None if self.activation is None else tables[self.activation]
         biased = self.bias is not None
@@ -80,7 +80,7 @@ class Product(Op):
                 yield share, Gemv(share.layout, share.order, live, biased, table, self.fed, self.kept, self.returns)
 
 
-class _LastingBuffers:
+class _ResidentBuffers:
     def __init__(self, program: Program) -> None:
         self._arguments = set(program.arguments)
 
@@ -110,7 +110,7 @@ def recover_products(
 def _residuals(body: Sequence[Op]) -> set[Buffer]:
     """The biases that the host reads too. They are data, like a residual stream, and are not to be rounded."""
     biases = {op.sum.bias.storage for op in walk(body) if type(op) is Take and op.sum.bias is not None}
-    return biases and biases & {view.storage for op in walk(body) if type(op) is not Term for view in op.reads()}
+    return biases and biases & {view.storage for op in walk(body) if type(op) is not MatmulTerm for view in op.reads()}
 
 
 class _Merger:
@@ -118,7 +118,7 @@ class _Merger:
         self, program: Program, system: System, tilings: Tilings, epochs: dict[Buffer, int], fresh: Collection[Buffer]
     ) -> None:
         self._system, self._tilings, self._epochs, self._fresh = system, tilings, epochs, fresh
-        self._lasting = _LastingBuffers(program)
+        self._resident = _ResidentBuffers(program)
         self._activations: set[Expr] = set()
 
     def merge(self, body: Sequence[Op]) -> list[Op]:
@@ -135,14 +135,14 @@ class _Merger:
                     result.append(_taken(op, cells[op]))
                 elif type(op) is Loop:
                     result.append(dataclasses.replace(op, body=self.merge(op.body)))
-                elif type(op) is not Term:
+                elif type(op) is not MatmulTerm:
                     result.append(op)
             for stack in self._stacks(due.get(number, ())):
                 result += self._product(stack)
         return result
 
     def _cells(self, take: Take) -> list[Cell]:
-        cells, total = cells_of(take.terms, self._lasting), take.sum
+        cells, total = cells_of(take.terms, self._resident), take.sum
         cells[0].bias = total.bias
         has_table = total.activation in self._activations or len(self._activations) < TABLES
         if total.activation is not None and len(cells) == 1 and not total.addends and has_table:
@@ -153,17 +153,19 @@ class _Merger:
             cells[0].fused = [step for step in take.steps if type(step) is Map and (applied or step is not total.op)]
         return cells
 
-    def _stacks(self, cells: Sequence[Cell]) -> Iterator[list[tuple[Rectangle, list[Lasting | None]]]]:
-        stacks: dict[Hashable, list[tuple[Rectangle, list[Lasting | None]]]] = collections.defaultdict(list)
+    def _stacks(self, cells: Sequence[Cell]) -> Iterator[list[tuple[Rectangle, list[ResidentMatrix | None]]]]:
+        stacks: dict[Hashable, list[tuple[Rectangle, list[ResidentMatrix | None]]]] = collections.defaultdict(list)
         for rectangle in rectangles_of(cells):
-            homes = [found and Lasting(*found) for found in (source_of(s, self._lasting) for s in rectangle.sides)]
+            homes = [
+                found and ResidentMatrix(*found) for found in (source_of(s, self._resident) for s in rectangle.sides)
+            ]
             first = rectangle.cells[0][0]
             kind = (first.terms[0].instruction.node, first.activation, first.bias is None, rectangle.shape)
             stacks[kind, *(home and (home.buffer, home.source[1:]) for home in homes)].append((rectangle, homes))
         for stack in stacks.values():
             yield sorted(stack, key=lambda item: [home.source.offsets for home in item[1] if home])
 
-    def _product(self, stack: list[tuple[Rectangle, list[Lasting | None]]]) -> list[Op]:
+    def _product(self, stack: list[tuple[Rectangle, list[ResidentMatrix | None]]]) -> list[Op]:
         """Either side may go to the banks: the one for which a call is the shorter."""
         rectangles, (*outputs, inputs) = [rectangle for rectangle, _ in stack], stack[0][0].shape
         choices = []
@@ -202,11 +204,11 @@ class _Merger:
         return [*copies, product]
 
 
-def _stacked(homes: list[Lasting]) -> Lasting | None:
+def _stacked(homes: list[ResidentMatrix]) -> ResidentMatrix | None:
     if not homes:
         return None
     buffer, source = homes[0].buffer, homes[0].source._replace(offsets=tuple(h.source.offsets[0] for h in homes))
-    return Lasting(buffer, source.widened(buffer.shape) if buffer.written else source)
+    return ResidentMatrix(buffer, source.widened(buffer.shape) if buffer.written else source)
 
 
 def _gathers(whole: View, number: int, side: list[Strip]) -> Iterator[tuple[View, View]]:

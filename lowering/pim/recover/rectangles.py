@@ -15,16 +15,16 @@ from typing import NamedTuple
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Op
 from kernellang.ir.scalars import Expr
-from lowering.pim.recover.sources import Run, Source, joined_stride
-from lowering.pim.recover.sums import Term
+from lowering.pim.recover.sources import MatrixSource, Progression, joined_stride
+from lowering.pim.recover.sums import MatmulTerm
 
 
-class Span(NamedTuple):
+class InputSpan(NamedTuple):
     """Consecutive inputs of an operand. `stride` leads from one of its outputs to the next."""
 
     storage: Buffer
     epoch: int
-    inputs: Run
+    inputs: Progression
     stride: int
 
 
@@ -32,7 +32,7 @@ class Strip(NamedTuple):
     """One operand of a sum: some outputs, with all of their inputs."""
 
     outputs: int
-    spans: tuple[Span, ...]
+    spans: tuple[InputSpan, ...]
 
     def views(self) -> list[View]:
         return [
@@ -45,10 +45,10 @@ class Strip(NamedTuple):
 class Cell:
     """The terms of a sum that one product can take.
 
-    `homes` are the lasting buffers of its two sides, `fused` the maps that it does too, and `result` its value.
+    `homes` are the resident buffers of its two sides, `fused` the maps that it does too, and `result` its value.
     """
 
-    terms: list[Term]
+    terms: list[MatmulTerm]
     homes: tuple[Buffer | None, ...]
     bias: View | None = None
     activation: Expr | None = None
@@ -70,13 +70,13 @@ class Rectangle:
         return left, right, sum(span.inputs.count for span in self.sides[0][0].spans)
 
 
-def cells_of(terms: Sequence[Term], lasting: Container[Buffer]) -> list[Cell]:
-    """Divides a sum by level, and by the `lasting` buffers that it reads, since each has its own place in the banks."""
-    sides = [[_home(term.operands[side], lasting) for term in terms] for side in (0, 1)]
+def cells_of(terms: Sequence[MatmulTerm], resident: Container[Buffer]) -> list[Cell]:
+    """Divides a sum by level, and by the `resident` buffers that it reads, as each has its own place in the banks."""
+    sides = [[_home(term.operands[side], resident) for term in terms] for side in (0, 1)]
     for own, other in (sides, sides[::-1]):
         if None not in own and None in other and len(set(other)) == 2:  # vectors of which only some are an argument's
             other[:] = [None] * len(terms)
-    parts: dict[tuple[int, Buffer | None, Buffer | None], list[Term]] = collections.defaultdict(list)
+    parts: dict[tuple[int, Buffer | None, Buffer | None], list[MatmulTerm]] = collections.defaultdict(list)
     for term, left, right in zip(terms, *sides, strict=True):
         parts[term.level, left, right].append(term)
     for (_, left, right), part in parts.items():
@@ -85,20 +85,20 @@ def cells_of(terms: Sequence[Term], lasting: Container[Buffer]) -> list[Cell]:
     return [Cell(part, key[1:]) for key, part in parts.items()]
 
 
-def _home(view: View, lasting: Container[Buffer]) -> Buffer | None:
-    return view.storage if view.storage in lasting else None
+def _home(view: View, resident: Container[Buffer]) -> Buffer | None:
+    return view.storage if view.storage in resident else None
 
 
-def _input_runs(view: View) -> list[Run]:
+def _input_runs(view: View) -> list[Progression]:
     offsets = [view.offset]
     for size, stride in zip(view.shape[:-2], view.strides, strict=False):
         offsets = [offset + step * stride for offset in offsets for step in range(size)]
     count = view.shape[-2]
-    return [Run(offset, count, view.strides[-2] * (count > 1)) for offset in offsets]
+    return [Progression(offset, count, view.strides[-2] * (count > 1)) for offset in offsets]
 
 
-def _strip(terms: Sequence[Term], side: int) -> Strip:
-    spans: list[Span] = []
+def _strip(terms: Sequence[MatmulTerm], side: int) -> Strip:
+    spans: list[InputSpan] = []
     outputs = terms[0].operands[side].shape[-1]
     for term in terms:
         view, epoch = term.operands[side], term.epochs[side]
@@ -108,8 +108,8 @@ def _strip(terms: Sequence[Term], side: int) -> Strip:
             if last and (last.storage, last.epoch, last.stride) == (view.storage, epoch, stride):
                 joined = joined_stride(last.inputs, run)
                 if joined is not None:
-                    run = Run(last.inputs.offset, spans.pop().inputs.count + run.count, joined)
-            spans.append(Span(view.storage, epoch, run, stride))
+                    run = Progression(last.inputs.offset, spans.pop().inputs.count + run.count, joined)
+            spans.append(InputSpan(view.storage, epoch, run, stride))
     return Strip(outputs, tuple(spans))
 
 
@@ -121,7 +121,8 @@ def _joined(first: Strip, second: Strip) -> Strip | None:
         if (one.storage, one.epoch, one.inputs[1:]) != (other.storage, other.epoch, other.inputs[1:]):
             return None
         stride = joined_stride(
-            Run(one.inputs.offset, first.outputs, one.stride), Run(other.inputs.offset, second.outputs, other.stride)
+            Progression(one.inputs.offset, first.outputs, one.stride),
+            Progression(other.inputs.offset, second.outputs, other.stride),
         )
         if stride is None:
             return None
@@ -177,19 +178,19 @@ def _addresses(view: View | None) -> Hashable:
     return None if view is None else (view.storage, view.offset, view.strides)
 
 
-def source_of(side: Sequence[Strip], lasting: Container[Buffer]) -> tuple[Buffer, Source] | None:
-    """The side as a matrix in one lasting buffer, if its address is that of the output plus that of the input."""
+def source_of(side: Sequence[Strip], resident: Container[Buffer]) -> tuple[Buffer, MatrixSource] | None:
+    """The side as a matrix in one resident buffer, if its address is that of the output plus that of the input."""
     buffer, origin = side[0].spans[0].storage, side[0].spans[0].inputs.offset
-    if buffer not in lasting:
+    if buffer not in resident:
         return None
     outputs, inputs = [], set()
     for strip in side:
         first = strip.spans[0]
         if any(span.storage is not buffer or span.stride != first.stride for span in strip.spans):
             return None
-        outputs.append(Run(first.inputs.offset - origin, strip.outputs, first.stride))
+        outputs.append(Progression(first.inputs.offset - origin, strip.outputs, first.stride))
         inputs.add(tuple(run._replace(offset=run.offset - first.inputs.offset) for _, _, run, _ in strip.spans))
-    source = Source((origin,), tuple(outputs), inputs.pop())
+    source = MatrixSource((origin,), tuple(outputs), inputs.pop())
     # A matrix larger than its buffer repeats elements, as the windows of an image do: that is the host's work.
     if inputs or source.extent.size > buffer.size or (buffer.written and not source.is_invertible):
         return None

@@ -13,25 +13,25 @@ from kernellang.ir.memory import Shape, row_major
 from lowering.pim.mapping.layout import Extent
 
 
-class Run(NamedTuple):
+class Progression(NamedTuple):
     offset: int
     count: int  # type: ignore[assignment]
     stride: int
 
 
-def joined_stride(first: Run, second: Run) -> int | None:
+def joined_stride(first: Progression, second: Progression) -> int | None:
     """The stride of one run that is the first followed by the second, if there is such a run."""
     stride = first.stride if first.count > 1 else second.offset - first.offset
     follows = second.offset == first.offset + first.count * stride
     return stride if follows and (second.count == 1 or second.stride == stride) else None
 
 
-class Source(NamedTuple):
+class MatrixSource(NamedTuple):
     """Element [b, m, k] is at `offsets[b]`, plus the m-th address of the `outputs`, plus the k-th of the `inputs`."""
 
     offsets: tuple[int, ...]
-    outputs: tuple[Run, ...]
-    inputs: tuple[Run, ...]
+    outputs: tuple[Progression, ...]
+    inputs: tuple[Progression, ...]
 
     @property
     def extent(self) -> Extent:
@@ -41,7 +41,7 @@ class Source(NamedTuple):
         """The stack, from the buffer's elements."""
         size = flat.itemsize
 
-        def block(offset: int, down: Run, across: Run) -> Array:
+        def block(offset: int, down: Progression, across: Progression) -> Array:
             start, strides = offset + down.offset + across.offset, (down.stride * size, across.stride * size)
             return np.ndarray((down.count, across.count), flat.dtype, flat, start * size, strides)
 
@@ -89,14 +89,14 @@ class Source(NamedTuple):
         inside &= left == 0
         return matrix[inside], positions[0][inside], positions[1][inside]
 
-    def widened(self, shape: Shape) -> Source:
+    def widened(self, shape: Shape) -> MatrixSource:
         """An invertible source in which a run over the start of one of the buffer's axes covers all of that axis.
 
         Programs that read different prefixes of a cache then have the same source. A prefix of the inputs has to be
         whole words, since a MAC takes all of a word's lanes.
         """
 
-        def widen(run: Run, other: Run, multiple: int) -> tuple[Run]:
+        def widen(run: Progression, other: Progression, multiple: int) -> tuple[Progression]:
             for size, stride in zip(shape, row_major(shape), strict=True):
                 if stride == run.stride and 1 < run.count < size and run.count % multiple == 0:
                     is_alone = not stride <= other.stride < stride * size
@@ -105,5 +105,5 @@ class Source(NamedTuple):
             return (run,)
 
         (down,), (across,) = self.outputs, self.inputs
-        wide = Source(self.offsets, widen(down, across, 1), widen(across, down, LANES))
+        wide = MatrixSource(self.offsets, widen(down, across, 1), widen(across, down, LANES))
         return wide if wide.is_invertible and wide.span[1] < np.prod(shape) else self

@@ -21,11 +21,11 @@ from kernellang.ir.ops import Barrier, Copy, Loop, Map, Matmul, Op, scratch, wal
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
 from lowering.pim.recover.activations import number_of, split_activation, without_neutrals
-from lowering.pim.recover.copy_propagation import Origins, box, in_shape
+from lowering.pim.recover.copy_propagation import AvailableCopies, box, in_shape
 
 
 @dataclass(slots=True, eq=False)
-class Term(Op):
+class MatmulTerm(Op):
     """One matmul, with its operands traced to their origins and those origins' epochs.
 
     An operand's last axis is its outputs. Its inputs may take several, as a convolution's channels and taps do.
@@ -46,7 +46,7 @@ class Sum:
 
     op: Op
     parts: tuple[Sum, ...] = ()
-    term: Term | None = None
+    term: MatmulTerm | None = None
     bias: View | None = None
     addends: tuple[View, ...] = ()
     activation: Expr | None = None
@@ -58,7 +58,7 @@ class Take(Op):
 
     dst: View
     sum: Sum
-    terms: list[Term] = dataclasses.field(default_factory=list)
+    terms: list[MatmulTerm] = dataclasses.field(default_factory=list)
     steps: list[Op] = dataclasses.field(default_factory=list)
 
     def reads(self) -> Sequence[View]:
@@ -110,7 +110,7 @@ class SumFinder:
     """Matmuls in `hosted` stay as they are. No sum extends a step in `closed`, or takes a buffer in it as its bias."""
 
     def __init__(self, program: Program, hosted: Container[Op], closed: Container[Op | Buffer]) -> None:
-        self.origins = Origins()
+        self.origins = AvailableCopies()
         self._hosted, self._closed = hosted, closed
         self._cores = len(program.cores)
         self._arguments = set(program.arguments)
@@ -205,7 +205,7 @@ class SumFinder:
             origin = self.origins.origin(view)
             is_matrix = origin.ndim == 2 or (origin.shape[-1] == view.shape[1] and self._is_fixed(origin.storage))
             operands.append(origin if is_matrix and origin.storage not in self._sums else view)
-        term = Term(op.instruction, op, operands, list(map(self.origins.pin, operands)))
+        term = MatmulTerm(op.instruction, op, operands, list(map(self.origins.pin, operands)))
         total, before = Sum(op=op, term=term), list[Op]()
         if op.accumulate and not self._absorb(total, op.dst):
             before.append(self._set_aside(total, op.dst))

@@ -1,4 +1,4 @@
-"""A call on PIM as the record that the views draw, with the advice that its figures support."""
+"""Builds a profile's detail on PIM: the record that the views draw, and the advice that its figures support."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from kernellang.profiling.profile import Profile
 from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, Level, Roofline, Timeline, call_of
 from kernellang.profiling.survey import best
 from kernellang.profiling.units import duration, quantity
-from lowering.pim.compiler import Lowered, working_rows_of
+from lowering.pim.compiler import MappedProgram, working_rows_of
 from lowering.pim.mapping.tiling import write_seconds
-from lowering.pim.passes.host_cost import Work, counted, other_work, product_work, total_work
+from lowering.pim.passes.host_cost import HostWork, counted, other_work, product_work, total_work
 from lowering.pim.passes.loads import Load, data_arguments
-from lowering.pim.recover.products import Lasting, Product
+from lowering.pim.recover.products import Product, ResidentMatrix
 from lowering.pim.report.pictures import bank_pictures
 
 LOADING, LINK, HOST, DEVICE = "weight loading", "host link", "host", "PIM device"
@@ -36,11 +36,16 @@ class Turn(NamedTuple):
     sites: Mapping[Site, float]
 
 
-class Reading:
+class PimDetailBuilder:
     """`on_host` has the host's seconds by node, and `total` the tallies of all devices."""
 
     def __init__(
-        self, lowered: Lowered, turns: Mapping[Op, Turn], on_host: Mapping[str, float], total: Timing, profile: Profile
+        self,
+        lowered: MappedProgram,
+        turns: Mapping[Op, Turn],
+        on_host: Mapping[str, float],
+        total: Timing,
+        profile: Profile,
     ) -> None:
         self._lowered, self._system, self._turns = lowered, lowered.system, turns
         self._on_host, self._total, self._profile = on_host, total, profile
@@ -116,7 +121,7 @@ class Reading:
     def _levels(self, times: Floats, ops: list[Op | None]) -> list[Level]:
         system, row = self._system, self._system.channels_of(0) * BANKS * COLUMNS * WORD_BYTES
         working = [0 if op is None else working_rows_of(op)[0] for op in ops]
-        values = row * (self._lowered.lasting_rows[0] + np.array(working, np.float64))
+        values = row * (self._lowered.resident_rows[0] + np.array(working, np.float64))
         name = "banks" if system.devices == 1 else "banks of the first device"
         return [Level(name=name, unit="B", times=times, values=values, bound=row * system.rows)] if values.any() else []
 
@@ -140,7 +145,7 @@ class Reading:
         seconds, alone = self._seconds, self._profile.host_only_seconds or 0.0
         rewritten: dict[Call, float] = collections.defaultdict(float)
         for op, turn in self._turns.items():
-            if type(op) is Product and not isinstance(op.matrix, Lasting):
+            if type(op) is Product and not isinstance(op.matrix, ResidentMatrix):
                 rewritten[call_of(op.instruction.site)] += turn.phases.get(LOADING, 0) + turn.link
         yield from best(
             Advice(
@@ -181,18 +186,18 @@ class Reading:
             yield Advice(spent, text)
 
 
-def uploads(lowered: Lowered) -> Iterator[tuple[str, float]]:
+def uploads(lowered: MappedProgram) -> Iterator[tuple[str, float]]:
     """The seconds to write each resident matrix to the banks, which only the first call takes."""
-    for matrix, tiling in lowered.lasting.items():
+    for matrix, tiling in lowered.resident.items():
         if matrix.buffer not in lowered.fresh:
             yield matrix.buffer.label, write_seconds(lowered.system, tiling)
 
 
-def _host_roofline(lowered: Lowered, seconds: float) -> Roofline | None:
+def _host_roofline(lowered: MappedProgram, seconds: float) -> Roofline | None:
     system, work = lowered.system, list(other_work(lowered.program, lowered.recovered).values())
     for op, trips in counted(lowered.recovered):
         if type(op) is Product:
-            work.append(Work(*(trips * amount for amount in product_work(op, op.count))))
+            work.append(HostWork(*(trips * amount for amount in product_work(op, op.count))))
     operations, moved = total_work(work)
     if not (operations and moved and seconds):
         return None

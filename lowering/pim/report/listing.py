@@ -10,13 +10,13 @@ from kernellang.ir.memory import SCRATCH
 from kernellang.ir.ops import Instruction, Op, walk
 from kernellang.ir.source import Site
 from kernellang.targets.device import Placement
-from lowering.pim.compiler import Lowered, products_in
+from lowering.pim.compiler import MappedProgram, products_in
 from lowering.pim.passes.host_cost import break_even
 from lowering.pim.passes.loads import Load
 from lowering.pim.passes.multiplies import Multiply
 from lowering.pim.passes.updates import Update
 from lowering.pim.recover.activations import name_of
-from lowering.pim.recover.products import Lasting, Product
+from lowering.pim.recover.products import Product, ResidentMatrix
 from lowering.pim.report.profiles import why_idle
 from lowering.pim.runtime.streams import in_order, streams_of
 
@@ -35,7 +35,7 @@ def _describe(op: Op) -> str:
         return f"element-wise product of {op.result.size:,} values"
     assert type(op) is Product
     matrices, outputs, inputs = op.extent
-    name = op.matrix.buffer.label if isinstance(op.matrix, Lasting) else "a computed matrix"
+    name = op.matrix.buffer.label if isinstance(op.matrix, ResidentMatrix) else "a computed matrix"
     words = [f"{name} [{f'{matrices} x ' * (matrices > 1)}{outputs} x {inputs}]"]
     words.append(f"times {op.count} vector{'s' * (op.count > 1)}" + ", plus bias" * (op.bias is not None))
     activation = "" if op.activation is None else f", then {name_of(op.activation)}"
@@ -47,7 +47,7 @@ def _heading(op: Op) -> str:
     return " ".join(f"{op.instruction.node or op.instruction.site}: {_describe(op)}".split())
 
 
-def placement(lowered: Lowered) -> list[Placement]:
+def placement(lowered: MappedProgram) -> list[Placement]:
     """Loads that fed only the banks are no longer operations, and have no record."""
     node_of = functools.cache(lambda site: site.node or str(site))
     rows: dict[tuple[Site, str, str, str, str | None, str], None] = {}
@@ -69,7 +69,7 @@ def placement(lowered: Lowered) -> list[Placement]:
     return list(dict.fromkeys(records))
 
 
-def products(lowered: Lowered) -> str:
+def products(lowered: MappedProgram) -> str:
     """Each recovered product: where it runs, and the batch from which the host is the faster."""
     hosted, lines = set(lowered.hosted), []
     for op in products_in(lowered.recovered if hosted else lowered.schedule):
@@ -79,7 +79,7 @@ def products(lowered: Lowered) -> str:
     return "\n".join(lines) or "the kernel has no matrix product"
 
 
-def assembly(lowered: Lowered, device: int) -> str:
+def assembly(lowered: MappedProgram, device: int) -> str:
     """One device's trace of one call, with the resident matrices and the activation tables already in place."""
 
     @functools.cache

@@ -6,9 +6,9 @@ import numpy as np
 
 from backends.pim.system import BANKS, System
 from kernellang.profiling.record import Box, Picture
-from lowering.pim.compiler import Lowered
-from lowering.pim.mapping.tiling import Share
-from lowering.pim.recover.products import Lasting
+from lowering.pim.compiler import MappedProgram
+from lowering.pim.mapping.tiling import DeviceShare
+from lowering.pim.recover.products import ResidentMatrix
 from stdlib_kernels.tiling import ceil_div
 
 _TICKS = 8
@@ -19,22 +19,22 @@ def _channels(system: System) -> tuple[str, dict[float, str]]:
     return "channel", {channel + 0.5: str(channel) for channel in range(0, count, ceil_div(count, _TICKS))}
 
 
-def bank_pictures(lowered: Lowered) -> list[Picture]:
+def bank_pictures(lowered: MappedProgram) -> list[Picture]:
     """Of the first device, as it would be with nothing else in it."""
-    shares = {matrix: share for matrix, tiling in lowered.lasting.items() for share in tiling if share.device == 0}
+    shares = {matrix: share for matrix, tiling in lowered.resident.items() for share in tiling if share.device == 0}
     if not shares:
         return []
     largest = max(shares, key=lambda matrix: shares[matrix].layout.extent.size)
     return [_rows(lowered, shares), _banks(lowered.system, largest, shares[largest])]
 
 
-def _rows(lowered: Lowered, shares: dict[Lasting, Share]) -> Picture:
+def _rows(lowered: MappedProgram, shares: dict[ResidentMatrix, DeviceShare]) -> Picture:
     system, boxes = lowered.system, []
     for matrix, share in shares.items():
         layout, name, row = share.layout, matrix.buffer.label, lowered.first_rows[matrix, 0]
         tip = f"{name}: {share}, rows {row:,} to {row + layout.rows - 1:,}"
         boxes.append(Box(0, row, layout.channels, layout.rows, name, tip))
-    row = lowered.lasting_rows[0]
+    row = lowered.resident_rows[0]
     if working := lowered.working_rows[0]:
         boxes.append(Box(0, row, system.channels_of(0), working, "written in each call", f"{working:,} working rows"))
     row += working
@@ -51,7 +51,7 @@ def _rows(lowered: Lowered, shares: dict[Lasting, Share]) -> Picture:
     )
 
 
-def _banks(system: System, matrix: Lasting, share: Share) -> Picture:
+def _banks(system: System, matrix: ResidentMatrix, share: DeviceShare) -> Picture:
     layout = share.layout
     matrices, outputs, inputs = layout.extent
     first_group = np.arange(min(outputs, BANKS * layout.width))

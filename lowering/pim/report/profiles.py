@@ -19,11 +19,11 @@ from backends.pim.timing import Timing, traffic
 from kernellang.ir.ops import Loop, Matmul, Op
 from kernellang.ir.source import Site
 from kernellang.profiling.profile import LineCost, Profile
-from lowering.pim.compiler import Lowered
+from lowering.pim.compiler import MappedProgram
 from lowering.pim.passes.host_cost import counted, other_work, product_work, seconds_by_node
 from lowering.pim.passes.loads import Load
 from lowering.pim.recover.products import Product
-from lowering.pim.report.detail import DEVICE, HOST, LINK, LOADING, Reading, Turn, uploads
+from lowering.pim.report.detail import DEVICE, HOST, LINK, LOADING, PimDetailBuilder, Turn, uploads
 from lowering.pim.runtime.streams import DEVICE_OPS, Stream, in_order, streams_of
 
 SIMULATED = 300_000
@@ -34,7 +34,7 @@ _PHASES = {"input": "input", "compute": "compute", "readback": "read-back"}
 Key = TypeVar("Key", bound=Hashable)
 
 
-class _Step(NamedTuple):
+class _DeviceCost(NamedTuple):
     """One operation, all its trips together. `slowest` is the device that the host waits for, and `total` is all."""
 
     op: Op
@@ -67,7 +67,7 @@ def _banked_words(stream: Stream, *ops: isa.Op) -> int:
 
 
 class _Timer:
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: MappedProgram) -> None:
         self._lowered, self._system = lowered, lowered.system
         self.trips: dict[Op, int] = {op: n for op, n in counted(lowered.schedule) if isinstance(op, DEVICE_OPS) and n}
         self.streams = {op: list(streams_of(lowered, op)) for op in self.trips}
@@ -79,7 +79,7 @@ class _Timer:
             self._estimates[key] = estimate(self._system, stream.instructions, stream.device, stream.repeats)
         return self._estimates[key]
 
-    def step(self, op: Op) -> _Step:
+    def step(self, op: Op) -> _DeviceCost:
         trips, zero = self.trips[op], Timing.zero(self._system)
         timings: dict[int, Timing] = {}
         cycles: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -90,7 +90,7 @@ class _Timer:
             cycles[stream.device].update({LOADING: timing.cycles} if stream.writes_banks else phases)
         slowest = max(timings, key=lambda device: timings[device].seconds, default=0)
         at_work = sum(timing.seconds * self._system.channels_of(device) for device, timing in timings.items())
-        return _Step(op, trips, cycles[slowest], timings.get(slowest, zero), sum(timings.values(), zero), at_work)
+        return _DeviceCost(op, trips, cycles[slowest], timings.get(slowest, zero), sum(timings.values(), zero), at_work)
 
     def simulated(self) -> Timing | None:
         """The controller's timing of the whole trace, where that is one trace and not too long."""
@@ -109,11 +109,11 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
 
 
-def _notes(lowered: Lowered, steps: list[_Step]) -> list[str]:
+def _notes(lowered: MappedProgram, steps: list[_DeviceCost]) -> list[str]:
     notes = []
     if not steps:
         notes.append(f"nothing runs on the device: {why_idle(lowered)}")
-    in_banks = {matrix.buffer for matrix in lowered.lasting}
+    in_banks = {matrix.buffer for matrix in lowered.resident}
     inputs = [buffer for buffer in lowered.program.arguments if buffer in in_banks and not buffer.is_weight]
     if names := [buffer.label for buffer in inputs if buffer in lowered.fresh]:
         notes.append(
@@ -128,19 +128,19 @@ def _notes(lowered: Lowered, steps: list[_Step]) -> list[str]:
     return notes
 
 
-def why_idle(lowered: Lowered) -> str:
+def why_idle(lowered: MappedProgram) -> str:
     if lowered.system.offload == "never":
         return 'offload is "never"'
     return "the host is the faster for every product" if lowered.hosted else "the kernel has no product to offload"
 
 
-def _idle_joules(system: System, steps: list[_Step], simulated: Timing | None, seconds: float) -> float:
+def _idle_joules(system: System, steps: list[_DeviceCost], simulated: Timing | None, seconds: float) -> float:
     """The standby that no timing covers: while the host works, the link's latency passes, or another device works."""
     covered = simulated.seconds * system.channels if simulated else sum(step.channel_seconds for step in steps)
     return max(seconds * system.channels - covered, 0) * system.closed_milliwatts * 1e-3 if steps else 0.0
 
 
-def _host_work(lowered: Lowered) -> tuple[dict[str, float], float, int]:
+def _host_work(lowered: MappedProgram) -> tuple[dict[str, float], float, int]:
     """The host's seconds by node, those that it would take alone, and the multiply-adds that are left to it."""
     system, hosted = lowered.system, set(lowered.hosted)
     alone = sum(seconds_by_node(system, other_work(lowered.program, lowered.recovered)).values())
@@ -159,7 +159,7 @@ def _host_work(lowered: Lowered) -> tuple[dict[str, float], float, int]:
     return nodes, alone, multiply_adds
 
 
-def profile(target: str, lowered: Lowered) -> Profile:
+def profile(target: str, lowered: MappedProgram) -> Profile:
     system, timer = lowered.system, _Timer(lowered)
     steps = [timer.step(op) for op in timer.trips]
     estimated = sum(step.slowest.cycles for step in steps)
@@ -208,7 +208,9 @@ def profile(target: str, lowered: Lowered) -> Profile:
         host_multiply_adds=host_multiply_adds,
         written_bytes=written * WORD_BYTES,
         gpr_additions=total.added_words * LANES,
-        memory_share=max(lowered.lasting_rows.values(), default=0) / system.rows,
+        memory_share=max(lowered.resident_rows.values(), default=0) / system.rows,
         notes=_notes(lowered, steps),
     )
-    return dataclasses.replace(totals, detail=lambda program: Reading(lowered, turns, by_node, total, totals).detail())
+    return dataclasses.replace(
+        totals, detail=lambda program: PimDetailBuilder(lowered, turns, by_node, total, totals).detail()
+    )

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from backends.pim.device import Device
+from backends.pim.device import AimDevice
 from backends.pim.instructions import Array, Cfr, Op, configure, isr, join, row_writes
 from backends.pim.system import BANKS, COLUMNS, LANES, System
 from backends.pim.timing import traffic
@@ -21,11 +21,11 @@ from kernellang.ir.scalars import Expr
 from lowering.pim.mapping.gemv import ZEROS, relocated
 from lowering.pim.mapping.tiling import Tiling
 from lowering.pim.recover.activations import table_of
-from lowering.pim.recover.sources import Source
+from lowering.pim.recover.sources import MatrixSource
 from stdlib_kernels.tiling import ceil_div
 
 
-class Rows:
+class RowAllocator:
     """The rows of one device, each across all its channels and banks. The first gap that fits is taken."""
 
     def __init__(self, count: int) -> None:
@@ -54,7 +54,7 @@ class Rows:
 
 
 @dataclass(eq=False)
-class Allocation:
+class RowAllocation:
     """Rows that are given back when this object goes. `first_rows` is by device, and `allocate` may move them."""
 
     first_rows: dict[int, int] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class ResidentArray:
     """The host keeps the array for its own operations. Each matrix that products read from it is also in the banks."""
 
     array: Array
-    in_banks: dict[tuple[Source, Tiling], Allocation] = field(default_factory=dict)
+    in_banks: dict[tuple[MatrixSource, Tiling], RowAllocation] = field(default_factory=dict)
 
     def read(self) -> Array:
         return self.array.copy()
@@ -77,22 +77,22 @@ def table_writes(mask: int, number: int) -> Array:
     return join(isr(Op.WR_GPR, gpr=ZEROS, columns=COLUMNS), configure(Cfr.TABLE, number), fill)
 
 
-class Board:
+class PimBoard:
     """Hold `lock` to use it. `written_words` counts all that the host has written to the banks so far."""
 
     def __init__(self, system: System) -> None:
         self.system = system
         self.lock = threading.RLock()
         self.written_words = 0
-        self.device = functools.cache(functools.partial(Device, system))
-        self._rows = [Rows(system.rows) for _ in range(system.devices)]
+        self.device = functools.cache(functools.partial(AimDevice, system))
+        self._rows = [RowAllocator(system.rows) for _ in range(system.devices)]
         self._tables: dict[tuple[int, int], Expr] = {}
         # Each allocation's first rows and their counts. The allocation itself is not held, so that it can go.
         self._held: dict[int, tuple[dict[int, int], dict[int, int]]] = {}
         self._numbers = itertools.count()
         self._dropped: list[int] = []  # the collector may add to it at any moment, in any thread
 
-    def allocate(self, rows: dict[int, int], name: str) -> Allocation:
+    def allocate(self, rows: dict[int, int], name: str) -> RowAllocation:
         """That many rows on each of those devices, for what an error calls `name`."""
         self._reclaim()
         if any(self._rows[device].free < count for device, count in rows.items()):
@@ -101,7 +101,7 @@ class Board:
         for device, count in rows.items():
             if self._rows[device].free < count:
                 raise KernelError(self._full(device, count, name))
-        allocation, number = Allocation(), next(self._numbers)
+        allocation, number = RowAllocation(), next(self._numbers)
         self._held[number] = allocation.first_rows, rows
         weakref.finalize(allocation, self._dropped.append, number)
         for device, count in rows.items():

@@ -19,14 +19,14 @@ from kernellang.ir.dtypes import bfloat16, float32
 from kernellang.ir.memory import PRIVATE_HBM, Buffer, View, row_major
 from kernellang.ir.ops import Copy, Loop, Op, Print, walk
 from kernellang.targets.options import Options
-from lowering.pim.compiler import Lowered
+from lowering.pim.compiler import MappedProgram
 from lowering.pim.mapping.gemv import Gemv, matrix_writes, relocated
 from lowering.pim.mapping.tiling import Tiling, instructions_of, rows_of
 from lowering.pim.passes.loads import Load
 from lowering.pim.passes.multiplies import Multiply
-from lowering.pim.passes.updates import Change, Update, word_writes
-from lowering.pim.recover.products import Lasting, Product
-from lowering.pim.runtime.banks import Allocation, Board, ResidentArray
+from lowering.pim.passes.updates import Update, WrittenElements, word_writes
+from lowering.pim.recover.products import Product, ResidentMatrix
+from lowering.pim.runtime.banks import PimBoard, ResidentArray, RowAllocation
 
 _AT_ONCE = 1 << 16  # instructions in one run of the device
 _INFINITY = 0x7F80
@@ -45,15 +45,15 @@ def _bits(values: Array) -> Array:
 class Runner:
     """Takes a resident array for each argument, and changes the written ones in place."""
 
-    def __init__(self, board: Board, lowered: Lowered, options: Options) -> None:
+    def __init__(self, board: PimBoard, lowered: MappedProgram, options: Options) -> None:
         self._board, self._lowered, self._options = board, lowered, options
         self._constants = {
             matrix.buffer: ResidentArray(np.ascontiguousarray(matrix.buffer.data).view(matrix.buffer.dtype.numpy))
-            for matrix in lowered.lasting
+            for matrix in lowered.resident
             if matrix.buffer.data is not None
         }
         self._residents: dict[Buffer, ResidentArray] = {}
-        self._working = Allocation()
+        self._working = RowAllocation()
         self._changed: dict[Buffer, list[Array]] = {}
         self._relocated: dict[tuple[Op, int], tuple[int, Array]] = {}
 
@@ -78,7 +78,7 @@ class Runner:
         for op in body:
             if type(op) is Loop:
                 yield dataclasses.replace(op, body=list(self._calling_out(op.body, mailbox)))
-            elif type(op) is Change:
+            elif type(op) is WrittenElements:
                 yield Print(op.instruction, tuple(op.reads()), functools.partial(self._note_change, op))
             elif type(op) is Update:
                 yield Print(op.instruction, (), functools.partial(self._update, op))
@@ -104,18 +104,18 @@ class Runner:
                     residents[buffer].in_banks.clear()
                 raise
             finally:
-                self._residents, self._working, self._changed = {}, Allocation(), {}
+                self._residents, self._working, self._changed = {}, RowAllocation(), {}
         residents |= zip(self._produced, map(ResidentArray, produced), strict=True)
         return [residents[buffer] for buffer in program.outputs]
 
     def _lay_out(self) -> None:
         """Puts in the banks what is not there yet. A layout that this program would not keep up to date is dropped."""
-        lasting = self._lowered.lasting
+        matrices = self._lowered.resident
         for buffer, resident in self._residents.items():
             for source, tiling in list(resident.in_banks) if buffer.written else ():
-                if lasting.get(Lasting(buffer, source)) != tiling:
+                if matrices.get(ResidentMatrix(buffer, source)) != tiling:
                     del resident.in_banks[source, tiling]
-        for matrix, tiling in lasting.items():
+        for matrix, tiling in matrices.items():
             resident = self._residents[matrix.buffer]
             if (matrix.source, tiling) not in resident.in_banks:
                 allocation = self._board.allocate(rows_of(tiling), matrix.buffer.label)
@@ -123,14 +123,14 @@ class Runner:
                 resident.in_banks[matrix.source, tiling] = allocation
         self._working = self._board.allocate(self._lowered.working_rows, "a computed matrix")
 
-    def _write(self, tiling: Tiling, allocation: Allocation, matrices: Array) -> None:
+    def _write(self, tiling: Tiling, allocation: RowAllocation, matrices: Array) -> None:
         for share in tiling:
             packed = share.layout.packed(_bits(matrices[share.span]))
             for writes, rows in zip(matrix_writes(share.layout), packed, strict=True):
                 self._board.write(share.device, relocated(writes, allocation.first_rows[share.device]), rows)
 
     def _product(self, op: Product, result: Array, inputs: Sequence[Array]) -> None:
-        if isinstance(op.matrix, Lasting):
+        if isinstance(op.matrix, ResidentMatrix):
             allocation = self._residents[op.matrix.buffer].in_banks[op.matrix.source, op.tiling]
         else:
             allocation = self._working
@@ -165,7 +165,7 @@ class Runner:
         )
         result.reshape(-1)[...] = from_bf16(block[2, : result.size])
 
-    def _note_change(self, op: Change, indices: Sequence[Array]) -> None:
+    def _note_change(self, op: WrittenElements, indices: Sequence[Array]) -> None:
         self._changed.setdefault(op.written.storage, []).append(op.addresses(*indices))
 
     def _update(self, op: Update, nothing: Sequence[Array]) -> None:

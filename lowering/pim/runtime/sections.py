@@ -15,26 +15,26 @@ from backends.pim.system import BANKS, System
 from kernellang.errors import Finding
 from kernellang.targets.container import bad_binary, require, require_sections
 from kernellang.targets.device import Section
-from lowering.pim.compiler import Lowered, products_in
+from lowering.pim.compiler import MappedProgram, products_in
 from lowering.pim.mapping.gemv import ORDERS
-from lowering.pim.mapping.layout import Extent, Layout
-from lowering.pim.mapping.tiling import Share, Tiling, Tilings
-from lowering.pim.recover.products import Lasting
+from lowering.pim.mapping.layout import BankLayout, Extent
+from lowering.pim.mapping.tiling import DeviceShare, Tiling, Tilings
+from lowering.pim.recover.products import ResidentMatrix
 from stdlib_kernels.tiling import ceil_div
 
 NAME, VERSION = "pim-tilings", 2
 
 
-def _summary(lowered: Lowered) -> list[list[int]]:
+def _summary(lowered: MappedProgram) -> list[list[int]]:
     return [
-        [*op.extent, op.count, isinstance(op.matrix, Lasting)]
+        [*op.extent, op.count, isinstance(op.matrix, ResidentMatrix)]
         + [part is not None for part in (op.bias, op.activation, op.kept)]
         for op in products_in(lowered.schedule)
     ]
 
 
-def write(lowered: Lowered) -> dict[str, Section]:
-    def plain(share: Share) -> list[Any]:
+def write(lowered: MappedProgram) -> dict[str, Section]:
+    def plain(share: DeviceShare) -> list[Any]:
         layout = share.layout
         return [*share[:3], *layout.extent[:2], layout.abreast, layout.splits, layout.width, share.order]
 
@@ -48,7 +48,7 @@ def write(lowered: Lowered) -> dict[str, Section]:
 def _tiling(system: System, extent: Extent, may_split: bool, shares: list[Any]) -> Tiling:
     tiling = []
     for device, first_matrix, first_output, matrices, outputs, *numbers, order in shares:
-        layout = Layout(Extent(matrices, outputs, extent.inputs), *numbers)
+        layout = BankLayout(Extent(matrices, outputs, extent.inputs), *numbers)
         is_counted = all(type(number) is int and number > 0 for number in (*extent, matrices, outputs, *numbers))
         is_placed = all(type(number) is int and number >= 0 for number in (device, first_matrix, first_output))
         is_possible = is_counted and is_placed and order in ORDERS and layout.channels <= system.channels_of(device)
@@ -56,14 +56,14 @@ def _tiling(system: System, extent: Extent, may_split: bool, shares: list[Any]) 
         is_inside = first_matrix + matrices <= extent.matrices and first_output + outputs <= extent.outputs
         suits = is_inside and (layout.splits == 1 or may_split) and layout.width <= ceil_div(outputs, BANKS)
         require(suits, f"{layout} does not suit its matrix")
-        tiling.append(Share(device, first_matrix, first_output, layout, order))
+        tiling.append(DeviceShare(device, first_matrix, first_output, layout, order))
     covered = sum(share.layout.extent.size for share in tiling)
     divides = covered == extent.size > 0 and not any(_clash(*pair) for pair in itertools.combinations(tiling, 2))
     require(divides, f"the shares do not divide {extent} among the devices")
     return tuple(tiling)
 
 
-def _clash(one: Share, other: Share) -> bool:
+def _clash(one: DeviceShare, other: DeviceShare) -> bool:
     meet = (max(a.start, b.start) < min(a.stop, b.stop) for a, b in zip(one.span, other.span, strict=True))
     return one.device == other.device or all(meet)
 
@@ -82,7 +82,7 @@ def read(sections: Mapping[str, Section], system: System) -> tuple[Tilings, Any]
         bad_binary(f"the section {NAME!r} holds no tilings for this machine: {problem}")
 
 
-def changes(lowered: Lowered, summary: Any) -> Finding | None:
+def changes(lowered: MappedProgram, summary: Any) -> Finding | None:
     """A warning, if the products of a loaded program are not those that it was saved with."""
     if summary is None or summary == _summary(lowered):
         return None

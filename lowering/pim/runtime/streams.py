@@ -10,13 +10,13 @@ import numpy as np
 from backends.pim import instructions as isa
 from backends.pim.instructions import Array, isr, join
 from kernellang.ir.ops import Loop, Op
-from lowering.pim.compiler import Lowered
+from lowering.pim.compiler import MappedProgram
 from lowering.pim.mapping.gemv import Gemv, matrix_writes, relocated
 from lowering.pim.mapping.tiling import instructions_of
 from lowering.pim.passes.loads import Load
 from lowering.pim.passes.multiplies import Multiply
 from lowering.pim.passes.updates import Update, word_writes
-from lowering.pim.recover.products import Lasting, Product
+from lowering.pim.recover.products import Product, ResidentMatrix
 
 DEVICE_OPS = (Product, Multiply, Update, Load)
 
@@ -36,12 +36,12 @@ class Stream(NamedTuple):
         return self.gemv.for_batch(instructions, self.repeats) if self.gemv else instructions
 
 
-def streams_of(lowered: Lowered, op: Op) -> Iterator[Stream]:
+def streams_of(lowered: MappedProgram, op: Op) -> Iterator[Stream]:
     """Rows are given out as on devices that hold nothing else, and a scatter's indices are taken to count up from 0."""
-    sync, first_working = isr(isa.Op.SYNC), lowered.lasting_rows
+    sync, first_working = isr(isa.Op.SYNC), lowered.resident_rows
     if type(op) is Product:
         for share, gemv in op.gemvs(lowered.tables):
-            if isinstance(op.matrix, Lasting):
+            if isinstance(op.matrix, ResidentMatrix):
                 row = lowered.first_rows[op.matrix, share.device]
             else:
                 row = first_working[share.device]
@@ -58,7 +58,7 @@ def streams_of(lowered: Lowered, op: Op) -> Iterator[Stream]:
         addresses = np.concatenate([change.addresses() for change in op.changes])
         for source, tiling in op.matrices:
             for device, writes, _ in word_writes(source, tiling, addresses):
-                row = lowered.first_rows[Lasting(op.buffer, source), device]
+                row = lowered.first_rows[ResidentMatrix(op.buffer, source), device]
                 yield Stream(device, row, join(writes, sync), writes_banks=True)
 
 

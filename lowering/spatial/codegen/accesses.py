@@ -9,22 +9,14 @@ import numpy as np
 
 from kernellang.ir.memory import Buffer, View
 from lowering.spatial.codegen.fetching import Units
-from lowering.spatial.codegen.transfers import STRIPED, Home, Region
+from lowering.spatial.layout.dram import STRIPED, Home
 from lowering.spatial.layout.lanes import LANES, NOTHING, Array, ranked
-from lowering.spatial.layout.layouts import Pattern, pattern_of
-from lowering.spatial.layout.paging import Paging
+from lowering.spatial.layout.layouts import AccessPattern, pattern_of
+from lowering.spatial.layout.paging import PagedTensor, Paging
 from lowering.spatial.layout.tasks import Task
 
 
-class Tensor(NamedTuple):
-    """It lies `offset` long words into its area, where `region` starts."""
-
-    paging: Paging
-    region: Region
-    offset: int
-
-
-class Access(NamedTuple):
+class DramAccess(NamedTuple):
     """Cores that reach DRAM alike. `shared` says whether the units hold other elements as well."""
 
     units: Units
@@ -42,9 +34,9 @@ class Access(NamedTuple):
             yield positions, rows, elements.reshape(-1, LANES)[rows]
 
 
-def find_accesses(tensors: Mapping[Buffer, Tensor], task: Task, view: View, writes: bool) -> list[Access]:
-    accesses: list[tuple[Access, dict[int, list[Home]]]] = []
-    known: dict[tuple[Buffer, Pattern], tuple[list[Home], Array, bool]] = {}
+def find_accesses(tensors: Mapping[Buffer, PagedTensor], task: Task, view: View, writes: bool) -> list[DramAccess]:
+    accesses: list[tuple[DramAccess, dict[int, list[Home]]]] = []
+    known: dict[tuple[Buffer, AccessPattern], tuple[list[Home], Array, bool]] = {}
     for core, form in zip(task.cores, task.of_each_core(view), strict=True):
         paging, region, _ = tensors[form.storage]
         if (key := (form.storage, pattern_of(form))) not in known:
@@ -57,11 +49,11 @@ def find_accesses(tensors: Mapping[Buffer, Tensor], task: Task, view: View, writ
                 break
         else:
             members = {core: homes}
-            accesses.append((Access(Units(region, members, paging.unit_rows), local, shared), members))
+            accesses.append((DramAccess(Units(region, members, paging.unit_rows), local, shared), members))
     return [access for access, _ in accesses]
 
 
-def _reach(paging: Paging, pattern: Pattern, writes: bool) -> tuple[list[Home], Array, bool]:
+def _reach(paging: Paging, pattern: AccessPattern, writes: bool) -> tuple[list[Home], Array, bool]:
     unit_places = paging.unit_rows * LANES
     unit, within = np.divmod(pattern.of(paging.places).reshape(-1), unit_places)
     units, position = ranked(unit)

@@ -10,20 +10,21 @@ from backends.spatial.chip import BLOCK, CYCLES, PIECE
 from lowering.spatial.codegen import formulas
 from lowering.spatial.codegen.fetching import Fetcher, Input, Tile, Units
 from lowering.spatial.codegen.moves import in_memory
-from lowering.spatial.codegen.transfers import Home, Region, Transfers
-from lowering.spatial.codegen.vector import Formula
+from lowering.spatial.codegen.transfers import Transfers
+from lowering.spatial.codegen.vector import VectorFormula
+from lowering.spatial.layout.dram import DramRegion, Home
 from lowering.spatial.layout.lanes import LANES, NOTHING, UNIT, UNIT_ROWS, round_up
 from lowering.spatial.layout.tasks import NO_PIECE
-from lowering.spatial.scalars.graph import Graph, alu, is_zero, select
+from lowering.spatial.scalars.graph import WordGraph, alu, is_zero, select
 
 
 class Table(NamedTuple):
     """It lies `offset` long words into its area. `bases` is where the host leaves each area's address."""
 
-    region: Region
+    region: DramRegion
     offset: int
     is_packed: bool
-    bases: Region
+    bases: DramRegion
 
 
 def entries_for(pieces: int) -> int:
@@ -31,7 +32,9 @@ def entries_for(pieces: int) -> int:
     return round_up(pieces, BLOCK // PIECE)
 
 
-def _entries(fetcher: Fetcher, table: Table, numbers: Input, cores: tuple[int, ...], spare: Region) -> tuple[int, int]:
+def _entries(
+    fetcher: Fetcher, table: Table, numbers: Input, cores: tuple[int, ...], spare: DramRegion
+) -> tuple[int, int]:
     """The address of a long word that holds the entries, and their count. NO_PIECE names the start of `spare`."""
     count = entries_for(len(numbers.places))
     # Entry 2n is the upper word of lane n. Entries that only fill a block name no piece.
@@ -43,10 +46,12 @@ def _entries(fetcher: Fetcher, table: Table, numbers: Input, cores: tuple[int, .
         bases = Units(table.bases, {core: [Home(0, unit * UNIT)] for core in cores}, UNIT_ROWS)
         base = fetcher.fetch(Input(bases, np.array([place])), np.where(positions < count, 0, NOTHING))
         inputs.append(fetcher.long_words(base))
-    number, mask, first, otherwise = map(Graph().input, (0, 1, 2, len(inputs) - 1))
+    number, mask, first, otherwise = map(WordGraph().input, (0, 1, 2, len(inputs) - 1))
     entry = alu("add", alu("add", number, first), table.offset // PIECE)
     address = int(fetcher.memory.temporary(2)[0])
-    fetcher.vector.apply(Formula(select(is_zero((number ^ NO_PIECE) & mask), otherwise, entry)), inputs, [address])
+    fetcher.vector.apply(
+        VectorFormula(select(is_zero((number ^ NO_PIECE) & mask), otherwise, entry)), inputs, [address]
+    )
     return address, count
 
 
@@ -71,7 +76,7 @@ def gather_pieces(
 
 
 def scatter_pieces(
-    fetcher: Fetcher, transfers: Transfers, source: Tile, table: Table, numbers: Input, core: int, spare: Region
+    fetcher: Fetcher, transfers: Transfers, source: Tile, table: Table, numbers: Input, core: int, spare: DramRegion
 ) -> None:
     entries, count = _entries(fetcher, table, numbers, (core,), spare)
     units, parts = -(-count * PIECE // UNIT), 1 + table.is_packed

@@ -11,13 +11,25 @@ import numpy as np
 from backends.spatial.chip import CYCLES
 from kernellang.ir.memory import Buffer
 from lowering.spatial.codegen import formulas
-from lowering.spatial.codegen.local_memory import SEGMENT, Block, LocalMemory
-from lowering.spatial.codegen.moves import LM_WORDS, Mover
+from lowering.spatial.codegen.local_memory import Block, LocalMemory
+from lowering.spatial.codegen.moves import Mover
 from lowering.spatial.codegen.routing import Crossing, Pick, Route, Router
-from lowering.spatial.codegen.transfers import Homes, Region, Transfers
+from lowering.spatial.codegen.transfers import Transfers
 from lowering.spatial.codegen.vector import Cores, VectorUnit
-from lowering.spatial.layout.lanes import L1B, LANES, MAB, NOTHING, UNIT_ROWS, Array, distinct_rows, round_up
-from lowering.spatial.layout.layouts import Layout, Pattern, places
+from lowering.spatial.layout.dram import DramRegion, Homes
+from lowering.spatial.layout.lanes import (
+    L1B,
+    LANES,
+    LM_WORDS,
+    MAB,
+    NOTHING,
+    SEGMENT,
+    UNIT_ROWS,
+    Array,
+    distinct_rows,
+    round_up,
+)
+from lowering.spatial.layout.layouts import AccessPattern, Layout, places
 from lowering.spatial.scalars.graph import ONES
 
 _AT_ONCE = 3 * SEGMENT
@@ -39,7 +51,7 @@ class Tile:
     def __post_init__(self) -> None:
         self.touched = np.zeros(round_up(self.layout.rows, 2), bool)
 
-    def input(self, pattern: Pattern) -> Input:
+    def input(self, pattern: AccessPattern) -> Input:
         return Input(self, pattern.of(places(self.layout)).reshape(-1))
 
     def segment(self, number: int) -> Block:
@@ -53,7 +65,7 @@ class Tile:
 class Units:
     """Some units of a tensor in DRAM, for each core its own. Their rows are counted through, unpacked."""
 
-    region: Region
+    region: DramRegion
     homes: Homes
     unit_rows: int
 

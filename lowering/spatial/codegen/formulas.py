@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from kernellang.ir.dtypes import DTYPES, DType, float32, int32, uint32
 from kernellang.ir.scalars import Expr, decompose
-from lowering.spatial.codegen.vector import Formula
+from lowering.spatial.codegen.vector import VectorFormula
 from lowering.spatial.scalars import conversions, functions, nans
-from lowering.spatial.scalars.graph import Graph, Word, alu, select
+from lowering.spatial.scalars.graph import Word, WordGraph, alu, select
 from lowering.spatial.scalars.ranges import Range, range_up_to
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _RECODINGS: functions.Table = {
 }
 
 
-class Term(NamedTuple):
+class FormulaOperand(NamedTuple):
     """An operand: the next input, of `dtype`, plus the integer `word`. With no type, just the bits `word`."""
 
     dtype: DType | None
@@ -49,18 +49,18 @@ def _evaluate(
 def formula(
     expr: Expr,
     spelling: str,
-    terms: tuple[Term, ...],
+    terms: tuple[FormulaOperand, ...],
     compute: DType,
     dtype: DType,
     merges: bool = False,
     background: int | None = None,
-) -> Formula:
+) -> VectorFormula:
     """With a `background` for the other lanes, one more input is the mask of those that change. With `merges`, that
     mask and the old word follow.
 
     `spelling` is the expression's repr, which unlike the expression tells -0.0 from 0.0 in the cache.
     """
-    graph, inputs = Graph(), sum(term.dtype is not None for term in terms)
+    graph, inputs = WordGraph(), sum(term.dtype is not None for term in terms)
     words = _words(graph, terms)
     if compute is float32:
         result = nans.narrowed(_real(graph, expr, terms, words), dtype)
@@ -68,15 +68,17 @@ def formula(
         word = _evaluate(expr, _INTEGER[compute], words, lambda value: graph.word(int(value)))
         result = conversions.low_bits(word, dtype)
     if merges:
-        return Formula(select(graph.input(inputs), result, graph.input(inputs + 1)))
+        return VectorFormula(select(graph.input(inputs), result, graph.input(inputs + 1)))
     if background is None:
-        return Formula(result)
-    return Formula(select(graph.input(inputs), result, background) if background else result & graph.input(inputs))
+        return VectorFormula(result)
+    return VectorFormula(
+        select(graph.input(inputs), result, background) if background else result & graph.input(inputs)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def result_range(expr: Expr, terms: tuple[Term, ...], compute: DType, dtype: DType) -> Range:
-    graph = Graph()
+def result_range(expr: Expr, terms: tuple[FormulaOperand, ...], compute: DType, dtype: DType) -> Range:
+    graph = WordGraph()
     if compute is float32:
         return nans.range_of(_real(graph, expr, terms, _words(graph, terms)), dtype)
     if not isinstance(expr, int):
@@ -90,7 +92,7 @@ def result_range(expr: Expr, terms: tuple[Term, ...], compute: DType, dtype: DTy
     return Range.ANY if terms[expr].word == nans.NAN else Range.BITS
 
 
-def _words(graph: Graph, terms: Sequence[Term]) -> list[Word]:
+def _words(graph: WordGraph, terms: Sequence[FormulaOperand]) -> list[Word]:
     words, inputs = [], map(graph.input, itertools.count())
     for term in terms:
         if term.dtype is None:
@@ -100,7 +102,7 @@ def _words(graph: Graph, terms: Sequence[Term]) -> list[Word]:
     return words
 
 
-def _real(graph: Graph, expr: Expr, terms: Sequence[Term], words: Sequence[Word]) -> nans.Real:
+def _real(graph: WordGraph, expr: Expr, terms: Sequence[FormulaOperand], words: Sequence[Word]) -> nans.Real:
     reals = [
         nans.constant(word) if term.dtype is None else nans.widened(word, term.dtype, term.values)
         for word, term in zip(words, terms, strict=True)
@@ -108,23 +110,23 @@ def _real(graph: Graph, expr: Expr, terms: Sequence[Term], words: Sequence[Word]
     return _evaluate(expr, nans.FUNCTIONS, reals, lambda value: nans.constant(graph.word(float(value))))
 
 
-_FIRST, _SECOND, _THIRD = map(Graph().input, range(3))
-SAME = Formula(_FIRST)
-MASKED = Formula(_FIRST & _SECOND)
-MERGED = Formula(select(_THIRD, _FIRST, _SECOND))
-WITH_ONE_NAN = Formula(nans.widened(_FIRST, float32, Range.BITS).value)
-UPPER_HALF, LOWER_HALF = Formula(_FIRST & 0xFFFF0000), Formula(_FIRST << 16)
-BOTH_HALVES = Formula((_FIRST & 0xFFFF0000) | (_SECOND >> 16))
+_FIRST, _SECOND, _THIRD = map(WordGraph().input, range(3))
+SAME = VectorFormula(_FIRST)
+MASKED = VectorFormula(_FIRST & _SECOND)
+MERGED = VectorFormula(select(_THIRD, _FIRST, _SECOND))
+WITH_ONE_NAN = VectorFormula(nans.widened(_FIRST, float32, Range.BITS).value)
+UPPER_HALF, LOWER_HALF = VectorFormula(_FIRST & 0xFFFF0000), VectorFormula(_FIRST << 16)
+BOTH_HALVES = VectorFormula((_FIRST & 0xFFFF0000) | (_SECOND >> 16))
 
 
 @functools.cache
-def padded_with(value: float) -> Formula:
+def padded_with(value: float) -> VectorFormula:
     """Of words and a mask."""
-    words, mask = map(Graph().input, range(2))
-    return Formula(select(mask, words, value))
+    words, mask = map(WordGraph().input, range(2))
+    return VectorFormula(select(mask, words, value))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def filled_with(value: float) -> Formula:
+def filled_with(value: float) -> VectorFormula:
     """A single, or for an int those bits."""
-    return Formula(Graph().word(value))
+    return VectorFormula(WordGraph().word(value))

@@ -1,4 +1,4 @@
-"""Writes the instructions for each task, a segment of its destination at a time."""
+"""The code generator: writes the instructions for each task, a segment of its destination at a time."""
 
 from __future__ import annotations
 
@@ -15,23 +15,24 @@ from kernellang.ir.dtypes import float32, int32, tfloat32, uint32
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Reduce
 from lowering.spatial.codegen import formulas, maps, matmul, tree_reduction
-from lowering.spatial.codegen.accesses import Access, Tensor, find_accesses
+from lowering.spatial.codegen.accesses import DramAccess, find_accesses
 from lowering.spatial.codegen.address_table import Table, entries_for, gather_pieces, scatter_pieces
 from lowering.spatial.codegen.fetching import Fetcher, Input, Tile
-from lowering.spatial.codegen.formulas import Term
+from lowering.spatial.codegen.formulas import FormulaOperand
 from lowering.spatial.codegen.instrumentation import observe, observe_sums
-from lowering.spatial.codegen.local_memory import SEGMENT, Block, LocalMemory, OutOfLocalMemoryError
+from lowering.spatial.codegen.local_memory import Block, LocalMemory, OutOfLocalMemoryError
 from lowering.spatial.codegen.lookup import look_up
-from lowering.spatial.codegen.maps import Target
+from lowering.spatial.codegen.maps import MapDestination
 from lowering.spatial.codegen.moves import Mover
 from lowering.spatial.codegen.products import Multiplier, result_rows
-from lowering.spatial.codegen.scheduler import Scheduler
+from lowering.spatial.codegen.scheduler import ListScheduler
 from lowering.spatial.codegen.source_map import origin_of
-from lowering.spatial.codegen.transfers import Region, Transfers
-from lowering.spatial.layout.lanes import L2B_MABS, UNIT_ROWS, Array
+from lowering.spatial.codegen.transfers import Transfers
+from lowering.spatial.layout.dram import DramRegion
+from lowering.spatial.layout.lanes import L2B_MABS, SEGMENT, UNIT_ROWS, Array
 from lowering.spatial.layout.layouts import (
+    AccessPattern,
     Layout,
-    Pattern,
     column_layout,
     domain,
     domain_of,
@@ -39,7 +40,7 @@ from lowering.spatial.layout.layouts import (
     pattern_of,
     serial_layout,
 )
-from lowering.spatial.layout.paging import sides
+from lowering.spatial.layout.paging import PagedTensor, sides
 from lowering.spatial.layout.tasks import (
     CheckIndex,
     GatherRows,
@@ -52,6 +53,7 @@ from lowering.spatial.layout.tasks import (
     is_in_dram,
     views_of,
 )
+from lowering.spatial.limits import TREE_FUNCTIONS
 from lowering.spatial.passes.local_tensors import LocalTensor
 from lowering.spatial.runtime_checks import Watch, maximum_homes, watch_at
 from lowering.spatial.scalars.graph import ONES, bits_of
@@ -61,11 +63,11 @@ from lowering.spatial.scalars.ranges import Range, Ranges
 class Workspaces(NamedTuple):
     """The regions of DRAM that the code needs for itself."""
 
-    tables: Region
-    spills: Region
-    spare: Region
-    bases: Region
-    maxima: Region
+    tables: DramRegion
+    spills: DramRegion
+    spare: DramRegion
+    bases: DramRegion
+    maxima: DramRegion
 
 
 class Generator:
@@ -74,12 +76,12 @@ class Generator:
         chip: Chip,
         cores: int,
         layouts: Mapping[Buffer, Layout],
-        tensors: Mapping[Buffer, Tensor],
+        tensors: Mapping[Buffer, PagedTensor],
         local: Mapping[Buffer, LocalTensor],
         own: Workspaces,
         ranges: Ranges,
     ) -> None:
-        self.scheduler = Scheduler(chip)
+        self.scheduler = ListScheduler(chip)
         mover = Mover(self.scheduler)
         self._transfers = Transfers(chip, self.scheduler, mover)
         self.memory = LocalMemory(chip, cores, self._transfers, own.tables, own.spills)
@@ -92,7 +94,7 @@ class Generator:
             tensor: Tile(tensor, serial_layout((1, len(each.occupancy) // 2))) for tensor, each in local.items()
         }
         self._ranges = ranges
-        self._sums: dict[Buffer, dict[tuple[Pattern, tuple[int, ...]], Watch]] = {}
+        self._sums: dict[Buffer, dict[tuple[AccessPattern, tuple[int, ...]], Watch]] = {}
         """The results of products that are still to be watched for overflow."""
         self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile, ranges)
 
@@ -148,7 +150,7 @@ class Generator:
                 for long_words in self._with_zero_padding(self._tile(storage), pattern):
                     observe_sums(self._fetcher, watch, self.maxima, long_words)
 
-    def _with_zero_padding(self, tile: Tile, pattern: Pattern) -> Iterator[list[int]]:
+    def _with_zero_padding(self, tile: Tile, pattern: AccessPattern) -> Iterator[list[int]]:
         """The long words of a view, a segment at a time."""
         elements, values = domain(tile.layout, pattern).elements, tile.input(pattern)
         for start in range(0, len(elements), SEGMENT):
@@ -201,7 +203,7 @@ class Generator:
         tile, local = self._tiles[view.storage], self._local[view.storage]
         if view is op.dst:
             target, source = (
-                Target(tile, domain_of(local.places_of(view), local.occupancy), view.dtype),
+                MapDestination(tile, domain_of(local.places_of(view), local.occupancy), view.dtype),
                 self._input(op.src),
             )
         else:
@@ -210,13 +212,13 @@ class Generator:
         for number in local.last_uses.get(task, ()):
             self.memory.free(tile.segments.pop(number))
 
-    def _copy(self, target: Target, source: Input, cores: tuple[int, ...]) -> None:
-        maps.compute(self._fetcher, target, 0, [Term(uint32)], [source], uint32, cores)
+    def _copy(self, target: MapDestination, source: Input, cores: tuple[int, ...]) -> None:
+        maps.compute(self._fetcher, target, 0, [FormulaOperand(uint32)], [source], uint32, cores)
         self._note_write(target.tile, cores, by_rows=True)
 
-    def _target(self, view: View) -> Target:
+    def _target(self, view: View) -> MapDestination:
         tile = self._tile(view.storage)
-        return Target(tile, domain(tile.layout, pattern_of(view)), view.dtype)
+        return MapDestination(tile, domain(tile.layout, pattern_of(view)), view.dtype)
 
     def _tile(self, storage: Buffer) -> Tile:
         if storage not in self._tiles:
@@ -243,13 +245,13 @@ class Generator:
         inputs: list[Input | Array] = []
         for operand in op.operands:
             if isinstance(operand, View):
-                terms.append(Term(operand.dtype, values=self._ranges.of(operand.storage)))
+                terms.append(FormulaOperand(operand.dtype, values=self._ranges.of(operand.storage)))
                 inputs.append(self._input(operand))
             elif isinstance(operand, Iota):
-                terms.append(Term(int32, operand.offset & ONES))
-                inputs.append(Pattern(op.dst.shape, operand.strides, 0).addresses())
+                terms.append(FormulaOperand(int32, operand.offset & ONES))
+                inputs.append(AccessPattern(op.dst.shape, operand.strides, 0).addresses())
             else:
-                terms.append(Term(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
+                terms.append(FormulaOperand(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
         compute = uint32 if _only_moves(op) else op.compute
         if op.dst.dtype.kind == "float":
             values = formulas.result_range(op.expr, tuple(terms), compute, op.dst.dtype)
@@ -279,13 +281,13 @@ class Generator:
                     self._fetcher.vector.apply(formulas.WITH_ONE_NAN, [long_words], targets)
                     long_words = targets
                 if op.src.shape[1] < L2B_MABS:
-                    padded = formulas.padded_with(tree_reduction.TREE_FUNCTIONS[op.function][1])
+                    padded = formulas.padded_with(TREE_FUNCTIONS[op.function][1])
                     self._fetcher.vector.apply(padded, [long_words, self._fetcher.mask(wanted)], targets)
                     long_words = targets
                 tree_reduction.reduce_mabs(self._fetcher.mover, op.function, long_words, targets)
         self._note_write(tile, cores)
 
-    def _store(self, access: Access, tile: Input) -> None:
+    def _store(self, access: DramAccess, tile: Input) -> None:
         units, fetcher = access.units, self._fetcher
         for positions, rows, wanted in access.in_parts(SEGMENT // units.unit_rows):
             with self.memory.scope():
@@ -299,7 +301,7 @@ class Generator:
     def _sum_cores(self, op: SumCores, cores: tuple[int, ...]) -> None:
         """Every L2B of the chip takes part, so the others send the value that changes nothing."""
         (access,), vector = find_accesses(self._tensors, Task(op, cores[:1]), op.dst, writes=True), self._fetcher.vector
-        reduction, neutral = tree_reduction.TREE_FUNCTIONS[op.function]
+        reduction, neutral = TREE_FUNCTIONS[op.function]
         for positions, rows, wanted in access.in_parts(self._transfers.longest_run):
             with self.memory.scope():
                 long_words = maps.long_words_of(self._fetcher, self._input(op.src), wanted)

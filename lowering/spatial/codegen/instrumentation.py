@@ -1,4 +1,4 @@
-"""The instructions that keep the maximum of a watch."""
+"""Instrumentation for the run-time checks: the instructions that keep the running maximum of a watched value."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Allocates LM0 and LM1 as the code is written, and spills to DRAM what was used longest ago."""
+"""Allocates LM0 and LM1 during code generation, and spills the least recently used block to DRAM."""
 
 from __future__ import annotations
 
@@ -12,12 +12,9 @@ import numpy as np
 
 from backends.spatial.chip import Chip
 from kernellang.ir.memory import Buffer
-from lowering.spatial.codegen.moves import LM_WORDS
-from lowering.spatial.codegen.transfers import STRIPED, Home, Homes, Region, Transfers, pitch
-from lowering.spatial.layout.lanes import LANES, UNIT, UNIT_ROWS, Array, round_up
-
-SEGMENT = 256
-"""Rows of a tile that are allocated, and spilled, together."""
+from lowering.spatial.codegen.transfers import Transfers
+from lowering.spatial.layout.dram import STRIPED, DramRegion, Home, pitch, slot_homes, slot_length
+from lowering.spatial.layout.lanes import LANES, LM_WORDS, SEGMENT, UNIT_ROWS, Array, round_up
 
 # What it costs to take a granule. Within each class, the one that was used longest ago is cheapest.
 _UNBROKEN, _SAME_PORT, _CONSTANT, _LIVE, _PINNED = (1 << rank for rank in range(40, 45))
@@ -40,21 +37,8 @@ class Block:
     pins: int = 0
 
 
-def slot_length(chip: Chip, rows: int) -> int:
-    return rows // UNIT_ROWS * UNIT * chip.l2bs_per_group
-
-
-def slot_homes(chip: Chip, cores: int, start: int, rows: int) -> Homes:
-    """Room for some rows of each core, in its own group's DRAM."""
-    units, pair = rows // UNIT_ROWS, chip.l2bs_per_group
-    return {
-        core: [Home(core // pair, start + (core % pair * units + unit) * UNIT) for unit in range(units)]
-        for core in range(cores)
-    }
-
-
 class LocalMemory:
-    def __init__(self, chip: Chip, cores: int, transfers: Transfers, tables: Region, spills: Region) -> None:
+    def __init__(self, chip: Chip, cores: int, transfers: Transfers, tables: DramRegion, spills: DramRegion) -> None:
         self.tables: list[Array] = []
         """The constants that the code needs, as [row, lane], in their order in DRAM."""
         self.table_length = self.spill_length = 0

@@ -7,22 +7,19 @@ import functools
 import numpy as np
 
 from lowering.spatial.codegen.fetching import Fetcher, Input, Tile
-from lowering.spatial.codegen.local_memory import SEGMENT
-from lowering.spatial.codegen.vector import Formula
-from lowering.spatial.layout.lanes import NOTHING
+from lowering.spatial.codegen.vector import VectorFormula
+from lowering.spatial.layout.lanes import NOTHING, SEGMENT
 from lowering.spatial.layout.layouts import domain, pattern_of
-from lowering.spatial.scalars.graph import Graph, alu, less, minimum, select
-
-AT_ONCE = 2 * SEGMENT
-"""Entries of a table that a PE holds together."""
+from lowering.spatial.limits import LOOKUP_ENTRIES
+from lowering.spatial.scalars.graph import WordGraph, alu, less, minimum, select
 
 
 @functools.lru_cache(maxsize=256)
-def _formulas(first: int, count: int) -> tuple[Formula, Formula]:
+def _formulas(first: int, count: int) -> tuple[VectorFormula, VectorFormula]:
     """An index's offset in one part of the table, and the choice between what was found before and there."""
-    index, before, here = map(Graph().input, range(3))
+    index, before, here = map(WordGraph().input, range(3))
     offset = minimum(alu("sub", index, first), count - 1, "u")
-    return Formula(offset), Formula(select(less(index, first, "u"), before, here) if first else here)
+    return VectorFormula(offset), VectorFormula(select(less(index, first, "u"), before, here) if first else here)
 
 
 def look_up(fetcher: Fetcher, result: Tile, table: Input, indices: Input, limit: int) -> None:
@@ -30,8 +27,8 @@ def look_up(fetcher: Fetcher, result: Tile, table: Input, indices: Input, limit:
     memory, mover = fetcher.memory, fetcher.mover
     rows, elements, _ = domain(result.layout, pattern_of(result.storage.whole()))
     partitions = elements.max(axis=0) // result.layout.shape[1]
-    for first in range(0, limit, AT_ONCE):
-        entries = np.arange(first, min(first + AT_ONCE, limit))
+    for first in range(0, limit, LOOKUP_ENTRIES):
+        entries = np.arange(first, min(first + LOOKUP_ENTRIES, limit))
         offset, choice = _formulas(first, len(entries))
         with memory.scope():
             area = memory.temporary(len(entries), lm0=True).tolist()

@@ -17,15 +17,14 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.scalars import Expr
 from lowering.spatial.codegen import formulas
 from lowering.spatial.codegen.fetching import Fetcher, Input, Tile
-from lowering.spatial.codegen.formulas import Term
-from lowering.spatial.codegen.local_memory import SEGMENT
-from lowering.spatial.layout.lanes import NOTHING, Array
+from lowering.spatial.codegen.formulas import FormulaOperand
+from lowering.spatial.layout.lanes import NOTHING, SEGMENT, Array
 from lowering.spatial.layout.layouts import Domain, occupancy
 
 _FEW_OPERANDS = 4
 
 
-class Target(NamedTuple):
+class MapDestination(NamedTuple):
     tile: Tile
     domain: Domain
     dtype: DType
@@ -45,9 +44,9 @@ def settle(fetcher: Fetcher, tile: Tile) -> None:
 
 def compute(
     fetcher: Fetcher,
-    target: Target,
+    target: MapDestination,
     expr: Expr,
-    terms: Sequence[Term],
+    terms: Sequence[FormulaOperand],
     inputs: Sequence[Input | Array],
     arithmetic: DType,
     cores: tuple[int, ...],

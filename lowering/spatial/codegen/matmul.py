@@ -12,39 +12,23 @@ from typing import Literal
 
 from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES, PES, real_chip
-from backends.spatial.formats import MATRIX_ROWS
-from kernellang.ir.dtypes import DType
 from lowering.spatial.codegen.moves import FORWARD_ONLY, FROM_MAU, Four, Mover, batches, in_memory, passa
 from lowering.spatial.codegen.scaling import Scaled, to_halves
-from lowering.spatial.layout.lanes import L2B_MABS, LANES, UNIT, UNIT_ROWS, Array, round_up
+from lowering.spatial.layout.lanes import LANES, UNIT, UNIT_ROWS, Array, round_up
 from lowering.spatial.layout.layouts import QUAD
+from lowering.spatial.limits import VECTOR_WORDS, Precision
 
-MAX_DEPTH = L2B_MABS
 _BAND = PES * QUAD
 """Rows of the result that one quad of every PE holds."""
-_VECTOR_WORDS = real_chip().size("s") // 2
-"""The part of GRF1 that holds the moving operand."""
 _COLUMN_WORDS = 32
 """A long word for each column of the widest product."""
-REGISTERS = _VECTOR_WORDS + _COLUMN_WORDS
+REGISTERS = VECTOR_WORDS + _COLUMN_WORDS
 """A product works in the words below this, and the next is prepared in those above."""
 _STEP_WORDS = CYCLES * QUAD
 _SUMS = _COLUMN_WORDS // 2 * QUAD + _STEP_WORDS
 """Results that lie in both local memories can take one step more."""
 _GAP = 4
 _PLANES: tuple[isa.Plane, isa.Plane] = ("x", "y")
-
-Precision = Literal["h", "g"]
-
-
-def precision_of(stationary: DType, moving: DType) -> Precision:
-    return "h" if max(stationary.itemsize, moving.itemsize) < 4 else "g"
-
-
-def widest(stationary: DType, moving: DType) -> int:
-    """The most columns whose block floats fit the register file."""
-    vectors = MAX_DEPTH // MATRIX_ROWS[precision_of(stationary, moving)]
-    return _VECTOR_WORDS // 2 // vectors * L2B_MABS
 
 
 def multiply(mover: Mover, precision: Precision, stationary: Array, moving: Array, result: Array, adds: bool) -> None:
@@ -187,7 +171,7 @@ class _ScaledProduct(_HalfProduct):
 
 def _held_scales(file: isa.LocalMemory, positions: Four) -> isa.Local:
     """GRF0 has those of the result's rows, and GRF1 those of its columns."""
-    return isa.Local(file, tuple(_VECTOR_WORDS + 2 * position for position in positions))
+    return isa.Local(file, tuple(VECTOR_WORDS + 2 * position for position in positions))
 
 
 class _SingleProduct(_Product):
@@ -195,7 +179,7 @@ class _SingleProduct(_Product):
 
     def __init__(self, mover: Mover) -> None:
         super().__init__(mover)
-        self._buffers = itertools.cycle(range(_VECTOR_WORDS // 2, _VECTOR_WORDS, 2 * _BAND))
+        self._buffers = itertools.cycle(range(VECTOR_WORDS // 2, VECTOR_WORDS, 2 * _BAND))
 
     def run(self, rows: int, vectors: list[isa.Local], results: Sequence[Four], start: str, last: bool) -> None:
         held = next(self._buffers)

@@ -14,11 +14,10 @@ from backends.spatial.chip import CYCLES, real_chip
 from backends.spatial.links import L1_LINK
 from lowering.spatial.codegen.multicast import Pairs, plan_passage
 from lowering.spatial.codegen.reservations import cells
-from lowering.spatial.codegen.scheduler import Scheduler
-from lowering.spatial.layout.lanes import L1B_LANES, L1BS, NOTHING, UNIT, UNIT_ROWS
+from lowering.spatial.codegen.scheduler import ListScheduler
+from lowering.spatial.layout.lanes import L1B_LANES, L1BS, LM_WORDS, NOTHING, UNIT, UNIT_ROWS
 
 _CHIP = real_chip()
-LM_WORDS = _CHIP.size("m")
 REGISTER_WORDS = _CHIP.size("r") * 3 // 4
 """Words of each register file that hold passing values. The rest holds constants."""
 L1_UNIT = UNIT // L1BS
@@ -68,7 +67,7 @@ def passa(source: isa.Operand, *destinations: isa.Operand) -> isa.Alu:
 class Mover:
     """Owns the memories that hold nothing for long: the register files, L1BM and L2BM."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: ListScheduler) -> None:
         self.issue = scheduler.issue
         self.registers = Ring(0, REGISTER_WORDS)
         self._upper: dict[int, Ring] = {}

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
-from backends.spatial.timing import Timeline
+from backends.spatial.timing import TimingModel
 from lowering.spatial.codegen.scheduler import Placed
 
 COMMENT = "power ramp"
@@ -23,7 +23,7 @@ _PATIENCE = 64
 
 def ramp(program: Sequence[Placed], chip: Chip) -> list[Placed]:
     floor = chip.minimum_volts + _MARGIN * (chip.supply_volts - chip.minimum_volts)
-    timeline = Timeline(chip)
+    timeline = TimingModel(chip)
     result = []
     for placed in program:
         step = placed.instruction

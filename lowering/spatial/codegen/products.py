@@ -12,11 +12,11 @@ from kernellang.ir.ops import Matmul
 from lowering.spatial.codegen import matmul, scaling
 from lowering.spatial.codegen.fetching import Fetcher, Tile
 from lowering.spatial.codegen.instrumentation import observe
-from lowering.spatial.codegen.local_memory import SEGMENT, Block
-from lowering.spatial.codegen.moves import LM_WORDS
-from lowering.spatial.layout.lanes import L2B_MABS, LANES, NOTHING, UNIT_ROWS, Array, round_up
-from lowering.spatial.layout.layouts import QUAD, Pattern, column_layout, in_columns, occupancy, pattern_of
+from lowering.spatial.codegen.local_memory import Block
+from lowering.spatial.layout.lanes import L2B_MABS, LANES, LM_WORDS, NOTHING, SEGMENT, UNIT_ROWS, Array, round_up
+from lowering.spatial.layout.layouts import QUAD, AccessPattern, column_layout, in_columns, occupancy, pattern_of
 from lowering.spatial.layout.tasks import Scale, ScaledMatmul
+from lowering.spatial.limits import precision_of
 from lowering.spatial.runtime_checks import Watch, watch_at
 from lowering.spatial.scalars.ranges import Ranges
 
@@ -26,7 +26,7 @@ class Multiplier:
         self, fetcher: Fetcher, maxima: dict[Watch, Block], tile_of: Callable[[Buffer], Tile], ranges: Ranges
     ) -> None:
         self._fetcher, self._maxima, self._tile_of, self._ranges = fetcher, maxima, tile_of, ranges
-        self._observed: dict[Tile, set[tuple[Watch, Pattern]]] = defaultdict(set)
+        self._observed: dict[Tile, set[tuple[Watch, AccessPattern]]] = defaultdict(set)
         self._unwatched: dict[Buffer, tuple[Watch, Block]] = {}
         """By its scales, each column's largest in an operand. Watched after its product, it delays nothing."""
 
@@ -47,7 +47,7 @@ class Multiplier:
                 if view.storage in self._unwatched:
                     self._watch_columns(*self._unwatched.pop(view.storage), len(scaled.blocks))
             return
-        precision = matmul.precision_of(op.stationary.dtype, op.moving.dtype)
+        precision = precision_of(op.stationary.dtype, op.moving.dtype)
         stationary, moving = (
             self._watched(view, watch_at(op.instruction, "narrow" if precision == "h" else "single", role, 0, cores))
             for view, role in ((op.stationary, "stationary"), (op.moving, "moving"))

@@ -1,4 +1,4 @@
-"""What an expression asks of the schedule: the slots of its step, and the cells of memory that it reads and writes.
+"""An expression's reservation table: the slots of its step, and the cells of memory that it reads and writes.
 
 These are the assembler's rules in a form that a scheduler can test with one AND. They err toward caution, and the
 assembler checks every finished program again.
@@ -37,7 +37,7 @@ class Slots(NamedTuple):
     marks: tuple[tuple[str, int], ...]
 
 
-class Demand(NamedTuple):
+class Reservation(NamedTuple):
     """`reads` pairs each cell with the cycle of the read, and `writes` with the last cycle that is too soon for one."""
 
     slots: Slots
@@ -78,15 +78,15 @@ def _operand_cells(operand: isa.Operand, place: str, delay: int) -> list[tuple[i
     return [(_FIRST["t"] + cycle, cycle + delay) for cycle in range(CYCLES)]
 
 
-def _l2_demand(move: isa.L2Down | isa.L2Up) -> Demand:
+def _l2_demand(move: isa.L2Down | isa.L2Up) -> Reservation:
     l2_rate, l1_rate = links.l2_rates(move, _CHIP)
     upper, lower = cells("l2bm", move.l2_address, CYCLES * l2_rate), cells("l1bm", move.l1_address, CYCLES * l1_rate)
     source, target, path = (upper, lower, "l2bm>l1bm") if isinstance(move, isa.L2Down) else (lower, upper, "l1bm>l2bm")
     slots = _slots(("l2bm",), (path,), (path,), "")
-    return Demand(slots, [(cell, 0) for cell in source], [(cell, _FAR_LATENCY) for cell in target])
+    return Reservation(slots, [(cell, 0) for cell in source], [(cell, _FAR_LATENCY) for cell in target])
 
 
-def demand_of(expression: isa.Expression) -> Demand:
+def reservation_of(expression: isa.Expression) -> Reservation:
     if isinstance(expression, isa.L2Down | isa.L2Up):
         return _l2_demand(expression)
     if isinstance(expression, isa.L2Across):
@@ -95,12 +95,12 @@ def demand_of(expression: isa.Expression) -> Demand:
             for address in (expression.source_address, expression.destination_address)
         )
         slots = _slots(("l2bm",), ("l1bm>l1bm",), ("l1bm>l1bm",), "")
-        return Demand(slots, [(cell, 0) for cell in source], [(cell, _FAR_LATENCY) for cell in target])
+        return Reservation(slots, [(cell, 0) for cell in source], [(cell, _FAR_LATENCY) for cell in target])
     if isinstance(expression, isa.StageAddresses):
         staged = cells("l2bm", expression.l2_address, links.STAGED_LONG_WORDS)
-        return Demand(_slots(("l2bm",), (), (), ""), [(cell, 0) for cell in staged], [(ADDRESS_TABLE, 0)])
+        return Reservation(_slots(("l2bm",), (), (), ""), [(cell, 0) for cell in staged], [(ADDRESS_TABLE, 0)])
     if isinstance(expression, isa.WriteAddresses):
-        return Demand(_slots((), (), (), ""), [], [(ADDRESS_TABLE, 0)])
+        return Reservation(_slots((), (), (), ""), [], [(ADDRESS_TABLE, 0)])
     unit = isa.unit_of(expression)
     own, read_paths, write_paths, mode = ["l1bm" if unit == "turnaround" else unit], [], [], ""
     reads: list[tuple[int, int]] = []
@@ -139,4 +139,4 @@ def demand_of(expression: isa.Expression) -> Demand:
         else:
             write_paths.append("pe>l1bm")
             writes += [(cell, _FAR_LATENCY) for cell in touched]
-    return Demand(_slots(tuple(own), tuple(read_paths), tuple(write_paths), mode), reads, writes)
+    return Reservation(_slots(tuple(own), tuple(read_paths), tuple(write_paths), mode), reads, writes)

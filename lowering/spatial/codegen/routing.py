@@ -1,4 +1,4 @@
-"""Plans how any arrangement of elements becomes any other. This is the one path that serves every view.
+"""Plans the moves between PEs that turn one arrangement of elements into another. Every view is served this way.
 
 The plan starts from a table of the place that each [row, lane] wants. Elements cross the L1Bs, then the MABs, then
 the PEs of a MAB. Before each crossing every PE picks the words that leave together, and after the last it picks them
@@ -12,7 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowering.spatial.layout.lanes import L1B, LANES, LEVELS, NOTHING, PE, Array, Level, distinct_rows, ranked, round_up
+from lowering.spatial.layout.lanes import (
+    L1B,
+    LANES,
+    LEVELS,
+    NOTHING,
+    PE,
+    Array,
+    TreeLevel,
+    distinct_rows,
+    ranked,
+    round_up,
+)
 
 WORKSPACE = 2 * LANES
 """The most rows between two crossings. One wanted row never needs more, so splitting a table always ends."""
@@ -36,7 +47,7 @@ class Parcel(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    level: Level
+    level: TreeLevel
     spreads: bool
     pick: Pick
     parcels: list[Parcel]
@@ -50,7 +61,7 @@ class Route(NamedTuple):
     last: Pick
 
 
-class Plan(NamedTuple):
+class RoutingPlan(NamedTuple):
     """Wanted row `r` is source row `rows[r]` if there are no routes, and else row `rows[r]` of all their results."""
 
     rows: Array
@@ -61,22 +72,22 @@ class Router:
     """Remembers its routes, since a kernel's loops ask for the same ones at other addresses."""
 
     def __init__(self) -> None:
-        self._known: dict[bytes, Plan] = {}
+        self._known: dict[bytes, RoutingPlan] = {}
 
-    def plan(self, table: Array) -> Plan:
+    def plan(self, table: Array) -> RoutingPlan:
         wanted = table != NOTHING
         rows = table.max(axis=1) // LANES
         if ((table == rows[:, None] * LANES + np.arange(LANES)) | ~wanted).all():
-            return Plan(rows, [])
+            return RoutingPlan(rows, [])
         sources, position = ranked(table[wanted] // LANES)
         compact = np.full(table.shape, NOTHING, np.int32)
         compact[wanted] = position * LANES + table[wanted] % LANES
         key = hashlib.blake2b(compact.tobytes()).digest()
         if key not in self._known:
             distinct, positions = distinct_rows(compact)
-            self._known[key] = Plan(np.where(wanted.any(axis=1), positions, NOTHING), _routes(distinct))
+            self._known[key] = RoutingPlan(np.where(wanted.any(axis=1), positions, NOTHING), _routes(distinct))
         rows, routes = self._known[key]
-        return Plan(rows, [route._replace(sources=sources[route.sources]) for route in routes])
+        return RoutingPlan(rows, [route._replace(sources=sources[route.sources]) for route in routes])
 
 
 def _routes(table: Array) -> list[Route]:
@@ -119,7 +130,7 @@ def _cost(crossing: Crossing) -> int:
     )
 
 
-def _crossing(level: Level, spreads: bool, keys: Array, at: Array, row: Array) -> tuple[Crossing, Array]:
+def _crossing(level: TreeLevel, spreads: bool, keys: Array, at: Array, row: Array) -> tuple[Crossing, Array]:
     """The crossing of elements that lie at [row, at], and the rows in which they arrive."""
     height = int(row.max()) + 1
     distinct, inverse = ranked((keys * LANES + at) * height + row)

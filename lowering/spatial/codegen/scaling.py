@@ -19,10 +19,10 @@ from backends.spatial.formats import HALF, SINGLE
 from lowering.spatial.codegen import formulas, tree_reduction
 from lowering.spatial.codegen.fetching import Fetcher
 from lowering.spatial.codegen.moves import FORWARD_ONLY, FROM_ALU, T_REGISTER, Four, Mover, batches, in_memory, passa
-from lowering.spatial.codegen.vector import Formula
+from lowering.spatial.codegen.vector import VectorFormula
 from lowering.spatial.layout.lanes import L2B_MABS, NOTHING, UNIT_ROWS, Array
 from lowering.spatial.layout.layouts import QUAD, in_columns
-from lowering.spatial.scalars.graph import Graph, alu, bits_of, maximum
+from lowering.spatial.scalars.graph import WordGraph, alu, bits_of, maximum
 
 _CHAIN = 5
 """Maxima that forwarding joins. Longer chains fit into fewer gaps."""
@@ -42,15 +42,15 @@ class Scaled(NamedTuple):
     scales: list[int]
 
 
-def _scale(exponent_of_one: int) -> Formula:
+def _scale(exponent_of_one: int) -> VectorFormula:
     """A largest element of 2^e becomes 2^(exponent_of_one + e/4).
 
     Tiny operands are raised less so that `s * t` underflows only if their product does, which holds while the two
     operands' `exponent_of_one` add up to less than a quarter of a single's bias.
     """
-    largest, unit = Graph().input(0) & SINGLE.infinity, 1 << SINGLE.mantissa_bits
+    largest, unit = WordGraph().input(0) & SINGLE.infinity, 1 << SINGLE.mantissa_bits
     eased = alu("add", alu("sub", largest, largest >> 2), ((SINGLE.bias + 1) // 4 - exponent_of_one) * unit)
-    return Formula(maximum(eased, alu("sub", largest, HIGHEST_EXPONENT * unit), "i") & SINGLE.infinity)
+    return VectorFormula(maximum(eased, alu("sub", largest, HIGHEST_EXPONENT * unit), "i") & SINGLE.infinity)
 
 
 _OF_STATIONARY, _OF_MOVING = _scale(STATIONARY_EXPONENT), _scale(MOVING_EXPONENT)

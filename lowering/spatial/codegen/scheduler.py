@@ -1,4 +1,4 @@
-"""Packs expressions into steps. Each goes into the earliest step that its data and the chip's rules allow.
+"""List scheduling: each expression goes into the earliest step that its dependences and the chip's rules allow.
 
     load a; load b; c = a * a      ->      mvp a;  mvp b;  wait a;  (a moves down; c = a * a);  wait b;  ...
 
@@ -16,10 +16,10 @@ from typing import NamedTuple
 from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES, Chip
 from backends.spatial.emulator import relocated
-from backends.spatial.routes import Route, route_of
+from backends.spatial.routes import TransferRoute, route_of
 from backends.spatial.rules.hazards import REACH
 from backends.spatial.rules.legality import MAX_TAG
-from lowering.spatial.codegen.reservations import ADDRESS_TABLE, CELLS, cells, demand_of
+from lowering.spatial.codegen.reservations import ADDRESS_TABLE, CELLS, cells, reservation_of
 from lowering.spatial.layout.lanes import UNIT
 
 _WINDOW = 4096
@@ -38,7 +38,7 @@ def is_indirect(transfer: isa.Transfer) -> bool:
     return transfer.source.indirect or transfer.destination.indirect
 
 
-class Scheduler:
+class ListScheduler:
     def __init__(self, chip: Chip) -> None:
         self.origin: isa.Source | None = None
         self.node = ""
@@ -66,7 +66,7 @@ class Scheduler:
 
         `also_reads` are the cells that an address from the T register may reach. Gives the step after the last.
         """
-        demands = [demand_of(expression) for expression in chain]
+        demands = [reservation_of(expression) for expression in chain]
         demands[0].reads.extend((cell, 0) for cell in also_reads)
         too_soon, last_use, marked = self._too_soon, self._last_use, self._marked
         step, taken = max(earliest, self._base + REACH), 0
@@ -123,7 +123,7 @@ class Scheduler:
             if is_indirect(transfer):
                 self._last_use[ADDRESS_TABLE], self._next_issue = wait, wait + 1
 
-    def _pieces(self, route: Route, written: bool) -> tuple[list[int], list[tuple[str, int, int]]]:
+    def _pieces(self, route: TransferRoute, written: bool) -> tuple[list[int], list[tuple[str, int, int]]]:
         """One side of a transfer, as cells of L2BM or as pieces of DRAM and PDM."""
         memory, units, address, length = route.destination if written else route.source
         if memory == "l2bm":
@@ -132,7 +132,7 @@ class Scheduler:
         starts = range(address - address % piece, address + length, piece)
         return [], [(memory, unit, start) for unit in units for start in starts]
 
-    def _ready(self, route: Route) -> int:
+    def _ready(self, route: TransferRoute) -> int:
         (read_cells, read_pieces), (written_cells, written_pieces) = (
             self._pieces(route, side) for side in (False, True)
         )
@@ -143,7 +143,7 @@ class Scheduler:
             *(self._outer_used.get(piece, -1) for piece in written_pieces),
         )
 
-    def _record(self, route: Route, wait: int) -> None:
+    def _record(self, route: TransferRoute, wait: int) -> None:
         for written in (False, True):
             touched, pieces = self._pieces(route, written)
             for cell in touched:

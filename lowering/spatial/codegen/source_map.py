@@ -1,4 +1,4 @@
-"""The call that each instruction of the chip came from, out through helper functions."""
+"""The source map: the call that each instruction of the chip came from, out through helper functions."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def origin_of(instruction: Instruction) -> Source:
     return _origin(instruction.site)
 
 
-class Calls:
+class SourceMap:
     """`numbers` gives each instruction of an image its place in `calls`.
 
     Where only the line is known, the trace has its callers. If there are several, none is charged: `ambiguous`.

@@ -3,50 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES, PIECE, Chip
 from backends.spatial.links import STAGED_LONG_WORDS
 from lowering.spatial.codegen.moves import Mover, batches, in_memory
-from lowering.spatial.codegen.scheduler import Scheduler
+from lowering.spatial.codegen.scheduler import ListScheduler
+from lowering.spatial.layout.dram import STRIPED, DramRegion, Home, Homes, pitch
 from lowering.spatial.layout.lanes import UNIT, UNIT_ROWS
 
-STRIPED = -1
-"""In place of a group: dealt over all the DRAMs, from where one transfer reaches every L2B."""
 _INDIRECT = isa.Place("dram", 0, 0, indirect=True)
 
 
-class Home(NamedTuple):
-    """Where a unit lies in DRAM."""
-
-    group: int
-    address: int
-
-
-class Region(NamedTuple):
-    """A part of DRAM that is relocated as one. The instructions hold addresses as if it began at `start`."""
-
-    number: int
-    start: int
-
-
-Homes = Mapping[int, Sequence[Home]]
-"""For each core, its units."""
-
-
-def pitch(group: int, groups: int) -> int:
-    """The distance between neighbouring units."""
-    return UNIT // groups if group == STRIPED else UNIT
-
-
 class Transfers:
-    def __init__(self, chip: Chip, scheduler: Scheduler, mover: Mover) -> None:
+    def __init__(self, chip: Chip, scheduler: ListScheduler, mover: Mover) -> None:
         self._chip, self._scheduler, self._mover = chip, scheduler, mover
         self.longest_run = chip.l2bm_size // 2 // UNIT
         """Units that one transfer moves: half of L2BM, so that two can alternate."""
 
-    def receive(self, region: Region, homes: Homes, address: int) -> None:
+    def receive(self, region: DramRegion, homes: Homes, address: int) -> None:
         """To consecutive rows of local memory. Cores that take a striped unit must all take the same one."""
         for first, count in self._runs(homes):
             staged = self._mover.l2.take(count * UNIT)
@@ -57,7 +32,7 @@ class Transfers:
                 start = address + (first + unit) * UNIT_ROWS
                 self._mover.deal(staged + unit * UNIT, in_memory(tuple(range(start, start + UNIT_ROWS, 2))))
 
-    def send(self, region: Region, homes: Homes, long_words: Sequence[int]) -> None:
+    def send(self, region: DramRegion, homes: Homes, long_words: Sequence[int]) -> None:
         """The four long words of each unit lie in one local memory."""
         for first, count in self._runs(homes):
             staged, size = self._collected(long_words[first * CYCLES : (first + count) * CYCLES]), count * UNIT
@@ -69,7 +44,7 @@ class Transfers:
                 stores = [isa.Transfer("p", size, near, far) for far, near in self._pairs(homed, staged)]
                 self._scheduler.transfer(stores, region.number)
 
-    def fill_address_table(self, region: Region, core: int, entries: isa.Local, pieces: int) -> None:
+    def fill_address_table(self, region: DramRegion, core: int, entries: isa.Local, pieces: int) -> None:
         """That of group 0, which only its own L2Bs can fill. `pieces` makes whole blocks."""
         staged, scheduler = self._mover.l2.take(UNIT), self._scheduler
         self._mover.collect(entries, staged)
@@ -82,7 +57,7 @@ class Transfers:
         for _ in range(0, pieces, CYCLES):
             scheduler.issue(isa.WriteAddresses())
 
-    def gather(self, region: Region, core: int, pieces: int, long_words: Sequence[int]) -> None:
+    def gather(self, region: DramRegion, core: int, pieces: int, long_words: Sequence[int]) -> None:
         """Fetches one core's pieces from group 0."""
         staged = self._mover.l2.take(len(long_words) // CYCLES * UNIT)
         fetch = isa.Transfer("p", pieces * PIECE, _INDIRECT, self._l2bm(core, staged), pieces_per_entry=1)
@@ -90,12 +65,12 @@ class Transfers:
         for unit, (four,) in enumerate(batches(long_words)):
             self._mover.deal(staged + unit * UNIT, in_memory(four))
 
-    def scatter(self, region: Region, core: int, pieces: int, long_words: Sequence[int]) -> None:
+    def scatter(self, region: DramRegion, core: int, pieces: int, long_words: Sequence[int]) -> None:
         source = self._l2bm(core, self._collected(long_words))
         store = isa.Transfer("p", pieces * PIECE, source, _INDIRECT, pieces_per_entry=1)
         self._scheduler.transfer([store], region.number)
 
-    def reduce(self, region: Region, address: int, reduction: isa.Reduction, long_words: Sequence[int]) -> None:
+    def reduce(self, region: DramRegion, address: int, reduction: isa.Reduction, long_words: Sequence[int]) -> None:
         """Combines all the L2Bs' units on their way to DRAM, where the result is striped."""
         source, size = isa.Place("l2bm", self._collected(long_words)), len(long_words) // CYCLES * UNIT
         target = isa.Place("dram", region.start + address)
@@ -108,7 +83,7 @@ class Transfers:
             self._mover.collect(in_memory(tuple(long_words[start : start + CYCLES])), staged + unit * UNIT)
         return staged
 
-    def _stripe(self, region: Region, core: int, staged: int, address: int, size: int) -> None:
+    def _stripe(self, region: DramRegion, core: int, staged: int, address: int, size: int) -> None:
         """Only a PDM can deal one stream over the DRAMs."""
         chip = self._chip
         for start in range(0, size, chip.pdm_size):
@@ -166,5 +141,5 @@ class Transfers:
         return isa.Place("l2bm", address, *divmod(core, self._chip.l2bs_per_group))
 
 
-def _relocated(region: Region, homes: Homes, unit: int) -> dict[int, Home]:
+def _relocated(region: DramRegion, homes: Homes, unit: int) -> dict[int, Home]:
     return {core: Home(units[unit].group, region.start + units[unit].address) for core, units in homes.items()}

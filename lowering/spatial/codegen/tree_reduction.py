@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from backends.spatial import instructions as isa
@@ -10,13 +9,7 @@ from backends.spatial.chip import CYCLES, PES
 from backends.spatial.links import L1_LINK
 from lowering.spatial.codegen.moves import L1_UNIT, Mover, batches, in_memory
 from lowering.spatial.layout.lanes import UNIT
-
-TREE_FUNCTIONS = {
-    "add": (isa.Reduction("f", "fadd"), 0.0),
-    "maximum": (isa.Reduction("f", "max"), -math.inf),
-    "minimum": (isa.Reduction("f", "min"), math.inf),
-}
-"""Each with the value that leaves a result unchanged."""
+from lowering.spatial.limits import TREE_FUNCTIONS
 
 _SENT = CYCLES * PES
 """Long words that a step of `l1bmr` leaves in L1BM."""

@@ -1,4 +1,4 @@
-"""Turns a graph into ALU and MAU expressions, and runs it over long words of local memory, four to a step.
+"""Instruction selection and register allocation for an expression graph, which runs over four long words a step.
 
 A step reads each memory at one address. So a value goes into whichever register files its readers need, a result is
 forwarded to the next operation where it can be, and an input that cannot be read in place is copied first. An input
@@ -20,7 +20,6 @@ from lowering.spatial.codegen.moves import (
     FORWARD_ONLY,
     FROM_ALU,
     FROM_MAU,
-    LM_WORDS,
     REGISTER_WORDS,
     T_REGISTER,
     Four,
@@ -29,8 +28,8 @@ from lowering.spatial.codegen.moves import (
     in_memory,
     passa,
 )
-from lowering.spatial.layout.lanes import UNIT_ROWS
-from lowering.spatial.scalars.graph import ONES, Node, Word
+from lowering.spatial.layout.lanes import LM_WORDS, UNIT_ROWS
+from lowering.spatial.scalars.graph import ONES, Word, WordNode
 
 _CHAIN = 6
 """Operations that forwarding ties to consecutive steps. Longer chains fit into fewer gaps."""
@@ -49,13 +48,13 @@ _Ports = tuple[bool | None, ...]
 class _Value:
     """`sources` pairs each argument with where it is read: a register file, forward, or for an input memory or t."""
 
-    node: Node
+    node: WordNode
     sources: list[tuple[_Value, str]] = field(default_factory=list)
     files: set[str] = field(default_factory=set)
     slot: int = 0
 
 
-class Formula:
+class VectorFormula:
     """One result as a function of inputs."""
 
     def __init__(self, result: Word) -> None:
@@ -86,7 +85,7 @@ class Formula:
         return self._codes[in_lm1]
 
 
-_COPY = Node("alu", "passa")
+_COPY = WordNode("alu", "passa")
 
 
 def _append(
@@ -158,7 +157,7 @@ class VectorUnit:
         """The address in both register files of each constant, the one used last at the end."""
 
     def apply(
-        self, formula: Formula, inputs: Sequence[Sequence[int]], targets: Sequence[int], cores: Cores = None
+        self, formula: VectorFormula, inputs: Sequence[Sequence[int]], targets: Sequence[int], cores: Cores = None
     ) -> None:
         """Each input has a long word for each of `targets`."""
         if cores is not None and cores != self._flagged:

@@ -28,11 +28,14 @@ UNIT = CYCLES * LANES
 UNIT_ROWS = 2 * CYCLES
 DEALT_MABS = L1_LINK // 2 // PES
 """MABs whose long words `l2bmd` deals to one L1B before it turns to the next."""
+LM_WORDS = real_chip().size("m")
+SEGMENT = 256
+"""Rows of a tile that are allocated, and spilled, together."""
 
 _ASSUMED_SIZES = ("l1bs_per_l2b", "mabs_per_l1b", "l2bm_size", "l1bm_size", "lm_size", "grf_size")
 
 
-class Level(NamedTuple):
+class TreeLevel(NamedTuple):
     """A level of the tree. `position` is each lane's number there, and `lane_at[lane, n]` its neighbour number `n`."""
 
     size: int
@@ -45,13 +48,13 @@ def lane_of(l1b: Array, mab: Array, pe: Array) -> Array:
     return lane
 
 
-def _levels() -> tuple[Level, Level, Level]:
+def _levels() -> tuple[TreeLevel, TreeLevel, TreeLevel]:
     outer, l1b, inner, pe = np.unravel_index(np.arange(LANES)[:, None], (MABS // DEALT_MABS, L1BS, DEALT_MABS, PES))
     mab = outer * DEALT_MABS + inner
     return (
-        Level(L1BS, l1b[:, 0], lane_of(np.arange(L1BS), mab, pe)),
-        Level(MABS, mab[:, 0], lane_of(l1b, np.arange(MABS), pe)),
-        Level(PES, pe[:, 0], lane_of(l1b, mab, np.arange(PES))),
+        TreeLevel(L1BS, l1b[:, 0], lane_of(np.arange(L1BS), mab, pe)),
+        TreeLevel(MABS, mab[:, 0], lane_of(l1b, np.arange(MABS), pe)),
+        TreeLevel(PES, pe[:, 0], lane_of(l1b, mab, np.arange(PES))),
     )
 
 

@@ -1,10 +1,10 @@
-"""What the passes hand to each other once the cores share one stream."""
+"""The spatial compiler's own IR: tasks, each an operation that some cores run together, and the chip's operations."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import ClassVar
@@ -143,6 +143,11 @@ def _source(code: CodeType, file: str, offset: int) -> Source:
 
 def source_of(instruction: Instruction) -> Source:
     return _source(instruction.site.code, instruction.site.file, instruction.site.offset)
+
+
+def line_of(op: Op) -> Hashable:
+    """Equal for the operations of one kind that one call in the source makes."""
+    return type(op).__name__, source_of(op.instruction), op.instruction.site.offset, op.instruction.node
 
 
 def moved(view: View, storage: Buffer, index: Index | None) -> View:

@@ -19,7 +19,8 @@ from kernellang.ir.program import Program
 from lowering.balance import is_uneven, row_scales
 from lowering.spatial.layout.lanes import Array
 from lowering.spatial.layout.layouts import pattern_of
-from lowering.spatial.runtime.shadow import interpret, line_of
+from lowering.spatial.layout.tasks import line_of
+from lowering.spatial.passes.unroll import interpret
 
 
 def balance(program: Program, ops: Sequence[Op]) -> list[Op]:

@@ -1,4 +1,4 @@
-"""Rewrites every operation into loads, stores, and maps, reductions and small matrix products of tiles.
+"""Legalization: rewrites every operation into loads, stores, and maps, reductions and small matmuls of tiles.
 
 out[128, 3] = scan(a, b)      ->      s = a;  s[:, 0] = f(s[:, 0], initial, b[:, 0]);  s[:, 1] = ...;  store s
 """
@@ -13,10 +13,10 @@ from kernellang.ir import ops
 from kernellang.ir.dtypes import DType, float32, uint32
 from kernellang.ir.memory import Buffer, View, broadcast, sliced
 from kernellang.ir.scalars import Expr, const
-from lowering.spatial.codegen.matmul import MAX_DEPTH, widest
 from lowering.spatial.layout.lanes import L2B_MABS
 from lowering.spatial.layout.layouts import Layout, serial_layout
 from lowering.spatial.layout.tasks import Task, is_in_dram
+from lowering.spatial.limits import MAX_DEPTH, widest
 from lowering.spatial.passes import indexing
 from lowering.spatial.passes.plan_tables import plan_tables
 from lowering.spatial.passes.refusals import Refusal
@@ -27,15 +27,15 @@ from lowering.spatial.scalars.graph import bits_of
 _IDENTITIES = {"multiply": 1, "maximum": -math.inf, "minimum": math.inf, "bitwise_and": -1}
 
 
-class Expanded(NamedTuple):
+class Legalized(NamedTuple):
     tasks: list[Task]
     layouts: dict[Buffer, Layout]
     tables: Tables
     refusals: list[Refusal]
 
 
-def expand(tasks: Sequence[Task]) -> Expanded:
-    result = Expanded([], {}, plan_tables(tasks), [])
+def legalize(tasks: Sequence[Task]) -> Legalized:
+    result = Legalized([], {}, plan_tables(tasks), [])
     computed: set[Buffer] = set()
     """The buffers that may hold a NaN or an infinity, which a product would take for its own overflow."""
     for task in tasks:

@@ -1,4 +1,4 @@
-"""Keeps an intermediate tensor in local memory if each core reaches only its own part, and all do so alike.
+"""Promotes an intermediate tensor to local memory if each core reaches only its own part, and all do so alike.
 
     y[c] = a;  barrier;  b = y[c, 1:, ::2]      ->      pages = a;  b = the same elements of pages
 
@@ -17,11 +17,9 @@ import numpy as np
 from kernellang.ir.dtypes import uint32
 from kernellang.ir.memory import Buffer, View, extent
 from kernellang.ir.ops import Copy
-from lowering.spatial.codegen.local_memory import SEGMENT
-from lowering.spatial.codegen.moves import LM_WORDS
-from lowering.spatial.codegen.transfers import Home
-from lowering.spatial.layout.lanes import LANES, NOTHING, UNIT_ROWS, Array
-from lowering.spatial.layout.layouts import Layout, Pattern, pattern_of
+from lowering.spatial.layout.dram import Home
+from lowering.spatial.layout.lanes import LANES, LM_WORDS, NOTHING, SEGMENT, UNIT_ROWS, Array
+from lowering.spatial.layout.layouts import AccessPattern, Layout, pattern_of
 from lowering.spatial.layout.paging import Page, Paging, sides
 from lowering.spatial.layout.tasks import Task
 
@@ -44,7 +42,7 @@ class LocalTensor(NamedTuple):
         return _from(self.start, view).of(self.places).reshape(-1)
 
 
-def _from(start: int, view: View) -> Pattern:
+def _from(start: int, view: View) -> AccessPattern:
     return pattern_of(view)._replace(offset=view.offset - start)
 
 

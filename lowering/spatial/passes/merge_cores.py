@@ -19,7 +19,7 @@ from kernellang.ir.ops import Barrier, Iota, Op, with_views
 from lowering.spatial.layout.tasks import Task, is_in_dram, moved, source_of, views_of
 
 
-class Aligned(NamedTuple):
+class MergedCores(NamedTuple):
     """`shared_as` gives, for each core's tile, the tile that stands for it in the tasks."""
 
     tasks: list[Task]
@@ -33,8 +33,8 @@ class _Entry(NamedTuple):
     turns: dict[Buffer, int]
 
 
-def align(ops: Sequence[Op], cores: int) -> Aligned:
-    result = Aligned([], {})
+def merge_cores(ops: Sequence[Op], cores: int) -> MergedCores:
+    result = MergedCores([], {})
     queues: list[deque[_Entry]] = [deque() for _ in range(cores)]
     issued: Counter[Buffer] = Counter()
     done: Counter[Buffer] = Counter()
@@ -85,7 +85,7 @@ def _kinship(op: Op, shared_as: dict[Buffer, Buffer]) -> Hashable:
     return type(op).__name__, source_of(op.instruction), *(role(view.storage) for view in views_of(op))
 
 
-def _share(ops: dict[int, Op], result: Aligned) -> None:
+def _share(ops: dict[int, Op], result: MergedCores) -> None:
     shared_as, leader = result.shared_as, next(iter(ops.values()))
     equal: dict[Hashable, list[int]] = defaultdict(list)
     for core, op in ops.items():

@@ -1,4 +1,4 @@
-"""Gives each tensor its area of DRAM. Those that only the program sees share one, by lifetime.
+"""DRAM allocation. Tensors that only the program sees share one area: first fit over their live ranges.
 
 a = f(x); b = g(a); c = h(b); y = k(c)      ->      x and y: areas of their own;  a and c at 0, b after them
 """
@@ -10,11 +10,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kernellang.ir.memory import Buffer
-from lowering.spatial.codegen.accesses import Tensor
-from lowering.spatial.codegen.transfers import Region
 from lowering.spatial.image import Area
+from lowering.spatial.layout.dram import DramRegion
 from lowering.spatial.layout.lanes import UNIT, round_up
-from lowering.spatial.layout.paging import Paging
+from lowering.spatial.layout.paging import PagedTensor, Paging
 from lowering.spatial.layout.tasks import Task, views_of
 
 
@@ -22,7 +21,7 @@ class AreaPlan(NamedTuple):
     """`intermediate` are the tensors that hold only what the program writes."""
 
     areas: list[Area]
-    tensors: dict[Buffer, Tensor]
+    tensors: dict[Buffer, PagedTensor]
     intermediate: list[Buffer]
 
 
@@ -44,12 +43,12 @@ def plan_areas(
             shared[tensor] = length
             plan.intermediate.append(tensor)
             continue
-        plan.tensors[tensor] = Tensor(paging, Region(len(plan.areas), start), 0)
+        plan.tensors[tensor] = PagedTensor(paging, DramRegion(len(plan.areas), start), 0)
         plan.areas.append(area)
         start += length
     if offsets := _offsets(tasks, shared):
         for tensor, offset in offsets.items():
-            plan.tensors[tensor] = Tensor(pagings[tensor], Region(len(plan.areas), start + offset), offset)
+            plan.tensors[tensor] = PagedTensor(pagings[tensor], DramRegion(len(plan.areas), start + offset), offset)
         length = max(offset + shared[tensor] for tensor, offset in offsets.items())
         plan.areas.append(Area("intermediate tensors", "scratch", start, length))
     return plan

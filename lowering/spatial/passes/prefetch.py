@@ -1,4 +1,4 @@
-"""Starts each run of loads one stage early, so that the links have work while the tiles before them are in use.
+"""Prefetching: starts each run of loads one stage early, so that the links work while earlier tiles are in use.
 
     load a; b = f(a); store b; load c; d = f(c); store d      ->      load a; load c; b = f(a); store b; d = f(c); ...
 
@@ -13,8 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Copy
-from lowering.spatial.codegen.moves import LM_WORDS
-from lowering.spatial.layout.lanes import LANES
+from lowering.spatial.layout.lanes import LANES, LM_WORDS
 from lowering.spatial.layout.tasks import Task, is_in_dram
 
 _AHEAD = LM_WORDS // 4 * LANES

@@ -1,4 +1,4 @@
-"""Splits the scaling of each bfloat16 operand from its products, so that they share it.
+"""Splits the scaling of each bfloat16 operand from its products, which share it as a common subexpression.
 
     a = load; b = load; c = a.T @ b      ->      a = load; A = scale a; b = load; B = scale b; c = A.T @ B
 
@@ -17,10 +17,10 @@ from backends.spatial.chip import PES
 from kernellang.ir.dtypes import bfloat16, uint32
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Matmul
-from lowering.spatial.codegen.matmul import precision_of
 from lowering.spatial.layout.lanes import L2B_MABS
 from lowering.spatial.layout.layouts import QUAD, Layout, column_layout, pattern_of, serial_layout
 from lowering.spatial.layout.tasks import Scale, ScaledMatmul, Task, source_of
+from lowering.spatial.limits import precision_of
 from lowering.spatial.passes.staging import Stage
 
 

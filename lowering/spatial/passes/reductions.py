@@ -1,4 +1,4 @@
-"""Rewrites each reduction, once the layout of its source is known.
+"""Lowers each reduction to maps or to a tree reduction, once the layout of its source is known.
 
     s[128, 1] = sum(x[128, 4])      ->      a = x[:, 0:2] + x[:, 2:4];  s = a[:, 0:1] + a[:, 1:2]
 
@@ -13,15 +13,15 @@ from collections.abc import Callable, Sequence
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer, Shape, View, permuted, reshaped, sliced
 from kernellang.ir.ops import Reduce
-from lowering.spatial.codegen.tree_reduction import TREE_FUNCTIONS
 from lowering.spatial.layout.lanes import L2B_MABS
 from lowering.spatial.layout.layouts import Layout, column_layout, row_layout
 from lowering.spatial.layout.tasks import Task
+from lowering.spatial.limits import TREE_FUNCTIONS
 from lowering.spatial.passes.staging import Stage
 from lowering.spatial.scalars import nans
 
 
-def fold(tasks: Sequence[Task], layouts: dict[Buffer, Layout]) -> list[Task]:
+def lower_reductions(tasks: Sequence[Task], layouts: dict[Buffer, Layout]) -> list[Task]:
     """Adds the layouts of the tiles that it makes."""
     result: list[Task] = []
     for task in tasks:

@@ -1,4 +1,4 @@
-"""Finds all that the chip cannot do, so that one error can list it."""
+"""Finds the operations that the chip does not support, so that one error can list them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Brings operands into plain tiles, for the pass in `expand`.
+"""Emits legal tasks for `legalize` and the later passes, by bringing operands into plain tiles.
 
 What it emits is an operation on tiles, a `Copy` between a tile and DRAM of one type, or a move of pieces. No view has
 a run-time index or another type than its storage, and a `Map` reads what it overwrites only in the same place.
@@ -13,10 +13,10 @@ from kernellang.ir.dtypes import DType, float32, uint32
 from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, broadcast, is_nested, restrided, without_repeats
 from kernellang.ir.ops import Copy, Map, Op, Operand
 from kernellang.ir.scalars import Expr, const
-from lowering.spatial.layout.layouts import Layout, Pattern, pattern_of
+from lowering.spatial.layout.layouts import AccessPattern, Layout, pattern_of
 from lowering.spatial.layout.tasks import Task, is_in_dram, moved
 
-Tables = dict[Buffer, Pattern]
+Tables = dict[Buffer, AccessPattern]
 """The tensors that are reached through the address table, each with its rows."""
 
 

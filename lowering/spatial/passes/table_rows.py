@@ -18,7 +18,7 @@ from kernellang.ir.memory import Index, Shape, View, extent, restrided, sliced
 from kernellang.ir.ops import Iota, Operand
 from kernellang.ir.scalars import Expr, const
 from lowering.spatial.layout.lanes import LANES
-from lowering.spatial.layout.layouts import MAX_ROWS, Pattern, linear_layout, pattern_of, row_pitch
+from lowering.spatial.layout.layouts import MAX_ROWS, AccessPattern, linear_layout, pattern_of, row_pitch
 from lowering.spatial.layout.paging import is_packed
 from lowering.spatial.layout.tasks import NO_PIECE, GatherRows, ScatterRows
 from lowering.spatial.passes.staging import Stage
@@ -35,13 +35,13 @@ _PIECE_NUMBER = (
 )
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     """Each position of the view's first axis lies in `width` elements of a row of `table`, from `column` on.
 
     `row` is that of the first position under the index 0. `column` starts a piece.
     """
 
-    table: Pattern
+    table: AccessPattern
     row: int
     column: int
     width: int
@@ -56,7 +56,7 @@ def pieces_in(width: int, dtype: DType) -> int:
     return row_pitch(width, is_packed(dtype)) // per_piece(dtype)
 
 
-def find_rows(view: View, index: Index) -> Rows | None:
+def find_rows(view: View, index: Index) -> TableRows | None:
     """None if this gather or scatter is of another kind."""
     tensor, strides, packed = view.storage, pattern_of(view).strides, is_packed(view.dtype)
     if any(pattern_of(index.values).strides[1:]) or index.scale <= 0 or strides[0] < 0:
@@ -64,7 +64,7 @@ def find_rows(view: View, index: Index) -> Rows | None:
     length, (low, high) = math.gcd(index.scale, strides[0]), extent(view.shape[1:], strides[1:])
     row, first = divmod(view.offset + low, length)
     column, end = first - first % per_piece(view.dtype), first + high - low + 1
-    table = Pattern((tensor.size // length, length), (length, 1), 0)
+    table = AccessPattern((tensor.size // length, length), (length, 1), 0)
     usable = (
         end <= length
         and tensor.size % length == 0
@@ -74,7 +74,7 @@ def find_rows(view: View, index: Index) -> Rows | None:
         # A page leaves out a long word that holds nothing, as the partner of a lone packed element would.
         and not (packed and length % (4 * LANES) == 1)
     )
-    return Rows(table, row, column, end - column) if usable else None
+    return TableRows(table, row, column, end - column) if usable else None
 
 
 def piece_numbers(stage: Stage, shape: Shape, expr: Expr, *operands: Operand) -> View:
@@ -91,7 +91,9 @@ def linear_tile(stage: Stage, shape: Shape, dtype: DType) -> View:
     return tile
 
 
-def _rounds(stage: Stage, view: View, values: View, index: Index, rows: Rows) -> Iterator[tuple[int, View, View, View]]:
+def _rounds(
+    stage: Stage, view: View, values: View, index: Index, rows: TableRows
+) -> Iterator[tuple[int, View, View, View]]:
     """For each filling of the address table: its first position, the entries, the pieces, and the view in those."""
     length, strides, size = rows.table.shape[1], pattern_of(view).strides, per_piece(view.dtype)
     pitch, pieces = pieces_in(length, view.dtype), pieces_in(rows.width, view.dtype)
@@ -114,13 +116,13 @@ def _rounds(stage: Stage, view: View, values: View, index: Index, rows: Rows) ->
         yield top, numbers, held, restrided(held, (count, *view.shape[1:]), (width, *strides[1:]), skipped)
 
 
-def gather_rows(stage: Stage, found: View, src: View, values: View, index: Index, rows: Rows) -> None:
+def gather_rows(stage: Stage, found: View, src: View, values: View, index: Index, rows: TableRows) -> None:
     for top, numbers, held, wanted in _rounds(stage, src, values, index, rows):
         stage.emit(GatherRows(stage.instruction, held, src.storage.whole(), numbers))
         stage.copy(sliced(found, 0, top, held.shape[0]), wanted)
 
 
-def scatter_rows(stage: Stage, dst: View, src: View, values: View, index: Index, rows: Rows) -> None:
+def scatter_rows(stage: Stage, dst: View, src: View, values: View, index: Index, rows: TableRows) -> None:
     """Pieces are written in order, so of equal indices the last wins."""
     for top, numbers, held, given in _rounds(stage, dst, values, index, rows):
         if given.size < held.size:

@@ -15,10 +15,10 @@ from kernellang.ir.dtypes import float16, uint32
 from kernellang.ir.memory import Index, View, broadcast, is_nested, permuted, restrided
 from kernellang.ir.ops import Iota, Matmul, Reduce
 from kernellang.ir.scalars import Expr, const
-from lowering.spatial.codegen.lookup import AT_ONCE
 from lowering.spatial.layout.lanes import L2B_MABS, round_up
 from lowering.spatial.layout.layouts import pattern_of, row_layout
 from lowering.spatial.layout.tasks import NO_PIECE, GatherRows, Lookup, ScatterRows
+from lowering.spatial.limits import LOOKUP_ENTRIES
 from lowering.spatial.passes.staging import Stage
 from lowering.spatial.passes.table_rows import ENTRIES, linear_tile, per_piece, piece_numbers, pieces_in
 
@@ -26,7 +26,7 @@ _NOWHERE = 0xFFFF0000
 """The address of a run whose index is out of range. It lies past any table, with all of the run."""
 
 
-class Runs(NamedTuple):
+class TableRuns(NamedTuple):
     """A view as `number` runs of `length` elements. A round moves `width` elements of each of `height` runs.
 
     `collide` says whether the runs of one round of a scatter, which are then single elements, may share a piece.
@@ -43,16 +43,16 @@ class Runs(NamedTuple):
         return -(-self.number // self.height) * -(-self.length // self.width)
 
 
-def find_runs(view: View, index: Index, writes: bool) -> Runs:
+def find_runs(view: View, index: Index, writes: bool) -> TableRuns:
     size, strides, steps = per_piece(view.dtype), pattern_of(view).strides, pattern_of(index.values).strides
     length = view.shape[-1] if strides[-1] == 1 and not steps[-1] else 1
-    count, width = view.size // length, min(length, AT_ONCE - size)
-    runs = Runs(count, length, min(L2B_MABS, ENTRIES // pieces_in(width + size - 1, view.dtype)), width, False)
+    count, width = view.size // length, min(length, LOOKUP_ENTRIES - size)
+    runs = TableRuns(count, length, min(L2B_MABS, ENTRIES // pieces_in(width + size - 1, view.dtype)), width, False)
     outer = view.ndim - (length > 1)
     with_margins = (*view.shape[:outer], length + 3 * size), (*strides[:outer], 1)
     if not writes or (not any(steps) and is_nested(*with_margins)):
         return runs
-    return min(runs._replace(height=1), Runs(view.size, 1, L2B_MABS, 1, True), key=lambda option: option.rounds)
+    return min(runs._replace(height=1), TableRuns(view.size, 1, L2B_MABS, 1, True), key=lambda option: option.rounds)
 
 
 class _Round(NamedTuple):
@@ -64,7 +64,7 @@ class _Round(NamedTuple):
     part: View
 
 
-def _rounds(stage: Stage, tile: View, view: View, values: View, index: Index, runs: Runs) -> Iterator[_Round]:
+def _rounds(stage: Stage, tile: View, view: View, values: View, index: Index, runs: TableRuns) -> Iterator[_Round]:
     """Fetches the pieces of each round. `tile` is a whole one."""
     size, outer = per_piece(view.dtype), view.ndim - (runs.length > 1)
     shape, strides, steps = (each[:outer] or (1,) for each in (view.shape, view.strides, values.strides))

@@ -1,4 +1,4 @@
-"""Makes a schedule straight-line code, and turns the indices that loop counters give into plain offsets.
+"""Unrolls device loops, and turns the indices that their counters give into offsets by constant propagation.
 
     i = 0; loop 2 trips { t = x[i * 512]; i += 1 }      ->      i = 0; t = x[0]; i += 1; t = x[512]; i += 1
 
@@ -7,18 +7,24 @@ A print becomes a copy to DRAM, which the host reads after the run.
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from kernellang.codes import CODES
+from kernellang.collector import collector_paused
 from kernellang.errors import KernelError
+from kernellang.interpreter.plan import Plan
 from kernellang.ir.analysis.liveness import maybe_unwritten
-from kernellang.ir.dtypes import int32, uint32
+from kernellang.ir.dtypes import float32, int32, uint32
 from kernellang.ir.memory import SHARED_HBM, Buffer, View
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Operand, Print, with_views
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
-from kernellang.targets.machine import UNWRITTEN_INTEGER
+from kernellang.targets.machine import UNWRITTEN_INTEGER, Executable
+from kernellang.targets.options import Options
 from lowering.spatial.layout.tasks import bare, is_in_dram, views_of
 from lowering.spatial.scalars.nans import NAN
 
@@ -58,6 +64,21 @@ def unroll(program: Program, max_instructions: int) -> Unrolled:
     blank = maybe_unwritten(ops, program.arguments, program.outputs)
     tiles = {buffer for buffer in blank if not is_in_dram(buffer)}
     return Unrolled(list(_with_marked_tiles(ops, set(tiles))), printouts, blank - tiles)
+
+
+def interpret(program: Program, ops: Sequence[Op]) -> Executable:
+    """Unrolled operations on the interpreter, which leaves all faults to the chip's own run."""
+
+    def legal(op: Op) -> Op:
+        """The mark of an unwritten tile is a word of the chip."""
+        if type(op) is Map and op.compute is not float32 and op.dst.dtype.kind == "float" and not op.reads():
+            return Map(op.instruction, op.dst, 0, (math.nan if op.operands[0] else 0.0,), float32)
+        return op
+
+    silent = Options(checks=tuple((code, "off") for code in CODES))
+    with collector_paused():
+        unrolled = dataclasses.replace(program, schedule=list(map(legal, ops)))
+        return Plan(unrolled, True, silent)
 
 
 def _length(body: Sequence[Op]) -> int:

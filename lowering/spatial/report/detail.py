@@ -1,4 +1,4 @@
-"""An image's run as the record that the views draw, with the advice that its figures support."""
+"""Builds a profile's detail from an image: the record that the views draw, and the advice that its figures support."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from kernellang.profiling.record import Activity, Advice, Call, Detail, Level, R
 from kernellang.profiling.survey import Survey, best
 from kernellang.profiling.units import quantity
 from lowering.spatial.codegen import power_ramp
-from lowering.spatial.codegen.source_map import Calls
+from lowering.spatial.codegen.source_map import SourceMap
 from lowering.spatial.image import Image
 from lowering.spatial.layout.lanes import L2B_MABS, round_up
 from lowering.spatial.report.occupancy import memory_levels
@@ -34,7 +34,7 @@ _POOR = 0.6
 """A unit that gets no more than this of its rate is poorly used."""
 
 
-class Reading:
+class SpatialDetailBuilder:
     """`copies` relay the arguments before the program starts."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Reading:
         self._chip, self._timing, self._survey = executable.chip, executable.timing, Survey(program)
         self._cycle = 1e-6 / self._chip.clock_mhz
         self._first, self._seconds = sum(each.timing.cycles for each in copies), profile.seconds or 0.0
-        self._origins = Calls(image, program)
+        self._origins = SourceMap(image, program)
         self._calls = list(self._origins.calls)
         spent = np.bincount(self._origins.numbers, self._timing.instruction_cycles, len(self._calls)) * self._cycle
         self._charges = dict(zip(self._calls, spent.tolist(), strict=True))

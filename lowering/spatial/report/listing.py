@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from backends.spatial.assembly.printer import format_instruction
 from kernellang.errors import short_path
 from kernellang.profiling.units import aligned
-from lowering.spatial.codegen.moves import LM_WORDS
-from lowering.spatial.codegen.transfers import STRIPED
 from lowering.spatial.image import Image
+from lowering.spatial.layout.dram import STRIPED
+from lowering.spatial.layout.lanes import LM_WORDS
 
 
 def _table(*rows: Sequence[object]) -> str:

@@ -1,4 +1,4 @@
-"""How full the memories on the chip are over time. An address is in use from a write to the last read of that value."""
+"""Occupancy of the memories on the chip over time. An address is live from a write to the last read of that value."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
 from backends.spatial.routes import route_of
 from kernellang.profiling.record import Floats, Level
-from lowering.spatial.codegen.reservations import CELLS, cells, demand_of
+from lowering.spatial.codegen.reservations import CELLS, cells, reservation_of
 from lowering.spatial.image import Image
 
 _MEMORIES = {"local memory of a PE": ("m", "n"), "L1BM": ("l1bm",), "L2BM": ("l2bm",)}
@@ -18,7 +18,7 @@ _UNWRITTEN = -1
 def _accesses(instruction: isa.Instruction, chip: Chip) -> tuple[list[int], list[int]]:
     """The cells that it reads, and those that it writes."""
     if isinstance(instruction, isa.Step):
-        demands = list(map(demand_of, instruction.expressions))
+        demands = list(map(reservation_of, instruction.expressions))
         return [cell for each in demands for cell, _ in each.reads], [
             cell for each in demands for cell, _ in each.writes
         ]

@@ -13,7 +13,7 @@ from backends.spatial.emulator import Executable
 from kernellang.profiling.profile import LineCost, Profile
 from lowering.spatial.codegen import power_ramp
 from lowering.spatial.image import Image
-from lowering.spatial.report.detail import Reading
+from lowering.spatial.report.detail import SpatialDetailBuilder
 
 
 def _activity(instruction: isa.Instruction) -> str:
@@ -67,5 +67,5 @@ def profile(target: str, image: Image, executable: Executable, copies: Sequence[
         peak_share=image.matrix_cycles / (total * chip.mabs),
     )
     return dataclasses.replace(
-        totals, detail=lambda program: Reading(image, executable, copies, totals, program).detail()
+        totals, detail=lambda program: SpatialDetailBuilder(image, executable, copies, totals, program).detail()
     )

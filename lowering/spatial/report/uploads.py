@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
 from backends.spatial.routes import route_of
-from lowering.spatial.codegen.transfers import STRIPED, Home
+from lowering.spatial.layout.dram import STRIPED, Home
 from lowering.spatial.layout.lanes import UNIT
 
 

@@ -11,7 +11,7 @@ from kernellang.errors import Finding, KernelError
 from lowering.spatial.layout.lanes import UNIT, round_up
 
 
-class Allocation:
+class DramAllocation:
     """It is freed with this object."""
 
     def __init__(self, address: int, length: int) -> None:
@@ -32,15 +32,15 @@ class Allocator:
         self.collect()
         return 8 * (self._dram.size - sum(length for _, length in self._free))
 
-    def allocate(self, length: int, name: str) -> Allocation:
+    def allocate(self, length: int, name: str) -> DramAllocation:
         self.collect()
         length = round_up(length, UNIT)
         if not length:
-            return Allocation(0, 0)
+            return DramAllocation(0, 0)
         for position, (address, available) in enumerate(self._free):
             if available >= length:
                 self._free[position : position + 1] = [(address + length, available - length)] * (available > length)
-                allocation = Allocation(address, length)
+                allocation = DramAllocation(address, length)
                 weakref.finalize(allocation, self._released.append, (address, length))
                 return allocation
         largest = max((available for _, available in self._free), default=0)

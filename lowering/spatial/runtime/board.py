@@ -14,19 +14,19 @@ from backends.spatial.emulator import Emulator, Executable, load
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import Shape
-from lowering.spatial.codegen.transfers import Home
 from lowering.spatial.compiler import compile_relayout
 from lowering.spatial.image import Image
+from lowering.spatial.layout.dram import Home
 from lowering.spatial.layout.lanes import UNIT, Array
 from lowering.spatial.layout.paging import Page, Paging, read_units, units_of, write_units
-from lowering.spatial.runtime.allocator import Allocation, Allocator
+from lowering.spatial.runtime.allocator import Allocator, DramAllocation
 
 _RELAYOUTS_KEPT = 64
 
 
 class Stored(NamedTuple):
     paging: Paging
-    allocation: Allocation
+    allocation: DramAllocation
 
 
 class Loaded:
@@ -35,10 +35,10 @@ class Loaded:
     def __init__(self, image: Image, chip: Chip) -> None:
         self.image = image
         self.executable: Executable = load(image.instructions, chip)
-        self.constants: dict[int, Allocation] = {}
+        self.constants: dict[int, DramAllocation] = {}
 
 
-class Board:
+class SpatialBoard:
     """Hold `lock` around every use."""
 
     def __init__(self, chip: Chip) -> None:
@@ -71,8 +71,8 @@ class Board:
         return result
 
     def launch(
-        self, program: Loaded, of_the_host: Sequence[Allocation], read_only: Sequence[int] | None = None
-    ) -> list[Allocation]:
+        self, program: Loaded, of_the_host: Sequence[DramAllocation], read_only: Sequence[int] | None = None
+    ) -> list[DramAllocation]:
         """Gives the allocation of every area. With `read_only`, a list of areas, the overwrite detector watches."""
         areas, allocations = program.image.areas, list(of_the_host)
         for number, area in list(enumerate(areas))[len(of_the_host) :]:
@@ -92,12 +92,14 @@ class Board:
             self.emulator.run(program.executable, offsets)
             return allocations
         regions = [
-            overwrite.Region(
+            overwrite.AllocatedRange(
                 area.name, each.address, each.length, writable=area.units is None and number not in read_only
             )
             for number, (area, each) in enumerate(zip(areas, allocations, strict=True))
         ]
-        regions.append(overwrite.Region("data in transit", 0, min(self.chip.l2bm_size // 2, self.chip.pdm_size), "pdm"))
+        regions.append(
+            overwrite.AllocatedRange("data in transit", 0, min(self.chip.l2bm_size // 2, self.chip.pdm_size), "pdm")
+        )
         overwrite.run_guarded(self.emulator, program.executable, regions, offsets)
         return allocations
 
@@ -109,13 +111,13 @@ def refuse_nan(array: Array, dtype: DType, name: str) -> None:
         raise KernelError(Finding(code="bad-argument", message=message, help="replace them, as with np.nan_to_num"))
 
 
-class ResidentArray:
+class DramArray:
     """An array on the device, in each of the pagings that programs have lately asked for. Its values never change.
 
     One from the host reserves its room at once, and is packed when the first program says in which order.
     """
 
-    def __init__(self, board: Board, shape: Shape, contents: Stored | tuple[Array, Allocation]) -> None:
+    def __init__(self, board: SpatialBoard, shape: Shape, contents: Stored | tuple[Array, DramAllocation]) -> None:
         self.board, self.shape = board, shape
         self._copies = [contents] if isinstance(contents, Stored) else []
         self._on_host: Array | None = None if isinstance(contents, Stored) else contents[0]

@@ -1,4 +1,4 @@
-"""How much error each element may have before it counts as ruined."""
+"""The error that each element of a result may have before the shadow run calls it ruined."""
 
 from __future__ import annotations
 

@@ -22,14 +22,14 @@ from lowering.spatial.passes.unroll import Unrolled
 from lowering.spatial.report import listing, profiles
 from lowering.spatial.report.uploads import upload_seconds
 from lowering.spatial.runtime import sections, shadow
-from lowering.spatial.runtime.allocator import Allocation
-from lowering.spatial.runtime.board import Board, Loaded, ResidentArray, Stored, refuse_nan
+from lowering.spatial.runtime.allocator import DramAllocation
+from lowering.spatial.runtime.board import DramArray, Loaded, SpatialBoard, Stored, refuse_nan
 from lowering.spatial.runtime_checks import maximum_homes
 
 
 class Launcher:
     def __init__(
-        self, board: Board, name: str, program: Program, unrolled: Unrolled, image: Image, options: Options
+        self, board: SpatialBoard, name: str, program: Program, unrolled: Unrolled, image: Image, options: Options
     ) -> None:
         self.loaded = Loaded(image, board.chip)
         self._board, self._name, self._program, self._options = board, name, program, options
@@ -43,7 +43,7 @@ class Launcher:
             advice = "idle steps cannot prevent it on this machine: check its power constants"
             options.report(program.site.finding("undervoltage", message, advice, severity="warning"))
 
-    def run(self, inputs: Sequence[Any], donated: Collection[int]) -> list[ResidentArray]:
+    def run(self, inputs: Sequence[Any], donated: Collection[int]) -> list[DramArray]:
         board, areas = self._board, self.loaded.image.areas
         in_place = _in_place(inputs, donated)
         with board.lock:
@@ -62,7 +62,7 @@ class Launcher:
             allocations = board.launch(
                 self.loaded, [each.allocation for each in stored.values()], unwritten if self._guarded else None
             )
-            results = {tensor: ResidentArray(board, tensor.shape, stored[tensor]) for tensor in self._program.outputs}
+            results = {tensor: DramArray(board, tensor.shape, stored[tensor]) for tensor in self._program.outputs}
             printed = [[self._printed(each, stored[each]) for each in printout.buffers] for printout in self._printouts]
             findings = self._findings(allocations[-1])
         for printout, values in zip(self._printouts, printed, strict=True):
@@ -78,15 +78,15 @@ class Launcher:
 
     def _relayouts(self, inputs: Sequence[Any]) -> Iterator[tuple[Area, Loaded]]:
         for given, area in zip(inputs, self.loaded.image.areas, strict=False):
-            if isinstance(given, ResidentArray) and area.paging and (source := given.relaid_from(area.paging)):
+            if isinstance(given, DramArray) and area.paging and (source := given.relaid_from(area.paging)):
                 yield area, self._board.relayout(source, area.paging)
 
     def _prepare(self, tensor: Buffer, area: Area, given: Any, in_place: bool) -> Stored:
         board, paging, name = self._board, area.paging, area.name
         assert paging is not None
-        if isinstance(given, ResidentArray) and tensor.written:
+        if isinstance(given, DramArray) and tensor.written:
             return given.donate(paging, name) if in_place else given.private_copy(paging, name)
-        if isinstance(given, ResidentArray):
+        if isinstance(given, DramArray):
             return given.stored_as(paging, name)
         given = given if tensor.data is None else tensor.data
         if given is not None:
@@ -101,7 +101,7 @@ class Launcher:
         array = self._board.download(stored).reshape(tensor.shape)
         return array.astype(np.float32) if tensor.dtype.kind == "float" else array
 
-    def _findings(self, maxima: Allocation) -> list[Finding]:
+    def _findings(self, maxima: DramAllocation) -> list[Finding]:
         """Each line's fault, if it has one, judged by the largest value that any core saw there."""
         board, watches = self._board, self.loaded.image.watches
         largest: dict[Any, tuple[int, int]] = {}
@@ -133,7 +133,7 @@ class Launcher:
         with board.lock:
             copies = [program for _, program in self._relayouts(inputs)]
             for number, (given, tensor, area) in enumerate(zip(inputs, arguments, areas, strict=False)):
-                kept = isinstance(given, ResidentArray) and number not in _in_place(inputs, donated)
+                kept = isinstance(given, DramArray) and number not in _in_place(inputs, donated)
                 if kept and tensor.written and area.paging:
                     copies.append(board.relayout(area.paging, area.paging))
         uploaded = [area.paging.homes for area in areas[: len(arguments)] if area.paging]
@@ -151,7 +151,7 @@ class Launcher:
 
 
 def _on_host(given: Any, argument: Buffer) -> Any:
-    return given.on_host().reshape(argument.shape) if isinstance(given, ResidentArray) else given
+    return given.on_host().reshape(argument.shape) if isinstance(given, DramArray) else given
 
 
 def _describe_relayout(area: Area, program: Loaded) -> str:
@@ -159,9 +159,9 @@ def _describe_relayout(area: Area, program: Loaded) -> str:
     return f"{area.name} had to be copied into another layout, which takes {cycles:,} cycles"
 
 
-def _in_place(inputs: Sequence[Any], donated: Collection[int]) -> dict[int, ResidentArray]:
+def _in_place(inputs: Sequence[Any], donated: Collection[int]) -> dict[int, DramArray]:
     return {
         number: array
         for number, array in enumerate(inputs)
-        if number in donated and isinstance(array, ResidentArray) and sum(each is array for each in inputs) == 1
+        if number in donated and isinstance(array, DramArray) and sum(each is array for each in inputs) == 1
     }

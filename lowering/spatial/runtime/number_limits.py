@@ -17,10 +17,10 @@ from kernellang.ir import ops
 from kernellang.ir.dtypes import bfloat16, float32
 from kernellang.ir.memory import View
 from kernellang.ir.scalars import Expr, const, functions_in
-from lowering.spatial.codegen.matmul import precision_of
 from lowering.spatial.codegen.scaling import HIGHEST_EXPONENT, MOVING_EXPONENT, STATIONARY_EXPONENT
 from lowering.spatial.layout.lanes import Array, round_up
 from lowering.spatial.layout.layouts import QUAD
+from lowering.spatial.limits import precision_of
 from lowering.spatial.scalars.functions import LARGEST_ANGLE
 
 SMALLEST_NORMAL = 2.0 ** (1 - SINGLE.bias)

@@ -18,12 +18,11 @@ from kernellang.errors import first_line
 from kernellang.ir.memory import Buffer
 from kernellang.targets.container import bad_binary, require, require_sections
 from kernellang.targets.device import Placement, Section
-from lowering.spatial.codegen.local_memory import slot_length
 from lowering.spatial.codegen.scheduler import is_indirect
-from lowering.spatial.codegen.transfers import STRIPED, Home, pitch
 from lowering.spatial.image import Area, Image, Role, TileRecord
+from lowering.spatial.layout.dram import STRIPED, Home, pitch, slot_length
 from lowering.spatial.layout.lanes import NOTHING, UNIT, UNIT_ROWS
-from lowering.spatial.layout.layouts import Pattern, parse_layout
+from lowering.spatial.layout.layouts import AccessPattern, parse_layout
 from lowering.spatial.layout.paging import Page, Paging
 from lowering.spatial.runtime_checks import Watch
 
@@ -36,10 +35,10 @@ class _Record(pydantic.BaseModel, extra="forbid"):
 
 
 class _PageRecord(_Record):
-    tensor: Pattern
+    tensor: AccessPattern
     shape: tuple[pydantic.PositiveInt, ...]
     layout: str
-    tile: Pattern
+    tile: AccessPattern
     home: Home
 
 

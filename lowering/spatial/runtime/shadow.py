@@ -15,7 +15,6 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-import math
 import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
 from pathlib import PurePath
@@ -24,19 +23,16 @@ import ml_dtypes
 import numpy as np
 
 from kernellang.callsite import user_site
-from kernellang.codes import CODES
-from kernellang.collector import collector_paused
 from kernellang.errors import Finding
-from kernellang.interpreter.plan import Plan
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import SHARED_HBM, Buffer, restrided, row_major
 from kernellang.ir.ops import Map, Matmul, Op, Print
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.targets.machine import Executable
-from kernellang.targets.options import Options
 from lowering.spatial.layout.lanes import Array
-from lowering.spatial.layout.tasks import source_of
+from lowering.spatial.layout.tasks import line_of
+from lowering.spatial.passes.unroll import interpret
 from lowering.spatial.runtime import number_limits
 from lowering.spatial.runtime.error_scales import TOLERANCES, allowed_by_peers, as_matrix, scale_of_product, typical
 
@@ -49,21 +45,6 @@ _NEGLIGIBLE = 2.0**20 * number_limits.SMALLEST_NORMAL
 
 Change = Callable[[Matmul, Array, Array, Array], Array]
 """What to add to a product, given its operands and the sums that it adds to."""
-
-
-def interpret(program: Program, ops: Sequence[Op]) -> Executable:
-    """Unrolled operations on the interpreter, which leaves all faults to the chip's own run."""
-
-    def legal(op: Op) -> Op:
-        """The mark of an unwritten tile is a word of the chip."""
-        if type(op) is Map and op.compute is not float32 and op.dst.dtype.kind == "float" and not op.reads():
-            return Map(op.instruction, op.dst, 0, (math.nan if op.operands[0] else 0.0,), float32)
-        return op
-
-    silent = Options(checks=tuple((code, "off") for code in CODES))
-    with collector_paused():
-        unrolled = dataclasses.replace(program, schedule=list(map(legal, ops)))
-        return Plan(unrolled, True, silent)
 
 
 class Shadow:
@@ -140,11 +121,6 @@ class Shadow:
 def _is_users(site: Site) -> bool:
     """The outermost site of a model's operation stands for its node, and has no line."""
     return "stdlib_kernels" not in PurePath(site.file).parts and not (site.node and site.caller is None)
-
-
-def line_of(op: Op) -> Hashable:
-    """Equal for the operations of one kind that one call in the source makes."""
-    return type(op).__name__, source_of(op.instruction), op.instruction.site.offset, op.instruction.node
 
 
 def _tolerance_of(op: Matmul) -> float:

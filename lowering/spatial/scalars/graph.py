@@ -1,4 +1,4 @@
-"""Expressions in the chip's own operations on 32-bit words.
+"""Expression graphs, in the chip's own operations on 32-bit words.
 
 On a `Word`, `+`, `-` and `*` are the MAU's arithmetic on singles, while `&`, `|`, `^`, `<<` and `>>` work on its bits.
 A Python float stands for a single, and an int for those bits. A *mask* is a word of all ones or all zeros.
@@ -15,7 +15,7 @@ ONES = 0xFFFFFFFF
 SIGN = 0x80000000
 
 
-class Node(NamedTuple):
+class WordNode(NamedTuple):
     """`unit` is input, const, alu or mau. `number` is an input's position or a constant's bits."""
 
     unit: str
@@ -27,26 +27,26 @@ class Node(NamedTuple):
     number: int = 0
 
 
-class Graph:
+class WordGraph:
     """Equal nodes are stored once, and each comes after its arguments."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._positions: dict[Node, int] = {}
+        self.nodes: list[WordNode] = []
+        self._positions: dict[WordNode, int] = {}
 
-    def add(self, node: Node) -> Word:
+    def add(self, node: WordNode) -> Word:
         if node not in self._positions:
             self._positions[node] = len(self.nodes)
             self.nodes.append(node)
         return Word(self, self._positions[node])
 
     def input(self, position: int) -> Word:
-        return self.add(Node("input", number=position))
+        return self.add(WordNode("input", number=position))
 
     def word(self, value: Value) -> Word:
         if isinstance(value, Word):
             return value
-        return self.add(Node("const", number=bits_of(value) if isinstance(value, float) else value & ONES))
+        return self.add(WordNode("const", number=bits_of(value) if isinstance(value, float) else value & ONES))
 
 
 def bits_of(value: float) -> int:
@@ -58,7 +58,7 @@ def bits_of(value: float) -> int:
 class Word:
     """`negated` is a sign that the MAU will apply on input, for free."""
 
-    graph: Graph
+    graph: WordGraph
     position: int
     negated: bool = False
 
@@ -116,13 +116,13 @@ def alu(operation: str, *values: Value, kind: str = "i") -> Word:
     """`kind` is i or u for integers, f for singles, and uf for a conversion to unsigned."""
     words = [word.settled() for word in _words(values)]
     arguments = tuple(word.position for word in words)
-    return words[0].graph.add(Node("alu", operation, arguments, "f" if "f" in kind else "i", "u" in kind))
+    return words[0].graph.add(WordNode("alu", operation, arguments, "f" if "f" in kind else "i", "u" in kind))
 
 
 def _mau(operation: str, *values: Value) -> Word:
     words = _words(values)
     arguments, negated = tuple(word.position for word in words), tuple(word.negated for word in words)
-    return words[0].graph.add(Node("mau", operation, arguments, "f", negated=negated))
+    return words[0].graph.add(WordNode("mau", operation, arguments, "f", negated=negated))
 
 
 def fma(left: Value, right: Value, addend: Value) -> Word:

@@ -1,4 +1,4 @@
-"""Follows what is known of each buffer's floats while the code is written, so that a map checks only what can occur.
+"""Value range analysis of each buffer's floats, so that a map checks only for the NaNs and infinities that can occur.
 
 c = a.T @ b;  y = relu(c + constant)      ->      c is FINITE and the constant SMALL, so y needs no check for NaN
 """

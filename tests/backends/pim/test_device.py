@@ -4,7 +4,7 @@ from ml_dtypes import bfloat16
 from scipy import special
 
 from backends.pim.activations import ACTIVATIONS, make_table, table_error
-from backends.pim.device import Device
+from backends.pim.device import AimDevice
 from backends.pim.instructions import Cfr, Op, configure, isr, join, row_writes
 from backends.pim.system import load_system
 from kernellang.errors import KernelError
@@ -24,7 +24,7 @@ def bits(values):
 
 
 def device_of(channels=1, **overrides):
-    return Device(load_system(channels=channels, **overrides))
+    return AimDevice(load_system(channels=channels, **overrides))
 
 
 def put(device, values, gpr=0):
@@ -267,7 +267,7 @@ def test_rows_take_memory_once_written_and_read_as_zero_once_released():
     ],
 )
 def test_an_instruction_beyond_a_memory_is_refused_before_any_runs(op, fields, complaint):
-    device = Device(load_system(channels=37), index=1)
+    device = AimDevice(load_system(channels=37), index=1)
     with pytest.raises(KernelError, match=f"(?s)instruction 1 .*{complaint}") as caught:
         device.run(join(isr(Op.WR_GPR), isr(op, **{"mask": 1, **fields})), bits(np.ones(32)))
     assert caught.value.code == "out-of-bounds"

@@ -3,7 +3,7 @@ import pytest
 
 from backends.spatial.assembly.parser import parse
 from backends.spatial.emulator import Emulator, load
-from backends.spatial.overwrite import Region, run_guarded
+from backends.spatial.overwrite import AllocatedRange, run_guarded
 from kernellang.errors import KernelError
 from tests.backends.spatial.bench import dumps, refusal
 
@@ -91,7 +91,7 @@ def test_a_race_that_relocation_brings_about_is_found(emulator):
         emulator.run(executable, {0: 64})
 
 
-REGIONS = [Region("x", 0, 64, writable=False), Region("y", 64, 64)]
+REGIONS = [AllocatedRange("x", 0, 64, writable=False), AllocatedRange("y", 64, 64)]
 
 
 def test_the_detector_is_silent_on_a_program_that_keeps_to_the_map(emulator):

@@ -6,7 +6,7 @@ from backends.spatial import instructions as isa
 from backends.spatial.assembly.parser import parse
 from backends.spatial.chip import load_chip
 from backends.spatial.emulator import load
-from backends.spatial.timing import Timeline, time_program
+from backends.spatial.timing import TimingModel, time_program
 from kernellang.errors import KernelError
 
 PRODUCT = "hmmul $lx $lm0v $lln0v; hmwrite $llr0v $lly0; l1bmm $llb0 $lls0v; zero $t\n"
@@ -105,7 +105,7 @@ def test_a_long_stall_is_computed_like_its_steps():
 
 
 def test_idle_steps_chosen_by_asking_ramp_the_load_safely():
-    timeline, (step,) = Timeline(load_chip()), parse(PRODUCT)
+    timeline, (step,) = TimingModel(load_chip()), parse(PRODUCT)
     for _ in range(200):
         while timeline.volts_if(step) < timeline.chip.minimum_volts:
             timeline.add(isa.Step())

@@ -21,7 +21,7 @@ from kernellang.targets.device import Section
 from lowering.pim.mapping import tiling
 from lowering.pim.mapping.gemv import Gemv
 from lowering.pim.recover import sums
-from lowering.pim.runtime.banks import Rows
+from lowering.pim.runtime.banks import RowAllocator
 from stdlib_kernels import gemv
 from tests.lowering.pim.subjects import attend, linear, shaped, small
 from tests.tiles import normal, refused, stored
@@ -120,7 +120,7 @@ def test_a_deleted_model_gives_its_rows_back():
 
 
 def test_freed_rows_join_their_neighbours():
-    rows = Rows(9)
+    rows = RowAllocator(9)
     assert [rows.take(3) for _ in range(4)] == [0, 3, 6, None]
     for start in (6, 0, 3):
         rows.give_back(start, 3)

@@ -12,7 +12,7 @@ import kernellang.language as nl
 from backends.pim.analytical import estimate
 from backends.pim.arithmetic import from_bf16, to_bf16
 from backends.pim.controller import simulate
-from backends.pim.device import Device
+from backends.pim.device import AimDevice
 from backends.pim.system import load_system
 from lowering.pim.mapping.gemv import Gemv, matrix_writes
 from lowering.pim.mapping.layout import Extent
@@ -36,7 +36,7 @@ def test_gemvs_are_right_and_match_cents_cycles(row):
     w, expected = to_bf16(pattern)[rows], (pattern @ x)[rows]
     for accumulators, cycles in zip((1, 2, 32), bounds, strict=True):
         system = load_system(channels=channels, accumulators=accumulators, refresh=False)
-        gemv, device = gemv_for(system, outputs, inputs), Device(system)
+        gemv, device = gemv_for(system, outputs, inputs), AimDevice(system)
         assert 0.97 * cycles < simulate(system, gemv.instructions(system)).cycles <= cycles
         for writes, packed in zip(matrix_writes(gemv.layout), gemv.layout.packed(w[None]), strict=True):
             device.run(writes, packed)

@@ -18,7 +18,7 @@ from kernellang.targets.device import Section
 from kernellang.targets.options import Options, current_options
 from lowering.spatial.codegen import power_ramp
 from lowering.spatial.layout.lanes import UNIT
-from lowering.spatial.runtime.board import Board, Loaded
+from lowering.spatial.runtime.board import Loaded, SpatialBoard
 from tests.tiles import normal, stored
 
 X = normal(20, 30)
@@ -129,8 +129,8 @@ def test_an_array_passes_to_a_program_with_another_layout_without_touching_the_h
     x, target = X.astype(dtype), kl.target("spatial", **machine)
     between = kl.compile(shifted, x, target=target)(x)
     with monkeypatch.context() as patch, kl.options(checks={"ruined-result": "off"}):  # the shadow run reads them
-        patch.delattr(Board, "upload")
-        patch.delattr(Board, "download")
+        patch.delattr(SpatialBoard, "upload")
+        patch.delattr(SpatialBoard, "download")
         result = kl.compile(shared_columns[4], between, target=target)(between)
     assert_array_equal(np.asarray(result), np.broadcast_to((x[:, 1:] + x[:, :-1]).T, (4, 29, 20)))
 
