@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from backends.spatial import instructions as isa
-from backends.spatial.assembly.mask_directives import with_explicit_masks
 from backends.spatial.chip import Chip, real_chip
 from backends.spatial.execution import debug, transfers
 from backends.spatial.execution.decode import StepDecoder
@@ -16,6 +15,7 @@ from backends.spatial.memory import PagedMemory
 from backends.spatial.routes import route_of
 from backends.spatial.rules.checker import check
 from backends.spatial.rules.legality import verify_instruction
+from backends.spatial.rules.mask_directives import with_explicit_masks
 from backends.spatial.rules.races import InFlight
 from backends.spatial.timing import ProgramTiming, time_program
 from kernellang.errors import Finding, KernelError

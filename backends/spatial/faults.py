@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from backends.spatial.assembly.printer import format_instruction
 from backends.spatial.instructions import Instruction
+from backends.spatial.printer import format_instruction
 from kernellang.errors import Finding, Note
 
 

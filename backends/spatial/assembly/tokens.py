@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from backends.spatial import instructions as isa
-from backends.spatial.assembly.printer import MEMORY_LETTERS, POSITION_LETTERS, WIDTH_PREFIXES
 from backends.spatial.faults import RuleError
 from backends.spatial.formats import HALF
+from backends.spatial.printer import MEMORY_LETTERS, POSITION_LETTERS, WIDTH_PREFIXES
 
 NUMBER = r"(?:0x[0-9a-f]{1,16}|0b[01]{1,64}|0o[0-7]{1,22}|[0-9]{1,20})"
 MASK = r"(?:/(?:(?P<fixed_wide>ll)?(?P<pattern>[01]{4})|\$(?P<wide>ll)?imr(?P<imr>[0-9]{1,2}))(?P<marker>[tp])?)?"

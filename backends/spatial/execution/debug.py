@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from backends.spatial import instructions as isa
-from backends.spatial.assembly.printer import POSITION_LETTERS, format_instruction
 from backends.spatial.chip import CYCLES, PES, Chip
 from backends.spatial.execution.bus import Array, join, split
 from backends.spatial.execution.tree import Tree, run
 from backends.spatial.formats import DOUBLE, FORMATS
+from backends.spatial.printer import POSITION_LETTERS, format_instruction
 
 _NAMES = {"m": "LM0", "n": "LM1", "r": "GREG0", "s": "GREG1", "t": "TREG", "pdm": "PIU"}
 _DEPTHS = {"dram": 1, "pdm": 1, "l2bm": 2, "l1bm": 3}

@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from backends.spatial import instructions as isa
-from backends.spatial.assembly.mask_directives import with_explicit_masks
-from backends.spatial.assembly.printer import format_tag
 from backends.spatial.chip import CYCLES, Chip, real_chip
 from backends.spatial.faults import InstructionSite, RuleError, finding_at
+from backends.spatial.printer import format_tag
 from backends.spatial.routes import MemorySpan, route_of, table_entries
 from backends.spatial.rules.hazards import REACH, Footprint, footprint_of, least_distance, writes_collide
 from backends.spatial.rules.legality import verify_expression, verify_instruction
+from backends.spatial.rules.mask_directives import with_explicit_masks
 from backends.spatial.rules.races import InFlight
 from backends.spatial.rules.sharing import Claim, broken_rule, claims_of
 from kernellang.errors import Finding, KernelError

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from backends.spatial import instructions as isa
 from backends.spatial import links
-from backends.spatial.assembly.printer import format_operand
 from backends.spatial.chip import BLOCK, CYCLES, PES, PIECE, Chip
 from backends.spatial.faults import RuleError
 from backends.spatial.formats import MATRIX_ROWS
+from backends.spatial.printer import format_operand
 from backends.spatial.routes import route_of
 
 MAX_TAG = 0x3F

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from backends.spatial.assembly.printer import format_tag
 from backends.spatial.chip import Chip
 from backends.spatial.faults import InstructionSite, finding_at
 from backends.spatial.instructions import MEMORY_NAMES
+from backends.spatial.printer import format_tag
 from backends.spatial.routes import MemorySpan
 from backends.spatial.rules.hazards import spans_overlap
 from kernellang.errors import Finding

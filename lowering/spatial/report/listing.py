@@ -6,7 +6,7 @@ import linecache
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from backends.spatial.assembly.printer import format_instruction
+from backends.spatial.printer import format_instruction
 from kernellang.errors import short_path
 from kernellang.profiling.units import aligned
 from lowering.spatial.image import Image

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from backends.spatial import instructions as isa
 from backends.spatial.assembly.encoding import decode, encode
 from backends.spatial.assembly.parser import parse, parse_file
-from backends.spatial.assembly.printer import format_program
 from backends.spatial.emulator import Emulator, load
+from backends.spatial.printer import format_program
 from backends.spatial.rules.checker import check
 from kernellang.errors import KernelError
 from tests.backends.spatial.bench import dumps, refusal, seeded
