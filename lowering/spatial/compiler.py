@@ -11,6 +11,7 @@ import numpy as np
 from backends.spatial.chip import Chip
 from backends.spatial.formats import MATRIX_ROWS
 from kernellang.errors import Finding, KernelError
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View
 from kernellang.ir.ops import Copy, Instruction, Matmul
 from kernellang.ir.program import Program
@@ -25,7 +26,7 @@ from lowering.spatial.layout.hints import apply_hints
 from lowering.spatial.layout.lanes import LANES, UNIT, UNIT_ROWS, round_up
 from lowering.spatial.layout.layouts import Layout
 from lowering.spatial.layout.paging import MAX_PLACES, Paging, is_packed, units_of
-from lowering.spatial.layout.tasks import SumCores, Task, is_in_dram, views_of
+from lowering.spatial.layout.tasks import SumCores, Task, after_task_pass, is_in_dram, views_of
 from lowering.spatial.limits import precision_of
 from lowering.spatial.passes.balance import balance
 from lowering.spatial.passes.core_sums import sum_across_cores
@@ -51,19 +52,25 @@ def host_tensors(program: Program, unrolled: Unrolled) -> list[Buffer]:
 
 
 def compile_program(program: Program, chip: Chip, options: Options, hints: Sequence[Hint]) -> tuple[Image, Unrolled]:
-    cores, unrolled = len(program.cores), unroll(program, options.max_instructions)
+    """The chip has no branches: calls are inlined first. What shapes or counts rule out is refused before that."""
+    cores = len(program.cores)
+    _require_room(_least_length([*program.arguments, *program.outputs], cores, chip), chip, "at least ")
+    unrolled = unroll(program, options.max_instructions)
+    program = inline(program)
     refusals = list(find_refusals(program.schedule))
     unrolled = unrolled if refusals else unrolled._replace(ops=balance(program, unrolled.ops))
     refused = {instruction for instruction, _ in refusals}
     merged = merge_cores([op for op in unrolled.ops if op.instruction not in refused], cores)
-    legal = legalize(merged.tasks)
+    legal = legalize(after_task_pass(merged.tasks))
     refuse_all(refusals + legal.refusals)
     hinted, kept_in_dram = apply_hints(hints, program, merged.shared_as)
     of_the_host = host_tensors(program, unrolled)
     fixed = legal.layouts | hinted
-    tasks = fuse_maps(sum_across_cores(legal.tasks, of_the_host), fixed)
+    tasks = after_task_pass(sum_across_cores(after_task_pass(legal.tasks), of_the_host))
+    tasks = after_task_pass(fuse_maps(tasks, fixed))
     layouts = plan_layouts(tasks, fixed)
-    tasks = prefetch(lower_reductions(tasks, layouts))
+    tasks = after_task_pass(lower_reductions(tasks, layouts))
+    tasks = after_task_pass(prefetch(tasks))
     sums = [task.op.dst.storage for task in tasks if type(task.op) is SumCores]
     local = find_local_tensors(tasks, layouts, {*of_the_host, *unrolled.blank, *legal.tables, *sums})
     in_dram = [task for task in tasks if not any(view.storage in local for view in views_of(task.op))]
@@ -102,7 +109,7 @@ def _generate(
     # The last areas grow as the code is written, so they start far apart and are closed up afterwards.
     own = Workspaces(*(DramRegion(len(areas) + number, (number + 1) * _FAR_APART) for number in range(_OWN_AREAS)))
     generator = Generator(chip, cores, layouts, tensors, local, own, Ranges([*local, *intermediate]))
-    generator.run(prescale(tasks, layouts), kept_in_dram)
+    generator.run(after_task_pass(prescale(tasks, layouts)), kept_in_dram)
     areas = areas + _own_areas(generator, chip, areas)
     _require_room(sum(area.length for area in areas), chip)
     shifts = {region.number: areas[region.number].start - region.start for region in own}

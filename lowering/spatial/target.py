@@ -41,14 +41,13 @@ class SpatialDevice:
         return DramArray(self.board, array.shape, (array.copy(), reserved))
 
     def build(self, program: Program, options: Options, hints: Sequence[Hint]) -> Launcher:
-        program = inline(program)
         require_cores(program, "this chip", self.board.chip.l2bs)
         image, unrolled = compile_program(program, self.board.chip, options, hints)
-        return Launcher(self.board, self.name, program, unrolled, image, options)
+        return Launcher(self.board, self.name, inline(program), unrolled, image, options)
 
     def load(self, program: Program, sections: Mapping[str, Section], options: Options) -> Launcher:
-        program = inline(program)
         unrolled = unroll(program, options.max_instructions)
+        program = inline(program)
         try:
             image = binary.read(sections, host_tensors(program, unrolled), self.board.chip)
             unrolled = unrolled._replace(ops=balance(program, unrolled.ops)) if image.is_balanced else unrolled

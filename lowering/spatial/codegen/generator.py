@@ -11,6 +11,7 @@ import numpy as np
 from backends.spatial import instructions as isa
 from backends.spatial.chip import Chip
 from kernellang.errors import KernelError
+from kernellang.ir.analysis.liveness import lifetimes
 from kernellang.ir.dtypes import float32, int32, tfloat32, uint32
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Reduce
@@ -99,8 +100,8 @@ class Generator:
         self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile, ranges)
 
     def run(self, tasks: Sequence[Task], kept_in_dram: Collection[Buffer]) -> None:
-        last_use = {view.storage: task for task in tasks for view in views_of(task.op)}
-        for task in tasks:
+        _, last_use = lifetimes(tasks)
+        for position, task in enumerate(tasks):
             instruction = task.op.instruction
             self.scheduler.origin, self.scheduler.node = origin_of(instruction), instruction.node
             try:
@@ -115,7 +116,7 @@ class Generator:
                     instruction.site.finding("capacity", message, "split it into smaller steps")
                 ) from None
             for storage in dict.fromkeys(view.storage for view in views_of(task.op) if view.storage in self._tiles):
-                if last_use[storage] is task:
+                if last_use[storage] == position:
                     self._discard(self._tiles.pop(storage))
                 elif storage in kept_in_dram:
                     for block in self._tiles[storage].segments.values():

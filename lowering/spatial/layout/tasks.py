@@ -10,23 +10,53 @@ from types import CodeType
 from typing import ClassVar
 
 from backends.spatial.instructions import Source
+from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import HBM, Buffer, Index, View
-from kernellang.ir.ops import Instruction, Op
+from kernellang.ir.ops import Instruction, Map, Op, Reduce
+from kernellang.ir.scalars import FUNCTIONS, functions_in
 from kernellang.ir.source import Site
+from kernellang.ir.verify import after_pass, observers
 
 NO_PIECE = 0xFFFFFFFF
 
 
 @dataclass(slots=True, eq=False)
-class Task:
-    """An operation that some cores run together. `in_dram` gives each core's own form of a view of DRAM."""
+class Task(Op):
+    """An operation that some cores run together. `in_dram` gives each core's own form of a view of DRAM.
 
+    It reads and writes the views of all those cores, so the IR's analyses take a list of tasks.
+    """
+
+    instruction: Instruction = field(init=False)
     op: Op
     cores: tuple[int, ...]
     in_dram: dict[View, tuple[View, ...]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.instruction = self.op.instruction
+
     def of_each_core(self, view: View) -> tuple[View, ...]:
         return self.in_dram.get(view) or (view,) * len(self.cores)
+
+    def reads(self) -> Sequence[View]:
+        return [form for view in self.op.reads() for form in self.in_dram.get(view) or (view,)]
+
+    def writes(self) -> Sequence[View]:
+        return [form for view in self.op.writes() for form in self.in_dram.get(view) or (view,)]
+
+
+def after_task_pass(tasks: Sequence[Task]) -> Sequence[Task]:
+    """`after_pass` on the views of every core, and on each operation that the core IR could hold."""
+    if observers:
+        after_pass([*tasks, *(task.op for task in tasks if not _extends_its_rule(task.op))])
+    return tasks
+
+
+def _extends_its_rule(op: Op) -> bool:
+    """The chip's maps have more functions than the IR's, and its reductions of integers do arithmetic too."""
+    if type(op) is Map:
+        return not FUNCTIONS.keys() >= set(functions_in(op.expr))
+    return type(op) is Reduce and op.compute is not float32
 
 
 @dataclass(slots=True, eq=False)

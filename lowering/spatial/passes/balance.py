@@ -16,6 +16,7 @@ from kernellang.ir.dtypes import bfloat16, float16, float32
 from kernellang.ir.memory import SHARED_HBM, Buffer, View, broadcast
 from kernellang.ir.ops import Copy, Instruction, Map, Matmul, Op, Print, scratch
 from kernellang.ir.program import Program
+from kernellang.ir.verify import after_pass
 from lowering.balance import is_uneven, row_scales
 from lowering.spatial.layout.lanes import Array
 from lowering.spatial.layout.layouts import pattern_of
@@ -53,7 +54,7 @@ def balance(program: Program, ops: Sequence[Op]) -> list[Op]:
         result.append(op)
         for view in op.writes():
             scaled.pop(view.storage, None)
-    return result
+    return after_pass(result)
 
 
 def _scales(program: Program, ops: Sequence[Op]) -> dict[Op, tuple[bool, Array]]:

@@ -9,12 +9,13 @@ import bisect
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from kernellang.ir.analysis.liveness import lifetimes
 from kernellang.ir.memory import Buffer
 from lowering.spatial.image import Area
 from lowering.spatial.layout.dram import DramRegion
 from lowering.spatial.layout.lanes import UNIT, round_up
 from lowering.spatial.layout.paging import PagedTensor, Paging
-from lowering.spatial.layout.tasks import Task, views_of
+from lowering.spatial.layout.tasks import Task
 
 
 class AreaPlan(NamedTuple):
@@ -56,16 +57,10 @@ def plan_areas(
 
 def _offsets(tasks: Sequence[Task], lengths: Mapping[Buffer, int]) -> dict[Buffer, int]:
     """First fit, in the order of first use."""
-    first: dict[Buffer, int] = {}
-    last: dict[Buffer, int] = {}
-    for position, task in enumerate(tasks):
-        for tensor in (form.storage for view in views_of(task.op) for form in task.of_each_core(view)):
-            if tensor in lengths:
-                first.setdefault(tensor, position)
-                last[tensor] = position
+    first, last = lifetimes(tasks)
     offsets: dict[Buffer, int] = {}
     live: list[tuple[int, int, int]] = []
-    for tensor, position in first.items():
+    for tensor, position in (each for each in first.items() if each[0] in lengths):
         live, offset = [each for each in live if each[2] >= position], 0
         for start, end, _ in live:
             if start - offset >= lengths[tensor]:

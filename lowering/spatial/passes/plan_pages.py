@@ -28,7 +28,7 @@ def plan_pages(
 ) -> dict[Buffer, Paging]:
     """The host reads or writes all of the tensors `of_the_host`, and all of a constant."""
     copies = [(task, task.op) for task in tasks if type(task.op) is Copy]
-    written = {form.storage for task, op in copies for form in task.of_each_core(op.dst)}
+    written = {form.storage for task, _ in copies for form in task.writes()}
     reached = [form.storage for task, op in copies for form in task.of_each_core(sides(op)[0])]
     tensors = dict.fromkeys([*of_the_host, *reached, *tables])
     tensor = next(iter(tensors), None)

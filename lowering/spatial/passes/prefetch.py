@@ -22,11 +22,7 @@ _AHEAD = LM_WORDS // 4 * LANES
 
 def _touched(task: Task) -> tuple[list[Buffer], list[Buffer]]:
     """What it reads, and what it writes."""
-    read, written = (
-        [form.storage for view in views for form in task.of_each_core(view)]
-        for views in (task.op.reads(), task.op.writes())
-    )
-    return read, written
+    return [view.storage for view in task.reads()], [view.storage for view in task.writes()]
 
 
 def _is_load(task: Task) -> bool:

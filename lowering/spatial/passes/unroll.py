@@ -19,10 +19,13 @@ from kernellang.errors import KernelError
 from kernellang.interpreter.plan import Plan
 from kernellang.ir.analysis.liveness import maybe_unwritten
 from kernellang.ir.dtypes import float32, int32, uint32
+from kernellang.ir.functions import count_instructions
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import SHARED_HBM, Buffer, View
 from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Operand, Print, with_views
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
+from kernellang.ir.verify import after_pass
 from kernellang.targets.machine import UNWRITTEN_INTEGER, Executable
 from kernellang.targets.options import Options
 from lowering.spatial.layout.tasks import bare, is_in_dram, views_of
@@ -47,13 +50,15 @@ class Unrolled(NamedTuple):
 
 
 def unroll(program: Program, max_instructions: int) -> Unrolled:
-    if _length(program.schedule) > max(max_instructions, len(program.schedule)):
+    """It inlines too. A program that would be too long is refused from its counts, before anything is copied."""
+    added = sum(_length([op]) - 1 for op in program.schedule if type(op) is Loop)
+    if added > 0 and added + count_instructions(program.schedule) > max_instructions:
         message = f"with its device loops unrolled, {program.name} has over {max_instructions:,} operations"
         advice = "the chip has no loops: shorten them, or raise kl.options(max_instructions=...)"
         raise KernelError(program.site.finding("too-many-instructions", message, advice))
     ops: list[Op] = []
     printouts = []
-    for op in _with_known_indices(_passes(program.schedule)):
+    for op in _with_known_indices(_passes(inline(program).schedule)):
         if type(op) is Print:
             buffers = [Buffer(each.shape, each.dtype, SHARED_HBM, op.instruction.site, None) for each in op.values]
             ops += [Copy(op.instruction, buffer.whole(), view) for buffer, view in zip(buffers, op.values, strict=True)]
@@ -63,7 +68,7 @@ def unroll(program: Program, max_instructions: int) -> Unrolled:
     ops = [op for op in ops if all(view.size for view in op.writes())]
     blank = maybe_unwritten(ops, program.arguments, program.outputs)
     tiles = {buffer for buffer in blank if not is_in_dram(buffer)}
-    return Unrolled(list(_with_marked_tiles(ops, set(tiles))), printouts, blank - tiles)
+    return Unrolled(after_pass(list(_with_marked_tiles(ops, set(tiles)))), printouts, blank - tiles)
 
 
 def interpret(program: Program, ops: Sequence[Op]) -> Executable:
