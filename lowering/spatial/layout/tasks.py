@@ -10,7 +10,6 @@ from types import CodeType
 from typing import ClassVar
 
 from backends.spatial.instructions import Source
-from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import HBM, Buffer, Index, View
 from kernellang.ir.ops import Instruction, Map, Op, Reduce
 from kernellang.ir.scalars import FUNCTIONS, functions_in
@@ -53,10 +52,10 @@ def after_task_pass(tasks: Sequence[Task]) -> Sequence[Task]:
 
 
 def _extends_its_rule(op: Op) -> bool:
-    """The chip's maps have more functions than the IR's, and its reductions of integers do arithmetic too."""
+    """The chip's maps have more functions than the IR's, and so have its reductions, whose source may be transposed."""
     if type(op) is Map:
         return not FUNCTIONS.keys() >= set(functions_in(op.expr))
-    return type(op) is Reduce and op.compute is not float32
+    return type(op) is Reduce
 
 
 @dataclass(slots=True, eq=False)
