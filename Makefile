@@ -25,7 +25,7 @@ test-newest: BIN := .venv-newest/bin
 test-newest: .venv-newest/bin/python
 	$(BIN)/python -m pip install --quiet --no-compile --upgrade --upgrade-strategy eager --editable ".[dev]"
 	$(PYTEST) -m "not (torch or slow)" tests/frontends tests/lowering/jax tests/tracing tests/runtime \
-		tests/stdlib_kernels/test_overlap.py
+		tests/targets tests/compilation tests/binary tests/stdlib_kernels/test_overlap.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

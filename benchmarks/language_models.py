@@ -16,7 +16,7 @@ from benchmarks.cpu_time import timed
 from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.configuration import BUILT_IN, configuration_of
 from kernellang.models.costs import Cost
-from kernellang.models.decoder import Decoder
+from kernellang.models.decoder import TokenDecoder
 from kernellang.models.estimate_plot import save_plot
 from kernellang.models.estimates import estimates
 from kernellang.models.programs import Programs
@@ -50,7 +50,7 @@ def agreement(name, target, count):
     checkpoint = Checkpoint(name)
     model, tokens = checkpoint.configuration(), Tokenizer(checkpoint).encode(PROSE)[:count]
     decoder, building = timed(
-        lambda: Decoder(Programs(model, kl.target(target), len(tokens)), Weights(checkpoint, model))
+        lambda: TokenDecoder(Programs(model, kl.target(target), len(tokens)), Weights(checkpoint, model))
     )
     steps, (first, *later) = zip(*(timed(decoder.step, token) for token in tokens), strict=True)
     print(

@@ -1,4 +1,4 @@
-"""Python's garbage collector, while a trace is made or lowered."""
+"""Pauses Python's garbage collector while a trace is made or lowered."""
 
 from __future__ import annotations
 

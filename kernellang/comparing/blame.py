@@ -1,4 +1,4 @@
-"""From a wrong element back to the source: who wrote it, and where two targets first part."""
+"""From a wrong element back to the source: who wrote it, and where two targets first diverge."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def last_writer(program: Program, view: View, index: Shape) -> tuple[Instruction
 
 
 @dataclass(frozen=True)
-class Parting:
+class InstructionDivergence:
     """The first instruction whose result differs between two targets, and the worst element of that result."""
 
     name: str
@@ -66,7 +66,7 @@ class Parting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Departure:
+class NodeDivergence:
     """A node, and the worst element of its result `value`. `file` and `line` are its source, where it has one."""
 
     target: str
@@ -124,9 +124,9 @@ def _record(target: Target, program: Program, inputs: Sequence[Array], window: s
     return seen
 
 
-def first_parting(
+def first_diverging_instruction(
     program: Program, inputs: Sequence[Array], targets: tuple[Target, Target], rtol: float | None
-) -> Parting | None:
+) -> InstructionDivergence | None:
     """Runs one trace on two machines, and compares the result of every operation.
 
     Floats part where they differ by `rtol`, or else by several of the coarsest roundings so far, of their own or their
@@ -148,5 +148,7 @@ def first_parting(
                 names = (targets[0].name, targets[1].name)
                 where = op.instruction
                 values = (float(ours[index]), float(theirs[index]))
-                return Parting(where.name, where.core, where.site.file, where.site.line, index, values, names)
+                return InstructionDivergence(
+                    where.name, where.core, where.site.file, where.site.line, index, values, names
+                )
     return None

@@ -20,7 +20,7 @@ from kernellang.ir.memory import SCRATCH, Buffer
 from kernellang.ir.ops import Instruction, Loop, Op, Print
 from kernellang.ir.program import Program
 from kernellang.runtime import binding
-from kernellang.runtime.partials import unbound
+from kernellang.runtime.kernel import unbound
 from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
 from kernellang.targets.options import current_options
@@ -29,7 +29,7 @@ from kernellang.targets.selection import target as find_target
 from kernellang.tracing.call import KernelCall
 
 
-class Captured(np.ndarray[Any, Any]):
+class CapturedTile(np.ndarray[Any, Any]):
     """What one allocation held at its last use. `core`, `file` and `line` are those of the allocation.
 
     `core` is None for a tensor that the cores share.
@@ -51,7 +51,7 @@ def capture(
     names: Iterable[str] | str,
     target: TargetLike | None = None,
     kwargs: Mapping[str, Any] | None = None,
-) -> dict[str, list[Captured]]:
+) -> dict[str, list[CapturedTile]]:
     """Runs `f(*args, **kwargs)` on copies, and gives for each named tile the arrays that its instances finally held.
 
     A tile goes by its `name=` or by the variable that it is assigned to. Its instances are listed launch by launch and
@@ -62,7 +62,7 @@ def capture(
         refuse("bad-option", f"names is {names!r}", 'list the tiles, as in names=["scores"]')
     if not callable(f):
         refuse("unsupported", f"kl.capture is given {type(f).__name__}, which it cannot call", "compile a model first")
-    found: dict[str, list[Captured]] = {name: [] for name in wanted}
+    found: dict[str, list[CapturedTile]] = {name: [] for name in wanted}
     known: set[str] = set()
 
     def observe(callee: KernelCall | Compiled, named: dict[str, Any]) -> Any:
@@ -100,7 +100,7 @@ def capture(
 
 def _final_values(
     program: Program, chosen: Target, inputs: Sequence[Any], wanted: set[str], known: set[str]
-) -> Iterator[tuple[str, Captured]]:
+) -> Iterator[tuple[str, CapturedTile]]:
     """Runs the program again with a print after each wanted tile's last use. Adds the names of all tiles to `known`."""
     first, last = lifetimes(program.schedule)
     variable = functools.cache(lambda site: site.variable())
@@ -123,7 +123,7 @@ def _final_values(
     carriers = [binding.carrier_for(array, buffer, buffer.name) for array, buffer in given]
     chosen.compile(dataclasses.replace(program, schedule=schedule), current_options())(carriers)
     for tile in tiles:
-        array = np.array(values[tile], tile.dtype.numpy).view(tile.dtype.host).view(Captured)
+        array = np.array(values[tile], tile.dtype.numpy).view(tile.dtype.host).view(CapturedTile)
         array.core, array.file, array.line = tile.core, tile.site.file, tile.site.line
         yield from ((name, array) for name in names[tile] & wanted)
 

@@ -12,16 +12,16 @@ from typing import Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.comparing import blame
-from kernellang.comparing.first_divergence import first_departure
+from kernellang.comparing.first_divergence import first_diverging_node
 from kernellang.comparing.reference import Reference
-from kernellang.comparing.rows import Rows
-from kernellang.comparing.subject import NoLaunch, Run, Subject, require_values
+from kernellang.comparing.rows import RowBuilder
+from kernellang.comparing.subject import NoLaunch, Subject, TargetRun, require_values
 from kernellang.comparing.table import Comparison, Row
 from kernellang.compilation.compiled import Compiled
 from kernellang.compilation.models import compile_model
 from kernellang.errors import KernelError
 from kernellang.frontends.sources import import_source, is_module, is_onnx
-from kernellang.runtime.partials import unbound
+from kernellang.runtime.kernel import unbound
 from kernellang.targets import arrays
 from kernellang.targets.selection import Target, TargetLike, Targets, as_targets
 from kernellang.targets.selection import target as find_target
@@ -63,7 +63,7 @@ def compare(
     subject, runs = _runs(f, args, dict(kwargs or {}), chosen)
     for run in runs if target is not None or targets is not None else ():
         _require_target(run)
-    rows, model = Rows(subject, rtol, atol), runs[0].model
+    rows, model = RowBuilder(subject, rtol, atol), runs[0].model
     if reference is None and (model is None or model.origin is None):
         pairs = _pairs_of_targets(subject, runs)
         against = f"{'the JAX lowering' if model is None else pairs[0][1].label}. {_NO_REFERENCE}"
@@ -85,11 +85,11 @@ def compare(
     )
     wrong = next((run for run, own in tables if any(row.mismatch for row in own)), None)
     if wrong is not None and model is not None:
-        return dataclasses.replace(comparison, _find_parting=functools.partial(first_departure, rows, wrong))
-    return comparison if wrong is None else _with_parting(comparison, Rows(subject, rtol, atol), pairs)
+        return dataclasses.replace(comparison, _find_divergence=functools.partial(first_diverging_node, rows, wrong))
+    return comparison if wrong is None else _with_divergence(comparison, RowBuilder(subject, rtol, atol), pairs)
 
 
-def _runs(f: Any, args: Sequence[Any], kwargs: dict[str, Any], chosen: list[Target]) -> tuple[Subject, list[Run]]:
+def _runs(f: Any, args: Sequence[Any], kwargs: dict[str, Any], chosen: list[Target]) -> tuple[Subject, list[TargetRun]]:
     require_values([arrays.kind_of(each) for each in named_arrays((args, kwargs), "").values()])
     if callable(f) and not is_module(f):
         subject = Subject(*unbound(f, args, kwargs))
@@ -100,7 +100,7 @@ def _runs(f: Any, args: Sequence[Any], kwargs: dict[str, Any], chosen: list[Targ
     return subject, [_run_on(subject, each) for each in chosen]
 
 
-def _run_on(subject: Subject, target: Target) -> Run:
+def _run_on(subject: Subject, target: Target) -> TargetRun:
     try:
         return subject.run(target)
     except KernelError as error:
@@ -110,14 +110,14 @@ def _run_on(subject: Subject, target: Target) -> Run:
         raise KernelError(dataclasses.replace(error.finding, help=advice)) from None
 
 
-def _require_target(run: Run) -> None:
+def _require_target(run: TargetRun) -> None:
     if all(each.base != run.target.base for each in run.targets):
         message = f"the comparison is for {run.target.name}, and the function runs everything on {run.label}"
         advice = "a compiled program or a `with kl.target` keeps its target: compare that program or kernel itself"
         refuse("bad-option", message, advice)
 
 
-def _pairs_of_targets(subject: Subject, runs: list[Run]) -> list[tuple[Run, Run]]:
+def _pairs_of_targets(subject: Subject, runs: list[TargetRun]) -> list[tuple[TargetRun, TargetRun]]:
     """The jax target cannot vouch for itself: if it is the only one, trn3 with enough cores stands against it."""
     lowered = {run.target.machine.precise: run for run in reversed(runs) if run.target.traits.takes_jax}
     others = [run for run in runs if not run.target.traits.takes_jax]
@@ -140,7 +140,9 @@ def _rounding(precise: bool) -> dict[str, Any]:
     return {} if precise else {"precise": False}
 
 
-def _with_parting(comparison: Comparison, rows: Rows, pairs: Sequence[tuple[Run, Run]]) -> Comparison:
+def _with_divergence(
+    comparison: Comparison, rows: RowBuilder, pairs: Sequence[tuple[TargetRun, TargetRun]]
+) -> Comparison:
     """Two targets that disagree about a single launch can be followed through its trace."""
     for run, other in pairs:
         if len(run.launches) == 1 and any(row.mismatch for row in rows.against_run(run, other)):
@@ -148,7 +150,7 @@ def _with_parting(comparison: Comparison, rows: Rows, pairs: Sequence[tuple[Run,
             given = zip(launch.given, launch.program.arguments, strict=True)
             inputs = [arrays.to_carrier(before.get(id(array), array), buffer.dtype) for array, buffer in given]
             targets = launch.target, other.launches[0].target
-            find = functools.partial(blame.first_parting, launch.program, inputs, targets, rows.rtol)
+            find = functools.partial(blame.first_diverging_instruction, launch.program, inputs, targets, rows.rtol)
             is_cheap = len(blame.windows(launch.program)) == 1
-            return dataclasses.replace(comparison, _find_parting=find, _parting_is_cheap=is_cheap)
+            return dataclasses.replace(comparison, _find_divergence=find, _divergence_is_cheap=is_cheap)
     return comparison

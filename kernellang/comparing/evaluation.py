@@ -12,9 +12,9 @@ import numpy as np
 
 from kernellang.comparing import dataflow
 from kernellang.comparing.floats import is_float, last_places, narrow_type, of_kind, widened
-from kernellang.comparing.replay import Replay, Way, kept_with
+from kernellang.comparing.replay import Replay, ReplayMode, kept_with
 from kernellang.comparing.rounding import FINE, Dice, Nearest, Noise, Random, Rounding, unit_roundoff
-from kernellang.comparing.subject import Outcome, Run, Subject
+from kernellang.comparing.subject import Outcome, Subject, TargetRun
 from kernellang.compilation.compiled import Compiled
 from kernellang.errors import KernelError
 from kernellang.ir.dtypes import DType, float32
@@ -37,9 +37,9 @@ class Evaluations:
     their types gets them as they are, and `notes` says so. `base` is what counts as exact: no rounding, or float32's.
     """
 
-    def __init__(self, subject: Subject, run: Run, base: type[Rounding] = Rounding) -> None:
+    def __init__(self, subject: Subject, run: TargetRun, base: type[Rounding] = Rounding) -> None:
         self._subject, self._run = subject, run
-        self._base = Way(rounding=lambda *_: base())
+        self._base = ReplayMode(rounding=lambda *_: base())
         self._is_wide = True
         self._seeds = iter(range(1 << 30))
         self.notes: list[str] = []
@@ -64,7 +64,9 @@ class Evaluations:
         """With the roundings that the IR asks for."""
         if all(each.traits.is_interpreter for each in self._run.targets):
             return self._run.values
-        return self._evaluate(self._subject.arrays, Way(rounding=lambda *_: Nearest(), widens=False, blurs=False))
+        return self._evaluate(
+            self._subject.arrays, ReplayMode(rounding=lambda *_: Nearest(), widens=False, blurs=False)
+        )
 
     def exact_outcome(self) -> Outcome:
         run, values = self._run, self.exact
@@ -117,7 +119,7 @@ class Evaluations:
         With `held`, the same goes for the narrow arrays that the function or the model holds.
         """
 
-        def choose(dice: Dice) -> tuple[Sequence[Any], Way]:
+        def choose(dice: Dice) -> tuple[Sequence[Any], ReplayMode]:
             given = list(self._wide_arguments)
             for place in places:
                 error = max(unit_roundoff(narrow_type(self._subject.arrays[place]) or float32), 2.0**-22)
@@ -170,13 +172,17 @@ class Evaluations:
     def _samples(
         self, noise: Callable[[Program, Target], Noise], is_wide: bool = True, count: int = MOST_SAMPLES
     ) -> Iterator[Values]:
-        def choose(dice: Dice) -> tuple[Sequence[Any], Way]:
-            way = Way(rounding=lambda *where: Random(dice, noise(*where)), widens=is_wide, blurs=is_wide, dice=dice)
+        def choose(dice: Dice) -> tuple[Sequence[Any], ReplayMode]:
+            way = ReplayMode(
+                rounding=lambda *where: Random(dice, noise(*where)), widens=is_wide, blurs=is_wide, dice=dice
+            )
             return self._arguments if is_wide else self._subject.arrays, way
 
         return self._draw(choose, count)
 
-    def _draw(self, choose: Callable[[Dice], tuple[Sequence[Any], Way]], count: int = MOST_SAMPLES) -> Iterator[Values]:
+    def _draw(
+        self, choose: Callable[[Dice], tuple[Sequence[Any], ReplayMode]], count: int = MOST_SAMPLES
+    ) -> Iterator[Values]:
         """A sample in which noise breaks the function's own code or a device loop is left out."""
         for _ in range(count):
             try:
@@ -185,7 +191,7 @@ class Evaluations:
                 continue
             yield values
 
-    def _evaluate(self, given: Sequence[Any], way: Way) -> Values:
+    def _evaluate(self, given: Sequence[Any], way: ReplayMode) -> Values:
         subject, run = self._subject, self._run
         copies = self._copies(given)
         replay = Replay(run, copies, way if self._is_wide else replace(way, widens=False))

@@ -1,4 +1,4 @@
-"""From a model's wrong result back to the first node that departs from the reference."""
+"""Finds the first node of a model whose result diverges from the reference."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import dataclasses
 
 import numpy as np
 
-from kernellang.comparing.blame import Departure
+from kernellang.comparing.blame import NodeDivergence
 from kernellang.comparing.reference import Reference
-from kernellang.comparing.rows import Rows
-from kernellang.comparing.subject import Run, Subject
+from kernellang.comparing.rows import RowBuilder
+from kernellang.comparing.subject import Subject, TargetRun
 from kernellang.errors import KernelError
 from kernellang.targets import arrays
 from kernellang.tracing.trace import Output, Trace
 
 
-def first_departure(rows: Rows, run: Run) -> Departure | str:
+def first_diverging_node(rows: RowBuilder, run: TargetRun) -> NodeDivergence | str:
     """Compiles the model again with every node's result as an output. Gives the reason where no node can be named."""
     model = run.model
     assert model is not None
@@ -44,10 +44,10 @@ def first_departure(rows: Rows, run: Run) -> Departure | str:
     subject = Subject(inner, (), feeds)
     wanted = {name: np.reshape(expected[name], each.shape) for name, each in results.items()}
     reference = Reference(wanted, subject, rounds_as_subject=exposing.plan.precision is None)
-    for row in Rows(subject, rows.rtol, rows.atol).against_reference(subject.run(inner.target), reference):
+    for row in RowBuilder(subject, rows.rtol, rows.atol).against_reference(subject.run(inner.target), reference):
         if wrong := row.mismatch:
             node = nodes[row.name]
-            return Departure(
+            return NodeDivergence(
                 target=model.target.name,
                 node=str(node.name),
                 op=node.op_type,

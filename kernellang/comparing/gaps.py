@@ -99,7 +99,7 @@ def norm(values: Array, minus: Array | None = None) -> float:
     return math.sqrt(total)
 
 
-class Gap:
+class ResultGap:
     """The elements of `got` that do not agree with `expected`, at the flat positions `index`.
 
     `excess` is by how much each is further off than it may be anyway, and `spread` how far it has moved in samples.
@@ -110,7 +110,7 @@ class Gap:
         self.spread, self._squares, self._samples = np.zeros(len(index)), np.zeros(len(index)), 0
 
     @classmethod
-    def between(cls, got: Array, expected: Array, rounded_to: Sequence[DType] = ()) -> Gap:
+    def between(cls, got: Array, expected: Array, rounded_to: Sequence[DType] = ()) -> ResultGap:
         places, amounts, is_exact = [np.zeros(0, np.intp)], [np.zeros(0)], not is_float(got)
         for start, ours, theirs in _blocks(got, expected):
             excess = differences(ours, theirs) - slack(theirs, rounded_to, is_exact)
@@ -122,14 +122,14 @@ class Gap:
     def __len__(self) -> int:
         return len(self.index)
 
-    def where(self, keep: Array) -> Gap:
-        return Gap(self.index[keep], self.excess[keep])
+    def where(self, keep: Array) -> ResultGap:
+        return ResultGap(self.index[keep], self.excess[keep])
 
-    def thinned(self) -> Gap:
+    def thinned(self) -> ResultGap:
         """A few thousand of its elements, from all over."""
         return self.where(np.random.default_rng(0).integers(len(self), size=4096))
 
-    def rest(self) -> Gap:
+    def rest(self) -> ResultGap:
         """The elements that the samples so far do not account for."""
         return self.where(self.excess > MARGIN * self.spread)
 
@@ -183,7 +183,7 @@ def is_finite(values: Array) -> bool:
     return bool(np.isfinite(values).all())
 
 
-def is_minor(gap: Gap, expected: Array, rounding: float) -> bool:
+def is_minor(gap: ResultGap, expected: Array, rounding: float) -> bool:
     """Noise of that relative size can account only for a gap that leaves half of its digits, over the whole result."""
     if not (is_finite(gap.excess) and norm(gap.excess) <= math.sqrt(rounding) * norm(expected)):
         return False
@@ -215,14 +215,14 @@ def root_mean_square(values: Array) -> float:
 
 
 def explain(
-    gaps: Mapping[str, Gap],
+    gaps: Mapping[str, ResultGap],
     centres: Mapping[str, Array],
     samples: Iterable[Mapping[str, Array]],
     *,
     is_smooth: bool = False,
     is_lifelike: bool = False,
     ceilings: Mapping[str, float] | None = None,
-) -> dict[str, Gap]:
+) -> dict[str, ResultGap]:
     """What is left of each gap once the samples' moves from `centres` are allowed for. It draws only as many as needed.
 
     Noise `is_smooth` unless an element may jump in only some of the samples, as at a near tie. It `is_lifelike` if it
@@ -239,7 +239,7 @@ def explain(
         if not (pending := [name for name in pending if gaps[name].needs_samples(is_smooth, is_lifelike)]):
             break
     left = {
-        name: Gap(gap.index, gap.excess) if is_lifelike and gap.is_biased() else gap.rest()
+        name: ResultGap(gap.index, gap.excess) if is_lifelike and gap.is_biased() else gap.rest()
         for name, gap in gaps.items()
     }
     return {name: gap for name, gap in left.items() if len(gap)}

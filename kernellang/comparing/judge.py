@@ -14,7 +14,7 @@ from kernellang.comparing.evaluation import Evaluations, Values
 from kernellang.comparing.floats import is_float, last_places, narrow_type
 from kernellang.comparing.gaps import (
     MARGIN,
-    Gap,
+    ResultGap,
     differences,
     distance,
     explain,
@@ -30,7 +30,7 @@ from kernellang.comparing.reference import Reference
 from kernellang.comparing.reference_noise import ReferenceNoise
 from kernellang.comparing.rounding import FINE
 from kernellang.comparing.ruin import ALL_NOISE, ruined_floats, ruined_integers
-from kernellang.comparing.subject import Run
+from kernellang.comparing.subject import TargetRun
 from kernellang.comparing.table import Cause
 from kernellang.ir.dtypes import DType
 from kernellang.targets.arrays import Array
@@ -39,7 +39,7 @@ _LARGE = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
-class Fault:
+class WrongElements:
     """The wrong elements of one result. `exact` is the evaluation that was held against the reference."""
 
     cause: Cause
@@ -50,11 +50,11 @@ class Fault:
 class Judge:
     """Judges one run. `notes` says where a result was held to less than float32's precision, and why."""
 
-    def __init__(self, run: Run, evaluations: Evaluations) -> None:
+    def __init__(self, run: TargetRun, evaluations: Evaluations) -> None:
         self._run, self._evaluations, self._got = run, evaluations, run.values
         self.notes: list[str] = []
 
-    def within(self, wanted: Values, rtol: float, atol: float | None) -> dict[str, Fault]:
+    def within(self, wanted: Values, rtol: float, atol: float | None) -> dict[str, WrongElements]:
         """Holds each result to `atol + rtol * abs(expected)`. Without `atol`, an element's own scale stands in."""
         gaps = {}
         for name, expected in wanted.items():
@@ -62,42 +62,42 @@ class Judge:
             sizes = np.nan_to_num(np.abs(expected), nan=0, posinf=0).astype(np.float64)
             errors = differences(got, expected)
             index = np.flatnonzero(np.isinf(errors) | (errors > (atol or 0) + rtol * sizes))
-            gaps[name] = Gap(index, errors[index] - rtol * sizes[index])
+            gaps[name] = ResultGap(index, errors[index] - rtol * sizes[index])
         gaps = {name: gap for name, gap in gaps.items() if len(gap)}
         if atol is None and rtol and gaps:
             evaluations = self._evaluations
             most = {name: rtol * root_mean_square(ordinary(wanted[name])) / MARGIN for name in gaps}
             # A move in float32's samples is FINE times the size of the terms behind an element.
-            scaled = {name: Gap(gap.index, gap.excess * FINE / rtol) for name, gap in gaps.items()}
+            scaled = {name: ResultGap(gap.index, gap.excess * FINE / rtol) for name, gap in gaps.items()}
             ceilings = {name: each * FINE / rtol for name, each in most.items()}
             scaled = explain(scaled, evaluations.exact, evaluations.in_float32(), is_smooth=True, ceilings=ceilings)
-            gaps = {name: Gap(gap.index, gap.excess * rtol / FINE) for name, gap in scaled.items()}
+            gaps = {name: ResultGap(gap.index, gap.excess * rtol / FINE) for name, gap in scaled.items()}
             gaps = explain(gaps, evaluations.exact, evaluations.on_the_target(), is_smooth=True, ceilings=most)
-        return {name: Fault("tolerance", gap.index) for name, gap in gaps.items() if len(gap)}
+        return {name: WrongElements("tolerance", gap.index) for name, gap in gaps.items() if len(gap)}
 
-    def against_target(self, wanted: Values) -> dict[str, Fault]:
+    def against_target(self, wanted: Values) -> dict[str, WrongElements]:
         """With no reference: whether rounding accounts for the distance to what another target gave."""
-        gaps = {name: Gap.between(self._got[name], other) for name, other in wanted.items()}
-        halves = {name: Gap(gap.index, gap.excess / 2) for name, gap in gaps.items() if len(gap)}
+        gaps = {name: ResultGap.between(self._got[name], other) for name, other in wanted.items()}
+        halves = {name: ResultGap(gap.index, gap.excess / 2) for name, gap in gaps.items() if len(gap)}
         left = explain(halves, self._evaluations.exact, self._evaluations.on_the_target()) if halves else {}
-        return {name: Fault("target", gap.index) for name, gap in left.items()}
+        return {name: WrongElements("target", gap.index) for name, gap in left.items()}
 
-    def against(self, wanted: Values, reference: Reference | None) -> dict[str, Fault]:
+    def against(self, wanted: Values, reference: Reference | None) -> dict[str, WrongElements]:
         """Without `reference`, the expected values are taken as good to float32's precision or their last place."""
         if not wanted:
             return {}
         bases, wrong = self._judge_algorithm(wanted, reference)
-        faults = {name: Fault("algorithm", gap.index, bases[name]) for name, gap in wrong.items()}
+        faults = {name: WrongElements("algorithm", gap.index, bases[name]) for name, gap in wrong.items()}
         return faults | self._judge_rounding({name: bases[name] for name in wanted if name not in wrong}, wanted)
 
     # Is the algorithm right?
 
-    def _judge_algorithm(self, wanted: Values, reference: Reference | None) -> tuple[Values, dict[str, Gap]]:
+    def _judge_algorithm(self, wanted: Values, reference: Reference | None) -> tuple[Values, dict[str, ResultGap]]:
         """For each result, the evaluation that agrees best; and the gaps that are left."""
         evaluations = self._evaluations
         bases = {name: self._exact(name, expected) for name, expected in wanted.items()}
         rounded_to = {name: self._last_places(name, bases[name], expected) for name, expected in wanted.items()}
-        gaps = {name: Gap.between(bases[name], wanted[name], rounded_to[name]) for name in wanted}
+        gaps = {name: ResultGap.between(bases[name], wanted[name], rounded_to[name]) for name in wanted}
         left = self._explain_finely(gaps, bases, wanted)
         left = {name: self._without_zeros(gap, bases[name], wanted[name]) for name, gap in left.items()}
         left, closer = {name: gap for name, gap in left.items() if len(gap)}, {}
@@ -105,7 +105,7 @@ class Judge:
             rounded = evaluations.rounded[name]
             types = [each for each in last_places(wanted[name]) if each is not narrow_type(rounded)]
             if 2 * distance(rounded, wanted[name], types).apart < len(gap):
-                closer[name] = Gap.between(rounded, wanted[name], types)
+                closer[name] = ResultGap.between(rounded, wanted[name], types)
         closer = {name: gap for name, gap in closer.items() if is_minor(gap, wanted[name], FINE)}
         still = explain(closer, evaluations.rounded, evaluations.rounded_in_float32()) if closer else {}
         for name in closer.keys() - still.keys():
@@ -120,7 +120,7 @@ class Judge:
                 self.notes.append(note)
         return bases, left
 
-    def _without_zeros(self, gap: Gap, exact: Array, expected: Array) -> Gap:
+    def _without_zeros(self, gap: ResultGap, exact: Array, expected: Array) -> ResultGap:
         """A zero that cancelled before the trace began, as sin(pi) does in a table, has noise that no sample shows.
 
         Both sides are then tiny beside the result, and share no digit. A model's constants cancel in float32. Elsewhere
@@ -152,7 +152,7 @@ class Judge:
         is_widened = own is not None and narrow_type(expected) is None and _holds(own, expected)
         return [*last_places(exact, expected), *([own] if own and is_widened else [])]
 
-    def _explain_finely(self, gaps: dict[str, Gap], bases: Values, wanted: Values) -> dict[str, Gap]:
+    def _explain_finely(self, gaps: dict[str, ResultGap], bases: Values, wanted: Values) -> dict[str, ResultGap]:
         evaluations = self._evaluations
         is_kept = evaluations.has_kept_roundings
         # Where most of a large result is off, a few of its elements show whether that is noise.
@@ -174,14 +174,14 @@ class Judge:
 
     # Is the target's result that algorithm plus rounding?
 
-    def _judge_rounding(self, bases: Values, wanted: Values) -> dict[str, Fault]:
+    def _judge_rounding(self, bases: Values, wanted: Values) -> dict[str, WrongElements]:
         evaluations, got = self._evaluations, self._got
-        faults: dict[str, Fault] = {}
+        faults: dict[str, WrongElements] = {}
         if not all(each.traits.is_interpreter for each in self._run.targets):
-            gaps = {name: Gap.between(got[name], base) for name, base in bases.items()}
+            gaps = {name: ResultGap.between(got[name], base) for name, base in bases.items()}
             gaps = {name: gap.where(np.isfinite(gap.excess)) for name, gap in gaps.items()}
             left = explain(gaps, bases, evaluations.on_the_target())
-            faults = {name: Fault("target", gap.index, bases[name]) for name, gap in left.items()}
+            faults = {name: WrongElements("target", gap.index, bases[name]) for name, gap in left.items()}
         for name, base in bases.items():
             if is_float(got[name]):
                 lost = ruined_floats(evaluations, name, got[name], base, wanted[name])
@@ -190,7 +190,7 @@ class Judge:
                 if ties:
                     self.notes.append(f"Rounding has tipped near ties in {name}, at {ties} of {base.size} elements.")
             if len(lost):
-                faults.setdefault(name, Fault("rounding", lost, base))
+                faults.setdefault(name, WrongElements("rounding", lost, base))
         return faults
 
 

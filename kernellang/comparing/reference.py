@@ -15,7 +15,7 @@ import numpy as np
 from kernellang.comparing.evaluation import Evaluations
 from kernellang.comparing.floats import is_float, narrow_type, of_kind, widened
 from kernellang.comparing.rounding import Dice
-from kernellang.comparing.subject import Outcome, Run, Subject, proceed, same_bits
+from kernellang.comparing.subject import Outcome, Subject, TargetRun, proceed, same_bits
 from kernellang.compilation.compiled import Compiled
 from kernellang.ir.dtypes import bfloat16
 from kernellang.runtime import binding
@@ -46,7 +46,7 @@ class Reference:
         self._subject, self._source = subject, source
         self.is_array = not callable(source)
         self._is_widened = not self.is_array and any(map(narrow_type, subject.arrays))
-        self._kernels: Run | None = None
+        self._kernels: TargetRun | None = None
         if self.is_array:
             self.expected = subject.outcome(source, subject.arrays, subject.arrays)
             return
@@ -173,7 +173,7 @@ def _taken_by(
     return args, kwargs
 
 
-def paired(run: Run, expected: Outcome) -> dict[str, Pair]:
+def paired(run: TargetRun, expected: Outcome) -> dict[str, Pair]:
     """By the subject's names, what it gave and what was expected. None stands for what one side lacks."""
     wanted, changed = dict(expected.results), {name: expected.arguments[name] for name in expected.changed}
     results = {name: got for name, got in run.results.items() if name in wanted or name not in run.numbers}

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernellang.comparing.evaluation import MOST_SAMPLES, Evaluations, Values
-from kernellang.comparing.gaps import Gap, differences, explain, flat_numbers, is_minor, ordinary, slack
+from kernellang.comparing.gaps import ResultGap, differences, explain, flat_numbers, is_minor, ordinary, slack
 from kernellang.comparing.reference import Reference, paired
 from kernellang.comparing.rounding import FINE, unit_roundoff
-from kernellang.comparing.subject import Run
+from kernellang.comparing.subject import TargetRun
 from kernellang.ir.dtypes import DType, bfloat16
 from kernellang.targets.arrays import Array
 from kernellang.targets.selection import target
@@ -29,14 +29,14 @@ _WIDEST = 9  # the 90th percentile over the 25th is 5 for a bell curve, and 15 f
 class ReferenceNoise:
     """For the result `name`, whose `expected` values were last rounded to the types `rounded_to`."""
 
-    run: Run
+    run: TargetRun
     evaluations: Evaluations
     reference: Reference
     name: str
     expected: Array
     rounded_to: list[DType]
 
-    def account_for(self, left: Gap, whole: Gap) -> str | None:
+    def account_for(self, left: ResultGap, whole: ResultGap) -> str | None:
         """A note that says which rounding does, if any. `left` is the part of `whole` that float32's does not."""
         name, evaluations, reference = self.name, self.evaluations, self.reference
         # A reference gets no more credit for rounding than the subject or its own last type: it may round on purpose.
@@ -51,13 +51,13 @@ class ReferenceNoise:
             return f"The reference seems to come from inputs that were not yet rounded, so {name} is held to that."
         return None
 
-    def _explains(self, left: Gap, centre: Array, samples: Iterator[Values]) -> bool:
+    def _explains(self, left: ResultGap, centre: Array, samples: Iterator[Values]) -> bool:
         """A move by a sixteenth of the largest value is no rounding but a jump, as a wrong threshold makes."""
         ceilings = {self.name: float(ordinary(self.expected).max(initial=0)) / 16}
-        gaps, centres = {self.name: Gap(left.index, left.excess)}, {self.name: centre}
+        gaps, centres = {self.name: ResultGap(left.index, left.excess)}, {self.name: centre}
         return not explain(gaps, centres, samples, is_smooth=True, is_lifelike=True, ceilings=ceilings)
 
-    def _by_model(self, left: Gap) -> bool:
+    def _by_model(self, left: ResultGap) -> bool:
         """A reference that ends in a narrow type may have rounded every step to it, or only the last one, or some.
 
         The number of elements that lie beyond its last rounding says how much of that noise it has.
@@ -82,7 +82,7 @@ class ReferenceNoise:
         ratios, rows = ratios[np.isfinite(ratios)], math.prod(self.expected.shape[:-1])
         return len(ratios) > 0 and abs(float(np.median(ratios))) > error * (0.9 + 2 / math.sqrt(rows))
 
-    def _is_steady(self, left: Gap) -> bool:
+    def _is_steady(self, left: ResultGap) -> bool:
         """Whether a function's errors stay put under moved arguments, where so many rounding errors could not.
 
         If a share p of the elements lies beyond the last rounding, about p * p of them change by more than two.
@@ -94,7 +94,7 @@ class ReferenceNoise:
         changed = sum(int(np.count_nonzero(np.abs(side - before).ravel() > 2 * self._slack())) for side in sides)
         return bool(sides) and changed < due / 16
 
-    def _by_likeness(self, left: Gap, whole: Gap) -> bool:
+    def _by_likeness(self, left: ResultGap, whole: ResultGap) -> bool:
         """A reference that makes some of the kernel's own roundings errs in the same direction more often than not."""
         evaluations, exact = self.evaluations, self.evaluations.exact[self.name]
         if self.rounded_to or not self._is_unbiased():
@@ -105,7 +105,7 @@ class ReferenceNoise:
         error = min(evaluations.coarsest_rounding(self.name, target("trn3")), _COARSEST)
         return error > FINE and self._is_dense_noise(left, whole, evaluations.in_narrow_type(error), 2 * _WIDEST)
 
-    def _by_unseen_inputs(self, left: Gap, whole: Gap) -> bool:
+    def _by_unseen_inputs(self, left: ResultGap, whole: ResultGap) -> bool:
         """The 16-bit inputs that the reference does not read may have been rounded since: all of them, or one."""
         evaluations, reference = self.evaluations, self.reference
         if reference.rounds_as_subject or not self._is_unbiased():
@@ -123,7 +123,7 @@ class ReferenceNoise:
             exact.size
         )
 
-    def _is_dense_noise(self, left: Gap, whole: Gap, samples: Iterator[Values], widest: float) -> bool:
+    def _is_dense_noise(self, left: ResultGap, whole: ResultGap, samples: Iterator[Values], widest: float) -> bool:
         """Rounding everywhere makes errors everywhere, spread as a bell curve is. A fault's are few, or far apart."""
         exact, first = self.evaluations.exact[self.name], list(itertools.islice(samples, 1))
         if not first or len(whole) + 3 < self._beyond(self._moves(first[0])) / 3:
@@ -147,7 +147,7 @@ class ReferenceNoise:
         allowed = 2 * self._slack()
         return float((np.minimum(moves, allowed) / allowed).sum(dtype=np.float64))
 
-    def _by_probes(self, left: Gap) -> bool:
+    def _by_probes(self, left: ResultGap) -> bool:
         """A function shows its noise when it is called again on slightly moved arguments."""
         centre, probes = _minus(self.expected, self.evaluations.exact[self.name]), self._probes()
         first = list(itertools.islice(probes, max(1, min(8, 256 // self.expected.size))))
@@ -178,7 +178,7 @@ class ReferenceNoise:
         with np.errstate(all="ignore"):
             excess = np.minimum(np.abs(now - before).ravel() - 2 * allowed, np.abs(now).ravel() - allowed)
         index = np.flatnonzero(excess > 0)
-        gaps = {self.name: Gap(index, excess[index])}
+        gaps = {self.name: ResultGap(index, excess[index])}
         return len(explain(gaps, evaluations.exact, evaluations.in_float32(), is_smooth=True).get(self.name, ()))
 
     def _slack(self) -> Array:

@@ -1,4 +1,4 @@
-"""Standing in for the targets: the launches of one call, evaluated in float64 under a chosen rounding."""
+"""Replays the launches of one call in float64 under a chosen rounding, in place of their targets."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from kernellang.comparing.float64_plan import Evaluation
 from kernellang.comparing.floats import is_float, narrow_type, of_kind
 from kernellang.comparing.rounding import FINE, Dice, Rounding, unit_roundoff
-from kernellang.comparing.subject import Run
+from kernellang.comparing.subject import TargetRun
 from kernellang.compilation.compiled import Compiled
 from kernellang.frontends.model import PlannedModel
 from kernellang.ir.dtypes import float32
@@ -49,7 +49,7 @@ def kept_with(program: Program, key: Any, make: Callable[[], Kept]) -> Kept:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Way:
+class ReplayMode:
     """How to evaluate. With `widens`, narrow floats come and go as float32.
 
     `dice` move each input by `amplitude`. They move a narrow one by one rounding if the function's own code has rounded
@@ -70,7 +70,7 @@ class Replay:
     `coarsest` is the largest rounding that was made though none was asked for.
     """
 
-    def __init__(self, run: Run, copies: Sequence[Any], way: Way) -> None:
+    def __init__(self, run: TargetRun, copies: Sequence[Any], way: ReplayMode) -> None:
         self._recorded, self._way = zip(run.launches, run.calls, strict=True), way
         self._first = run.launches[0]
         self._copies = {id(array) for array in copies}

@@ -1,4 +1,4 @@
-"""Holding what a target gave against what was expected, a row for each result."""
+"""Builds the rows of a comparison: each compares one result of a target with the expected one."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ import numpy as np
 from kernellang.comparing import blame
 from kernellang.comparing.evaluation import Evaluations, Values
 from kernellang.comparing.floats import is_float, last_places, narrow_type
-from kernellang.comparing.gaps import Gap, differences, distance, flat_numbers, is_finite, ordinary
-from kernellang.comparing.judge import Fault, Judge
+from kernellang.comparing.gaps import ResultGap, differences, distance, flat_numbers, is_finite, ordinary
+from kernellang.comparing.judge import Judge, WrongElements
 from kernellang.comparing.reference import Reference, paired
 from kernellang.comparing.rounding import FINE, Single
-from kernellang.comparing.subject import Outcome, Run, Subject
+from kernellang.comparing.subject import Outcome, Subject, TargetRun
 from kernellang.comparing.table import ONLY_NAN, Mismatch, Row
 from kernellang.targets.arrays import Array, dtype_of
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowBuilder:
     """Makes the rows of one subject, and gathers the `notes` that go under them."""
 
     subject: Subject
@@ -29,7 +29,7 @@ class Rows:
     atol: float | None = None
     notes: dict[str, None] = field(default_factory=dict)
 
-    def against_reference(self, run: Run, reference: Reference) -> list[Row]:
+    def against_reference(self, run: TargetRun, reference: Reference) -> list[Row]:
         evaluations = Evaluations(self.subject, run)
         rows = self._rows(run, evaluations, reference.expected, reference)
         if any(row.problem for row in rows) and reference.as_given is not None:
@@ -51,12 +51,12 @@ class Rows:
             self.notes["Expected values must come from 8-bit arguments as they are, not from before their cast."] = None
         return rows
 
-    def against_run(self, run: Run, other: Run) -> list[Row]:
+    def against_run(self, run: TargetRun, other: TargetRun) -> list[Row]:
         return self._rows(run, Evaluations(self.subject, run), other, None)
 
     def _rows(
         self,
-        run: Run,
+        run: TargetRun,
         evaluations: Evaluations,
         expected: Outcome,
         reference: Reference | None,
@@ -72,7 +72,7 @@ class Rows:
         judge = Judge(run, evaluations)
         if self.rtol is not None:
             faults = judge.within(wanted, self.rtol, self.atol)
-        elif isinstance(expected, Run) and reference is None and only is None:
+        elif isinstance(expected, TargetRun) and reference is None and only is None:
             faults = judge.against_target(wanted)
         else:
             faults = judge.against(wanted, reference)
@@ -84,8 +84,8 @@ class Rows:
         return list(rows.values())
 
     def _again_in_float32(
-        self, run: Run, faults: dict[str, Fault], wanted: Values, reference: Reference | None
-    ) -> dict[str, Fault]:
+        self, run: TargetRun, faults: dict[str, WrongElements], wanted: Values, reference: Reference | None
+    ) -> dict[str, WrongElements]:
         """Both sides may rest on float32's own rounding, as where a mask of -1e9 absorbs the scores of a whole row."""
         single, names = Evaluations(self.subject, run, Single), []
         for name, fault in faults.items():
@@ -98,7 +98,7 @@ class Rows:
         self.notes.update(dict.fromkeys(judge.notes))
         return {name: fault for name, fault in faults.items() if name not in names} | again
 
-    def _first_look(self, run: Run, name: str, got: Array | None, expected: Array | None) -> tuple[Row, bool]:
+    def _first_look(self, run: TargetRun, name: str, got: Array | None, expected: Array | None) -> tuple[Row, bool]:
         """The row without a mismatch, and whether that is the last word."""
         row = Row(target=run.label, name=_label(run, name), rtol=self.rtol, atol=self.atol)
         if got is None or expected is None:
@@ -120,8 +120,8 @@ class Rows:
                 self.notes[f"Most of {row.name} is NaN on both sides, so few of its values were compared."] = None
         return row, largest <= (self.atol or 0) or (not count and self.rtol is None)
 
-    def _mismatch(self, run: Run, name: str, expected: Array, fault: Fault) -> Mismatch | None:
-        got, gap = run.values[name], Gap(fault.index, np.zeros(len(fault.index)))
+    def _mismatch(self, run: TargetRun, name: str, expected: Array, fault: WrongElements) -> Mismatch | None:
+        got, gap = run.values[name], ResultGap(fault.index, np.zeros(len(fault.index)))
         if self.atol is not None:
             gap = gap.where(differences(gap.at(got), gap.at(expected)) > self.atol)
         if not len(gap):
@@ -153,7 +153,7 @@ class Rows:
         return dataclasses.replace(mismatch, certain=certain, core=writer.core, file=where.file, line=where.line)
 
 
-def _label(run: Run, name: str) -> str:
+def _label(run: TargetRun, name: str) -> str:
     """An ONNX model's results have names of their own."""
     if run.model is not None and run.model.convention.by_name:
         return next((key for key in run.model.trace.result if name == f"result[{key!r}]"), name)
@@ -175,11 +175,11 @@ def _is_slight(row: Row, expected: Array | None) -> bool:
     return abs(wrong.exact - wrong.expected) <= math.sqrt(FINE) * float(ordinary(expected).max(initial=0))
 
 
-def _is_nearer(values: Array, fault: Fault, expected: Array) -> bool:
+def _is_nearer(values: Array, fault: WrongElements, expected: Array) -> bool:
     """Whether these are far nearer to what was expected than the exact evaluation is, at most of the wrong elements."""
     if fault.cause != "algorithm" or fault.exact is None:
         return False
-    gap = Gap(fault.index, np.zeros(len(fault.index)))
+    gap = ResultGap(fault.index, np.zeros(len(fault.index)))
     gap = gap.thinned() if len(gap) > 4096 else gap
     ours, exact = (differences(gap.at(each), gap.at(expected)) for each in (values, fault.exact))
     return bool(np.mean(4 * ours < exact) > 0.5)

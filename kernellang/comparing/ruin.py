@@ -10,7 +10,7 @@ import numpy as np
 
 from kernellang.comparing.evaluation import Evaluations, Values
 from kernellang.comparing.floats import last_places
-from kernellang.comparing.gaps import Gap, below_fills, differences, flat_numbers, is_finite, norm, slack
+from kernellang.comparing.gaps import ResultGap, below_fills, differences, flat_numbers, is_finite, norm, slack
 from kernellang.comparing.rounding import FINE
 from kernellang.targets.arrays import Array
 
@@ -76,7 +76,7 @@ def ruined_integers(evaluations: Evaluations, name: str, got: Array, base: Array
     At a near tie, moving the inputs by a few roundings changes the element too, and the target's value is the next
     integer or one that exact evaluations give, as another index of the same ranking is.
     """
-    gap = Gap.between(got, base)
+    gap = ResultGap.between(got, base)
     gap = gap.where(gap.at(got) != gap.at(expected))
     if not len(gap):
         return _NONE, 0

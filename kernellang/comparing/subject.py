@@ -47,7 +47,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(Outcome):
+class TargetRun(Outcome):
     """An outcome on a target. `function` is the subject as it was called there.
 
     `origins` says which view of which launch a name is, where a launch gave it as it is. `returned` maps the results
@@ -137,7 +137,7 @@ class Subject:
         plain = [name for name, leaf in leaves.items() if type(leaf) in (bool, int, float)]
         return Outcome({name: arrays.to_numpy(leaf) for name, leaf in leaves.items()}, now, changed, plain)
 
-    def run(self, target: Target, proceed: Interceptor = proceed) -> Run:
+    def run(self, target: Target, proceed: Interceptor = proceed) -> TargetRun:
         """`proceed` runs each launch and compiled call."""
         copies = self.copies(self.arrays, target)
         function = self.function.for_target(target) if isinstance(self.function, Compiled) else self.function
@@ -160,7 +160,7 @@ class Subject:
         origins, written = _origins(launches, by_name | named_results(result))
         whole = {view.storage: name for name, (_, view) in origins.items() if name in by_name}
         results = outcome.results if is_program else {name: np.array(each) for name, each in outcome.results.items()}
-        return Run(
+        return TargetRun(
             results,
             outcome.arguments,
             [name for name in self.names if name in outcome.changed or name in written],

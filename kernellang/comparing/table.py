@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kernellang.comparing.blame import Departure, Parting
+from kernellang.comparing.blame import InstructionDivergence, NodeDivergence
 from kernellang.errors import excerpt
 from kernellang.ir.memory import Shape
 from kernellang.profiling.units import aligned
@@ -89,8 +89,8 @@ class Comparison:
     title: str
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
-    _find_parting: Callable[[], Parting | Departure | str | None] = lambda: None
-    _parting_is_cheap: bool = True
+    _find_divergence: Callable[[], InstructionDivergence | NodeDivergence | str | None] = lambda: None
+    _divergence_is_cheap: bool = True
 
     @property
     def ok(self) -> bool:
@@ -105,13 +105,13 @@ class Comparison:
         if not self.ok:
             raise AssertionError(str(self))
 
-    def first_divergence(self) -> Parting | Departure | None:
+    def first_divergence(self) -> InstructionDivergence | NodeDivergence | None:
         """The first instruction at which two targets part, or a model's first wrong node. It runs the subject again."""
-        return None if isinstance(self._parting, str) else self._parting
+        return None if isinstance(self._divergence, str) else self._divergence
 
     @functools.cached_property
-    def _parting(self) -> Parting | Departure | str | None:
-        return self._find_parting()
+    def _divergence(self) -> InstructionDivergence | NodeDivergence | str | None:
+        return self._find_divergence()
 
     def _table(self) -> list[list[str]]:
         """`rtol` and `atol` have a column only where they were given."""
@@ -124,9 +124,9 @@ class Comparison:
         for row in self.rows:
             if not row.ok:
                 lines += ["", *row.diagnosis()]
-        if not self._parting_is_cheap:
+        if not self._divergence_is_cheap:
             lines += ["", "The targets disagree: .first_divergence() finds the instruction at which they part."]
-        elif parting := self._parting:
+        elif parting := self._divergence:
             lines += ["", str(parting)]
             if not isinstance(parting, str) and parting.file is not None:
                 lines += excerpt(parting.file, parting.line)

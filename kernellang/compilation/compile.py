@@ -17,9 +17,8 @@ from kernellang.profiling.phases import Stopwatch
 from kernellang.runtime.constant_text import constant_text
 from kernellang.runtime.convention import CallingConvention, kernel_inputs
 from kernellang.runtime.host_device import device_of
-from kernellang.runtime.kernel import Kernel, as_call
+from kernellang.runtime.kernel import Kernel, as_call, unbound
 from kernellang.runtime.launch import prepare
-from kernellang.runtime.partials import unbound
 from kernellang.runtime.ports import Port
 from kernellang.targets import selection
 from kernellang.targets.device import Hint

@@ -54,7 +54,7 @@ class Stages(Mapping[str, str]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class ModelOrigin:
     """What a model was compiled from. `recompile` compiles it again with other keywords of `compile_model`."""
 
     imported: Imported
@@ -76,7 +76,7 @@ class Compiled:
     hints: Sequence[Hint] = ()
     phases: Sequence[Phase] = ()
     plan: PlannedModel | None = None
-    origin: Origin | None = None
+    origin: ModelOrigin | None = None
     _model_runner: ModelRunner | None = field(init=False)
 
     def __post_init__(self) -> None:

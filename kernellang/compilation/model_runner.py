@@ -20,7 +20,7 @@ from kernellang.runtime.host_device import device_of, put_array
 from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
 from kernellang.targets.device import DeviceProgram, Resident
-from kernellang.targets.device_array import DeviceArray, Memory
+from kernellang.targets.device_array import ArrayMemory, DeviceArray
 from kernellang.targets.selection import Target
 from kernellang.tracing.trace import Output, Trace
 from kernellang.tracing.trees import replace_leaves
@@ -136,7 +136,7 @@ class ModelRunner:
         if not math.prod(result.shape):
             return put_array(np.empty(result.shape, dtype), "a result", self.target)
         held = self.trace.program.outputs[result.number].dtype.host
-        return DeviceArray(Memory(self.target, produced[result.number]), result.shape, dtype, held)
+        return DeviceArray(ArrayMemory(self.target, produced[result.number]), result.shape, dtype, held)
 
 
 def _can_change(array: Any) -> bool:

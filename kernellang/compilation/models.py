@@ -11,7 +11,7 @@ import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.collector import collector_paused
-from kernellang.compilation.compiled import Compiled, Origin
+from kernellang.compilation.compiled import Compiled, ModelOrigin
 from kernellang.compilation.donation import Choices, pair_donated
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import GraphCompiler, Request
@@ -92,7 +92,7 @@ def compile_model(
         built=built,
         hints=plan.tile_hints,
         plan=dataclasses.replace(plan, precision=request.precision, onnx_text=functools.partial(str, model.onnx.graph)),
-        origin=Origin(imported=imported, recompile=recompile),
+        origin=ModelOrigin(imported=imported, recompile=recompile),
     )
 
 

@@ -5,9 +5,13 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
+from collections.abc import Iterable, Iterator
 
 from kernellang.compilation.compiled import Compiled, Stages
 from kernellang.errors import Finding, KernelError
+from kernellang.ir.functions import Invocation
+from kernellang.ir.inline import Inliner
+from kernellang.ir.ops import Op
 
 
 def node_stages(compiled: Compiled, node: str) -> Stages:
@@ -21,14 +25,24 @@ def node_stages(compiled: Compiled, node: str) -> Stages:
         raise KernelError(Finding(code="bad-option", message=f"the model has no node {node!r}", help=advice))
     launches = [launch for launch in plan.launches if node in launch.nodes]
     sharing, graph = {name for each in launches for name in each.nodes}, "\n\n".join(each.text for each in launches)
-    is_shown = functools.cache(lambda site: site.node in sharing)
+    is_shown, inliner = functools.cache(lambda site: site.node in sharing), Inliner()
+
+    def shown(body: Iterable[Op]) -> Iterator[Op]:
+        """All of a call belongs to its caller's node. One without a caller can hold the work of several."""
+        for op in body:
+            if not isinstance(op, Invocation):
+                yield from [op] * is_shown(op.instruction.site)
+            elif op.caller is not None:
+                yield from [op] * is_shown(op.caller)
+            else:
+                yield from shown(inner for call in op.calls() for inner in inliner.body(call))
 
     def onnx() -> str:
         return plan.node_texts().get(node, "")
 
     def ir() -> str:
         program = compiled.trace.program
-        cores = [[op for op in body if is_shown(op.instruction.site)] for body in program.cores]
+        cores = [list(shown(body)) for body in program.cores]
         return str(dataclasses.replace(program, cores=cores, arguments=[], returned=[])).removesuffix("\nreturn")
 
     idle = f"no kernel runs for {node}: it is a view, a constant or unused"

@@ -12,8 +12,7 @@ from kernellang.compilation.compiled import Compiled
 from kernellang.errors import KernelError
 from kernellang.profiling.profile import Profile
 from kernellang.profiling.side_by_side import Profiles
-from kernellang.runtime.kernel import Kernel
-from kernellang.runtime.partials import unbound
+from kernellang.runtime.kernel import Kernel, unbound
 from kernellang.targets.arrays import kind_of
 from kernellang.targets.selection import Target, TargetLike, Targets, as_targets, by_label, every_target
 from kernellang.tracing.trees import named_arrays

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernellang.callsite import refuse
 from kernellang.runtime.constant_text import constant_text
-from kernellang.runtime.partials import unbound
+from kernellang.runtime.kernel import unbound
 from kernellang.runtime.ports import with_scalars_as_arrays
 from kernellang.targets import arrays
 from kernellang.tracing.trace import Output

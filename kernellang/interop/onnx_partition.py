@@ -15,15 +15,15 @@ import onnx
 from kernellang.compilation.compile import compile
 from kernellang.compilation.compiled import Compiled
 from kernellang.errors import KernelError, first_line
-from kernellang.interop.onnx_pieces import Node, Piece, Pieces, value_obstacle
+from kernellang.interop.onnx_pieces import OnnxPiece, PieceNode, Pieces, value_obstacle
 from kernellang.interop.providers import CPU
-from kernellang.interop.recent import Recent
+from kernellang.interop.recent import RecentCache
 from kernellang.interop.run_report import Assignment, RunReport
 from kernellang.targets.selection import Target
 
 _RUNS_KEPT = 4  # each program holds a copy of its weights
 
-Refusals = dict[Node, str]
+Refusals = dict[PieceNode, str]
 
 
 class Partitioner:
@@ -38,7 +38,7 @@ class Partitioner:
         host_session: Callable[[onnx.ModelProto], Any],
     ) -> None:
         self._pieces, self._provider, self._target, self._host_session = pieces, provider, target, host_session
-        self._precision, self._made = precision, Recent[Any](_RUNS_KEPT)
+        self._precision, self._made = precision, RecentCache[Any](_RUNS_KEPT)
         self._echo: Any = None
 
     def overrides(self, names: Sequence[str], feeds: Mapping[str, Any], run_options: Any) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Partitioner:
         obstacle = functools.cache(lambda name: value_obstacle(values[name]))
         self._made.begin_round()
 
-        def takes(node: Node) -> bool:
+        def takes(node: PieceNode) -> bool:
             for name in node.reads:
                 if name in values and (reason := obstacle(name)):
                     refused.setdefault(node, reason)
@@ -82,15 +82,15 @@ class Partitioner:
             done = set(piece.nodes)
             left = [node for node in left if node not in done]
         if weights := tuple(name for name in dict.fromkeys(outputs) if name not in values):
-            self._on_host(Piece((), (), weights), values)
+            self._on_host(OnnxPiece((), (), weights), values)
         return [np.array(values[n]) if isinstance(values[n], np.ndarray) else values[n] for n in outputs], report
 
-    def _on_host(self, piece: Piece, values: dict[str, Any]) -> None:
+    def _on_host(self, piece: OnnxPiece, values: dict[str, Any]) -> None:
         session = self._made.get(piece, lambda: self._host_session(self._pieces.as_model(piece, values)))
         results = session.run(piece.outputs, {name: values[name] for name in piece.inputs})
         values.update(zip(piece.outputs, results, strict=True))
 
-    def _on_device(self, piece: Piece, values: dict[str, Any], report: RunReport, falls_back: bool) -> Refusals:
+    def _on_device(self, piece: OnnxPiece, values: dict[str, Any], report: RunReport, falls_back: bool) -> Refusals:
         """Runs the piece, or else gives the nodes that stand in the way."""
         given = {name: values[name] for name in piece.inputs}
         program = self._program(piece, given)
@@ -111,7 +111,7 @@ class Partitioner:
         )
         return {}
 
-    def _program(self, piece: Piece, given: Mapping[str, Any]) -> Compiled | Refusals:
+    def _program(self, piece: OnnxPiece, given: Mapping[str, Any]) -> Compiled | Refusals:
         def make() -> Any:
             try:
                 model = self._pieces.as_model(piece, given)
@@ -133,7 +133,7 @@ def _left_to_host(node: Any, reason: str) -> Assignment:
     return Assignment(node=node.name, op=node.op_type, provider=CPU, where="host", reason=reason)
 
 
-def _blamed(piece: Piece, error: KernelError) -> Refusals:
+def _blamed(piece: OnnxPiece, error: KernelError) -> Refusals:
     """The nodes that cannot be computed, with their reasons. What a target refuses, it refuses of the whole piece."""
     finding = error.finding
     reasons = {cause.node: cause.message.partition("\n")[0] for cause in finding.causes}

@@ -20,7 +20,7 @@ _MASKED = "not.in.this.opset"
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class PieceNode:
     """`reads` includes what its subgraphs take from outside. `obstacle` keeps it off the device for any input."""
 
     proto: onnx.NodeProto
@@ -30,8 +30,8 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Piece:
-    nodes: tuple[Node, ...]
+class OnnxPiece:
+    nodes: tuple[PieceNode, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
@@ -47,7 +47,7 @@ class Pieces:
         self._constants = {node.output[0]: node for node in graph.node if _is_constant(node)}
         self.nodes = [self._node(node) for node in graph.node if not _is_constant(node)]
 
-    def _node(self, proto: onnx.NodeProto) -> Node:
+    def _node(self, proto: onnx.NodeProto) -> PieceNode:
         reads, writes = tuple(dict.fromkeys(_reads(proto))), tuple(filter(None, proto.output))
         computed = [name for name in (*reads, *writes) if name in self._types and not self.is_weight(name)]
         obstacles = ["it has a subgraph" for _ in _subgraphs(proto)]
@@ -55,7 +55,7 @@ class Pieces:
             proto.domain = ""
             obstacles.append(f"the model's opset has no operator {proto.op_type}")
         obstacles += filter(None, (_type_obstacle(self._types[name]) for name in computed))
-        return Node(proto, reads, writes, next(iter(obstacles), None))
+        return PieceNode(proto, reads, writes, next(iter(obstacles), None))
 
     def is_weight(self, name: str) -> bool:
         return name in self._initializers or name in self._constants
@@ -65,7 +65,7 @@ class Pieces:
         names = [name for name, each in self._initializers.items() if _is_carried(each.data_type)]
         names += [name for name in self._constants if name in self._types and not _type_obstacle(self._types[name])]
         for name in names:
-            (array,) = open_model(self.as_model(Piece((), (), (name,)), {})).run(None, {})
+            (array,) = open_model(self.as_model(OnnxPiece((), (), (name,)), {})).run(None, {})
             self._constants.pop(name, None)
             self._initializers.setdefault(name, onnx.TensorProto()).CopyFrom(onnx.numpy_helper.from_array(array, name))
 
@@ -76,14 +76,14 @@ class Pieces:
 
     def echo_of(self, names: Sequence[str]) -> onnx.ModelProto:
         """A model whose outputs are a constant, since it must have one, and then these initializers, overridable."""
-        model = self.as_model(Piece((), (), tuple(names)), {})
+        model = self.as_model(OnnxPiece((), (), tuple(names)), {})
         graph, first = model.graph, "".join(["_", *names])
         graph.input.extend(onnx.helper.make_tensor_value_info(w.name, w.data_type, None) for w in graph.initializer)
         graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(1, np.float32), first))
         graph.output.insert(0, onnx.ValueInfoProto(name=first))
         return model
 
-    def needed_for(self, outputs: Collection[str]) -> list[Node]:
+    def needed_for(self, outputs: Collection[str]) -> list[PieceNode]:
         wanted, nodes = set(outputs), []
         for node in reversed(self.nodes):
             if wanted.intersection(node.writes):
@@ -92,8 +92,12 @@ class Pieces:
         return nodes[::-1]
 
     def next_piece(
-        self, left: Sequence[Node], values: Collection[str], outputs: Collection[str], takes: Callable[[Node], bool]
-    ) -> Piece:
+        self,
+        left: Sequence[PieceNode],
+        values: Collection[str],
+        outputs: Collection[str],
+        takes: Callable[[PieceNode], bool],
+    ) -> OnnxPiece:
         """All the nodes that `takes` accepts, and that wait for no other kind. It has none if there are none."""
         made, nodes, read_later = set[str](), [], set(outputs)
         for node in left:
@@ -103,9 +107,11 @@ class Pieces:
             else:
                 read_later.update(node.reads)
         inputs = dict.fromkeys(name for node in nodes for name in node.reads if name in values)
-        return Piece(tuple(nodes), tuple(inputs), tuple(n for node in nodes for n in node.writes if n in read_later))
+        return OnnxPiece(
+            tuple(nodes), tuple(inputs), tuple(n for node in nodes for n in node.writes if n in read_later)
+        )
 
-    def as_model(self, piece: Piece, values: Mapping[str, Any]) -> onnx.ModelProto:
+    def as_model(self, piece: OnnxPiece, values: Mapping[str, Any]) -> onnx.ModelProto:
         """Its inputs have no shapes and its outputs no types, so that it serves for any shapes."""
         whole = self._model
         model = onnx.ModelProto(

@@ -1,17 +1,31 @@
-"""The providers of `kl.InferenceSession`, and the machines that their options describe."""
+"""The machine that a drop-in runs on: that of a provider of `kl.InferenceSession` and its options, or of a family."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from kernellang.callsite import refuse
-from kernellang.interop.families import family_target
 from kernellang.targets import selection
 
 CPU = "CPUExecutionProvider"
 FAMILIES = {"PIMExecutionProvider": "pim", "AiMExecutionProvider": "pim", "SpatialExecutionProvider": "spatial"}
+
+
+_IS_MEMBER = {"pim": attrgetter("computes_in_banks"), "spatial": attrgetter("one_stream")}
+"""By the name of a family's first machine, the trait that all of its machines have."""
+
+
+def family_target(family: str, named: selection.TargetLike | None, user: str) -> selection.Target:
+    """The named target, else the current one if it is of the family, else the family's own."""
+    chosen = selection.target(named)
+    if _IS_MEMBER[family](chosen.traits):
+        return chosen
+    if named is not None:
+        refuse("bad-machine", f"{user} cannot run on {chosen.name}", f"name a {family} machine, or use kl.compile")
+    return selection.target(family)
 
 
 def with_options(providers: Any, options: Sequence[Mapping[str, Any]] | None) -> dict[str, dict[str, Any]]:

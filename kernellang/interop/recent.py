@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 
 
-class Recent(Generic[Item]):
+class RecentCache(Generic[Item]):
     """A round that finds all that it needs does not count, so alternating between a few shapes never drops one."""
 
     def __init__(self, rounds: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kernellang.callsite import refuse, user_facing
 from kernellang.frontends.sources import is_module
-from kernellang.interop.families import family_target
+from kernellang.interop.providers import family_target
 from kernellang.plugins import import_extra
 from kernellang.targets.selection import TargetLike
 

@@ -17,7 +17,7 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from kernellang.interop.torch_programs import Run, Step, host_copy, product
+from kernellang.interop.torch_programs import LayerStep, RunSteps, host_copy, product
 from kernellang.runtime.torch_autograd import without_backward
 from kernellang.targets.arrays import Array
 
@@ -104,7 +104,7 @@ def _are_ours(args: Sequence[Any]) -> bool:
 class Chains:
     """The links of one call of a module."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunSteps) -> None:
         self._run = run
         self._held: dict[_Link, weakref.ref[Waiting]] = {}
 
@@ -161,7 +161,7 @@ class Chains:
             if link.weights:
                 steps.append(product(link.layer, y, x, f"w{number}", f"b{number}" if "b" in link.weights else None))
             else:
-                steps.append(Step(link.layer, f"{y} = {link.op}({x})"))
+                steps.append(LayerStep(link.layer, f"{y} = {link.op}({x})"))
             if link is last or link.readers > 1 or (link in self._held and self._held[link]() is not None):
                 outputs[y] = link
         for link, rows in zip(outputs.values(), self._run(steps, inputs, list(outputs)), strict=True):

@@ -18,7 +18,7 @@ from torch.nn import functional
 from kernellang.callsite import refuse, user_facing
 from kernellang.interop.run_report import Assignment, RunReport
 from kernellang.interop.torch_chains import Chains, Waiting, settled
-from kernellang.interop.torch_programs import TORCH, Programs
+from kernellang.interop.torch_programs import TORCH, LayerPrograms
 from kernellang.interop.torch_recurrent import CELLS, Stack, run_stack
 from kernellang.profiling.profile import Profile
 from kernellang.runtime.torch_autograd import without_backward
@@ -33,7 +33,7 @@ class Offload:
     """The attribute `pim` of a converted module. It tells of the latest call."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.programs = target, Programs(target)
+        self.target, self.programs = target, LayerPrograms(target)
         self.report = RunReport(target=target.name, outsider=TORCH)
 
     @property

@@ -15,7 +15,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kernellang.compilation.compile import compile
-from kernellang.interop.recent import Recent
+from kernellang.interop.recent import RecentCache
 from kernellang.interop.run_report import Assignment, RunReport
 from kernellang.runtime.device_put import device_put
 from kernellang.targets.arrays import Array
@@ -27,28 +27,28 @@ _OPSET = 24
 _CALLS_KEPT = 16
 
 
-class Step(NamedTuple):
+class LayerStep(NamedTuple):
     """A node in ONNX's text form, as in `y = Relu(x)`. `layer` is the module that it stands for."""
 
     layer: str
     text: str
 
 
-Run = Callable[[Sequence[Step], Mapping[str, Any], Sequence[str]], list[Array]]
+RunSteps = Callable[[Sequence[LayerStep], Mapping[str, Any], Sequence[str]], list[Array]]
 """`Programs.run`, with its report given."""
 
 
-def product(layer: str, result: str, x: str, weight: str, bias: str | None) -> Step:
-    return Step(layer, f"{result} = Gemm<transB = 1>({', '.join(filter(None, (x, weight, bias)))})")
+def product(layer: str, result: str, x: str, weight: str, bias: str | None) -> LayerStep:
+    return LayerStep(layer, f"{result} = Gemm<transB = 1>({', '.join(filter(None, (x, weight, bias)))})")
 
 
 def host_copy(tensor: Any) -> Array:
     return np.array(tensor.detach().to(torch.float32).numpy(force=True), order="C")
 
 
-class Programs:
+class LayerPrograms:
     def __init__(self, target: Target) -> None:
-        self.target, self.compiled = target, Recent[Any](_CALLS_KEPT)
+        self.target, self.compiled = target, RecentCache[Any](_CALLS_KEPT)
         self._weights, self._lock = WeakIdKeyDictionary(), threading.Lock()
 
     def resident(self, weight: Any) -> DeviceArray:
@@ -61,7 +61,7 @@ class Programs:
             return held
 
     def run(
-        self, steps: Sequence[Step], inputs: Mapping[str, Any], outputs: Sequence[str], report: RunReport
+        self, steps: Sequence[LayerStep], inputs: Mapping[str, Any], outputs: Sequence[str], report: RunReport
     ) -> list[Array]:
         """Layers of one form and size share a program."""
         texts = tuple(step.text for step in steps)

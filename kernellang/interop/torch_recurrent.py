@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kernellang.interop.torch_programs import Run, Step, host_copy, product
+from kernellang.interop.torch_programs import LayerStep, RunSteps, host_copy, product
 from kernellang.targets.arrays import Array
 
 # From `given`, the inputs' part of the gates, and `back`, the state's. The gates are in torch's order.
@@ -55,7 +55,7 @@ class Stack(NamedTuple):
         return cls(x, sizes, states if isinstance(states, list | tuple) else [states], *rest)
 
 
-def run_stack(kind: str, layer: str, stack: Stack, resident: Callable[[Any], Any], run: Run) -> tuple[Any, ...]:
+def run_stack(kind: str, layer: str, stack: Stack, resident: Callable[[Any], Any], run: RunSteps) -> tuple[Any, ...]:
     """The output and the last states, as torch gives them."""
     x, sides = host_copy(stack.x), 1 + stack.bidirectional
     x = x.swapaxes(0, 1) if stack.batch_first else x
@@ -84,7 +84,7 @@ def _direction(
     sizes: Sequence[int],
     states: Mapping[str, Array],
     weights: dict[str, Any],
-    run: Run,
+    run: RunSteps,
     *,
     reverse: bool,
 ) -> Array:
@@ -92,7 +92,7 @@ def _direction(
     for_inputs: dict[str, Any] = {name: weights.pop(name) for name in ("w", "bias_w") if name in weights}
     bias_w, bias_r = ("bias_w", "bias_r") if "bias_r" in weights else (None, None)
     (given,) = run([product(layer, "y", "x", "w", bias_w)], {"x": rows, **for_inputs}, ["y"])
-    steps = [product(layer, "back", "h", "r", bias_r), *(Step(layer, text) for text in CELLS[kind])]
+    steps = [product(layer, "back", "h", "r", bias_r), *(LayerStep(layer, text) for text in CELLS[kind])]
     outputs = [f"new_{name}" for name in states]
     if "projection" in weights:
         steps.append(product(layer, "projected", "new_h", "projection", None))

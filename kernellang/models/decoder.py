@@ -18,7 +18,7 @@ _PROMPT_CHUNK = 64
 Progress = Callable[[str], None]
 
 
-class Decoder:
+class TokenDecoder:
     """The weights go to the device once. `length` counts the tokens in the caches.
 
     `reload_seconds` is the modelled time of laying caches out again. A block for many tokens may find it faster to take

@@ -10,7 +10,7 @@ from typing import Any
 from kernellang.errors import Finding, KernelError
 from kernellang.models.configuration import Configuration
 from kernellang.models.costs import Cost, profile_of, token_cost
-from kernellang.models.memory_fit import fullest_share, require_room
+from kernellang.models.memory_fit import fullest_share, require_fit
 from kernellang.models.programs import Programs
 from kernellang.targets import selection
 
@@ -41,7 +41,7 @@ def estimates(
         yield row
     if not any_fits:
         largest = max(machines, key=lambda machine: _bank_keys(machine)["channels"] or 0)
-        require_room(Programs(model, largest, min(contexts), precision), "--channels ")
+        require_fit(Programs(model, largest, min(contexts), precision), "--channels ")
 
 
 def _bank_keys(machine: selection.Target) -> Row:

@@ -10,9 +10,9 @@ import numpy as np
 from kernellang.errors import Finding, KernelError
 from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.costs import Cost
-from kernellang.models.decoder import Decoder, Progress
+from kernellang.models.decoder import Progress, TokenDecoder
 from kernellang.models.generation_rules import rules_of
-from kernellang.models.memory_fit import require_room
+from kernellang.models.memory_fit import require_fit
 from kernellang.models.programs import Programs
 from kernellang.models.text import Continuation, Tokenizer
 from kernellang.models.validation import bad_file
@@ -70,10 +70,10 @@ class Generation:
         self._limit = "max-tokens" if self._count == max_tokens else "context"
         self.programs = Programs(model, target, len(self.prompt) + self._count - 1, precision)
         progress("compiling")
-        require_room(self.programs, "--set channels=")
+        require_fit(self.programs, "--set channels=")
         progress("fetching the weights")
         weights = Weights(checkpoint, model, centred=self._rules.repetition_penalty == 1)
-        self._decoder = Decoder(self.programs, weights, progress)
+        self._decoder = TokenDecoder(self.programs, weights, progress)
         self._prompt_cost = self._decoder.read(self.prompt[:-1])
         self.tokens: list[int] = []
         self.steps: list[Cost] = []

@@ -48,7 +48,7 @@ def _memory_bytes(target: Target) -> int:
     return target.traits.memory_bytes or target.machine.rules.hbm_bytes
 
 
-def require_room(programs: Programs, flag: str) -> None:
+def require_fit(programs: Programs, flag: str) -> None:
     """`flag` is how the command sets the channels."""
     if (share := fullest_share(programs)) <= 1:
         return

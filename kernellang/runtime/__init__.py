@@ -1,1 +1,1 @@
-"""A kernel's launch: the trace cache, and the way of arrays into and out of a run."""
+"""A kernel's launch: the trace cache and its guards, calling conventions, and argument binding."""

@@ -1,4 +1,4 @@
-"""A program meets the caller's arrays: the run, on the host or on a device, and its result in the caller's form."""
+"""Binds the caller's arrays to a program, runs it on the host or a device, and gives the result in their form."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kernellang.ir.program import Program
 from kernellang.runtime.ports import narrowed
 from kernellang.targets import arrays
 from kernellang.targets.device import DeviceProgram, Resident
-from kernellang.targets.device_array import DeviceArray, Memory
+from kernellang.targets.device_array import ArrayMemory, DeviceArray
 from kernellang.targets.machine import Executable
 from kernellang.targets.selection import Target
 from kernellang.tracing.trace import Output, Trace
@@ -136,7 +136,9 @@ def run_on_device(
     in_place = [number for number in written if here[number]]
     with restored_on_failure([given[number] for number in in_place]):
         produced = built.run(inputs, in_place)
-    memories = {buffer: Memory(target, resident) for buffer, resident in zip(program.outputs, produced, strict=True)}
+    memories = {
+        buffer: ArrayMemory(target, resident) for buffer, resident in zip(program.outputs, produced, strict=True)
+    }
     for number in written:
         buffer, array = program.arguments[number], given[number]
         if isinstance(array, DeviceArray):

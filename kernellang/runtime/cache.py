@@ -1,4 +1,4 @@
-"""The traces that are kept, bounded in number and in total size. The least recently used goes first."""
+"""The trace cache: least recently used, and bounded in the number of traces and in their total size."""
 
 from __future__ import annotations
 

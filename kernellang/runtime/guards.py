@@ -1,4 +1,4 @@
-"""Everything outside its arguments that a kernel can read, and a quick test that none of it has changed.
+"""The trace cache's guards: all that a kernel can read besides its arguments, and a quick test that it is unchanged.
 
 From the kernel, the walk follows globals, closures, defaults, callees, classes, instances, containers and arrays.
 Of a module it watches the attributes that the walked code names. It does not enter the code of the standard library

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,15 +14,15 @@ from kernellang.callsite import refuse
 from kernellang.checks.run_time.checked import compile_checked
 from kernellang.collector import collector_paused
 from kernellang.ir.dtypes import DType
-from kernellang.ir.inline import inline
-from kernellang.ir.ops import walk
+from kernellang.ir.functions import Function, Invocation
+from kernellang.ir.ops import Op, walk
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
 from kernellang.runtime.checked_device import CheckedDevice
 from kernellang.runtime.ports import narrowed
 from kernellang.targets.arrays import Array, dtype_of, to_carrier
 from kernellang.targets.device import Device, Hint, Placement, Section
-from kernellang.targets.device_array import DeviceArray, Memory
+from kernellang.targets.device_array import ArrayMemory, DeviceArray
 from kernellang.targets.machine import Executable, TimedMachine
 from kernellang.targets.options import Options
 from kernellang.targets.selection import Target
@@ -36,10 +37,10 @@ def put_array(array: Array, name: str, target: Target) -> DeviceArray:
     narrow = narrowed(array, name)
     dtype = dtype_of(narrow.dtype)
     if dtype is None or not array.size:
-        return DeviceArray(Memory(target, _Held(narrow.copy())), array.shape, array.dtype, narrow.dtype)
+        return DeviceArray(ArrayMemory(target, _Held(narrow.copy())), array.shape, array.dtype, narrow.dtype)
     resident = device_of(target).put(to_carrier(np.atleast_1d(narrow), dtype), dtype, name)
     return DeviceArray(
-        Memory(target, resident), array.shape, dtype.host if narrow is array else array.dtype, dtype.host
+        ArrayMemory(target, resident), array.shape, dtype.host if narrow is array else array.dtype, dtype.host
     )
 
 
@@ -94,8 +95,7 @@ class _HostProgram:
     def placement(self) -> list[Placement]:
         rows = dict.fromkeys(
             (op.instruction.site, op.instruction.name, view.storage.space, view.dtype)
-            for body in inline(self._program).cores
-            for op in walk(body)
+            for op in _distinct_ops(itertools.chain(*self._program.cores), set())
             for view in op.writes()
             if str(view.storage.space) != "scratch"
         )
@@ -109,3 +109,13 @@ class _HostProgram:
         if not self._target.traits.has_timing_model:
             return Profile(target=self._target.name)
         return cast(TimedMachine, self._target.machine).profile(self._target.accepted_form(self._program))
+
+
+def _distinct_ops(body: Iterable[Op], entered: set[Function]) -> Iterator[Op]:
+    """The core operations in the order of their first execution. A function's come only with its first call."""
+    for op in walk(body):
+        if not isinstance(op, Invocation):
+            yield op
+        elif op.function not in entered:
+            entered.add(op.function)
+            yield from _distinct_ops(op.function.body, entered)

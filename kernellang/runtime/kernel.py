@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from kernellang.callsite import refuse, user_facing
@@ -104,3 +104,13 @@ def as_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping
         function = function.func
     kernel = as_kernel(function)
     return KernelCall(kernel.func, kernel.cores, args, keywords, takes_shapes=True)
+
+
+def unbound(
+    function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The function inside any partials, and all the arguments that it gets when they are called with these."""
+    args, kwargs = tuple(args), dict(kwargs or {})
+    while isinstance(function, functools.partial):
+        function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+    return function, args, kwargs

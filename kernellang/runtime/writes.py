@@ -62,7 +62,7 @@ def _sharing(memories: Sequence[Any], changed: set[int]) -> Iterator[tuple[int, 
 
 
 def _neighbours(memories: dict[int, Any]) -> Iterator[tuple[int, int]]:
-    """The pairs of arrays whose ranges of addresses meet. A device array counts as the address of its `Memory`."""
+    """The pairs of arrays whose ranges of addresses meet. A device array counts as the address of its memory."""
     spans = [
         (*(byte_bounds(array) if isinstance(array, np.ndarray) else (id(array.memory), id(array.memory) + 1)), number)
         for number, array in memories.items()

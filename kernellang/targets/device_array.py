@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class Memory:
+class ArrayMemory:
     """Where an array's elements are now. Arrays that are reshapes of one another have the same."""
 
     target: Target
@@ -30,7 +30,9 @@ class DeviceArray:
     `held` is the type of its elements on the device, which is int32 for a `dtype` of int64.
     """
 
-    def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype[Any], held: np.dtype[Any] | None = None) -> None:
+    def __init__(
+        self, memory: ArrayMemory, shape: Shape, dtype: np.dtype[Any], held: np.dtype[Any] | None = None
+    ) -> None:
         self.memory = memory
         self.shape = shape
         self.dtype = dtype

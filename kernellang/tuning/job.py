@@ -19,8 +19,7 @@ from kernellang.compilation.compiled import Compiled
 from kernellang.compilation.profile import as_given, profile, profile_of_call
 from kernellang.errors import KernelWarning
 from kernellang.frontends.sources import is_onnx
-from kernellang.runtime.kernel import Kernel
-from kernellang.runtime.partials import unbound
+from kernellang.runtime.kernel import Kernel, unbound
 from kernellang.targets import selection
 from kernellang.targets.options import current_options, options
 from kernellang.tracing.trees import named_arrays, replace_leaves

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from kernellang.cli.main import app
 from kernellang.errors import KernelError
-from kernellang.models.decoder import Decoder
+from kernellang.models.decoder import TokenDecoder
 from tests.models.checkpoints import CONTEXT, END, byte_tokenizer, random_weights, reference_logits, save
 
 PROMPT = "Grüße"
@@ -139,14 +139,14 @@ def test_it_stops_when_the_context_is_full(tmp_path):
 
 
 def test_ctrl_c_keeps_the_text_so_far(folder, monkeypatch):
-    step = Decoder.step
+    step = TokenDecoder.step
 
     def interrupted(decoder, token):
         if decoder.length == len(PROMPT.encode()) + 1:
             raise KeyboardInterrupt
         return step(decoder, token)
 
-    monkeypatch.setattr(Decoder, "step", interrupted)
+    monkeypatch.setattr(TokenDecoder, "step", interrupted)
     result = generate(folder, "--json")
     found = json.loads(result.stdout)
     assert (result.exit_code, found["tokens"], found["stop"]) == (130, greedy(2), "interrupted")

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 import kernellang as kl
 from kernellang.models.checkpoint import Checkpoint
-from kernellang.models.decoder import Decoder
+from kernellang.models.decoder import TokenDecoder
 from kernellang.models.programs import Programs
 from kernellang.models.weights import Weights
 from tests.models import checkpoints
@@ -19,7 +19,7 @@ TOKENS = np.random.default_rng(1).integers(0, 256, 96).tolist()
 def load(folder, target="trn3", capacity=96, precision=None):
     checkpoint = Checkpoint(str(folder))
     model = checkpoint.configuration()
-    return Decoder(Programs(model, kl.target(target), capacity, precision), Weights(checkpoint, model))
+    return TokenDecoder(Programs(model, kl.target(target), capacity, precision), Weights(checkpoint, model))
 
 
 def logits(decoder, read, stop):
