@@ -139,8 +139,12 @@ def _lasting_bytes(program: Program) -> int:
 def _hbm_overflow(program: Program, rules: Rules, used: Iterable[Buffer]) -> Finding | None:
     lasting = {*program.arguments, *program.outputs}
     others = [buffer for buffer in used if buffer.space in HBM and buffer not in lasting]
+    largest = sorted(others, key=operator.attrgetter("nbytes"))[-1:]
+    return hbm_overflow([*program.arguments, *program.outputs, *largest], rules)
+
+
+def hbm_overflow(tensors: Sequence[Buffer], rules: Rules) -> Finding | None:
     size = operator.attrgetter("nbytes")
-    tensors = [*program.arguments, *program.outputs, *sorted(others, key=size)[-1:]]
     if (needed := sum(map(size, set(tensors)))) <= rules.hbm_bytes:
         return None
     largest = max(tensors, key=size)

@@ -20,7 +20,7 @@ from kernellang.compilation.models import compile_model
 from kernellang.errors import Finding, KernelError
 from kernellang.files import require_writable
 from kernellang.profiling.units import aligned, microseconds
-from kernellang.progress import progress_bar
+from kernellang.progress import long_work, report
 from kernellang.targets.device import Hint
 
 
@@ -45,14 +45,13 @@ def compile(
         raise typer.BadParameter(f"{output} must be a file of its own, in a folder that exists", param_hint="--output")
     require_writable(output)
     given, records = dict(map(_shape, shapes or ())), _read_hints(hints) if hints else []
-    with progress_bar(f"reading {model.name}") as progress:
+    with long_work(at_once=True):
+        report(f"reading {model.name}")
         from kernellang.frontends.onnx_model import import_onnx
 
         imported = import_onnx(model, (), {}, given)
-        compiled = compile_model(
-            imported, target=chosen, cores=cores, precision=precision, hints=records, progress=progress
-        )
-        progress(f"writing {output.name}")
+        compiled = compile_model(imported, target=chosen, cores=cores, precision=precision, hints=records)
+        report(f"writing {output.name}")
         compiled.save(output)
     if as_json:
         typer.echo(json.dumps(_report(compiled, output), indent=2))

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
+from kernellang import progress
 from kernellang.cli.flags import JsonFlag, PrecisionFlag, SetFlag, TargetFlag, overrides
 from kernellang.profiling.units import aligned, microseconds, millijoules
-from kernellang.progress import progress_bar
 from kernellang.targets import selection
 
 _INTERRUPTED = 130
@@ -48,7 +48,8 @@ def generate(
     if top_p < 1 and not temperature:
         raise typer.BadParameter("it applies only to sampling: add --temperature 1", param_hint="--top-p")
     machine, began = selection.target(target, **overrides(settings)), time.perf_counter()
-    with progress_bar("reading the model") as progress:
+    with progress.long_work(at_once=True):
+        progress.report("reading the model")
         run = Generation(
             Checkpoint(model),
             prompt,
@@ -57,7 +58,6 @@ def generate(
             chat=chat,
             plain=plain,
             precision=precision,
-            progress=progress,
         )
     pieces, loaded = [], time.perf_counter()
     try:

@@ -14,6 +14,7 @@ from kernellang.compilation.donation import Choices, as_choices, donated_groups
 from kernellang.compilation.models import compile_model
 from kernellang.frontends.sources import import_source
 from kernellang.profiling.phases import Stopwatch
+from kernellang.progress import long_work, report
 from kernellang.runtime.constant_text import constant_text
 from kernellang.runtime.convention import CallingConvention, kernel_inputs
 from kernellang.runtime.host_device import device_of
@@ -62,17 +63,13 @@ def compile(
         call = _on_shapes(as_call(kernel if cores is None else kernel[cores], args, keywords))
         return _compile_kernel(call, len(args) - len(sample), selection.for_kernels(chosen), donated, chosen_hints)
     watch = Stopwatch("front end")
-    with chosen:
-        imported = import_source(source, sample, kwargs or {})
-    model = compile_model(
-        imported,
-        target=chosen,
-        cores=cores,
-        precision=precision,
-        donate=donated,
-        hints=chosen_hints,
-        progress=lambda phase, done, total: watch.begin(phase),
-    )
+    with long_work(watch.begin):
+        report("front end")
+        with chosen:
+            imported = import_source(source, sample, kwargs or {})
+        model = compile_model(
+            imported, target=chosen, cores=cores, precision=precision, donate=donated, hints=chosen_hints
+        )
     return dataclasses.replace(model, phases=watch.phases())
 
 
@@ -93,10 +90,11 @@ def _compile_kernel(
     named = defaults | dict(zip(names, call.args, strict=True)) | call.kwargs
     names += [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.name not in names]
     options, watch = current_options()._replace(eager=False), Stopwatch("tracing and checks")
-    with target:
+    with target, long_work():
         trace = prepare(call, target, options).trace
         groups = donated_groups(donate, names[bound:], [buffer.name for buffer in trace.program.arguments])
-        watch.begin(f"lowering for {target.name}")
+        watch.begin(phase := f"lowering for {target.name}")
+        report(phase)
         with collector_paused():
             built = device_of(target).build(trace.program, options, hints)
     convention = CallingConvention(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import itertools
 import keyword
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from kernellang.frontends.model import PlannedModel
 from kernellang.ir.memory import Buffer
 from kernellang.profiling.phases import Phase, Stopwatch
 from kernellang.profiling.profile import Profile, Subject
+from kernellang.progress import long_work, report
 from kernellang.runtime import binding, writes
 from kernellang.runtime.convention import CallingConvention
 from kernellang.runtime.host_device import device_of
@@ -83,10 +85,17 @@ class Compiled:
         runner = self.plan and ModelRunner(self.target, self.trace, self.convention, self.plan, self.built)
         object.__setattr__(self, "_model_runner", runner)
 
+    @functools.cached_property
+    def _calls(self) -> Iterator[int]:
+        return itertools.count()
+
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         named, intercept = self.convention.named_arguments(args, kwargs), binding.interceptor.get()
-        result = intercept(self, named) if intercept else self.run_named(named)
+        with long_work():
+            if not next(self._calls):
+                report(f"running {self.convention.name} for the first time")
+            result = intercept(self, named) if intercept else self.run_named(named)
         if self.origin is None or (write_back := self.origin.imported.write_back) is None:
             return result
         return write_back(dict(zip(self.convention.positional, args, strict=False)) | kwargs, result)
@@ -141,7 +150,9 @@ class Compiled:
         watch, program = Stopwatch("timing model"), self.trace.program
         inputs = [self._as_profiled(given.get(buffer.name), buffer) for buffer in program.arguments]
         donated = [number for number, each in enumerate(program.arguments) if each.name in self.convention.donated]
-        profile = self.built.profile(inputs, donated)
+        with long_work():
+            report(f"timing {program.name} on {self.target.name}")
+            profile = self.built.profile(inputs, donated)
         machine = self.target.machine.description.model_dump(mode="json")
         subject = Subject(program, machine, (*self.phases, *watch.phases()))
         return dataclasses.replace(profile, target=self.target.name, subject=subject)
@@ -153,6 +164,7 @@ class Compiled:
         return binding.resident_memory(array, buffer, self.target) or array
 
     @user_facing
+    @long_work()
     def for_target(self, target: TargetLike) -> Compiled:
         """Compiled for another target. A model is planned anew, unless it was loaded from a binary.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import GraphCompiler, Request
 from kernellang.ir.program import Program
 from kernellang.plugins import load_plugin
+from kernellang.progress import report
 from kernellang.runtime.convention import CallingConvention
 from kernellang.runtime.host_device import device_of
 from kernellang.targets import arrays
@@ -36,7 +37,6 @@ def compile_model(
     hints: Sequence[Hint] = (),
     expose: bool = False,
     options: Options | None = None,
-    progress: Callable[[str, int, int], None] = lambda phase, done, total: None,
 ) -> Compiled:
     from kernellang.frontends.onnx_model import output_ports, ports_of
 
@@ -49,16 +49,14 @@ def compile_model(
         donated=pair_donated(donate, imported, inputs, lambda: output_ports(model.onnx)),
         hints=hints,
         expose=expose,
-        progress=progress,
     )
     compiler: GraphCompiler = load_plugin("kernellang.compilers", "graph")
     with target:
         plan = compiler(dataclasses.replace(model, onnx=model.onnx.clone()), request)
         _bound_weights(plan.program, {name: array for name, array in plan.weights.items() if name not in inputs})
-        progress(f"lowering for {target.name}", 0, 1)
+        report(f"lowering for {target.name}")
         with collector_paused():
             built = device_of(target).build(plan.program, request.options, plan.tile_hints)
-        progress(f"lowering for {target.name}", 1, 1)
 
     def recompile(*, target: Target = target, expose: bool = expose) -> Compiled:
         """Hints and the number of cores were chosen for one kind of machine."""

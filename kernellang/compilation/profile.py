@@ -12,6 +12,7 @@ from kernellang.compilation.compiled import Compiled
 from kernellang.errors import KernelError
 from kernellang.profiling.profile import Profile
 from kernellang.profiling.side_by_side import Profiles
+from kernellang.progress import long_work
 from kernellang.runtime.kernel import Kernel, unbound
 from kernellang.targets.arrays import kind_of
 from kernellang.targets.selection import Target, TargetLike, Targets, as_targets, by_label, every_target
@@ -25,6 +26,7 @@ def profile(f: Any, *args: Any, target: TargetLike | None = None, kwargs: _Keywo
 @overload
 def profile(f: Any, *args: Any, targets: Targets, kwargs: _Keywords = None) -> Profiles: ...
 @user_facing
+@long_work()
 def profile(
     f: Any, *args: Any, target: TargetLike | None = None, targets: Targets | None = None, kwargs: _Keywords = None
 ) -> Profile | Profiles:

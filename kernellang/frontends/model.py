@@ -45,7 +45,7 @@ class Request:
     """How to compile a model.
 
     `donated` maps the position of an output to the input that it replaces in place. `expose` adds an output for each
-    value that the plan holds in DRAM. `progress` is told the phase, the units done and their total.
+    value that the plan holds in DRAM.
     """
 
     target: Target
@@ -55,7 +55,6 @@ class Request:
     donated: Mapping[int, str] = field(default_factory=dict)
     hints: Sequence[Hint] = ()
     expose: bool = False
-    progress: Callable[[str, int, int], None] = lambda phase, done, total: None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,11 @@ import numpy as np
 from kernellang.models.costs import Cost, blocks_cost, cache_loads, token_cost
 from kernellang.models.programs import CACHES, Programs
 from kernellang.models.weights import Weights
+from kernellang.progress import report
 from kernellang.runtime.device_put import device_put
 from kernellang.targets.arrays import Array
 
 _PROMPT_CHUNK = 64
-
-Progress = Callable[[str], None]
 
 
 class TokenDecoder:
@@ -25,13 +24,13 @@ class TokenDecoder:
     a cache as its vectors, and then leaves the banks without it.
     """
 
-    def __init__(self, programs: Programs, weights: Weights, progress: Progress = lambda doing: None) -> None:
-        self.programs, self._weights, self._progress = programs, weights, progress
+    def __init__(self, programs: Programs, weights: Weights) -> None:
+        self.programs, self._weights = programs, weights
         self.length, self.reload_seconds, self._in_banks = 0, 0.0, set(CACHES)
         self._layers, self._caches = [], []
         empty = np.zeros(programs.cache.shape, programs.cache.dtype)
         for layer in range(programs.model.layers):
-            progress(f"loading layer {layer + 1} of {programs.model.layers}")
+            report("loading the layers", layer, programs.model.layers)
             self._layers.append(self._put(weights.block(layer)))
             self._caches.append(device_put([empty, empty], target=programs.target))
         self._head = self._put(weights.head())
@@ -44,7 +43,7 @@ class TokenDecoder:
         """Adds tokens to the caches, many at a time, and computes no logits."""
         cost = Cost()
         for start in range(0, len(tokens), _PROMPT_CHUNK):
-            self._progress(f"reading the prompt, at token {start + 1} of {len(tokens) + 1}")
+            report("reading the prompt", start, len(tokens) + 1)
             chunk = tokens[start : start + _PROMPT_CHUNK]
             self._through_layers(chunk)
             cost += blocks_cost(self.programs, len(chunk), self.length)

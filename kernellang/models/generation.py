@@ -10,13 +10,14 @@ import numpy as np
 from kernellang.errors import Finding, KernelError
 from kernellang.models.checkpoint import Checkpoint
 from kernellang.models.costs import Cost
-from kernellang.models.decoder import Progress, TokenDecoder
+from kernellang.models.decoder import TokenDecoder
 from kernellang.models.generation_rules import rules_of
 from kernellang.models.memory_fit import require_fit
 from kernellang.models.programs import Programs
 from kernellang.models.text import Continuation, Tokenizer
 from kernellang.models.validation import bad_file
 from kernellang.models.weights import Weights
+from kernellang.progress import report
 from kernellang.targets.arrays import Array
 from kernellang.targets.selection import Target
 
@@ -54,7 +55,6 @@ class Generation:
         chat: bool = False,
         plain: bool = False,
         precision: str | None = None,
-        progress: Progress = lambda doing: None,
     ) -> None:
         model, self._tokenizer = checkpoint.configuration(), Tokenizer(checkpoint)
         self._rules = rules_of(checkpoint, plain)
@@ -69,11 +69,11 @@ class Generation:
         self._count = min(max_tokens, model.context - len(self.prompt) + 1)
         self._limit = "max-tokens" if self._count == max_tokens else "context"
         self.programs = Programs(model, target, len(self.prompt) + self._count - 1, precision)
-        progress("compiling")
+        report("compiling")
         require_fit(self.programs, "--set channels=")
-        progress("fetching the weights")
+        report("fetching the weights")
         weights = Weights(checkpoint, model, centred=self._rules.repetition_penalty == 1)
-        self._decoder = TokenDecoder(self.programs, weights, progress)
+        self._decoder = TokenDecoder(self.programs, weights)
         self._prompt_cost = self._decoder.read(self.prompt[:-1])
         self.tokens: list[int] = []
         self.steps: list[Cost] = []

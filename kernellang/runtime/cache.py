@@ -27,6 +27,7 @@ class Entry:
     guards: Guards
     executables: dict[Target, Executable] = field(default_factory=dict)
     built: DeviceProgram | None = None  # once it has met device arrays
+    in_models: Executable | None = None  # what stands for it in the jaxpr of a model
 
     @functools.cached_property
     def instructions(self) -> int:

@@ -10,6 +10,7 @@ from kernellang.checks import find_faults
 from kernellang.collector import collector_paused
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.program import Program
+from kernellang.progress import long_work, report
 from kernellang.runtime.kernel import as_call
 from kernellang.targets import selection
 from kernellang.targets.options import current_options
@@ -26,9 +27,11 @@ def trace(
     """The IR of `f(*args, **kwargs)`; `str()` prints it with its source lines. Shapes can stand in for arrays.
 
     A broken operand rule raises. The checks over the whole trace do not run, so a faulty kernel can be looked at.
+    Tensors that cannot fit in HBM are the exception, since their trace might not end.
     """
-    with selection.for_kernels(selection.target(target)) as chosen, collector_paused():
+    with selection.for_kernels(selection.target(target)) as chosen, collector_paused(), long_work():
         call = as_call(f, args, kwargs)
+        report(f"tracing {call.name}")
         return trace_call(call, start_launch(call, chosen, current_options())).program
 
 
@@ -44,12 +47,15 @@ def check(
     A fault after which the trace cannot go on is the last in the list.
     """
     findings: list[Finding] = []
-    with selection.for_kernels(selection.target(target)) as chosen, collector_paused():
+    with selection.for_kernels(selection.target(target)) as chosen, collector_paused(), long_work():
         call, options = as_call(f, args, kwargs), current_options()
         try:
             launch = start_launch(call, chosen, options, collect=True)
             findings = launch.findings
-            for finding in find_faults(trace_call(call, launch).program, launch.rules, options):
+            report(f"tracing {call.name}")
+            program = trace_call(call, launch).program
+            report(f"checking {call.name}")
+            for finding in find_faults(program, launch.rules, options):
                 launch.record(finding)
         except KernelError as error:
             findings.append(error.finding)

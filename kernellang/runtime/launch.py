@@ -13,6 +13,7 @@ from kernellang.callsite import refuse, user_site
 from kernellang.checks import find_faults
 from kernellang.checks.run_time.checked import compile_checked
 from kernellang.collector import collector_paused
+from kernellang.progress import long_work, report
 from kernellang.runtime import binding, cache, writes
 from kernellang.runtime.guards import Guards
 from kernellang.runtime.host_device import device_of
@@ -20,7 +21,7 @@ from kernellang.targets import arrays
 from kernellang.targets.options import Options, announce, current_options
 from kernellang.targets.selection import Target, current_target, target
 from kernellang.tracing.call import KernelCall
-from kernellang.tracing.trace import refuse_oversized_arguments, start_launch, trace_call
+from kernellang.tracing.trace import start_launch, trace_call
 
 # Results are of the first of these kinds that is among the arguments.
 _RESULT_KINDS: tuple[arrays.Kind, ...] = ("tracer", "device", "torch", "jax")
@@ -38,6 +39,7 @@ def kernels_kept() -> Iterator[None]:
         _kept.reset(token)
 
 
+@long_work()
 def launch(call: KernelCall) -> Any:
     if intercept := binding.interceptor.get():
         return intercept(call, {})
@@ -50,8 +52,10 @@ def launch(call: KernelCall) -> Any:
         twins = {id(given[second]): id(given[first]) for first, second in reversed(pairs)}
         return launch(KernelCall(call.function, call.grid, call.args, call.kwargs, twins))
     if kind == "device":
-        with collector_paused():
-            entry.built = entry.built or device_of(chosen).build(program, options, ())
+        if entry.built is None:
+            _report(f"running {program.name} for the first time", options)
+            with collector_paused():
+                entry.built = device_of(chosen).build(program, options, ())
         outputs = binding.run_on_device(program, entry.built, chosen, given, changeable)
     else:
         outputs = _run_on_host(entry, chosen, options, given, kind)
@@ -63,7 +67,8 @@ def _run_on_host(
 ) -> list[Any]:
     program = entry.trace.program
     if kind == "tracer" and _kept.get():
-        return binding.run_on_host(program, target("jax").compile(program, options), given, True, kind)
+        entry.in_models = entry.in_models or target("jax").compile(program, options)
+        return binding.run_on_host(program, entry.in_models, given, True, kind)
     if kind == "tracer" and not chosen.traits.takes_jax:
         if chosen.device is not None and not entry.executables.keys() - {chosen}:
             message = f"under JAX tracers the kernel runs as JAX code, so the emulator of {chosen.name} does not run"
@@ -72,6 +77,7 @@ def _run_on_host(
         chosen = target("jax") if chosen.machine.precise else target("jax", precise=False)
     executable = entry.executables.get(chosen)
     if executable is None:
+        _report(f"running {program.name} for the first time", options)
         with collector_paused():
             executable = entry.executables[chosen] = compile_checked(chosen, program, options)
     execute = functools.partial(binding.run_on_host, program, executable, given, chosen.traits.takes_jax, kind)
@@ -92,11 +98,12 @@ def prepare(call: KernelCall, chosen: Target, options: Options) -> cache.Entry:
         advice = "call the kernel on arrays, outside jax.jit, grad and vmap"
         refuse("unsupported", "eager mode needs values, and JAX tracers have none", advice)
     state = start_launch(call, chosen, options)
-    refuse_oversized_arguments(call, state)
     roots = [call.function, *call.referenced]
     guards = Guards(roots, classes=call.classes)
     with contextlib.nullcontext() if options.eager else collector_paused():
+        _report(f"tracing {call.name}", options)
         trace = trace_call(call, state, eager=options.eager)
+        _report(f"checking {call.name}", options)
         for finding in find_faults(trace.program, state.rules, options):
             state.record(finding)
     for finding in state.findings:
@@ -113,6 +120,12 @@ def prepare(call: KernelCall, chosen: Target, options: Options) -> cache.Entry:
         reason = "a value that it changes" if guards.volatile is None else repr(guards.volatile)
         _log.info("the trace of %s is not kept, since it can read %s", trace.program.name, reason)
     return entry
+
+
+def _report(phase: str, options: Options) -> None:
+    """Eager mode is for printing and stepping, so it has no bar."""
+    if not options.eager:
+        report(phase)
 
 
 def _result_kind(call: KernelCall) -> arrays.Kind:

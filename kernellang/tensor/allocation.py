@@ -46,6 +46,7 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
     as_space(space)
     if address is not None:
         fail("illegal-operand", f"a tensor in {space} cannot be given an address", "address= places tiles on chip")
+    builder.launch.require_hbm((buffer,))
     if space is SHARED_HBM:
         buffer.core = None
         return builder.share(buffer)

@@ -22,6 +22,7 @@ from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, reshaped, row_maj
 from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
+from kernellang.progress import remark
 from kernellang.tracing.folding.decoding import Decoder
 from kernellang.tracing.folding.encoding import Encoder
 
@@ -95,6 +96,7 @@ class Builder:
             self._encoder = self._encoder or Encoder()
             self._encoder.add(self.scope.ops)
             self.scope.ops.clear()
+            remark(f"{self.launch.traced:,} instructions")
 
     def site(self) -> Site:
         """Where the user's code is now."""

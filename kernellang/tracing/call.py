@@ -49,6 +49,10 @@ class KernelCall:
         self.key: Hashable = (function, grid, reserves_bank, keywords, tuple(map(freezer.freeze, args)))
         self.referenced, self.classes = freezer.referenced, freezer.classes
 
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "kernel")
+
     def _kind(self, value: Any) -> Kind | None:
         kind = kind_of(value)
         return None if kind == "shape" and not self._takes_shapes and not is_shape_by_type(value) else kind

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kernellang.checks.capacity import hbm_overflow
 from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import Buffer
@@ -37,10 +38,29 @@ class LaunchState:
         self.eager: EagerSession | None = None
         self.templates: dict[Hashable, Any] = {}  # of each `kl.function`, by its calls
         self.inliner = Inliner()
+        self._arguments: Sequence[Buffer] = ()
+        self._free_hbm = self.rules.hbm_bytes
         self._reported: set[tuple[str, int, int, str | None]] = set()
         self.shared: dict[tuple[str, int], Buffer] = {}
         self._allocated: list[collections.Counter[str]] = [collections.Counter() for _ in range(self.cores)]
         self._paired_across_lines: tuple[Buffer, Buffer] | None = None
+
+    @property
+    def traced(self) -> int:
+        """The instructions so far."""
+        return self.options.max_instructions - self.instructions_left
+
+    def take_arguments(self, arguments: Sequence[Buffer]) -> None:
+        self._arguments = arguments
+        self._free_hbm -= sum(buffer.nbytes for buffer in arguments)
+        self.require_hbm(())
+
+    def require_hbm(self, tensors: Sequence[Buffer]) -> None:
+        """Ends the trace unless they fit beside the arguments. The checks would first trace every tile of them."""
+        if sum(buffer.nbytes for buffer in tensors) > self._free_hbm:
+            finding = hbm_overflow([*self._arguments, *tensors], self.rules)
+            if finding and (judged := self.options.judge(finding)) and judged.severity == "error":
+                raise KernelError(judged)
 
     def report(
         self, site: Site, code: str, message: str, help: str | None, *notes: Note, severity: Severity = "error"

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kernellang.callsite import is_ours, refuse, user_site
-from kernellang.checks.capacity import find_overflows
 from kernellang.errors import KernelError
 from kernellang.ir import ops
 from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, View, is_whole
@@ -69,19 +68,9 @@ def _arguments(call: KernelCall, launch: LaunchState) -> list[Buffer]:
     return [Buffer(shape, dtype, space, launch.site, None, name) for name, shape, dtype in call.signatures()]
 
 
-def refuse_oversized_arguments(call: KernelCall, launch: LaunchState) -> None:
-    """The checks would find it too, but only after a trace that visits every tile of them."""
-    if launch.options.level("capacity") in (None, "error"):
-        arguments = _arguments(call, launch)
-        empty = Program(
-            name="", site=launch.site, cores=[[]], schedule=[], arguments=arguments, outputs=[], returned=[]
-        )
-        for finding in find_overflows(empty, launch.rules):
-            launch.record(finding)
-
-
 def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Trace:
     arguments = _arguments(call, launch)
+    launch.take_arguments(arguments)
     builders = [Builder(launch, core) for core in range(launch.cores)]
 
     def run(core: int) -> Any:
@@ -95,7 +84,7 @@ def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Tr
     launch.check_pairing()
     cores = [builder.finish() for builder in builders]
     program = Program(
-        name=getattr(call.function, "__name__", "kernel"),
+        name=call.name,
         site=launch.site,
         cores=cores,
         schedule=Scheduler(cores).finish(),
@@ -138,8 +127,7 @@ def _out_of_memory(builder: Builder, failure: MemoryError) -> NoReturn:
         if not is_ours(frame.f_code.co_filename):
             site = Site(frame.f_code, frame.f_lasti, site)
     site = site or builder.instruction.site  # Python may have had no room for a traceback
-    traced = builder.launch.options.max_instructions - builder.launch.instructions_left
-    message = f"the host ran out of memory while tracing, after {traced:,} instructions"
+    message = f"the host ran out of memory while tracing, after {builder.launch.traced:,} instructions"
     advice = "Python loops unroll: make sure that they end, and use larger tiles or nl.fori_loop"
     raise KernelError(site.finding("out-of-memory", message, advice, *site.loops())) from None
 

@@ -12,6 +12,7 @@ from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import ON_CHIP, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
+from kernellang.progress import report
 from kernellang.targets.device import Hint
 from kernellang.targets.options import announce
 from lowering.graph.emit import trace_plan
@@ -26,7 +27,7 @@ from stdlib_kernels.tiling import is_spatial
 
 
 def compile_graph(model: Model, request: Request) -> PlannedModel:
-    request.progress("planning", 0, 1)
+    report("planning")
     with collector_paused():
         imported = import_model(model)
         name_edges(imported)
@@ -40,8 +41,9 @@ def compile_graph(model: Model, request: Request) -> PlannedModel:
         trace, state, buffers = trace_plan(model.name, plan, request)
         program, traffic = trace.program, dram_traffic(trace.program)
         tile_hints = [*choices.others, *_name_tiles(program, buffers, choices)]
-        request.progress("checking", 0, 1)
+        report("keeping edges on chip")
         on_chip = _place_edges(program, plan, buffers, choices, request)
+        report("checking")
         for finding in find_faults(program, state.rules, request.options):
             state.record(finding)
     for finding in state.findings:

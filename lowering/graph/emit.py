@@ -14,15 +14,16 @@ from typing import Any
 import kernellang.language as nl
 from kernellang.errors import KernelError
 from kernellang.frontends.model import Request
-from kernellang.ir.memory import Buffer
-from kernellang.ir.source import node_site
+from kernellang.ir.memory import SHARED_HBM, Buffer
+from kernellang.ir.source import Site, node_site
+from kernellang.progress import report
 from kernellang.runtime.ports import Port
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import current
 from kernellang.tracing.call import KernelCall
 from kernellang.tracing.functions import function
 from kernellang.tracing.launch_state import LaunchState
-from kernellang.tracing.trace import Trace, refuse_oversized_arguments, start_launch, trace_call
+from kernellang.tracing.trace import Trace, start_launch, trace_call
 from lowering.graph.launches import Launch
 from lowering.graph.plan import Plan
 from lowering.graph.steps import replace_values
@@ -43,11 +44,12 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
     def model(**arguments: NkiTensor) -> list[NkiTensor]:
         builder, count = current(name), len(plan.launches)
         builder.folds = False  # the edges that stay on the chip are chosen launch by launch
+        builder.launch.require_hbm(_largest_results(plan, sites))
         core = _Core(plan, functions, {plan.arguments[key]: tensor for key, tensor in arguments.items()})
-        for done, launch in enumerate(plan.launches, builder.core * count + 1):
+        for done, launch in enumerate(plan.launches, builder.core * count):
+            report("tracing kernels", done, request.cores * count)
             builder.sites.outer = sites[launch]
             core.run(launch)
-            request.progress("tracing kernels", done, request.cores * count)
         buffers.update({edge: tensor.storage for edge, tensor in core.tensors.items()})
         return [core.tensors[plan.owner(edge)] for edge in plan.outputs]
 
@@ -56,11 +58,23 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
     call = KernelCall(model, request.cores, (), shapes, takes_shapes=True)
     state = start_launch(call, request.target, request.options)
     state.site = node_site(name, 0)
-    refuse_oversized_arguments(call, state)
     trace = trace_call(call, state)
     for buffer, tensor in zip(trace.program.arguments, plan.arguments.values(), strict=True):
         buffer.is_weight, buffer.unrounded = tensor.data is not None, tensor.unrounded
     return trace, state, buffers
+
+
+def _largest_results(plan: Plan, sites: Mapping[Launch, Site]) -> list[Buffer]:
+    """Stand-ins for the outputs and for the largest other edge, which have to fit in HBM beside the arguments."""
+    edges: dict[Tensor, Buffer] = {}
+    arguments = set(plan.arguments.values())
+    for launch in plan.launches:
+        for edge in map(plan.owner, launch.results()):
+            if edge not in edges and edge not in arguments:
+                shape, dtype = plan.layouts.shape(edge), plan.dtype(edge)
+                edges[edge] = Buffer(shape, dtype, SHARED_HBM, sites[launch], None, edge.name)
+    outputs = [edges.pop(edge) for edge in map(plan.owner, plan.outputs) if edge in edges]
+    return [*outputs, *sorted(edges.values(), key=lambda buffer: buffer.nbytes)[-1:]]
 
 
 class _Core:

@@ -1,4 +1,4 @@
-"""Register pressure for tiles: their live ranges, and the most bytes a partition that are live together.
+"""Register pressure for tiles: their live intervals, and the most bytes a partition that are live together.
 
 A position counts the operations of the inlined body, where a device loop is one. Nothing is inlined, though: a function
 is analysed once for each pattern in which its caller's tiles start and end inside it.
@@ -17,7 +17,7 @@ Changes = tuple[tuple[int, int], ...]
 """Positions in order, each with the bytes that become live there, or with a negative number for those that die."""
 
 
-class LiveRange(NamedTuple):
+class LiveInterval(NamedTuple):
     """`last_write` is negative for a tile that is only read."""
 
     first: int
@@ -25,11 +25,11 @@ class LiveRange(NamedTuple):
     last_write: int
 
 
-class LiveRanges(NamedTuple):
+class LiveIntervals(NamedTuple):
     """`starts` has the position of each operation of a body, and then the body's length."""
 
     starts: list[int]
-    tiles: dict[Buffer, LiveRange]
+    tiles: dict[Buffer, LiveInterval]
 
 
 class Pressure:
@@ -37,31 +37,31 @@ class Pressure:
 
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._ranges: dict[Function, LiveRanges] = {}
+        self._intervals: dict[Function, LiveIntervals] = {}
         self._peaks: dict[tuple[Function, Changes], int] = {}
 
-    def of_function(self, function: Function) -> LiveRanges:
-        if function not in self._ranges:
-            self._ranges[function] = self.of_body(function.body)
-        return self._ranges[function]
+    def of_function(self, function: Function) -> LiveIntervals:
+        if function not in self._intervals:
+            self._intervals[function] = self.of_body(function.body)
+        return self._intervals[function]
 
     def length(self, function: Function) -> int:
         return self.of_function(function).starts[-1]
 
-    def of_body(self, body: Iterable[Op]) -> LiveRanges:
-        starts, tiles = [0], dict[Buffer, LiveRange]()
+    def of_body(self, body: Iterable[Op]) -> LiveIntervals:
+        starts, tiles = [0], dict[Buffer, LiveInterval]()
         for op in body:
             for tile, use in self._uses(op, starts[-1]):
                 old = tiles.get(tile, use)
-                tiles[tile] = LiveRange(min(old[0], use[0]), max(old[1], use[1]), max(old[2], use[2]))
+                tiles[tile] = LiveInterval(min(old[0], use[0]), max(old[1], use[1]), max(old[2], use[2]))
             starts.append(starts[-1] + (op.count * self.length(op.function) if isinstance(op, Invocation) else 1))
-        return LiveRanges(starts, tiles)
+        return LiveIntervals(starts, tiles)
 
-    def _uses(self, outer: Op, start: int) -> Iterator[tuple[Buffer, LiveRange]]:
+    def _uses(self, outer: Op, start: int) -> Iterator[tuple[Buffer, LiveInterval]]:
         if not isinstance(outer, Invocation):
             for op in walk((outer,)):
                 for views, write in ((op.reads(), -1), (op.writes(), start)):
-                    use = LiveRange(start, start, write)
+                    use = LiveInterval(start, start, write)
                     yield from ((view.storage, use) for view in views if view.storage.space is self._space)
             return
         starts, inner = self.of_function(outer.function)
@@ -71,7 +71,7 @@ class Pressure:
                 for number, (tile, _) in enumerate(table):
                     begin = start + number * starts[-1]
                     end = begin if len(table) > 1 else start + (outer.count - 1) * starts[-1]
-                    yield tile, LiveRange(begin + first, end + last, write if write < 0 else end + write)
+                    yield tile, LiveInterval(begin + first, end + last, write if write < 0 else end + write)
 
     def peak(self, body: Sequence[Op], changes: Changes) -> int:
         """The most that those changes and the locals of the body's callees add to what is live as the body begins."""
