@@ -81,6 +81,6 @@ def test_a_tensor_that_cannot_fit_is_traced_where_capacity_is_no_error():
     def corner(x):
         nl.store(x[:1, :1], nl.load(x[1:2, :1]))
 
-    with kl.options(checks={"capacity": "warning"}):
+    with kl.options(checks={"capacity": "warn"}):
         (finding,) = kl.check(corner, shaped(10**6, 10**6))
         assert finding.severity == "warning" and kl.trace(corner, shaped(10**6, 10**6)).schedule
