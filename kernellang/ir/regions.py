@@ -38,6 +38,10 @@ def _balanced_row(shape: Shape, itemsize: int) -> int:
     if not best or max(best, size // best) > 1 << 16:
         balanced = max(4, 1 << (size.bit_length() + 1) // 2)
         if not best or max(best, size // best) > 16 * balanced:
+            # An axis whose stride is not whole words has two or four indices in a row.
+            doubled = (row * 4 // math.gcd(row * itemsize, 4) for row in row_major(shape) if size > 1 << 16)
+            best = min(doubled, key=lambda row: max(row, size // row), default=0)
+        if not best or max(best, size // best) > 16 * balanced:
             best = _row_within_axis(shape, itemsize, balanced)
     return best * itemsize
 

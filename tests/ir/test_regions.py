@@ -78,3 +78,11 @@ def test_column_slices_of_a_very_wide_tensor_are_exact_and_stay_in_a_few_pieces(
         assert len(region) <= 8 and members_of(buffer, region) == bytes_of(view)
         joined, wanted = regions.union(joined, region), wanted | bytes_of(view)
     assert members_of(buffer, joined) == wanted
+
+
+@pytest.mark.parametrize("shape", [(4096, 2003), (2003, 50_257), (8, 3, 225, 225)])
+def test_a_tile_of_a_tensor_with_rows_of_odd_length_is_exact_and_stays_in_a_few_pieces(shape):
+    buffer = Buffer(shape, uint16, SHARED_HBM, user_site(), 0)
+    view = View(buffer, uint16, (128, 40), (shape[-1], 1), 3 * shape[-1] + 7)
+    region = regions.footprint(view, 1)
+    assert len(region) <= 3 and members_of(buffer, region) == bytes_of(view)
