@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from kernellang.errors import Finding, KernelError, Note
 from kernellang.ir.source import Site
@@ -20,6 +21,8 @@ _ROOT = os.path.dirname(os.path.dirname(__file__))
 _PACKAGES = tuple(os.path.join(_ROOT, package, "") for package in ("kernellang", "lowering", "backends"))
 # The kernels of the commands (the demo, the examples of `explain`) count as a user's.
 _COMMANDS = os.path.join(_ROOT, "kernellang", "cli", "")
+_NO_FRAME = object()
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def is_ours(file: str) -> bool:
@@ -37,21 +40,28 @@ class Sites:
     def __init__(self) -> None:
         self.root: FrameType | None = None
         self.outer: Site | None = None
-        self._known: dict[tuple[int, int, Site | None], Site] = {}
+        self._known: dict[tuple[int, Site | None], dict[int, Site]] = {}
+        self._frame: object = _NO_FRAME  # the latest of the user's, whose callers cannot change while it lives
+        self._in_frame: dict[int, Site] = {}
 
-    def at(self, frame: FrameType | None) -> Site | None:
+    def at(self, frame: Any) -> Site | None:
+        if frame is self._frame and (site := self._in_frame.get(frame.f_lasti)):
+            return site
         if frame is self.root or frame is None:
             return self.outer
-        parent = frame.f_back
+        parent, code = frame.f_back, frame.f_code
         caller = self.outer if parent is self.root else self.at(parent)
-        code = frame.f_code
-        key = (id(code), frame.f_lasti, caller)
-        site = self._known.get(key)
-        if site is None:
+        sites = self._known.get((id(code), caller))
+        if sites is None:
             if is_ours(code.co_filename) or "__tracebackhide__" in frame.f_globals:  # as in pytest
                 return caller
-            site = self._known[key] = Site(code, frame.f_lasti, caller)
-        return site
+            sites = self._known[id(code), caller] = {}
+        if not code.co_flags & _RESUMABLE:
+            self._frame, self._in_frame = frame, sites
+        return sites.get(frame.f_lasti) or sites.setdefault(frame.f_lasti, Site(code, frame.f_lasti, caller))
+
+    def close(self) -> None:
+        self.root, self._frame = None, _NO_FRAME
 
 
 def user_site() -> Site:

@@ -12,6 +12,7 @@ from kernellang.isa.accumulators import destination, map_and_reduce
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import illegal, need_generation, read, same_size, scalar_or_column
 from kernellang.isa.operators import ACTIVATIONS, operator, stage
+from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
@@ -25,6 +26,7 @@ _STAGE_PAIRS = {
 }
 
 
+@memoised
 def activation(
     dst: NkiTensor,
     op: Any,
@@ -41,6 +43,7 @@ def activation(
     return ISSUED
 
 
+@memoised
 def activation_reduce(
     dst: NkiTensor,
     op: Any,

@@ -25,6 +25,7 @@ from kernellang.isa.operands import (
 )
 from kernellang.isa.operators import operator
 from kernellang.tensor.arguments import as_ints
+from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
@@ -33,6 +34,7 @@ _HARDWARE_DGE = constants.dge_mode.hwdge
 _TRANSPOSES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 
 
+@memoised
 def dma_copy(
     dst: NkiTensor,
     src: NkiTensor,
@@ -108,6 +110,7 @@ def _check_modes(builder: Builder, priority: Any, mode: Any, engine: Any, dst: N
         illegal(builder, f"engine.{chosen} cannot start this DMA", "engine= is sync or scalar, with dge_mode.hwdge")
 
 
+@memoised
 def dma_transpose(
     dst: NkiTensor,
     src: NkiTensor,

@@ -38,6 +38,7 @@ from kernellang.isa.operators import (
     operator,
     stage,
 )
+from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
@@ -48,6 +49,7 @@ _ROLES = (("op0", "operand0"), ("op1", "operand1"))
 _SCALAR_ENGINE_STAGES = (("multiply",), ("add",), ("multiply", "add"))
 
 
+@memoised
 def tensor_copy(
     dst: NkiTensor,
     src: NkiTensor,
@@ -72,6 +74,7 @@ def copy_tile(builder: Builder, dst: View, src: View) -> None:
     builder.copy(dst, src)
 
 
+@memoised
 def memset(
     dst: NkiTensor, value: Any, engine: constants.engine = _ANY_ENGINE, name: str | None = None
 ) -> NkiInstruction:
@@ -99,6 +102,7 @@ def fill(builder: Builder, dst: View, value: Any) -> None:
     builder.map(dst, 0, int(value) & 0xFFFFFFFF, compute=dtypes.uint32)
 
 
+@memoised
 def tensor_tensor(
     dst: NkiTensor,
     data1: NkiTensor,
@@ -153,6 +157,7 @@ def _has_integer_form(function: str, *views: View) -> bool:
     return words_in_sbuf and FUNCTIONS[function].domain == "both"
 
 
+@memoised
 def tensor_scalar(
     dst: NkiTensor,
     data: NkiTensor,
@@ -211,6 +216,7 @@ def _tensor_scalar_engine(builder: Builder, engine: Any, functions: list[str]) -
     return choose_engine(builder, engine, allowed)
 
 
+@memoised
 def scalar_tensor_tensor(
     dst: NkiTensor,
     data: NkiTensor,
@@ -236,6 +242,7 @@ def scalar_tensor_tensor(
     return ISSUED
 
 
+@memoised
 def reciprocal(dst: NkiTensor, data: NkiTensor, name: str | None = None) -> NkiInstruction:
     """`dst = 1 / data`."""
     builder = begin("nisa.reciprocal", "vector")

@@ -28,6 +28,7 @@ from kernellang.isa.operands import (
 from kernellang.isa.operators import FLOATS
 from kernellang.isa.psum import multiply, note_transposed
 from kernellang.tensor.arguments import as_ints
+from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
@@ -37,6 +38,7 @@ _VECTOR_TRANSPOSE_MAX = 32
 _PLAIN_MODE = constants.matmul_perf_mode.none
 
 
+@memoised
 def nc_matmul(
     dst: NkiTensor,
     stationary: NkiTensor,
@@ -157,6 +159,7 @@ def identity(builder: Builder, dst: View) -> View:
     return builder.map(dst, ("equal", 0, const(0)), ops.Iota((1, -1), 0))
 
 
+@memoised
 def nc_transpose(
     dst: NkiTensor, data: NkiTensor, engine: constants.engine = constants.engine.unknown, name: str | None = None
 ) -> NkiInstruction:

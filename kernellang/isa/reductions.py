@@ -26,6 +26,7 @@ from kernellang.isa.operands import (
 )
 from kernellang.isa.operators import ARITHMETIC, BITWISE, WORDS, check_unary, need_integers, operator, stage
 from kernellang.tensor.arguments import as_axis, as_ints
+from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, kept_shape
 
@@ -37,6 +38,7 @@ _BEFORE_FOLD = ARITHMETIC | {"abs": None}
 _REDUCERS = (*_FOLDS, "subtract", *_LOGICAL, *_LOGICAL.values())
 
 
+@memoised
 def tensor_reduce(
     dst: NkiTensor,
     op: Any,
@@ -105,6 +107,7 @@ def tensor_partition_reduce(dst: NkiTensor, op: Any, data: NkiTensor, name: str 
     return ISSUED
 
 
+@memoised
 def tensor_scalar_reduce(
     dst: NkiTensor,
     data: NkiTensor,

@@ -14,6 +14,7 @@ from kernellang.isa.elementwise import combine, copy_tile
 from kernellang.isa.operands import SBUF_ONLY, need_generation, number, read, row_length, same_size, scalar_or_column
 from kernellang.isa.operators import ACTIVATIONS, BITWISE, bit_operand, constant_for, exact_for, need_integers
 from kernellang.isa.random import drop, seed_vector_engine
+from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, fail
 
@@ -56,6 +57,7 @@ def _tiles(builder: Builder, **operands: Any) -> list[View]:
 def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
     label = f"nl.{name}"
 
+    @memoised
     def function(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
         builder = begin(label, "gpsimd" if name == "power" else "vector")
         if name in ("abs_max", "abs_min"):
@@ -85,6 +87,7 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
 def _unary(name: str, doc: str) -> Callable[..., NkiTensor]:
     label, engine = f"nl.{name}", "gpsimd" if name == "rsqrt" else "scalar" if name in ACTIVATIONS else "vector"
 
+    @memoised
     def function(x: NkiTensor, dtype: Any = None) -> NkiTensor:
         builder = begin(label, engine)
         source = read(builder, "x", x, SBUF_ONLY if engine == "gpsimd" else ON_CHIP)
@@ -169,6 +172,7 @@ bypass = _token_only("bypass", "Skips a stage of `nisa.activate2`.")
 
 
 @token("copy")
+@memoised
 def copy(x: NkiTensor, dtype: Any = None) -> NkiTensor:
     """A copy of a tile in SBUF or PSUM."""
     builder = begin("nl.copy", "vector")
@@ -178,6 +182,7 @@ def copy(x: NkiTensor, dtype: Any = None) -> NkiTensor:
     return result
 
 
+@memoised
 def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
     """`x` where the condition is nonzero, else `y`. Each of the two is a tile or a number."""
     builder = begin("nl.where", "vector")

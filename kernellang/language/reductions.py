@@ -9,6 +9,7 @@ from kernellang.isa.operands import number, read, same_size
 from kernellang.isa.reductions import fold, trailing_axes
 from kernellang.language.elementwise import token
 from kernellang.tensor.arguments import as_dtype
+from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, kept_shape
 
@@ -28,6 +29,7 @@ def _reduce(name: str, function: str, x: Any, axis: Any, dtype: Any, keepdims: b
 
 
 @token("add")
+@memoised
 def sum(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
     """The sum over `axis`, an int or a list that ends at the last dimension."""
     return _reduce("nl.sum", "add", x, axis, dtype, keepdims)
@@ -40,18 +42,21 @@ def prod(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> 
 
 
 @token("maximum")
+@memoised
 def max(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
     """The largest value over `axis`."""
     return _reduce("nl.max", "maximum", x, axis, dtype, keepdims)
 
 
 @token("minimum")
+@memoised
 def min(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
     """The smallest value over `axis`."""
     return _reduce("nl.min", "minimum", x, axis, dtype, keepdims)
 
 
 @token("average")
+@memoised
 def mean(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
     """The mean over `axis`."""
     return _reduce("nl.mean", "average", x, axis, dtype, keepdims)

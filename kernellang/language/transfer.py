@@ -13,10 +13,12 @@ from kernellang.isa.gather import gather_rows
 from kernellang.isa.operands import DMA_REACH, SBUF_ONLY, as_rows, read, resolved, row_length, write
 from kernellang.isa.psum import multiply
 from kernellang.tensor.arguments import as_ints
+from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import begin
 
 
+@memoised
 def load(src: NkiTensor, dtype: Any = None) -> NkiTensor:
     """Copies from HBM into a new SBUF tile."""
     builder = begin("nl.load", "dma")
@@ -26,6 +28,7 @@ def load(src: NkiTensor, dtype: Any = None) -> NkiTensor:
     return tile
 
 
+@memoised
 def store(dst: NkiTensor, value: NkiTensor) -> None:
     """Copies an SBUF tile to HBM."""
     builder = begin("nl.store", "dma")

@@ -15,7 +15,18 @@ from kernellang.tracing.builder import Builder, fail
 _ENDLESS_ALLOCATIONS = 1_000_000
 
 
-def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | None, address: Any) -> Buffer:
+def allocate(
+    builder: Builder, site: Site, shape: Any, dtype: Any, space: Any, name: str | None, address: Any
+) -> Buffer:
+    """In a long trace, a tile like the last one of its line has been judged already."""
+    builder.allocations += 1
+    if builder.allocations == _ENDLESS_ALLOCATIONS:
+        _warn_of_endless_loop(builder, site)
+    like = builder.tiles.get(site) if address is None and type(shape) is tuple else None
+    if like and like.dtype is dtype and like.space is space and like.shape == shape and like.name == name:
+        buffer = Buffer(like.shape, dtype, space, site, builder.core, like.name)
+        buffer.form = like.form
+        return buffer
     if type(shape) is not tuple or any([type(size) is not int for size in shape]):  # noqa: C419 (a list is faster)
         shape = as_ints(shape, "a size")
     if type(dtype) is not DType:
@@ -24,10 +35,7 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
     if not shape or min(shape) < on_chip:
         advice = "every size must be at least 1; let a core or a loop pass with nothing to do skip the allocation"
         fail("illegal-operand", f"a tensor cannot have shape {shape}", advice)
-    buffer = Buffer(shape, dtype, space, builder.site(), builder.core, name or "")
-    builder.allocations += 1
-    if builder.allocations == _ENDLESS_ALLOCATIONS:
-        _warn_of_endless_loop(builder, buffer.site)
+    buffer = Buffer(shape, dtype, space, site, builder.core, name or "")
     if on_chip:
         if shape[0] > builder.rules.partitions:
             limit = builder.rules.partitions
@@ -42,6 +50,9 @@ def allocate(builder: Builder, shape: Any, dtype: Any, space: Any, name: str | N
         if builder.launch.options.zero_tiles:  # not through `emit`: this is no write, and must not hide an alias's data
             start = Instruction("nl.ndarray", "vector", buffer.site, builder.core)
             builder.scope.ops.append(Map(start, buffer.whole(), 0, (0,), float32 if dtype.kind == "float" else uint32))
+        elif address is None and builder.encoder is not None:
+            builder.encoder.describe(buffer)
+            builder.tiles[site] = buffer
         return buffer
     as_space(space)
     if address is not None:

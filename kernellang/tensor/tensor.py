@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
@@ -14,7 +15,7 @@ from kernellang.tensor import geometry
 from kernellang.tensor.allocation import allocate
 from kernellang.tensor.arguments import as_axis, as_dtype, as_int, as_ints
 from kernellang.tensor.run_time import RunTimeValue, value_now
-from kernellang.tracing.builder import Scope, current, fail
+from kernellang.tracing.builder import Scope, active, current, fail
 
 
 class Dynamic(NamedTuple):
@@ -43,15 +44,17 @@ class NkiTensor(View, RunTimeValue):
     """
 
     # `plain` is set where the operand rules that depend on the view alone are known to hold.
+    # `is_original` marks the tensor that an allocation gave, and no view of it.
     # `optional` is set only on a tensor that stands where None could: see `__bool__`.
-    __slots__ = ("dynamic", "optional", "plain", "scope")
+    __slots__ = ("dynamic", "is_original", "optional", "plain", "scope")
     optional: bool
 
     def __init__(
         self, shape: Any, dtype: Any, buffer: Space = SBUF, name: str | None = "", address: Sequence[int] | None = None
     ) -> None:
-        builder = current("nl.ndarray")
-        self._cover(allocate(builder, shape, dtype, buffer, name, address), builder.scope)
+        builder = active.get() or current("nl.ndarray")
+        site = builder.sites.at(sys._getframe(1)) or builder.launch.site
+        self._cover(allocate(builder, site, shape, dtype, buffer, name, address), builder.scope)
 
     def _cover(self, storage: Buffer, scope: Scope) -> None:
         self.storage = storage
@@ -61,6 +64,7 @@ class NkiTensor(View, RunTimeValue):
         self.offset = 0
         self.index = None
         self.scope = scope
+        self.is_original = True
         self.dynamic: Dynamic | None = None
         self.plain = storage.size > 0 and (storage.address is None or storage.address[0] == 0)
 
@@ -75,6 +79,7 @@ class NkiTensor(View, RunTimeValue):
         new.offset = offset
         new.index = None
         new.scope = self.scope
+        new.is_original = False
         new.dynamic = self.dynamic
         new.plain = plain and len(shape) <= 5  # more may break the rule of four free dimensions
         return new
@@ -111,9 +116,19 @@ class NkiTensor(View, RunTimeValue):
 
     def __getitem__(self, key: Any) -> NkiTensor:
         """Ints, slices, `...` and `nl.ds`. On chip an int keeps dimension 0, and two dimensions always remain."""
+        sizes, steps = self.shape, self.strides
         if type(key) is not tuple:
             key = (key,)
-        sizes, steps = self.shape, self.strides
+        elif len(key) == 2 == len(sizes) and self.dynamic is None:  # the commonest case, without a loop
+            rows, columns = key
+            if type(rows) is type(columns) is slice and rows.step is columns.step is None:
+                top, bottom = rows.start or 0, sizes[0] if rows.stop is None else rows.stop
+                left, right = columns.start or 0, sizes[1] if columns.stop is None else columns.stop
+                are_ints = type(top) is type(bottom) is type(left) is type(right) is int
+                if are_ints and 0 <= top < bottom <= sizes[0] and 0 <= left < right <= sizes[1]:
+                    offset = self.offset + top * steps[0] + left * steps[1]
+                    plain = self.plain and (not top or self.storage.space not in ON_CHIP)
+                    return self._derive((bottom - top, right - left), steps, offset, plain)
         if self.dynamic is not None or len(key) > len(sizes):
             return self._index_in_full(key)
         shape, strides, offset, plain = [], [], self.offset, self.plain

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from kernellang.callsite import Sites, refuse
 from kernellang.errors import Finding, KernelError, Note, Severity
@@ -69,7 +69,9 @@ class Builder:
         self.folds = True
         self.allocations = 0  # since the last instruction
         self.shared: list[Buffer] = []  # the shared tensors of a function, which each call allocates anew
-        self._encoder: Encoder | None = None
+        self.encoder: Encoder | None = None
+        self.recipes: dict[Hashable, Any] = {}  # of `memoised` instructions
+        self.tiles: dict[Site, Buffer] = {}  # the last that each line had judged
         self.knows_its_core = self.draws_random_numbers = False
 
     def share(self, wanted: Buffer) -> Buffer:
@@ -81,21 +83,24 @@ class Builder:
 
     def finish(self, lasting: Iterable[Buffer] = ()) -> list[ops.Op]:
         """The trace. Of the buffers on chip, only `lasting` keep their identity in it."""
-        if self._encoder is not None or len(self.scope.ops) >= FOLD_EVERY:
+        if self.encoder is not None or len(self.scope.ops) >= FOLD_EVERY:
             self.fold()
-        if self._encoder is None:
+        if self.encoder is None:
             return self.scope.ops
-        kept = {number: buffer for buffer, number in self._encoder.tensors.items()}
+        kept = {number: buffer for buffer, number in self.encoder.tensors.items()}
         kept.update((buffer.number, buffer) for buffer in lasting if buffer.number >= 0)
         root = None if self.caller is None else self.caller.instruction.site
-        return after_pass(Decoder(self.core, root).decode(*self._encoder.recognizer.finish(), kept))
+        return after_pass(Decoder(self.core, root).decode(*self.encoder.finish(), kept))
 
     def fold(self) -> None:
         """Hands the operations so far to the loop folding. Call it between instructions."""
-        if self.folds and self.launch.eager is None and not self.open_loops:
-            self._encoder = self._encoder or Encoder()
-            self._encoder.add(self.scope.ops)
-            self.scope.ops.clear()
+        if not self.folds or self.launch.eager is not None or self.open_loops:
+            return
+        encoder = self.encoder = self.encoder or Encoder()
+        encoder.add(self.scope.ops)
+        self.scope.ops.clear()
+        if len(encoder.rows) >= encoder.BATCH:
+            encoder.recognise()
             remark(f"{self.launch.traced:,} instructions")
 
     def site(self) -> Site:
@@ -115,7 +120,8 @@ class Builder:
         """Frees a trace that has failed. A notebook keeps the traceback, and through its frames this object."""
         for scope in self.scopes:
             scope.ops.clear()
-        self.placed = self._encoder = None
+        self.placed = self.encoder = None
+        self.recipes.clear()
         self.launch.shared.clear()
         self.launch.templates.clear()
 

@@ -116,7 +116,7 @@ def _trace_core(call: KernelCall, builder: Builder, arguments: list[Buffer]) -> 
         raise
     finally:
         active.reset(token)
-        builder.sites.root = None
+        builder.sites.close()
         for scope in builder.scopes:
             scope.open = False
 

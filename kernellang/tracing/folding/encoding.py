@@ -33,21 +33,26 @@ class Leaf(Kind):
 
 
 class Encoder:
+    """`kinds` and `rows` are the instructions that the recognizer has yet to see. `count` buffers have a number."""
+
+    BATCH = 4096
+
     def __init__(self) -> None:
-        self.recognizer = Recognizer()
+        self.kinds: list[Kind] = []
+        self.rows: list[Numbers] = []
+        self._recognizer = Recognizer()
         self.tensors: dict[Buffer, int] = {}
-        self._count = 0
+        self.count = 0
         self._forms: dict[Hashable, int] = {}
         self._leaves: dict[Hashable, Leaf] = {}
 
     def add(self, body: Sequence[ops.Op]) -> None:
         """Takes whole instructions. This loop runs for every operation of a long trace, so it calls little."""
-        kinds: list[Kind] = []
-        rows: list[Numbers] = []
+        kinds, rows = self.kinds, self.rows
         leaves, tensors, start, end = self._leaves, self.tensors, 0, len(body)
         while start < end:
             op: Any = body[start]
-            instruction, before, stop, opaque = op.instruction, self._count, start, False
+            instruction, before, stop, opaque = op.instruction, self.count, start, False
             key: list[Any] = [instruction.site, instruction.name, instruction.engine]
             numbers: Numbers = []
             while op.instruction is instruction:
@@ -69,7 +74,7 @@ class Encoder:
                     buffer = view.storage
                     number, dtype = buffer.number, view.dtype
                     if number < 0:
-                        number = tensors.get(buffer) or self._number(buffer, key)
+                        number = tensors.get(buffer) or self.number(buffer, key)
                     key += view.shape, view.strides, dtype, buffer.form
                     numbers += number, view.offset * dtype.itemsize
                 stop += 1
@@ -81,12 +86,19 @@ class Encoder:
             elif (leaf := leaves.get(frozen := tuple(key))) is None:  # type: ignore[assignment]
                 group = body[start:stop]
                 buffers = [buffer for each in group for buffer in _slots(each)]
-                leaf = Leaf(len(numbers), _instructions(group), self._count - before, group, buffers, False)
+                leaf = Leaf(len(numbers), _instructions(group), self.count - before, group, buffers, False)
                 leaves[frozen] = leaf
             kinds.append(leaf)
             rows.append(numbers)
             start = stop
-        self.recognizer.feed(kinds, rows)
+
+    def recognise(self) -> None:
+        self._recognizer.feed(self.kinds, self.rows)
+        self.kinds, self.rows = [], []
+
+    def finish(self) -> tuple[list[Kind], list[Numbers]]:
+        self.recognise()
+        return self._recognizer.finish()
 
     def _other(self, op: ops.Op, key: list[Any], numbers: Numbers) -> Sequence[View] | None:
         """Adds what is particular to the operation, and gives its views."""
@@ -106,7 +118,7 @@ class Encoder:
         if type(op) is Call:
             key += op.function, op.caller
             for buffer, offset in op.bindings:
-                numbers += self._number(buffer, key), offset
+                numbers += self.number(buffer, key), offset
                 key.append(buffer.form)
             return ()
         if type(op) is ops.Reduce:
@@ -119,24 +131,33 @@ class Encoder:
             return None
         return (*op.writes(), *op.reads())
 
-    def _number(self, buffer: Buffer, key: list[Any]) -> int:
+    def number(self, buffer: Buffer, key: list[Any] | None = None) -> int:
+        """A first use of a buffer on chip is noted in `key`."""
         if buffer.number >= 0:
             return buffer.number
+        if buffer.form is None:
+            self.describe(buffer)
         if buffer.space in HBM:
-            buffer.form = (buffer.shape, buffer.dtype, id(buffer.space))  # no number: other cores share it
             return self.tensors.setdefault(buffer, IOTA - 1 - len(self.tensors))
-        form = (buffer.shape, buffer.dtype, id(buffer.space), buffer.site, buffer.name, buffer.address)
-        buffer.form = self._forms.setdefault(form, len(self._forms))
-        buffer.number = number = self._count
-        self._count += 1
-        key.append("fresh")
+        buffer.number = number = self.count
+        self.count += 1
+        if key is not None:
+            key.append("fresh")
         return number
+
+    def describe(self, buffer: Buffer) -> None:
+        """Gives the buffer its `form`. That of a tensor is no number of this encoder, since other cores share it."""
+        form = (buffer.shape, buffer.dtype, id(buffer.space), buffer.data is None)
+        if buffer.space in HBM:
+            buffer.form = form
+        else:
+            buffer.form = self._forms.setdefault((form, buffer.site, buffer.name, buffer.address), len(self._forms))
 
     def _opaque(self, group: Sequence[ops.Op], before: int) -> tuple[Leaf, Numbers]:
         used = dict.fromkeys(buffer for op in ops.walk(group) for buffer in buffers_of(op))
         buffers = [buffer for buffer in used if buffer is not ZERO]
-        numbers = [each for buffer in buffers for each in (self._number(buffer, []), 0)]
-        return Leaf(len(numbers), 1, self._count - before, group, buffers, True), numbers
+        numbers = [each for buffer in buffers for each in (self.number(buffer), 0)]
+        return Leaf(len(numbers), 1, self.count - before, group, buffers, True), numbers
 
 
 def _with_indices(views: Sequence[View], key: list[Any]) -> list[View]:

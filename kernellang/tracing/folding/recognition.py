@@ -11,6 +11,7 @@ The integers come in pairs: the number of a buffer, and an offset in it.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Hashable, Sequence
@@ -146,7 +147,7 @@ class Recognizer:
 
 
 def _joined(numbers: Sequence[Numbers]) -> Numbers:
-    return list(itertools.chain.from_iterable(numbers))
+    return functools.reduce(operator.iadd, numbers, [])
 
 
 def _cleanest_cut(numbers: Sequence[Numbers]) -> int:
