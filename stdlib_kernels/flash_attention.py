@@ -29,7 +29,7 @@ from stdlib_kernels.indexing import require_below
 from stdlib_kernels.long_rows import apply_and_sum
 from stdlib_kernels.output import result_tensor
 from stdlib_kernels.overlap import reads_first
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, my_box, tiles
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, has_one_stream, my_box, tiles
 from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, store, transposed_pieces
 from stdlib_kernels.views import broadcast, move_axis
 
@@ -212,7 +212,7 @@ def _attend_block(
 
 def _hide_later(scores: Tensor, first: int, ends: Tensor | int, seen_by_all: int) -> Tensor:
     """Hides the keys from `ends` on. A NeuronCore goes over only those that some query cannot see."""
-    skipped = 0 if is_spatial() else max(seen_by_all - first, 0)
+    skipped = 0 if has_one_stream() else max(seen_by_all - first, 0)
     tail = scores[:, skipped:]
     kept = nl.where(nl.less(_positions(tail.shape, first + skipped), ends), tail, -math.inf)
     if not skipped:
@@ -225,7 +225,7 @@ def _transposed(weights: Tensor) -> list[Tensor]:
     """As `transposed_pieces`, but in one DMA of long runs. On trn1 the tensor engine would spread a query's NaN."""
     height, width = weights.shape
     whole = width - width % PARTITIONS
-    if is_spatial() or height < SHORTEST_TRANSPOSE or not whole:
+    if has_one_stream() or height < SHORTEST_TRANSPOSE or not whole:
         return transposed_pieces(weights)
     turned = nl.ndarray((PARTITIONS, whole // PARTITIONS, height), weights.dtype)
     nisa.dma_transpose(turned, weights[:, :whole].reshape_dim(1, (-1, PARTITIONS)))
@@ -238,7 +238,7 @@ def _product(lefts: Sequence[Tensor], rights: Sequence[Tensor], scale: float) ->
 
     The spatial chip computes its transpose, and turns that for free: the rows then lie as a softmax wants them.
     """
-    result, turned = nl.ndarray((lefts[0].shape[1], rights[0].shape[1]), nl.float32), is_spatial()
+    result, turned = nl.ndarray((lefts[0].shape[1], rights[0].shape[1]), nl.float32), has_one_stream()
     for span in tiles(result.shape[1], PARTITIONS if turned else nl.tile_size.gemm_moving_fmax):
         sums = nl.ndarray(result[:, span].shape[:: -1 if turned else 1], nl.float32, nl.psum)
         for left, right in zip(lefts, rights, strict=True):

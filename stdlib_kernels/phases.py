@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
-from stdlib_kernels.tiling import WIDTH, ceil_div, is_spatial
+from stdlib_kernels.tiling import WIDTH, ceil_div, has_one_stream
 from stdlib_kernels.transfers import load_into
 from stdlib_kernels.window_geometry import SPATIAL_BAND, Axis
 
@@ -21,7 +21,7 @@ def has_few_phases(w: Tensor, axes: Sequence[Axis]) -> bool:
     """Whether it applies, and pays. `w` is [inputs, *taps, outputs]."""
     phases, taps = math.prod(axis.stride for axis in axes), math.prod(by_phases(axis).taps for axis in axes)
     regular = all(axis.dilation == 1 and axis.size % axis.stride == 0 and axis.taps >= axis.stride for axis in axes)
-    return is_spatial() and regular and 1 < phases <= SPATIAL_BAND // len(w) and taps * w.shape[-1] <= 4 * WIDTH
+    return has_one_stream() and regular and 1 < phases <= SPATIAL_BAND // len(w) and taps * w.shape[-1] <= 4 * WIDTH
 
 
 def by_phases(axis: Axis) -> Axis:

@@ -15,7 +15,7 @@ import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, check_floats, check_tensors
 from stdlib_kernels.output import Output
 from stdlib_kernels.overlap import reads_first
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, is_spatial, tiles
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, has_one_stream, tiles
 from stdlib_kernels.views import broadcast, move_axis
 from stdlib_kernels.window_geometry import Axis, my_share, per_axis, sliding_axes, spatial_rank
 from stdlib_kernels.windows import Ranges, Sweep, Window
@@ -107,7 +107,7 @@ def _pool(
             return move_axis(view[share.images, channels, rows], 1, 0)
 
         source, target = mine(x, slice(None)), result.apply(mine)
-        if is_global and is_spatial():
+        if is_global and has_one_stream():
             tile = _fold_images(source, op, padding, loaded)
             target.store(tile if scales is None else nl.multiply(tile, scales))
             continue

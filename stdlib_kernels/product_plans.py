@@ -14,7 +14,7 @@ from stdlib_kernels.tiling import (
     WIDTH,
     ceil_div,
     even_tiles,
-    is_spatial,
+    has_one_stream,
     length,
     shares,
     turns,
@@ -73,7 +73,7 @@ def _cost_of_a_pass(operand: Tensor, depth: int, width: int) -> float:
 def choose_blocking(left: Tensor, right: Tensor, dtype: nl.DType, has_epilogue: bool) -> Blocking:
     """The blocks that load the least, with room in SBUF for the next panels while these are multiplied."""
     whole = Blocking(left.shape[-1], right.shape[-1], left.shape[-2])
-    if is_spatial():  # sums stay where they are, and the operands stream past them
+    if has_one_stream():  # sums stay where they are, and the operands stream past them
         columns = length(even_tiles(ceil_div(whole.columns, PARTITIONS), WIDTH // PARTITIONS)[0]) * PARTITIONS
         banks = ceil_div(min(columns, whole.columns), nl.tile_size.psum_bank_fmax)
         return Blocking(nl.tile_size.psum_num_banks // banks * PARTITIONS, columns, PARTITIONS)

@@ -39,7 +39,7 @@ from stdlib_kernels.product_plans import (
     moving_width,
     spatial_plan,
 )
-from stdlib_kernels.tiling import PARTITIONS, box_of_core, boxes, ceil_div, is_spatial, length, my_box, tiles
+from stdlib_kernels.tiling import PARTITIONS, box_of_core, boxes, ceil_div, has_one_stream, length, my_box, tiles
 from stdlib_kernels.transfers import load, load_operand
 from stdlib_kernels.views import broadcast, merged_sizes, move_axis, strided
 
@@ -288,7 +288,7 @@ def _fold_batch(matrices: _Matrices) -> _Matrices:
 def _divide(result: Output, depth: int, dtype: nl.DType) -> tuple[bool, tuple[slice, ...] | None]:
     """Whether the operands swap places, so that the result is made transposed, and this core's box of the result."""
     *batch, rows, columns = shape = result.shape
-    if is_spatial():
+    if has_one_stream():
         swap, share = spatial_plan(shape, depth, dtype.itemsize)
         return swap, box_of_core(share, shape)
     down, across = map(abs, result.views[0].strides[-2:])

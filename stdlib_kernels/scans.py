@@ -9,7 +9,7 @@ from stdlib_kernels.arguments import Tensor, as_axis, check_tensors
 from stdlib_kernels.blocks import my_rows
 from stdlib_kernels.output import result_tensor
 from stdlib_kernels.overlap import reads_first
-from stdlib_kernels.tiling import WIDTH, is_spatial, tiles
+from stdlib_kernels.tiling import WIDTH, has_one_stream, tiles
 from stdlib_kernels.transfers import load, store
 from stdlib_kernels.views import move_axis
 
@@ -32,7 +32,7 @@ def cumsum(x: Tensor, axis: int = -1, out: Tensor | None = None) -> Tensor:
 @kl.function
 def _sum_piece(target: Tensor, piece: Tensor, work: nl.DType, carry: Tensor | None) -> Tensor:
     """Gives the last column. The scan instruction is in float32, and on the spatial chip takes a column at a time."""
-    sums = (_scan if work == nl.float32 and not is_spatial() else _scan_by_doubling)(load(piece, work), carry)
+    sums = (_scan if work == nl.float32 and not has_one_stream() else _scan_by_doubling)(load(piece, work), carry)
     store(target, sums)
     return sums[:, -1:]
 

@@ -10,7 +10,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.phases import by_phases, has_few_phases, space_to_depth
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, is_spatial, tiles
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, has_one_stream, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.views import move_axis
 from stdlib_kernels.window_geometry import SPATIAL_BAND, Axis
@@ -60,8 +60,8 @@ class Operands(NamedTuple):
 def plan_operands(x: Tensor, w: Tensor, axes: Sequence[Axis], dtype: nl.DType) -> tuple[Operands, list[Ranges]]:
     """For `x` [inputs, images, *spatial] and `w` [inputs, *taps, outputs]. Also gives the regions, of a window each."""
     phased = has_few_phases(w, axes)
-    itemsize = dtype.itemsize + x.dtype.itemsize * (is_spatial() and x.dtype != dtype)
-    sweep = Sweep([*map(by_phases, axes)] if phased else axes, WIDTH if is_spatial() else MOVING_WIDTH, itemsize)
+    itemsize = dtype.itemsize + x.dtype.itemsize * (has_one_stream() and x.dtype != dtype)
+    sweep = Sweep([*map(by_phases, axes)] if phased else axes, WIDTH if has_one_stream() else MOVING_WIDTH, itemsize)
     parts = [space_to_depth(x, axes)] if phased else [x[inputs] for inputs in tiles(len(x), PARTITIONS)]
     depths = [SPATIAL_BAND if phased else len(part) for part in parts]
     steps = [
@@ -73,18 +73,18 @@ def plan_operands(x: Tensor, w: Tensor, axes: Sequence[Axis], dtype: nl.DType) -
     products = sum(1 if _stacks(depths[part]) else math.prod(map(len, taps)) for part, _, taps in steps)
     # On the spatial chip a halo crosses the L1Bs, so blocks share a window where only one is needed at a time.
     overlaps = any(axis.taps > axis.stride for axis in axes)
-    shares = is_spatial() and overlaps and len(parts) == len(sweep.tap_boxes) == 1
+    shares = has_one_stream() and overlaps and len(parts) == len(sweep.tap_boxes) == 1
     return Operands(sweep, parts, depths, steps, products, dtype), sweep.regions() if shares else sweep.blocks
 
 
 def _stacks(channels: int) -> bool:
     """Whether several taps go into one product, one below the other. That takes a copy, but fills the partitions."""
-    return channels <= (PARTITIONS // 2 if is_spatial() else PARTITIONS // 8)
+    return channels <= (PARTITIONS // 2 if has_one_stream() else PARTITIONS // 8)
 
 
 def _bundles(box: Ranges, channels: int, outputs: int) -> list[Ranges]:
     """The taps in bundles whose weights are one tile."""
-    together = 1 if is_spatial() else WIDTH // min(outputs, MOVING_WIDTH)  # there small loads overlap better
+    together = 1 if has_one_stream() else WIDTH // min(outputs, MOVING_WIDTH)  # there small loads overlap better
     most = PARTITIONS // channels if _stacks(channels) else together
     return cover(box, largest_box([len(taps) for taps in box], lambda bundle: math.prod(bundle) <= most))
 
@@ -93,8 +93,8 @@ def _pixels(window: Window, block: Ranges, taps: Ranges) -> Iterable[Tensor]:
     """The moving operands of a bundle: the channels under each tap, by the outputs."""
     views, dtype = [window.under(block, tap) for tap in single_taps(taps)], window.tile.dtype
     if not _stacks(len(window.tile)) or len(views) == 1:
-        return (_stack([view], dtype) for view in views) if is_spatial() else views
-    if is_spatial():  # tap by tap, which keeps a channel in its PE
+        return (_stack([view], dtype) for view in views) if has_one_stream() else views
+    if has_one_stream():  # tap by tap, which keeps a channel in its PE
         return [_stack(views, dtype)]
     # One DMA stacks them channel by channel. It moves whole rows, and leaves a short stride to the tensor engine.
     view, depth = window.under(block, taps), len(window.tile) * len(views)
@@ -112,7 +112,7 @@ def _weights(w: Tensor, dtype: nl.DType, part: int, taps: Ranges) -> list[Tensor
         return [_stack([w[(slice(None), *as_slices(tap))] for tap in single_taps(taps)], dtype)]
     block = w[(tiles(len(w), PARTITIONS)[part], *as_slices(taps))]
     if _stacks(len(block)):
-        return [load(move_axis(block, 0, -2) if is_spatial() else block, dtype)]
+        return [load(move_axis(block, 0, -2) if has_one_stream() else block, dtype)]
     tile = load(block, dtype, columns=block.ndim - 1)
     return [tile[:, span] for span in tiles(tile.shape[1], w.shape[-1])]
 

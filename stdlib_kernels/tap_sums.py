@@ -16,7 +16,7 @@ from stdlib_kernels.functions import activate
 from stdlib_kernels.output import Output
 from stdlib_kernels.phases import has_few_phases, phased_weights
 from stdlib_kernels.tap_operands import MOVING_WIDTH, Loaded, Operands, plan_operands, single_taps
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, is_spatial, length, tiles
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, has_one_stream, length, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.window_geometry import Axis
 from stdlib_kernels.windows import Ranges, Sweep, as_slices
@@ -66,7 +66,7 @@ def multiply(
     """Those channels of the result. `w` is [inputs, *taps, outputs], and each tap is a product over the inputs."""
     (operands, regions), loaded = plan_operands(x, w, axes, dtype), Loaded({}, {})
     # A NeuronCore leaves half of PSUM to the next block, so that its products need not wait for this one's stores.
-    banks = nl.tile_size.psum_num_banks // (1 if is_spatial() else 2)
+    banks = nl.tile_size.psum_num_banks // (1 if has_one_stream() else 2)
     for slab in tiles(w.shape[-1], PARTITIONS * (banks // ceil_div(operands.sweep.width, nl.tile_size.psum_fmax))):
         spans = tiles(slice(channels.start + slab.start, channels.start + slab.stop), PARTITIONS)
         targets = [_target(result, span, ending) for span in spans]
@@ -81,7 +81,7 @@ def multiply(
 @kl.function
 def _multiply_region(targets: list[_Target], operands: Operands, w: Tensor, region: Ranges, loaded: Loaded) -> Loaded:
     sweep, filled = operands.sweep, not operands.products  # no tap may reach a phase of a transposed convolution
-    turns = is_spatial() and sweep.width <= PARTITIONS and operands.products >= _WORTH_TURNING
+    turns = has_one_stream() and sweep.width <= PARTITIONS and operands.products >= _WORTH_TURNING
     loaded, outputs = Loaded(dict(loaded.weights), dict(loaded.window)), w.shape[-1]
     for block in sweep.blocks_in(region):
         pairs = operands.pairs(w, region, block, loaded)

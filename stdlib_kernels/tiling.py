@@ -21,7 +21,7 @@ _IMBALANCE = 1.15
 """Cutting an outer axis is worth this much more time, since the next kernel then finds its data on the same core."""
 
 
-def is_spatial() -> bool:
+def has_one_stream() -> bool:
     """Whether the target runs one instruction stream for all cores, and lays out its DRAM after their tiles."""
     return kl.target().traits.one_stream
 
@@ -71,7 +71,7 @@ def my_box(shape: Sequence[int], grain: Sequence[int] | None = None) -> Box | No
 
 def usual_share(shape: Sequence[int], grain: Sequence[int] | None = None) -> Shape:
     """The shape of the first core's part."""
-    return _share(tuple(shape), tuple(grain or [1] * len(shape)), nl.num_programs(0), is_spatial())
+    return _share(tuple(shape), tuple(grain or [1] * len(shape)), nl.num_programs(0), has_one_stream())
 
 
 def box_of_core(share: Sequence[int], shape: Sequence[int]) -> Box | None:

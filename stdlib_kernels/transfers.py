@@ -11,7 +11,7 @@ import math
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
-from stdlib_kernels.tiling import PARTITIONS, is_spatial, length, spans, tiles
+from stdlib_kernels.tiling import PARTITIONS, has_one_stream, length, spans, tiles
 from stdlib_kernels.views import fastest_axis, merged_sizes, strided
 
 SHORTEST_TRANSPOSE = 32
@@ -102,7 +102,7 @@ def _differ_in_sign(tile: Tensor, block: Tensor) -> bool:
 def _turned(block: Tensor, tile: Tensor) -> tuple[Tensor, int] | None:
     """If the block is contiguous across the partitions: the block with its axes merged, and how many are rows."""
     rows, fastest = row_axes(block, tile.shape[0]), fastest_axis(block.shape, block.strides)
-    if fastest is None or fastest >= rows or tile.size == tile.shape[0] or block.is_indirect() or is_spatial():
+    if fastest is None or fastest >= rows or tile.size == tile.shape[0] or block.is_indirect() or has_one_stream():
         return None
     heights, widths = merged_sizes([block], range(rows)), merged_sizes([block], range(rows, block.ndim))
     block = block.reshape((*heights, *widths))

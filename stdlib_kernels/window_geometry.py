@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stdlib_kernels.arguments import Tensor, as_int, refuse
-from stdlib_kernels.tiling import PARTITIONS, is_spatial, length, my_box
+from stdlib_kernels.tiling import PARTITIONS, has_one_stream, length, my_box
 
 SPATIAL_BAND = 16
 """The channels that the spatial chip computes at once."""
@@ -88,7 +88,7 @@ def my_share(images: int, channels: int, axes: Sequence[Axis], grain: int | None
     """Cores take whole images where they can, so that each reads only what it wrote in the layer before."""
     rows = axes[0].outputs
     # Cores with different rows have different padding, and on the spatial chip they would take turns.
-    grains = (1, grain or SPATIAL_BAND, rows) if is_spatial() else (1, grain or PARTITIONS, 1)
+    grains = (1, grain or SPATIAL_BAND, rows) if has_one_stream() else (1, grain or PARTITIONS, 1)
     mine = my_box((images, channels, rows), grains)
     if mine is None:
         return None

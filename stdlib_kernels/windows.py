@@ -23,7 +23,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.output import Output, call_on_tiles
-from stdlib_kernels.tiling import ceil_div, is_spatial, length
+from stdlib_kernels.tiling import ceil_div, has_one_stream, length
 from stdlib_kernels.transfers import load_into, store
 from stdlib_kernels.window_geometry import Axis
 
@@ -253,7 +253,7 @@ def _runs(wanted: range, size: int, patches: int, pitch: int) -> tuple[_Run, ...
 
 def _slots(axes: Sequence[Axis]) -> tuple[int, ...]:
     """The lanes of each axis. The images take the lowest digit of a lane's number, and the last axis the highest."""
-    if not is_spatial() or len(axes) > 3:  # an engine takes four free dimensions, and the lanes are one
+    if not has_one_stream() or len(axes) > 3:  # an engine takes four free dimensions, and the lanes are one
         return (1,) * len(axes)
     # The spatial axes share 64 lanes equally, and a long one takes those that a short one leaves.
     wanted = [_power_of_two(axis.outputs) for axis in axes[1:]]

@@ -23,7 +23,7 @@ from lowering.graph.passes.on_chip import keep_on_chip
 from lowering.graph.plan import Plan, make_plan, name_edges
 from lowering.graph.report import dram_traffic, launch_records, placement, plan_summary
 from lowering.graph.values import Tensor, Value
-from stdlib_kernels.tiling import is_spatial
+from stdlib_kernels.tiling import has_one_stream
 
 
 def compile_graph(model: Model, request: Request) -> PlannedModel:
@@ -33,7 +33,7 @@ def compile_graph(model: Model, request: Request) -> PlannedModel:
         name_edges(imported)
         choices = match_hints(request.hints, imported.nodes, _tile_names(model))
         exposed = _computed(imported) if request.expose else {}
-        if is_spatial():
+        if has_one_stream():
             balance_weights(imported.graph)
         requirements = imported.graph.requirements
         values = [*imported.outputs, *(flag for flag, _, _ in requirements)]
