@@ -41,7 +41,7 @@ class Sites:
         self.root: FrameType | None = None
         self.outer: Site | None = None
         self._known: dict[tuple[int, Site | None], dict[int, Site]] = {}
-        self._frame: object = _NO_FRAME  # the latest of the user's, whose callers cannot change while it lives
+        self._frame: Any = _NO_FRAME  # the latest of the user's, whose callers cannot change while it lives
         self._in_frame: dict[int, Site] = {}
 
     def at(self, frame: Any) -> Site | None:

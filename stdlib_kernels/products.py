@@ -184,14 +184,17 @@ class _Product:
             self._multiply_block(*matrices.part(m, n))
 
     def _multiply_block(self, result: Output, bias: Tensor, left: Tensor, right: Tensor) -> None:
-        sums: list[Tensor] = []
-        for k in tiles(len(left), self.block.depth):
-            panels = self._panel("left", left[k]), self._panel("right", right[k])
-            if k.stop < len(left):
-                sums = _add_products(self.recipe, *panels, sums)
-        corner = _identity(bias[_parts(*result.shape)[0]])
-        loaded = _finish_block(self.recipe, *panels, sums, result, bias, self._kept.get("bias", {}).get(corner))
-        self._kept["bias"] = {_identity(bias[_parts(*result.shape)[-1]]): loaded}
+        parts, depths = _parts(*result.shape), tiles(len(left), self.block.depth)
+        loaded = self._kept.get("bias", {}).get(_identity(bias[parts[0]]))
+        is_kept = any(
+            _identity(x[depths[0]]) in self._kept.get(role, ()) for role, x in (("left", left), ("right", right))
+        )
+        if len(depths) > 1 and not is_kept:
+            loaded = _stream_block(self.recipe, left, right, result, bias, loaded)
+        else:
+            panels = ((self._panel("left", left[k]), self._panel("right", right[k])) for k in depths)
+            loaded = _sum_panels(self.recipe, panels, len(depths), result, bias, loaded)
+        self._kept["bias"] = {_identity(bias[parts[-1]]): loaded}
 
     def _panel(self, role: str, matrix: Tensor) -> list[Tensor]:
         key = _identity(matrix)
@@ -199,6 +202,31 @@ class _Product:
             self._kept[role] = {key: _load_panel(matrix, self.dtype)}
         panel: list[Tensor] = self._kept[role][key]
         return panel
+
+
+@kl.function
+def _stream_block(
+    recipe: _Recipe, left: Tensor, right: Tensor, result: Output, bias: Tensor, loaded: Tensor | None
+) -> Tensor | None:
+    """A block of several panels, none of which the next block can use."""
+    depths = tiles(len(left), recipe.block.depth)
+    panels = ((_load_panel(left[k], recipe.dtype), _load_panel(right[k], recipe.dtype)) for k in depths)
+    return _sum_panels(recipe, panels, len(depths), result, bias, loaded)
+
+
+def _sum_panels(
+    recipe: _Recipe,
+    panels: Iterator[tuple[list[Tensor], list[Tensor]]],
+    count: int,
+    result: Output,
+    bias: Tensor,
+    loaded: Tensor | None,
+) -> Tensor | None:
+    sums: list[Tensor] = []
+    for lefts, rights in itertools.islice(panels, count - 1):
+        sums = _add_products(recipe, lefts, rights, sums)
+    lefts, rights = next(panels)
+    return _finish_block(recipe, lefts, rights, sums, result, bias, loaded)
 
 
 @kl.function

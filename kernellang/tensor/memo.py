@@ -110,7 +110,8 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
             return instruction(*args, **kwargs)
         leaf, slots, fresh, written, result, tile = recipe
         launch.instructions_left -= 1
-        builder.allocations, row = 0, []
+        builder.allocations = 0
+        row: list[int] = []
         for source, number, offset in slots:
             row += numbers[source] + number, starts[source] + offset
         for operand, place in fresh:
