@@ -120,6 +120,8 @@ class Builder:
         """Frees a trace that has failed. A notebook keeps the traceback, and through its frames this object."""
         for scope in self.scopes:
             scope.ops.clear()
+        if self.encoder is not None:
+            vars(self.encoder).clear()
         self.placed = self.encoder = None
         self.recipes.clear()
         self.launch.shared.clear()
