@@ -60,6 +60,10 @@ class Sites:
             self._frame, self._in_frame = frame, sites
         return sites.get(frame.f_lasti) or sites.setdefault(frame.f_lasti, Site(code, frame.f_lasti, caller))
 
+    def latest(self) -> Site | None:
+        """Where the user's latest frame stands, if it has been there before."""
+        return None if self._frame is _NO_FRAME else self._in_frame.get(self._frame.f_lasti)
+
     def close(self) -> None:
         self.root, self._frame = None, _NO_FRAME
 

@@ -76,7 +76,7 @@ class EagerSession:
 
     def value(self, builder: Builder, tensor: View) -> Array:
         """What the tensor holds at this point of the core's program."""
-        view = resolved(builder, "the tensor", tensor)
+        view = tensor if type(tensor) is View else resolved(builder, "the tensor", tensor)
         arrived: list[Array] = []
 
         def receive(values: Sequence[Array]) -> None:

@@ -126,7 +126,7 @@ def _out_of_memory(builder: Builder, failure: MemoryError) -> NoReturn:
     for frame, _ in traceback.walk_tb(failure.__traceback__):
         if not is_ours(frame.f_code.co_filename):
             site = Site(frame.f_code, frame.f_lasti, site)
-    site = site or builder.instruction.site  # Python may have had no room for a traceback
+    site = site or builder.sites.latest() or builder.instruction.site  # Python may have had no room for a traceback
     message = f"the host ran out of memory while tracing, after {builder.launch.traced:,} instructions"
     advice = "Python loops unroll: make sure that they end, and use larger tiles or nl.fori_loop"
     raise KernelError(site.finding("out-of-memory", message, advice, *site.loops())) from None
