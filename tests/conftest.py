@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import kernellang as kl
+from kernellang.interpreter import calls
 from kernellang.ir import verify
 from kernellang.tracing import builder
 from kernellang.tracing.folding import decoding
@@ -27,6 +28,7 @@ def fold_everything(monkeypatch):
     """Small kernels then take the paths of large ones."""
     monkeypatch.setattr(builder, "FOLD_EVERY", 1)
     monkeypatch.setattr(decoding, "SHORTEST_REPEAT", 0)
+    monkeypatch.setattr(calls, "LEAST_WORK", 0)
 
 
 @pytest.fixture(autouse=True)

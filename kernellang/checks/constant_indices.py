@@ -18,7 +18,13 @@ import numpy as np
 
 from kernellang.checks.rewriting import interpreted, rewritten, skipping
 from kernellang.ir.analysis.accesses import bound_parameters, per_function
-from kernellang.ir.analysis.data_flow import Graph, direct_inputs, distinct_bindings, function_graph, reachable
+from kernellang.ir.analysis.data_flow import (
+    direct_inputs,
+    distinct_bindings,
+    function_graph,
+    reachable,
+    transposed,
+)
 from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.analysis.liveness import maybe_unwritten
 from kernellang.ir.dtypes import bool_
@@ -56,10 +62,7 @@ def with_constant_steering_inlined(program: Program, asked: Collection[Op]) -> P
     schedule, inliner = program.schedule, Inliner()
     while has_calls(schedule):
         graph = direct_inputs(schedule)
-        users: Graph = {}
-        for buffer, inputs in graph.items():
-            for each in inputs:
-                users.setdefault(each, set()).add(buffer)
+        users = transposed(graph)
         varying = reachable(users, [*program.arguments, *(buffer for buffer in graph if buffer.space is SHARED_HBM)])
         steered = {op: roots for op in walk(schedule) if (roots := list(filter(varying.isdisjoint, _steering(op))))}
         if schedule is program.schedule and steered.keys().isdisjoint(asked):

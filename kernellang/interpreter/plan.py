@@ -43,10 +43,6 @@ class Plan:
         self._arguments = [(buffer, slots[buffer], buffer in outputs) for buffer in program.arguments]
         self._new_outputs = [(buffer, slot) for buffer, slot in self._outputs if buffer not in arguments]
 
-    def count_steps(self) -> int:
-        """Those that the plan holds, however often each runs."""
-        return sum(len(body.steps) for body in (self._body, *self._functions))
-
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         with self._lock, np.errstate(all="ignore"):
             try:

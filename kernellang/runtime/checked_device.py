@@ -13,7 +13,6 @@ from kernellang.checks.run_time.checked import RunChecks
 from kernellang.checks.run_time.instrumentation import NanWatch
 from kernellang.collector import collector_paused
 from kernellang.ir.dtypes import DType
-from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.arrays import Array
 from kernellang.targets.device import Device, DeviceProgram, Hint, Resident, Section
@@ -50,14 +49,14 @@ class _CheckedProgram:
     def _checks(self) -> RunChecks:
         """Made for the first run, since a profile has no use for them."""
         with collector_paused():
-            return RunChecks(inline(self._program), self._options, self._owner.target.machine.precise, screens=False)
+            return RunChecks(self._program, self._options, self._owner.target.machine.precise, screens=False)
 
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Any], Collection[int]], Sequence[Resident]]:
         """The `nan` check wants the device's own values, so it runs a second program that prints them."""
         if self._options.level("nan") == "off":
             return self._built.run
-        watch = NanWatch(inline(self._program), self._options)
+        watch = NanWatch(self._program, self._options)
         printing = self._owner.device.build(watch.program, self._options, self._hints)
 
         def run(inputs: Sequence[Any], donated: Collection[int]) -> Sequence[Resident]:

@@ -46,7 +46,8 @@ class RunChecks:
         return bool(self.values or self.steering)
 
     def inside(self, target: Target, program: Program) -> Executable:
-        """The program, or a copy with more prints, with the checks as part of its run on that target."""
+        """The program, or a copy of a flat one with more prints, with the checks as part of its run on that target."""
+        program = self.steering.program if program is self._program else program
         executable = target.compile(self._instrumented(program, True), self._options)
 
         def run(inputs: Sequence[Array]) -> Sequence[Array]:
@@ -71,7 +72,7 @@ class RunChecks:
 
     @functools.cached_property
     def _shadow(self) -> tuple[Executable, list[int]]:
-        program = self._instrumented(without_prints(self._program), not self._screens)
+        program = self._instrumented(without_prints(self.steering.program), not self._screens)
         sliced = backward_slice(program, program.outputs[len(self._program.outputs) :])
         numbers = {buffer: number for number, buffer in enumerate(program.arguments)}
         return interpreted(sliced, self._options, self._precise), [numbers[buffer] for buffer in sliced.arguments]
@@ -108,12 +109,13 @@ class CheckingMachine(Machine, Protocol):
 
 def compile_checked(target: Target, program: Program, options: Options) -> Executable:
     """As `target.compile`, with the checks of each run."""
-    program, traits = inline(program), target.traits
+    watches_nan, traits = options.level("nan") != "off", target.traits
+    program = inline(program) if watches_nan else target.accepted_form(program)
     checks = RunChecks(program, options, target.machine.precise, screens=traits.has_own_checks)
 
     def compiled(program: Program) -> Executable:
         if checks and traits.has_own_checks:
-            return cast(CheckingMachine, target.machine).compile_checked(target.accepted_form(program), options, checks)
+            return cast(CheckingMachine, target.machine).compile_checked(program, options, checks)
         if checks and not traits.has_device and not traits.takes_jax:
             return checks.inside(target, program)
         executable = target.compile(program, options)
@@ -126,7 +128,7 @@ def compile_checked(target: Target, program: Program, options: Options) -> Execu
 
         return run if checks else executable
 
-    if options.level("nan") == "off":
+    if not watches_nan:
         return compiled(program)
     watch = NanWatch(program, options)
     watched, unwatched = (functools.cache(functools.partial(compiled, each)) for each in (watch.program, program))

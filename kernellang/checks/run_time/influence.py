@@ -4,8 +4,9 @@ A screen of a few operations beside each watched one raises one flag, which is a
 
     y = log(x)    ->    alarm = max(alarm, max(x is outside)); y = log(x)
 
-Only a run that raises it is repeated on the interpreter, and then once more with other values in place of the faulty
-ones. If no result changes, they were masked, padding or never used, and nothing is reported.
+A function is screened once, and takes the alarm as a further parameter. Only a run that raises it is repeated on the
+interpreter, with the watched calls inlined, and then once more with other values in place of the faulty ones. If no
+result changes, they were masked, padding or never used, and nothing is reported.
 """
 
 from __future__ import annotations
@@ -18,12 +19,25 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import numpy as np
 
 from kernellang.callsite import is_library
-from kernellang.checks.rewriting import differing, interpreted, is_plain, rewritten, staged, without_prints
+from kernellang.checks.rewriting import (
+    TooLargeToInline,
+    calls_to,
+    differing,
+    inlined_where,
+    interpreted,
+    is_plain,
+    rewritten,
+    staged,
+    with_schedule,
+    without_prints,
+)
 from kernellang.checks.run_time import domains, integers
+from kernellang.checks.run_time.value_ranges import computes_on_integers, find_suspects
 from kernellang.checks.run_time.values import Fault
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.dtypes import DType, bool_, float32
+from kernellang.ir.functions import Binding, Call, Function, Invocation, Repeat, Series
 from kernellang.ir.memory import PRIVATE_HBM, SCRATCH, Buffer, View, restrided, row_major
 from kernellang.ir.ops import Copy, Instruction, Map, Op, Print, Reduce, scratch, walk
 from kernellang.ir.program import Program
@@ -34,60 +48,132 @@ from kernellang.targets.options import Options
 Examiner = Callable[[Op, Sequence[Array], Array], Fault | None]
 
 
+class _Watched:
+    """The operations that are screened, those in functions too."""
+
+    def __init__(self, program: Program, options: Options) -> None:
+        self.program = program
+        schedule = program.schedule
+        fits, integral = (options.level(code) != "off" for code in ("out-of-domain", "precision-loss"))
+        self.fitted = _users(schedule, domains.has_domain) if fits else set()
+        suspects = find_suspects(schedule) if integral and _users(schedule, computes_on_integers) else {}
+        self.suspects = {op: suspects[op] for op in _users(schedule, suspects.__contains__)} if suspects else {}
+
+    def __contains__(self, op: Op) -> bool:
+        return op in self.fitted or op in self.suspects
+
+
+def _users(schedule: list[Op], is_wanted: Callable[[Op], bool]) -> set[Op]:
+    """The wanted operations, less those that the graph compiler makes for an operator in every call.
+
+    Those round on purpose where the operator does.
+    """
+    found: set[Op] = set()
+    seen: set[tuple[Function, bool | None]] = set()
+
+    def visit(body: list[Op], root: Site | None, outer: bool | None) -> None:
+        for op in walk(body):
+            if not isinstance(op, Invocation):
+                if is_wanted(op) and not _is_generated(op.instruction.site, root, outer):
+                    found.add(op)
+            elif (context := (op.function, _is_generated(op.caller, root, outer))) not in seen:
+                seen.add(context)
+                visit(op.function.body, op.function.root, context[1])
+
+    visit(schedule, None, None)
+    return found
+
+
 @functools.lru_cache(maxsize=1024)
-def _is_generated(site: Site) -> bool:
-    """Whether the graph compiler made it for an operator. That rounds on purpose where the operator does."""
-    return bool(site.node) and all(is_library(each.file) for each in list(site.stack())[:-1])
+def _is_generated(site: Site | None, root: Site | None, outer: bool | None) -> bool | None:
+    """Whether the call stack is a model's node and library code alone, or None if it is empty.
+
+    `outer` is the answer for the callers that take the place of `root`.
+    """
+    if site is root or site is None:
+        return outer if site is root else None
+    callers = _is_generated(site.caller, root, outer)
+    return bool(site.node) if callers is None else callers and is_library(site.file)
 
 
 class ValueChecks:
     """False if the program has nothing to watch."""
 
     def __init__(self, program: Program, options: Options, precise: bool) -> None:
-        self._program, self._options, self._precise = program, options, precise
-        fitted = filter(domains.has_domain, walk(program.schedule)) if options.level("out-of-domain") != "off" else ()
-        suspects = integers.find_suspects(program.schedule) if options.level("precision-loss") != "off" else {}
-        self._fitted = {op for op in fitted if not _is_generated(op.instruction.site)}
-        self._suspects = {op: suspect for op, suspect in suspects.items() if not _is_generated(op.instruction.site)}
+        self._options, self._precise = options, precise
+        self._watched = _Watched(program, options)
+
+    def __bool__(self) -> bool:
+        return bool(self._watched.fitted or self._watched.suspects)
+
+    def screened(self, program: Program) -> Program:
+        """A copy whose last output is the alarm. `program` may have more prints, or fewer calls."""
+        watched = self._watched if program is self._watched.program else _Watched(program, self._options)
+        start = Instruction("screen", "vector", program.site, 0)
+        is_watched = calls_to(program.schedule, watched.__contains__)
+
+        @functools.cache
+        def screened_function(function: Function) -> Function:
+            alarm = scratch(start, (1, 1))
+            body = rewritten(function.body, functools.partial(screened, alarm))
+            return dataclasses.replace(function, params=(*function.params, alarm.storage), body=body)
+
+        def screened(alarm: View, op: Op) -> list[Op]:
+            if not isinstance(op, Invocation) or not is_watched(op):
+                return [*_screen(op, watched, alarm), op] if op in watched else [op]
+            function, binding = screened_function(op.function), Binding(alarm.storage)
+            if type(op) is Call:
+                return [Call(op.instruction, function, op.caller, (*op.bindings, binding))]
+            return [Repeat(op.instruction, function, op.caller, op.count, (*op.series, Series((binding,))))]
+
+        alarm, output = scratch(start, (1, 1)), Buffer((1, 1), bool_, PRIVATE_HBM, program.site, None, "alarm")
+        output.written = True
+        body = rewritten(program.schedule, functools.partial(screened, alarm))
+        schedule = [Map(start, alarm, 0, (0.0,), float32), *body, Copy(start, output.whole(), alarm)]
+        return dataclasses.replace(with_schedule(program, schedule), outputs=[*program.outputs, output])
+
+    def findings(self, inputs: Sequence[Array]) -> list[Finding]:
+        """After an alarm."""
+        try:
+            return self._examination.findings(inputs)
+        except TooLargeToInline as error:
+            return [error.finding("a value may be out of a function's domain or lose bits, and cannot be examined")]
+
+    @functools.cached_property
+    def _examination(self) -> _Examination:
+        program = self._watched.program
+        opened = inlined_where(program, calls_to(program.schedule, self._watched.__contains__))
+        watched = self._watched if opened is program else _Watched(opened, self._options)
+        return _Examination(watched, self._options, self._precise)
+
+
+def _screen(op: Op, watched: _Watched, alarm: View) -> list[Op]:
+    ops: list[Op] = []
+    tests = [domains.screen(op)] if op in watched.fitted else []
+    if suspect := watched.suspects.get(op):
+        if type(op) is Copy and not is_plain(op.src):
+            fetch, op = staged(op)
+            ops.append(fetch)
+        tests += integers.screen(op, suspect)
+    for test in tests:
+        flags = test[-1].writes()[0]
+        any_flag = scratch(op.instruction, (1,) * flags.ndim)
+        ops += [*test, Reduce(op.instruction, any_flag, "maximum", flags, float32)]
+        ops.append(Map(op.instruction, alarm, ("maximum", 0, 1), (alarm, restrided(any_flag, (1, 1), (1, 1))), float32))
+    return ops
+
+
+class _Examination:
+    """Repeats a run on the interpreter, and looks at the values of the watched operations outside the functions."""
+
+    def __init__(self, watched: _Watched, options: Options, precise: bool) -> None:
+        self._program, self._fitted, self._suspects = watched.program, watched.fitted, watched.suspects
+        self._options, self._precise = options, precise
         self._lock = threading.Lock()
         self._mailboxes: dict[DType, tuple[Buffer, Array]] = {}
         self._inputs: Sequence[Array] = ()
         self._found: dict[Hashable, tuple[Finding, bool]] = {}  # by line, with whether results in floats count
         self._altered: Collection[Hashable] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self._fitted or self._suspects)
-
-    def screened(self, program: Program) -> Program:
-        """A copy of the program, or of one with more prints, whose last output is the alarm."""
-        start = Instruction("screen", "vector", program.site, 0)
-        alarm = scratch(start, (1, 1))
-
-        def screened(op: Op) -> list[Op]:
-            if op not in self._fitted and op not in self._suspects:
-                return [op]
-            ops: list[Op] = []
-            tests = [domains.screen(op)] if op in self._fitted else []
-            if suspect := self._suspects.get(op):
-                watched = op
-                if type(op) is Copy and not is_plain(op.src):
-                    fetch, watched = staged(op)
-                    ops.append(fetch)
-                tests += integers.screen(watched, suspect)
-            for test in tests:
-                flags = test[-1].writes()[0]
-                any_flag = scratch(op.instruction, (1,) * flags.ndim)
-                ops += [*test, Reduce(op.instruction, any_flag, "maximum", flags, float32)]
-                ops.append(
-                    Map(op.instruction, alarm, ("maximum", 0, 1), (alarm, restrided(any_flag, (1, 1), (1, 1))), float32)
-                )
-            return [*ops, op]
-
-        output = Buffer((1, 1), bool_, PRIVATE_HBM, program.site, None, "alarm")
-        output.written = True
-        body = rewritten(program.schedule, screened)
-        schedule = [Map(start, alarm, 0, (0.0,), float32), *body, Copy(start, output.whole(), alarm)]
-        return dataclasses.replace(program, schedule=schedule, outputs=[*program.outputs, output])
 
     def findings(self, inputs: Sequence[Array]) -> list[Finding]:
         """One for each line whose fault changes a result."""
@@ -121,15 +207,13 @@ class ValueChecks:
         """A print hands over each watched result, and what takes its place comes back through a further argument."""
         program = without_prints(self._program)
         written = [op.writes()[0] for op in (*self._fitted, *self._suspects)]
-        size = max(view.size for view in written)
+        size = max((view.size for view in written), default=0)
         for dtype in {_as_printed(view) for view in written}:
             buffer = Buffer((size,), dtype, PRIVATE_HBM, program.site, None, "mailbox")
             self._mailboxes[dtype] = buffer, np.empty(size, dtype.numpy)
         arguments = [*program.arguments, *(buffer for buffer, _ in self._mailboxes.values())]
-        examining = dataclasses.replace(
-            program, schedule=rewritten(program.schedule, self._examined), arguments=arguments
-        )
-        return interpreted(examining, self._options, self._precise)
+        examining = with_schedule(program, rewritten(program.schedule, self._examined))
+        return interpreted(dataclasses.replace(examining, arguments=arguments), self._options, self._precise)
 
     def _examined(self, op: Op) -> list[Op]:
         examiners: list[Examiner] = [domains.examine] if op in self._fitted else []
@@ -147,7 +231,7 @@ class ValueChecks:
         mailbox = self._mailboxes[_as_printed(dst)][0]
         return [
             *before,
-            Print(instruction, tuple(watched.reads()), self._keep),
+            *[Print(instruction, tuple(watched.reads()), self._keep)] * bool(watched.reads()),
             watched,
             Print(instruction, (dst,), functools.partial(self._examine, op, examiners)),
             Copy(instruction, dst, restrided(mailbox.whole(), dst.shape, row_major(dst.shape))),

@@ -20,21 +20,23 @@ from kernellang.checks.rewriting import is_plain, rewritten, staged
 from kernellang.checks.run_time import values
 from kernellang.errors import Finding
 from kernellang.ir.analysis.footprints import Array
+from kernellang.ir.inline import inline
 from kernellang.ir.ops import Copy, Op, Print
 from kernellang.ir.program import Program
+from kernellang.ir.verify import after_pass
 from kernellang.targets.options import Options
 
 
 class NanWatch:
-    """`program` is the one to run, inside `watching()`."""
+    """`program` is the one to run, without calls, inside `watching()`."""
 
     def __init__(self, program: Program, options: Options) -> None:
-        self._options = options
+        self._options, program = options, inline(program)
         self._garbage = Definedness(program, program.schedule).results
         self._lock = threading.Lock()
         self._inputs: Sequence[Array] = ()
         self._found: Finding | None = None
-        self.program = dataclasses.replace(program, schedule=rewritten(program.schedule, self._surrounded))
+        self.program = dataclasses.replace(program, schedule=after_pass(rewritten(program.schedule, self._surrounded)))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.ir.analysis.footprints import Array, strided
+from kernellang.ir.functions import Invocation
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Barrier, Op
 
@@ -21,10 +22,12 @@ def cores_overlap(
 ) -> bool:
     """`steps` are the operations as they ran, each with its indices. Only a barrier of all cores counts as order.
 
-    In the `masked` buffers, a plain load may meet a scatter.
+    No call may use the `buffers`. In the `masked` buffers, a plain load may meet a scatter.
     """
     marks: dict[Buffer, dict[int, Array]] = {}
     for op, indices in steps:
+        if isinstance(op, Invocation):
+            continue
         if type(op) is Barrier and len(op.cores) == cores:
             marks.clear()
         for kind, views in ((_LOAD, op.reads()), (_STORE, op.writes())):

@@ -5,6 +5,8 @@ quick test, and only if that fails are the checks of the trace repeated, on the 
 
     race                  do the cores' addresses meet?
     never-written data    do the results change when never-written memory holds something else?
+
+A print cannot stand in a function, so the calls that hold such operations are inlined. All other calls stay.
 """
 
 from __future__ import annotations
@@ -21,15 +23,28 @@ from kernellang.checks.constant_indices import Filler, probe, steering_of
 from kernellang.checks.definedness.propagation import follow
 from kernellang.checks.definedness.unwritten import find_unwritten
 from kernellang.checks.races.detection import find_races, indexed_in
-from kernellang.checks.races.happens_before import HappensBefore, is_shared
-from kernellang.checks.rewriting import differing, interpreted, rewritten, skipping, without_prints
+from kernellang.checks.races.happens_before import Conflict, HappensBefore, is_shared
+from kernellang.checks.rewriting import (
+    TooLargeToInline,
+    calls_to,
+    differing,
+    inlined_where,
+    interpreted,
+    rewritten,
+    skipping,
+    with_schedule,
+    without_prints,
+)
 from kernellang.checks.run_time import values
 from kernellang.checks.run_time.last_rows import LastRows
 from kernellang.checks.run_time.overlaps import cores_overlap
 from kernellang.errors import Finding
+from kernellang.ir.analysis.accesses import bound_parameters, buffers_used
+from kernellang.ir.analysis.data_flow import direct_inputs, reachable, transposed
 from kernellang.ir.analysis.footprints import Array
-from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
+from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten, reads_unwritten
 from kernellang.ir.dtypes import float32, uint32
+from kernellang.ir.functions import Invocation, stored_ops
 from kernellang.ir.memory import Buffer, is_message
 from kernellang.ir.ops import Barrier, Copy, Loop, Map, Op, Print, walk
 from kernellang.ir.program import Program
@@ -37,51 +52,70 @@ from kernellang.targets.machine import UNWRITTEN_INTEGER, Executable
 from kernellang.targets.options import Options
 
 _REMEMBERED = 1024
-Step = tuple[Op, Array | None]
+Executed = tuple[Op, Array | None]
+"""An operation as it ran, with its indices or its condition if those are watched."""
 
 
 class SteeringChecks:
-    """False if the program has nothing to watch. `events` are the arrays that the prints of `probed` handed over."""
+    """False if the program has nothing to watch. `events` are the arrays that the prints of `probed` handed over.
+
+    `program` is the given one with some calls inlined.
+    """
 
     def __init__(self, program: Program, options: Options, precise: bool) -> None:
-        self._program, self._options, self._precise = program, options, precise
+        self.program, self._options, self._precise = program, options, precise
         self._known: dict[bytes, tuple[list[Finding], list[Finding]]] = {}  # what is certain, and races on last rows
         self._watched: set[Op] = set()
         self._raced: set[Buffer] = set()
         self._reported: set[tuple[Buffer, str]] = set()  # by the check of the trace, with the severity
         self._exposed: set[Buffer] = set()
         self._may_skip_order = False
-        steered = [op for op in walk(program.schedule) if type(op) is Loop or steering_of(op)]
-        if options.level("illegal-operand") != "off":
-            self._watched.update(op for op in steered if values.is_scatter_add(op))
-        if steered and len(program.cores) > 1 and options.level("race") != "off":
-            self._watch_races(steered)
-        if steered and {options.level("uninitialized-read"), options.level("unwritten-output")} != {"off"}:
-            self._watch_unwritten()
+        steered = [op for op in stored_ops(program.schedule) if type(op) is Loop or steering_of(op)]
+        try:
+            if steered and options.level("illegal-operand") != "off":
+                self.program = inlined_where(program, calls_to(program.schedule, values.is_scatter_add))
+                self._watched.update(filter(values.is_scatter_add, walk(self.program.schedule)))
+            if steered and len(program.cores) > 1 and options.level("race") != "off":
+                self._watch_races(steered)
+            if steered and {options.level("uninitialized-read"), options.level("unwritten-output")} != {"off"}:
+                self._watch_unwritten()
+        except TooLargeToInline as error:
+            options.report(error.finding("the indices and conditions of this program's runs are not all checked"))
 
     def __bool__(self) -> bool:
         return bool(self._watched or self._exposed or self._may_skip_order)
 
     def _watch_races(self, steered: list[Op]) -> None:
-        program = self._program
         unsure = (op for op in steered if type(op) is Loop and op.trips is None)
         self._may_skip_order = any(map(_orders_cores, walk(unsure)))
-        indexed: set[Op] = set()
-        if any(map(_shared_table, steered)):
-            timeline = HappensBefore(program.schedule, len(program.cores))
-            indexed = indexed_in(timeline, list(timeline.conflicts()))
+        indexed = self._indexed_in_conflicts()
         if indexed or self._may_skip_order:
-            self._reported = {(buffer, finding.severity) for buffer, finding in find_races(program)}
+            self._reported = {(buffer, finding.severity) for buffer, finding in find_races(self.program)}
             tables = filter(None, map(_shared_table, indexed))
             self._raced = {table for table in tables if (table, "error") not in self._reported}
-            self._watched.update(op for op in steered if _shared_table(op) in self._raced)
+            self._watched.update(op for op in walk(self.program.schedule) if _shared_table(op) in self._raced)
+
+    def _indexed_in_conflicts(self) -> set[Op]:
+        """Inlines the calls that use a table on which the cores may meet."""
+        program, cores = self.program, len(self.program.cores)
+        if not (tables := {table for op in walk(program.schedule) for table in _shared_tables(op)}):
+            return set()
+        order = HappensBefore(program.schedule, cores)
+        conflicts = [conflict for conflict in order.conflicts() if conflict.buffer in tables]
+        contested = {conflict.buffer for conflict in conflicts if _has_index(conflict)}
+        self.program = inlined_where(program, lambda op: not contested.isdisjoint(buffers_used(op)))
+        if self.program is not program:
+            order = HappensBefore(self.program.schedule, cores)
+            conflicts = [conflict for conflict in order.conflicts() if conflict.buffer in contested]
+        return indexed_in(order, conflicts)
 
     def _watch_unwritten(self) -> None:
         """Watches all that steers a value which may be made from never-written memory."""
-        program = self._program
-        flow = follow(program)
-        if not flow.doubted or find_unwritten(program, (), flow):
+        flow = follow(self.program)
+        if not flow.doubted or find_unwritten(self.program, (), flow):
             return
+        steers = calls_to(self.program.schedule, steering_of)
+        program = inlined_where(self.program, lambda op: steers(op) or reads_unwritten(op.function))
         exposed = maybe_unwritten(program.schedule, program.arguments, program.outputs)
         tainted, watched = set(exposed), set[Op]()
 
@@ -91,17 +125,20 @@ class SteeringChecks:
                 while type(op) is Loop and known < len(tainted):
                     known = len(tainted)
                     spread(op.body)
-                if any(view.storage in tainted for view in (*op.reads(), *op.writes())):
+                if isinstance(op, Invocation):
+                    users = transposed(direct_inputs([op]))
+                    tainted.update(reachable(users, tainted.intersection(users)))
+                elif any(view.storage in tainted for view in (*op.reads(), *op.writes())):
                     tainted.update(view.storage for view in op.writes())
                     watched.update([op] if steering_of(op) else [])
 
         spread(program.schedule)
         if not tainted.isdisjoint(program.outputs):
-            self._exposed = exposed
+            self.program, self._exposed = program, exposed
             self._watched |= watched
 
     def probed(self, program: Program, sink: Callable[[Sequence[Array]], None]) -> Program:
-        """A copy of the program, or of one with more operations, that hands `sink` what steers it."""
+        """A copy of `self.program`, or of one with more operations, that hands `sink` what steers it."""
 
         def probed(op: Op) -> list[Op]:
             if type(op) is Loop:
@@ -109,7 +146,7 @@ class SteeringChecks:
                 return [mark, dataclasses.replace(op, body=[*op.body, mark])]
             return [*probe(op, sink), op] if op in self._watched else [op]
 
-        return dataclasses.replace(program, schedule=rewritten(program.schedule, probed))
+        return with_schedule(program, rewritten(program.schedule, probed))
 
     def findings(
         self, events: list[Array], inputs: Callable[[], Sequence[Array]], outputs: Sequence[Array] | None
@@ -117,7 +154,7 @@ class SteeringChecks:
         """`outputs` are those of the run, if it was on the interpreter."""
         digest = hashlib.sha256(b"".join([event.tobytes() for event in events])).digest()
         if (known := self._known.get(digest)) is None:
-            steps = list(self._as_run(self._program.schedule, iter(events)))
+            steps = list(self._as_run(self.program.schedule, iter(events)))
             races, on_last_rows = self._races(steps) if self._raced or self._may_skip_order else ([], [])
             unwritten = self._unwritten(steps, inputs(), outputs) if self._exposed else []
             if len(self._known) >= _REMEMBERED:
@@ -129,9 +166,9 @@ class SteeringChecks:
     @functools.cached_property
     def _last_rows(self) -> LastRows:
         indexed = {op for op in self._watched if _shared_table(op)}
-        return LastRows(self._program, indexed, self._options, self._precise)
+        return LastRows(self.program, indexed, self._options, self._precise)
 
-    def _as_run(self, body: list[Op], events: Iterator[Array]) -> Iterator[Step]:
+    def _as_run(self, body: list[Op], events: Iterator[Array]) -> Iterator[Executed]:
         """A loop that made no pass stands as itself, and any other as its passes."""
         for op in body:
             if type(op) is not Loop:
@@ -143,16 +180,16 @@ class SteeringChecks:
                 yield from self._as_run(op.body, events)
                 going = next(events).item()
 
-    def _filled_in(self, steps: list[Step]) -> list[Op]:
+    def _filled_in(self, steps: list[Executed]) -> list[Op]:
         filler, ran = Filler(), (step for step in steps if type(step[0]) is not Loop)
         return [each for op, seen in ran for each in ([op] if seen is None else filler.filled_in(op, seen))]
 
-    def _repeats(self, steps: list[Step]) -> list[Finding]:
+    def _repeats(self, steps: list[Executed]) -> list[Finding]:
         adds = ((op, seen) for op, seen in steps if seen is not None and values.is_scatter_add(op))
         found = {op.instruction.site: finding for op, seen in adds if (finding := values.repeated_index(op, seen))}
         return list(found.values())
 
-    def _races(self, steps: list[Step]) -> tuple[list[Finding], list[Finding]]:
+    def _races(self, steps: list[Executed]) -> tuple[list[Finding], list[Finding]]:
         """Kernels send their padding to spare rows, which are known by one scatter naming them several times.
 
         Such a row holds no one value even on a single core, so a race on it is a warning. Those on a table's last row
@@ -169,8 +206,8 @@ class SteeringChecks:
                 return _as_warnings(findings), []
         return findings, []
 
-    def _races_among(self, steps: list[Step]) -> list[Finding]:
-        program, warned = self._program, {buffer for buffer, _ in self._reported}
+    def _races_among(self, steps: list[Executed]) -> list[Finding]:
+        program, warned = self.program, {buffer for buffer, _ in self._reported}
         skipped = self._may_skip_order and any(map(_orders_cores, walk(op for op, _ in steps if type(op) is Loop)))
         if not skipped and not (self._raced and cores_overlap(steps, self._raced, warned, len(program.cores))):
             return []
@@ -178,8 +215,10 @@ class SteeringChecks:
         races = find_races(program, self._filled_in(steps), resolved)
         return [each for buffer, each in races if not self._reported & {(buffer, each.severity), (buffer, "error")}]
 
-    def _unwritten(self, steps: list[Step], inputs: Sequence[Array], outputs: Sequence[Array] | None) -> list[Finding]:
-        program = self._program
+    def _unwritten(
+        self, steps: list[Executed], inputs: Sequence[Array], outputs: Sequence[Array] | None
+    ) -> list[Finding]:
+        program = self.program
         pairs = zip(program.outputs, outputs or self._plain(inputs), self._refilled(inputs), strict=True)
         changed = [buffer for buffer, first, second in pairs if differing(first, second).any()]
         if not changed:
@@ -193,12 +232,12 @@ class SteeringChecks:
 
     @functools.cached_property
     def _plain(self) -> Executable:
-        return interpreted(without_prints(self._program), self._options, self._precise)
+        return interpreted(without_prints(self.program), self._options, self._precise)
 
     @functools.cached_property
     def _refilled(self) -> Executable:
         """With ones in never-written floats, and the complement of the usual bits in other never-written memory."""
-        program = without_prints(self._program)
+        program = without_prints(self.program)
         first, _ = lifetimes(program.schedule)
         fills = collections.defaultdict(list)
         for buffer in self._exposed & first.keys():
@@ -208,7 +247,7 @@ class SteeringChecks:
             )
             fills[first[buffer]].append(Map(instruction, buffer.whole(), 0, (value,), compute))
         schedule = [each for position, op in enumerate(program.schedule) for each in (*fills.get(position, ()), op)]
-        return interpreted(dataclasses.replace(program, schedule=schedule), skipping(self._options), self._precise)
+        return interpreted(with_schedule(program, schedule), skipping(self._options), self._precise)
 
 
 def _as_warnings(findings: list[Finding]) -> list[Finding]:
@@ -223,7 +262,21 @@ def _shared_table(op: Op) -> Buffer | None:
     return table if table.written and is_shared(table) else None
 
 
-def _repeated_rows(steps: list[Step]) -> dict[Buffer, tuple[Array, int]]:
+def _shared_tables(op: Op) -> list[Buffer]:
+    """As `_shared_table`, for all the gathers and scatters that an invocation runs too."""
+    if not isinstance(op, Invocation):
+        return [table] if (table := _shared_table(op)) else []
+    indexed = (buffer for buffer, bound in bound_parameters(op) if op.function.reach[bound.param].indexed)
+    return [table for table in indexed if table.written and is_shared(table)]
+
+
+def _has_index(conflict: Conflict) -> bool:
+    uses = (conflict.first, conflict.second)
+    in_calls = (bound.function.reach[bound.param].indexed for use in uses for _, bound in use.calls)
+    return any(in_calls) or any(access.view.index for use in uses for access in use.accesses)
+
+
+def _repeated_rows(steps: list[Executed]) -> dict[Buffer, tuple[Array, int]]:
     """For each table, in order, the rows that a single scatter names more than once; and how many rows it has."""
     found: dict[Buffer, tuple[Array, int]] = {}
     for op, seen in steps:
@@ -233,7 +286,7 @@ def _repeated_rows(steps: list[Step]) -> dict[Buffer, tuple[Array, int]]:
     return found
 
 
-def _skipping(steps: list[Step], rows: dict[Buffer, Array]) -> list[Step]:
+def _skipping(steps: list[Executed], rows: dict[Buffer, Array]) -> list[Executed]:
     """The steps with the indices of these rows put out of range."""
 
     def skipped(op: Op, seen: Array | None) -> Array | None:

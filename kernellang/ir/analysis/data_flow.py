@@ -42,6 +42,15 @@ def distinct_bindings(op: Invocation) -> Iterator[dict[Buffer, Buffer]]:
         yield {param: each.at(number).buffer for param, each in zip(op.function.params, series, strict=True)}
 
 
+def transposed(graph: Graph) -> Graph:
+    """For each buffer, those that it is an input of."""
+    users: Graph = {}
+    for buffer, inputs in graph.items():
+        for each in inputs:
+            users.setdefault(each, set()).add(buffer)
+    return users
+
+
 def reachable(graph: Graph, roots: Iterable[Buffer]) -> set[Buffer]:
     """The roots, and all that edges lead to from them."""
     found = set(roots)
