@@ -84,7 +84,8 @@ def from_sections(sections: Mapping[str, Section]) -> Contents:
             printers=upgrade.CONSTANT_PRINTERS,
             **{name: stored[name] for name in _OF_THE_CONVENTION},
         )
-        options = Options(checks=tuple(map(tuple, stored["checks"])), max_trips=stored["max_trips"])
+        checks = tuple(map(tuple, stored["checks"]))
+        options = Options(checks=checks, max_instructions=program.max_instructions, max_trips=stored["max_trips"])
         target = described_target(stored["target"], stored["machine"])
         if is_model:
             plan, convention = model_sections.read(sections, program, convention)

@@ -149,7 +149,16 @@ def test_a_trace_that_could_not_be_loaded_is_not_saved(tmp_path):
 
 def test_a_file_cannot_lift_the_limit_on_inlining(tmp_path):
     path = changed(tmp_path / "bad.klb", lambda plain: plain | {"max_instructions": 1 << 60})
-    assert kl.load(path).trace.program.max_instructions == 10_000_000
+    loaded = kl.load(path)
+    assert loaded.trace.program.max_instructions == loaded.options.max_instructions == 10_000_000
+
+
+@pytest.mark.parametrize("target", ["spatial", "pim"])
+def test_a_machine_that_unrolls_refuses_a_vast_repeat_from_its_count(tmp_path, target):
+    vast = read_sections(changed(tmp_path / "vast.klb", with_passes(1 << 36, moves=False)))["ir"]
+    write_sections(tmp_path / "vast.klb", kl.load(SAMPLE).for_target(target).to_sections() | {"ir": vast})
+    with pytest.raises(kl.KernelError, match="too-many-instructions"):
+        kl.load(tmp_path / "vast.klb")
 
 
 def test_random_damage_to_a_program_with_calls_is_refused_or_harmless(tmp_path):
