@@ -20,6 +20,7 @@ import kernellang as kl
 from benchmarks.workloads import TILE, WIDE, matmul_kernel, tiny_tiles_kernel
 from kernellang.checks import find_faults
 from kernellang.collector import collector_paused
+from kernellang.ir.functions import count_instructions
 from kernellang.targets.options import current_options
 
 
@@ -55,7 +56,7 @@ def per_instruction(name, count):
     made = stages(call)[1]
     kept = sum(trace.size for trace in tracemalloc.take_snapshot().traces if trace.domain == 0) / count
     tracemalloc.stop()
-    assert len({op.instruction for op in made[0].cores[0]}) == count
+    assert count_instructions(made[0].schedule) == count
     print(
         f"{name}, {count:,} instructions: {tracing + planning:.1f} us ({tracing:.1f} tracing, {planning:.1f} planning) "
         f"and {kept:.0f} bytes each; the checks add {checking:.1f} us"

@@ -14,9 +14,12 @@ import sys
 import time
 from unittest import mock
 
+import jax
+
 import kernellang as kl
 from benchmarks import llama
 from benchmarks.cpu_time import timed
+from benchmarks.workloads import matmul_kernel
 from kernellang.ir.functions import count_instructions, functions_in
 
 TARGET = "trn2"
@@ -41,12 +44,26 @@ def layers_of(sizes, layers, tokens, spelling):
     return measure(*spelt(sizes, layers, tokens, cores))
 
 
+def own_matmul(size, spelling):
+    """A hand-written kernel. Its profile includes a trace of its own, and the checks."""
+    small, large = ([jax.ShapeDtypeStruct((n, n), "bfloat16")] * 2 for n in (512, size))
+    kl.profile(matmul_kernel, *small, target=TARGET)
+    program, bare = timed(kl.trace, matmul_kernel, *large, target=TARGET)
+    _, whole = timed(kl.profile, matmul_kernel, *large, target=TARGET)
+    count = count_instructions(program.schedule)
+    remark = f"{whole / bare:.2f} times the bare trace of {count:,} instructions, at {bare / count * 1e6:.1f} us each"
+    return collections.Counter(profile=whole), remark
+
+
 ROWS = {
     "8b-2-layers": functools.partial(layers_of, llama.LLAMA_8B, 2, 2048),
     "8b-32-layers": functools.partial(layers_of, llama.LLAMA_8B, 32, 2048),
     "8b-2k-tokens": functools.partial(layers_of, llama.LLAMA_8B, 1, 2048),
     "8b-16k-tokens": functools.partial(layers_of, llama.LLAMA_8B, 1, 16384),
     "70b-40-layers": functools.partial(layers_of, llama.LLAMA_70B, 40, 32768),
+    "own-matmul-4096": functools.partial(own_matmul, 4096),
+    "own-matmul-8192": functools.partial(own_matmul, 8192),
+    "own-matmul-16384": functools.partial(own_matmul, 16384),
 }
 """Each takes the spelling, and gives what `measure` does."""
 

@@ -255,7 +255,7 @@ def begin(name: str, engine: str) -> Builder:
         builder.fail(
             "too-many-instructions",
             f"the trace has grown past {limit:,} instructions",
-            "Python loops unroll: use larger tiles or nl.fori_loop, or raise kl.options(max_instructions=...)",
+            "each pass of a loop counts: use larger tiles or kl.function, or raise kl.options(max_instructions=...)",
             *site.loops(),
         )
     return builder

@@ -242,3 +242,23 @@ def test_a_line_that_was_judged_is_judged_again_for_another_partition():
             nisa.memset(tile[nl.ds(32 * (i % 2) + (i == 4999), 8)], 0.0)
 
     assert ["starts at partition 33" in each.message for each in kl.check(kernel, shaped(128, 4))] == [True]
+
+
+@kl.jit
+def running_sum(x, lag):
+    """Each pass makes a new tile from that of an earlier pass. One from the middle is used again at the end."""
+    sums = [nl.zeros((8, 1), nl.float32) for _ in range(lag)]
+    for i in range(x.shape[1]):
+        sums.append(nl.add(sums[-lag], nl.load(x[:, i : i + 1])))
+    nl.store(x[:, :1], nl.add(sums[-1], sums[x.shape[1] // 3]))
+
+
+@pytest.mark.parametrize(("passes", "lag"), [(64, 1), (81, 1), (1100, 1), (300, 3)])
+def test_tiles_that_pass_on_inline_to_the_plain_trace(passes, lag):
+    arguments = (running_sum, shaped(8, passes), lag)
+    assert spelled_out(folded_trace(*arguments)) == spelled_out(plain_trace(*arguments))
+
+
+def test_tiles_that_pass_on_need_no_table_of_all_passes():
+    program = kl.trace(running_sum, shaped(8, 30_000), 1)
+    assert len(serial.to_plain(program)[0]["buffers"]) < 500

@@ -3,6 +3,9 @@
 A buffer is a local of a loop's function if each pass allocates its own, uses it at the same offsets, and nothing else
 sees it. Every other buffer becomes a parameter, once for each way in which it moves from pass to pass. A loop that
 would so bind a buffer that it writes twice stays unrolled, and so does a short one.
+
+A pass that hands a new tile on to the next needs a table of those tiles. A long loop of that kind becomes a nest, in
+which most of the tiles are locals of the outer functions, so that the tables grow with the logarithm of the passes.
 """
 
 from __future__ import annotations
@@ -23,6 +26,8 @@ from kernellang.tracing.folding.recognition import Kind, Nest, Numbers
 
 SHORTEST_REPEAT = 64
 """Instructions in all passes together."""
+GROUP = 16
+"""The passes of each level of such a nest."""
 
 Walks = tuple[tuple[int, int], ...]
 """For each loop in which a slot moves from buffer to buffer, the step of its number and the passes."""
@@ -107,8 +112,8 @@ class Decoder:
         for item in _without_short_loops(items):
             placed.append((item, first))
             for number, walks in zip(item.numbers[::2], self._walks(item.kind), strict=True):
-                if number >= 0 and _lowest(number, walks) < first:
-                    foreign.update(each for each in _visited(number, walks) if each < first)
+                if number >= 0:
+                    foreign |= _visited(number, walks, first)
             first += item.kind.fresh
         ordered, body = sorted(foreign), list[ops.Op]()
         for item, first in placed:
@@ -117,7 +122,11 @@ class Decoder:
                 continue
             assert isinstance(item.kind, Nest)
             seen = ordered[bisect.bisect_left(ordered, first) : bisect.bisect_left(ordered, first + item.kind.fresh)]
-            repeat = self._repeat(item.kind, item, frame, first, seen)
+            escapes = {*seen, *self._carried(item.kind, item.numbers, first)}
+            if escapes and item.kind.count >= 4 * max(GROUP, len(escapes)):
+                body += self._body(_grouped(item.kind, item), frame, first, seen)
+                continue
+            repeat = self._repeat(item.kind, item, frame, first, escapes)
             body += self._body(_passes(item.kind, item), frame, first, seen) if has_aliases(repeat) else [repeat]
         return body
 
@@ -127,11 +136,11 @@ class Decoder:
         inner = zip((walks for each in kind.body for walks in self._walks(each)), kind.steps[::2], strict=True)
         return [((step, kind.count), *walks) if step else walks for walks, step in inner]
 
-    def _repeat(self, nest: Nest, item: _Item, outer: _Frame, first: int, seen: Sequence[int]) -> Repeat:
+    def _repeat(self, nest: Nest, item: _Item, outer: _Frame, first: int, escapes: Iterable[int]) -> Repeat:
         steps, each = nest.steps, nest.fresh // nest.count
         frame = _Frame(
             range(first, first + each),
-            {first + (number - first) % each for number in (*seen, *self._carried(nest, item.numbers, first))},
+            {first + (number - first) % each for number in escapes},
             lambda slot: (steps[2 * slot], steps[2 * slot + 1], outer.motion(item.slot + slot)),
         )
         body = self._body(_items(nest, item.numbers, 0), frame, first, frame.escaped)
@@ -159,11 +168,11 @@ class Decoder:
             if number < 0:
                 continue
             if stride == each and not step:
-                if _lowest(number, walks[1:]) < first:
-                    earlier = (visited for visited in _visited(number, walks[1:]) if visited < first)
-                    yield from (visited for visited in earlier if visited + nest.fresh - each >= first)
+                yield from (
+                    visited for visited in _visited(number, walks[1:], first) if visited + nest.fresh - each >= first
+                )
             else:
-                yield from (visited for visited in _visited(number, walks) if visited in own)
+                yield from (visited for visited in _visited(number, walks, own.stop) if visited in own)
 
     def _instruction(self, leaf: Leaf, item: _Item, frame: _Frame) -> list[ops.Op]:
         frame.key.append(leaf)
@@ -227,12 +236,26 @@ def _without_short_loops(items: Iterable[_Item]) -> Iterator[_Item]:
             yield item
 
 
-def _lowest(number: int, walks: Walks) -> int:
-    return number + sum(min(0, step * (count - 1)) for step, count in walks)
+def _grouped(nest: Nest, item: _Item) -> Iterator[_Item]:
+    """The same passes, as a loop over groups of them and a loop over the rest."""
+
+    def shortened(count: int) -> Nest:
+        sizes = (total // nest.count * count for total in (nest.instructions, nest.fresh))
+        return Nest(nest.width, next(sizes), next(sizes), count, nest.body, nest.steps)
+
+    groups, rest = divmod(nest.count, GROUP)
+    outer = shortened(groups * GROUP)
+    outer.count, outer.body, outer.steps = groups, (shortened(GROUP),), tuple(step * GROUP for step in nest.steps)
+    yield item._replace(kind=outer)
+    if rest:
+        numbers = [number + groups * step for number, step in zip(item.numbers, outer.steps, strict=True)]
+        yield _Item(shortened(rest), numbers, item.slot)
 
 
-def _visited(number: int, walks: Walks) -> set[int]:
-    numbers = {number}
+def _visited(number: int, walks: Walks, below: int) -> set[int]:
+    """The buffers that a slot names in all passes, as far as their numbers lie below a limit."""
+    numbers = {number + sum(min(0, step * (count - 1)) for step, count in walks)}
     for step, count in walks:
-        numbers = {each + step * place for each in numbers for place in range(count)}
-    return numbers
+        stride = abs(step)
+        numbers = {each for start in numbers for each in range(start, min(below, start + stride * count), stride)}
+    return {each for each in numbers if each < below}
