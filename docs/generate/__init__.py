@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.generate import errors, instructions, operators, reference
+from docs.generate import errors, instructions, operators, reference, stages
 
 FOLDER = Path(__file__).parents[1]
 MARK = "<!-- `python -m docs.generate` writes the rest of this page. -->"
 PAGES: dict[str, Callable[[], list[str]]] = {
+    "architecture.md": stages.blocks,
     "errors.md": errors.blocks,
     "instructions.md": instructions.blocks,
     "operators.md": operators.blocks,
