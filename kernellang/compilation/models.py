@@ -51,12 +51,11 @@ def compile_model(
         expose=expose,
     )
     compiler: GraphCompiler = load_plugin("kernellang.compilers", "graph")
-    with target:
+    with target, collector_paused():
         plan = compiler(dataclasses.replace(model, onnx=model.onnx.clone()), request)
         _bound_weights(plan.program, {name: array for name, array in plan.weights.items() if name not in inputs})
         report(f"lowering for {target.name}")
-        with collector_paused():
-            built = device_of(target).build(plan.program, request.options, plan.tile_hints)
+        built = device_of(target).build(plan.program, request.options, plan.tile_hints)
 
     def recompile(*, target: Target = target, expose: bool = expose) -> Compiled:
         """Hints and the number of cores were chosen for one kind of machine."""

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernellang.collector import collector_paused
 from kernellang.frontends.arguments import Arguments, name_of
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.jax_trace import trace_function
@@ -29,11 +30,10 @@ def import_function(function: Callable[..., Any], args: Sequence[Any], kwargs: M
             path: converter.argument(path, aval, ports.dtype_name(array.dtype) in ("int64", "uint64"))
             for (path, array), aval in zip(sample.arrays.items(), jaxpr.in_avals, strict=True)
         }
-        results = converter.call(jaxpr, list(inputs.values()))
         suffix = "_" * any(path in inputs for path in paths)  # a parameter may be called `result`
-        model = converter.finish(
-            name, list(inputs.values()), {p + suffix: term for p, term in zip(paths, results, strict=True)}
-        )
+        with collector_paused():
+            results = zip(paths, converter.call(jaxpr, list(inputs.values())), strict=True)
+            model = converter.finish(name, list(inputs.values()), {path + suffix: term for path, term in results})
 
     def inner_values(feeds: Mapping[str, Any], names: Collection[str]) -> dict[str, Array]:
         terms = {name: term for name, term in converter.recipes.by_value().items() if name in names}

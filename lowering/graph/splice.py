@@ -22,6 +22,8 @@ class UserKernel:
     def __init__(self, program: Program) -> None:
         self.__name__ = program.name
         self.program = program
+        used = (buffer for op in walk(program.schedule) for buffer in buffers_of(op))
+        self._shared = dict.fromkeys(buffer for buffer in used if buffer.space is SHARED_HBM)
         self._rebound: dict[Hashable, Function] = {}
 
     def __call__(self, out: NkiTensor | Sequence[NkiTensor] = (), **arguments: NkiTensor) -> None:
@@ -36,8 +38,8 @@ class UserKernel:
         tensors = zip([*program.arguments, *results], [*arguments.values(), *outs], strict=True)
         bound = {buffer: Binding(tensor.storage) for buffer, tensor in tensors}
         callers = builder.launch.inliner.callers(None, builder.sites.outer)
-        for buffer in dict.fromkeys(buffer for op in walk(program.schedule) for buffer in buffers_of(op)):
-            if buffer.space is SHARED_HBM and buffer not in bound:
+        for buffer in self._shared:
+            if buffer not in bound:
                 bound[buffer] = Binding(builder.share(buffer.alike(callers.moved(buffer.site), None)))
         builder.knows_its_core = True
         if builder.core >= cores:
@@ -64,6 +66,8 @@ class UserKernel:
     def _taking(self, function: Function, buffers: Sequence[Buffer]) -> Function:
         """The function with parameters like those buffers, as an edge's may have another shape and memory."""
         key = (function, *map(_form, buffers))
+        if key[1:] == tuple(map(_form, function.params)):
+            return function
         if key not in self._rebound:
             params = {old: new.alike(old.site, new.core) for old, new in zip(function.params, buffers, strict=True)}
             clone = Substitution({old: Binding(new) for old, new in params.items()}, 0, Callers(None, None, {}))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -155,22 +156,8 @@ class Value:
 
     def through(self, inner: Value) -> Value | None:
         """This view, were its tensor the view `inner` of the same shape. None where strides cannot say that."""
-        runs: list[tuple[int, int]] = []
-        for size, stride in zip(inner.shape, inner.strides, strict=True):
-            if size > 1:
-                runs.append((size * runs.pop()[0] if runs and runs[-1][1] == size * stride else size, stride))
-        sizes, steps = [size for size, _ in runs], [stride for _, stride in runs]
-        start = _digits(self.offset, sizes)
-        moves = [
-            _digits(stride if size > 1 else 0, sizes) for size, stride in zip(self.shape, self.strides, strict=True)
-        ]
-        for place, limit in enumerate(sizes):
-            reaches = [move[place] * (size - 1) for move, size in zip(moves, self.shape, strict=True)]
-            lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-            if start[place] + lowest < 0 or start[place] + highest >= limit:  # the digit would carry
-                return None
-        shift, *strides = (sum(map(int.__mul__, digits, steps)) for digits in (start, *moves))
-        return inner.restrided(self.shape, strides, shift)
+        found = _composed(self.shape, self.strides, self.offset, inner.shape, inner.strides)
+        return None if found is None else Value(inner.tensor, self.shape, found[0], inner.offset + found[1])
 
     def __neg__(self) -> Value:
         return self.graph.map("negative", self)
@@ -188,6 +175,27 @@ class Value:
     __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
     __lt__, __gt__ = _operator("less"), _operator("less", True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _composed(
+    shape: Shape, strides: Shape, offset: int, inner_shape: Shape, inner_strides: Shape
+) -> tuple[Shape, int] | None:
+    """The strides and the shift for `Value.through`. Equal layers ask the same."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(inner_shape, inner_strides, strict=True):
+        if size > 1:
+            runs.append((size * runs.pop()[0] if runs and runs[-1][1] == size * stride else size, stride))
+    sizes, steps = [size for size, _ in runs], [stride for _, stride in runs]
+    start = _digits(offset, sizes)
+    moves = [_digits(stride if size > 1 else 0, sizes) for size, stride in zip(shape, strides, strict=True)]
+    for place, limit in enumerate(sizes):
+        reaches = [move[place] * (size - 1) for move, size in zip(moves, shape, strict=True)]
+        lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        if start[place] + lowest < 0 or start[place] + highest >= limit:  # the digit would carry
+            return None
+    shift, *composed = (sum(map(int.__mul__, digits, steps)) for digits in (start, *moves))
+    return tuple(composed), shift
 
 
 def _digits(number: int, sizes: Sequence[int]) -> list[int]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from kernellang.ir.analysis.pressure import Pressure
 from kernellang.ir.functions import Call, buffers_of
@@ -52,7 +52,7 @@ def keep_on_chip(program: Program, edges: Sequence[Buffer], rules: Rules) -> dic
 
 
 class _CoreSchedule:
-    """One core's operations. `_entering` has the bytes that are live as each begins, and `_rises` the most it adds."""
+    """One core's operations. `_entering` has the bytes a partition that are live as each begins."""
 
     def __init__(self, body: Sequence[Op], pressure: Pressure) -> None:
         self.body = list(body)
@@ -63,7 +63,7 @@ class _CoreSchedule:
                 self._places[buffer].append(place)
         self._spans = {tile: (each[0], each[-1]) for tile, each in self._places.items() if tile.space is SBUF}
         self._entering = _entering(self._spans, range(len(body)))
-        self._rises: dict[Op, int] = {}
+        self._rises: dict[Hashable, int] = {}
 
     def calls_with(self, edge: Buffer) -> list[Call]:
         calls = [op for op in map(self.body.__getitem__, self._places[edge]) if type(op) is Call]
@@ -74,19 +74,31 @@ class _CoreSchedule:
     def peak_with(self, edge: Buffer, calls: Sequence[Call]) -> int:
         """The most bytes a partition from the edge's first use to its last, were `calls` to replace those with it."""
         new, spans, places = self._changed(edge, calls)
-        every = collections.ChainMap(spans, self._spans)
         most = 0
         for place, added in zip(places, _entering(spans, places), strict=True):
-            op = new.get(place, self.body[place])
-            if op not in self._rises:
+            most = max(most, self._entering[place] + added + self._rise(new.get(place, self.body[place]), place, spans))
+        return most
+
+    def _rise(self, op: Op, place: int, new: Mapping[Buffer, tuple[int, int]]) -> int:
+        """The most that it adds to what is live as it begins. Calls whose tiles start and end alike add the same."""
+
+        def ends(tile: Buffer) -> tuple[bool, bool]:
+            first, last = new.get(tile) or self._spans[tile]
+            return first == place, last == place
+
+        if op not in self._rises:
+            key: Hashable = op
+            if type(op) is Call:
+                key = (op.function, *[ends(tile) for tile, _ in op.bindings if tile.space is SBUF])
+            if key not in self._rises:
                 changes = []
                 for tile, live in self._pressure.of_body([op]).tiles.items():
-                    first, last = every[tile]
-                    changes += [(live.first, tile.partition_bytes)] * (first == place)
-                    changes += [(live.last + 1, -tile.partition_bytes)] * (last == place)
-                self._rises[op] = self._pressure.peak([op], tuple(sorted(changes)))
-            most = max(most, self._entering[place] + added + self._rises[op])
-        return most
+                    starts, dies = ends(tile)
+                    changes += [(live.first, tile.partition_bytes)] * starts
+                    changes += [(live.last + 1, -tile.partition_bytes)] * dies
+                self._rises[key] = self._pressure.peak([op], tuple(sorted(changes)))
+            self._rises[op] = self._rises[key]
+        return self._rises[op]
 
     def replace(self, edge: Buffer, calls: Sequence[Call]) -> None:
         new, spans, places = self._changed(edge, calls)
@@ -108,7 +120,7 @@ class _CoreSchedule:
         return new, spans, range(places[0], places[-1] + 1) if places else range(0)
 
 
-def _entering(spans: dict[Buffer, tuple[int, int]], places: range) -> list[int]:
+def _entering(spans: Mapping[Buffer, tuple[int, int]], places: range) -> list[int]:
     changes = collections.Counter[int]()
     for tile, (first, last) in spans.items():
         changes[first + 1] += tile.partition_bytes
