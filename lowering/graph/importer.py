@@ -17,7 +17,7 @@ from kernellang.frontends.model import KERNEL_DOMAIN, Model
 from kernellang.targets.arrays import Array
 from lowering.graph import schemas
 from lowering.graph.builder import Graph, Unsupported, carrier
-from lowering.graph.folding import FoldingGraph, check_fits
+from lowering.graph.constant_folding import FoldingGraph, check_fits
 from lowering.graph.operators import RULES
 from lowering.graph.operators.table import NotKnown, Operation
 from lowering.graph.steps import Call, Fold, Node, Splice

@@ -18,7 +18,7 @@ import numpy as np
 
 from kernellang.targets.arrays import Array
 from lowering.graph.builder import Unsupported
-from lowering.graph.folding import FoldingGraph
+from lowering.graph.constant_folding import FoldingGraph
 from lowering.graph.values import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
