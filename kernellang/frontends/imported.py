@@ -1,4 +1,4 @@
-"""A model together with the way its source is called."""
+"""What a front end returns: the ONNX model, and how the source's arguments and results map onto it."""
 
 from __future__ import annotations
 

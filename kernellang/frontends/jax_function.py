@@ -13,7 +13,7 @@ from kernellang.collector import collector_paused
 from kernellang.frontends.arguments import Arguments, name_of
 from kernellang.frontends.imported import Imported
 from kernellang.frontends.jax_trace import trace_function
-from kernellang.frontends.jaxpr.converter import Converter
+from kernellang.frontends.jaxpr.converter import JaxprConverter
 from kernellang.frontends.model import Model
 from kernellang.frontends.numpy_style.hooks import numpy_takes_tracers
 from kernellang.runtime import ports
@@ -25,7 +25,7 @@ from kernellang.tracing.trees import replace_leaves
 def import_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Imported:
     name, sample = name_of(function), Arguments(function, args, kwargs)
     with jax.enable_x64(False):
-        (jaxpr, skeleton, paths), converter = trace_function(function, name, sample), Converter()
+        (jaxpr, skeleton, paths), converter = trace_function(function, name, sample), JaxprConverter()
         inputs = {
             path: converter.argument(path, aval, ports.dtype_name(array.dtype) in ("int64", "uint64"))
             for (path, array), aval in zip(sample.arrays.items(), jaxpr.in_avals, strict=True)

@@ -1,4 +1,4 @@
-"""A function's jaxpr, or an error at the line that keeps it from standing for every call."""
+"""Traces a function to a jaxpr. One that keeps state or needs its arguments' values is refused at that line."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kernellang.callsite import refuse, user_site
 from kernellang.errors import Finding, KernelError, first_line
 from kernellang.frontends.arguments import Arguments, split_result
 from kernellang.frontends.jaxpr.origins import is_users
-from kernellang.frontends.kept_state import Change, State, same_program
+from kernellang.frontends.kept_state import ReachableState, StateChange, same_program
 from kernellang.frontends.numpy_style.constants import Snapshots, refuse_cut_constants
 from kernellang.frontends.numpy_style.hooks import numpy_takes_tracers
 from kernellang.frontends.numpy_style.in_place_changes import lost_changes
@@ -59,7 +59,7 @@ def trace_function(function: Callable[..., Any], name: str, sample: Arguments) -
     within_reach = reachable(roots)
     uses_jax = any(map(_is_jaxs, within_reach))
     dtypes = [_numpy_dtype(array, uses_jax) for array in sample.arrays.values()]
-    call, before = _Call(function, name, sample, dtypes, uses_jax, within_reach), State(within_reach)
+    call, before = _SampleCall(function, name, sample, dtypes, uses_jax, within_reach), ReachableState(within_reach)
     try:
         traced = call.trace()
     except BaseException:
@@ -67,7 +67,7 @@ def trace_function(function: Callable[..., Any], name: str, sample: Arguments) -
         raise
     kept, snapshots, changes = call.lost_to_caller, call.snapshots, before.changes()
     if changes or before.has_unseen_parts():
-        kept = [*kept, *_trace_again(call, traced, before, changes, State(reachable(roots)))]
+        kept = [*kept, *_trace_again(call, traced, before, changes, ReachableState(reachable(roots)))]
     snapshots.report_survivors()
     refuse_cut_constants(within_reach, name, traced.jaxpr)
     numpy_arguments = {place: path for place, path in enumerate(sample.arrays) if dtypes[place] is not None}
@@ -79,7 +79,9 @@ def trace_function(function: Callable[..., Any], name: str, sample: Arguments) -
     return traced
 
 
-def _trace_again(call: _Call, first: Traced, before: State, changes: list[Change], between: State) -> list[Change]:
+def _trace_again(
+    call: _SampleCall, first: Traced, before: ReachableState, changes: list[StateChange], between: ReachableState
+) -> list[StateChange]:
     """Refuses a function whose second call differs. Gives what every call changes, though no result shows it yet.
 
     What an installed package counts for itself is left out.
@@ -144,7 +146,7 @@ def _shape_of(path: str, array: Any) -> jax.ShapeDtypeStruct:
 
 
 @dataclasses.dataclass
-class _Call:
+class _SampleCall:
     """`dtypes` are NumPy's for each array of the sample. `lost_to_caller` are changes to its lists and dicts."""
 
     function: Callable[..., Any]
@@ -153,7 +155,7 @@ class _Call:
     dtypes: Sequence[np.dtype[Any] | None]
     uses_jax: bool
     within_reach: Sequence[Any]
-    lost_to_caller: list[Change] = dataclasses.field(default_factory=list)
+    lost_to_caller: list[StateChange] = dataclasses.field(default_factory=list)
     snapshots: Snapshots = dataclasses.field(default_factory=Snapshots)
 
     def trace(self) -> Traced:
@@ -188,7 +190,7 @@ class _Call:
                     tracing.as_numpy(tracer, dtype)
             args, kwargs = self.sample.filled(tracers)
             named = dict(zip(self.sample.positional, args, strict=False)) | kwargs
-            given = State([named, *_containers(named)], self.function)
+            given = ReachableState([named, *_containers(named)], self.function)
             with tracers_pass_for_arrays(self.within_reach):
                 result = self.function(*args, **kwargs)
             returned = set(map(id, reachable(result)))

@@ -54,7 +54,7 @@ def _is_same_atom(old: Any, new: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Change:
+class StateChange:
     """`name` is what the code calls it, and `value` what `owner` now holds there."""
 
     name: str
@@ -63,7 +63,7 @@ class Change:
     value: Any
 
 
-class State:
+class ReachableState:
     """The contents of some objects as they are now. A change is looked for in the functions among them or `callers`."""
 
     def __init__(self, objects: Sequence[Any], *callers: Any) -> None:
@@ -76,13 +76,13 @@ class State:
     def has_unseen_parts(self) -> bool:
         return any(isinstance(each, Iterator) or is_unseen(each) for each in self._objects)
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[StateChange]:
         found = []
         for watch in self._watches:
             for key, value in watch.changes():
                 is_named = isinstance(key, str) and not isinstance(watch.owner, dict)
                 name = key if is_named else self._name_of(watch.owner)
-                found.append(Change(name, self._site(name), watch.owner, value))
+                found.append(StateChange(name, self._site(name), watch.owner, value))
         return found
 
     def restore(self) -> None:

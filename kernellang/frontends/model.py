@@ -1,4 +1,4 @@
-"""What every front end yields, and what the graph compiler makes of it."""
+"""The interface of the graph compiler: the ONNX model and the request that it takes, and the plan that it gives."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ KERNEL_DOMAIN = "kernellang"
 """A node `Kernel` of this domain runs `Model.kernels[number]`, for its attribute `number`. Its inputs are the
 program's `arguments`, and its outputs the program's `outputs`. A node `Forbid` has no output: a run in which any
 element of its bool input is true ends in an error with its attribute `message`."""
+LONGEST_IOTA = 1 << 22
+"""A longer range of integers is computed on the device, and is no constant of the model."""
 
 
 @dataclass(frozen=True, kw_only=True)

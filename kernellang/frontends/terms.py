@@ -1,4 +1,4 @@
-"""An array while it is written as ONNX: a value of the graph, with its shape and dtype, and methods that add nodes."""
+"""Builds ONNX graphs. A term is an ONNX value with its shape and dtype, and has methods that add nodes."""
 
 from __future__ import annotations
 

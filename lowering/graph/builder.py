@@ -15,7 +15,7 @@ from kernellang.ir.memory import Shape
 from kernellang.ir.program import Program
 from lowering.graph.scalars import SCALARS
 from lowering.graph.splice import UserKernel
-from lowering.graph.steps import Call, Fold, Map, Node, Splice, Step
+from lowering.graph.steps import GraphStep, KernelStep, MapStep, Node, ReduceStep, UserKernelStep
 from lowering.graph.values import Number, Tensor, Value
 
 Like = tuple[Sequence[int], Any]
@@ -60,7 +60,7 @@ class Graph:
     def __init__(self) -> None:
         self.node = Node("", "", 0)
         self.inputs: list[Tensor] = []
-        self.steps: list[Step] = []
+        self.steps: list[GraphStep] = []
         self.requirements: list[tuple[Value, Node, str]] = []
         self._made: dict[Hashable, Tensor] = {}
         self._user_kernel = functools.cache(UserKernel)
@@ -105,7 +105,7 @@ class Graph:
     def fresh_copy(self, x: Value) -> Value:
         """A copy that is made on the device, and that nothing else refers to."""
         result = self._tensor(x.shape, x.dtype)
-        self._add(Map(self.node, (result,), "copy", (x,)))
+        self._add(MapStep(self.node, (result,), "copy", (x,)))
         return result.whole()
 
     def _map(self, function: str, operands: tuple[Value | Number, ...], dtype: Any) -> Value:
@@ -113,7 +113,7 @@ class Graph:
         if key not in self._made:
             shape = next(each.shape for each in operands if isinstance(each, Value))
             self._made[key] = result = self._tensor(shape, dtype)
-            self._add(Map(self.node, (result,), function, operands))
+            self._add(MapStep(self.node, (result,), function, operands))
         return self._made[key].whole()
 
     def reduce(self, op: str, x: Value, axes: Sequence[int] | None = None, keepdims: bool = False) -> Value:
@@ -127,7 +127,7 @@ class Graph:
         else:
             source = x if op in ("max", "min") else in_words(x)
             total = self._tensor(kept, source.dtype)
-            self._add(Fold(self.node, (total,), op, source, tuple(sorted(a for a in folded if x.shape[a] > 1))))
+            self._add(ReduceStep(self.node, (total,), op, source, tuple(sorted(a for a in folded if x.shape[a] > 1))))
             result = total.whole().astype(x.dtype)
         return result if keepdims else result.reshape([size for axis, size in enumerate(kept) if axis not in folded])
 
@@ -140,21 +140,21 @@ class Graph:
 
     def call_several(self, kernel: Callable[..., Any], *args: Any, like: Sequence[Like], **kwargs: Any) -> list[Value]:
         results = tuple(self._tensor(*each) for each in like)
-        self._add(Call(self.node, results, kernel, inspect.signature(kernel).bind(*args, **kwargs).arguments))
+        self._add(KernelStep(self.node, results, kernel, inspect.signature(kernel).bind(*args, **kwargs).arguments))
         return [tensor.whole() for tensor in results]
 
     def update(self, kernel: Callable[..., Any], x: Value, *args: Any, **kwargs: Any) -> Value:
         """What `x` becomes under a kernel that changes its first argument. `x` is copied only if it is still needed."""
         result = self._tensor(x.shape, x.dtype)
         arguments = inspect.signature(kernel).bind(x, *args, **kwargs).arguments
-        self._add(Call(self.node, (result,), kernel, arguments, updates=next(iter(arguments))))
+        self._add(KernelStep(self.node, (result,), kernel, arguments, updates=next(iter(arguments))))
         return result.whole()
 
     def splice(self, program: Program, operands: Sequence[Value]) -> list[Value]:
         """A user's own kernel. Gives the program's outputs."""
         wholes = tuple(each if each.is_whole else self.copy(each) for each in operands)
         results = tuple(self._tensor(buffer.shape, buffer.dtype.numpy) for buffer in program.outputs)
-        self._add(Splice(self.node, results, self._user_kernel(program), wholes))
+        self._add(UserKernelStep(self.node, results, self._user_kernel(program), wholes))
         return [tensor.whole() for tensor in results]
 
     def forbid(self, fault: Value, message: str) -> None:
@@ -167,12 +167,12 @@ class Graph:
         carrier(tensor.dtype)
         return tensor
 
-    def _add(self, step: Step) -> None:
-        if not any(tensor.size for tensor in step.results) and not isinstance(step, Splice):
+    def _add(self, step: GraphStep) -> None:
+        if not any(tensor.size for tensor in step.results) and not isinstance(step, UserKernelStep):
             return
         for value in step.reads():
             carrier(value.dtype)
-            if not value.size and not isinstance(step, Splice):
+            if not value.size and not isinstance(step, UserKernelStep):
                 raise Unsupported(f"an operand of shape {value.shape} is empty")
         self.steps.append(step)
 

@@ -16,11 +16,11 @@ from kernellang.progress import report
 from kernellang.targets.device import Hint
 from kernellang.targets.options import announce
 from lowering.graph.emit import trace_plan
-from lowering.graph.hints import CHIP, DRAM, Choices, match_hints
-from lowering.graph.importer import Imported, import_model
+from lowering.graph.hints import CHIP, DRAM, HintChoices, match_hints
+from lowering.graph.importer import ImportedGraph, import_model
 from lowering.graph.passes.balance import balance_weights
 from lowering.graph.passes.on_chip import keep_on_chip
-from lowering.graph.plan import Plan, make_plan, name_edges
+from lowering.graph.plan import GraphPlan, make_plan, name_edges
 from lowering.graph.report import dram_traffic, launch_records, placement, plan_summary
 from lowering.graph.values import Tensor, Value
 from stdlib_kernels.tiling import has_one_stream
@@ -71,7 +71,7 @@ def compile_graph(model: Model, request: Request) -> PlannedModel:
     )
 
 
-def _computed(imported: Imported) -> dict[str, Value]:
+def _computed(imported: ImportedGraph) -> dict[str, Value]:
     """For each tensor that a node computes, the first ONNX value that views it."""
     seen, found = set(imported.graph.inputs), dict[str, Value]()
     for values in imported.nodes.values():
@@ -86,7 +86,7 @@ def _tile_names(model: Model) -> set[str]:
     return {buffer.name for buffer in buffers if buffer.space in ON_CHIP}
 
 
-def _name_tiles(program: Program, buffers: Mapping[Tensor, Buffer], choices: Choices) -> list[Hint]:
+def _name_tiles(program: Program, buffers: Mapping[Tensor, Buffer], choices: HintChoices) -> list[Hint]:
     """Names the tiles that are stored to a hinted edge after it, so that the target's own hints select them."""
     edges = {buffers[tensor] for tensor in choices.tiles if tensor in buffers}
     for op in walk(program.schedule) if edges else ():
@@ -111,7 +111,7 @@ def _name_stored_tiles(call: Call, edges: Collection[Buffer]) -> None:
 
 
 def _place_edges(
-    program: Program, plan: Plan, buffers: Mapping[Tensor, Buffer], choices: Choices, request: Request
+    program: Program, plan: GraphPlan, buffers: Mapping[Tensor, Buffer], choices: HintChoices, request: Request
 ) -> set[Tensor]:
     """Gives the edges that stay on the chip. Those that a hint puts there have the first claim on its room."""
     lasting = {*program.arguments, *program.outputs}

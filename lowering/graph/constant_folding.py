@@ -1,4 +1,4 @@
-"""A graph that computes at once whatever depends on constants alone, so that one rule serves both times."""
+"""Constant folding, done while the graph is built, so that one rule serves constant and run-time operands alike."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernellang.ir.dtypes import find_dtype
 from kernellang.targets.arrays import Array
 from lowering.graph.builder import Graph, Like, Unsupported, carrier, is_wide, result_dtype
 from lowering.graph.scalars import SCALARS
-from lowering.graph.steps import Map, Step, replace_values, values_in
+from lowering.graph.steps import GraphStep, MapStep, replace_values, values_in
 from lowering.graph.values import Number, Tensor, Value
 
 # A result that outgrows both its operands and this is made on the device, and not stored in the program.
@@ -53,7 +53,7 @@ class FoldingGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
         self._reached: Value | None = None
-        self._maps: dict[Tensor, Map] = {}
+        self._maps: dict[Tensor, MapStep] = {}
 
     def map(self, function: str, *operands: Value | Number, dtype: Any = None) -> Value:
         values = values_in(operands)
@@ -139,10 +139,10 @@ class FoldingGraph(Graph):
         finally:
             self._reached = outer
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: GraphStep) -> None:
         for value in step.reads():
             check_fits(value)
-        if isinstance(step, Map):
+        if isinstance(step, MapStep):
             self._maps[step.results[0]] = step
             dtypes = [*(value.dtype for value in step.reads()), step.results[0].dtype]
             if wide := list(filter(is_wide, dtypes)):

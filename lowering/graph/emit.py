@@ -25,7 +25,7 @@ from kernellang.tracing.functions import function
 from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.trace import Trace, start_launch, trace_call
 from lowering.graph.launches import Launch
-from lowering.graph.plan import Plan
+from lowering.graph.plan import GraphPlan
 from lowering.graph.steps import replace_values
 from lowering.graph.values import Tensor, Value
 from stdlib_kernels.tiling import wait_for_cores
@@ -35,7 +35,7 @@ _Kernel = Callable[..., Any]
 _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
 
-def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchState, dict[Tensor, Buffer]]:
+def trace_plan(name: str, plan: GraphPlan, request: Request) -> tuple[Trace, LaunchState, dict[Tensor, Buffer]]:
     """Also gives the buffer of each edge that owns one. The trace's result is a list, for the plan's outputs."""
     sites = {launch: node_site(launch.nodes[0].name, launch.nodes[0].number) for launch in plan.launches}
     functions = {kernel: function(kernel) for kernel in {launch.kernel for launch in plan.launches}}
@@ -64,7 +64,7 @@ def trace_plan(name: str, plan: Plan, request: Request) -> tuple[Trace, LaunchSt
     return trace, state, buffers
 
 
-def _largest_results(plan: Plan, sites: Mapping[Launch, Site]) -> list[Buffer]:
+def _largest_results(plan: GraphPlan, sites: Mapping[Launch, Site]) -> list[Buffer]:
     """Stand-ins for the outputs and for the largest other edge, which have to fit in HBM beside the arguments."""
     edges: dict[Tensor, Buffer] = {}
     arguments = set(plan.arguments.values())
@@ -78,7 +78,7 @@ def _largest_results(plan: Plan, sites: Mapping[Launch, Site]) -> list[Buffer]:
 
 
 class _Core:
-    def __init__(self, plan: Plan, functions: Mapping[_Kernel, _Kernel], tensors: dict[Tensor, NkiTensor]) -> None:
+    def __init__(self, plan: GraphPlan, functions: Mapping[_Kernel, _Kernel], tensors: dict[Tensor, NkiTensor]) -> None:
         self._functions = functions
         self.tensors = tensors
         self._plan = plan

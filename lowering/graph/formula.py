@@ -15,41 +15,41 @@ _FOLDS = {"sum": nl.sum, "mean": nl.mean, "prod": nl.prod, "max": nl.max, "min":
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class FormulaTerm:
     """With `column`, it is the same along each row, and is computed once for it."""
 
     column: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Given(Term):
+class Given(FormulaTerm):
     position: int
 
 
 @dataclass(frozen=True, eq=False)
-class Applied(Term):
+class Applied(FormulaTerm):
     function: str
-    operands: tuple[Term | Number, ...]
+    operands: tuple[FormulaTerm | Number, ...]
     dtype: DType
 
 
 @dataclass(frozen=True, eq=False)
-class Folded(Term):
+class Folded(FormulaTerm):
     op: str
-    source: Term
+    source: FormulaTerm
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
     """Each of `terms` uses only earlier ones, and the last is the result."""
 
-    terms: Sequence[Term]
+    terms: Sequence[FormulaTerm]
 
     def __call__(self, *tiles: Any) -> Any:
         width = tiles[0].shape[1]
-        made: dict[Term, Any] = {}
+        made: dict[FormulaTerm, Any] = {}
 
-        def operand(term: Term, column: bool) -> Any:
+        def operand(term: FormulaTerm, column: bool) -> Any:
             tile = made[term]
             if tile.dtype.kind == "float" and tile.dtype is not nl.float32:
                 tile = made[term] = nl.copy(tile, dtype=nl.float32)
@@ -61,7 +61,9 @@ class Formula:
             elif isinstance(term, Folded):
                 made[term] = _FOLDS[term.op](operand(term.source, False), axis=1, keepdims=True)
             elif isinstance(term, Applied):
-                operands = [operand(each, term.column) if isinstance(each, Term) else each for each in term.operands]
+                operands = [
+                    operand(each, term.column) if isinstance(each, FormulaTerm) else each for each in term.operands
+                ]
                 made[term] = SCALARS[term.function].on_tiles(*operands, dtype=term.dtype)
         return made[self.terms[-1]]
 

@@ -19,7 +19,7 @@ _AXIS = r"\((\d{1,18}):(\d{1,18})\)"
 
 
 @dataclass
-class Choices:
+class HintChoices:
     """What the hints ask of each edge. `orders` has a view of the edge, with its axes in the order to store them in.
 
     `tiles` are the layouts on the spatial chip of the tiles that become an edge, and `others` name no node.
@@ -37,9 +37,9 @@ class Choices:
 
 def match_hints(
     hints: Sequence[Hint], nodes: Mapping[Node, Mapping[str, Value]], tile_names: Collection[str]
-) -> Choices:
+) -> HintChoices:
     """A later hint overrides an earlier. `tile_names` are those in the user's own kernels, which a hint may name."""
-    choices = Choices()
+    choices = HintChoices()
     for hint in hints:
         matched = [node for node in nodes if hint.trigger in (node.op, node.name)]
         if not matched and hint.trigger in tile_names:
@@ -71,7 +71,7 @@ def _location(text: str) -> str:
     return location
 
 
-def _axis_order(text: str, value: Value, choices: Choices) -> list[int]:
+def _axis_order(text: str, value: Value, choices: HintChoices) -> list[int]:
     layout, order = "".join(text.lower().split()), list(range(value.ndim))
     if layout in ("row", "column"):
         return order if layout == "row" else [*order[:-2], *order[-2:][::-1]]

@@ -1,4 +1,4 @@
-"""Walks an ONNX model, and has each node's rule add its steps to a graph."""
+"""The ONNX importer: each node's rule adds its steps to a graph. Functions are inlined and loops unrolled."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lowering.graph.builder import Graph, Unsupported, carrier
 from lowering.graph.constant_folding import FoldingGraph, check_fits
 from lowering.graph.operators import RULES
 from lowering.graph.operators.table import NotKnown, Operation
-from lowering.graph.steps import Call, Fold, Node, Splice
+from lowering.graph.steps import KernelStep, Node, ReduceStep, UserKernelStep
 from lowering.graph.values import Tensor, Value
 
 _LARGEST_FIXED = 64  # elements of an input that may be compiled in
@@ -28,7 +28,7 @@ _DEEPEST = 64  # functions within functions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Imported:
+class ImportedGraph:
     """`nodes` has each node of the model's main graph in order, with its results by their ONNX names.
 
     `fixed` are the inputs whose sample values were compiled in, because an operator takes them as a shape or the like.
@@ -42,11 +42,11 @@ class Imported:
     masks: Sequence[str]
 
 
-def import_model(model: Model) -> Imported:
+def import_model(model: Model) -> ImportedGraph:
     """A walk that finds inputs to fix is repeated with those as constants."""
     fixed: dict[str, Array] = {}
     while True:
-        walk = _Walk(model, fixed)
+        walk = _Importer(model, fixed)
         if not walk.to_fix:
             break
         fixed |= {name: np.asarray(model.samples[name]) for name in walk.to_fix}
@@ -56,11 +56,11 @@ def import_model(model: Model) -> Imported:
         lines = [heading, *(f"{label}: {cause.message}" for label, cause in walk.refusals)]
         whole = user_site().finding("unsupported", "\n  ".join(lines), "docs/operators.md lists operators and limits")
         raise KernelError(replace(whole, causes=tuple(cause for _, cause in walk.refusals)))
-    return Imported(graph=walk.graph, outputs=walk.outputs, nodes=walk.nodes, fixed=fixed, masks=model.masks)
+    return ImportedGraph(graph=walk.graph, outputs=walk.outputs, nodes=walk.nodes, fixed=fixed, masks=model.masks)
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _OnnxScope:
     """What the nodes of one graph or function see. `attributes` are those of the function's caller."""
 
     opsets: Mapping[str, int]
@@ -69,11 +69,11 @@ class _Scope:
     depth: int = 0
 
 
-class _Lost(Exception):
+class _RefusedOperand(Exception):
     """An operand is the result of a node that was refused."""
 
 
-class _Walk:
+class _Importer:
     def __init__(self, model: Model, fixed: Mapping[str, Array]) -> None:
         self.model, self.graph = model, FoldingGraph()
         self.nodes: dict[Node, dict[str, Value]] = {}
@@ -81,7 +81,7 @@ class _Walk:
         self.to_fix: set[str] = set()
         self.outputs: list[Value] = []
         main = model.onnx.graph
-        scope = _Scope(main.opset_imports)
+        scope = _OnnxScope(main.opset_imports)
         for value in main.inputs:
             if (name := str(value.name)) in fixed:
                 scope.values[value] = self.graph.constant(fixed[name])
@@ -97,7 +97,7 @@ class _Walk:
                 self.outputs.append(_checked_output(self._operand(value, scope)))
             except Unsupported as reason:
                 self._refuse(f"output {value.name}", str(reason), value.producer())
-            except _Lost:
+            except _RefusedOperand:
                 if not self.refusals and not self.to_fix:
                     refuse("bad-file", f"nothing gives the output {value.name}", "run onnx.checker on the model")
 
@@ -105,12 +105,12 @@ class _Walk:
         cause = Finding(code="unsupported", message=reason, node=None if node is None else node.name)
         self.refusals.append((label, cause))
 
-    def _outermost(self, node: ir.Node, number: int, scope: _Scope) -> None:
+    def _outermost(self, node: ir.Node, number: int, scope: _OnnxScope) -> None:
         self.graph.node = Node(str(node.name), node.op_type, number)
         reason = None
         try:
             self._node(node, scope)
-        except _Lost:
+        except _RefusedOperand:
             if not self.refusals and not self.to_fix:
                 _invalid(node, "reads a value that nothing gives", "run onnx.checker on the model")
         except NotKnown as need:
@@ -174,17 +174,17 @@ class _Walk:
         self.to_fix.update(inputs)
         return None
 
-    def _operand(self, value: ir.Value | None, scope: _Scope) -> Any:
+    def _operand(self, value: ir.Value | None, scope: _OnnxScope) -> Any:
         if value is None or (not value.name and value not in scope.values):
             return None
         if value not in scope.values:
             if not value.is_initializer() or value.const_value is None:
-                raise _Lost
+                raise _RefusedOperand
             outermost: MutableMapping[ir.Value, Any] = scope.values.maps[-1]
             outermost[value] = self.graph.constant(schemas.array_of(value.const_value), name=str(value.name))
         return scope.values[value]
 
-    def _node(self, node: ir.Node, scope: _Scope) -> None:
+    def _node(self, node: ir.Node, scope: _OnnxScope) -> None:
         operands = [self._operand(value, scope) for value in node.inputs]
         attributes = schemas.resolved(node, scope.attributes)
         if function := self.model.onnx.functions.get(node.op_identifier()):
@@ -202,7 +202,9 @@ class _Walk:
             elif _is_wanted(value):
                 raise Unsupported(f"output {place} of {node.op_type} is not implemented")
 
-    def _operator(self, node: ir.Node, operands: list[Any], attributes: dict[str, ir.Attr], scope: _Scope) -> list[Any]:
+    def _operator(
+        self, node: ir.Node, operands: list[Any], attributes: dict[str, ir.Attr], scope: _OnnxScope
+    ) -> list[Any]:
         schema = schemas.find(node, scope.opsets)
         schemas.check(schema, operands, attributes)
         if not schema.domain and (rule := RULES.get(schema.name)):
@@ -219,7 +221,7 @@ class _Walk:
         function = schemas.body(node, schema, scope.opsets, operands, attributes)
         return self._function(function, operands, attributes, scope)
 
-    def _attribute(self, attribute: ir.Attr, scope: _Scope) -> Any:
+    def _attribute(self, attribute: ir.Attr, scope: _OnnxScope) -> Any:
         if attribute.type != ir.AttributeType.GRAPH:
             return schemas.plain(attribute)
 
@@ -229,21 +231,23 @@ class _Walk:
             if len(inputs) != len(arguments):
                 raise ValueError(f"{attribute.name} takes {len(inputs)} inputs, and is given {len(arguments)}")
             values = scope.values.new_child(dict(zip(inputs, arguments, strict=True)))
-            return self._run(graph, _Scope(scope.opsets, values, scope.attributes, scope.depth))
+            return self._run(graph, _OnnxScope(scope.opsets, values, scope.attributes, scope.depth))
 
         return run
 
     def _function(
-        self, function: ir.Function, operands: Sequence[Any], attributes: Mapping[str, ir.Attr], scope: _Scope
+        self, function: ir.Function, operands: Sequence[Any], attributes: Mapping[str, ir.Attr], scope: _OnnxScope
     ) -> list[Any]:
         if scope.depth == _DEEPEST:
             raise ValueError(f"the function {function.name} calls itself")
         values = dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands, strict=False))
         defaults = {name: each for name, each in function.attributes.items() if each.value is not None}
         opsets = {**scope.opsets, **function.opset_imports}
-        return self._run(function.graph, _Scope(opsets, ChainMap(values), {**defaults, **attributes}, scope.depth + 1))
+        return self._run(
+            function.graph, _OnnxScope(opsets, ChainMap(values), {**defaults, **attributes}, scope.depth + 1)
+        )
 
-    def _run(self, graph: ir.Graph, scope: _Scope) -> list[Any]:
+    def _run(self, graph: ir.Graph, scope: _OnnxScope) -> list[Any]:
         for node in graph:
             self._node(node, scope)
         return [self._operand(value, scope) for value in graph.outputs]
@@ -276,9 +280,9 @@ def _is_wanted(value: ir.Value) -> bool:
 
 def _is_computation(step: Any) -> bool:
     """Whether a step does more than arithmetic on shapes would, so that what it reads is data."""
-    if isinstance(step, Call):
+    if isinstance(step, KernelStep):
         return step.kernel.__name__ not in ("concatenate", "gather", "pad")
-    return isinstance(step, Splice) or (isinstance(step, Fold) and step.op != "prod")
+    return isinstance(step, UserKernelStep) or (isinstance(step, ReduceStep) and step.op != "prod")
 
 
 def _checked_output(result: Any) -> Value:

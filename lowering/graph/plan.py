@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from kernellang.frontends.model import Request
 from kernellang.ir.dtypes import DType, bfloat16
 from lowering.graph.builder import carrier
-from lowering.graph.hints import CHIP, Choices
-from lowering.graph.importer import Imported
+from lowering.graph.hints import CHIP, HintChoices
+from lowering.graph.importer import ImportedGraph
 from lowering.graph.launches import Launch
 from lowering.graph.passes.fusion import fuse
 from lowering.graph.passes.in_place import plan_in_place
@@ -23,7 +23,7 @@ from lowering.graph.values import Tensor, Value
 
 
 @dataclass(kw_only=True)
-class Plan:
+class GraphPlan:
     """`arguments` are the inputs and weights, by their names in the program. Each of `outputs` is a whole tensor.
 
     `owners` maps an edge to the one whose buffer it takes, and `narrowed` are stored as bfloat16.
@@ -43,7 +43,7 @@ class Plan:
         return bfloat16 if tensor in self.narrowed else carrier(tensor.dtype)
 
 
-def name_edges(imported: Imported) -> None:
+def name_edges(imported: ImportedGraph) -> None:
     """Each is called after the first ONNX value that views it, or else after its node."""
     for values in imported.nodes.values():
         for name, value in values.items():
@@ -57,8 +57,8 @@ def name_edges(imported: Imported) -> None:
 
 
 def make_plan(
-    imported: Imported, results: Sequence[Value], exposed: Sequence[Value], choices: Choices, request: Request
-) -> Plan:
+    imported: ImportedGraph, results: Sequence[Value], exposed: Sequence[Value], choices: HintChoices, request: Request
+) -> GraphPlan:
     """The plan's outputs are `results`, whose first are the model's, and then copies of `exposed`. None is empty."""
     graph = imported.graph
     inputs = {tensor.name: tensor for tensor in graph.inputs}
@@ -97,7 +97,7 @@ def make_plan(
             tensor.name += f"#{len(names)}"
         names.add(tensor.name)
         arguments[tensor.name] = tensor
-    return Plan(
+    return GraphPlan(
         launches=launches,
         arguments=arguments,
         outputs=[donated.get(tensor, tensor) for tensor in outputs.values()],

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from kernellang.frontends.model import LaunchRecord
+from kernellang.ir.analysis.liveness import lifetimes
 from kernellang.ir.functions import Function, Invocation, functions_in
 from kernellang.ir.memory import HBM, Buffer
 from kernellang.ir.ops import Copy, Op, walk
@@ -15,10 +15,10 @@ from kernellang.targets.device import Placement
 from lowering.graph.builder import carrier
 from lowering.graph.formula import Formula
 from lowering.graph.hints import CHIP, DRAM, layout_text
-from lowering.graph.importer import Imported
+from lowering.graph.importer import ImportedGraph
 from lowering.graph.launches import Launch
-from lowering.graph.plan import Plan
-from lowering.graph.steps import Map, values_in
+from lowering.graph.plan import GraphPlan
+from lowering.graph.steps import MapStep, values_in
 from lowering.graph.values import Tensor, Value
 
 
@@ -37,11 +37,11 @@ def dram_traffic(program: Program) -> int:
     return sum(map(traffic, walk(program.schedule)))
 
 
-def placement(imported: Imported, plan: Plan, on_chip: Collection[Tensor]) -> list[Placement]:
+def placement(imported: ImportedGraph, plan: GraphPlan, on_chip: Collection[Tensor]) -> list[Placement]:
     """A result that was fused into its reader is on the chip, and has no layout of its own."""
     stored = {*plan.arguments.values(), *(tensor for launch in plan.launches for tensor in launch.results())}
     running = {node for launch in plan.launches for node in launch.nodes}
-    fused = {step.results[0] for step in imported.graph.steps if step.node in running or isinstance(step, Map)}
+    fused = {step.results[0] for step in imported.graph.steps if step.node in running or isinstance(step, MapStep)}
     records = []
     for node, values in imported.nodes.items():
         for value in itertools.islice(values.values(), 1):
@@ -60,45 +60,40 @@ def placement(imported: Imported, plan: Plan, on_chip: Collection[Tensor]) -> li
 
 
 def plan_summary(
-    plan: Plan, program: Program, buffers: Mapping[Tensor, Buffer], on_chip: Collection[Tensor], traffic: int
+    plan: GraphPlan, program: Program, buffers: Mapping[Tensor, Buffer], on_chip: Collection[Tensor], traffic: int
 ) -> str:
     """`traffic` is what the program moved before any edge was kept on the chip."""
     weights = sum(buffers[tensor].nbytes for tensor in plan.arguments.values() if tensor.data is not None)
     elsewhere = {*program.arguments, *program.outputs, *(buffers[tensor] for tensor in on_chip)}
-    in_dram = {tensor: buffer.nbytes for tensor, buffer in buffers.items() if buffer not in elsewhere}
+    in_dram = {buffer: buffer.nbytes for buffer in buffers.values() if buffer not in elsewhere}
     lines = [
         f"graph {program.name}: {len(plan.launches):,} kernels on {len(program.cores)} core(s)",
         f"resident weights: {weights:,} bytes",
         f"edges between kernels: {len(on_chip):,} on chip, {len(in_dram):,} in dram",
-        f"dram for those: {_peak(plan, in_dram):,} bytes at a time, reused for {sum(in_dram.values()):,}",
+        f"dram for those: {_peak(program, in_dram):,} bytes at a time, reused for {sum(in_dram.values()):,}",
         f"dram traffic: {dram_traffic(program):,} bytes, where it would be {traffic:,} with no edge on chip",
     ]
     return "\n".join(lines)
 
 
-def launch_records(plan: Plan, on_chip: Collection[Tensor]) -> list[LaunchRecord]:
+def launch_records(plan: GraphPlan, on_chip: Collection[Tensor]) -> list[LaunchRecord]:
     return [
         LaunchRecord(nodes=[node.name for node in launch.nodes], text="\n".join(_launch_lines(launch, plan, on_chip)))
         for launch in plan.launches
     ]
 
 
-def _peak(plan: Plan, sizes: Mapping[Tensor, int]) -> int:
+def _peak(program: Program, edges: Collection[Buffer]) -> int:
     """Each target gives an edge its memory when it is first written, and takes it back after its last use."""
-    first: dict[Tensor, int] = {}
-    last: dict[Tensor, int] = {}
-    for place, launch in enumerate(plan.launches):
-        for tensor in map(plan.owner, [*launch.results(), *(value.tensor for value in launch.reads())]):
-            first.setdefault(tensor, place)
-            last[tensor] = place
-    changes = collections.Counter[int]()
-    for tensor, size in sizes.items():
-        changes[first[tensor]] += size
-        changes[last[tensor] + 1] -= size
-    return max(itertools.accumulate(changes[place] for place in sorted(changes)), default=0)
+    first, last = lifetimes(program.schedule)
+    changes = [0] * (len(program.schedule) + 1)
+    for edge in first.keys() & edges:
+        changes[first[edge]] += edge.nbytes
+        changes[last[edge] + 1] -= edge.nbytes
+    return max(itertools.accumulate(changes))
 
 
-def _launch_lines(launch: Launch, plan: Plan, on_chip: Collection[Tensor]) -> Iterator[str]:
+def _launch_lines(launch: Launch, plan: GraphPlan, on_chip: Collection[Tensor]) -> Iterator[str]:
     def edge(value: Value) -> str:
         tensor, owner = value.tensor, plan.owner(value.tensor)
         location = "weight" if tensor.data is not None else CHIP if tensor in on_chip else DRAM

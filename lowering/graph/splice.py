@@ -1,4 +1,4 @@
-"""A user's own kernel inside a model: its traced operations, moved onto the model's tensors."""
+"""A user's own kernel inside a model: its traced body is copied onto the model's tensors, with its calls kept."""
 
 from __future__ import annotations
 

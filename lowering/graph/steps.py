@@ -1,4 +1,4 @@
-"""What a graph does, a step at a time. Each step defines its results, and no other step changes them."""
+"""The graph's IR: a list of steps in static single assignment form, each of which defines its result tensors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Node:
 
 
 @dataclass(eq=False)
-class Step:
+class GraphStep:
     node: Node
     results: tuple[Tensor, ...]
 
@@ -29,7 +29,7 @@ class Step:
 
 
 @dataclass(eq=False)
-class Map(Step):
+class MapStep(GraphStep):
     """A row of `scalars.SCALARS`, element by element. Every operand that is no number has the result's shape."""
 
     function: str
@@ -40,7 +40,7 @@ class Map(Step):
 
 
 @dataclass(eq=False)
-class Fold(Step):
+class ReduceStep(GraphStep):
     """`stdlib_kernels.reduce`. The result has size 1 on each of `axes`."""
 
     op: str
@@ -52,7 +52,7 @@ class Fold(Step):
 
 
 @dataclass(eq=False)
-class Call(Step):
+class KernelStep(GraphStep):
     """A library kernel, with its arguments by name. With `updates`, its result is that argument as it leaves it."""
 
     kernel: Callable[..., Any]
@@ -64,7 +64,7 @@ class Call(Step):
 
 
 @dataclass(eq=False)
-class Splice(Step):
+class UserKernelStep(GraphStep):
     """A user's own kernel, already traced. Each operand is a whole tensor, for one of the program's arguments."""
 
     kernel: UserKernel

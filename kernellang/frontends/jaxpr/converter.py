@@ -18,7 +18,7 @@ from kernellang.errors import KernelError
 from kernellang.frontends.jaxpr import elementwise, indexing, layout, marks, products, reductions, windows
 from kernellang.frontends.jaxpr.origins import LIBRARIES, origin
 from kernellang.frontends.jaxpr.recipes import Recipes
-from kernellang.frontends.model import KERNEL_DOMAIN
+from kernellang.frontends.model import KERNEL_DOMAIN, LONGEST_IOTA
 from kernellang.frontends.terms import NoRule, Term, Writer, stack, unstack
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
@@ -38,7 +38,7 @@ _KERNEL_GRADIENT = "wrap the kernel in jax.custom_vjp, with a kernel or JAX code
 _RANDOM = "draw random numbers outside the function, and pass them as an argument"
 
 
-class Converter:
+class JaxprConverter:
     def __init__(self) -> None:
         self.writer, self.recipes = Writer(), Recipes()
         self.kernels: list[Program] = []
@@ -142,8 +142,7 @@ class Converter:
             return [self.writer.constant(0, aval.dtype).broadcast(aval.shape) for aval in avals]
         if name == "iota":
             shape, axis = params["shape"], params["dimension"]
-            line = np.arange(shape[axis]).reshape([-1] + [1] * (len(shape) - axis - 1))
-            return [self.writer.constant(line, params["dtype"]).broadcast(shape)]
+            return [self._iota((shape[axis], *[1] * (len(shape) - axis - 1)), params["dtype"]).broadcast(shape)]
         if name not in _RULES or (operands and not any(term.size for term in operands)):
             raise NoRule(_RANDOM if name.startswith(("random", "rng", "threefry")) else "")
         if name in _MAY_OVERFLOW and self._is_wide(avals[0], operands):  # the graph compiler checks 64-bit results
@@ -154,6 +153,12 @@ class Converter:
         results = results if isinstance(results, list) else [results]
         assert [(term.shape, term.dtype) for term in results] == [(aval.shape, aval.dtype) for aval in avals], equation
         return results
+
+    def _iota(self, shape: tuple[int, ...], dtype: Any) -> Term:
+        if not LONGEST_IOTA < shape[0] < 1 << 31:
+            return self.writer.constant(np.arange(shape[0]).reshape(shape), dtype)
+        start, limit, step = (self.writer.constant(each, np.int32) for each in (0, shape[0], 1))
+        return start.op("Range", limit, step, shape=shape[:1]).cast(dtype).reshape(shape)
 
     def _is_wide(self, result: Any, operands: Sequence[Term]) -> bool:
         return any(term in self._wide and term.dtype == result.dtype for term in operands)

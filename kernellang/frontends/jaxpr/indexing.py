@@ -55,7 +55,7 @@ def _starts(x: Term, starts: Sequence[Term], sizes: Sequence[int]) -> list[Term 
 
 
 @dataclass(frozen=True)
-class _Windows:
+class _IndexedWindows:
     """The windows of a gather or a scatter, as rows of a table.
 
     The table is the operand with the `addressed` axes merged into its first axis, followed by the `whole` axes.
@@ -71,7 +71,7 @@ class _Windows:
 
 def _windows(
     x: Term, indices: Term, sizes: Sequence[int], indexed: Sequence[int], batching: dict[int, int]
-) -> _Windows:
+) -> _IndexedWindows:
     """`batching` maps axes of the operand to the axes of the indices that run along with them."""
     batch, known = indices.shape[:-1], indices.known()
     addressed = [axis for axis in range(x.ndim) if sizes[axis] != x.shape[axis]]
@@ -94,10 +94,10 @@ def _windows(
         parts.append(x.writer.constant(offsets, np.int32))
     rows = functools.reduce(Term.__add__, parts).broadcast((*batch, *(sizes[axis] for axis in addressed)))
     whole = [axis for axis in range(x.ndim) if axis not in addressed]
-    return _Windows(addressed, whole, rows, functools.reduce(Term.__mul__, checks) if checks else None)
+    return _IndexedWindows(addressed, whole, rows, functools.reduce(Term.__mul__, checks) if checks else None)
 
 
-def _table(x: Term, windows: _Windows) -> Term:
+def _table(x: Term, windows: _IndexedWindows) -> Term:
     kept = [x.shape[axis] for axis in windows.whole]
     return x.transpose((*windows.addressed, *windows.whole)).reshape((x.size // math.prod(kept), *kept))
 

@@ -1,4 +1,4 @@
-"""How JAX itself would compute a term: for constants that the converter must know, and for `kl.compare`."""
+"""Reference evaluation of terms by JAX itself: for constant propagation in the converter, and for `kl.compare`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kernellang.frontends.terms import Term
 
 
 @dataclass(eq=False)
-class _Recipe:
+class _TermRecipe:
     compute: Callable[..., Sequence[Any]]
     operands: Sequence[Term]
     results: Sequence[Term]
@@ -20,7 +20,7 @@ class _Recipe:
 
 class Recipes:
     def __init__(self) -> None:
-        self._recipes: dict[Term, _Recipe] = {}
+        self._recipes: dict[Term, _TermRecipe] = {}
         self._constant: set[Term] = set()
         self._contents: dict[Term, Any] = {}
 
@@ -29,7 +29,7 @@ class Recipes:
         self._contents[term] = contents
 
     def add(self, compute: Callable[..., Sequence[Any]], operands: Sequence[Term], results: Sequence[Term]) -> None:
-        self._recipes |= dict.fromkeys(results, _Recipe(compute, operands, results))
+        self._recipes |= dict.fromkeys(results, _TermRecipe(compute, operands, results))
         if self.are_constant(operands):
             self._constant.update(results)
 

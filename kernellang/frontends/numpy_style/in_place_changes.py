@@ -64,7 +64,7 @@ def lost_change(site: Site, consequence: str, *notes: Note, strict: bool = False
 
 
 @dataclass
-class _Memory:
+class _ArrayMemory:
     """Each change is a view and the statement that wrote it. `argument` names the array that the caller has."""
 
     argument: str | None = None
@@ -72,11 +72,11 @@ class _Memory:
 
 
 @dataclass(frozen=True)
-class _Shadow:
+class _ArrayVariable:
     """A variable that would be a NumPy array. Its value has the first `seen` of its memory's changes."""
 
     view: Array
-    memory: _Memory
+    memory: _ArrayMemory
     seen: int = 0
 
     def missed(self) -> Site | None:
@@ -109,18 +109,18 @@ def lost_changes(jaxpr: Any, numpy_arguments: Mapping[int, str]) -> Iterator[Fin
         elif mark in (_NEW, _STRICT) and old and site and is_numpy:
             strict.update([site] if mark == _STRICT else [])
             old.memory.changes.append((old.view, site))
-            shadows[equation.outvars[0]] = _Shadow(old.view, old.memory, len(old.memory.changes))
+            shadows[equation.outvars[0]] = _ArrayVariable(old.view, old.memory, len(old.memory.changes))
         elif is_numpy and given and (views := _views(given[0].view, equation)):
             shadows.update(
-                (each, _Shadow(view, given[0].memory, given[0].seen))
+                (each, _ArrayVariable(view, given[0].memory, given[0].seen))
                 for each, view in zip(equation.outvars, views, strict=True)
             )
         else:
-            for change in filter(None, map(_Shadow.missed, given)):
+            for change in filter(None, map(_ArrayVariable.missed, given)):
                 report(change, "goes on to use its old value", *([site.note("it is used here")] if site else []))
             shadows.update((each, _fresh(each)) for each in equation.outvars if is_numpy)
     results = [shadows[each] for each in jaxpr.outvars if _is_in(each, shadows)]
-    for change in filter(None, map(_Shadow.missed, results)):
+    for change in filter(None, map(_ArrayVariable.missed, results)):
         report(change, "returns its old value")
     for argument in arguments:
         if (first := argument.missed()) and not any(each.memory is argument.memory for each in results):
@@ -133,8 +133,8 @@ def _is_in(atom: Any, variables: Any) -> bool:
     return isinstance(atom, core.Var) and atom in variables
 
 
-def _fresh(variable: Any, argument: str | None = None) -> _Shadow:
-    return _Shadow(np.empty(getattr(variable.aval, "shape", ()), bool), _Memory(argument))
+def _fresh(variable: Any, argument: str | None = None) -> _ArrayVariable:
+    return _ArrayVariable(np.empty(getattr(variable.aval, "shape", ()), bool), _ArrayMemory(argument))
 
 
 def _views(x: Array, equation: Any) -> list[Array]:

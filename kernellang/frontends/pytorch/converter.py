@@ -19,10 +19,10 @@ from kernellang.errors import KernelError
 from kernellang.frontends.model import KERNEL_DOMAIN
 from kernellang.frontends.onnx_file import name_nodes
 from kernellang.frontends.pytorch.constants import Constants, Lazy, is_control_flow, is_random, is_static, tensors_of
-from kernellang.frontends.pytorch.origins import Origin, operator_name, origin_of
+from kernellang.frontends.pytorch.origins import NodeOrigin, operator_name, origin_of
 from kernellang.frontends.pytorch.rules import COMPLEX_RULES, RULES
 from kernellang.frontends.pytorch.rules.complex_numbers import Complex
-from kernellang.frontends.pytorch.rules.table import Call, all_arguments, numpy_dtype, overloads
+from kernellang.frontends.pytorch.rules.table import AtenCall, all_arguments, numpy_dtype, overloads
 from kernellang.frontends.terms import NoRule, Term, Writer, stack, unstack
 from kernellang.targets import arrays
 
@@ -53,32 +53,34 @@ NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.
 _TAKE_NUMBERS = overloads("full full_like fill.Scalar scalar_tensor masked_fill.Scalar select.int _assert_scalar")
 
 
-class Operand(NamedTuple):
+class TorchOperand(NamedTuple):
     """A term, a complex pair or a list of them, and how torch computes it if it is constant."""
 
     term: Any
     contents: Lazy | None = None
 
 
-class _Lost(Exception):
+class _UnconvertedOperand(Exception):
     """An operand is the result of a node that was refused."""
 
 
-class Converter:
+class TorchConverter:
     def __init__(self) -> None:
         self.writer = Writer()
         self.sources: dict[str, tuple[Any, int]] = {}
         """For each ONNX value that has one, the torch node and the place among its results."""
-        self._faults: list[tuple[Origin, str]] = []
-        self._origins: dict[ir.Node, Origin] = {}
+        self._faults: list[tuple[NodeOrigin, str]] = []
+        self._origins: dict[ir.Node, NodeOrigin] = {}
 
-    def argument(self, name: str, tensor: Any) -> Operand:
-        return Operand(self.writer.term(name, tensor.shape, numpy_dtype(tensor.dtype)))
+    def argument(self, name: str, tensor: Any) -> TorchOperand:
+        return TorchOperand(self.writer.term(name, tensor.shape, numpy_dtype(tensor.dtype)))
 
-    def weight(self, name: str, tensor: Any) -> Operand:
-        return Operand(functools.partial(self._constant, tensor, name), tensor.detach)
+    def weight(self, name: str, tensor: Any) -> TorchOperand:
+        return TorchOperand(functools.partial(self._constant, tensor, name), tensor.detach)
 
-    def call(self, module: Any, operands: Sequence[Operand], wanted: Sequence[Any] | None = None) -> list[Operand]:
+    def call(
+        self, module: Any, operands: Sequence[TorchOperand], wanted: Sequence[Any] | None = None
+    ) -> list[TorchOperand]:
         """The graph's outputs, or the `wanted` ones among its nodes."""
         given = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         constants = Constants(module, {node: each.contents for node, each in given.items() if each.contents})
@@ -89,11 +91,11 @@ class Converter:
             if callable(terms[node]) and not isinstance(terms[node], torch.fx.GraphModule):
                 terms[node] = terms[node]()
             if terms[node] is None:
-                raise _Lost
+                raise _UnconvertedOperand
             return terms[node]
 
-        def operand(node: Any) -> Operand:
-            return Operand(read(node), functools.partial(constants.value, node) if node in constants else None)
+        def operand(node: Any) -> TorchOperand:
+            return TorchOperand(read(node), functools.partial(constants.value, node) if node in constants else None)
 
         def folded(node: Any) -> Any:
             return tree_map(self._constant, constants.value(node))
@@ -113,13 +115,13 @@ class Converter:
                 terms[node] = self._node(node, args, kwargs)
                 for place, term in enumerate(tree_leaves(terms[node])):
                     self._note(term, node, place, constants)
-            except (NoRule, _Lost) as problem:
+            except (NoRule, _UnconvertedOperand) as problem:
                 terms[node] = functools.partial(folded, node) if node in constants else self._stand_in(node, problem)
             for new in self.writer.nodes[start:]:
                 self._origins.setdefault(new, origin)
         try:
             return list(map(operand, wanted or tree_leaves(module.graph.output_node().args)))
-        except _Lost:
+        except _UnconvertedOperand:
             raise self._refusal() from None
 
     def _note(self, term: Any, node: Any, place: int, constants: Constants) -> None:
@@ -164,7 +166,7 @@ class Converter:
             raise NoRule("an option of it depends on data")
         args, kwargs = all_arguments(op, args, kwargs)
         first = results[0] if results else torch.empty(())
-        call = Call(
+        call = AtenCall(
             op=op,
             writer=self.writer,
             origin=origin_of(node),
@@ -217,12 +219,14 @@ class Converter:
         body, carried, sequences, fixed = args if name == "scan" else (args[0], [], *args[1:])
         rows = []
         for items in zip(*(unstack(each.term, 0) for each in sequences), strict=True):
-            results = self.call(body.term, [*carried, *map(Operand, items), *fixed])
+            results = self.call(body.term, [*carried, *map(TorchOperand, items), *fixed])
             carried = results[: len(carried)]
             rows.append([each.term for each in results[len(carried) :]])
         return [*(each.term for each in carried), *(stack(column, 0) for column in zip(*rows, strict=True))]
 
-    def _branch(self, which: Any, then: Operand, otherwise: Operand, operands: Sequence[Operand]) -> list[Term]:
+    def _branch(
+        self, which: Any, then: TorchOperand, otherwise: TorchOperand, operands: Sequence[TorchOperand]
+    ) -> list[Term]:
         """An If node, so that a bad index in the branch not taken is no error."""
         graphs = {}
         for key, branch in (("then_branch", then), ("else_branch", otherwise)):
@@ -230,7 +234,7 @@ class Converter:
             terms = [each.term.op("Identity", shape=each.term.shape) for each in self.call(branch.term, operands)]
             nodes, self.writer.nodes[start:] = self.writer.nodes[start:], []
             graphs[key] = ir.Graph([], [term.value for term in terms], nodes=nodes, name=key)
-        condition = which.term.cast(bool) if isinstance(which, Operand) else self.writer.constant(which)
+        condition = which.term.cast(bool) if isinstance(which, TorchOperand) else self.writer.constant(which)
         results = self.writer.several("If", [condition], [(term.shape, term.dtype) for term in terms])
         self.writer.nodes[-1].attributes.update({key: ir.AttrGraph(key, graph) for key, graph in graphs.items()})
         return results
@@ -242,7 +246,7 @@ class Converter:
         advice = "write those parts in other terms, or compute them outside"
         return KernelError(self._faults[0][0].site.finding("unsupported", message, advice, *notes))
 
-    def finish(self, name: str, inputs: Sequence[Operand], results: Sequence[Operand]) -> ir.Model:
+    def finish(self, name: str, inputs: Sequence[TorchOperand], results: Sequence[TorchOperand]) -> ir.Model:
         """The model, without the nodes that nothing needs. Each is named for its submodule and its ONNX operator."""
         if self._faults:
             raise self._refusal()

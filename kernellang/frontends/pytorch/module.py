@@ -18,10 +18,10 @@ from kernellang.frontends.model import Model
 from kernellang.frontends.onnx_model import ports_of, small_samples
 from kernellang.frontends.pytorch.capture import Captured, capture
 from kernellang.frontends.pytorch.constants import tensors_of
-from kernellang.frontends.pytorch.converter import NUMBER_TYPES, Converter, to_numpy
+from kernellang.frontends.pytorch.converter import NUMBER_TYPES, TorchConverter, to_numpy
 from kernellang.frontends.pytorch.decompose import constants_of
 from kernellang.frontends.pytorch.origins import origin_of
-from kernellang.frontends.pytorch.snapshot import Change, Snapshot
+from kernellang.frontends.pytorch.snapshot import HolderChange, Snapshot
 from kernellang.frontends.pytorch.state import refuse_carried_state, refuse_changed_weights, state_of
 from kernellang.frontends.pytorch.strides import StrideWatch
 from kernellang.runtime import ports
@@ -43,7 +43,7 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     with torch.inference_mode(False):  # so that they count their changes
         tensors = [torch.empty(tuple(array.shape), dtype=_dtype(path, array)) for path, array in sample.arrays.items()]
     skeleton: Any = None
-    changes, may_carry_state, contiguous = list[Change](), False, dict[str, bool]()
+    changes, may_carry_state, contiguous = list[HolderChange](), False, dict[str, bool]()
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         return _with_edits(source, dict(zip(sample.positional, args, strict=False)) | kwargs, args, kwargs)
@@ -68,7 +68,7 @@ def import_torch(source: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     changed = _changed_arguments(name, captured, list(sample.arrays))
     if not changed and not captured.results:
         split_result(None, name)
-    converter, outputs = Converter(), [*captured.results, *changed.values()]
+    converter, outputs = TorchConverter(), [*captured.results, *changed.values()]
     inputs = list(map(converter.argument, sample.arrays, tensors))
     names = [f"%{each}" if each in sample.arrays else each for each in captured.names]
     weights = list(map(converter.weight, names, captured.weights.values()))
@@ -121,7 +121,7 @@ def _detached(tree: Any) -> Any:
     return replace_leaves(tree, "", leaf)
 
 
-def _edit(change: Change) -> _Edit:
+def _edit(change: HolderChange) -> _Edit:
     return _Edit(change.path, list(change.new), {key: change.new[key] for key in change.changed() if key in change.new})
 
 

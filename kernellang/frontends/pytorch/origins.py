@@ -18,7 +18,7 @@ KEY = "kernellang_origin"
 _GO_BETWEENS = (os.path.join(os.path.dirname(torch.__file__), ""), contextlib.__file__, "<eval_with_key>")
 
 
-class Origin(NamedTuple):
+class NodeOrigin(NamedTuple):
     """`scope` is the path of the submodule, and `operator` the one that was called, before any decomposition."""
 
     scope: str
@@ -33,14 +33,14 @@ def operator_name(target: Any) -> str:
     return str(getattr(target, "_opname", None) or getattr(target, "__name__", target))
 
 
-def origin_of(node: Any) -> Origin:
+def origin_of(node: Any) -> NodeOrigin:
     if KEY not in node.meta:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path.startswith("source.")]
         frames = reversed(re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or ""))
         sites = (site_at(file, "", int(line)) for file, line in frames if _is_users(file))
         scope = "".join(paths[-1:]).removeprefix("source.")
-        node.meta[KEY] = Origin(scope, operator_name(node.target), next(sites, None) or user_site())
-    origin: Origin = node.meta[KEY]
+        node.meta[KEY] = NodeOrigin(scope, operator_name(node.target), next(sites, None) or user_site())
+    origin: NodeOrigin = node.meta[KEY]
     return origin
 
 

@@ -34,7 +34,7 @@ class Holder(NamedTuple):
     label: str = "{path}"
 
 
-class Change(NamedTuple):
+class HolderChange(NamedTuple):
     """The holder at `path` held `old`, and now holds `new`."""
 
     path: str
@@ -74,8 +74,8 @@ class Snapshot:
                 parts = ((key, each) for key, each in contents.items() if type(each) not in _ATOMS)
                 pending += ((holder.label.format(path=path, key=key), each) for key, each in parts)
 
-    def changes(self) -> list[Change]:
-        changes = (Change(path, holder, old, holder.read()) for path, holder, old in self._held)
+    def changes(self) -> list[HolderChange]:
+        changes = (HolderChange(path, holder, old, holder.read()) for path, holder, old in self._held)
         return [change for change in changes if change.changed()]
 
     @contextlib.contextmanager
@@ -149,7 +149,7 @@ def _named(owner: Any, read: Callable[[], Contents], label: str = "{path}.{key}"
     base: Any = type if isinstance(owner, type) else object
 
     def write(contents: Contents) -> None:
-        for key in Change("", holder, read(), contents).changed():
+        for key in HolderChange("", holder, read(), contents).changed():
             if key in contents:
                 base.__setattr__(owner, key, contents[key])
             else:

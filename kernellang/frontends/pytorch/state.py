@@ -26,7 +26,7 @@ from kernellang.errors import KernelError
 from kernellang.frontends.pytorch.capture import Captured, NotTraced, capture
 from kernellang.frontends.pytorch.decompose import constants_of
 from kernellang.frontends.pytorch.origins import origin_of
-from kernellang.frontends.pytorch.snapshot import Change, Snapshot
+from kernellang.frontends.pytorch.snapshot import HolderChange, Snapshot
 from kernellang.ir.source import Site
 from kernellang.runtime.constant_text import constant_text
 from kernellang.tracing.trees import named_arrays
@@ -54,10 +54,10 @@ def refuse_changed_weights(name: str, captured: Captured) -> None:
 
 
 def refuse_carried_state(
-    name: str, source: Any, call: Callable[..., Any], tensors: Sequence[Any], changes: Sequence[Change]
+    name: str, source: Any, call: Callable[..., Any], tensors: Sequence[Any], changes: Sequence[HolderChange]
 ) -> None:
     """Traces two calls in a row. `call` gives a tree of results, and one call is known to make `changes`."""
-    moving: list[Change] = []
+    moving: list[HolderChange] = []
     is_alike = False
 
     def twice(*given: Any) -> list[Any]:

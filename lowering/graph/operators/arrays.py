@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import stdlib_kernels as kernels
-from lowering.graph.builder import Graph, is_wide
+from kernellang.frontends.model import LONGEST_IOTA
+from lowering.graph.builder import Graph, Unsupported, is_wide
 from lowering.graph.operators.table import axis_of
 from lowering.graph.values import Number, Value
 
@@ -56,8 +57,14 @@ def full(graph: Graph, shape: Sequence[int], value: Any, dtype: Any) -> Value:
 
 
 def iota(graph: Graph, size: int, axis: int = 0, rank: int = 1) -> Value:
-    """0, 1, 2... along one axis of `rank`."""
-    return on_axis(graph.constant(np.arange(size, dtype=np.int32)), axis, rank)
+    """0, 1, 2... along one axis of `rank`. A long one is the sum of two short ones, made on the device."""
+    if size <= LONGEST_IOTA:
+        return on_axis(graph.constant(np.arange(size, dtype=np.int32)), axis, rank)
+    if size > np.iinfo(np.int32).max:
+        raise Unsupported(f"int32 cannot count to {size:,}")
+    row = 1 << size.bit_length() // 2
+    starts = graph.constant(np.arange(0, size, row, dtype=np.int32))
+    return on_axis((starts[:, None] + iota(graph, row)).reshape([-1])[:size], axis, rank)
 
 
 def on_axis(vector: Value, axis: int, rank: int) -> Value:

@@ -47,7 +47,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Layer:
+class _Direction:
     """One direction. `usual` says that the library's kernel expresses its activations and clipping."""
 
     side: int
@@ -78,7 +78,9 @@ def _by_kernel(kernel: Any, x: Value, state: State, *args: Any, **kwargs: Any) -
     return x.graph.call_several(kernel, x, *args, *state, like=like, **kwargs)
 
 
-def _unrolled(step: Callable[..., State], layer: _Layer, x: Value, state: State, lengths: Value | None) -> list[Value]:
+def _unrolled(
+    step: Callable[..., State], layer: _Direction, x: Value, state: State, lengths: Value | None
+) -> list[Value]:
     check_trips(x.shape[0])
     inputs = matmul(widened(x), widened(layer.w).transpose()) + widened(layer.bias_w)
     state, outputs = [widened(each) for each in state], []
@@ -106,7 +108,7 @@ def _run(
     gates: int,
     usual: Sequence[str],
     step: Callable[..., State],
-    whole: Callable[[_Layer, Value, State], list[Value]] | None,
+    whole: Callable[[_Direction, Value, State], list[Value]] | None,
     *,
     direction: str,
     layout: int = 0,
@@ -140,7 +142,7 @@ def _run(
     for side in range(sides):
         mine = slice(side * len(usual), (side + 1) * len(usual))
         bias_w, bias_r = _parts(bias[side], 2)
-        layer = _Layer(
+        layer = _Direction(
             side=side,
             w=w[side],
             r=r[side],
@@ -180,10 +182,10 @@ def _filled(operands: Sequence[Any], count: int) -> list[Any]:
 def rnn(op: Operation, *operands: Value | None, **attributes: Any) -> tuple[Value, ...]:
     """Clipping, other activations and sequences of several lengths are unrolled."""
 
-    def step(layer: _Layer, given: Value, h: Value) -> State:
+    def step(layer: _Direction, given: Value, h: Value) -> State:
         return [layer.gate(0, given + _fed_back(h, layer.r, layer.bias_r))]
 
-    def whole(layer: _Layer, x: Value, state: State) -> list[Value]:
+    def whole(layer: _Direction, x: Value, state: State) -> list[Value]:
         return _by_kernel(kernels.rnn, x, state, layer.w, layer.r, widened(layer.bias_w) + widened(layer.bias_r))
 
     return _run(op, _filled(operands, 6), 1, ["tanh"], step, whole, **attributes)
@@ -193,13 +195,13 @@ def rnn(op: Operation, *operands: Value | None, **attributes: Any) -> tuple[Valu
 def gru(op: Operation, *operands: Value | None, linear_before_reset: int, **attributes: Any) -> tuple[Value, ...]:
     """Clipping, other activations and sequences of several lengths are unrolled."""
 
-    def step(layer: _Layer, given: Value, h: Value) -> State:
+    def step(layer: _Direction, given: Value, h: Value) -> State:
         inputs, weights = _parts(given, 3), list(zip(_parts(layer.r, 3, 0), _parts(layer.bias_r, 3), strict=True))
         update, reset = (layer.gate(0, inputs[gate] + _fed_back(h, *weights[gate])) for gate in (0, 1))
         back = reset * _fed_back(h, *weights[2]) if linear_before_reset else _fed_back(reset * h, *weights[2])
         return [(1 - update) * layer.gate(1, inputs[2] + back) + update * h]
 
-    def whole(layer: _Layer, x: Value, state: State) -> list[Value]:
+    def whole(layer: _Direction, x: Value, state: State) -> list[Value]:
         weights = (_reordered(each, (1, 0, 2)) for each in (layer.w, layer.r, layer.bias_w, layer.bias_r))
         return _by_kernel(kernels.gru, x, state, *weights, linear_before_reset=bool(linear_before_reset))
 
@@ -211,7 +213,7 @@ def lstm(op: Operation, *operands: Value | None, input_forget: int, **attributes
     """Peepholes, coupled gates, clipping, other activations and sequences of several lengths are unrolled."""
     *others, peepholes = _filled(operands, 8)
 
-    def step(layer: _Layer, given: Value, h: Value, c: Value) -> State:
+    def step(layer: _Direction, given: Value, h: Value, c: Value) -> State:
         totals = _parts(given + _fed_back(h, layer.r, layer.bias_r), 4)  # input, output, forget, cell
 
         def gate(place: int, c: Value) -> Value:
@@ -223,7 +225,7 @@ def lstm(op: Operation, *operands: Value | None, input_forget: int, **attributes
         c = (1 - admit if input_forget else gate(2, c)) * c + admit * layer.gate(1, totals[3])
         return [gate(1, c) * layer.activations[2](c), c]
 
-    def whole(layer: _Layer, x: Value, state: State) -> list[Value]:
+    def whole(layer: _Direction, x: Value, state: State) -> list[Value]:
         bias = widened(layer.bias_w) + widened(layer.bias_r)
         return _by_kernel(
             kernels.lstm, x, state, *(_reordered(each, (0, 2, 3, 1)) for each in (layer.w, layer.r, bias))

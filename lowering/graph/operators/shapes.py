@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kernellang.frontends.model import LONGEST_IOTA
 from lowering.graph.operators import arrays
 from lowering.graph.operators.arrays import apply, full, iota, merged, where
 from lowering.graph.operators.conversions import dtype_of
@@ -50,6 +51,9 @@ def arange(op: Operation, start: Value, limit: Value, delta: Value, *, stash_typ
     if not step:
         raise ValueError("delta is 0")
     count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)
+    if count > LONGEST_IOTA and isinstance(step, int) and max(abs(first), abs(last), abs(last - first)) < 1 << 31:
+        counted: Value = iota(op.graph, count) * step + first
+        return counted.astype(start.dtype)
     return op.graph.constant((first + np.arange(max(count, 0)) * step).astype(start.dtype))
 
 

@@ -76,7 +76,7 @@ def one_of(role: str, value: Any, choices: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Rule:
+class OperatorRule:
     function: Callable[..., Any]
     topic: str
     note: str
@@ -100,13 +100,13 @@ class Rule:
         return results if results is NotImplemented else list(results) if isinstance(results, tuple) else [results]
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, OperatorRule] = {}
 
 
 def rule(*names: str) -> Callable[[Function], Function]:
     def enter(function: Function) -> Function:
         note = " ".join((function.__doc__ or "").split())
-        RULES.update(dict.fromkeys(names, Rule(function, function.__module__.rpartition(".")[2], note)))
+        RULES.update(dict.fromkeys(names, OperatorRule(function, function.__module__.rpartition(".")[2], note)))
         return function
 
     return enter

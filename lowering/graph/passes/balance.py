@@ -17,7 +17,7 @@ import stdlib_kernels as library
 from kernellang.targets.arrays import Array
 from lowering.balance import UNEVEN, is_uneven, row_scales
 from lowering.graph.builder import Graph, carrier
-from lowering.graph.steps import Call, Step
+from lowering.graph.steps import GraphStep, KernelStep
 from lowering.graph.values import Tensor, Value
 
 
@@ -45,7 +45,7 @@ def balance_weights(graph: Graph) -> None:
     steps, graph.steps = graph.steps, []
     makers = {tensor: step for step in steps for tensor in step.results}
     for step in steps:
-        if isinstance(step, Call) and "operand_dtype" not in step.arguments:
+        if isinstance(step, KernelStep) and "operand_dtype" not in step.arguments:
             graph.node = step.node
             for constant, other in _FACTORS.get(step.kernel, ()):
                 if step.arguments[constant.name].data is not None and step.arguments[other.name].data is None:
@@ -53,7 +53,9 @@ def balance_weights(graph: Graph) -> None:
         graph.steps.append(step)
 
 
-def _balanced(step: Call, constant: _Factor, other: _Factor, makers: Mapping[Tensor, Step]) -> dict[str, Value]:
+def _balanced(
+    step: KernelStep, constant: _Factor, other: _Factor, makers: Mapping[Tensor, GraphStep]
+) -> dict[str, Value]:
     w, x, groups = step.arguments[constant.name], step.arguments[other.name], step.arguments.get("groups", 1)
     stored = w[tuple(slice(None if stride else 1) for stride in w.strides)]
     if stored.shape[constant.axis] == 1 or carrier(w.dtype).kind != "float":
@@ -79,7 +81,7 @@ def _balanced(step: Call, constant: _Factor, other: _Factor, makers: Mapping[Ten
     }
 
 
-def _may_be_large(tensor: Tensor, channels: Array, makers: Mapping[Tensor, Step]) -> bool:
+def _may_be_large(tensor: Tensor, channels: Array, makers: Mapping[Tensor, GraphStep]) -> bool:
     """Whether it comes from the model's inputs with no weights between, or from a constant that is large there."""
     pending, seen = [tensor], {tensor}
     while pending:
@@ -93,7 +95,7 @@ def _may_be_large(tensor: Tensor, channels: Array, makers: Mapping[Tensor, Step]
         else:
             sources = {value.tensor for value in step.reads()}
             constants = {each for each in sources if each.data is not None}
-            has_weights = isinstance(step, Call) and step.kernel in _FACTORS and constants
+            has_weights = isinstance(step, KernelStep) and step.kernel in _FACTORS and constants
             pending += (constants if has_weights else sources) - seen
             seen.update(pending)
     return False

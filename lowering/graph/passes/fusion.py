@@ -1,4 +1,4 @@
-"""Turns steps into launches, so that a value which only element-wise work reads never reaches DRAM.
+"""Operator fusion: turns steps into launches, so that a value which only element-wise work reads never reaches DRAM.
 
     t = matmul(x, w)
     u = t + b                     v = matmul(x, w, epilogue="add relu", extras=[b])
@@ -22,9 +22,9 @@ from typing import TypeGuard
 import stdlib_kernels as library
 from kernellang.ir.memory import is_contiguous
 from lowering.graph.builder import carrier
-from lowering.graph.formula import Applied, Folded, Formula, Given, Term
+from lowering.graph.formula import Applied, Folded, Formula, FormulaTerm, Given
 from lowering.graph.launches import Launch, takes
-from lowering.graph.steps import Call, Fold, Map, Node, Splice, Step
+from lowering.graph.steps import GraphStep, KernelStep, MapStep, Node, ReduceStep, UserKernelStep
 from lowering.graph.values import Number, Tensor, Value
 
 # Every operand of a fused function is a tile in SBUF at the same time.
@@ -43,7 +43,7 @@ class _Group:
     root: Value
     axis: int | None
     row: int = 0
-    steps: dict[Tensor, Map | Fold] = field(default_factory=dict)
+    steps: dict[Tensor, MapStep | ReduceStep] = field(default_factory=dict)
     operands: dict[Value, tuple[Value | Number, ...]] = field(default_factory=dict)
     inputs: dict[Value, None] = field(default_factory=dict)
 
@@ -51,9 +51,9 @@ class _Group:
         return sorted({step.node for step in self.steps.values()}, key=lambda node: node.number)
 
     def formula(self, inputs: Sequence[Value]) -> Formula:
-        terms: dict[Value, Term] = {}
+        terms: dict[Value, FormulaTerm] = {}
 
-        def term(value: Value) -> Term:
+        def term(value: Value) -> FormulaTerm:
             if value not in terms:
                 column = self.axis is not None and not value.strides[self.axis]
                 step = None if value in inputs else self.steps[value.tensor]
@@ -61,12 +61,12 @@ class _Group:
                 operands = tuple(term(each) if isinstance(each, Value) else each for each in read)
                 if step is None:
                     terms[value] = Given(column, inputs.index(value))
-                elif isinstance(step, Map) and step.function == "copy" and _is_like(operands[0], column):
+                elif isinstance(step, MapStep) and step.function == "copy" and _is_like(operands[0], column):
                     terms[value] = operands[0]
-                elif isinstance(step, Map):
+                elif isinstance(step, MapStep):
                     terms[value] = Applied(column, step.function, operands, carrier(value.dtype))
                 else:
-                    assert isinstance(operands[0], Term)
+                    assert isinstance(operands[0], FormulaTerm)
                     terms[value] = Folded(True, step.op, operands[0])
             return terms[value]
 
@@ -74,12 +74,12 @@ class _Group:
         return Formula(list(dict.fromkeys(terms.values())))
 
 
-def _is_like(operand: Term | Number, column: bool) -> TypeGuard[Term]:
+def _is_like(operand: FormulaTerm | Number, column: bool) -> TypeGuard[FormulaTerm]:
     """Whether a copy of it changes nothing, where that of a column may spread it over the row."""
-    return isinstance(operand, Term) and operand.column == column
+    return isinstance(operand, FormulaTerm) and operand.column == column
 
 
-def fuse(steps: Sequence[Step], needed: Collection[Tensor], pinned: Collection[Tensor]) -> list[Launch]:
+def fuse(steps: Sequence[GraphStep], needed: Collection[Tensor], pinned: Collection[Tensor]) -> list[Launch]:
     """The launches that compute `needed`. Those tensors and the `pinned` ones are stored."""
     wanted, live = set(needed), []
     for step in reversed(steps):
@@ -91,18 +91,18 @@ def fuse(steps: Sequence[Step], needed: Collection[Tensor], pinned: Collection[T
 
 
 class _Fuser:
-    def __init__(self, steps: list[Step], stored: set[Tensor]) -> None:
-        self.taken: set[Step] = set()
+    def __init__(self, steps: list[GraphStep], stored: set[Tensor]) -> None:
+        self.taken: set[GraphStep] = set()
         self._steps = steps
         self._stored = stored
         self._places = {tensor: place for place, step in enumerate(steps) for tensor in step.results}
-        self._readers: dict[Tensor, set[Step]] = collections.defaultdict(set)
+        self._readers: dict[Tensor, set[GraphStep]] = collections.defaultdict(set)
         for step in steps:
             for value in step.reads():
                 self._readers[value.tensor].add(step)
 
-    def launch(self, step: Step) -> Launch:
-        if not isinstance(step, Map | Fold):
+    def launch(self, step: GraphStep) -> Launch:
+        if not isinstance(step, MapStep | ReduceStep):
             return _alone(step)
         out = step.results[0].whole()
         out = out.restrided(out.shape, out.strides)
@@ -110,7 +110,7 @@ class _Fuser:
             group = self._grow(out, axis)
             if group.row and len(group.steps) > 1:
                 return self._over_inputs(group, axis=axis)
-        if isinstance(step, Fold):
+        if isinstance(step, ReduceStep):
             return _alone(step)
         group = self._grow(out, None)
         return self._as_epilogue(group) or self._over_inputs(group)
@@ -129,7 +129,7 @@ class _Fuser:
         waiting, seen = [-self._places[root.tensor]], {root.tensor}
         while waiting:
             step = self._steps[-heapq.heappop(waiting)]
-            if isinstance(step, Map | Fold) and self._join(group, step):
+            if isinstance(step, MapStep | ReduceStep) and self._join(group, step):
                 for tensor in {value.tensor for value in step.reads()} - seen:
                     seen.add(tensor)
                     if tensor in self._places:
@@ -139,7 +139,7 @@ class _Fuser:
     def _is_private(self, tensor: Tensor, group: _Group) -> bool:
         return tensor not in self._stored and self._readers[tensor] <= set(group.steps.values())
 
-    def _join(self, group: _Group, step: Map | Fold) -> bool:
+    def _join(self, group: _Group, step: MapStep | ReduceStep) -> bool:
         tensor = step.results[0]
         if group.steps and not self._is_private(tensor, group):
             return False
@@ -153,7 +153,7 @@ class _Fuser:
         group.steps[tensor] = step
         group.operands.update(operands)
         group.inputs = dict.fromkeys(inputs)
-        if isinstance(step, Fold):
+        if isinstance(step, ReduceStep):
             group.row = step.source.shape[step.axes[0]]
         return True
 
@@ -181,14 +181,14 @@ class _Fuser:
         return None
 
 
-def _operands(group: _Group, step: Map | Fold, use: Value) -> tuple[Value | Number, ...] | None:
+def _operands(group: _Group, step: MapStep | ReduceStep, use: Value) -> tuple[Value | Number, ...] | None:
     """What the step reads to give that view of its result, or None if the group cannot compute it."""
     axis = group.axis
     is_column = axis is not None and not use.strides[axis]
     computed = use.size // use.shape[axis] if axis is not None and is_column else use.size
     if computed > use.tensor.size:  # it is broadcast, and would be computed again for each repeat
         return None
-    if isinstance(step, Map):
+    if isinstance(step, MapStep):
         views = [use.through(each) if isinstance(each, Value) else each for each in step.operands]
         return None if any(view is None for view in views) else tuple(view for view in views if view is not None)
     if axis is None or not is_column or len(step.axes) > 1 or carrier(use.dtype).kind != "float":
@@ -202,11 +202,11 @@ def _operands(group: _Group, step: Map | Fold, use: Value) -> tuple[Value | Numb
     return (first.restrided(shape, strides),)
 
 
-def _takes_epilogue(step: Step) -> bool:
+def _takes_epilogue(step: GraphStep) -> bool:
     """Only float results are taken further, as an epilogue is given float32."""
     if len(step.results) > 1 or carrier(step.results[0].dtype).kind != "float":
         return False
-    return isinstance(step, Fold) or (isinstance(step, Call) and takes(step.kernel, "epilogue"))
+    return isinstance(step, ReduceStep) or (isinstance(step, KernelStep) and takes(step.kernel, "epilogue"))
 
 
 def _through_activation(launch: Launch, group: _Group, fed: Value) -> Value:
@@ -214,7 +214,7 @@ def _through_activation(launch: Launch, group: _Group, fed: Value) -> Value:
     first, *others = (value for value, operands in group.operands.items() if fed in operands)
     step = group.steps[first.tensor]
     is_free = takes(launch.kernel, "activation") and launch.arguments.get("activation") is None
-    if others or not is_free or not isinstance(step, Map) or step.function not in _ACTIVATIONS:
+    if others or not is_free or not isinstance(step, MapStep) or step.function not in _ACTIVATIONS:
         return fed
     launch.arguments["activation"] = step.function
     return first
@@ -229,12 +229,12 @@ def _seen_from(fed: Value, value: Value) -> Value | None:
     return value.transpose(order).viewed_as(fed.tensor.shape)
 
 
-def _alone(step: Step) -> Launch:
+def _alone(step: GraphStep) -> Launch:
     outs = tuple(tensor.whole() for tensor in step.results)
-    if isinstance(step, Fold):
+    if isinstance(step, ReduceStep):
         arguments = {"x": step.source, "op": step.op, "axes": step.axes, "keepdims": True}
         return Launch([step.node], library.reduce, arguments, outs)
-    if isinstance(step, Splice):
+    if isinstance(step, UserKernelStep):
         names = {buffer: f"argument{place}" for place, buffer in enumerate(step.kernel.program.arguments)}
         results = dict(zip(step.kernel.program.outputs, step.results, strict=True))
         return Launch(
@@ -244,7 +244,7 @@ def _alone(step: Step) -> Launch:
             tuple(tensor.whole() for buffer, tensor in results.items() if buffer not in names),
             {names[buffer]: tensor for buffer, tensor in results.items() if buffer in names},
         )
-    assert isinstance(step, Call)
+    assert isinstance(step, KernelStep)
     if step.updates is not None:
         return Launch([step.node], step.kernel, dict(step.arguments), (), {step.updates: step.results[0]})
     return Launch([step.node], step.kernel, dict(step.arguments), outs)

@@ -1,4 +1,4 @@
-"""Decides which edges take the buffer of another: updated tensors, and the outputs that replace donated inputs.
+"""Buffer reuse: an updated tensor takes its old buffer, and an output that of the donated input which it replaces.
 
     c2 = dynamic_update(c, row)             dynamic_update(c, row)           c is donated, and not read again
     p2 = elementwise(p, g)          ->      elementwise(p, g, out=p)         p is donated, and last read here

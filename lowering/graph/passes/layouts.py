@@ -1,4 +1,4 @@
-"""Chooses the order in which each edge's axes lie in memory, so that kernels need not transpose what they load.
+"""Layout assignment: the order of each edge's axes in memory, chosen so that kernels need not transpose their loads.
 
     t = matmul(x, w1)   t: ((128:512), (512:1))               t: ((128:1), (512:128))
     y = matmul(t, w2)   (transposes each tile of t)    ->     (the contracted axis lies on the partitions)
@@ -17,7 +17,7 @@ import numpy as np
 
 import stdlib_kernels as library
 from kernellang.ir.memory import row_major
-from lowering.graph.hints import Choices
+from lowering.graph.hints import HintChoices
 from lowering.graph.launches import Launch, matrix_operands
 from lowering.graph.splice import UserKernel
 from lowering.graph.values import Tensor, Value
@@ -44,7 +44,7 @@ class Layouts:
         return value if order is None else _under(value, order)
 
 
-def plan_layouts(launches: Sequence[Launch], row_major_only: Collection[Tensor], choices: Choices) -> Layouts:
+def plan_layouts(launches: Sequence[Launch], row_major_only: Collection[Tensor], choices: HintChoices) -> Layouts:
     layouts, fixed = Layouts(), set(row_major_only)
     wishes: dict[Tensor, list[tuple[Value, int | None]]] = collections.defaultdict(list)
     for launch in launches:
@@ -112,7 +112,9 @@ def _best(tensor: Tensor, uses: Sequence[tuple[Value, int | None]]) -> tuple[int
     return axes if not transposed(axes) else min(dict.fromkeys(candidates), key=transposed)
 
 
-def _hinted(tensor: Tensor, uses: Sequence[tuple[Value, int | None]], fixed: bool, choices: Choices) -> tuple[int, ...]:
+def _hinted(
+    tensor: Tensor, uses: Sequence[tuple[Value, int | None]], fixed: bool, choices: HintChoices
+) -> tuple[int, ...]:
     """The order of the tensor's axes under which the hint's view, which may split and merge them, is contiguous."""
     view, strides = choices.orders[tensor], row_major(tensor.shape)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 import stdlib_kernels as library
 from kernellang.runtime.narrowing import is_mask
-from lowering.graph.formula import Applied, Folded, Formula, Given, Term
+from lowering.graph.formula import Applied, Folded, Formula, FormulaTerm, Given
 from lowering.graph.launches import Launch, matrix_operands
 from lowering.graph.values import Tensor, Value
 
@@ -53,7 +53,7 @@ def _formula(launch: Launch) -> Formula | None:
     return formula if isinstance(formula, Formula) else None
 
 
-def _surviving(formula: Formula, through_maxima: bool = True) -> set[Term]:
+def _surviving(formula: Formula, through_maxima: bool = True) -> set[FormulaTerm]:
     """The terms whose size can show in the result."""
     terms = {formula.terms[-1]}
     for term in reversed(formula.terms):
@@ -61,7 +61,7 @@ def _surviving(formula: Formula, through_maxima: bool = True) -> set[Term]:
             if term.function in _ABSORBING:
                 terms.remove(term)
             else:
-                terms.update(each for each in term.operands if isinstance(each, Term))
+                terms.update(each for each in term.operands if isinstance(each, FormulaTerm))
         elif term in terms and isinstance(term, Folded) and (through_maxima or term.op not in ("max", "min")):
             terms.add(term.source)
     return terms

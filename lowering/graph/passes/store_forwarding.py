@@ -52,7 +52,7 @@ class _Pass(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Frame:
+class _ExecutedCall:
     """One executed call, whose first operation has the position `start`.
 
     `edges` has the offset of each parameter that is the edge. `tiles` numbers the kept tiles that the call needs, and
@@ -60,7 +60,7 @@ class _Frame:
     """
 
     call: Call
-    caller: _Frame | None
+    caller: _ExecutedCall | None
     start: int
     edges: dict[Buffer, int]
     tiles: dict[KeptTile, int] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class _Frame:
     def number(self, tile: KeptTile) -> int:
         return self.tiles.setdefault(tile, len(self.tiles))
 
-    def owner(self, buffer: Buffer) -> tuple[_Frame | None, Buffer, int]:
+    def owner(self, buffer: Buffer) -> tuple[_ExecutedCall | None, Buffer, int]:
         """The call whose local it is, that local, and the offset into it. A tile of the program has no such call."""
         if buffer not in (params := self.call.function.params):
             return self, buffer, 0
@@ -131,9 +131,9 @@ class _EdgeWalk:
             changed.append(self._call(self._outermost, None, 0))
         return changed
 
-    def _call(self, call: Call, caller: _Frame | None, start: int) -> Specialised:
+    def _call(self, call: Call, caller: _ExecutedCall | None, start: int) -> Specialised:
         function, stores = call.function, len(self._stored)
-        frame = _Frame(call, caller, start, _edges(call, {self._edge: 0} if caller is None else caller.edges))
+        frame = _ExecutedCall(call, caller, start, _edges(call, {self._edge: 0} if caller is None else caller.edges))
         if not frame.edges:
             return Specialised(function, tuple(range(len(function.params))), ())
         if (key := (function, *frame.edges.items())) in self._loaders:
@@ -158,11 +158,11 @@ class _EdgeWalk:
             self._loaders[key] = changed
         return changed
 
-    def _on_edge(self, view: View, frame: _Frame) -> View:
+    def _on_edge(self, view: View, frame: _ExecutedCall) -> View:
         shift = frame.edges[view.storage] // view.dtype.itemsize
         return View(self._edge, view.dtype, view.shape, view.strides, view.offset + shift)
 
-    def _store(self, store: Copy, frame: _Frame, position: int) -> tuple[tuple[int, Piece], ...]:
+    def _store(self, store: Copy, frame: _ExecutedCall, position: int) -> tuple[tuple[int, Piece], ...]:
         """The elements wait in the tile that they came from, if that keeps them as they are stored."""
         dst, source = self._on_edge(store.dst, frame), store.src
         region = regions.footprint(dst, dst.dtype.itemsize)
@@ -187,7 +187,7 @@ class _EdgeWalk:
         self._stored.add(dst, tile, restrided(form.whole(), source.shape, strides))
         return ((frame.number(tile), Piece((0,) * source.ndim, source.shape, strides, 0)),)
 
-    def _load(self, load: Copy, frame: _Frame) -> Iterator[tuple[int, Piece]]:
+    def _load(self, load: Copy, frame: _ExecutedCall) -> Iterator[tuple[int, Piece]]:
         for tile, piece in self._stored.pieces(self._on_edge(load.src, frame)):
             if tile.made_by is self._outermost:  # a call cannot take a tile that it writes for two parameters
                 raise StaysInDram("the kernel that writes it reads it back")
@@ -215,7 +215,7 @@ class _Specialiser:
         self._made: dict[Hashable, Function] = {}
         self.places = functools.cache(_places)
 
-    def specialised(self, frame: _Frame) -> Specialised:
+    def specialised(self, frame: _ExecutedCall) -> Specialised:
         old = frame.call.function
         kept = tuple(place for place, param in enumerate(old.params) if param not in frame.edges)
         promoted = set(frame.promoted.values())
@@ -230,7 +230,7 @@ class _Specialiser:
         site = self._inliner.callers(call.function.root, call.caller).moved(param.site)
         return param.alike(site, call.instruction.core)
 
-    def _function(self, frame: _Frame, kept: Sequence[int]) -> Function:
+    def _function(self, frame: _ExecutedCall, kept: Sequence[int]) -> Function:
         old, core, tiles = frame.call.function, frame.call.instruction.core, list(frame.tiles)
         clone = Substitution({}, core, self._inliner.callers(None, None))
         params = [clone.buffer(param)[0] for param in old.params]

@@ -1,4 +1,4 @@
-"""Lays each constant out for the kernel that reads it, once, while compiling.
+"""Weight prepacking: lays each constant out for the kernel that reads it, once, while compiling.
 
 w: float32 [out, in]                     w: bfloat16 [in, out]
 y = matmul(x, w.T)               ->      y = matmul(x, w)                  with precision="16"

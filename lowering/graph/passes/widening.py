@@ -15,24 +15,24 @@ import numpy as np
 
 import stdlib_kernels as library
 from kernellang.ir.dtypes import bfloat16, float16
-from lowering.graph.steps import Call, Map, Step
+from lowering.graph.steps import GraphStep, KernelStep, MapStep
 from lowering.graph.values import Tensor, Value
 
 _NARROW = (bfloat16.numpy, float16.numpy)
 _OPERANDS = {library.matmul: ("a", "b"), library.conv: ("x", "w"), library.conv_transpose: ("x", "w")}
 
 
-def drop_widening(steps: Sequence[Step], pinned: Collection[Tensor]) -> None:
+def drop_widening(steps: Sequence[GraphStep], pinned: Collection[Tensor]) -> None:
     """A cast that nothing else reads is then dead. One whose result is `pinned` is still read."""
     sources = {
         step.results[0]: source
         for step in steps
-        if isinstance(step, Map) and step.function == "cast" and step.results[0].dtype == np.float32
+        if isinstance(step, MapStep) and step.function == "cast" and step.results[0].dtype == np.float32
         if isinstance(source := step.operands[0], Value) and source.dtype in _NARROW and step.results[0] not in pinned
     }
     narrowed_constant = functools.cache(_narrowed_constant)
     for step in steps:
-        if not isinstance(step, Call) or step.kernel not in _OPERANDS or "operand_dtype" in step.arguments:
+        if not isinstance(step, KernelStep) or step.kernel not in _OPERANDS or "operand_dtype" in step.arguments:
             continue
         operands: dict[str, Value] = {name: step.arguments[name] for name in _OPERANDS[step.kernel]}
         for name, value in operands.items():

@@ -2,12 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import kernellang as kl
 import kernellang.language as nl
 import stdlib_kernels
 from benchmarks import llama
+from kernellang.frontends.model import LONGEST_IOTA
 from kernellang.ir.functions import Call, functions_in
 from kernellang.ir.inline import inline
 from kernellang.ir.ops import Barrier
@@ -84,3 +86,14 @@ def test_a_tensor_that_cannot_fit_is_traced_where_capacity_is_no_error():
     with kl.options(checks={"capacity": "warn"}):
         (finding,) = kl.check(corner, shaped(10**6, 10**6))
         assert finding.severity == "warning" and kl.trace(corner, shaped(10**6, 10**6)).schedule
+
+
+def test_a_long_iota_and_a_large_mask_are_no_tables():
+    def model(x):
+        return x + jnp.arange(len(x)), jnp.where(jnp.tri(2048, dtype=bool), x[:2048], 0)
+
+    x = jnp.zeros(LONGEST_IOTA + 77, jnp.int32).at[::3].set(5)
+    compiled = kl.compile(model, x)
+    assert sum(weight.size for weight in compiled.plan.weights.values()) < 20_000
+    for got, wanted in zip(compiled(x), model(x), strict=True):
+        np.testing.assert_array_equal(got, wanted)

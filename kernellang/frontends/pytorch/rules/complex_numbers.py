@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 
 from kernellang.frontends.jaxpr.elementwise import RULES as JAX_RULES
 from kernellang.frontends.pytorch.rules.elementwise import hypotenuse
-from kernellang.frontends.pytorch.rules.table import RULES, Call, overloads, resized
+from kernellang.frontends.pytorch.rules.table import RULES, AtenCall, overloads, resized
 from kernellang.frontends.terms import NoRule, Term, stack, unstack
 
 
@@ -29,7 +29,7 @@ def _rule(names: str, function: Callable[..., Any]) -> None:
     COMPLEX_RULES.update(dict.fromkeys(overloads(names), function))
 
 
-def _parts(call: Call, x: Any) -> Complex:
+def _parts(call: AtenCall, x: Any) -> Complex:
     if isinstance(x, Complex):
         return x
     if isinstance(x, Term):
@@ -40,7 +40,7 @@ def _parts(call: Call, x: Any) -> Complex:
 def _by_part(op: Any, data: Sequence[int]) -> Callable[..., Any]:
     """An operator that is linear in the arguments at the places `data` treats both parts alike."""
 
-    def apply(call: Call, *args: Any, **kwargs: Any) -> Any:
+    def apply(call: AtenCall, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, complex) for each in (*kwargs.values(), *args[max(data) + 1 :])):
             raise NoRule("with a complex option")
         pairs = {place: tree_map(lambda each: _parts(call, each), args[place]) for place in data}
@@ -55,7 +55,7 @@ def _by_part(op: Any, data: Sequence[int]) -> Callable[..., Any]:
 
 
 def _product(op: Any) -> Callable[..., Complex]:
-    def apply(call: Call, left: Any, right: Any) -> Complex:
+    def apply(call: AtenCall, left: Any, right: Any) -> Complex:
         def times(x: Term, y: Term) -> Any:
             return RULES[op](call, x, y)
 
@@ -67,25 +67,27 @@ def _product(op: Any) -> Callable[..., Complex]:
     return apply
 
 
-def _quotient(call: Call, left: Any, right: Any) -> Complex:
+def _quotient(call: AtenCall, left: Any, right: Any) -> Complex:
     x, y = _parts(call, left), _parts(call, right)
     size = hypotenuse(y.real, y.imag)
     cos, sin = y.real / size, y.imag / size
     return Complex((x.real * cos + x.imag * sin) / size, (x.imag * cos - x.real * sin) / size)
 
 
-def _polar(call: Call, size: Term, angle: Term) -> Complex:
+def _polar(call: AtenCall, size: Term, angle: Term) -> Complex:
     return Complex(size * angle.map("Cos"), size * angle.map("Sin"))
 
 
-def _converted(call: Call, x: Any, *, dtype: Any) -> Any:
+def _converted(call: AtenCall, x: Any, *, dtype: Any) -> Any:
     x = _parts(call, x) if isinstance(x, Term) else x
     if dtype is None or dtype.is_complex:
         return x
     return x.real.cast(bool) + x.imag.cast(bool) if call.dtype == bool else x.real
 
 
-def _transform(call: Call, x: Term, axis: int, size: int, normalization: int, inverse: bool, onesided: bool) -> Term:
+def _transform(
+    call: AtenCall, x: Term, axis: int, size: int, normalization: int, inverse: bool, onesided: bool
+) -> Term:
     """Of terms with their parts along a last axis. torch divides by a power of `size`, and ONNX's inverse by `size`."""
     count = size // 2 + 1 if onesided and not inverse else size
     shape = (*resized(x.shape[:-1], axis, count), 1 if onesided and inverse else 2)
@@ -94,31 +96,31 @@ def _transform(call: Call, x: Term, axis: int, size: int, normalization: int, in
     return result * size ** (inverse - normalization / 2) if normalization != 2 * inverse else result
 
 
-def _transforms(call: Call, x: Term, axes: Sequence[int], normalization: int, inverse: bool) -> Term:
+def _transforms(call: AtenCall, x: Term, axes: Sequence[int], normalization: int, inverse: bool) -> Term:
     for axis in axes:
         x = _transform(call, x, axis, x.shape[axis], normalization, inverse, False)
     return x
 
 
-def _packed(call: Call, x: Complex) -> Term:
+def _packed(call: AtenCall, x: Complex) -> Term:
     return stack([x.real, x.imag], x.real.ndim)
 
 
-def _unpacked(call: Call, x: Term) -> Complex:
+def _unpacked(call: AtenCall, x: Term) -> Complex:
     return Complex(*unstack(x, x.ndim - 1))
 
 
-def _from_real(call: Call, x: Term, dims: Sequence[int], normalization: int, onesided: bool) -> Complex:
+def _from_real(call: AtenCall, x: Term, dims: Sequence[int], normalization: int, onesided: bool) -> Complex:
     half = _transform(call, x.reshape((*x.shape, 1)), dims[-1], x.shape[dims[-1]], normalization, False, onesided)
     return _unpacked(call, _transforms(call, half, dims[:-1], normalization, False))
 
 
-def _to_real(call: Call, x: Complex, dims: Sequence[int], normalization: int, size: int) -> Term:
+def _to_real(call: AtenCall, x: Complex, dims: Sequence[int], normalization: int, size: int) -> Term:
     half = _transforms(call, _packed(call, x), dims[:-1], normalization, True)
     return _transform(call, half, dims[-1], size, normalization, True, True).reshape(call.shape)
 
 
-def _to_complex(call: Call, x: Complex, dims: Sequence[int], normalization: int, forward: bool) -> Complex:
+def _to_complex(call: AtenCall, x: Complex, dims: Sequence[int], normalization: int, forward: bool) -> Complex:
     return _unpacked(call, _transforms(call, _packed(call, x), dims, normalization, not forward))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kernellang.frontends.jaxpr.elementwise import RULES as JAX_RULES
-from kernellang.frontends.pytorch.rules.table import Call, Operand, numpy_dtype, rule, widened
+from kernellang.frontends.pytorch.rules.table import AtenCall, TorchOperand, numpy_dtype, rule, widened
 from kernellang.frontends.terms import NoRule, Term
 
 _SAME = {
@@ -23,13 +23,13 @@ _SAME = {
 _ORDERINGS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def _wide(call: Call, *operands: Operand) -> list[Term]:
+def _wide(call: AtenCall, *operands: TorchOperand) -> list[Term]:
     """In the result's type, but in float32 for a narrow float, so that a function of several steps rounds once."""
     is_narrow = call.dtype.kind not in "iub" and call.dtype.itemsize < 4
     return [call.term(each, np.float32 if is_narrow else None) for each in operands]
 
 
-def _promoted(call: Call, *operands: Operand) -> list[Term]:
+def _promoted(call: AtenCall, *operands: TorchOperand) -> list[Term]:
     """In the result's type, unless that would round a number that torch keeps in float32."""
     with np.errstate(all="ignore"):
         is_kept = all(
@@ -55,7 +55,7 @@ def _rounding(name: str, function: Callable[[Term], Term]) -> None:
 
 def _comparison(name: str) -> None:
     @rule(f"{name}.Tensor {name}.Scalar")
-    def compare(call: Call, x: Operand, y: Operand) -> Any:
+    def compare(call: AtenCall, x: TorchOperand, y: TorchOperand) -> Any:
         common = numpy_dtype(torch.result_type(*call.samples))
         return JAX_RULES[name](call.term(x, common), call.term(y, common))
 
@@ -129,7 +129,7 @@ rule("mul.Tensor mul.Scalar")(lambda call, x, y: Term.__mul__(*_promoted(call, x
 
 
 @rule("_to_copy")
-def _convert(call: Call, x: Term, *, dtype: Any = None) -> Term:
+def _convert(call: AtenCall, x: Term, *, dtype: Any = None) -> Term:
     """Of the floats, torch saturates only float8_e4m3fn."""
     if x.dtype == call.dtype or call.dtype != ml_dtypes.float8_e4m3fn:
         return x
@@ -140,13 +140,13 @@ def _convert(call: Call, x: Term, *, dtype: Any = None) -> Term:
 rule("copy")(lambda call, old, new, non_blocking: _convert(call, new.reshape(new.shape[max(new.ndim - old.ndim, 0) :])))
 
 
-def _fixed(option: Operand) -> float:
+def _fixed(option: TorchOperand) -> float:
     if isinstance(option, Term):
         raise NoRule("an option of it depends on data")
     return option
 
 
-def _scaled(call: Call, x: Operand, y: Operand, alpha: Operand) -> list[Term]:
+def _scaled(call: AtenCall, x: TorchOperand, y: TorchOperand, alpha: TorchOperand) -> list[Term]:
     if alpha == 1:
         return _promoted(call, x, y)
     first, second, factor = _wide(call, x, y, alpha)
@@ -160,7 +160,7 @@ rule("fmod.Tensor fmod.Scalar")(lambda call, x, y: call.term(x).map("Mod", call.
 
 
 @rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
-def _remainder(call: Call, x: Operand, y: Operand) -> Term:
+def _remainder(call: AtenCall, x: TorchOperand, y: TorchOperand) -> Term:
     x, y = call.term(x), call.term(y)
     if not x.is_float:
         return x.map("Mod", y)
@@ -173,7 +173,7 @@ def _has_other_sign(left: Term, divisor: Term) -> Term:
 
 
 @rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
-def _divide(call: Call, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Term:
+def _divide(call: AtenCall, x: TorchOperand, y: TorchOperand, *, rounding_mode: str | None = None) -> Term:
     x, y = _wide(call, x, y) if rounding_mode else _promoted(call, x, y)
     if rounding_mode is None or (rounding_mode == "trunc" and not x.is_float):
         return x / y
@@ -190,7 +190,7 @@ rule("floor_divide floor_divide.Scalar")(lambda call, x, y: _divide(call, x, y, 
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
-def _power(call: Call, x: Operand, y: Operand) -> Term:
+def _power(call: AtenCall, x: TorchOperand, y: TorchOperand) -> Term:
     base, exponent = _promoted(call, x, y)
     if not base.is_float:
         return widened(base).map("Pow", widened(exponent))
@@ -200,7 +200,7 @@ def _power(call: Call, x: Operand, y: Operand) -> Term:
 
 
 @rule("clamp clamp.Tensor hardtanh")
-def _clamp(call: Call, x: Term, low: Operand | None, high: Operand | None) -> Term:
+def _clamp(call: AtenCall, x: Term, low: TorchOperand | None, high: TorchOperand | None) -> Term:
     x = call.term(x)
     if x.is_float and low is not None and high is not None and Term not in (type(low), type(high)):
         return x.map("Clip", call.term(low), call.term(high))
@@ -214,7 +214,7 @@ rule("clamp_max clamp_max.Tensor")(lambda call, x, high: _clamp(call, x, None, h
 
 def _shift(names: str, left: bool) -> None:
     @rule(names)
-    def shift(call: Call, x: Operand, places: Operand) -> Any:
+    def shift(call: AtenCall, x: TorchOperand, places: TorchOperand) -> Any:
         """torch shifts all bits out for a count that is negative or too large."""
         x, places, width = call.term(x), call.term(places), 8 * call.dtype.itemsize
         if width < 64:
@@ -233,7 +233,7 @@ for _name, _short in (("left", "l"), ("right", "r")):
 
 
 @rule("elu")
-def _elu(call: Call, x: Term, alpha: float, scale: float, input_scale: float) -> Term:
+def _elu(call: AtenCall, x: Term, alpha: float, scale: float, input_scale: float) -> Term:
     if _fixed(input_scale) == 1:
         options = {"alpha": float(_fixed(alpha))}
         return x.map("Elu", **options) if scale == 1 else x.map("Selu", gamma=float(_fixed(scale)), **options)
@@ -242,7 +242,7 @@ def _elu(call: Call, x: Term, alpha: float, scale: float, input_scale: float) ->
 
 
 @rule("softplus")
-def _softplus(call: Call, x: Term, beta: float, threshold: float) -> Term:
+def _softplus(call: AtenCall, x: Term, beta: float, threshold: float) -> Term:
     if _fixed(beta) == 1 and _fixed(threshold) >= 20:  # from there on, float32 cannot tell it from x
         return x.map("Softplus")
     x = widened(x)
@@ -250,10 +250,10 @@ def _softplus(call: Call, x: Term, beta: float, threshold: float) -> Term:
 
 
 @rule("_prelu_kernel")
-def _prelu(call: Call, x: Term, slope: Term) -> Term:
+def _prelu(call: AtenCall, x: Term, slope: Term) -> Term:
     return x.map("PRelu", slope)
 
 
 @rule("view.dtype")
-def _reinterpret(call: Call, x: Term, dtype: Any) -> Any:
+def _reinterpret(call: AtenCall, x: Term, dtype: Any) -> Any:
     return JAX_RULES["bitcast_convert_type"](x, new_dtype=call.dtype)

@@ -6,33 +6,37 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernellang.frontends.pytorch.rules.table import Call, Operand, axis_of, rule, with_an_axis
+from kernellang.frontends.pytorch.rules.table import AtenCall, TorchOperand, axis_of, rule, with_an_axis
 from kernellang.frontends.terms import NoRule, Shape, Term, stack
 
 _REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min", None: "none"}
 
 
 @rule("embedding")
-def _embedding(call: Call, table: Term, ids: Term, padding_idx: int, scale_grad_by_freq: bool, sparse: bool) -> Term:
+def _embedding(
+    call: AtenCall, table: Term, ids: Term, padding_idx: int, scale_grad_by_freq: bool, sparse: bool
+) -> Term:
     """The options concern only the gradient."""
     return table.take(call.index(ids, table.shape[0]), 0)
 
 
 @rule("index_select")
-def _index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
+def _index_select(call: AtenCall, x: Term, dim: int, index: Term) -> Term:
     axis, x = axis_of(dim, x), with_an_axis(x)
     return x.take(call.index(index, x.shape[axis]), axis).reshape(call.shape)
 
 
 @rule("gather")
-def _gather(call: Call, x: Term, dim: int, index: Term, *, sparse_grad: bool) -> Term:
+def _gather(call: AtenCall, x: Term, dim: int, index: Term, *, sparse_grad: bool) -> Term:
     axis, x = axis_of(dim, x), with_an_axis(x)
     index = with_an_axis(call.index(index, x.shape[axis]))
     return x.op("GatherElements", index, shape=index.shape, axis=axis).reshape(call.shape)
 
 
 @rule("scatter.src scatter.value scatter.reduce scatter.value_reduce")
-def _scatter(call: Call, x: Term, dim: int, index: Term, source: Operand, *, reduce: str | None = None) -> Term:
+def _scatter(
+    call: AtenCall, x: Term, dim: int, index: Term, source: TorchOperand, *, reduce: str | None = None
+) -> Term:
     if not index.size:
         return x
     axis, x = axis_of(dim, x), with_an_axis(x)
@@ -47,13 +51,13 @@ rule("scatter_add")(lambda call, x, dim, index, source: _scatter(call, x, dim, i
 
 @rule("scatter_reduce.two")
 def _scatter_reduce(
-    call: Call, x: Term, dim: int, index: Term, source: Term, reduce: str, *, include_self: bool
+    call: AtenCall, x: Term, dim: int, index: Term, source: Term, reduce: str, *, include_self: bool
 ) -> Term:
     assert include_self and reduce != "mean", "the decomposition leaves neither"
     return _scatter(call, x, dim, index, source, reduce=reduce)
 
 
-def _advanced(call: Call, x: Term, indices: Sequence[Term | None]) -> tuple[list[int], Term, list[int]]:
+def _advanced(call: AtenCall, x: Term, indices: Sequence[Term | None]) -> tuple[list[int], Term, list[int]]:
     """The order that brings the indexed axes first, the coordinates in those, and the order of the result's axes.
 
     As in NumPy, the axes of the indices stand where the indexed axes did if those are adjacent, and else first.
@@ -73,7 +77,7 @@ def _refuse_masks(indices: Sequence[Term | None]) -> None:
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
-def _index(call: Call, x: Term, indices: Sequence[Term | None]) -> Term:
+def _index(call: AtenCall, x: Term, indices: Sequence[Term | None]) -> Term:
     _refuse_masks(indices)
     (axis, index), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
     if not others:
@@ -85,7 +89,7 @@ def _index(call: Call, x: Term, indices: Sequence[Term | None]) -> Term:
 
 
 @rule("index_put _unsafe_index_put")
-def _index_put(call: Call, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool) -> Term:
+def _index_put(call: AtenCall, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool) -> Term:
     _refuse_masks(indices)
     if not values.size or not all(each.size for each in indices if each is not None):
         return x
@@ -99,6 +103,6 @@ def _index_put(call: Call, x: Term, indices: Sequence[Term | None], values: Term
 
 
 @rule("_assert_async _assert_async.msg _assert_scalar")
-def _assert(call: Call, holds: Term, message: str = "an assertion fails") -> list[Term]:
+def _assert(call: AtenCall, holds: Term, message: str = "an assertion fails") -> list[Term]:
     call.forbid(~holds.cast(bool), message)
     return []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.frontends.jaxpr.layout import RULES as JAX_RULES
-from kernellang.frontends.pytorch.rules.table import Call, Operand, axis_of, resized, rule
+from kernellang.frontends.pytorch.rules.table import AtenCall, TorchOperand, axis_of, resized, rule
 from kernellang.frontends.terms import NoRule, Term, concatenate, unstack
 
 # The converter broadcasts a result to torch's shape.
@@ -28,38 +28,38 @@ rule("tril")(lambda call, x, diagonal: x.op("Trilu", call.term(diagonal, np.int6
 
 
 @rule("transpose.int")
-def _transpose(call: Call, x: Term, first: int, second: int) -> Term:
+def _transpose(call: AtenCall, x: Term, first: int, second: int) -> Term:
     swapped = {axis_of(first, x): axis_of(second, x), axis_of(second, x): axis_of(first, x)}
     return x.transpose([swapped.get(axis, axis) for axis in range(x.ndim)])
 
 
 @rule("flip")
-def _flip(call: Call, x: Term, dims: Sequence[int]) -> Any:
+def _flip(call: AtenCall, x: Term, dims: Sequence[int]) -> Any:
     return JAX_RULES["rev"](x, dimensions=[axis_of(dim, x) for dim in dims if x.ndim])
 
 
 @rule("slice.Tensor")
-def _slice(call: Call, x: Term, dim: int, start: int | None, end: int | None, step: int) -> Term:
+def _slice(call: AtenCall, x: Term, dim: int, start: int | None, end: int | None, step: int) -> Term:
     return x.slice({axis_of(dim, x): range(x.shape[dim])[start:end:step]})
 
 
 @rule("select.int")
-def _select(call: Call, x: Term, dim: int, index: int | Term) -> Term:
+def _select(call: AtenCall, x: Term, dim: int, index: int | Term) -> Term:
     return x.take(call.term(index, np.int64), axis_of(dim, x))
 
 
 @rule("cat")
-def _cat(call: Call, parts: Sequence[Term], dim: int) -> Term:
+def _cat(call: AtenCall, parts: Sequence[Term], dim: int) -> Term:
     return concatenate([call.term(part) for part in parts if part.size], dim % len(call.shape))
 
 
 @rule("repeat")
-def _repeat(call: Call, x: Term, repeats: Sequence[int]) -> Any:
+def _repeat(call: AtenCall, x: Term, repeats: Sequence[int]) -> Any:
     return JAX_RULES["tile"](x.reshape((*[1] * (len(repeats) - x.ndim), *x.shape)), reps=repeats)
 
 
 @rule("slice_scatter")
-def _slice_scatter(call: Call, x: Term, new: Term, dim: int, start: int | None, end: int | None, step: int) -> Term:
+def _slice_scatter(call: AtenCall, x: Term, new: Term, dim: int, start: int | None, end: int | None, step: int) -> Term:
     axis, size = axis_of(dim, x), x.shape[dim]
     cut = range(size)[start:end:step]
     if not cut:
@@ -73,7 +73,7 @@ def _slice_scatter(call: Call, x: Term, new: Term, dim: int, start: int | None, 
 
 
 @rule("select_scatter")
-def _select_scatter(call: Call, x: Term, new: Term, dim: int, index: int) -> Term:
+def _select_scatter(call: AtenCall, x: Term, new: Term, dim: int, index: int) -> Term:
     axis, start = axis_of(dim, x), index % x.shape[dim]
     return _slice_scatter(call, x, new.reshape(resized(x.shape, axis, 1)), axis, start, start + 1, 1)
 
@@ -85,13 +85,13 @@ def _edges(x: Term, widths: Sequence[int]) -> list[tuple[int, int]]:
 
 
 @rule("constant_pad_nd")
-def _pad(call: Call, x: Term, widths: Sequence[int], value: Operand) -> Term:
+def _pad(call: AtenCall, x: Term, widths: Sequence[int], value: TorchOperand) -> Term:
     return x.pad(call.term(value), [(*edges, 0) for edges in _edges(x, widths)])
 
 
 def _border(kind: str, mode: str) -> None:
     @rule(" ".join(f"{kind}_pad{rank}d" for rank in (1, 2, 3)))
-    def pad(call: Call, x: Term, widths: Sequence[int]) -> Term:
+    def pad(call: AtenCall, x: Term, widths: Sequence[int]) -> Term:
         """torch crops after it pads."""
         edges = _edges(x, widths)
         grown = np.maximum(edges, 0)
@@ -108,7 +108,7 @@ def _addresses(sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any
     return np.asarray(sum(np.ix_(*steps), offset))
 
 
-def _elements(call: Call, sizes: Sequence[int], strides: Sequence[int], offset: int | None) -> Term:
+def _elements(call: AtenCall, sizes: Sequence[int], strides: Sequence[int], offset: int | None) -> Term:
     """Which elements of the first operand a view of its memory shows."""
     base = call.samples[0]
     own = _addresses(base.shape, base.stride(), base.storage_offset()).ravel()
@@ -121,13 +121,13 @@ def _elements(call: Call, sizes: Sequence[int], strides: Sequence[int], offset: 
 
 
 @rule("as_strided")
-def _as_strided(call: Call, x: Term, sizes: Sequence[int], strides: Sequence[int], offset: int | None) -> Term:
+def _as_strided(call: AtenCall, x: Term, sizes: Sequence[int], strides: Sequence[int], offset: int | None) -> Term:
     return x.reshape((x.size,)).take(_elements(call, sizes, strides, offset), 0)
 
 
 @rule("as_strided_scatter")
 def _as_strided_scatter(
-    call: Call, x: Term, new: Term, sizes: Sequence[int], strides: Sequence[int], offset: int | None
+    call: AtenCall, x: Term, new: Term, sizes: Sequence[int], strides: Sequence[int], offset: int | None
 ) -> Term:
     if not new.size:
         return x
@@ -136,7 +136,7 @@ def _as_strided_scatter(
 
 
 @rule("unfold")
-def _unfold(call: Call, x: Term, dim: int, size: int, step: int) -> Term:
+def _unfold(call: AtenCall, x: Term, dim: int, size: int, step: int) -> Term:
     if not x.ndim:
         return x
     axis = axis_of(dim, x)
@@ -145,7 +145,7 @@ def _unfold(call: Call, x: Term, dim: int, size: int, step: int) -> Term:
 
 
 @rule("diagonal")
-def _diagonal(call: Call, x: Term, offset: int, dim1: int, dim2: int) -> Term:
+def _diagonal(call: AtenCall, x: Term, offset: int, dim1: int, dim2: int) -> Term:
     axes = axis_of(dim1, x), axis_of(dim2, x)
     rows, columns = (x.shape[axis] for axis in axes)
     x = x.transpose([*itertools.filterfalse(axes.__contains__, range(x.ndim)), *axes])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from kernellang.frontends.pytorch.rules.table import Call, rule, whole, widened
+from kernellang.frontends.pytorch.rules.table import AtenCall, rule, whole, widened
 from kernellang.frontends.terms import Term, concatenate, stack
 
 
@@ -19,12 +19,12 @@ def _factor(x: Term) -> Term:
 
 @whole("matmul")
 @rule("mm bmm mv dot vdot")
-def _matmul(call: Call, x: Term, y: Term) -> Term:
+def _matmul(call: AtenCall, x: Term, y: Term) -> Term:
     return _factor(x).op("MatMul", _factor(y), shape=call.shape)
 
 
 @whole("linear", when=lambda x, weight, bias: weight.ndim == 2 and x.is_floating_point())
-def _linear(call: Call, x: Term, weight: Term, bias: Term | None) -> Term:
+def _linear(call: AtenCall, x: Term, weight: Term, bias: Term | None) -> Term:
     if x.ndim == 2:
         return x.op("Gemm", weight, *filter(None, [bias]), shape=call.shape, transB=1)
     product = _matmul(call, x, weight.transpose((1, 0)))
@@ -32,7 +32,7 @@ def _linear(call: Call, x: Term, weight: Term, bias: Term | None) -> Term:
 
 
 @rule("addmm")
-def _addmm(call: Call, bias: Term, x: Term, y: Term, *, beta: float, alpha: float) -> Term:
+def _addmm(call: AtenCall, bias: Term, x: Term, y: Term, *, beta: float, alpha: float) -> Term:
     """With `beta=0` the bias is not read, so its NaNs do not spread."""
     if x.is_float and x.size and alpha:
         return x.op("Gemm", y, bias, shape=call.shape, alpha=float(alpha), beta=float(beta))
@@ -41,20 +41,20 @@ def _addmm(call: Call, bias: Term, x: Term, y: Term, *, beta: float, alpha: floa
 
 
 @whole("einsum", when=lambda equation, operands: len(operands) > 1 and operands[0].is_floating_point())
-def _einsum(call: Call, equation: str, operands: Sequence[Term], *, path: Any) -> Term:
+def _einsum(call: AtenCall, equation: str, operands: Sequence[Term], *, path: Any) -> Term:
     """Of one operand it may be a view, which torch must see to follow a change in place."""
     first, *others = map(call.term, operands)
     return first.op("Einsum", *others, shape=call.shape, equation=equation)
 
 
 @whole("linalg_det")
-def _determinant(call: Call, x: Term) -> Term:
+def _determinant(call: AtenCall, x: Term) -> Term:
     return x.op("Det", shape=call.shape)
 
 
 @whole("scaled_dot_product_attention", when=lambda q, k, v, mask, dropout_p, is_causal: not dropout_p)
 def _attention(
-    call: Call,
+    call: AtenCall,
     query: Term,
     key: Term,
     value: Term,
@@ -86,7 +86,7 @@ def _attention(
     return by_head(query, heads).op("Attention", *operands, shape=shape, **options).reshape(call.shape)
 
 
-def _repeats(call: Call, size: int, count: int) -> Term:
+def _repeats(call: AtenCall, size: int, count: int) -> Term:
     return call.writer.constant(np.arange(count) // (count // size))
 
 
@@ -99,7 +99,7 @@ def _recurrent(name: str, op: str, gates: Sequence[int], activation: str | None 
 
     @whole(f"{name}.input", when=is_plain)
     def layers(
-        call: Call, x: Term, states: Any, weights: Sequence[Term], has_biases: bool, count: int, *rest: Any
+        call: AtenCall, x: Term, states: Any, weights: Sequence[Term], has_biases: bool, count: int, *rest: Any
     ) -> Any:
         _, _, bidirectional, batch_first = rest
         states, sides, each = states if op == "LSTM" else [states], 1 + bidirectional, 2 + 2 * has_biases

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.frontends.jaxpr.reductions import RULES as JAX_RULES
-from kernellang.frontends.pytorch.rules.table import Call, axis_of, resized, rule, widened, with_an_axis
+from kernellang.frontends.pytorch.rules.table import AtenCall, axis_of, resized, rule, widened, with_an_axis
 from kernellang.frontends.terms import Term
 
 Dims = Sequence[int] | int | None
@@ -32,14 +32,14 @@ def _kept(x: Term, op: str, axes: Sequence[int]) -> Term:
 
 def _reduction(names: str, op: str) -> None:
     @rule(names)
-    def reduce(call: Call, x: Term, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+    def reduce(call: AtenCall, x: Term, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
         x, axes = _reducible(call.term(x)), _axes(x, dims)
         return _kept(x, op, axes) if keepdim else x.reduce(op, axes)
 
 
 def _logical(name: str, op: str) -> None:
     @rule(f"{name} {name}.dim {name}.dims")
-    def reduce(call: Call, x: Term, dims: Dims = None, keepdim: bool = False) -> Term:
+    def reduce(call: AtenCall, x: Term, dims: Dims = None, keepdim: bool = False) -> Term:
         """Here an empty list names no dimension."""
         axes = [] if isinstance(dims, Sequence) and not dims else _axes(x, dims)
         return x.cast(bool).cast(np.int32).reduce(op, axes).reshape(call.shape)
@@ -49,13 +49,13 @@ def _extreme(name: str) -> None:
     _reduction(f"{name} a{name}", f"Reduce{name.capitalize()}")
 
     @rule(f"arg{name}")
-    def position(call: Call, x: Term, dim: int | None, keepdim: bool) -> Term:
+    def position(call: AtenCall, x: Term, dim: int | None, keepdim: bool) -> Term:
         x, axis = (x.reshape((x.size,)), 0) if dim is None else (with_an_axis(x), axis_of(dim, x))
         op, shape = f"Arg{name.capitalize()}", resized(x.shape, axis)
         return _reducible(x).op(op, shape=shape, dtype=np.int64, axis=axis, keepdims=0).reshape(call.shape)
 
     @rule(f"{name}.dim")
-    def with_position(call: Call, x: Term, dim: int, keepdim: bool) -> list[Term]:
+    def with_position(call: AtenCall, x: Term, dim: int, keepdim: bool) -> list[Term]:
         values = _reducible(x).reduce(f"Reduce{name.capitalize()}", _axes(x, dim))
         return [values.reshape(call.shape), position(call, x, dim, keepdim)]
 
@@ -71,7 +71,7 @@ _extreme("min")
 
 
 @rule("var_mean.correction")
-def _var_mean(call: Call, x: Term, dims: Dims, *, correction: float | None, keepdim: bool) -> list[Term]:
+def _var_mean(call: AtenCall, x: Term, dims: Dims, *, correction: float | None, keepdim: bool) -> list[Term]:
     x, axes = widened(x), _axes(x, dims)
     mean = _kept(x, "ReduceMean", axes)
     centred, count = x - mean, math.prod(x.shape[axis] for axis in axes)
@@ -84,7 +84,7 @@ rule("var.correction")(lambda call, x, dims, **options: _var_mean(call, x, dims,
 
 def _running(name: str, op: str) -> None:
     @rule(name)
-    def scan(call: Call, x: Term, dim: int, *, dtype: Any) -> Term:
+    def scan(call: AtenCall, x: Term, dim: int, *, dtype: Any) -> Term:
         x = _reducible(call.term(x))
         return x.op(op, call.term(dim, np.int64), shape=x.shape) if x.ndim else x
 
@@ -94,12 +94,12 @@ _running("cumprod", "CumProd")
 
 
 @rule("logcumsumexp _logcumsumexp")
-def _log_cum_sum_exp(call: Call, x: Term, dim: int) -> Any:
+def _log_cum_sum_exp(call: AtenCall, x: Term, dim: int) -> Any:
     return JAX_RULES["cumlogsumexp"](widened(x), axis=axis_of(dim, x), reverse=False) if x.ndim else x
 
 
 @rule("topk")
-def _top_k(call: Call, x: Term, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Term]:
+def _top_k(call: AtenCall, x: Term, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Term]:
     """Equal elements keep their order, and NaN is the largest."""
     axis, x = axis_of(dim, x), _reducible(with_an_axis(x))
     like = [(resized(x.shape, axis, k), dtype) for dtype in (x.dtype, np.int64)]
@@ -108,7 +108,7 @@ def _top_k(call: Call, x: Term, k: int, dim: int, largest: bool, is_sorted: bool
 
 
 @rule("sort")
-def _sort(call: Call, x: Term, dim: int, descending: bool) -> list[Term]:
+def _sort(call: AtenCall, x: Term, dim: int, descending: bool) -> list[Term]:
     return _top_k(call, x, with_an_axis(x).shape[dim], dim, descending, True)
 
 

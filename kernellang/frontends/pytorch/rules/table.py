@@ -1,6 +1,6 @@
 """The table of rules, and what a rule is given.
 
-A rule is a function of a `Call` and of every argument in its operator's schema, with the defaults filled in, so it
+A rule is a function of a `AtenCall` and of every argument in its operator's schema, with the defaults filled in, so it
 cannot overlook an option. Tensors arrive as terms. It gives a term or a list of them, which the converter casts to
 torch's result types, and raises `NoRule` for what it cannot do. No result is empty.
 """
@@ -17,13 +17,13 @@ import torch
 
 from kernellang.errors import KernelError, short_path
 from kernellang.frontends.model import KERNEL_DOMAIN
-from kernellang.frontends.pytorch.origins import Origin
+from kernellang.frontends.pytorch.origins import NodeOrigin
 from kernellang.frontends.terms import NoRule, Shape, Term, Writer
 from kernellang.runtime import ports
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Number = bool | int | float
-Operand = Term | Number
+TorchOperand = Term | Number
 
 RULES: dict[Any, Callable[..., Any]] = {}
 PLACEMENT_OPTIONS = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"})
@@ -34,17 +34,17 @@ _WHOLE: dict[Any, tuple[Any, Callable[..., bool]]] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class AtenCall:
     """`shape` and `dtype` are those of the first result. `samples` are the arguments as tensors without data."""
 
     op: Any
     writer: Writer
-    origin: Origin
+    origin: NodeOrigin
     shape: Shape
     dtype: np.dtype[Any]
     samples: Sequence[Any]
 
-    def term(self, operand: Operand, dtype: Any = None) -> Term:
+    def term(self, operand: TorchOperand, dtype: Any = None) -> Term:
         """In the result's dtype, or another. A number is converted as C would convert it."""
         dtype = np.dtype(self.dtype if dtype is None else dtype)
         if isinstance(operand, Term):

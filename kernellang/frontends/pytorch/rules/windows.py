@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernellang.frontends.pytorch.rules.table import Call, resized, rule, whole, widened
+from kernellang.frontends.pytorch.rules.table import AtenCall, resized, rule, whole, widened
 from kernellang.frontends.terms import NoRule, Term
 from kernellang.targets.arrays import Array
 
@@ -22,7 +22,7 @@ def _per_axis(sizes: Sizes | int, rank: int) -> list[int]:
 
 @rule("convolution")
 def _convolution(
-    call: Call,
+    call: AtenCall,
     x: Term,
     weight: Term,
     bias: Term | None,
@@ -44,7 +44,7 @@ def _convolution(
 
 
 def _pooled(
-    call: Call, x: Term, rank: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
+    call: AtenCall, x: Term, rank: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> tuple[Term, Sizes, dict[str, Any]]:
     """The operand with an axis of examples, the result's shape, and the attributes. `ceil_mode` becomes padding."""
     x = x.reshape((1, *x.shape)[-rank - 2 :])
@@ -61,7 +61,7 @@ def _pooled(
 def _pools(rank: int) -> None:
     @rule(f"max_pool{rank}d_with_indices")
     def max_pool(
-        call: Call, x: Term, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+        call: AtenCall, x: Term, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
     ) -> list[Term]:
         """ONNX counts positions through the whole tensor, and torch through each channel."""
         if not x.is_float and x.dtype.itemsize > 2:
@@ -75,7 +75,14 @@ def _pools(rank: int) -> None:
 
     @rule(f"avg_pool{rank}d")
     def average_pool(
-        call: Call, x: Term, size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool, counts_pad: bool, divisor: Any
+        call: AtenCall,
+        x: Term,
+        size: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        ceil_mode: bool,
+        counts_pad: bool,
+        divisor: Any,
     ) -> Term:
         """What torch makes of ones is the ratio of its result to the mean of the elements in a window."""
         if not x.is_float:
@@ -89,14 +96,16 @@ def _pools(rank: int) -> None:
         return widened(x).op("AveragePool", shape=shape, **options).map("Mul", ratios).reshape(call.shape)
 
     @rule(f"_adaptive_avg_pool{rank}d")
-    def adaptive_average_pool(call: Call, x: Term, sizes: Sizes) -> Term:
+    def adaptive_average_pool(call: AtenCall, x: Term, sizes: Sizes) -> Term:
         if not any(np.mod(x.shape[-rank:], sizes)):
             size = np.floor_divide(x.shape[-rank:], sizes).tolist()
             return average_pool(call, x, size, size, [0], False, True, None)
         return _resampled(call, x, rank, lambda probe, wanted, axis: call.op(probe, wanted))
 
 
-def _resampled(call: Call, x: Term, rank: int, apply: Callable[[Any, Sizes, int], Any], nearest: bool = False) -> Term:
+def _resampled(
+    call: AtenCall, x: Term, rank: int, apply: Callable[[Any, Sizes, int], Any], nearest: bool = False
+) -> Term:
     """A linear map that treats each of the last `rank` axes apart. `apply` runs it along one of them in torch."""
     if not nearest and not x.is_float:
         raise NoRule("of integers: convert them to float first")
@@ -151,7 +160,7 @@ def _resizing(name: str, rank: int) -> None:
     op, nearest = getattr(torch.ops.aten, name), "nearest" in name
 
     @rule(name)
-    def resize(call: Call, x: Term, sizes: Sizes, *options: Any) -> Term:
+    def resize(call: AtenCall, x: Term, sizes: Sizes, *options: Any) -> Term:
         """The options are `align_corners`, unless it takes the nearest, and a scale for each axis."""
         corners, scales = options[:-rank], options[-rank:]
 
@@ -172,7 +181,7 @@ def _resizing(name: str, rank: int) -> None:
         return x.op("Resize", unused, unused, call.shape, shape=call.shape, **mode)
 
     @whole(f"{name}.vec")
-    def resize_by_list(call: Call, x: Term, sizes: Sizes | None, *options: Any) -> Term:
+    def resize_by_list(call: AtenCall, x: Term, sizes: Sizes | None, *options: Any) -> Term:
         return resize(call, x, call.shape[-rank:], *options[:-1], *(options[-1] or [None] * rank))
 
 
@@ -187,7 +196,7 @@ for _name in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubi
 
 @whole("grid_sampler")
 @rule("grid_sampler_2d grid_sampler_3d")
-def _grid_sample(call: Call, x: Term, grid: Term, mode: int, padding_mode: int, align_corners: bool) -> Term:
+def _grid_sample(call: AtenCall, x: Term, grid: Term, mode: int, padding_mode: int, align_corners: bool) -> Term:
     """A position that is not finite goes where torch's CPU kernels put it, which differs between 2 and 3 axes."""
     is_flat, is_nan = x.ndim == 4, grid.map("IsNaN")
     is_lost = is_nan + grid.map("IsInf")
