@@ -12,7 +12,7 @@ import numpy as np
 
 from kernellang.checks.rewriting import skipping
 from kernellang.comparing.rounding import Rounding, rounds
-from kernellang.interpreter import formats, functions
+from kernellang.interpreter import formats, scalar_functions
 from kernellang.interpreter.expressions import linearize
 from kernellang.interpreter.formats import Array
 from kernellang.interpreter.plan import Plan
@@ -31,7 +31,7 @@ def _sigmoid(values: Array, out: Array) -> None:
     np.reciprocal(np.add(np.exp(np.negative(values, out), out), 1, out), out)
 
 
-_FUNCTIONS = functions.FUNCTIONS | {"sigmoid": _sigmoid}
+_FUNCTIONS = scalar_functions.FUNCTIONS | {"sigmoid": _sigmoid}
 
 
 class Evaluation(Plan):
@@ -144,7 +144,7 @@ class _Writer(StepWriter):
     def _sort(self, op: ops.Sort) -> None:
         keys = self._temporary(OPERANDS, op.src.shape)
         self._assign(keys, self._array(op.src))
-        self._call(functions.largest_positions, self._array(op.dst), keys)
+        self._call(scalar_functions.largest_positions, self._array(op.dst), keys)
 
     # The steps below run with the plan, and ask the rounding of that run.
 
@@ -155,7 +155,7 @@ class _Writer(StepWriter):
         self.rounding.stored(values, dtype, kept)
 
     def _fold(self, op: ops.Reduce, axes: tuple[int, ...], source: Array, result: Array) -> None:
-        reducer: Callable[..., Any] = functions.REDUCERS[op.function]
+        reducer: Callable[..., Any] = scalar_functions.REDUCERS[op.function]
         reducer(self.rounding.terms(source, op.dst.storage), axes, None, result, True)
         self.rounding.computed(result, op.function, op.dst.storage, True)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernellang.interpreter.formats import Array
-from kernellang.interpreter.functions import FUNCTIONS
+from kernellang.interpreter.scalar_functions import FUNCTIONS
 from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.scalars import Expr, decompose
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.errors import KernelError
-from kernellang.interpreter import formats, functions
+from kernellang.interpreter import formats, scalar_functions
 from kernellang.interpreter.expressions import immediate, linearize
 from kernellang.interpreter.formats import Array
 from kernellang.interpreter.indexed import IndexedAccess
@@ -215,7 +215,7 @@ class StepWriter:
             self._assign(extended, self._array(operand, UNSIGNED[operand.dtype.itemsize].numpy))
             return extended
         if isinstance(operand, ops.Iota):
-            positions = functions.iota(op.dst.shape, operand.strides)
+            positions = scalar_functions.iota(op.dst.shape, operand.strides)
             values = self._temporary(number, positions.shape, compute.numpy)
             if operand.origin is None:
                 self._call(_shift_iota, values, positions, immediate(operand.offset, int32))
@@ -274,7 +274,7 @@ class StepWriter:
                 arrays.append(self._temporary(number, dst.shape, compute.numpy))
             arrays.append(result)
             for name, places in calls:
-                self._call(functions.FUNCTIONS[name], *[arrays[place] for place in places])
+                self._call(scalar_functions.FUNCTIONS[name], *[arrays[place] for place in places])
         self._finish_in(compute, dst, out, result)
 
     def _reduce(self, op: ops.Reduce) -> None:
@@ -282,7 +282,7 @@ class StepWriter:
         source = self._operand(op.src, op, OPERANDS)
         out, result = self._result(dst) if compute is float32 else self._integer_result(dst, compute)
         axes = tuple([axis for axis, size in enumerate(dst.shape) if size == 1])
-        self._call(functions.REDUCERS[op.function], source, axes, None, result, True)
+        self._call(scalar_functions.REDUCERS[op.function], source, axes, None, result, True)
         self._finish_in(compute, dst, out, result)
 
     def _scan(self, op: ops.Scan) -> None:
@@ -316,7 +316,7 @@ class StepWriter:
         self._finish(dst, out, result if op.accumulate else product)
 
     def _sort(self, op: ops.Sort) -> None:
-        self._call(functions.largest_positions, self._array(op.dst), self._widened(op.src, OPERANDS))
+        self._call(scalar_functions.largest_positions, self._array(op.dst), self._widened(op.src, OPERANDS))
 
     def _loop(self, op: ops.Loop) -> None:
         outer, self.steps = self.steps, []

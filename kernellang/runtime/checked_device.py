@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.checks.run_time.checked import RunChecks
-from kernellang.checks.run_time.instrumentation import NanWatch
+from kernellang.checks.run_time.nan_watch import NanWatch
 from kernellang.collector import collector_paused
 from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program

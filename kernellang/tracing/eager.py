@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernellang.errors import KernelError
-from kernellang.interpreter.stepper import Stepper
+from kernellang.interpreter.eager import Stepper
 from kernellang.ir import ops
 from kernellang.ir.faults import cores_diverge
 from kernellang.ir.memory import Buffer, View

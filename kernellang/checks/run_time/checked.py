@@ -16,8 +16,8 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from kernellang.checks.rewriting import backward_slice, interpreted, without_prints
-from kernellang.checks.run_time.influence import ValueChecks
-from kernellang.checks.run_time.instrumentation import NanWatch
+from kernellang.checks.run_time.nan_watch import NanWatch
+from kernellang.checks.run_time.screening import ValueChecks
 from kernellang.checks.run_time.steering import SteeringChecks
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.analysis.footprints import Array

@@ -11,7 +11,7 @@ from backends.pim.activations import make_table
 from backends.pim.instructions import Array
 from backends.pim.system import System
 from kernellang.interpreter.expressions import linearize
-from kernellang.interpreter.functions import FUNCTIONS
+from kernellang.interpreter.scalar_functions import FUNCTIONS
 from kernellang.ir.dtypes import float32
 from kernellang.ir.ops import Operand
 from kernellang.ir.scalars import Expr, const
