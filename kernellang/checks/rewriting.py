@@ -9,7 +9,7 @@ import numpy as np
 
 from kernellang.collector import collector_paused
 from kernellang.errors import Finding
-from kernellang.interpreter.plan import Plan
+from kernellang.interpreter.plan import NumpyPlan
 from kernellang.ir.analysis.accesses import bound_parameters, buffers_used, buffers_written
 from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.functions import Binding, Call, Function, Invocation, count_instructions, functions_in
@@ -144,7 +144,7 @@ class _Slicer:
 def interpreted(program: Program, options: Options, precise: bool = True) -> Executable:
     """The program on the NumPy interpreter, which reports nothing but the faults that end a run."""
     goes_on = options.level("out-of-bounds") in ("warn", "off")
-    return Plan(program, precise, skipping(options) if goes_on else options)
+    return NumpyPlan(program, precise, skipping(options) if goes_on else options)
 
 
 def skipping(options: Options) -> Options:

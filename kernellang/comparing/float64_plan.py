@@ -15,7 +15,7 @@ from kernellang.comparing.rounding import Rounding, rounds
 from kernellang.interpreter import formats, scalar_functions
 from kernellang.interpreter.expressions import linearize
 from kernellang.interpreter.formats import Array
-from kernellang.interpreter.plan import Plan
+from kernellang.interpreter.plan import NumpyPlan
 from kernellang.interpreter.steps import OPERANDS, RESULT, StepWriter
 from kernellang.interpreter.storage import Pool, Slot
 from kernellang.ir import ops
@@ -34,7 +34,7 @@ def _sigmoid(values: Array, out: Array) -> None:
 _FUNCTIONS = scalar_functions.FUNCTIONS | {"sigmoid": _sigmoid}
 
 
-class Evaluation(Plan):
+class Evaluation(NumpyPlan):
     """Takes and gives floats as float32, whatever their buffers' types, so nothing is rounded on the way in or out.
 
     A buffer that is viewed as another type keeps its own bits, and so its rounding.
@@ -44,7 +44,7 @@ class Evaluation(Plan):
         ends = (*program.arguments, *program.outputs)
         slots = {buffer: Slot(None, buffer.punned or buffer.dtype.kind != "float") for buffer in ends}
         pool = Pool(FLOAT64)
-        self._writer = _Writer(slots, pool, skipping(options))
+        self._writer = _Float64Writer(slots, pool, skipping(options))
         self._lay_out(program, pool, self._writer)
 
     def run(self, inputs: Sequence[Array], rounding: Rounding) -> list[Array]:
@@ -53,7 +53,7 @@ class Evaluation(Plan):
             return self(inputs)
 
 
-class _Writer(StepWriter):
+class _Float64Writer(StepWriter):
     """Integer arithmetic, indices and loops are the plan's own."""
 
     def __init__(self, slots: dict[Buffer, Slot], pool: Pool, options: Options) -> None:

@@ -8,6 +8,7 @@ every pass. Those that fill a large tile are made in the first pass alone, and t
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,13 +16,14 @@ from typing import TypeVar
 
 from kernellang.interpreter.copy_propagation import KEPT_ELEMENTS
 from kernellang.interpreter.formats import Array
-from kernellang.interpreter.steps import Step, replay
+from kernellang.interpreter.steps import NumpyCall, replay
 from kernellang.interpreter.storage import Parameter, ParameterView, Pool, Slot
 from kernellang.ir.analysis.accesses import per_function
 from kernellang.ir.functions import Call, Function, Invocation
-from kernellang.ir.inline import Inliner
+from kernellang.ir.inline import Inliner, has_calls
 from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Op
+from kernellang.ir.verify import after_pass
 
 LEAST_WORK = 32
 """An operation counts 1, and 1 more for each `_ELEMENTS_A_UNIT` elements of its largest view."""
@@ -42,14 +44,19 @@ def _work(function: Function) -> int:
     )
 
 
-def inline_small_calls(body: Iterable[Op], inliner: Inliner) -> list[Op]:
-    result: list[Op] = []
-    for op in body:
-        if type(op) is Call and _work(op.function) < LEAST_WORK:
-            result += inline_small_calls(inliner.body(op), inliner)
-        else:
-            result.append(op)
-    return result
+def inline_small_calls(function: Function) -> Function:
+    inliner = Inliner()
+
+    def expanded(body: Iterable[Op]) -> Iterator[Op]:
+        for op in body:
+            if type(op) is Call and _work(op.function) < LEAST_WORK:
+                yield from expanded(inliner.body(op))
+            else:
+                yield op
+
+    if not has_calls(function.body):
+        return function
+    return after_pass(dataclasses.replace(function, body=list(expanded(function.body))))
 
 
 @dataclass(eq=False)
@@ -57,7 +64,7 @@ class PlannedBody:
     """The steps of a function, or of the program itself. `invoker` is what is running it."""
 
     parameters: list[Parameter]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[NumpyCall] = field(default_factory=list)
     invoker: Invoker | None = None
 
     def as_inlined(self, op: AnyOp) -> AnyOp:
@@ -90,7 +97,7 @@ class KeptTiles:
 class RepeatedLoad:
     """`steps` copy from `source` into the tile `buffer`. It is held in `home` where it is not kept."""
 
-    steps: list[Step]
+    steps: list[NumpyCall]
     source: Parameter
     buffer: Buffer
     tile: Parameter
@@ -118,7 +125,7 @@ class Invoker:
         caller: PlannedBody,
         callee: PlannedBody,
         tables: Mapping[Parameter, Sequence[Slot]],
-        before: dict[int, list[Step]],
+        before: dict[int, list[NumpyCall]],
         kept: KeptTiles,
     ) -> None:
         self.op, self.caller, self.number = op, caller, 0

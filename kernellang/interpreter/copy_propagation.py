@@ -28,23 +28,20 @@ SMALLEST_TILE = 4096  # elements; below this a copy costs less than deciding to 
 KEPT_ELEMENTS = 1 << 24  # the most that is held longer than the kernel asks, to serve repeated loads
 
 
-def propagate_copies(code: Function | Sequence[Op]) -> Sequence[Op]:
-    body, params = (code.body, set(code.params)) if isinstance(code, Function) else (code, set())
-    if Matmul not in map(type, body):
-        return body
-    copies = _AvailableCopies(params)
-    rewritten = [copies.rewrite(op) for op in body]
+def propagate_copies(function: Function) -> Function:
+    if Matmul not in map(type, function.body):
+        return function
+    copies = _AvailableCopies(set(function.params))
+    rewritten = [copies.rewrite(op) for op in function.body]
     if not copies.fills:
-        return body
+        return function
     kept = []
     read: set[Buffer] = set()
     for op in reversed(rewritten):
         if type(op) is not Copy or op not in copies.fills or op.dst.storage in read:
             kept.append(op)
             read.update(buffers_used(op))
-    kept.reverse()
-    after_pass(dataclasses.replace(code, body=kept) if isinstance(code, Function) else kept)
-    return kept
+    return after_pass(dataclasses.replace(function, body=kept[::-1]))
 
 
 def loads_to_keep(body: Sequence[Op], function: Function) -> list[Copy]:

@@ -15,7 +15,7 @@ from kernellang.ir.ops import Op
 from kernellang.targets.options import Options
 
 
-class Stepper:
+class EagerInterpreter:
     """No buffer is ever freed, since nothing says yet whether it will be used again."""
 
     def __init__(self, inputs: Mapping[Buffer, Array], precise: bool, options: Options) -> None:

@@ -17,7 +17,7 @@ from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.scalars import Expr, decompose
 
 
-class Code(NamedTuple):
+class StraightLineCode(NamedTuple):
     """Calls name their arrays by place in: the operands, `constants`, `temporaries` new arrays, and the result."""
 
     constants: list[Array]
@@ -39,7 +39,7 @@ def _immediate(value: float, sign: str, compute: DType) -> Array:
 
 
 @functools.lru_cache(maxsize=4096)
-def linearize(expr: Expr, operands: int, compute: DType, kept: tuple[str, ...] = ()) -> Code:
+def linearize(expr: Expr, operands: int, compute: DType, kept: tuple[str, ...] = ()) -> StraightLineCode:
     """`expr` is a function call. Equal subexpressions are computed once. The functions `kept` are not decomposed."""
     nodes: dict[Any, None] = {}
     uses: collections.Counter[Expr] = collections.Counter()
@@ -68,4 +68,4 @@ def linearize(expr: Expr, operands: int, compute: DType, kept: tuple[str, ...] =
             end += 1
         places[node] = -1 if node == root else free.pop()
         calls.append((node[0], (*(places[argument] for argument in node[1:]), places[node])))
-    return Code([immediate(node[1], compute) for node in constants], end - first_temporary, calls)
+    return StraightLineCode([immediate(node[1], compute) for node in constants], end - first_temporary, calls)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -12,18 +11,17 @@ import numpy as np
 from kernellang.interpreter.calls import Invoker, KeptTiles, PlannedBody, RepeatedLoad, inline_small_calls
 from kernellang.interpreter.copy_propagation import loads_to_keep, propagate_copies
 from kernellang.interpreter.formats import Array
-from kernellang.interpreter.steps import Step, StepWriter, replay
+from kernellang.interpreter.steps import NumpyCall, StepWriter, replay
 from kernellang.interpreter.storage import Parameter, Pool, Slot, flat_bits, has_two_forms, held_as, unwritten
 from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
 from kernellang.ir.functions import ZERO, Function, Invocation
-from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import HBM, Buffer
 from kernellang.ir.ops import Copy, Op
 from kernellang.ir.program import Program
 from kernellang.targets.options import Options
 
 
-class Plan:
+class NumpyPlan:
     """Tiles live in arrays that the plan keeps and reuses, so one run at a time holds it. HBM is new in each run."""
 
     def __init__(self, program: Program, precise: bool, options: Options) -> None:
@@ -33,7 +31,7 @@ class Plan:
     def _lay_out(self, program: Program, pool: Pool, writer: StepWriter) -> None:
         """The writer's slots are those of the arguments and outputs."""
         self._lock = threading.RLock()
-        slots, schedule = writer.slots, propagate_copies(inline_small_calls(program.schedule, Inliner()))
+        slots, schedule = writer.slots, _optimised(Function(program.name, (), program.schedule))
         self._exposed = maybe_unwritten(schedule, program.arguments, program.outputs)
         functions, self._body = _Functions(writer, list(slots.values())), PlannedBody([])
         _Planner(functions, self._body, slots, pool, self._exposed, {}).plan(schedule)
@@ -78,8 +76,7 @@ class _Functions:
 
     def body(self, function: Function, raw: tuple[bool, ...]) -> PlannedBody:
         if (function, raw) not in self.planned:
-            merged = dataclasses.replace(function, body=inline_small_calls(function.body, Inliner()))
-            params, ops = function.params, propagate_copies(merged)
+            params, ops = function.params, _optimised(function)
             body = self.planned[function, raw] = PlannedBody(list(map(Parameter, params, raw)))
             slots: dict[Buffer, Slot] = dict(zip(params, body.parameters, strict=True))
             exposed = maybe_unwritten(ops, params, ())
@@ -139,7 +136,7 @@ class _Planner:
             for buffer in dying:
                 self._free(buffer, steps)
 
-    def _place(self, buffer: Buffer, steps: list[Step]) -> None:
+    def _place(self, buffer: Buffer, steps: list[NumpyCall]) -> None:
         if buffer.data is not None:
             slot = Slot(flat_bits(buffer.data, buffer.dtype), raw=True)
         elif buffer.space in HBM:
@@ -155,14 +152,14 @@ class _Planner:
                 self._homes[buffer], slot = slot, Parameter(buffer, raw=False)
         self._slots[buffer] = slot
 
-    def _free(self, buffer: Buffer, steps: list[Step]) -> None:
+    def _free(self, buffer: Buffer, steps: list[NumpyCall]) -> None:
         slot = self._slots.pop(buffer)
         if slot.late:
             steps.append((setattr, (slot, "array", None)))
         elif buffer.data is None:
             self._pool.give_back(self._homes.pop(buffer, slot))
 
-    def _repeated(self, load: Copy, steps: list[Step]) -> RepeatedLoad:
+    def _repeated(self, load: Copy, steps: list[NumpyCall]) -> RepeatedLoad:
         buffer = load.dst.storage
         source, tile = self._slots[load.src.storage], self._slots[buffer]
         assert type(source) is Parameter and type(tile) is Parameter
@@ -194,7 +191,9 @@ class _Planner:
         self._steps += self._invokers(op, tables, between[1:-1])
         self._steps += between[-1]
 
-    def _invokers(self, op: Invocation, tables: list[list[Slot]], between: list[list[Step]]) -> Iterator[Step]:
+    def _invokers(
+        self, op: Invocation, tables: list[list[Slot]], between: list[list[NumpyCall]]
+    ) -> Iterator[NumpyCall]:
         """One for all passes, unless a table holds buffers of both forms."""
         params, used = op.function.params, op.function.reach
         forms = [
@@ -213,6 +212,10 @@ class _Planner:
         before = {number: steps for number, steps in enumerate(between, 1) if steps}
         invoker = Invoker(op, self._body, callee, needed, before, self._functions.kept)
         yield invoker.repeat if op.count > 1 else invoker.call, ()
+
+
+def _optimised(function: Function) -> list[Op]:
+    return propagate_copies(inline_small_calls(function)).body
 
 
 def _grouped(places: Iterable[tuple[Buffer, int]]) -> dict[int, list[Buffer]]:

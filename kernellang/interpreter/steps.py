@@ -25,7 +25,8 @@ from kernellang.ir.faults import cores_diverge, index_out_of_range, too_many_tri
 from kernellang.ir.memory import Buffer, View, is_contiguous
 from kernellang.targets.options import Options
 
-Step = tuple[Callable[..., Any], Sequence[Any]]
+NumpyCall = tuple[Callable[..., Any], Sequence[Any]]
+"""One step of a plan. Its arguments are a list if a call puts views of its parameters there."""
 
 # Temporaries by number. Operands, and an expression's own, count up from `OPERANDS`.
 RESULT, _ROUNDED, _GATHERED, _CONVERTED, _STAGED, OPERANDS = range(6)
@@ -34,7 +35,7 @@ _REMEMBERED = 4096
 _CROWDING_PITCH, _FEWEST_CROWDING, _SMALLEST_STAGED, _ROW_PADDING = 1024, 32, 4096, 16
 
 
-def replay(steps: Sequence[Step]) -> None:
+def replay(steps: Sequence[NumpyCall]) -> None:
     for function, arguments in steps:
         function(*arguments)
 
@@ -47,14 +48,14 @@ class StepWriter:
     """Appends to `steps`. Every buffer that an operation touches must be in `slots` by then."""
 
     def __init__(self, slots: dict[Buffer, Slot], pool: Pool, precise: bool, options: Options) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[NumpyCall] = []
         self.slots = slots
         self._temporary = pool.temporary
         self._precise = precise
         self._options = options
         self._as_inlined: Callable[[ops.Copy], ops.Copy] = lambda op: op
         self._is_pending = False  # whether a view of this operation gets its array only in a run
-        self._planned: dict[tuple[Any, ...], list[Step]] = {}
+        self._planned: dict[tuple[Any, ...], list[NumpyCall]] = {}
         self._rules: dict[type, Callable[[Any], None]] = {
             ops.Copy: self._copy,
             ops.Map: self._remembered_map,
@@ -67,7 +68,9 @@ class StepWriter:
             ops.Print: self._print,
         }
 
-    def enter(self, slots: dict[Buffer, Slot], steps: list[Step], as_inlined: Callable[[ops.Copy], ops.Copy]) -> None:
+    def enter(
+        self, slots: dict[Buffer, Slot], steps: list[NumpyCall], as_inlined: Callable[[ops.Copy], ops.Copy]
+    ) -> None:
         """Goes on in another body. `as_inlined` gives an operation of it as a finding must name it."""
         self.slots, self.steps, self._as_inlined = slots, steps, as_inlined
 
@@ -362,7 +365,7 @@ def _hand_over(sink: Callable[[Sequence[Array]], None], *arrays: Array) -> None:
     sink([array.copy() for array in arrays])
 
 
-def _run_loop(loop: ops.Loop, body: Sequence[Step], limit: int, *conditions: Array) -> None:
+def _run_loop(loop: ops.Loop, body: Sequence[NumpyCall], limit: int, *conditions: Array) -> None:
     for trips in range(limit + 1):
         going = [bool(condition.item()) for condition in conditions]
         if not any(going):

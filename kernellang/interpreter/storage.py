@@ -21,7 +21,7 @@ from kernellang.targets.machine import UNWRITTEN_INTEGER
 FLOAT32 = np.dtype(np.float32)
 _REMEMBERED_VIEWS = 4096  # for each parameter
 
-Use = tuple[list[Any], int]
+ArgumentPlace = tuple[list[Any], int]
 """The arguments of a step, and the place of a view among them."""
 
 
@@ -39,7 +39,10 @@ def has_two_forms(dtype: DType) -> bool:
 
 
 class Slot:
-    """The memory of one buffer at a time. A `late` slot gets its array only when a run starts."""
+    """The memory of one buffer at a time. A `late` slot gets its array only when a run starts.
+
+    `start` and `loads` serve a `Parameter`, and stand here so that any slot can be bound to one.
+    """
 
     __slots__ = ("array", "late", "loads", "raw", "start", "views", "wide")
 
@@ -107,7 +110,7 @@ class Parameter(Slot):
         self.late = self.is_followed = self.feeds_tiles = False
         self.in_hbm = buffer.space in HBM
         self.scale = held_as(buffer.dtype, raw).itemsize // buffer.dtype.itemsize
-        self.uses: dict[ParameterView, list[Use]] = {}
+        self.uses: dict[ParameterView, list[ArgumentPlace]] = {}
         self._patches: dict[tuple[int, int], list[tuple[list[Any], int, Array]]] = {}
 
     def view(self, view: View, held: np.dtype[Any]) -> ParameterView:
@@ -129,15 +132,16 @@ class Parameter(Slot):
                 for arguments, place in uses:
                     arguments[place] = bound
         elif array is not self.array or start != self.start:
-            self.array, self.start = array, start
-            for arguments, place, bound in self._patches.get((id(array), start)) or self._new_patches():
+            self.array = None  # until all are in place, since a run can be interrupted
+            for arguments, place, bound in self._patches.get((id(array), start)) or self._new_patches(array, start):
                 arguments[place] = bound
+            self.array, self.start = array, start
 
-    def _new_patches(self) -> list[tuple[list[Any], int, Array]]:
+    def _new_patches(self, array: Array | None, start: int) -> list[tuple[list[Any], int, Array]]:
         if len(self._patches) * len(self.uses) > _REMEMBERED_VIEWS:
             self._patches.clear()
-        bound = ((view.at(self.array, self.start), uses) for view, uses in self.uses.items())
-        patches = self._patches[id(self.array), self.start] = [(*use, view) for view, uses in bound for use in uses]
+        bound = ((view.at(array, start), uses) for view, uses in self.uses.items())
+        patches = self._patches[id(array), start] = [(*use, view) for view, uses in bound for use in uses]
         return patches
 
     def release(self) -> None:

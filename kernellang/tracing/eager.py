@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernellang.errors import KernelError
-from kernellang.interpreter.eager import Stepper
+from kernellang.interpreter.eager import EagerInterpreter
 from kernellang.ir import ops
 from kernellang.ir.faults import cores_diverge
 from kernellang.ir.memory import Buffer, View
@@ -33,7 +33,7 @@ class EagerSession:
         self, launch: LaunchState, cores: list[list[ops.Op]], arguments: list[Buffer], arrays: list[Any]
     ) -> None:
         inputs = {buffer: to_carrier(array, buffer.dtype) for buffer, array in zip(arguments, arrays, strict=True)}
-        self._step = Stepper(inputs, launch.precise, launch.options)
+        self._step = EagerInterpreter(inputs, launch.precise, launch.options)
         self._scheduler = Scheduler(cores)
         self.loops: list[list[tuple[ops.Instruction, int]]] = [[] for _ in cores]  # each with its passes
         self._executed = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from backends.neuron.description import FILES, NeuronCore
 from kernellang.collector import collector_paused
-from kernellang.interpreter.plan import Plan
+from kernellang.interpreter.plan import NumpyPlan
 from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
@@ -38,7 +38,7 @@ class NeuronMachine:
         )
 
     def compile(self, program: Program, options: Options) -> Executable:
-        return Plan(program, self.precise, options)
+        return NumpyPlan(program, self.precise, options)
 
     def timeline(self, program: Program) -> Timeline:
         with collector_paused():

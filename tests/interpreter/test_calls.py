@@ -15,7 +15,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 import stdlib_kernels as library
 from kernellang.interpreter import calls, plan
-from kernellang.interpreter.plan import Plan
+from kernellang.interpreter.plan import NumpyPlan
 from kernellang.interpreter.steps import StepWriter
 from kernellang.ir.inline import has_calls, inline
 from kernellang.targets.options import Options
@@ -38,7 +38,7 @@ def assert_as_inlined(program, inputs, precise=True, least_work=0):
     """Twice, since a plan keeps arrays and views from run to run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calls, "LEAST_WORK", least_work)
-        structured, flat = (Plan(each, precise, GOING_ON) for each in (program, inline(program)))
+        structured, flat = (NumpyPlan(each, precise, GOING_ON) for each in (program, inline(program)))
     for given_now in ([np.zeros_like(each) for each in inputs], inputs):
         assert outcome(structured, given_now) == outcome(flat, given_now)
 
@@ -116,7 +116,7 @@ def steps_of(kernel, *shapes):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "StepWriter", Counting)
-        Plan(program, True, Options())
+        NumpyPlan(program, True, Options())
     return sum(counts)
 
 

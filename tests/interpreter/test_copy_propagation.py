@@ -7,6 +7,7 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from kernellang.interpreter.copy_propagation import propagate_copies
+from kernellang.ir.functions import Function
 from kernellang.ir.inline import inline
 from kernellang.ir.ops import Copy
 from tests.tiles import integers, stored
@@ -19,7 +20,8 @@ def test_repeated_loads_and_transposes_for_a_matmul_are_dropped():
     def kernel(x):
         return [stored(nl.matmul(nl.copy(nl.transpose(nl.load(x[0]))), nl.load(x[1]), True)) for _ in range(3)]
 
-    schedule = propagate_copies(inline(kl.trace(kernel, integers(0, 3, 2, SIZE, SIZE, dtype=np.float32))).schedule)
+    program = inline(kl.trace(kernel, integers(0, 3, 2, SIZE, SIZE, dtype=np.float32)))
+    schedule = propagate_copies(Function("kernel", (), program.schedule)).body
     copies = [op.instruction.name for op in schedule if type(op) is Copy]
     assert copies == ["nl.load", "nl.load", *["nl.copy", "nl.store"] * 3]
 

@@ -1,1 +1,1 @@
-"""The checks that need a run's values, added to a program as instrumentation."""
+"""The checks of a run: its values (`screening`, `nan_watch`), and its indices and conditions (`steering`)."""

@@ -111,10 +111,14 @@ class SteeringChecks:
 
     def _watch_unwritten(self) -> None:
         """Watches all that steers a value which may be made from never-written memory."""
+        schedule = self.program.schedule
+        in_calls = any(reads_unwritten(op.function) for op in schedule if isinstance(op, Invocation))
+        if not in_calls and not maybe_unwritten(schedule, self.program.arguments, self.program.outputs):
+            return
         flow = follow(self.program)
         if not flow.doubted or find_unwritten(self.program, (), flow):
             return
-        steers = calls_to(self.program.schedule, steering_of)
+        steers = calls_to(schedule, steering_of)
         program = inlined_where(self.program, lambda op: steers(op) or reads_unwritten(op.function))
         exposed = maybe_unwritten(program.schedule, program.arguments, program.outputs)
         tainted, watched = set(exposed), set[Op]()

@@ -14,7 +14,7 @@ import numpy as np
 
 from backends.pim.arithmetic import from_bf16, to_bf16
 from backends.pim.instructions import Array, join
-from kernellang.interpreter.plan import Plan
+from kernellang.interpreter.plan import NumpyPlan
 from kernellang.ir.dtypes import bfloat16, float32
 from kernellang.ir.memory import PRIVATE_HBM, Buffer, View, row_major
 from kernellang.ir.ops import Copy, Loop, Op, Print, walk
@@ -63,7 +63,7 @@ class Runner:
         return np.empty(max(results, default=1), np.float32)
 
     @functools.cached_property
-    def _plan(self) -> Plan:
+    def _plan(self) -> NumpyPlan:
         """Written arguments are not among its outputs, so it writes them in place."""
         program = self._lowered.program
         mailbox = Buffer(self._mailbox.shape, float32, PRIVATE_HBM, program.site, None, "mailbox")
@@ -72,7 +72,7 @@ class Runner:
         schedule = list(self._calling_out(self._lowered.schedule, mailbox))
         arguments = [*program.arguments, mailbox]
         host = dataclasses.replace(program, schedule=schedule, arguments=arguments, outputs=self._produced)
-        return Plan(host, True, self._options)
+        return NumpyPlan(host, True, self._options)
 
     def _calling_out(self, body: Sequence[Op], mailbox: Buffer) -> Iterator[Op]:
         for op in body:

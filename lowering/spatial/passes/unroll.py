@@ -13,10 +13,9 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kernellang.codes import CODES
+from kernellang.checks.rewriting import interpreted, skipping
 from kernellang.collector import collector_paused
 from kernellang.errors import KernelError
-from kernellang.interpreter.plan import Plan
 from kernellang.ir.analysis.liveness import maybe_unwritten
 from kernellang.ir.dtypes import float32, int32, uint32
 from kernellang.ir.functions import count_instructions
@@ -80,10 +79,9 @@ def interpret(program: Program, ops: Sequence[Op]) -> Executable:
             return Map(op.instruction, op.dst, 0, (math.nan if op.operands[0] else 0.0,), float32)
         return op
 
-    silent = Options(checks=tuple((code, "off") for code in CODES))
     with collector_paused():
         unrolled = dataclasses.replace(program, schedule=list(map(legal, ops)))
-        return Plan(unrolled, True, silent)
+        return interpreted(unrolled, skipping(Options()))
 
 
 def _length(body: Sequence[Op]) -> int:
