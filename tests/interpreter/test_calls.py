@@ -17,6 +17,7 @@ import stdlib_kernels as library
 from kernellang.interpreter import calls, plan
 from kernellang.interpreter.plan import NumpyPlan
 from kernellang.interpreter.steps import StepWriter
+from kernellang.ir.functions import Repeat
 from kernellang.ir.inline import has_calls, inline
 from kernellang.targets.options import Options
 from tests.checks.findings import lines_of
@@ -53,6 +54,26 @@ def test_random_nests_of_loops_and_helpers(nest, precise, least_work):
 @given(cases(), st.booleans())
 def test_random_instructions_in_a_loop_over_rows(case, precise):
     assert_as_inlined(kl.trace(case.kernel(), *case.inputs()), case.inputs(), precise)
+
+
+@kl.function
+def scale(tile):
+    nisa.tensor_scalar(tile, tile, nl.multiply, 1.003)
+
+
+@pytest.mark.parametrize("precise", [True, False])
+def test_a_table_of_tiles_of_which_one_is_also_viewed_as_another_type(precise):
+    def kernel(x):
+        tiles = [nl.load(x[number]) for number in range(6)]
+        for tile in tiles:
+            scale(tile)
+        return [*(stored(nl.copy(tile, nl.float32)) for tile in tiles), stored(tiles[3].view(nl.uint8))]
+
+    x = normal(6, 8, 8, dtype=ml_dtypes.bfloat16)
+    program = kl.trace(kernel, x)
+    tables = (table for op in program.schedule if type(op) is Repeat for table, _ in op.series)
+    assert any({buffer.punned for buffer, _ in table} == {True, False} for table in tables)
+    assert_as_inlined(program, [x], precise)
 
 
 LIBRARY = {
@@ -174,3 +195,6 @@ def test_an_index_out_of_range_names_the_call_the_core_and_the_tensor():
     with pytest.raises(kl.KernelError, match="on core 1, index 9 is out of range for second") as caught:
         kl.jit(kernel)[2](normal(5, 4), normal(5, 4), index)
     assert lines_of(caught.value.finding)[1].startswith("other = fetch(second")
+    index[1, 1, 2] = 4
+    first, second = normal(5, 4), normal(5, 4, seed=1)
+    np.testing.assert_array_equal(kl.jit(kernel)[2](first, second, index)[1, 2], first[0] + second[4])
