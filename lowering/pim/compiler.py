@@ -13,21 +13,19 @@ from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Op, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import Expr
+from kernellang.ir.verify import after_pass
 from lowering.pim.mapping.tiling import Tilings, choose_tiling, rows_of
 from lowering.pim.passes.chains import chained
 from lowering.pim.passes.host_cost import faster_on_host
 from lowering.pim.passes.loads import data_arguments, with_loads
 from lowering.pim.passes.multiplies import Multiply, Spread, with_multiplies
+from lowering.pim.passes.tallies import with_tallies
 from lowering.pim.passes.updates import with_updates
-from lowering.pim.recover.integers import integer_matmuls
-from lowering.pim.recover.products import Product, ResidentMatrix, recover_products
+from lowering.pim.recover.products import Product, ResidentMatrix, products_in
+from lowering.pim.recover.recovery import Recovery
 from stdlib_kernels.tiling import ceil_div
 
 _MOST_CHANNELS = 4096
-
-
-def products_in(body: Sequence[Op]) -> list[Product]:
-    return [op for op in walk(body) if type(op) is Product]
 
 
 def working_rows_of(op: Op) -> collections.Counter[int]:
@@ -40,8 +38,8 @@ def working_rows_of(op: Op) -> collections.Counter[int]:
 class MappedProgram:
     """A program for one system.
 
-    `schedule` is what runs: the host's operations, and a `Product`, `Multiply`, `Update` or `Load` wherever the device
-    works. `fresh` are the arguments that every call brings anew. `tables` numbers the activations.
+    `schedule` is what runs: the host's operations and calls, and a `Product`, `Multiply`, `Update` or `Load` wherever
+    the device works. `fresh` are the arguments that every call brings anew. `tables` numbers the activations.
     `resident` are the matrices that stay in the banks. They start at `first_rows` on a device that holds nothing else,
     and take `resident_rows` of each device. `working_rows` is what it needs besides, for one operation at a time.
     """
@@ -50,10 +48,11 @@ class MappedProgram:
         self, program: Program, system: System, tilings: Tilings | None = None, fresh: Collection[Buffer] = ()
     ) -> None:
         self.program, self.system = program, system
-        self.fresh = data_arguments(program).union(fresh)
+        self.data_arguments = data_arguments(program)
+        self.fresh = self.data_arguments.union(fresh)
         self.tilings = Tilings(system) if tilings is None else tilings
-        self.of_integers = integer_matmuls(program.schedule)
-        self.schedule = with_loads(with_updates(self._divided()), self.fresh)
+        self.recovery = Recovery(program, system, self.tilings, self.fresh)
+        self.schedule = after_pass(with_loads(with_updates(self._divided()), self.fresh))
         products = products_in(self.schedule)
         activations = dict.fromkeys(product.activation for product in products if product.activation is not None)
         self.tables: dict[Expr, int] = {activation: number for number, activation in enumerate(activations)}
@@ -79,9 +78,17 @@ class MappedProgram:
         return same
 
     @functools.cached_property
+    def _with_products(self) -> list[Op]:
+        return self.recovery.with_products()
+
+    @functools.cached_property
     def recovered(self) -> list[Op]:
-        """The schedule with every product in it, whoever computes it. The host's time is modelled on this."""
-        return recover_products(self.program, self.system, self.of_integers, self.tilings, self.fresh)
+        """The tallied schedule with every product in it, whoever computes it. The host's time is modelled on this."""
+        return with_tallies(self.program, self._with_products)
+
+    def tallied(self) -> list[Op]:
+        """The schedule with tallies for its calls."""
+        return with_tallies(self.program, self.schedule)
 
     @functools.cached_property
     def hosted(self) -> list[Product]:
@@ -89,15 +96,15 @@ class MappedProgram:
         if self.system.offload == "capable":
             return []
         if self.system.offload == "never":
-            return products_in(self.recovered)
-        return faster_on_host(self.system, self.recovered, self.fresh)
+            return products_in(self._with_products)
+        return faster_on_host(self.system, self._with_products, self.fresh)
 
     def _divided(self) -> Sequence[Op]:
         if self.system.offload == "never":
-            return self.program.schedule
-        if matmuls := {matmul for product in self.hosted for matmul in product.matmuls}:
-            return recover_products(self.program, self.system, matmuls | self.of_integers, self.tilings, self.fresh)
-        body = chained(self.recovered, self.program.outputs, self.system)
+            return self.recovery.without_products()
+        if self.hosted:
+            return self.recovery.with_products(self.hosted)
+        body = after_pass(chained(self._with_products, self.program.outputs, self.system))
         return list(with_multiplies(body, self.system.channels_of(0))) if self.system.offload == "capable" else body
 
     def require_room(self) -> None:

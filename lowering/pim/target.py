@@ -12,8 +12,8 @@ from typing import Any
 from backends.pim.instructions import Array
 from backends.pim.system import System, describe_system
 from kernellang.callsite import refuse
+from kernellang.collector import collector_paused
 from kernellang.ir.dtypes import DType
-from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
@@ -99,7 +99,8 @@ class PimDevice:
         return ResidentArray(array.copy())
 
     def lower(self, program: Program, tilings: Tilings | None = None, fresh: Collection[Buffer] = ()) -> MappedProgram:
-        lowered = MappedProgram(inline(program), self.board.system, tilings, fresh)
+        with collector_paused():
+            lowered = MappedProgram(program, self.board.system, tilings, fresh)
         lowered.require_room()
         return lowered
 

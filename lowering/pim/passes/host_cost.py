@@ -19,6 +19,7 @@ from kernellang.ir.program import Program
 from kernellang.profiling.survey import operations_of
 from lowering.pim.mapping.tiling import Tiling, product_seconds, write_seconds
 from lowering.pim.passes.loads import Load
+from lowering.pim.passes.tallies import Tally
 from lowering.pim.recover.products import Product, ResidentMatrix
 
 _LARGEST_BATCH = 1 << 20
@@ -69,7 +70,7 @@ class _Traffic:
 
 
 def other_work(program: Program, body: Sequence[Op]) -> dict[Op, HostWork]:
-    """What each operation but the products gives the host to do, all its trips together."""
+    """What each operation but the products gives the host to do, all its trips together. Calls come as tallies."""
     reads, writes = _Traffic(set(program.arguments)), _Traffic(set(program.outputs))
     work: dict[Op, HostWork] = {}
     for op, trips in counted(body):
@@ -78,7 +79,7 @@ def other_work(program: Program, body: Sequence[Op]) -> dict[Op, HostWork]:
         elif trips and type(op) not in (Product, Loop):
             moved = sum(reads.add(view, trips) for view in op.reads())
             moved += sum(writes.add(view, trips) for view in op.writes())
-            work[op] = HostWork(trips * operations_of(op), moved)
+            work[op] = HostWork(trips * (op.operations if type(op) is Tally else operations_of(op)), moved)
     return work
 
 

@@ -14,10 +14,14 @@ import numpy as np
 from backends.pim import instructions as isa
 from backends.pim.instructions import Array, Cfr, configure, isr, join
 from backends.pim.system import BANKS, COLUMNS, GROUP, LANES
+from kernellang.ir.analysis.accesses import per_function
 from kernellang.ir.dtypes import bfloat16, float32
+from kernellang.ir.functions import Function
 from kernellang.ir.memory import View
 from kernellang.ir.ops import Copy, Loop, Map, Op, scratch
 from lowering.pim.mapping.layout import padded
+from lowering.pim.recover.products import in_banks
+from lowering.pim.recover.segments import opened
 from stdlib_kernels.tiling import ceil_div
 
 _GROUPS = BANKS // GROUP
@@ -74,9 +78,9 @@ class Multiply(Op):
         return (self.result,)
 
 
-def _is_product(op: Map) -> bool:
+def _is_product(op: Op) -> bool:
     """A factor that is broadcast would have to be written to the banks once for each use."""
-    if op.expr != ("multiply", 0, 1) or op.compute is not float32 or op.dst.size < LANES:
+    if type(op) is not Map or op.expr != ("multiply", 0, 1) or op.compute is not float32 or op.dst.size < LANES:
         return False
     return all(
         isinstance(view, View)
@@ -86,13 +90,18 @@ def _is_product(op: Map) -> bool:
     )
 
 
+@per_function
+def _has_product(function: Function) -> bool:
+    return any(map(_is_product, function.body))
+
+
 def with_multiplies(body: Sequence[Op], channels: int) -> Iterator[Op]:
-    for op in body:
+    for op in opened(body, lambda call: _has_product(call.function)):
         if type(op) is Loop:
             yield dataclasses.replace(op, body=list(with_multiplies(op.body, channels)))
         elif type(op) is Map and _is_product(op):
             result = scratch(op.instruction, op.dst.shape, "product")
             yield Multiply(op.instruction, result, tuple(op.reads()), Spread.over(op.dst.size, channels))
-            yield Copy(op.instruction, op.dst, result)
+            yield Copy(in_banks(op.instruction), op.dst, result)
         else:
             yield op

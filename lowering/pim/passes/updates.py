@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,11 +18,14 @@ from backends.pim import instructions as isa
 from backends.pim.instructions import Array, isr
 from backends.pim.system import LANES
 from kernellang.checks.constant_indices import indices_of
+from kernellang.ir.analysis.accesses import bound_parameters
 from kernellang.ir.analysis.footprints import affine
+from kernellang.ir.functions import Call
 from kernellang.ir.memory import Buffer, View, extent
 from kernellang.ir.ops import Copy, Loop, Op, walk
 from lowering.pim.mapping.tiling import Tiling
 from lowering.pim.recover.products import Product, ResidentMatrix
+from lowering.pim.recover.segments import opened
 from lowering.pim.recover.sources import MatrixSource
 from stdlib_kernels.tiling import ceil_div
 
@@ -103,7 +106,10 @@ def with_updates(body: Sequence[Op]) -> list[Op]:
         if type(op) is Product and isinstance(op.matrix, ResidentMatrix) and op.matrix.buffer.written:
             changing[op.matrix.buffer][op.matrix.source, op.tiling] = op.matrix.source.span
 
-    def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
+    def writes_a_matrix(call: Call) -> bool:
+        return any(buffer in changing and bound.is_written for buffer, bound in bound_parameters(call))
+
+    def rewrite(ops: Iterable[Op]) -> Iterator[Op]:
         """Changes wait for the next product, so that a word which several tiles write is sent once."""
         due: dict[Buffer, Update] = {}
         for op in ops:
@@ -111,7 +117,7 @@ def with_updates(body: Sequence[Op]) -> list[Op]:
                 yield from due.values()
                 due.clear()
             yield dataclasses.replace(op, body=list(rewrite(op.body))) if type(op) is Loop else op
-            for view in (view for view in op.writes() if view.storage in changing):
+            for view in () if type(op) is Call else (view for view in op.writes() if view.storage in changing):
                 buffer, (low, high) = view.storage, _span(view)
                 if met := [key for key, span in changing[buffer].items() if span[0] <= high and low <= span[1]]:
                     change = WrittenElements(
@@ -123,7 +129,7 @@ def with_updates(body: Sequence[Op]) -> list[Op]:
                     yield change
         yield from due.values()
 
-    return list(rewrite(body))
+    return list(rewrite(opened(body, writes_a_matrix)) if changing else body)
 
 
 def _span(view: View) -> tuple[int, int]:

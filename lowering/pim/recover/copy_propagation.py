@@ -197,6 +197,11 @@ class AvailableCopies:
                 self._contents[dst.storage] = _Contents()
             self._contents[dst.storage].add(_Copied(dst, src, self.pin(src), axes))
 
+    def held_by(self, buffer: Buffer) -> list[tuple[View, View]]:
+        """The recorded copies that nothing has overwritten, as destination and source."""
+        contents = self._contents.get(buffer)
+        return [(each.dst, each.src) for each in contents.copies.values()] if contents else []
+
     def _corner(self, view: View) -> View | None:
         contents = self._contents.get(view.storage)
         found = contents.find(view.offset) if contents else None

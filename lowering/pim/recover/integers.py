@@ -18,12 +18,11 @@ def _only_adds(expr: Expr) -> bool:
     return expr[0] in ("add", "subtract", "negative") and all(map(_only_adds, expr[1:]))
 
 
-def integer_matmuls(body: Sequence[Op]) -> set[Op]:
+def integer_matmuls(body: Sequence[Op], converted: set[Buffer]) -> set[Op]:
     """Those of which both operands were last written from integers, by copying, adding and subtracting.
 
-    Padding a tile with zeros changes nothing.
+    `converted` are the float buffers that hold integers, and is kept up to date. Padding with zeros changes nothing.
     """
-    converted: set[Buffer] = set()
     found: set[Op] = set()
 
     def holds_integers(view: View) -> bool:

@@ -9,39 +9,13 @@ The device computes a level's terms after that level's other operations. Nothing
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 
+from kernellang.ir.analysis.dependences import Accesses, Geometry
 from kernellang.ir.memory import HBM, Buffer, View
 from kernellang.ir.ops import Barrier, Copy, Loop, Op, Print, scratch
-from lowering.pim.recover.copy_propagation import Touched
 from lowering.pim.recover.sums import MatmulTerm, Take
-
-_FEW = 4
-
-
-class _Accesses:
-    """The reads, or the writes, of one buffer by level."""
-
-    __slots__ = ("all", "levels", "top")
-
-    def __init__(self) -> None:
-        self.levels: dict[int, Touched] = collections.defaultdict(Touched)
-        self.all = Touched()
-        self.top = 0
-
-    def add(self, view: View, level: int) -> None:
-        self.levels[level].add(view)
-        self.all.add(view)
-        self.top = max(self.top, level)
-
-    def latest(self, view: View, least: int) -> int:
-        """The highest level that touches the view, or `least` if that is higher."""
-        if self.top <= least or (len(self.levels) > _FEW and not self.all.meets(view)):
-            return least
-        for level in range(self.top, least, -1) if len(self.levels) > _FEW else sorted(self.levels, reverse=True):
-            if level > least and level in self.levels and self.levels[level].meets(view):
-                return level
-        return least
 
 
 def keep_operands(body: Sequence[Op], last_epochs: Mapping[Buffer, int]) -> list[Op]:
@@ -49,7 +23,9 @@ def keep_operands(body: Sequence[Op], last_epochs: Mapping[Buffer, int]) -> list
     result: list[Op] = []
     kept: dict[Hashable, View] = {}
     for op in body:
-        if type(op) is MatmulTerm:
+        if type(op) is Loop:
+            op = dataclasses.replace(op, body=keep_operands(op.body, last_epochs))
+        elif type(op) is MatmulTerm:
             for side, (view, epoch) in enumerate(zip(op.operands, op.epochs, strict=True)):
                 if view.storage.space not in HBM and epoch != last_epochs[view.storage]:
                     key = (view.storage, epoch, view.offset, view.shape, view.strides)
@@ -64,37 +40,42 @@ def keep_operands(body: Sequence[Op], last_epochs: Mapping[Buffer, int]) -> list
 def in_levels(body: Sequence[Op]) -> list[list[Op]]:
     """Sets each term's `level`, which is its place in the result."""
     levels: list[list[Op]] = [[]]
-    reads: dict[Buffer, _Accesses] = collections.defaultdict(_Accesses)
-    writes: dict[Buffer, _Accesses] = collections.defaultdict(_Accesses)
+    geometries: dict[Hashable, Geometry] = collections.defaultdict(Geometry)
+    used: dict[Buffer, Accesses] = {}  # by level, and only above the floor
+
+    def note(view: View, level: int, writing: bool) -> None:
+        storage = view.storage
+        if storage not in used:
+            used[storage] = Accesses(geometries[storage.shape, storage.dtype.itemsize, storage.space])
+        accesses = used[storage]
+        (accesses.note_write if writing else accesses.note_read)(accesses.geometry.pattern(view, writing), level)
+
     floor = printed = 0
     for op in body:
         if type(op) is Barrier or type(op) is Loop:
             levels += [[op], []]
             floor = len(levels) - 1
-            reads.clear()
-            writes.clear()
+            used.clear()
             continue
-        level, read, written = floor, op.reads(), op.writes()
+        earlier, read, written = [floor], [view for view in op.reads() if view.storage.written], op.writes()
         if type(op) is Take:
-            level = max(level, 1 + max(term.level for term in op.terms))
-        for view in (*read, *written):
-            if view.storage in writes:
-                level = writes[view.storage].latest(view, level)
+            earlier += [1 + term.level for term in op.terms]
+        for view in read:
+            if accesses := used.get(view.storage):
+                earlier += accesses.before_read(accesses.geometry.pattern(view, False), max)
         for view in written:
-            if view.storage in reads:
-                level = reads[view.storage].latest(view, level)
+            if accesses := used.get(view.storage):
+                earlier += accesses.before_write(accesses.geometry.pattern(view, True), max)
+        level = max(earlier)
         if type(op) is Print:
             level = printed = max(level, printed)
         if type(op) is MatmulTerm:
             op.level = level
         read_at = level + (type(op) is MatmulTerm)
-        if read_at > floor:
-            for view in read:
-                if view.storage.written:
-                    reads[view.storage].add(view, read_at)
-        if level > floor:
-            for view in written:
-                writes[view.storage].add(view, level)
+        for view in read if read_at > floor else ():
+            note(view, read_at, False)
+        for view in written if level > floor else ():
+            note(view, level, True)
         if level == len(levels):
             levels.append([])
         levels[level].append(op)

@@ -1,9 +1,9 @@
-"""Recovers a program's whole matrix products, and leaves the host a schedule that hands them to the device.
+"""Merges sums into whole matrix products, and leaves the host the operations that hand them to the device.
 
     for each tile: load w, load x, matmul, ...; add bias; relu; store
         ->    vectors = copy x;  result = product(w, vectors, bias, relu);  for each tile: copy from result; store
 
-The passes are `sums`, `pruning`, `levels` and `rectangles`. Equal rectangles of one level make one product: a stack.
+`levels` and `rectangles` do the merging. Equal rectangles of one level make one product: a stack.
 """
 
 from __future__ import annotations
@@ -17,17 +17,19 @@ from dataclasses import dataclass
 from backends.pim.system import TABLES, System
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import Buffer, View
-from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, scratch, walk
-from kernellang.ir.program import Program
+from kernellang.ir.ops import Change, Copy, Instruction, Loop, Map, Matmul, Op, scratch, walk
 from kernellang.ir.scalars import Expr, substitute
+from kernellang.ir.source import Site
 from lowering.pim.mapping.gemv import Gemv, GprBatch
 from lowering.pim.mapping.layout import Extent
 from lowering.pim.mapping.tiling import DeviceShare, Tiling, Tilings, product_seconds
-from lowering.pim.recover.dead_code import Pruner
-from lowering.pim.recover.levels import in_levels, keep_operands
+from lowering.pim.recover.levels import in_levels
 from lowering.pim.recover.rectangles import Cell, Rectangle, Strip, cells_of, rectangles_of, source_of
 from lowering.pim.recover.sources import MatrixSource
-from lowering.pim.recover.sums import MatmulTerm, SumFinder, Take
+from lowering.pim.recover.sums import MatmulTerm, Take
+
+BANKS_ENGINE = "banks"
+"""The engine of what is left to the host of an instruction that the device computes, such as copying its result."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class ResidentMatrix:
 class Product(Op):
     """`result[b, n] = activation(matrix[b] @ vectors[b, n] + bias[b, n])`, for the `extent` corner of the matrices.
 
-    A matrix that is a view is written to the banks on every call. It stands for `matmuls` and the `fused` maps.
+    A matrix that is a view is written to the banks on every call. `lines` has the multiply-adds of each site and
+    instruction that it stands for, with none for a fused map. Its `matmuls` are those of its `segment`'s template.
     In a chain, the vectors are `fed` from the GPR and the results `kept` there, and the host may have no use for them.
     """
 
@@ -54,7 +57,8 @@ class Product(Op):
     extent: Extent
     tiling: Tiling
     matmuls: list[Matmul]
-    fused: list[Op]
+    lines: dict[tuple[Site, str], int]
+    segment: int = 0
     fed: GprBatch | None = None
     kept: GprBatch | None = None
     returns: bool = True
@@ -65,6 +69,20 @@ class Product(Op):
 
     def writes(self) -> Sequence[View]:
         return (self.result,) * self.returns
+
+    def copied(self, instruction: Instruction, change: Change) -> Product:
+        matrix = self.matrix
+        if isinstance(matrix, ResidentMatrix):
+            start = change(View(matrix.buffer, matrix.buffer.dtype, (), (), 0))
+            offsets = tuple(offset + start.offset for offset in matrix.source.offsets)
+            matrix = ResidentMatrix(start.storage, matrix.source._replace(offsets=offsets))
+        else:
+            matrix = change(matrix)
+        result, vectors = change(self.result), change(self.vectors)
+        bias = None if self.bias is None else change(self.bias)
+        return dataclasses.replace(
+            self, instruction=instruction, result=result, matrix=matrix, vectors=vectors, bias=bias
+        )
 
     @property
     def count(self) -> int:
@@ -80,9 +98,21 @@ class Product(Op):
                 yield share, Gemv(share.layout, share.order, live, biased, table, self.fed, self.kept, self.returns)
 
 
+def products_in(body: Sequence[Op]) -> list[Product]:
+    return [op for op in walk(body) if type(op) is Product]
+
+
+def multiply_adds_of(op: Op) -> int:
+    return op.dst.size * op.moving.shape[0] if type(op) is Matmul else 0
+
+
+def in_banks(instruction: Instruction) -> Instruction:
+    return Instruction(instruction.name, BANKS_ENGINE, instruction.site, instruction.core)
+
+
 class _ResidentBuffers:
-    def __init__(self, program: Program) -> None:
-        self._arguments = set(program.arguments)
+    def __init__(self, arguments: Collection[Buffer]) -> None:
+        self._arguments = arguments
 
     def __contains__(self, buffer: object) -> bool:
         return buffer in self._arguments or (
@@ -90,39 +120,24 @@ class _ResidentBuffers:
         )
 
 
-def recover_products(
-    program: Program, system: System, hosted: Collection[Op], tilings: Tilings, fresh: Collection[Buffer]
-) -> list[Op]:
-    """The schedule with a `Product` in place of the matmuls, other than those that are `hosted`.
+class ProductMerger:
+    """The `fresh` arguments are new in every call, and the `activations` have tables already."""
 
-    The `fresh` arguments are new in every call, so a matrix in one of them costs its loading.
-    """
-    closed: set[Op | Buffer] = set()
-    while True:
-        finder, pruner = SumFinder(program, hosted, closed), Pruner(program.outputs)
-        body = pruner.prune(finder.rewrite(program.schedule))
-        undone = pruner.shared | _residuals(body)
-        if not undone:
-            return _Merger(program, system, tilings, finder.origins.epochs, fresh).merge(body)
-        closed |= undone
-
-
-def _residuals(body: Sequence[Op]) -> set[Buffer]:
-    """The biases that the host reads too. They are data, like a residual stream, and are not to be rounded."""
-    biases = {op.sum.bias.storage for op in walk(body) if type(op) is Take and op.sum.bias is not None}
-    return biases and biases & {view.storage for op in walk(body) if type(op) is not MatmulTerm for view in op.reads()}
-
-
-class _Merger:
     def __init__(
-        self, program: Program, system: System, tilings: Tilings, epochs: dict[Buffer, int], fresh: Collection[Buffer]
+        self,
+        arguments: Collection[Buffer],
+        system: System,
+        tilings: Tilings,
+        fresh: Collection[Buffer],
+        activations: Collection[Expr],
     ) -> None:
-        self._system, self._tilings, self._epochs, self._fresh = system, tilings, epochs, fresh
-        self._resident = _ResidentBuffers(program)
-        self._activations: set[Expr] = set()
+        self._system, self._tilings, self._fresh = system, tilings, fresh
+        self._resident = _ResidentBuffers(arguments)
+        self._activations = set(activations)
+        self._offloaded: dict[Instruction, Instruction] = {}
 
     def merge(self, body: Sequence[Op]) -> list[Op]:
-        levels = in_levels(keep_operands(body, self._epochs))
+        levels = in_levels(body)
         cells = {op: self._cells(op) for level in levels for op in level if type(op) is Take}
         due: dict[int, list[Cell]] = collections.defaultdict(list)
         for each in cells.values():
@@ -132,14 +147,18 @@ class _Merger:
         for number, level in enumerate(levels):
             for op in level:
                 if type(op) is Take:
-                    result.append(_taken(op, cells[op]))
+                    result.append(self._left_to_host(_taken(op, cells[op])))
                 elif type(op) is Loop:
                     result.append(dataclasses.replace(op, body=self.merge(op.body)))
                 elif type(op) is not MatmulTerm:
-                    result.append(op)
+                    result.append(self._left_to_host(op))
             for stack in self._stacks(due.get(number, ())):
                 result += self._product(stack)
         return result
+
+    def _left_to_host(self, op: Op) -> Op:
+        marked = self._offloaded.get(op.instruction)
+        return op if marked is None else op.copied(marked, lambda view: view)
 
     def _cells(self, take: Take) -> list[Cell]:
         cells, total = cells_of(take.terms, self._resident), take.sum
@@ -200,7 +219,11 @@ class _Merger:
                 if bias is not None and cell.bias is not None:
                     copies.append(Copy(instruction, part(bias), cell.bias))
         vectors, matrix = staged(1 - side, "vectors"), home or staged(side, "matrix")
-        product = Product(instruction, result, matrix, vectors, bias, first.activation, extent, tiling, matmuls, fused)
+        lines = collections.Counter[tuple[Site, str]]()
+        for op in (*matmuls, *fused):
+            self._offloaded.setdefault(op.instruction, in_banks(op.instruction))
+            lines[op.instruction.site, op.instruction.name] += multiply_adds_of(op)
+        product = Product(instruction, result, matrix, vectors, bias, first.activation, extent, tiling, matmuls, lines)
         return [*copies, product]
 
 

@@ -4,7 +4,7 @@
     b = copy w[128:256]; p += matmul b, x1       ->     term w[128:256], x1
     y = map relu(p + bias)                              y = take relu(both terms + bias)
 
-Every step of a sum gets a `Take`, and pruning drops those that nothing reads.
+Every step of a sum gets a `Take`, and dead code elimination drops those that nothing reads.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Sum:
 
 @dataclass(slots=True, eq=False)
 class Take(Op):
-    """`dst = sum`. Pruning fills in its `terms`, and all the `steps` that it stands for."""
+    """`dst = sum`. `SumPruner` fills in its `terms`, and all the `steps` that it stands for."""
 
     dst: View
     sum: Sum
@@ -135,6 +135,14 @@ class SumFinder:
                 self._follow(op)
                 result.append(op)
         return result
+
+    def follow_copies(self, body: Sequence[Op]) -> None:
+        """Leaves the tensors' origins as `rewrite` would, at less cost."""
+        for op in body:
+            if type(op) is Loop:
+                self._loop(op)
+            else:
+                self._follow(op)
 
     def _is_fixed(self, buffer: Buffer) -> bool:
         return not buffer.written and (buffer.data is not None or buffer in self._arguments)

@@ -20,7 +20,7 @@ from kernellang.profiling.units import duration, quantity
 from lowering.pim.compiler import MappedProgram, working_rows_of
 from lowering.pim.mapping.tiling import write_seconds
 from lowering.pim.passes.host_cost import HostWork, counted, other_work, product_work, total_work
-from lowering.pim.passes.loads import Load, data_arguments
+from lowering.pim.passes.loads import Load
 from lowering.pim.recover.products import Product, ResidentMatrix
 from lowering.pim.report.pictures import bank_pictures
 
@@ -54,8 +54,9 @@ class PimDetailBuilder:
     def _in_order(self) -> Iterator[Op | tuple[Activity, float]]:
         """The device's operations, and between them each line of the host's with its weight."""
         lines: dict[Call, list[Op]] = collections.defaultdict(list)
-        call_at, work = functools.cache(call_of), other_work(self._lowered.program, self._lowered.schedule)
-        for op, _ in [*counted(self._lowered.schedule), (None, 0)]:
+        schedule = self._lowered.tallied()
+        call_at, work = functools.cache(call_of), other_work(self._lowered.program, schedule)
+        for op, _ in [*counted(schedule), (None, 0)]:
             if op is not None and op in work:
                 lines[call_at(op.instruction.site)].append(op)
             if op is None or op in self._turns or type(op) in (Barrier, Loop):
@@ -169,7 +170,7 @@ class PimDetailBuilder:
 
     def _loading_advice(self) -> Iterator[Advice]:
         """An argument that is new by the dataflow would be new as a device array too."""
-        avoidable = self._lowered.fresh - data_arguments(self._lowered.program)
+        avoidable = self._lowered.fresh - self._lowered.data_arguments
         for op, turn in self._turns.items():
             if type(op) is Load and (buffer := op.matrix.buffer) in avoidable:
                 spent = turn.phases.get(LOADING, 0) + turn.link

@@ -6,17 +6,17 @@ import functools
 from collections.abc import Iterator
 
 from backends.pim.trace import LAST_LINE, export_part
-from kernellang.ir.memory import SCRATCH
-from kernellang.ir.ops import Instruction, Op, walk
+from kernellang.ir.ops import Op, walk
 from kernellang.ir.source import Site
 from kernellang.targets.device import Placement
-from lowering.pim.compiler import MappedProgram, products_in
+from lowering.pim.compiler import MappedProgram
 from lowering.pim.passes.host_cost import break_even
 from lowering.pim.passes.loads import Load
 from lowering.pim.passes.multiplies import Multiply
+from lowering.pim.passes.tallies import result_type
 from lowering.pim.passes.updates import Update
 from lowering.pim.recover.activations import name_of
-from lowering.pim.recover.products import Product, ResidentMatrix
+from lowering.pim.recover.products import BANKS_ENGINE, Product, ResidentMatrix, products_in
 from lowering.pim.report.profiles import why_idle
 from lowering.pim.runtime.streams import in_order, streams_of
 
@@ -51,17 +51,13 @@ def placement(lowered: MappedProgram) -> list[Placement]:
     """Loads that fed only the banks are no longer operations, and have no record."""
     node_of = functools.cache(lambda site: site.node or str(site))
     rows: dict[tuple[Site, str, str, str, str | None, str], None] = {}
-    offloaded: set[Instruction] = set()
-    for op in walk(lowered.schedule):
+    for op in walk(lowered.tallied()):
+        at = op.instruction
         if isinstance(op, Product | Multiply):
-            parts, layout = ([*op.matmuls, *op.fused], _tiling(op)) if type(op) is Product else ([op], None)
-            for instruction in (part.instruction for part in parts):
-                offloaded.add(instruction)
-                rows[instruction.site, instruction.name, "device", "banks", layout, "bfloat16"] = None
-        elif op.instruction not in offloaded:
-            for view in op.writes():
-                if view.storage.space is not SCRATCH:
-                    rows[op.instruction.site, op.instruction.name, "host", "host", None, str(view.dtype)] = None
+            lines, layout = (list(op.lines), _tiling(op)) if type(op) is Product else ([(at.site, at.name)], None)
+            rows.update({(site, name, "device", "banks", layout, "bfloat16"): None for site, name in lines})
+        elif at.engine != BANKS_ENGINE and (dtype := result_type(op)) is not None:
+            rows[at.site, at.name, "host", "host", None, str(dtype)] = None
     records = (
         Placement(node=node_of(site), op=name, where=where, location=location, layout=layout, dtype=dtype)
         for site, name, where, location, layout, dtype in rows

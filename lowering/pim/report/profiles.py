@@ -16,13 +16,14 @@ from backends.pim.controller import simulate
 from backends.pim.instructions import isr, join
 from backends.pim.system import BANKS, LANES, WORD_BYTES, System
 from backends.pim.timing import Timing, traffic
-from kernellang.ir.ops import Loop, Matmul, Op
+from kernellang.ir.ops import Loop, Op
 from kernellang.ir.source import Site
 from kernellang.profiling.profile import LineCost, Profile
 from lowering.pim.compiler import MappedProgram
 from lowering.pim.passes.host_cost import counted, other_work, product_work, seconds_by_node
 from lowering.pim.passes.loads import Load
-from lowering.pim.recover.products import Product
+from lowering.pim.passes.tallies import Tally
+from lowering.pim.recover.products import Product, multiply_adds_of
 from lowering.pim.report.detail import DEVICE, HOST, LINK, LOADING, PimDetailBuilder, Turn, uploads
 from lowering.pim.runtime.streams import DEVICE_OPS, Stream, in_order, streams_of
 
@@ -57,9 +58,9 @@ def _sites(op: Op) -> dict[Site, float]:
     if type(op) is not Product:
         return {op.instruction.site: 1.0}
     work: collections.Counter[Site] = collections.Counter()
-    for matmul in op.matmuls:
-        work[matmul.instruction.site] += matmul.dst.size * matmul.moving.shape[0]
-    return {site: amount / work.total() for site, amount in work.items()}
+    for (site, _), count in op.lines.items():
+        work[site] += count
+    return {site: amount / work.total() for site, amount in work.items() if amount}
 
 
 def _banked_words(stream: Stream, *ops: isa.Op) -> int:
@@ -121,7 +122,7 @@ def _notes(lowered: MappedProgram, steps: list[_DeviceCost]) -> list[str]:
         )
     if names := [buffer.label for buffer in inputs if buffer not in lowered.fresh]:
         notes.append(f"the time is that of a call which passes {_listed(names)} as the same device array again")
-    if lowered.of_integers:
+    if lowered.recovery.has_integer_matmuls:
         notes.append("products of integers run on the host, since BF16 would round them")
     if any(type(op) is Loop and op.trips is None for op, _ in counted(lowered.schedule)):
         notes.append("a device loop whose length is known only at run time counts as one pass")
@@ -145,7 +146,7 @@ def _host_work(lowered: MappedProgram) -> tuple[dict[str, float], float, int]:
     system, hosted = lowered.system, set(lowered.hosted)
     alone = sum(seconds_by_node(system, other_work(lowered.program, lowered.recovered)).values())
     loads = [op for op in lowered.schedule if type(op) is Load]
-    body = [*loads, *lowered.recovered] if hosted else lowered.schedule
+    body = [*loads, *lowered.recovered] if hosted else lowered.tallied()
     nodes, multiply_adds = seconds_by_node(system, other_work(lowered.program, body)), 0
     for op, trips in counted(lowered.recovered):
         if type(op) is Product:
@@ -154,8 +155,8 @@ def _host_work(lowered: MappedProgram) -> tuple[dict[str, float], float, int]:
             if op in hosted:
                 nodes[op.instruction.node] += seconds
                 multiply_adds += trips * op.extent.size * op.count
-        elif type(op) is Matmul:
-            multiply_adds += trips * op.dst.size * op.moving.shape[0]
+        else:
+            multiply_adds += trips * (op.multiply_adds if type(op) is Tally else multiply_adds_of(op))
     return nodes, alone, multiply_adds
 
 

@@ -15,11 +15,11 @@ from backends.pim.system import BANKS, System
 from kernellang.errors import Finding
 from kernellang.targets.container import bad_binary, require, require_sections
 from kernellang.targets.device import Section
-from lowering.pim.compiler import MappedProgram, products_in
+from lowering.pim.compiler import MappedProgram
 from lowering.pim.mapping.gemv import ORDERS
 from lowering.pim.mapping.layout import BankLayout, Extent
 from lowering.pim.mapping.tiling import DeviceShare, Tiling, Tilings
-from lowering.pim.recover.products import ResidentMatrix
+from lowering.pim.recover.products import ResidentMatrix, products_in
 from stdlib_kernels.tiling import ceil_div
 
 NAME, VERSION = "pim-tilings", 2
