@@ -63,19 +63,26 @@ def _sites(op: Op) -> dict[Site, float]:
     return {site: amount / work.total() for site, amount in work.items() if amount}
 
 
-def _banked_words(stream: Stream, *ops: isa.Op) -> int:
-    return traffic(stream.instructions[np.isin(stream.instructions["op"], ops)])[0]
-
-
 class _Timer:
+    """Equal layers have the very same arrays of instructions, which `streams` keeps, so their `id` is a key."""
+
     def __init__(self, lowered: MappedProgram) -> None:
         self._lowered, self._system = lowered, lowered.system
         self.trips: dict[Op, int] = {op: n for op, n in counted(lowered.schedule) if isinstance(op, DEVICE_OPS) and n}
         self.streams = {op: list(streams_of(lowered, op)) for op in self.trips}
         self._estimates: dict[Hashable, Timing] = {}
+        self._contents: dict[int, bytes] = {}
+        self._words: dict[Hashable, int] = {}
+
+    def banked_words(self, stream: Stream, *ops: isa.Op) -> int:
+        if (key := (id(stream.instructions), ops)) not in self._words:
+            self._words[key] = traffic(stream.instructions[np.isin(stream.instructions["op"], ops)])[0]
+        return self._words[key]
 
     def _estimate(self, stream: Stream) -> Timing:
-        key = (stream.device, stream.instructions.tobytes(), stream.repeats)
+        if id(stream.instructions) not in self._contents:
+            self._contents[id(stream.instructions)] = stream.instructions.tobytes()
+        key = (stream.device, self._contents[id(stream.instructions)], stream.repeats)
         if key not in self._estimates:
             self._estimates[key] = estimate(self._system, stream.instructions, stream.device, stream.repeats)
         return self._estimates[key]
@@ -96,7 +103,8 @@ class _Timer:
     def simulated(self) -> Timing | None:
         """The controller's timing of the whole trace, where that is one trace and not too long."""
         size = sum(
-            self.trips[op] * (len(each.instructions) * each.repeats + _banked_words(each, isa.Op.WR_MEM, isa.Op.RD_MEM))
+            self.trips[op]
+            * (len(each.instructions) * each.repeats + self.banked_words(each, isa.Op.WR_MEM, isa.Op.RD_MEM))
             for op, streams in self.streams.items()
             for each in streams
         )
@@ -186,7 +194,9 @@ def profile(target: str, lowered: MappedProgram) -> Profile:
             lines[site.file, site.line] += share * slowest.cycles
     breakdown = _whole_numbers(phases, cycles)
     multiply_adds = sum(trips * op.extent.size * op.count for op, trips, *_ in steps if type(op) is Product)
-    written = sum(step.trips * _banked_words(each, isa.Op.WR_MEM) for step in steps for each in timer.streams[step.op])
+    written = sum(
+        step.trips * timer.banked_words(each, isa.Op.WR_MEM) for step in steps for each in timer.streams[step.op]
+    )
     seconds = cycles / system.hertz + on_link + on_host
     shares = {DEVICE: cycles / system.hertz, LINK: on_link, HOST: on_host}
     busy = {name: spent / seconds for name, spent in shares.items()} if seconds else {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from backends.pim.instructions import Array, isr, join
 from kernellang.ir.ops import Loop, Op
 from lowering.pim.compiler import MappedProgram
 from lowering.pim.mapping.gemv import Gemv, matrix_writes, relocated
+from lowering.pim.mapping.layout import BankLayout
 from lowering.pim.mapping.tiling import instructions_of
 from lowering.pim.passes.loads import Load
 from lowering.pim.passes.multiplies import Multiply
@@ -36,6 +38,11 @@ class Stream(NamedTuple):
         return self.gemv.for_batch(instructions, self.repeats) if self.gemv else instructions
 
 
+@functools.lru_cache(maxsize=64)
+def _laying_out(layout: BankLayout) -> Array:
+    return join(*matrix_writes(layout), isr(isa.Op.SYNC))
+
+
 def streams_of(lowered: MappedProgram, op: Op) -> Iterator[Stream]:
     """Rows are given out as on devices that hold nothing else, and a scatter's indices are taken to count up from 0."""
     sync, first_working = isr(isa.Op.SYNC), lowered.resident_rows
@@ -45,12 +52,12 @@ def streams_of(lowered: MappedProgram, op: Op) -> Iterator[Stream]:
                 row = lowered.first_rows[op.matrix, share.device]
             else:
                 row = first_working[share.device]
-                yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
+                yield Stream(share.device, row, _laying_out(share.layout), writes_banks=True)
             yield Stream(share.device, row, instructions_of(lowered.system, gemv), op.count, gemv)
     elif type(op) is Load:
         for share in op.tiling:
             row = lowered.first_rows[op.matrix, share.device]
-            yield Stream(share.device, row, join(*matrix_writes(share.layout), sync), writes_banks=True)
+            yield Stream(share.device, row, _laying_out(share.layout), writes_banks=True)
     elif type(op) is Multiply:
         yield Stream(0, first_working[0], op.spread.writes(), writes_banks=True)
         yield Stream(0, first_working[0], op.spread.products())
