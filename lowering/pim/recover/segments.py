@@ -153,7 +153,7 @@ class Relocation:
 
     def _callers(self, site: Site) -> Callers:
         node = node_site_of(site)
-        return self._inliner.callers(node, node and self._nodes[node])
+        return self._inliner.callers(node, node and self._nodes.get(node, node))
 
     def site(self, site: Site) -> Site:
         return self._callers(site).moved(site)
