@@ -66,6 +66,7 @@ class NeuronCore(Description):
     launch_nanoseconds: Cost
     sequencer_nanoseconds: Cost
     run_time_trips: Annotated[int, Field(ge=0, le=1 << 32)]
+    exact_instructions: Annotated[int, Field(ge=0)]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

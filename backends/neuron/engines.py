@@ -1,4 +1,4 @@
-"""When each task runs. An engine that falls free takes the earliest task, in program order, whose inputs are ready."""
+"""List scheduling, by discrete events: a free engine takes the earliest task in program order that is ready."""
 
 from __future__ import annotations
 
@@ -32,6 +32,10 @@ class Work:
     multiply_adds: int = 0
     peak_nanoseconds: float = 0.0
     purpose: int = INSTRUCTION
+
+    @property
+    def dma_engines(self) -> int:
+        return len(self.units) if self.engine == DMA else 0
 
 
 _JOIN = Work(NO_ENGINE, 0.0)

@@ -24,7 +24,7 @@ from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import PlannedModel
 from kernellang.ir.memory import Buffer
 from kernellang.profiling.phases import Phase, Stopwatch
-from kernellang.profiling.profile import Profile, Subject
+from kernellang.profiling.profile import Profile, ProfiledProgram
 from kernellang.progress import long_work, report
 from kernellang.runtime import binding, writes
 from kernellang.runtime.convention import CallingConvention
@@ -154,7 +154,7 @@ class Compiled:
             report(f"timing {program.name} on {self.target.name}")
             profile = self.built.profile(inputs, donated)
         machine = self.target.machine.description.model_dump(mode="json")
-        subject = Subject(program, machine, (*self.phases, *watch.phases()))
+        subject = ProfiledProgram(self.target.accepted_form(program), machine, (*self.phases, *watch.phases()))
         return dataclasses.replace(profile, target=self.target.name, subject=subject)
 
     def _as_profiled(self, array: Any, buffer: Buffer) -> Any:

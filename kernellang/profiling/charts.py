@@ -17,7 +17,7 @@ _BINS = RIGHT - LEFT
 COLOURS = 10
 
 
-class Axes(NamedTuple):
+class ChartAxes(NamedTuple):
     """Each tick has its position and its label."""
 
     bottom: float
@@ -28,7 +28,7 @@ class Axes(NamedTuple):
 
 
 class RooflineChart(NamedTuple):
-    axes: Axes
+    axes: ChartAxes
     roof: str
     point: tuple[float, float]
     above: float
@@ -37,7 +37,7 @@ class RooflineChart(NamedTuple):
 class LevelChart(NamedTuple):
     """`bound` is None where the level stays so far from it that both cannot be seen."""
 
-    axes: Axes
+    axes: ChartAxes
     outline: str
     bound: float | None
 
@@ -45,7 +45,7 @@ class LevelChart(NamedTuple):
 class PictureChart(NamedTuple):
     """A box has x, y, width, height, its class, its opacity and its tip. `legend` has each name's class."""
 
-    axes: Axes
+    axes: ChartAxes
     boxes: list[tuple[float, float, float, float, str, float, str]]
     legend: dict[str, str]
 
@@ -76,7 +76,7 @@ def roofline_chart(roofline: Roofline) -> RooflineChart:
     powers = range(lowest, math.floor(highest) + 1, 1 + int(highest - lowest) // 8)
     rows = [(y(power), quantity(10.0**power, "op/s")) for power in powers]
     return RooflineChart(
-        Axes(bottom, f"operations for each byte ({roofline.link})", "", columns, rows),
+        ChartAxes(bottom, f"operations for each byte ({roofline.link})", "", columns, rows),
         f"{LEFT},{y(first + bandwidth)} {x(ridge)},{y(peak)} {RIGHT},{y(peak)}",
         (x(intensity), y(rate)),
         y(min(peak, intensity + bandwidth)),
@@ -101,7 +101,9 @@ def level_chart(level: Level, seconds: float) -> LevelChart:
     outline = f"M{LEFT} {y(values[0])}{''.join(steps)}H{RIGHT}" + f"V{bottom}H{LEFT}Z" * is_memory
     columns = [(x(tick), duration(tick)) for tick in _ticks(0, seconds)]
     rows = [(y(tick), quantity(tick, level.unit)) for tick in _ticks(low, high, is_memory)]
-    return LevelChart(Axes(bottom, "", "", columns, rows), outline, y(level.bound) if level.bound <= high else None)
+    return LevelChart(
+        ChartAxes(bottom, "", "", columns, rows), outline, y(level.bound) if level.bound <= high else None
+    )
 
 
 def picture_chart(picture: Picture) -> PictureChart:
@@ -117,4 +119,4 @@ def picture_chart(picture: Picture) -> PictureChart:
         boxes.append((x(left), y(top), *size, kind, opacity, tip))
     (across, columns), (down, rows) = picture.across, picture.down
     ticks = [(x(at), label) for at, label in columns.items()], [(y(at), label) for at, label in rows.items()]
-    return PictureChart(Axes(bottom, across, down, *ticks), boxes, legend)
+    return PictureChart(ChartAxes(bottom, across, down, *ticks), boxes, legend)

@@ -14,7 +14,7 @@ import numpy as np
 
 from kernellang.errors import short_path
 from kernellang.profiling import charts, terminal, units
-from kernellang.profiling.record import Call, Frame, Timeline
+from kernellang.profiling.record import CallStack, Frame, Timeline
 from kernellang.profiling.report import SourceCost, version
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def timeline_data(profile: Profile, most: int) -> dict[str, Any]:
     return {"seconds": profile.seconds, "joined": joined, "tracks": tracks, **_activities(timeline)}
 
 
-def _group(name: str, call: Call) -> str:
+def _group(name: str, call: CallStack) -> str:
     """What has one colour. In a model that is a kind of node: the end of its name, without a number."""
     return call.node.rpartition("/")[2].rstrip("0123456789._") or name
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from kernellang.callsite import user_facing
 from kernellang.files import PathLike, checked_suffix, write_atomically
-from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.profiling.phases import Phase
 from kernellang.profiling.record import Detail, Level, Roofline, Timeline
@@ -19,8 +18,8 @@ from kernellang.profiling.report import Report, SourceCost, report_of, version
 from kernellang.profiling.terminal import profile_text
 
 
-class Subject(NamedTuple):
-    """What was profiled, the parameters of its machine, and how long it took to compile."""
+class ProfiledProgram(NamedTuple):
+    """The program as its target takes it, the parameters of its machine, and how long it took to compile."""
 
     program: Program
     machine: Mapping[str, Any]
@@ -75,9 +74,9 @@ class Profile:
     memory_share: float | None = None
     notes: list[str] = field(default_factory=list)
     detail: InitVar[Callable[[Program], Detail] | None] = None
-    subject: InitVar[Subject | None] = None
+    subject: InitVar[ProfiledProgram | None] = None
 
-    def __post_init__(self, detail: Callable[[Program], Detail] | None, subject: Subject | None) -> None:
+    def __post_init__(self, detail: Callable[[Program], Detail] | None, subject: ProfiledProgram | None) -> None:
         # They are no fields, so that `==` and `asdict` pass them by. `dataclasses.replace` still hands them on.
         vars(self).update(detail=detail, subject=subject)
 
@@ -89,7 +88,7 @@ class Profile:
             return report_of(self, None)
         program, machine, phases = subject
         known = {"name": program.name, "cores": len(program.cores), "machine": machine, "phases": phases}
-        return report_of(self, detail and detail(inline(program)), **known)
+        return report_of(self, detail and detail(program), **known)
 
     @property
     def advice(self) -> list[str]:

@@ -37,7 +37,7 @@ class Frame(NamedTuple):
         return f"{short_path(self.file)}:{self.line}"
 
 
-class Call(NamedTuple):
+class CallStack(NamedTuple):
     """The node of a model, if any, and the lines from the kernel's own body down to the instruction."""
 
     node: str
@@ -64,16 +64,16 @@ def _frame(code: CodeType, file: str, offset: int) -> Frame:
     return Frame(file, Site(code, offset).line)
 
 
-def call_of(site: Site) -> Call:
+def call_of(site: Site) -> CallStack:
     node, stack = site.node, [_frame(each.code, each.file, each.offset) for each in site.stack()]
-    return Call(node, tuple(reversed(stack[:-1] if node else stack)))
+    return CallStack(node, tuple(reversed(stack[:-1] if node else stack)))
 
 
 class Activity(NamedTuple):
     """What a slice of the timeline does, and for which call."""
 
     name: str
-    call: Call
+    call: CallStack
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -192,7 +192,7 @@ class Detail:
     `basis` says what a comparison with another kind of machine must allow for.
     """
 
-    charges: Mapping[Call, float] = field(default_factory=dict)
+    charges: Mapping[CallStack, float] = field(default_factory=dict)
     timeline: Timeline | None = None
     uploads: Sequence[tuple[str, float]] = ()
     levels: Sequence[Level] = ()

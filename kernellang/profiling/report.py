@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernellang.profiling.phases import Phase
-from kernellang.profiling.record import Call, Detail, Frame
+from kernellang.profiling.record import CallStack, Detail, Frame
 from kernellang.profiling.units import duration
 
 if TYPE_CHECKING:
@@ -92,13 +92,13 @@ def report_of(profile: Profile, detail: Detail | None, **known: Any) -> Report:
 def _plain_detail(profile: Profile) -> Detail:
     """What follows from a profile's own fields."""
     on_device = (profile.seconds or 0) - (profile.host_seconds or 0)
-    charges: dict[Call, float] = collections.defaultdict(float)
+    charges: dict[CallStack, float] = collections.defaultdict(float)
     for cost in profile.lines:
-        charges[Call("", (Frame(cost.file, cost.line),))] += on_device * cost.cycles / (profile.cycles or 1)
+        charges[CallStack("", (Frame(cost.file, cost.line),))] += on_device * cost.cycles / (profile.cycles or 1)
     return Detail(charges=charges, uploads=[("arguments", profile.load_seconds)] if profile.load_seconds else ())
 
 
-def _source_costs(charges: Mapping[Call, float]) -> list[SourceCost]:
+def _source_costs(charges: Mapping[CallStack, float]) -> list[SourceCost]:
     total: dict[Frame, float] = collections.defaultdict(float)
     own: dict[Frame, float] = collections.defaultdict(float)
     for call, seconds in charges.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import ENGINES, GPSIMD, PSUM_PORT, SBUF_PORT, SCALAR, TENSOR, VECTOR, Work
@@ -50,7 +50,14 @@ def engine_work(core: NeuronCore, engine: int, cycles: float, uses_sbuf: bool, u
     return Work(engine, cycles / clock, ports if core.shared_ports else range(0), **more)
 
 
-def fills_with_zero(op: Op) -> bool:
+def cost_class(op: Op) -> Hashable:
+    """What an operation's cost depends on, apart from its views."""
+    if type(op) is Map:
+        return op.expr or _fills_with_zero(op)
+    return op.function if type(op) is Reduce else type(op).__name__
+
+
+def _fills_with_zero(op: Op) -> bool:
     return type(op) is Map and op.expr == 0 and isinstance(op.operands[0], int | float) and op.operands[0] == 0
 
 
@@ -110,7 +117,7 @@ def _stream_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float
     if issue.instruction.engine == "scalar":
         return length / core.scalar_copy_speedup if halves and name in _COPIES else length
     if name in _FILLS or (name == "assignment" and not operands.inputs):
-        return length / 2 if halves and fills_with_zero(first) else length
+        return length / 2 if halves and _fills_with_zero(first) else length
     if name in _REDUCTIONS:
         return length / 2 if bfloats and _applied(issue) in (["add"], ["maximum"]) else length
     if name in _COMPOSITES:

@@ -24,14 +24,15 @@ from backends.neuron.engines import (
 from kernellang.ir.program import Program
 from kernellang.profiling import record
 from kernellang.profiling.profile import Profile
-from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, Level, Roofline, call_of
+from kernellang.profiling.record import Activity, Advice, CallStack, Detail, Floats, Level, Roofline, call_of
 from kernellang.profiling.survey import Survey, best
 from kernellang.profiling.units import duration, quantity
-from lowering.neuron.timeline import Timeline
+from lowering.neuron.timeline import NeuronTimeline
 from lowering.neuron.transfers import TRANSPOSES
 
 LABELS = ("tensor engine", "vector engine", "scalar engine", "gpsimd engine", "DMA", "control")
 LAUNCH_LABEL = "start-up and tear-down"
+_SKIPPED = "extrapolated"
 _TRAFFIC = ("DMA", "DMA issue", "HBM")
 _POOR = 0.6
 """A unit that gets no more than this of its rate is poorly used."""
@@ -39,10 +40,12 @@ _MUCH = 0.25
 """From this share of the time on, start-up or waiting is worth advice."""
 
 
-class Reading:
+class ProfileBuilder:
     """`working` and `waiting` are the nanoseconds charged to each task."""
 
-    def __init__(self, timeline: Timeline, machine: NeuronCore, working: Floats, waiting: Floats, profile: Profile):
+    def __init__(
+        self, timeline: NeuronTimeline, machine: NeuronCore, working: Floats, waiting: Floats, profile: Profile
+    ):
         self._timeline, self._machine, self._profile = timeline, machine, profile
         self._charged, self._waiting = (working + waiting) * 1e-9, waiting * 1e-9
         self._seconds, self._launch = timeline.nanoseconds * 1e-9, machine.launch_nanoseconds * 1e-9
@@ -57,8 +60,10 @@ class Reading:
         remarks = ["Each moment is charged to the busiest engine then at work, so what it hides costs nothing."]
         if (timeline.purpose == LATER_PASSES).any():
             remarks.append("A device loop shows its first pass, and then one slice for all the later ones.")
+        if timeline.sampling:
+            remarks.append(f'A slice "{_SKIPPED}" stands for work that was not simulated.')
         return Detail(
-            charges=self._by_call(self._charged),
+            charges=self._charges(),
             timeline=self._slices(),
             levels=list(self._levels()),
             roofline=self._roofline(survey),
@@ -71,11 +76,24 @@ class Reading:
     def _sums(self, values: Floats) -> Floats:
         return np.bincount(self._kind, values, len(self._kinds)).astype(np.float64)
 
-    def _by_call(self, values: Floats) -> dict[Call, float]:
-        sums: dict[Call, float] = collections.defaultdict(float)
+    def _by_call(self, values: Floats) -> dict[CallStack, float]:
+        sums: dict[CallStack, float] = collections.defaultdict(float)
         for call, value in zip(self._calls, self._sums(values).tolist(), strict=True):
             sums[call] += value
         return dict(sums)
+
+    def _charges(self) -> dict[CallStack, float]:
+        """A node that was not simulated has the lines of the nodes that stand for it, in their proportions."""
+        charges, sampling = self._by_call(self._charged), self._timeline.sampling
+        if not (sampling and sampling.nodes):
+            return charges
+        costs = sampling.by_node(self._timeline.instructions, self._charged)
+        result: dict[CallStack, float] = collections.defaultdict(float)
+        for call, seconds in charges.items():
+            whole = sum(costs[call.node].values())
+            for node, cost in costs[call.node].items() if whole else ():
+                result[CallStack(node, call.frames)] += seconds * cost / whole
+        return dict(result)
 
     def _of_core(self, name: str, core: int) -> str:
         return f"core {core}: {name}" if self._timeline.cores > 1 else name
@@ -88,21 +106,33 @@ class Reading:
             Activity(names.get(purpose, PURPOSES[purpose]) or self._kinds[kind].name, self._calls[kind])
             for kind, purpose in (divmod(each, len(PURPOSES)) for each in used.tolist())
         ]
+        track, start, end = timeline.core * len(LABELS) + timeline.engine, timeline.start.copy(), timeline.end.copy()
+        shown, skips = np.ones(len(start), bool), []
+        for core, clock in enumerate(timeline.sampling.clocks if timeline.sampling else ()):
+            mine = timeline.core == core
+            shown[mine], start[mine], end[mine] = clock.spans(start[mine], end[mine])
+            skips += [(core * len(LABELS) + SYNC, len(activities), *span) for span in clock.skipped()]
+        rows = np.vstack([np.column_stack([track, activity, start, end])[shown], *skips]).T
         return record.Timeline(
             tracks=[self._of_core(label, core) for core in range(timeline.cores) for label in LABELS],
-            activities=activities,
-            track=timeline.core * len(LABELS) + timeline.engine,
-            activity=activity,
-            start=timeline.start * 1e-9,
-            end=timeline.end * 1e-9,
+            activities=activities + [Activity(_SKIPPED, CallStack("", ()))] * bool(skips),
+            track=rows[0].astype(np.int64),
+            activity=rows[1].astype(np.int64),
+            start=rows[2] * 1e-9,
+            end=rows[3] * 1e-9,
         )
 
     def _levels(self) -> Iterator[Level]:
-        for name, cores in (("SBUF", self._timeline.sbuf), ("PSUM", self._timeline.psum)):
+        sampling = self._timeline.sampling
+        for memory, cores in (("SBUF", self._timeline.sbuf), ("PSUM", self._timeline.psum)):
             for core, held in enumerate(cores):
-                if len(held.times):
-                    times, values = held.times * 1e-9, held.bytes.astype(np.float64)
-                    yield Level(name=self._of_core(name, core), unit="B", times=times, values=values, bound=held.bound)
+                times, values = held.times, held.bytes.astype(np.float64)
+                if sampling:
+                    shown, times, _ = sampling.clocks[core].spans(times, times)
+                    times, values = times[shown], values[shown]
+                if len(times):
+                    name = self._of_core(memory, core)
+                    yield Level(name=name, unit="B", times=times * 1e-9, values=values, bound=held.bound)
 
     def _roofline(self, survey: Survey) -> Roofline | None:
         """With no product to set it, the roof is the rate at which the busiest engine does this mix of instructions."""
@@ -148,7 +178,7 @@ class Reading:
             text = f"Start-up and tear-down take {self._launch / self._seconds:.0%} of the time"
             yield Advice(self._launch, f"{text}: give a launch more work, or call this kernel from a larger one.")
 
-    def _on(self, engine: int, *columns: Floats) -> Iterator[tuple[int, Call, float, float, list[float]]]:
+    def _on(self, engine: int, *columns: Floats) -> Iterator[tuple[int, CallStack, float, float, list[float]]]:
         """For each kind of instruction on an engine: its call, its charge, its mean nanoseconds, and more means."""
         timeline = self._timeline
         chosen = (timeline.engine == engine) & (timeline.purpose == INSTRUCTION)
@@ -212,7 +242,7 @@ class Reading:
         timeline = self._timeline
         spent = float(self._charged @ ((timeline.purpose != INSTRUCTION) & (timeline.engine != SYNC)))
         if spent and timeline.spilled:
-            counts = collections.Counter(tile.site for tile in timeline.spilled)
+            counts = timeline.spills_by_site()
             tile = max(timeline.spilled, key=lambda tile: counts[tile.site] * tile.nbytes)
             text = (
                 f"Spills take {spent / self._seconds:.0%} of the time, most for {tile.label} at {call_of(tile.site)}: "

@@ -29,12 +29,22 @@ class LoopEnd:
     loop: Loop
 
 
-Step = Issue | Barrier | Loop | LoopEnd
+@dataclass(slots=True, eq=False)
+class KeepAlive(Op):
+    """A use of a tile that takes no time. In a sampled program it stands for the uses that are left out."""
+
+    tile: Buffer
+
+    def reads(self) -> Sequence[View]:
+        return (self.tile.whole(),)
 
 
-def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[Step]:
+TimedStep = Issue | Barrier | Loop | LoopEnd
+
+
+def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[TimedStep]:
     """The schedule, flat. A loop's body stands once, between its `Loop` and `LoopEnd`, unless it never runs."""
-    steps: list[Step] = []
+    steps: list[TimedStep] = []
     ops: list[Op] = []
     for op in schedule:
         if ops and (op.instruction is not ops[0].instruction or type(op) in (Loop, Barrier) or _sends(ops[-1])):

@@ -1,4 +1,4 @@
-"""Moves each load down to the first use of its tile.
+"""Load sinking: moves each load down to the first use of its tile.
 
     a = load x[0]; b = load x[1]; use a; use b      ->      a = load x[0]; use a; b = load x[1]; use b
 
@@ -11,12 +11,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernellang.ir.memory import HBM, SBUF, Buffer
-from lowering.neuron.issues import Issue, Step
+from lowering.neuron.issues import Issue, TimedStep
 
 
-def sink_loads(steps: Sequence[Step]) -> list[Step]:
+def sink_loads(steps: Sequence[TimedStep]) -> list[TimedStep]:
     """Only the loads of a new, unplaced tile from a tensor that nothing writes move, and not past a loop or barrier."""
-    result: list[Step] = []
+    result: list[TimedStep] = []
     waiting: dict[Buffer, list[Issue]] = {}
     used: set[Buffer] = set()
     for step in steps:

@@ -18,8 +18,8 @@ from backends.neuron.engines import DMA, ENGINES, INSTRUCTION, LATER_PASSES, LAU
 from kernellang.profiling.profile import LineCost, Profile
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets import environment
-from lowering.neuron.detail import LABELS, LAUNCH_LABEL, Reading
-from lowering.neuron.timeline import Timeline
+from lowering.neuron.detail import LABELS, LAUNCH_LABEL, ProfileBuilder
+from lowering.neuron.timeline import NeuronTimeline
 from lowering.neuron.transfers import TRANSPOSES
 
 _TILES_NAMED = 3
@@ -28,7 +28,7 @@ Key = TypeVar("Key", bound=Hashable)
 _Track = tuple[int, Integers, Floats]  # an engine of one core, its tasks by start, and when it is done with each
 
 
-def _tracks(timeline: Timeline) -> list[_Track]:
+def _tracks(timeline: NeuronTimeline) -> list[_Track]:
     tracks = []
     for core in range(timeline.cores):
         for engine in range(len(ENGINES)):
@@ -39,13 +39,13 @@ def _tracks(timeline: Timeline) -> list[_Track]:
     return tracks
 
 
-def _busy_nanoseconds(timeline: Timeline, track: _Track) -> float:
+def _busy_nanoseconds(timeline: NeuronTimeline, track: _Track) -> float:
     engine, rows, done = track
     began = np.maximum(timeline.start[rows], np.concatenate([[0], done[:-1]]))
     return 0.0 if engine == SYNC else float((done - began) @ timeline.passes[rows])
 
 
-def _busy_shares(timeline: Timeline, machine: NeuronCore) -> dict[str, float]:
+def _busy_shares(timeline: NeuronTimeline, machine: NeuronCore) -> dict[str, float]:
     """Of the whole time, on the core where each is busiest. DMA is busy while any of its engines is."""
     busy = dict.fromkeys(LABELS[:SYNC], 0.0)
     for track in _tracks(timeline):
@@ -58,7 +58,7 @@ def _busy_shares(timeline: Timeline, machine: NeuronCore) -> dict[str, float]:
     return {name: min(time / (timeline.nanoseconds or 1), 1.0) for name, time in busy.items()}
 
 
-def _charges(timeline: Timeline) -> tuple[Floats, Floats]:
+def _charges(timeline: NeuronTimeline) -> tuple[Floats, Floats]:
     """The nanoseconds charged to each task while it runs, and while all wait for it. They add up to the whole."""
     edges = np.unique(np.concatenate([timeline.start, timeline.end]))
     moments, lengths = edges[:-1], np.diff(edges)
@@ -72,7 +72,8 @@ def _charges(timeline: Timeline) -> tuple[Floats, Floats]:
         running |= at_work
     weights = timeline.passes * (timeline.purpose != LATER_PASSES)
     working, waiting = (np.bincount(owner, lengths * part, len(weights)) * weights for part in (running, ~running))
-    return working, waiting
+    scale = timeline.nanoseconds / (working.sum() + waiting.sum() or 1) if timeline.sampling else 1
+    return working * scale, waiting * scale
 
 
 def _in_cycles(nanoseconds: Mapping[Key, float], total: int) -> dict[Key, int]:
@@ -82,16 +83,21 @@ def _in_cycles(nanoseconds: Mapping[Key, float], total: int) -> dict[Key, int]:
     return {key: stop - start for key, start, stop in zip(nanoseconds, marks, [*marks[1:], total], strict=True)}
 
 
-def _notes(timeline: Timeline, machine: NeuronCore) -> list[str]:
+def _notes(timeline: NeuronTimeline, machine: NeuronCore) -> list[str]:
     notes = [
         f"The device loop at {place} has run-time bounds, and is counted as {machine.run_time_trips:,} pass(es): "
         "set kl.target(..., run_time_trips=N) for another number."
         for place in dict.fromkeys(str(instruction.site) for instruction in timeline.unbounded)
     ]
-    if timeline.spilled:
-        moved = (timeline.moved_bytes * np.isin(timeline.purpose, (SPILL, RELOAD))) @ timeline.passes
+    if sampling := timeline.sampling:
+        count = sampling.instructions
+        notes.append(
+            f"{sampling.simulated:,} of the {count:,} instructions were simulated, and the rest is extrapolated from "
+            f"their steady state. To simulate all, set kl.target(..., exact_instructions={count:_})."
+        )
+    if moved := (timeline.moved_bytes * np.isin(timeline.purpose, (SPILL, RELOAD))) @ timeline.passes:
         examples = {tile.site: tile for tile in timeline.spilled}
-        most = collections.Counter(tile.site for tile in timeline.spilled).most_common(_TILES_NAMED)
+        most = collections.Counter(timeline.spills_by_site()).most_common(_TILES_NAMED)
         names = ", ".join(f"{examples[site].label} ({site})" for site, _ in most)
         notes.append(f"The tiles do not fit on chip: spills and reloads move {moved:,.0f} bytes, most often {names}.")
     if environment.transposes_on_tensor_engine() and any(each.name in TRANSPOSES for each in timeline.instructions):
@@ -99,7 +105,7 @@ def _notes(timeline: Timeline, machine: NeuronCore) -> list[str]:
     return notes
 
 
-def _by_activity(timeline: Timeline, working: Floats, waiting: Floats) -> dict[str, float]:
+def _by_activity(timeline: NeuronTimeline, working: Floats, waiting: Floats) -> dict[str, float]:
     """Nanoseconds, the most first."""
     spent = {
         label: working[(timeline.engine == engine) & (timeline.purpose == INSTRUCTION)].sum()
@@ -112,7 +118,7 @@ def _by_activity(timeline: Timeline, working: Floats, waiting: Floats) -> dict[s
     return dict(sorted(((label, time) for label, time in spent.items() if time), key=lambda item: -item[1]))
 
 
-def _by_source(timeline: Timeline, charged: Floats) -> tuple[dict[tuple[str, int], float], dict[str, float]]:
+def _by_source(timeline: NeuronTimeline, charged: Floats) -> tuple[dict[tuple[str, int], float], dict[str, float]]:
     """The nanoseconds of each line, and the seconds of each node."""
     sites = dict.fromkeys((instruction.site for instruction in timeline.instructions), 0.0)
     for instruction, nanoseconds in zip(timeline.instructions, charged.tolist(), strict=True):
@@ -122,10 +128,15 @@ def _by_source(timeline: Timeline, charged: Floats) -> tuple[dict[tuple[str, int
     for site, nanoseconds in sites.items():
         lines[site.file, site.line] += nanoseconds
         nodes[site.node or LAUNCH_LABEL] += nanoseconds * 1e-9
+    if timeline.sampling and timeline.sampling.nodes:
+        nodes = collections.defaultdict(float, dict.fromkeys([*nodes][:1] + timeline.sampling.nodes, 0.0))
+        for costs in timeline.sampling.by_node(timeline.instructions, charged).values():
+            for node, nanoseconds in costs.items():
+                nodes[node or LAUNCH_LABEL] += nanoseconds * 1e-9
     return lines, nodes
 
 
-def profile(timeline: Timeline, machine: NeuronCore) -> Profile:
+def profile(timeline: NeuronTimeline, machine: NeuronCore) -> Profile:
     working, waiting = _charges(timeline)
     cycles = round(timeline.nanoseconds * machine.tensor_gigahertz)
     ranked = _by_activity(timeline, working, waiting)
@@ -144,5 +155,5 @@ def profile(timeline: Timeline, machine: NeuronCore) -> Profile:
         notes=_notes(timeline, machine),
     )
     return dataclasses.replace(
-        totals, detail=lambda program: Reading(timeline, machine, working, waiting, totals).detail(program)
+        totals, detail=lambda program: ProfileBuilder(timeline, machine, working, waiting, totals).detail(program)
     )

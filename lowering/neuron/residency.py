@@ -1,8 +1,8 @@
-"""Room in SBUF or PSUM, given out in program order as a compiler would.
+"""Models SBUF and PSUM allocation: a FIFO free list, and furthest-next-use (Belady) spilling.
 
 A new tile takes the room that has been free longest, and waits for the last users of it: so tiles that are allocated in
-a loop are buffered as deeply as the memory allows. With no room left, the tile whose next use is furthest is spilled.
-Room is counted as the `capacity` check counts it, with no fragmentation.
+a loop are buffered as deeply as the memory allows. Room is given out in program order, and counted as the `capacity`
+check counts it, with no fragmentation.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Tracked:
 
     __slots__ = ("accesses", "area", "buffer", "done", "gate", "holder", "last", "memory", "place", "saved", "uses")
 
-    def __init__(self, buffer: Buffer, accesses: Accesses, memory: Memory | None, area: int) -> None:
+    def __init__(self, buffer: Buffer, accesses: Accesses, memory: TileAllocator | None, area: int) -> None:
         self.buffer = buffer
         self.accesses = accesses
         self.memory = memory
@@ -50,7 +50,7 @@ class Tracked:
         self.gate = self.saved = self.holder = self.last = NOTHING
 
 
-class Memory:
+class TileAllocator:
     """One core's SBUF or PSUM. `stays` has, for each stay of a tile, its first task, its last, and its area.
 
     `overwrites` are the uses, as tile and step, that need nothing of the tile's old contents.

@@ -9,14 +9,13 @@ from typing import Any
 from backends.neuron.description import FILES, NeuronCore
 from kernellang.collector import collector_paused
 from kernellang.interpreter.plan import NumpyPlan
-from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
 from kernellang.targets.machine import Executable, Rules, Traits
 from kernellang.targets.machine_file import describe
 from kernellang.targets.options import Options
 from lowering.neuron import profiles
-from lowering.neuron.timeline import Timeline, timeline_of
+from lowering.neuron.timeline import NeuronTimeline, timeline_of
 
 
 class NeuronMachine:
@@ -40,9 +39,9 @@ class NeuronMachine:
     def compile(self, program: Program, options: Options) -> Executable:
         return NumpyPlan(program, self.precise, options)
 
-    def timeline(self, program: Program) -> Timeline:
+    def timeline(self, program: Program) -> NeuronTimeline:
         with collector_paused():
-            return timeline_of(inline(program), self.description, self.rules)
+            return timeline_of(program, self.description, self.rules)
 
     def profile(self, program: Program) -> Profile:
         return profiles.profile(self.timeline(program), self.description)

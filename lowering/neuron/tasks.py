@@ -1,4 +1,4 @@
-"""A program as tasks for the engines, with what each waits for: data, room on chip, barriers and device loops.
+"""The dependence graph of a flat program: tasks for the engines, which wait for data, room, barriers and loops.
 
 All engines meet at the end of a device loop's pass. So every pass takes as long as the first, which alone is timed.
 """
@@ -6,7 +6,11 @@ All engines meet at the end of a device loop's pass. So every pass takes as long
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import LATER_PASSES, LAUNCH, SYNC, Engines, Work
@@ -14,20 +18,39 @@ from kernellang.checks.capacity import capacities
 from kernellang.ir.analysis.dependences import Accesses, Geometry
 from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import HBM, ON_CHIP, SHARED_HBM, Buffer, is_whole
-from kernellang.ir.ops import Barrier, Instruction, Loop, Map, Op, Reduce
+from kernellang.ir.ops import Barrier, Instruction, Loop
 from kernellang.ir.program import Program
+from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
-from lowering.neuron.costs import BROADCAST, compute_work, fills_with_zero
-from lowering.neuron.issues import Issue, LoopEnd, Step, steps_of
+from lowering.neuron.costs import BROADCAST, compute_work, cost_class
+from lowering.neuron.issues import Issue, KeepAlive, LoopEnd, TimedStep, steps_of
 from lowering.neuron.loads import sink_loads
-from lowering.neuron.residency import NOTHING, Memory, Move, Tracked
+from lowering.neuron.residency import NOTHING, Move, TileAllocator, Tracked
 from lowering.neuron.transfers import transfer_work
+
+
+class TaskRows(NamedTuple):
+    """Columns with an entry for each of `Tasks.origins`. All but the first four are those of the task's `Work`."""
+
+    task: Integers
+    start: Floats
+    end: Floats
+    core: Integers
+    engine: Integers
+    purpose: Integers
+    nanoseconds: Floats
+    dma_engines: Integers
+    moved_bytes: Integers
+    hbm_bytes: Integers
+    multiply_adds: Integers
+    peak_nanoseconds: Floats
 
 
 class Tasks:
     """Times the program as it is made.
 
     `origins` has the instruction of each task that is more than a join, and `passes` how often a range of tasks runs.
+    `shared_users` are the tasks that barriers order.
     """
 
     def __init__(self, program: Program, machine: NeuronCore, rules: Rules) -> None:
@@ -36,16 +59,17 @@ class Tasks:
         self.origins: dict[int, Instruction] = {}
         self.passes: list[tuple[int, int, int]] = []
         self.moves: list[Move] = []
+        self.shared_users: list[int] = []
         self.unbounded: list[Instruction] = []
         self.memories = {
-            (core, capacity.space): Memory(machine, capacity, core, self.engines, self.moves)
+            (core, capacity.space): TileAllocator(machine, capacity, core, self.engines, self.moves)
             for core in cores
             for capacity in capacities(rules)
         }
         self._machine = machine
         self._tracked: dict[Buffer, Tracked] = {}
-        self._kinds: dict[Hashable, tuple[Geometry, Memory | None, int]] = {}
-        self._placed: dict[Memory | None, Accesses] = collections.defaultdict(lambda: Accesses(Geometry()))
+        self._kinds: dict[Hashable, tuple[Geometry, TileAllocator | None, int]] = {}
+        self._placed: dict[TileAllocator | None, Accesses] = collections.defaultdict(lambda: Accesses(Geometry()))
         self._in_psum: set[Buffer] = set()
         self._carried: dict[Loop, list[Tracked]] = {}
         self._works: dict[Hashable, tuple[Work, ...]] = {}
@@ -59,7 +83,16 @@ class Tasks:
         self._follow(steps)
         self.origins.update((task, instruction) for task, instruction, _ in self.moves)
 
-    def _find_uses(self, steps: Sequence[Step]) -> None:
+    @functools.cached_property
+    def rows(self) -> TaskRows:
+        engines, tasks = self.engines, np.fromiter(self.origins, np.int64)
+        numbers = {work: number for number, work in enumerate(dict.fromkeys(engines.works))}
+        kinds = np.fromiter(map(numbers.__getitem__, engines.works), np.int64)[tasks]
+        timed = (np.array(column)[tasks] for column in (engines.starts, engines.ends, engines.cores))
+        works = (np.array([getattr(work, name) for work in numbers])[kinds] for name in TaskRows._fields[4:])
+        return TaskRows(tasks, *timed, *works)
+
+    def _find_uses(self, steps: Sequence[TimedStep]) -> None:
         tracked = self._tracked
         loops: list[tuple[int, dict[Tracked, None]]] = []
         for position, step in enumerate(steps):
@@ -87,7 +120,7 @@ class Tasks:
                     if loops and tile.uses[0] < loops[-1][0]:
                         loops[-1][1][tile] = None
 
-    def _leave_broadcasts_in_psum(self, steps: Sequence[Step]) -> None:
+    def _leave_broadcasts_in_psum(self, steps: Sequence[TimedStep]) -> None:
         """A product with ones lands in PSUM. If it fits a bank and only the vector engine reads it, it stays there."""
         for step in steps:
             if type(step) is not Issue or step.instruction.name != BROADCAST or step.instruction.engine != "tensor":
@@ -110,7 +143,7 @@ class Tasks:
         self._tracked[buffer] = tile = Tracked(buffer, accesses, memory, area)
         return tile
 
-    def _follow(self, steps: Sequence[Step]) -> None:
+    def _follow(self, steps: Sequence[TimedStep]) -> None:
         engines = self.engines
         loops: list[tuple[int, float, list[Tracked]]] = []
         for position, step in enumerate(steps):
@@ -132,7 +165,7 @@ class Tasks:
         after: set[int] = set()
         accessed = []
         shared = False
-        alike: list[Hashable] = [instruction.name, instruction.engine, reads, *map(_function, issue.ops)]
+        alike: list[Hashable] = [instruction.name, instruction.engine, reads, *map(cost_class, issue.ops)]
         for number, view in enumerate(issue.views):
             buffer = view.storage
             if buffer.space is SHARED_HBM and buffer.written:
@@ -161,6 +194,7 @@ class Tasks:
             task = join([NOTHING, *after])
         if shared:
             self._shared_users[core].append(task)
+            self.shared_users.append(task)
         for tile, pattern, writing in accessed:
             if writing:
                 tile.accesses.note_write(pattern, task)
@@ -175,6 +209,8 @@ class Tasks:
                 tile.memory.passed(tile)
 
     def _work(self, issue: Issue) -> tuple[Work, ...]:
+        if type(issue.ops[0]) is KeepAlive:
+            return ()
         if issue.instruction.engine == "sync":
             return (self._control,)
         if issue.instruction.engine == "dma":
@@ -208,10 +244,3 @@ class Tasks:
     def _pause(self, nanoseconds: float, purpose: int, instruction: Instruction) -> None:
         self.origins[self.engines.add(Work(SYNC, nanoseconds, purpose=purpose), 0, ())] = instruction
         self.engines.drain()
-
-
-def _function(op: Op) -> Hashable:
-    """What an operation's cost depends on, apart from its views."""
-    if type(op) is Map:
-        return op.expr or fills_with_zero(op)
-    return op.function if type(op) is Reduce else type(op).__name__

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 
 from backends.neuron.description import NeuronCore
-from backends.neuron.engines import DMA
-from kernellang.checks.capacity import QUADRANTS
+from backends.neuron.engines import RELOAD, SPILL
+from kernellang.checks.capacity import QUADRANTS, capacities
+from kernellang.errors import KernelError
+from kernellang.ir.functions import count_instructions
+from kernellang.ir.inline import Inliner, has_calls
 from kernellang.ir.memory import PSUM, SBUF, Buffer
 from kernellang.ir.ops import Instruction
 from kernellang.ir.program import Program
+from kernellang.ir.source import Site
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
-from lowering.neuron.residency import Memory
+from lowering.neuron.residency import TileAllocator
+from lowering.neuron.sampling.extrapolation import Clock, Extrapolation
+from lowering.neuron.sampling.reduction import Outline, ReducedSchedule, SamplePlan
 from lowering.neuron.tasks import Tasks
+
+_TOLERANCE = 0.005
+"""Of the estimated error, which leaves as much again for what the estimate misses."""
+_WORTHWHILE = 0.6
+"""A reduced program with a larger share of the instructions saves too little."""
+_DENSER = 3
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldBytes:
     """The bytes of a memory that tiles hold from each of `times` on, of `bound` in all.
 
     A tile holds whole quadrants of the partitions.
@@ -31,7 +47,37 @@ class Held:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Timeline:
+class SampleSummary:
+    """Of the program's `instructions`, only `simulated` were. `clocks` give each core's times in the launch.
+
+    `intervals` has the barrier interval of each row. The cost of a node in one of them is shared by its `stand_ins`.
+    `nodes` are all the model's, in order.
+    """
+
+    instructions: int
+    simulated: int
+    clocks: list[Clock]
+    intervals: Integers
+    stand_ins: Mapping[tuple[int, str], Mapping[str, float]]
+    nodes: list[str]
+
+    def by_node(self, instructions: Sequence[Instruction], costs: Floats) -> dict[str, dict[str, float]]:
+        """Divides the costs of each simulated node's rows among the nodes that it stands for."""
+        sums: dict[tuple[int, Site], float] = collections.defaultdict(float)
+        for interval, instruction, cost in zip(self.intervals.tolist(), instructions, costs.tolist(), strict=True):
+            sums[interval, instruction.site] += cost
+        parts: dict[tuple[int, str], float] = collections.defaultdict(float)
+        for (interval, site), cost in sums.items():
+            parts[interval, site.node] += cost
+        result: dict[str, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
+        for (interval, simulated), cost in parts.items():
+            for node, share in self.stand_ins.get((interval, simulated), {simulated: 1}).items():
+                result[simulated][node] += cost * share
+        return result
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NeuronTimeline:
     """One row of the arrays is one task, in no particular order. Times are in nanoseconds from the launch.
 
     `engine` and `purpose` index `ENGINES` and `PURPOSES` of `backends.neuron.engines`. A spill or a reload has the
@@ -42,6 +88,9 @@ class Timeline:
     `peak_nanoseconds` is what a task's multiply-adds would take at the tensor engine's peak for their type. `sbuf` and
     `psum` have an entry for each core. `spilled` names the tile of each spill and reload, and `unbounded` the loops
     whose trips are not known before the run.
+
+    With `sampling`, the rows are those of a reduced program, `passes` says for how many tasks each stands, and only
+    `nanoseconds` is in the launch's own time.
     """
 
     nanoseconds: float
@@ -58,43 +107,98 @@ class Timeline:
     multiply_adds: Integers
     peak_nanoseconds: Floats
     instructions: list[Instruction]
-    sbuf: list[Held]
-    psum: list[Held]
+    sbuf: list[HeldBytes]
+    psum: list[HeldBytes]
     spilled: list[Buffer]
     unbounded: list[Instruction]
+    sampling: SampleSummary | None = None
+
+    def spills_by_site(self) -> dict[Site, float]:
+        """How often the tiles that each site allocates are spilled or reloaded."""
+        counts: dict[Site, float] = collections.defaultdict(float)
+        for tile, passes in zip(self.spilled, self.passes[np.isin(self.purpose, (SPILL, RELOAD))], strict=True):
+            counts[tile.site] += passes
+        return counts
 
 
-def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> Timeline:
-    tasks = Tasks(program, machine, rules)
-    engines, cores = tasks.engines, range(len(program.cores))
-    rows = np.fromiter(tasks.origins, np.int64)
+def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTimeline:
+    """Samples a large program, more and more densely until the estimated error is small or little is left out."""
+    count = count_instructions(program.schedule)
+    if has_calls(program.schedule) and count > machine.exact_instructions:
+        outline, efforts = Outline(program, capacities(rules)[0]), dict[int | None, int]()
+        limit = max(program.max_instructions, machine.exact_instructions)
+        most = limit if count > limit else _WORTHWHILE * count
+        while (plan := SamplePlan(outline, efforts)).instructions <= most:
+            schedule = ReducedSchedule(plan)
+            tasks = Tasks(dataclasses.replace(program, schedule=schedule.ops), machine, rules)
+            estimate = Extrapolation(plan, schedule, tasks, machine)
+            if not (doubtful := _doubtful(estimate)):
+                return _extrapolated(_timeline(tasks, machine), plan, estimate, program)
+            efforts |= {kind: _DENSER * efforts.get(kind, 1) for kind in doubtful}
+        if count > limit:
+            _refuse(program, count, limit)
+    flat = dataclasses.replace(program, schedule=list(Inliner().expanded(program.schedule)))
+    return _timeline(Tasks(flat, machine, rules), machine)
+
+
+def _doubtful(estimate: Extrapolation) -> list[int | None]:
+    """The samples to repeat: none if the error is tolerable, and else enough to halve what is."""
+    ranked = sorted(estimate.doubts, key=estimate.doubts.__getitem__)
+    shares = np.cumsum([estimate.doubts[kind] for kind in ranked]) / (estimate.nanoseconds or 1)
+    return ranked[np.searchsorted(shares, _TOLERANCE / 2) :] if shares[-1] > _TOLERANCE else []
+
+
+def _refuse(program: Program, count: int, limit: int) -> NoReturn:
+    message = (
+        f"the timing of {program.name} reaches no steady state within {limit:,} of its "
+        f"{count:,} instructions, so the rest cannot be extrapolated"
+    )
+    advice = "use smaller shapes or fewer live tiles, or raise kl.options(max_instructions=...)"
+    raise KernelError(program.site.finding("too-many-instructions", message, advice))
+
+
+def _extrapolated(
+    timeline: NeuronTimeline, plan: SamplePlan, estimate: Extrapolation, program: Program
+) -> NeuronTimeline:
+    sampling = SampleSummary(
+        instructions=count_instructions(program.schedule),
+        simulated=plan.instructions,
+        clocks=[estimate.clock(core) for core in range(timeline.cores)],
+        intervals=estimate.intervals,
+        stand_ins=estimate.stand_ins(),
+        nodes=[node for interval in plan.outline.intervals for node in interval.nodes if node],
+    )
+    passes = timeline.passes * estimate.weights
+    return dataclasses.replace(timeline, nanoseconds=estimate.nanoseconds, passes=passes, sampling=sampling)
+
+
+def _timeline(tasks: Tasks, machine: NeuronCore) -> NeuronTimeline:
+    engines, rows, cores = tasks.engines, tasks.rows, sorted({core for core, _ in tasks.memories})
     starts, ends = np.array(engines.starts), np.array(engines.ends)
     passes = np.ones(len(starts))
     for first, stop, trips in tasks.passes:
         passes[first:stop] *= trips
-    numbers = {work: number for number, work in enumerate(dict.fromkeys(engines.works))}
-    kinds = np.array([numbers[work] for work in engines.works])[rows]
 
-    def held(memory: Memory) -> Held:
+    def held(memory: TileAllocator) -> HeldBytes:
         first, last, area = np.array(memory.stays, np.int64).reshape(-1, 3).T
         times, moment = np.unique(np.concatenate([starts[first], ends[last]]), return_inverse=True)
         changes = np.bincount(moment, np.concatenate([area, -area]) * (machine.partitions // QUADRANTS))
-        return Held(times, changes.cumsum().astype(np.int64), memory.capacity.size * machine.partitions)
+        return HeldBytes(times, changes.cumsum().astype(np.int64), memory.capacity.size * machine.partitions)
 
-    return Timeline(
+    return NeuronTimeline(
         nanoseconds=engines.now,
         cores=len(cores),
-        start=starts[rows],
-        end=ends[rows],
-        core=np.array(engines.cores)[rows],
-        engine=np.array([work.engine for work in numbers])[kinds],
-        purpose=np.array([work.purpose for work in numbers])[kinds],
-        passes=passes[rows],
-        dma_engines=np.array([len(work.units) * (work.engine == DMA) for work in numbers])[kinds],
-        moved_bytes=np.array([work.moved_bytes for work in numbers])[kinds],
-        hbm_bytes=np.array([work.hbm_bytes for work in numbers])[kinds],
-        multiply_adds=np.array([work.multiply_adds for work in numbers])[kinds],
-        peak_nanoseconds=np.array([work.peak_nanoseconds for work in numbers])[kinds],
+        start=rows.start,
+        end=rows.end,
+        core=rows.core,
+        engine=rows.engine,
+        purpose=rows.purpose,
+        passes=passes[rows.task],
+        dma_engines=rows.dma_engines,
+        moved_bytes=rows.moved_bytes,
+        hbm_bytes=rows.hbm_bytes,
+        multiply_adds=rows.multiply_adds,
+        peak_nanoseconds=rows.peak_nanoseconds,
         instructions=list(tasks.origins.values()),
         sbuf=[held(tasks.memories[core, SBUF]) for core in cores],
         psum=[held(tasks.memories[core, PSUM]) for core in cores],

@@ -1,4 +1,4 @@
-"""What an access to memory has to wait for: the writes of its bytes and, for a write, the reads of them.
+"""Data dependences: an access waits for the earlier writes of its bytes, and a write also for the reads of them.
 
     0: write t[:, 0:4]
     1: write t[:, 4:8]      ->      2 waits for 1; 3 waits for 0, 1 and 2
@@ -21,7 +21,7 @@ _FEW = 4
 
 
 @dataclass(slots=True, eq=False)
-class Pattern:
+class AccessPattern:
     """Some bytes, as read or as written. `conflicts` are the patterns that overlap it, where one of the two writes.
 
     `rows` and `columns` bound it, and the bits of `pieces` count from their starts. Patterns with the same `form`
@@ -33,7 +33,7 @@ class Pattern:
     pieces: list[tuple[int, int]]
     whole: bool
     form: object
-    conflicts: set[Pattern] = field(default_factory=set)
+    conflicts: set[AccessPattern] = field(default_factory=set)
 
     def boxes(self) -> Iterator[tuple[range, range]]:
         """The rows and the columns that bound each piece. One box around a slanting pattern would meet all others."""
@@ -43,7 +43,7 @@ class Pattern:
         for rows, columns in self.pieces:
             yield _moved(_span([rows]), self.rows.start), _moved(_span([columns]), self.columns.start)
 
-    def overlaps(self, other: Pattern) -> bool:
+    def overlaps(self, other: AccessPattern) -> bool:
         down, right = other.rows.start - self.rows.start, other.columns.start - self.columns.start
         if not (-len(other.rows) < down < len(self.rows) and -len(other.columns) < right < len(self.columns)):
             return False
@@ -73,16 +73,16 @@ class _Grid:
     """Finds the patterns near another. Each size, in powers of two, has cells of that size for its top left corners."""
 
     def __init__(self) -> None:
-        self._sizes: dict[tuple[int, int], dict[tuple[int, int], list[Pattern]]] = {}
+        self._sizes: dict[tuple[int, int], dict[tuple[int, int], list[AccessPattern]]] = {}
 
-    def add(self, pattern: Pattern) -> None:
+    def add(self, pattern: AccessPattern) -> None:
         for rows, columns in pattern.boxes():
             tall, wide = (len(rows) - 1).bit_length(), (len(columns) - 1).bit_length()
             cells = self._sizes.setdefault((tall, wide), {})
             cells.setdefault((rows.start >> tall, columns.start >> wide), []).append(pattern)
 
-    def near(self, pattern: Pattern) -> set[Pattern]:
-        found: set[Pattern] = set()
+    def near(self, pattern: AccessPattern) -> set[AccessPattern]:
+        found: set[AccessPattern] = set()
         for rows, columns in pattern.boxes() if self._sizes else ():
             for (tall, wide), cells in self._sizes.items():
                 down = range(rows.start + 1 - (1 << tall) >> tall, (rows.stop - 1 >> tall) + 1)
@@ -96,11 +96,11 @@ class Geometry:
     """The patterns in which buffers of one shape and item size are used, or those of all placed tiles of a memory."""
 
     def __init__(self) -> None:
-        self._patterns: dict[Hashable, Pattern] = {}
+        self._patterns: dict[Hashable, AccessPattern] = {}
         self._forms: dict[Hashable, object] = {}
         self._read, self._written = _Grid(), _Grid()
 
-    def pattern(self, view: View, writing: bool) -> Pattern:
+    def pattern(self, view: View, writing: bool) -> AccessPattern:
         storage, index = view.storage, view.index
         key: Hashable = (view.shape, view.strides, view.offset, view.dtype.itemsize, writing)
         if index is not None or storage.address is not None:
@@ -112,12 +112,12 @@ class Geometry:
             )
         return self._patterns.get(key) or self._add(key, view, writing)
 
-    def _add(self, key: Hashable, view: View, writing: bool) -> Pattern:
+    def _add(self, key: Hashable, view: View, writing: bool) -> AccessPattern:
         region, address = regions.footprint(view, 1), view.storage.address
         (top, left), rows, columns = address or (0, 0), _span(region.values()), _span(region)
         partition = top + rows.start if view.storage.space in ON_CHIP else 0
         form = (view.shape, view.strides, view.storage.shape, partition, view.index and view.index.values.strides)
-        self._patterns[key] = new = Pattern(
+        self._patterns[key] = new = AccessPattern(
             _moved(rows, top),
             _moved(columns, left),
             [(down >> rows.start, across >> columns.start) for across, down in region.items()],
@@ -143,11 +143,11 @@ class Accesses:
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
-        self._writers: dict[Pattern, int] = {}
-        self._readers: dict[Pattern, list[int]] = {}
-        self._joined: dict[Pattern, int] = {}
+        self._writers: dict[AccessPattern, int] = {}
+        self._readers: dict[AccessPattern, list[int]] = {}
+        self._joined: dict[AccessPattern, int] = {}
 
-    def before_read(self, pattern: Pattern, join: Join) -> Iterable[int]:
+    def before_read(self, pattern: AccessPattern, join: Join) -> Iterable[int]:
         writers = self._writers
         if len(writers) <= _FEW and pattern.conflicts.issuperset(writers):
             return writers.values()
@@ -158,7 +158,7 @@ class Accesses:
             self._joined[pattern] = join(tasks)
         return [self._joined[pattern]]
 
-    def before_write(self, pattern: Pattern, join: Join) -> list[int]:
+    def before_write(self, pattern: AccessPattern, join: Join) -> list[int]:
         if not self._writers and not self._readers:
             return []
         tasks = [self._writers[other] for other in self._writers.keys() & pattern.conflicts]
@@ -169,10 +169,10 @@ class Accesses:
             tasks += readers
         return tasks
 
-    def note_read(self, pattern: Pattern, task: int) -> None:
+    def note_read(self, pattern: AccessPattern, task: int) -> None:
         self._readers.setdefault(pattern, []).append(task)
 
-    def note_write(self, pattern: Pattern, task: int) -> None:
+    def note_write(self, pattern: AccessPattern, task: int) -> None:
         if pattern.whole:
             self._writers.clear()
             self._readers.clear()

@@ -14,7 +14,7 @@ from backends.pim.timing import Timing
 from kernellang.ir.ops import Barrier, Loop, Op
 from kernellang.ir.source import Site
 from kernellang.profiling.profile import Profile
-from kernellang.profiling.record import Activity, Advice, Call, Detail, Floats, Level, Roofline, Timeline, call_of
+from kernellang.profiling.record import Activity, Advice, CallStack, Detail, Floats, Level, Roofline, Timeline, call_of
 from kernellang.profiling.survey import best
 from kernellang.profiling.units import duration, quantity
 from lowering.pim.compiler import MappedProgram, working_rows_of
@@ -53,7 +53,7 @@ class PimDetailBuilder:
 
     def _in_order(self) -> Iterator[Op | tuple[Activity, float]]:
         """The device's operations, and between them each line of the host's with its weight."""
-        lines: dict[Call, list[Op]] = collections.defaultdict(list)
+        lines: dict[CallStack, list[Op]] = collections.defaultdict(list)
         schedule = self._lowered.tallied()
         call_at, work = functools.cache(call_of), other_work(self._lowered.program, schedule)
         for op, _ in [*counted(schedule), (None, 0)]:
@@ -77,7 +77,7 @@ class PimDetailBuilder:
                 node = each[0].call.node
                 yield HOST, each[0], self._on_host.get(node, 0) * each[1] / (weights[node] or 1), None
                 continue
-            turn, shares = self._turns[each], collections.defaultdict[Call, float](float)
+            turn, shares = self._turns[each], collections.defaultdict[CallStack, float](float)
             for site, share in turn.sites.items():  # each core has sites of its own
                 shares[call_of(site)] += share
             for name, seconds in {LINK: turn.link, **turn.phases}.items():
@@ -85,14 +85,14 @@ class PimDetailBuilder:
                     yield LINK if name == LINK else DEVICE, Activity(name, call), share * seconds, each
         for node, seconds in self._on_host.items():
             if not weights[node]:
-                yield HOST, Activity(HOST, Call(node, ())), seconds, None
+                yield HOST, Activity(HOST, CallStack(node, ())), seconds, None
 
     def detail(self) -> Detail:
         system, lowered = self._system, self._lowered
         parts = [part for part in self._parts() if part[2] > 0]
         edges = np.cumsum([0.0, *(seconds for _, _, seconds, _ in parts)])
-        charges: dict[Call, float] = collections.defaultdict(float)
-        on_host: dict[Call, float] = collections.defaultdict(float)
+        charges: dict[CallStack, float] = collections.defaultdict(float)
+        on_host: dict[CallStack, float] = collections.defaultdict(float)
         for track, activity, seconds, _ in parts:
             charges[activity.call] += seconds
             on_host[activity.call] += seconds * (track == HOST)
@@ -144,7 +144,7 @@ class PimDetailBuilder:
 
     def _device_advice(self) -> Iterator[Advice]:
         seconds, alone = self._seconds, self._profile.host_only_seconds or 0.0
-        rewritten: dict[Call, float] = collections.defaultdict(float)
+        rewritten: dict[CallStack, float] = collections.defaultdict(float)
         for op, turn in self._turns.items():
             if type(op) is Product and not isinstance(op.matrix, ResidentMatrix):
                 rewritten[call_of(op.instruction.site)] += turn.phases.get(LOADING, 0) + turn.link
@@ -177,7 +177,7 @@ class PimDetailBuilder:
                 text = f"Laying {buffer.label} out in every call takes {spent / self._seconds:.0%} of the time"
                 yield Advice(spent, f"{text}: keep it there with kl.device_put{', and donate it' * buffer.written}.")
 
-    def _host_advice(self, on_host: Mapping[Call, float]) -> Iterator[Advice]:
+    def _host_advice(self, on_host: Mapping[CallStack, float]) -> Iterator[Advice]:
         spent = self._profile.host_seconds or 0.0
         if self._turns and spent >= _MUCH * self._seconds:
             text = (

@@ -11,7 +11,7 @@ from backends.spatial.instructions import Source
 from kernellang.ir.ops import Instruction, walk
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
-from kernellang.profiling.record import Call, Frame, call_of
+from kernellang.profiling.record import CallStack, Frame, call_of
 from lowering.spatial.image import Image
 
 
@@ -37,7 +37,7 @@ class SourceMap:
     """
 
     def __init__(self, image: Image, program: Program) -> None:
-        self.calls: dict[Call, int] = {}
+        self.calls: dict[CallStack, int] = {}
         self.ambiguous = False
         self._program = program
         self._is_loaded = not any(isinstance(each.origin, _Called) for each in image.instructions)
@@ -50,21 +50,21 @@ class SourceMap:
             self.numbers.append(known[key])
 
     @functools.cached_property
-    def _by_line(self) -> dict[tuple[str, str, int], set[Call]]:
+    def _by_line(self) -> dict[tuple[str, str, int], set[CallStack]]:
         found = collections.defaultdict(set)
         for call in map(call_of, {op.instruction.site for op in walk(self._program.schedule)}):
             for frame in call.frames[-1:]:
                 found[call.node, frame.file, frame.line].add(call)
         return found
 
-    def _call(self, origin: Source | None, node: str) -> Call:
+    def _call(self, origin: Source | None, node: str) -> CallStack:
         if isinstance(origin, _Called):
             return call_of(origin.site)
         calls = self._by_line.get((node, origin.file, origin.line), set()) if origin else set()
         if len(calls) == 1:
             return next(iter(calls))
         self.ambiguous |= len(calls) > 1 and self._is_loaded
-        return Call(node, (Frame(origin.file, origin.line),) if origin else ())
+        return CallStack(node, (Frame(origin.file, origin.line),) if origin else ())
 
 
 def _nodes(image: Image) -> Iterator[str]:

@@ -15,7 +15,7 @@ from backends.spatial.routes import route_of
 from kernellang.ir.ops import walk
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
-from kernellang.profiling.record import Activity, Advice, Call, Detail, Level, Roofline, Timeline, call_of
+from kernellang.profiling.record import Activity, Advice, CallStack, Detail, Level, Roofline, Timeline, call_of
 from kernellang.profiling.survey import Survey, best
 from kernellang.profiling.units import quantity
 from lowering.spatial.codegen import power_ramp
@@ -49,7 +49,7 @@ class SpatialDetailBuilder:
         spent = np.bincount(self._origins.numbers, self._timing.instruction_cycles, len(self._calls)) * self._cycle
         self._charges = dict(zip(self._calls, spent.tolist(), strict=True))
         if copies:
-            self._charges[Call(_RELAYOUT, ())] = self._first * self._cycle
+            self._charges[CallStack(_RELAYOUT, ())] = self._first * self._cycle
         self._runs: dict[str, list[list[int]]] = collections.defaultdict(list)
         self._ends: list[int] = []
         self._dram_bytes = self._spilled_bytes = 0
@@ -127,7 +127,7 @@ class SpatialDetailBuilder:
         activities = [Activity(names.get(call) or by_line.get(call.frames[-1:], "other"), call) for call in self._calls]
         activities += [Activity("results of range checks", call) for call in self._calls]
         if self._first:
-            yield _RELAYOUT, Activity(_RELAYOUT, Call(_RELAYOUT, ())), 0.0, self._first * self._cycle
+            yield _RELAYOUT, Activity(_RELAYOUT, CallStack(_RELAYOUT, ())), 0.0, self._first * self._cycle
         for track in sorted(self._runs):
             for call, start, end in self._runs[track]:
                 yield track, activities[call], start * self._cycle, end * self._cycle

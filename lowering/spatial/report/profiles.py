@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from backends.spatial import instructions as isa
 from backends.spatial.chip import CYCLES
 from backends.spatial.emulator import Executable
+from kernellang.ir.inline import inline
 from kernellang.profiling.profile import LineCost, Profile
 from lowering.spatial.codegen import power_ramp
 from lowering.spatial.image import Image
@@ -67,5 +68,5 @@ def profile(target: str, image: Image, executable: Executable, copies: Sequence[
         peak_share=image.matrix_cycles / (total * chip.mabs),
     )
     return dataclasses.replace(
-        totals, detail=lambda program: SpatialDetailBuilder(image, executable, copies, totals, program).detail()
+        totals, detail=lambda program: SpatialDetailBuilder(image, executable, copies, totals, inline(program)).detail()
     )
