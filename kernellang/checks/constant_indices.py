@@ -60,6 +60,8 @@ def with_constant_steering_inlined(program: Program, asked: Collection[Op]) -> P
     The program is returned as it is if no `asked` operation holds any, or if that would pass its `max_instructions`.
     """
     schedule, inliner = program.schedule, Inliner()
+    if not any(map(_steering, asked)):
+        return program
     while has_calls(schedule):
         graph = direct_inputs(schedule)
         users = transposed(graph)
@@ -88,7 +90,7 @@ def _steering(op: Op) -> set[frozenset[Buffer]]:
     if not isinstance(op, Invocation):
         return {frozenset(view.storage for view in views)} if (views := steering_of(op)) else set()
     inner = _steering_parameters(op.function)
-    return {frozenset(bound[param] for param in params) for bound in distinct_bindings(op) for params in inner}
+    return {frozenset(bound[param] for param in params) for params in inner for bound in distinct_bindings(op)}
 
 
 @per_function

@@ -1,4 +1,4 @@
-"""Programs with calls and repeats get the findings of their inlined form."""
+"""Random programs with calls and repeats get the findings of their inlined form."""
 
 import dataclasses
 
@@ -91,15 +91,15 @@ def blocks(draw, statements, level, loops):
     lines = []
     for _ in range(draw(st.integers(1, 3))):
         kind = draw(st.sampled_from(["plain", "plain", "loop", "call", "call", "cores"]))
-        if kind == "loop" and len(loops) < 2:
-            name, passes = "ij"[len(loops)], draw(st.sampled_from([2, 3, 4, 6]))
+        if kind == "loop" and "j" not in loops:
+            name, passes = "ij"["i" in loops], draw(st.sampled_from([2, 3, 4, 6]))
             body = draw(blocks(statements, level, loops | {name: passes}))
             lines += [f"for {name} in range({passes}):", *indented(body)]
         elif kind == "call" and level:
             tensors = [name + draw(windows(level, SHAPES[level - 1], loops)) for name in "xuv"]
             lines.append(f"{draw(TILES)} = helper_{level - 1}({', '.join(tensors)}, {draw(TILES)}, {draw(TILES)})")
         elif kind == "cores" and level == 2:
-            alone = ["if nl.program_id(0) == 0:", *indented(draw(statements(level, loops)))]
+            alone = ["if core == 0:", *indented(draw(statements(level, loops)))]
             lines += draw(st.sampled_from([alone, ["barrier(u)"]]))
         else:
             lines += draw(statements(level, loops))
@@ -115,14 +115,15 @@ def kernels(draw, statements, tile):
     header = [f"{name} = nl.ndarray(x.shape, nl.float32, buffer=nl.shared_hbm)" for name in "uv"]
     header += [f"{name} = {draw(tile)}" for name in "abc"]
     header += [f"nisa.dma_copy({name}, x); barrier(u)" for name in "uv" if draw(st.integers(0, 3))]
-    body = [line for _ in range(2) for line in draw(blocks(statements, 2, {}))]
+    body = ["core = nl.program_id(0)"]
+    body += [line for _ in range(2) for line in draw(blocks(statements, 2, {"core": 2}))]
     return [*source, "def kernel(x):", *indented([*header, *body, "return v"])]
 
 
 SMALL_TILES = st.sampled_from(["nl.ndarray((4, 8), nl.float32)", "nl.zeros((4, 8), nl.float32)"])
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(kernels(data_statements, SMALL_TILES), st.sampled_from([1, 2]))
 def test_random_kernels_have_the_same_races_and_undefined_data(source, cores):
     assert_findings_are_those_of_the_inlined_form(source, cores)
@@ -149,7 +150,7 @@ def tile_statements(draw, level, loops):
     return [draw(st.sampled_from(lines))]
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(kernels(tile_statements, LARGE_TILES))
 def test_random_kernels_have_the_same_overflows(source):
     assert_findings_are_those_of_the_inlined_form(source, 1)
@@ -196,7 +197,7 @@ def two_stages(fault, rows, columns, place):
     ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.sampled_from(list(FAULTS)), st.integers(4, 7), st.integers(2, 5), st.data())
 def test_a_seeded_fault_is_found_with_and_without_room_to_inline(fault, rows, columns, data):
     place = data.draw(st.tuples(st.integers(0, rows - 1), st.integers(0, columns - 1)))

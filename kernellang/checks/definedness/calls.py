@@ -1,18 +1,29 @@
 """Definedness through calls and repeats, by memoised transfer functions.
 
 A call whose inputs are defined, and whose function reads no unwritten local, just defines what it writes. Any other
-call is inlined by one level and followed, once for each call stack and each pattern of garbage in its inputs. Later
-calls of that kind replay the result. So every label and every finding is that of the inlined program.
+call is inlined by one level and followed, once for each pattern of garbage in its inputs, and if it reads unwritten
+bytes, for each call stack. Later calls of that kind replay the result. So every label and every finding is that of the
+inlined program.
 
 A repeat is followed pass by pass until a pass changes nothing but to define what moves, and the rest is one step.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernellang.checks.definedness.shadow_memory import CallStores, Parts, ShadowMemory, Stray, frozen, within
+from kernellang.checks.definedness.shadow_memory import (
+    UNWRITTEN,
+    CallStores,
+    Parts,
+    ShadowMemory,
+    Stray,
+    frozen,
+    within,
+)
 from kernellang.ir import regions
 from kernellang.ir.analysis.accesses import BoundParameter, bound_parameters, passes_of
 from kernellang.ir.analysis.liveness import reads_unwritten
@@ -22,14 +33,22 @@ from kernellang.ir.memory import HBM, Buffer
 from kernellang.ir.ops import Op
 
 
-class Caveats(NamedTuple):
-    """Whether something was given the benefit of the doubt, and whether an iota or a constant chose among garbage."""
+@dataclass(slots=True)
+class Caveats:
+    """What happened while some operations were followed.
+
+    `doubted`: one was given the benefit of the doubt. `positional`: an iota or a constant chose among garbage, so the
+    result depends on where the call lies. `labelled`: one read unwritten bytes, so it depends on the call stack.
+    """
 
     doubted: bool = False
     positional: bool = False
+    labelled: bool = False
 
-    def joined(self, other: Caveats) -> Caveats:
-        return Caveats(self.doubted or other.doubted, self.positional or other.positional)
+    def add(self, other: Caveats) -> None:
+        self.doubted |= other.doubted
+        self.positional |= other.positional
+        self.labelled |= other.labelled
 
 
 class _Garbage(NamedTuple):
@@ -65,22 +84,28 @@ class CallTransfers:
         caveats, previous, next_try = Caveats(), None, 0
         for number, call in enumerate(op.calls()):
             inputs = self._inputs(call)
-            key = (op.function, op.caller, tuple(inputs.items()))
-            transfer = self._known.get(key) or self._known.get((key, _positions(call)))
-            if not inputs and not reads_unwritten(op.function):
-                transfer = _CLEAN
+            key = (op.function, tuple(inputs.items()))
+            transfer = self._lookup(key, call) if inputs or reads_unwritten(op.function) else _CLEAN
             if transfer is None:
                 transfer = self._record(call)
-                self._known[(key, _positions(call)) if transfer.caveats.positional else key] = transfer
+                self._known[key, _context(call, transfer.caveats.positional, transfer.caveats.labelled)] = transfer
+                caveats.add(transfer.caveats)
             else:
+                caveats.add(transfer.caveats)
                 is_steady = inputs == previous or not (inputs or transfer.garbage)
                 if is_steady and next_try <= number < op.count - 1:
                     next_try = 2 * number + 1
                     if self._finish(passes_of(op, number, op.count), inputs, transfer):
-                        return caveats.joined(transfer.caveats)
+                        break
                 self._replay(call, transfer)
-            caveats, previous = caveats.joined(transfer.caveats), inputs
+            previous = inputs
         return caveats
+
+    def _lookup(self, key: Hashable, call: Call) -> _Transfer | None:
+        for positional, labelled in itertools.product((False, True), repeat=2):
+            if transfer := self._known.get((key, _context(call, positional, labelled))):
+                return transfer
+        return None
 
     def _garbage_in(self, buffer: Buffer, bound: BoundParameter) -> Parts:
         """Where the call reads what it has not written, or may leave the old contents."""
@@ -91,7 +116,7 @@ class CallTransfers:
         inputs: _Inputs = {}
         for buffer, bound in bound_parameters(call):
             if parts := self._garbage_in(buffer, bound):
-                inputs[bound.param] = (buffer.site, frozen(_moved(parts, -bound.offset, buffer)))
+                inputs[bound.param] = (UNWRITTEN in parts and buffer.site, frozen(_moved(parts, -bound.offset, buffer)))
         return inputs
 
     def _record(self, call: Call) -> _Transfer:
@@ -158,5 +183,7 @@ def _is_position(buffer: Buffer) -> bool:
     return is_origin(buffer) or (buffer.data is not None and buffer.space not in HBM)
 
 
-def _positions(call: Call) -> Hashable:
-    return tuple([binding for binding in call.bindings if _is_position(binding.buffer)])
+def _context(call: Call, positional: bool, labelled: bool) -> Hashable:
+    """What a transfer with those caveats depends on, apart from the garbage in its inputs."""
+    positions = positional and tuple([binding for binding in call.bindings if _is_position(binding.buffer)])
+    return positions, labelled and call.caller

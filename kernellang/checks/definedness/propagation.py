@@ -58,7 +58,7 @@ class Definedness:
         self.doubted: set[Op] = set()
         self._labelled: dict[Hashable, ShadowMask | None] = {}
         self._spread: dict[Hashable, tuple[ShadowMask | None, bool]] = {}
-        self._positional: set[Op] = set()
+        self._caveats = Caveats()
         self._calls = CallTransfers(self.shadows, self._follow_callee)
         self._follow(schedule)
 
@@ -82,8 +82,7 @@ class Definedness:
                 caveats = self._calls.invoke(op)
                 if caveats.doubted:
                     self.doubted.add(op)
-                if caveats.positional:
-                    self._positional.add(op)
+                self._caveats.add(caveats)
             else:
                 for dst in op.writes():
                     views = op.reads()
@@ -96,10 +95,11 @@ class Definedness:
                             write(dst, None)
 
     def _follow_callee(self, body: list[Op]) -> Caveats:
+        outer, self._caveats = self._caveats, Caveats()
         self._follow(body)
-        caveats = Caveats(not self.doubted.isdisjoint(body), not self._positional.isdisjoint(body))
+        caveats, self._caveats = self._caveats, outer
+        caveats.doubted = not self.doubted.isdisjoint(body)
         self.doubted.difference_update(body)
-        self._positional.difference_update(body)
         for op in body:
             self.results.pop(op, None)
         return caveats
@@ -109,6 +109,7 @@ class Definedness:
         mask = self.shadows.read(view)
         if mask is None or not mask.has_unwritten:
             return mask
+        self._caveats.labelled = True
         key = (mask, op.instruction.site, view.storage.site)
         if key not in self._labelled:
             # Labels count down, so that where two meet, the maximum keeps the earlier.
@@ -139,8 +140,7 @@ class Definedness:
             rule = op.expr
             if len(masks) < len(op.operands) or views[-1].storage.data is not None:
                 inputs = _inputs_of(op, masks)
-                if _has_select(op.expr):
-                    self._positional.add(op)
+                self._caveats.positional |= _has_select(op.expr)
         key = (rule, dst.shape, *inputs)
         known = self._spread.get(key)
         if known is None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernellang.checks.races.cells import Cells
 from kernellang.checks.races.fingerprints import Fingerprints
-from kernellang.checks.races.happens_before import Conflict, HappensBefore, SharedAccess
+from kernellang.checks.races.happens_before import Conflict, HappensBefore, SharedAccess, sets_of
 from kernellang.checks.races.value_numbering import ValueNumbering
 from kernellang.ir import regions
 from kernellang.ir.analysis.accesses import Effects, EffectsByBuffer
@@ -66,6 +66,27 @@ def are_twin_calls(conflict: Conflict, order: HappensBefore, numbering: ValueNum
         and not regions.intersect(effects.exposed, region)
         for _, effects in sides
     )
+
+
+def stale_bytes(conflict: Conflict, order: HappensBefore) -> Region:
+    """The quick disproof: bytes that one side stores without having seen them, and that the other loads.
+
+    The loader sees what they held at the last barrier of all cores, of which the writer knows nothing.
+    """
+    sides = (conflict.first, conflict.second)
+    earlier = [
+        sets_of(use)
+        for use in order.uses[conflict.buffer]
+        if use not in sides
+        if any(side.segment.era == use.segment.era and side.segment.follows(use.segment) for side in sides)
+    ]
+    for writer, reader in (sides, sides[::-1]):
+        region = sets_of(writer, indexed=False).written.common(sets_of(reader, indexed=False).read)
+        for patch in (sets_of(writer).read, sets_of(reader).written, *(patch for each in earlier for patch in each)):
+            region = regions.subtract(region, patch.from_row(0))
+        if region:
+            return region
+    return EMPTY
 
 
 def _mirror(first: list[SharedAccess], second: list[SharedAccess], region: Region, numbering: ValueNumbering) -> bool:

@@ -10,13 +10,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Container, Hashable, Iterator
+import operator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 
 import numpy as np
 
 from kernellang.checks.constant_indices import fold_constant_indices
-from kernellang.checks.races.agreement import Pair, are_twin_calls, are_twins, disagreements, sample, touching
+from kernellang.checks.races.agreement import (
+    Pair,
+    are_twin_calls,
+    are_twins,
+    disagreements,
+    sample,
+    stale_bytes,
+    touching,
+)
 from kernellang.checks.races.fingerprints import Fingerprints
 from kernellang.checks.races.happens_before import Conflict, HappensBefore, SharedAccess, Use, sets_of
 from kernellang.checks.races.indexed import at_every_index, at_same_indices
@@ -35,7 +45,11 @@ from kernellang.ir.regions import Region
 
 _SAMPLED_ACCESSES = 8
 _SAMPLED_BUFFERS = 8
-_SAMPLE_BUDGET = 100_000  # operations that are inlined for one sample
+_SAMPLE_BUDGET = 20_000  # operations that are inlined for one sample
+_IN_LARGE = (
+    "The kernel has more than kl.options(max_instructions=...) instructions, so other races may be left out, and the "
+    "check did not follow values back through a barrier"
+)
 
 Races = list[tuple[Buffer, Finding]]
 
@@ -53,11 +67,14 @@ def find_races(program: Program, executed: list[Op] | None = None, resolved: Con
     suspects = _suspects(order, program.arguments)
     if not suspects:
         return []
+    stale = (each._replace(region=region) for each in _firsts(suspects) if (region := stale_bytes(each, order)))
     if count_instructions(program.schedule) > program.max_instructions:
-        return _races_in_large(program, order, suspects, find)
+        races = _stale_read(program, order, stale) or _races_in_large(program, order, suspects, find)
+        return [(buffer, dataclasses.replace(each, help=f"{each.help}. {_IN_LARGE}")) for buffer, each in races]
+    if not any(stale) and not find(program, Slice(program, _criterion(order, suspects), math.inf)):
+        return []
     # The whole program decides which accesses are named and in what order, and sees values from before a barrier.
-    part = Slice(program, _criterion(order, suspects), math.inf)
-    return find(inline(program), None) if find(program, part) else []
+    return find(inline(program), None)
 
 
 def _races_in_flat(program: Program, part: Slice | None, folds: bool, resolved: Container[Instruction]) -> Races:
@@ -95,6 +112,11 @@ def _suspects(order: HappensBefore, arguments: list[Buffer]) -> list[Conflict]:
     return [conflict for conflict in conflicts if conflict.buffer in buffers]
 
 
+def _firsts(conflicts: list[Conflict]) -> list[Conflict]:
+    """The first on each buffer."""
+    return [next(group) for _, group in itertools.groupby(conflicts, operator.attrgetter("buffer"))]
+
+
 def _criterion(order: HappensBefore, conflicts: list[Conflict]) -> Criterion:
     ops: dict[Buffer, set[Op]] = {}
     clashes: dict[Buffer, Region] = {}
@@ -106,12 +128,26 @@ def _criterion(order: HappensBefore, conflicts: list[Conflict]) -> Criterion:
     return Criterion(ops, clashes, whole=bool(indexed_in(order, conflicts)))
 
 
+def _stale_read(program: Program, order: HappensBefore, stale: Iterable[Conflict]) -> Races:
+    """A finding for the first of these certain races. It takes no values, so it only inlines the two accesses."""
+    for conflict in stale:
+        criterion = _criterion(order, [next(_samples(conflict, False))])._replace(most=_SAMPLED_ACCESSES, values=False)
+        part = Slice(program, criterion, math.inf)
+        flat = HappensBefore(part.schedule, len(program.cores))
+        for found in part.complete_conflicts(flat):
+            sides = (touching(use.accesses, found.region) for use in (found.first, found.second))
+            for pair in itertools.product(*sides):
+                write, read = sorted(pair, key=lambda access: not access.writes)
+                if write.writes and not read.writes and write.view.index is None and read.view.index is None:
+                    return [(conflict.buffer, _finding(flat, write, read, ()))]
+    return []
+
+
 def _races_in_large(
     program: Program, order: HappensBefore, suspects: list[Conflict], find: Callable[[Program, Slice], Races]
 ) -> Races:
     """For a program that cannot be inlined. A race nearly always shows in a sample, which spares the whole slice."""
-    firsts = {conflict.buffer: conflict for conflict in reversed(suspects)}
-    for conflict in list(reversed(firsts.values()))[:_SAMPLED_BUFFERS]:
+    for conflict in _firsts(suspects)[:_SAMPLED_BUFFERS]:
         for sampled in _samples(conflict, bool(indexed_in(order, [conflict]))):
             criterion = _criterion(order, [sampled])._replace(most=_SAMPLED_ACCESSES)
             with contextlib.suppress(SliceTooLarge):
@@ -144,8 +180,7 @@ def _undecided(program: Program, conflict: Conflict) -> Finding:
         f"cores {low} and {high} both use {describe(buffer, region)}, and write it, with no barrier between them; "
         f"finding out whether they agree takes more than {program.max_instructions:,} instructions"
     )
-    advice = "give each core a part of its own, or raise kl.options(max_instructions=...)"
-    return buffer.site.finding("race", message, advice, severity="warning")
+    return buffer.site.finding("race", message, "give each core a part of its own", severity="warning")
 
 
 def indexed_in(order: HappensBefore, conflicts: list[Conflict]) -> set[Op]:

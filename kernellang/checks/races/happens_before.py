@@ -6,6 +6,7 @@ lies within one segment, where its summary stands for its accesses.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -197,12 +198,17 @@ class HappensBefore:
         self._now[core] = segment = Segment(core, clock, era, informed)
         self._all.append(segment)
 
-    def conflicts(self) -> Iterator[Conflict]:
+    @functools.cached_property
+    def uses(self) -> dict[Buffer, list[Use]]:
+        """Those of each shared buffer, in the order in which their segments begin."""
         uses: dict[Buffer, list[Use]] = {}
         for segment in self._all:
             for buffer, use in segment.uses.items():
                 uses.setdefault(buffer, []).append(use)
-        for buffer, listed in uses.items():
+        return uses
+
+    def conflicts(self) -> Iterator[Conflict]:
+        for buffer, listed in self.uses.items():
             histories = [_History() for _ in self._now]
             for use in listed:
                 segment = use.segment

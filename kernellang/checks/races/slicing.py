@@ -30,13 +30,15 @@ class SliceTooLarge(Exception):
 class Criterion(NamedTuple):
     """The accesses that `ops` make to these `bytes`, with at most the last `most` of each core and buffer.
 
-    With `whole`, an operation needs all of each buffer that it reads, so that equal value numbers stay equal.
+    With `whole`, an operation needs all of each buffer that it reads, so that equal value numbers stay equal. Without
+    `values`, the slice has the accesses alone, and not what feeds them.
     """
 
     ops: Mapping[Buffer, set[Op]]
     bytes: Mapping[Buffer, Region]
     whole: bool
     most: float = math.inf
+    values: bool = True
 
 
 class Slice:
@@ -129,14 +131,14 @@ class Slice:
 
     def _need(self, view: View) -> None:
         buffer = view.storage
-        if buffer.written:
+        if buffer.written and self._criterion.values:
             region = regions.everything(buffer, 1) if self._criterion.whole else regions.footprint(view, 1)
             self._needed[buffer] = regions.union(self._needed.get(buffer, EMPTY), region)
 
     def _kill(self, dst: View) -> None:
         if is_whole(dst):
-            del self._needed[dst.storage]
-        elif not self._criterion.whole:
+            self._needed.pop(dst.storage, None)
+        elif dst.storage in self._needed and not self._criterion.whole:
             self._needed[dst.storage] = regions.subtract(self._needed[dst.storage], regions.footprint(dst, 1))
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import cover, geometry
-from kernellang.ir.functions import Binding, Function, Invocation, Repeat, Series
+from kernellang.ir.functions import Binding, Call, Function, Invocation, Repeat, Series
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Copy, Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region
@@ -139,6 +139,12 @@ class BoundParameter(NamedTuple):
 def bound_parameters(op: Invocation) -> Iterator[tuple[Buffer, BoundParameter]]:
     """The buffers that an invocation uses, in the order of first use. Entries for one buffer follow the passes."""
     function, count = op.function, op.count
+    if type(op) is Call:
+        bindings = dict(zip(function.params, op.bindings, strict=True))
+        for param in summary(function).uses:
+            buffer, offset = bindings[param]
+            yield buffer, BoundParameter(function, param, offset, 0, 1)
+        return
     series, used = dict(zip(function.params, op.series, strict=True)), summary(function).uses
     tabled = [param for param in used if len(series[param].table) > 1]
     for param in used:
