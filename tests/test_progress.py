@@ -94,6 +94,13 @@ def test_the_bar_is_gone_after_an_error(problem, notebook, impatient):
     assert notebook[0][-1] == "" and not is_drawing()
 
 
+@pytest.mark.parametrize("tool", [kl.profile, lambda kernel, x: kernel(x)])
+def test_the_bar_adds_no_frame_to_an_error(tool):
+    with pytest.raises(kl.KernelError) as caught:
+        tool(kernel_that(lambda: nl.ndarray((999, 1), nl.float32)), X)
+    assert {str(entry.path) for entry in caught.traceback} == {__file__}
+
+
 def test_work_that_ends_before_the_delay_shows_nothing(notebook, monkeypatch):
     monkeypatch.setattr(progress, "DELAY", 1000)
     kl.profile(kernel_that(lambda: None), X)

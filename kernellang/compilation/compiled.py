@@ -164,7 +164,6 @@ class Compiled:
         return binding.resident_memory(array, buffer, self.target) or array
 
     @user_facing
-    @long_work()
     def for_target(self, target: TargetLike) -> Compiled:
         """Compiled for another target. A model is planned anew, unless it was loaded from a binary.
 
@@ -176,9 +175,11 @@ class Compiled:
             return self
         if self.origin is not None:
             watch = Stopwatch(f"planning and lowering for {chosen.name}")
-            return dataclasses.replace(self.origin.recompile(target=chosen), phases=watch.phases())
+            with long_work():
+                return dataclasses.replace(self.origin.recompile(target=chosen), phases=watch.phases())
         watch, hints = Stopwatch(f"lowering for {chosen.name}"), self.hints if chosen.base == self.target.base else ()
-        with collector_paused():
+        with collector_paused(), long_work():
+            report(f"lowering for {chosen.name}")
             built = device_of(chosen).build(self.trace.program, self.options, hints)
         return dataclasses.replace(self, target=chosen, built=built, hints=hints, phases=watch.phases())
 

@@ -26,7 +26,6 @@ def profile(f: Any, *args: Any, target: TargetLike | None = None, kwargs: _Keywo
 @overload
 def profile(f: Any, *args: Any, targets: Targets, kwargs: _Keywords = None) -> Profiles: ...
 @user_facing
-@long_work()
 def profile(
     f: Any, *args: Any, target: TargetLike | None = None, targets: Targets | None = None, kwargs: _Keywords = None
 ) -> Profile | Profiles:
@@ -39,12 +38,14 @@ def profile(
     """
     f, args, kwargs = as_given(f, args, kwargs)
     if targets is None:
-        return _profile_on(target, f, args, kwargs)
+        with long_work():
+            return _profile_on(target, f, args, kwargs)
     if target is not None:
         refuse("bad-machine", "both target and targets are given", "give one of the two")
     if isinstance(targets, str) and targets.strip().lower() == "all":
         targets = [each for each in every_target() if each.traits.has_timing_model]
-    return _side_by_side(as_targets(targets), f, args, kwargs)
+    with long_work():
+        return _side_by_side(as_targets(targets), f, args, kwargs)
 
 
 def as_given(f: Any, args: Sequence[Any], kwargs: _Keywords) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

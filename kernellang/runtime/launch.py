@@ -39,10 +39,14 @@ def kernels_kept() -> Iterator[None]:
         _kept.reset(token)
 
 
-@long_work()
 def launch(call: KernelCall) -> Any:
     if intercept := binding.interceptor.get():
         return intercept(call, {})
+    with long_work():
+        return _launch(call)
+
+
+def _launch(call: KernelCall) -> Any:
     chosen, options = current_target(), current_options()
     kind = _result_kind(call)
     entry = prepare(call, chosen, options)
