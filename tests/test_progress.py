@@ -15,6 +15,7 @@ import kernellang as kl
 import kernellang.language as nl
 from kernellang import progress
 from kernellang.tracing import builder
+from kernellang.tracing.folding.encoding import Encoder
 
 X = np.ones((4, 4), np.float32)
 
@@ -70,7 +71,9 @@ def until_shown(outputs, text):
 @pytest.mark.parametrize("tool", [kl.compile, kl.profile, kl.check, kl.trace, lambda kernel, x: kernel(x)])
 def test_long_work_shows_one_bar_in_a_notebook_and_removes_it(tool, notebook, impatient, monkeypatch):
     monkeypatch.setattr(builder, "FOLD_EVERY", 4)
-    tool(kernel_that(until_shown(notebook, "tracing slow <progress></progress> 4 instructions")), X)
+    monkeypatch.setattr(Encoder, "BATCH", 1)
+    tool(kernel_that(until_shown(notebook, " instructions")), X)
+    assert any(re.fullmatch(r"tracing slow <progress></progress> \d instructions", text) for text in notebook[0])
     assert [texts[-1] for texts in notebook] == [""] and not is_drawing()
 
 

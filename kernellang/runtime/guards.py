@@ -211,7 +211,7 @@ class Guards:
         """Watches what the words met so far can name. Walking that may bring up more words."""
         words, reflects = self._words, bool(self._words & _REFLECTION) and not named_only
         for module in self._modules:
-            namespace, is_users = vars(module), not is_library(module.__name__)
+            namespace, is_users = vars(module), self._is_users(module)
             if reflects and is_users:
                 self._bind(namespace, [name for name in namespace if not name.startswith("__")])
             if is_users or not named_only or module in self._passed:
@@ -232,6 +232,9 @@ class Guards:
                 self._pass(held, name)
             else:
                 self._unnamed.append((name, held))
+
+    def _is_users(self, module: types.ModuleType) -> bool:
+        return not is_library(module.__name__)
 
     def _reach(self, value: Any, name: str | None) -> None:
         if id(value) not in self._seen and type(value) not in _ATOMS:
@@ -382,6 +385,10 @@ INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 class _Walk(Guards):
     def _watch_value(self, state: Callable[[Any], Any], owner: Any) -> None:
         """Reads no contents."""
+
+    def _is_users(self, module: types.ModuleType) -> bool:
+        """One `getattr` anywhere would otherwise lead to all of an installed package, and on to all that it imports."""
+        return super()._is_users(module) and not INSTALLED.search(vars(module).get("__file__") or "")
 
     def _visit_function(self, function: types.FunctionType) -> None:
         """Of an installed package's globals only the data counts. Its code would lead on to all that it imports."""

@@ -227,3 +227,17 @@ def test_a_class_method_need_not_have_a_module():
         scale = classmethod(abs.__call__)
 
     assert_array_equal(kl.compile(lambda x: x * bool(Layer.scale), X)(X), X)
+
+
+def test_reflection_does_not_lead_to_all_of_an_installed_package():
+    package = types.ModuleType("package")
+    package.named, package.unnamed = [], []
+
+    def is_reached(file):
+        package.__file__ = file
+        reached = reachable(lambda: getattr(package.named, "append", None))
+        return [any(each is wanted for each in reached) for wanted in (vars(package)["named"], *unnamed)]
+
+    unnamed = [package.unnamed]
+    assert is_reached("/lib/site-packages/package.py") == [True, False]
+    assert is_reached("/home/package.py") == [True, True]
