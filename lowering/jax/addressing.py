@@ -15,8 +15,8 @@ from kernellang.ir.dtypes import int32
 from kernellang.ir.memory import Shape
 from lowering.jax.derivatives import spread
 from lowering.jax.patterns import Axis, Box, Pattern, Runs, find_box, merged
-from lowering.jax.repeats import Integers
 from lowering.jax.scalars import numbers
+from lowering.jax.structure.tandem_repeats import Integers
 from lowering.jax.tables import Run
 
 

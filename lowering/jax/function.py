@@ -22,7 +22,7 @@ from lowering.jax.loops import lower_body
 from lowering.jax.memory import Memory
 from lowering.jax.operations import Frame
 from lowering.jax.reinterpretation import lost_derivative, reinterprets
-from lowering.jax.reroll import Step, reroll, walk
+from lowering.jax.structure.rerolling import Step, reroll, walk
 from lowering.jax.tables import Run
 
 

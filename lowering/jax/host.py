@@ -16,7 +16,7 @@ from kernellang.ir import faults, ops
 from kernellang.ir.dtypes import uint32
 from kernellang.targets.options import Options
 from lowering.jax.memory import Indices
-from lowering.jax.reroll import DeviceLoop, Rolled, Step, walk
+from lowering.jax.structure.rerolling import DeviceLoop, Rolled, Step, walk
 from lowering.jax.tables import Run
 
 MAX_WARNINGS = 100

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from kernellang.ir.memory import Shape, row_major
 from lowering.jax.addressing import forward_axes
 from lowering.jax.patterns import CHEAP_TO_COPY_BYTES, Axis, find_box, grid_of
-from lowering.jax.repeats import Integers
-from lowering.jax.reroll import Place, Rolled, places_in
-from lowering.jax.variables import Variable
+from lowering.jax.structure.rerolling import Place, Rolled, places_in
+from lowering.jax.structure.tandem_repeats import Integers
+from lowering.jax.structure.variables import Variable
 
 
 def choose_shapes(rolled: Rolled) -> dict[Variable, Shape]:

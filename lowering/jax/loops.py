@@ -20,10 +20,10 @@ from jax import Array, lax
 from lowering.jax.formats import Held
 from lowering.jax.host import Status
 from lowering.jax.operations import Frame
-from lowering.jax.reroll import DeviceLoop, Nest, Node, Repeat, Step
 from lowering.jax.residuals import lower_steps
+from lowering.jax.structure.rerolling import DeviceLoop, Nest, Node, Repeat, Step
+from lowering.jax.structure.variables import Variable
 from lowering.jax.tables import Run
-from lowering.jax.variables import Variable
 
 _LONGEST_STRETCH = 64
 

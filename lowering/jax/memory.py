@@ -20,9 +20,9 @@ from lowering.jax.derivatives import spread, with_tangent_of
 from lowering.jax.formats import FLOAT32, Held, as_type
 from lowering.jax.layout import in_units, is_small
 from lowering.jax.patterns import Box
-from lowering.jax.reroll import Place
+from lowering.jax.structure.rerolling import Place
+from lowering.jax.structure.variables import Variable
 from lowering.jax.tables import Run
-from lowering.jax.variables import Variable
 
 _LONGEST_AXIS = np.iinfo(np.int32).max
 

@@ -19,9 +19,9 @@ from lowering.jax.derivatives import matmul, spread
 from lowering.jax.formats import FLOAT32, Held
 from lowering.jax.host import Host, Status
 from lowering.jax.memory import Memory
-from lowering.jax.reroll import Place, Step
+from lowering.jax.structure.rerolling import Place, Step
+from lowering.jax.structure.variables import Forget
 from lowering.jax.tables import Run
-from lowering.jax.variables import Forget
 
 
 @dataclass

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from kernellang.ir.memory import Shape, row_major
-from lowering.jax.repeats import Integers
+from lowering.jax.structure.tandem_repeats import Integers
 
 Axis = tuple[int, int]
 """A size and a stride."""

@@ -16,9 +16,9 @@ import numpy as np
 from lowering.jax.formats import Held
 from lowering.jax.host import Status
 from lowering.jax.operations import Frame, lower_step
-from lowering.jax.reroll import Step
+from lowering.jax.structure.rerolling import Step
+from lowering.jax.structure.variables import Variable
 from lowering.jax.tables import Run
-from lowering.jax.variables import Variable
 
 _REARRANGING = (
     *("reshape", "transpose", "rev", "broadcast_in_dim"),

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lowering.jax.repeats import Folder
+from lowering.jax.structure.tandem_repeats import Folder
 
 
 def fold(text):

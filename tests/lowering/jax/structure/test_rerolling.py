@@ -6,7 +6,7 @@ import pytest
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from lowering.jax.reroll import Repeat, Step, reroll, walk
+from lowering.jax.structure.rerolling import Repeat, Step, reroll, walk
 from tests.lowering.jax.nests import NESTS, ROWS, plain
 
 

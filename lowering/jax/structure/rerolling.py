@@ -21,8 +21,8 @@ import numpy as np
 from kernellang.ir import ops
 from kernellang.ir.memory import Buffer, View, without_repeats
 from kernellang.ir.program import Program
-from lowering.jax.repeats import Folder, Integers
-from lowering.jax.variables import EndOfLoop, Forget, SourcePlaces, Tenancy, Variable, assign_variables
+from lowering.jax.structure.tandem_repeats import Folder, Integers
+from lowering.jax.structure.variables import EndOfLoop, Forget, SourcePlaces, Tenancy, Variable, assign_variables
 
 
 @dataclass(eq=False)
