@@ -14,10 +14,10 @@ from jax import Array, lax
 from kernellang.ir.dtypes import int32
 from kernellang.ir.memory import Shape
 from lowering.jax.derivatives import spread
-from lowering.jax.patterns import Axis, Box, Pattern, Runs, find_box, merged
+from lowering.jax.patterns import Axis, BoxPattern, Pattern, RunsPattern, find_box, merged
 from lowering.jax.scalars import numbers
 from lowering.jax.structure.tandem_repeats import Integers
-from lowering.jax.tables import Run
+from lowering.jax.tables import RunIndex
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Address:
 
     @property
     def is_whole(self) -> bool:
-        return isinstance(self.pattern, Box) and self.pattern.grid == self.pattern.shape
+        return isinstance(self.pattern, BoxPattern) and self.pattern.grid == self.pattern.shape
 
     def to_view(self, tile: Array) -> Array:
         tile = lax.reshape(tile, tuple(self.shape[axis] for axis in self.order))
@@ -52,7 +52,7 @@ def forward_axes(axes: list[Axis], offsets: Integers) -> tuple[list[Axis], Integ
     return merged(sorted(moving, key=lambda axis: -axis[1])), lowest
 
 
-def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, may_reshape: bool, run: Run) -> Address:
+def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, may_reshape: bool, run: RunIndex) -> Address:
     shape = tuple(size if stride else 1 for size, stride in axes)
     moving = [axis for axis, size in enumerate(shape) if size > 1]
     flipped = tuple(axis for axis in moving if axes[axis][1] < 0)
@@ -63,7 +63,7 @@ def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, may_reshape
         return Address(found[0], tuple(map(run.integer, found[1])), shape, order, flipped)
     length = forward.pop()[0] if forward and forward[-1][1] == 1 else 1
     starts = iota(forward, run.integer(offsets)).reshape(-1, 1)
-    return Address(Runs((len(starts), length)), (starts,), shape, order, flipped)
+    return Address(RunsPattern((len(starts), length)), (starts,), shape, order, flipped)
 
 
 def indexed(axes: list[Axis], offset: Any, indices: Array, scale: int, valid: Array, size: int, write: bool) -> Address:
@@ -83,7 +83,7 @@ def indexed(axes: list[Axis], offset: Any, indices: Array, scale: int, valid: Ar
     starts = jnp.where(valid.reshape(varying), starts, np.int32(size)).ravel()
     if may_collide:
         starts = _last_of_each(starts, size)
-    return Address(Runs((len(starts), length)), (starts.reshape(-1, 1),), shape, tuple(range(len(axes))))
+    return Address(RunsPattern((len(starts), length)), (starts.reshape(-1, 1),), shape, tuple(range(len(axes))))
 
 
 def iota(axes: Sequence[Axis], offset: Any) -> Array:

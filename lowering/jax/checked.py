@@ -13,10 +13,10 @@ from jax import Array, lax
 from kernellang.checks.run_time.checked import RunChecks
 from kernellang.ir.program import Program
 from kernellang.targets.options import Options
-from lowering.jax.launch import Batches, Kernel
+from lowering.jax.launch import Batches, JaxExecutable
 
 
-class CheckedKernel(Kernel):
+class CheckedExecutable(JaxExecutable):
     """The host is called only if the screen raised its alarm, or if the checks need to know what steers the run."""
 
     def __init__(self, program: Program, precise: bool, options: Options, checks: RunChecks) -> None:

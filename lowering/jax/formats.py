@@ -21,7 +21,7 @@ FLOAT32 = np.dtype(np.float32)
 _TFLOAT32_DROPPED_BITS = 13
 
 
-class Held(NamedTuple):
+class HeldArray(NamedTuple):
     """Elements as they are held. A narrow float's `data` is float32 where the target is not precise."""
 
     data: Array
@@ -68,21 +68,21 @@ def from_user(array: Array, dtype: DType) -> Array:
     return array.astype(np.uint8) if dtype.kind == "bool" else as_type(array, carrier(dtype))
 
 
-def to_user(held: Held, dtype: DType) -> Array:
+def to_user(held: HeldArray, dtype: DType) -> Array:
     if dtype.kind == "bool":
         return held.data != 0
     array = as_type(held.data, dtype.numpy)
     return array if held.shadow is None else with_tangent_of(array, held.shadow.astype(array.dtype))
 
 
-def widen(held: Held, dtype: DType) -> Array:
+def widen(held: HeldArray, dtype: DType) -> Array:
     data = held.data
     if data.dtype == FLOAT32:
         wide = data
     elif dtype is bfloat16:
         wide = as_type(lax.shift_left(lax.convert_element_type(data, np.uint32), np.uint32(16)), FLOAT32)
     else:
-        wide = lax.convert_element_type(to_user(Held(data), dtype), FLOAT32)
+        wide = lax.convert_element_type(to_user(HeldArray(data), dtype), FLOAT32)
     return wide if held.shadow is None else with_tangent_of(wide, held.shadow)
 
 

@@ -16,8 +16,8 @@ from kernellang.ir import faults, ops
 from kernellang.ir.dtypes import uint32
 from kernellang.targets.options import Options
 from lowering.jax.memory import Indices
-from lowering.jax.structure.rerolling import DeviceLoop, Rolled, Step, walk
-from lowering.jax.tables import Run
+from lowering.jax.structure.rerolling import DeviceLoop, Rolled, Statement, walk
+from lowering.jax.tables import RunIndex
 
 MAX_WARNINGS = 100
 _NO_FAULT = -1
@@ -47,10 +47,10 @@ class Host:
         self._options = options
         self._index_level = options.level("out-of-bounds") or "error"
         self._fallible: list[Any] = []
-        self._first_numbers: dict[Step | DeviceLoop, int] = {}
+        self._first_numbers: dict[Statement | DeviceLoop, int] = {}
         self.prints = False
         for node in walk(rolled.body):
-            if isinstance(node, Step | DeviceLoop):
+            if isinstance(node, Statement | DeviceLoop):
                 self.prints |= type(node.runs[0]) is ops.Print
                 if self._can_fault(node.runs[0]):
                     self._first_numbers[node] = len(self._fallible)
@@ -67,11 +67,14 @@ class Host:
         zero = jnp.zeros((), np.int32)
         return Status(jnp.full(2, _NO_FAULT, np.int32), jnp.zeros((rows, 2), np.int32), zero, zero)
 
-    def check_indices(self, status: Status, step: Step, run: Run, indices: Indices) -> Status:
-        if step not in self._first_numbers:
+    def check_indices(self, status: Status, statement: Statement, run: RunIndex, indices: Indices) -> Status:
+        if statement not in self._first_numbers:
             return status
         first = jnp.argmin(indices.valid.ravel())
-        fault, happened = self._fault(step, run, indices.values.ravel()[first]), ~indices.valid.all() & status.running
+        fault, happened = (
+            self._fault(statement, run, indices.values.ravel()[first]),
+            ~indices.valid.all() & status.running,
+        )
         if self._index_level == "error":
             return status._replace(fatal=jnp.where(happened, fault, status.fatal))
         return status._replace(
@@ -79,18 +82,18 @@ class Host:
             warned=jnp.minimum(status.warned + happened.astype(np.int32), MAX_WARNINGS),
         )
 
-    def check_loop(self, status: Status, loop: DeviceLoop, run: Run, going: Array) -> Status:
+    def check_loop(self, status: Status, loop: DeviceLoop, run: RunIndex, going: Array) -> Status:
         """`going` has each core's condition after the last pass."""
         fault = self._fault(loop, run, jnp.where(going.all(), np.int32(_TOO_LONG), np.int32(_DIVERGED)))
         return status._replace(fatal=jnp.where(going.any() & status.running, fault, status.fatal))
 
-    def _fault(self, node: Step | DeviceLoop, run: Run, value: Array) -> Array:
+    def _fault(self, node: Statement | DeviceLoop, run: RunIndex, value: Array) -> Array:
         return jnp.stack([run.number + np.int32(self._first_numbers[node]), value])
 
-    def print(self, status: Status, step: Step, run: Run, values: Sequence[Array]) -> Status:
+    def print(self, status: Status, statement: Statement, run: RunIndex, values: Sequence[Array]) -> Status:
         def hand_over(printed: Any, running: Any, number: Any, *arrays: Any) -> Any:
             if np.asarray(running):
-                step.runs[int(np.asarray(number))].sink([np.array(array) for array in arrays])
+                statement.runs[int(np.asarray(number))].sink([np.array(array) for array in arrays])
             return np.asarray(printed)
 
         result = jax.ShapeDtypeStruct((), np.int32)

@@ -17,17 +17,17 @@ from jax.interpreters import ad, batching, mlir
 
 from kernellang.ir.program import Program
 from kernellang.targets.options import Options
-from lowering.jax.function import Lowered
+from lowering.jax.function import LoweredProgram
 
 Batches = tuple[tuple[bool, ...], ...]
 
 
-class Kernel:
+class JaxExecutable:
     """The jax target's executable."""
 
     def __init__(self, program: Program, precise: bool, options: Options) -> None:
         self.program = program
-        self._lowered = Lowered(program, precise, options)
+        self._lowered = LoweredProgram(program, precise, options)
         self.host = self._lowered.host
         self._functions: dict[tuple[Batches, bool], Callable[..., Any]] = {}
 
@@ -67,7 +67,7 @@ class Kernel:
         return lax.map(example, {place: operand for place, operand in enumerate(operands) if batches[0][place]})
 
 
-def _run(*operands: Array, program: Program, kernel: Kernel, batches: Batches) -> list[Array]:
+def _run(*operands: Array, program: Program, kernel: JaxExecutable, batches: Batches) -> list[Array]:
     outputs, status = kernel.function(batches, False)(*operands)
     kernel.host.report(status)
     return outputs  # type: ignore[no-any-return]
@@ -79,7 +79,7 @@ def _host_effects() -> Any:
     return jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
 
 
-def _results(*operands: Any, program: Program, kernel: Kernel, batches: Batches) -> tuple[list[Any], Any]:
+def _results(*operands: Any, program: Program, kernel: JaxExecutable, batches: Batches) -> tuple[list[Any], Any]:
     sizes = []
     for level, mapped in enumerate(batches):
         place = mapped.index(True)
@@ -89,7 +89,7 @@ def _results(*operands: Any, program: Program, kernel: Kernel, batches: Batches)
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, program: Program, kernel: Kernel, batches: Batches
+    primals: Sequence[Array], tangents: Sequence[Any], *, program: Program, kernel: JaxExecutable, batches: Batches
 ) -> Any:
     moving = {place: tangent for place, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from kernellang.ir.memory import Shape, row_major
 from lowering.jax.addressing import forward_axes
 from lowering.jax.patterns import CHEAP_TO_COPY_BYTES, Axis, find_box, grid_of
-from lowering.jax.structure.rerolling import Place, Rolled, places_in
+from lowering.jax.structure.rerolling import Rolled, RolledView, places_in
 from lowering.jax.structure.tandem_repeats import Integers
 from lowering.jax.structure.variables import Variable
 
@@ -30,7 +30,7 @@ def is_small(variable: Variable) -> bool:
     return variable.slots * variable.like.nbytes <= CHEAP_TO_COPY_BYTES
 
 
-def in_units(place: Place) -> tuple[list[Axis], Integers]:
+def in_units(place: RolledView) -> tuple[list[Axis], Integers]:
     """The place's axes and offsets in its variable. Reinterpreted elements get one more axis, over their units."""
     view, like = place.view, place.variable.like
     span = view.dtype.itemsize // like.grain
@@ -38,7 +38,7 @@ def in_units(place: Place) -> tuple[list[Axis], Integers]:
     return [*axes, (span, 1)] if like.punned else axes, place.slots * (like.nbytes // like.grain) + place.offsets * span
 
 
-def _shape(variable: Variable, places: Sequence[Place]) -> Shape:
+def _shape(variable: Variable, places: Sequence[RolledView]) -> Shape:
     like = variable.like
     *outer, last = (variable.slots, *like.shape)
     natural = tuple(size for size in (*outer, last * like.dtype.itemsize // like.grain) if size != 1) or (1,)

@@ -1,4 +1,4 @@
-"""A re-rolled body in JAX: its steps in order, and its loops as scans or while loops.
+"""A re-rolled body in JAX: its statements in order, and its loops as scans or while loops.
 
 Reverse mode needs a bound on every loop. So where the function is to be differentiated, a loop whose length varies
 is a scan over the most passes that it can make, with each pass under a `cond`.
@@ -17,13 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lowering.jax.formats import Held
+from lowering.jax.formats import HeldArray
 from lowering.jax.host import Status
-from lowering.jax.operations import Frame
-from lowering.jax.residuals import lower_steps
-from lowering.jax.structure.rerolling import DeviceLoop, Nest, Node, Repeat, Step
+from lowering.jax.operations import BodyState
+from lowering.jax.residuals import lower_statements
+from lowering.jax.structure.rerolling import DeviceLoop, LoopNode, Node, RolledLoop, Statement
 from lowering.jax.structure.variables import Variable
-from lowering.jax.tables import Run
+from lowering.jax.tables import RunIndex
 
 _LONGEST_STRETCH = 64
 
@@ -32,29 +32,29 @@ class _Carry(NamedTuple):
     """`sliced` are arrays that are only read. They go round the loop so that their cotangents are added in place."""
 
     passes: Array
-    written: list[Held]
-    sliced: list[Held]
+    written: list[HeldArray]
+    sliced: list[HeldArray]
     status: Status | None
 
 
 _Advance = Callable[[_Carry], _Carry]
 
 
-def lower_body(frame: Frame, body: Sequence[Node], max_trips: int) -> None:
-    steps: list[Step] = []
+def lower_body(frame: BodyState, body: Sequence[Node], max_trips: int) -> None:
+    statements: list[Statement] = []
     for node in body:
-        if isinstance(node, Step):
-            steps.append(node)
+        if isinstance(node, Statement):
+            statements.append(node)
             continue
-        lower_steps(frame, steps)
-        steps = []
+        lower_statements(frame, statements)
+        statements = []
         loop = _Loop(frame, node, max_trips)
-        loop.unpack(frame, loop.repeat(node) if isinstance(node, Repeat) else loop.device_loop(node))
-    lower_steps(frame, steps)
+        loop.unpack(frame, loop.repeat(node) if isinstance(node, RolledLoop) else loop.device_loop(node))
+    lower_statements(frame, statements)
 
 
 class _Loop:
-    def __init__(self, frame: Frame, nest: Nest, max_trips: int) -> None:
+    def __init__(self, frame: BodyState, nest: LoopNode, max_trips: int) -> None:
         memory = frame.memory
         self._frame, self._nest, self._max_trips = frame, nest, max_trips
         self._sliced: list[Variable] = [
@@ -69,18 +69,18 @@ class _Loop:
         for variable in nest.written:
             memory.arrays.pop(variable, None)
 
-    def unpack(self, frame: Frame, carry: _Carry) -> None:
+    def unpack(self, frame: BodyState, carry: _Carry) -> None:
         frame.memory.arrays.update(zip(self._nest.carried, carry.written, strict=True))
         frame.memory.arrays.update(zip(self._sliced, carry.sliced, strict=False))
         frame.status = carry.status or frame.status
 
-    def _inside(self, carry: _Carry, number: Any) -> Frame:
+    def _inside(self, carry: _Carry, number: Any) -> BodyState:
         outer = self._frame
         memory = dataclasses.replace(outer.memory, arrays=dict(outer.memory.arrays), looping=set(self._nest.written))
         if _varies(self._nest):
             # Reading a tile again on the way back would make a `cond` hand on the whole argument at every pass.
             memory.unchanging = {}
-        frame = Frame(memory, outer.host, outer.status, Run(number))
+        frame = BodyState(memory, outer.host, outer.status, RunIndex(number))
         self.unpack(frame, carry)
         return frame
 
@@ -94,7 +94,7 @@ class _Loop:
             carry.status and frame.status,
         )
 
-    def repeat(self, node: Repeat) -> _Carry:
+    def repeat(self, node: RolledLoop) -> _Carry:
         run, counts = self._frame.run, node.counts
         first, count = run.integer(np.cumsum(counts) - counts), run.integer(counts)
 
@@ -155,11 +155,11 @@ class _Loop:
         return jax.checkpoint(stretch, prevent_cse=False)(self._start._replace(sliced=[]))  # type: ignore[no-any-return]
 
 
-def _varies(nest: Nest) -> bool:
+def _varies(nest: LoopNode) -> bool:
     """Whether its number of passes is known only when it runs."""
     if isinstance(nest, DeviceLoop):
         return nest.runs[0].trips is None
-    return isinstance(nest, Repeat) and bool(np.ptp(nest.counts))
+    return isinstance(nest, RolledLoop) and bool(np.ptp(nest.counts))
 
 
 def _times(count: int, advance: _Advance, start: _Carry) -> _Carry:

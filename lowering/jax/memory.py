@@ -17,12 +17,12 @@ from kernellang.ir.memory import Shape
 from lowering.jax import addressing, formats, moves
 from lowering.jax.addressing import Address
 from lowering.jax.derivatives import spread, with_tangent_of
-from lowering.jax.formats import FLOAT32, Held, as_type
+from lowering.jax.formats import FLOAT32, HeldArray, as_type
 from lowering.jax.layout import in_units, is_small
-from lowering.jax.patterns import Box
-from lowering.jax.structure.rerolling import Place
+from lowering.jax.patterns import BoxPattern
+from lowering.jax.structure.rerolling import RolledView
 from lowering.jax.structure.variables import Variable
-from lowering.jax.tables import Run
+from lowering.jax.tables import RunIndex
 
 _LONGEST_AXIS = np.iinfo(np.int32).max
 
@@ -36,7 +36,7 @@ class Indices:
 
 
 @dataclass
-class Memory:
+class VariableArrays:
     """A variable that has no entry in `arrays` is unwritten. `looping` are those that the innermost loop writes.
     `unchanging` has, for differentiation, the arguments that nothing writes, as they were before any load.
 
@@ -46,42 +46,44 @@ class Memory:
     precise: bool
     differentiable: bool
     shapes: dict[Variable, Shape]
-    arrays: dict[Variable, Held] = field(default_factory=dict)
+    arrays: dict[Variable, HeldArray] = field(default_factory=dict)
     looping: Collection[Variable] = ()
-    unchanging: dict[Variable, Held] = field(default_factory=dict)
+    unchanging: dict[Variable, HeldArray] = field(default_factory=dict)
 
     def keeps_wide(self, variable: Variable) -> bool:
         """Whether its narrow floats are spared rounding."""
         like = variable.like
         return not self.precise and like.dtype.kind == "float" and not like.punned and not variable.external
 
-    def contents(self, variable: Variable) -> Held:
+    def contents(self, variable: Variable) -> HeldArray:
         if variable not in self.arrays:
             shape = (variable.slots, *variable.like.shape)
-            self.set(variable, Held(jnp.broadcast_to(self.unwritten(variable).data, shape)))
+            self.set(variable, HeldArray(jnp.broadcast_to(self.unwritten(variable).data, shape)))
         return self.arrays[variable]
 
-    def unwritten(self, variable: Variable) -> Held:
+    def unwritten(self, variable: Variable) -> HeldArray:
         """One element, of the buffer's rank."""
         like = variable.like
         element = np.float32(np.nan) if self.keeps_wide(variable) else formats.unwritten(like.dtype)
-        return Held(lax.full((1,) * len(like.shape), element))
+        return HeldArray(lax.full((1,) * len(like.shape), element))
 
-    def set(self, variable: Variable, held: Held) -> None:
+    def set(self, variable: Variable, held: HeldArray) -> None:
         """Replaces all of the variable by elements of its own type."""
         data, shadow = self._to_units(variable, variable.like.dtype, held)
         shape = self.shapes[variable]
-        self.arrays[variable] = Held(lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape))
+        self.arrays[variable] = HeldArray(
+            lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape)
+        )
 
-    def get(self, variable: Variable) -> Held:
+    def get(self, variable: Variable) -> HeldArray:
         """The only slot of a variable."""
         like = variable.like
         shape = (*like.shape, like.dtype.itemsize // like.grain) if like.punned else like.shape
         data, shadow = self.contents(variable)
-        units = Held(lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape))
+        units = HeldArray(lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape))
         return self._from_units(variable, like.dtype, units)
 
-    def indices(self, place: Place, run: Run) -> Indices | None:
+    def indices(self, place: RolledView, run: RunIndex) -> Indices | None:
         index = place.view.index
         if index is None or place.index is None:
             return None
@@ -89,15 +91,15 @@ class Memory:
         values = as_type(values, np.int32) if values.dtype.itemsize == int32.itemsize else values.astype(np.int32)
         return Indices(values, (values >= 0) & (values < np.int32(index.limit)))
 
-    def read(self, place: Place, run: Run, indices: Indices | None = None) -> Held:
+    def read(self, place: RolledView, run: RunIndex, indices: Indices | None = None) -> HeldArray:
         """The view's elements, with size 1 on the axes along which it only repeats."""
         variable, address = place.variable, self._address(place, run, indices, write=False)
         data, shadow = self.contents(variable)
         if not address.is_whole:
             data_left, data = self._load(variable, 0, data, address)
             shadow_left, shadow = (None, None) if shadow is None else self._load(variable, 1, shadow, address)
-            self.arrays[variable] = Held(data_left, shadow_left)
-        units = Held(address.to_view(data), None if shadow is None else address.to_view(shadow))
+            self.arrays[variable] = HeldArray(data_left, shadow_left)
+        units = HeldArray(address.to_view(data), None if shadow is None else address.to_view(shadow))
         return self._from_units(variable, place.view.dtype, units)
 
     def _load(self, variable: Variable, plane: int, array: Array, address: Address) -> tuple[Array, Array]:
@@ -111,7 +113,7 @@ class Memory:
             tile = with_tangent_of(tile, threaded, once=True)
         return array, tile
 
-    def write(self, place: Place, run: Run, held: Held, indices: Indices | None = None) -> None:
+    def write(self, place: RolledView, run: RunIndex, held: HeldArray, indices: Indices | None = None) -> None:
         """`held` has the view's type and rank, and its axes of size 1 broadcast."""
         variable, address = place.variable, self._address(place, run, indices, write=True)
         arrays: list[Array | None] = []
@@ -124,9 +126,9 @@ class Memory:
                 array: Any = self.contents(variable)[plane]
                 tile = address.to_pattern(tile)
                 arrays.append(moves.store(array, address.pattern, address.where, tile, self._is_linear(array)))
-        self.arrays[variable] = Held._make(arrays)
+        self.arrays[variable] = HeldArray._make(arrays)
 
-    def _address(self, place: Place, run: Run, indices: Indices | None, write: bool) -> Address:
+    def _address(self, place: RolledView, run: RunIndex, indices: Indices | None, write: bool) -> Address:
         variable, index = place.variable, place.view.index
         (axes, offsets), shape = in_units(place), self.shapes[variable]
         if indices is None or index is None:
@@ -134,7 +136,9 @@ class Memory:
             may_reshape = is_small(variable) or not (write or self.differentiable or variable in self.looping)
             address = addressing.strided(axes, offsets, shape, may_reshape, run)
             if not address.is_whole:
-                _check_reach(place, max(address.pattern.grid) if isinstance(address.pattern, Box) else math.prod(shape))
+                _check_reach(
+                    place, max(address.pattern.grid) if isinstance(address.pattern, BoxPattern) else math.prod(shape)
+                )
             return address
         _check_reach(place, math.prod(shape))
         values, valid = (each[..., None] if variable.like.punned else each for each in (indices.values, indices.valid))
@@ -144,27 +148,31 @@ class Memory:
     def _is_linear(self, array: Array) -> bool:
         return self.differentiable and array.dtype == FLOAT32
 
-    def _to_units(self, variable: Variable, dtype: DType, held: Held) -> Held:
+    def _to_units(self, variable: Variable, dtype: DType, held: HeldArray) -> HeldArray:
         like, (data, shadow) = variable.like, held
         if like.punned:
             shadow = None if dtype is not like.dtype else data if data.dtype == FLOAT32 else shadow
             data = formats.split(data, like.grain)
             shadow = None if shadow is None else spread(shadow[..., None], data.shape)
         if not self.differentiable or like.dtype.kind != "float" or data.dtype == FLOAT32:
-            return Held(data)
-        return Held(data, lax.full(data.shape, 0, FLOAT32) if shadow is None else shadow)
+            return HeldArray(data)
+        return HeldArray(data, lax.full(data.shape, 0, FLOAT32) if shadow is None else shadow)
 
-    def _from_units(self, variable: Variable, dtype: DType, held: Held) -> Held:
+    def _from_units(self, variable: Variable, dtype: DType, held: HeldArray) -> HeldArray:
         like, (data, shadow) = variable.like, held
         if not like.punned:
             return held
         data = formats.join(data, formats.carrier(dtype))
         if shadow is None or dtype is not like.dtype:
-            return Held(data)
-        return Held(with_tangent_of(data, shadow[..., 0])) if data.dtype == FLOAT32 else Held(data, shadow[..., 0])
+            return HeldArray(data)
+        return (
+            HeldArray(with_tangent_of(data, shadow[..., 0]))
+            if data.dtype == FLOAT32
+            else HeldArray(data, shadow[..., 0])
+        )
 
 
-def _check_reach(place: Place, length: int) -> None:
+def _check_reach(place: RolledView, length: int) -> None:
     """`length` is that of the longest axis of the addresses. XLA would silently clamp one that wraps."""
     if length > _LONGEST_AXIS:
         storage = place.view.storage

@@ -16,63 +16,63 @@ from kernellang.ir.memory import View
 from lowering.jax import formats, rows, scalars
 from lowering.jax.addressing import iota
 from lowering.jax.derivatives import matmul, spread
-from lowering.jax.formats import FLOAT32, Held
+from lowering.jax.formats import FLOAT32, HeldArray
 from lowering.jax.host import Host, Status
-from lowering.jax.memory import Memory
-from lowering.jax.structure.rerolling import Place, Step
+from lowering.jax.memory import VariableArrays
+from lowering.jax.structure.rerolling import RolledView, Statement
 from lowering.jax.structure.variables import Forget
-from lowering.jax.tables import Run
+from lowering.jax.tables import RunIndex
 
 
 @dataclass
-class Frame:
+class BodyState:
     """The state in which one run of a body is lowered."""
 
-    memory: Memory
+    memory: VariableArrays
     host: Host
     status: Status
-    run: Run
+    run: RunIndex
 
-    def load(self, place: Place, compute: DType = float32) -> Array:
+    def load(self, place: RolledView, compute: DType = float32) -> Array:
         """The place in the type `compute`, with size 1 on the axes along which it only repeats."""
         held = self.memory.read(place, self.run)
         return formats.widen(held, place.view.dtype) if compute is float32 else formats.extend(held.data, compute)
 
-    def load_in_full(self, place: Place, compute: DType = float32) -> Array:
+    def load_in_full(self, place: RolledView, compute: DType = float32) -> Array:
         return spread(self.load(place, compute), place.view.shape)
 
-    def narrowed(self, place: Place, values: Array) -> Held:
+    def narrowed(self, place: RolledView, values: Array) -> HeldArray:
         """The result of arithmetic as the place holds it."""
         dtype = place.view.dtype
         if values.dtype != FLOAT32:
-            return Held(formats.truncate(values, dtype))
+            return HeldArray(formats.truncate(values, dtype))
         if self.memory.keeps_wide(place.variable):
-            return Held(values)
+            return HeldArray(values)
         data = formats.narrow(values, dtype)
         needs_shadow = self.memory.differentiable and dtype.kind == "float" and data.dtype != FLOAT32
-        return Held(data, values if needs_shadow else None)
+        return HeldArray(data, values if needs_shadow else None)
 
-    def store(self, place: Place, values: Array) -> None:
+    def store(self, place: RolledView, values: Array) -> None:
         self.memory.write(place, self.run, self.narrowed(place, values))
 
 
-def lower_step(frame: Frame, step: Step) -> None:
-    op = step.runs[0]
-    if step.dst is None:
-        _print(frame, step)
+def lower_statement(frame: BodyState, statement: Statement) -> None:
+    op = statement.runs[0]
+    if statement.dst is None:
+        _print(frame, statement)
     elif type(op) is ops.Copy:
-        _copy(frame, step, step.dst, step.sources[0])
+        _copy(frame, statement, statement.dst, statement.sources[0])
     elif type(op) is Forget:
-        frame.memory.write(step.dst, frame.run, frame.memory.unwritten(step.dst.variable))
+        frame.memory.write(statement.dst, frame.run, frame.memory.unwritten(statement.dst.variable))
     else:
-        frame.store(step.dst, _ARITHMETIC[type(op)](frame, step, op))
+        frame.store(statement.dst, _ARITHMETIC[type(op)](frame, statement, op))
 
 
-def _copy(frame: Frame, step: Step, dst: Place, src: Place) -> None:
+def _copy(frame: BodyState, statement: Statement, dst: RolledView, src: RolledView) -> None:
     memory, run = frame.memory, frame.run
     gathered, scattered = memory.indices(src, run), memory.indices(dst, run)
     if indices := gathered or scattered:
-        frame.status = frame.host.check_indices(frame.status, step, run, indices)
+        frame.status = frame.host.check_indices(frame.status, statement, run, indices)
     held = memory.read(src, run, gathered)
     if dst.view.dtype is not src.view.dtype or memory.keeps_wide(dst.variable) != memory.keeps_wide(src.variable):
         held = frame.narrowed(dst, formats.widen(held, src.view.dtype))
@@ -81,18 +81,18 @@ def _copy(frame: Frame, step: Step, dst: Place, src: Place) -> None:
         data, shadow = jnp.where(gathered.valid, held.data, before.data), None
         if before.shadow is not None:
             shadow = jnp.where(gathered.valid, np.float32(0) if held.shadow is None else held.shadow, before.shadow)
-        held = Held(data, shadow)
+        held = HeldArray(data, shadow)
     memory.write(dst, run, held, scattered)
 
 
-def _map(frame: Frame, step: Step, op: ops.Map) -> Array:
-    places, ones = iter(step.sources), (1,) * op.dst.ndim
+def _map(frame: BodyState, statement: Statement, op: ops.Map) -> Array:
+    places, ones = iter(statement.sources), (1,) * op.dst.ndim
     operands = []
     for position, operand in enumerate(op.operands):
         if isinstance(operand, View):
             operands.append(frame.load(next(places), op.compute))
             continue
-        given = [each.operands[position] for each in step.runs]
+        given = [each.operands[position] for each in statement.runs]
         if isinstance(operand, ops.Iota):
             offset = frame.run.integer(scalars.numbers([each.offset for each in given], int32))
             axes = list(zip(op.dst.shape, operand.strides, strict=True))
@@ -105,44 +105,44 @@ def _map(frame: Frame, step: Step, op: ops.Map) -> Array:
     return scalars.evaluate(op.expr, operands, op.compute, len(ones))
 
 
-def _reduce(frame: Frame, step: Step, op: ops.Reduce) -> Array:
-    values = frame.load_in_full(step.sources[0], op.compute)
+def _reduce(frame: BodyState, statement: Statement, op: ops.Reduce) -> Array:
+    values = frame.load_in_full(statement.sources[0], op.compute)
     axes = tuple(axis for axis, size in enumerate(op.dst.shape) if size != values.shape[axis])
     return rows.reduce(op.function, values, axes, frame.memory.differentiable) if axes else values
 
 
-def _scan(frame: Frame, step: Step, op: ops.Scan) -> Array:
-    first, second, initial = map(frame.load_in_full, step.sources)
+def _scan(frame: BodyState, statement: Statement, op: ops.Scan) -> Array:
+    first, second, initial = map(frame.load_in_full, statement.sources)
     return rows.scan(op, first, second, initial)
 
 
-def _matmul(frame: Frame, step: Step, op: ops.Matmul) -> Array:
-    assert step.dst is not None
-    stationary, moving = map(frame.load_in_full, step.sources)
+def _matmul(frame: BodyState, statement: Statement, op: ops.Matmul) -> Array:
+    assert statement.dst is not None
+    stationary, moving = map(frame.load_in_full, statement.sources)
     product = matmul(stationary, moving, over=(0, 0))
-    accumulates = np.array([each.accumulate for each in step.runs])
+    accumulates = np.array([each.accumulate for each in statement.runs])
     if not accumulates.any():
         return product
-    total = lax.add(frame.load(step.dst), product)
+    total = lax.add(frame.load(statement.dst), product)
     return total if accumulates.all() else lax.select(frame.run.integer(accumulates) != 0, total, product)
 
 
-def _sort(frame: Frame, step: Step, op: ops.Sort) -> Array:
-    return rows.largest(frame.load_in_full(step.sources[0]), op.dst.shape[1]).astype(uint32.numpy)
+def _sort(frame: BodyState, statement: Statement, op: ops.Sort) -> Array:
+    return rows.largest(frame.load_in_full(statement.sources[0]), op.dst.shape[1]).astype(uint32.numpy)
 
 
-def _print(frame: Frame, step: Step) -> None:
+def _print(frame: BodyState, statement: Statement) -> None:
     if frame.memory.differentiable:
         return  # reverse mode may run a body twice, so `launch` prints from a run of the plain function
     values = []
-    for place in step.sources:
+    for place in statement.sources:
         held, dtype = frame.memory.read(place, frame.run), place.view.dtype
         value = formats.widen(held, dtype) if dtype.kind == "float" else formats.to_user(held, dtype)
         values.append(spread(value, place.view.shape))
-    frame.status = frame.host.print(frame.status, step, frame.run, values)
+    frame.status = frame.host.print(frame.status, statement, frame.run, values)
 
 
-_ARITHMETIC: dict[type, Callable[[Frame, Step, Any], Array]] = {
+_ARITHMETIC: dict[type, Callable[[BodyState, Statement, Any], Array]] = {
     ops.Map: _map,
     ops.Reduce: _reduce,
     ops.Scan: _scan,

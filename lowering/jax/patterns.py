@@ -24,7 +24,7 @@ CHEAP_TO_COPY_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
-class Box:
+class BoxPattern:
     """A block of `shape` in the array, when that is seen as `grid`."""
 
     grid: Shape
@@ -42,7 +42,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Runs:
+class RunsPattern:
     """`shape[0]` stretches of `shape[1]` neighbours. One that starts past the end reads as 0 and is not written."""
 
     shape: tuple[int, int]
@@ -58,7 +58,7 @@ class Runs:
         return lax.scatter_add(array.ravel(), where[0], tile, _SCATTERED_RUNS, mode="drop").reshape(array.shape)
 
 
-Pattern = Box | Runs
+Pattern = BoxPattern | RunsPattern
 _SCATTERED_RUNS = lax.ScatterDimensionNumbers((1,), (), (0,))
 
 
@@ -82,14 +82,14 @@ def grid_of(size: int, strides: set[int]) -> Shape | None:
 
 def find_box(
     axes: Sequence[Axis], offsets: Integers, shape: Shape, may_reshape: bool
-) -> tuple[Box, list[Integers]] | None:
+) -> tuple[BoxPattern, list[Integers]] | None:
     """The box that these axes, by falling positive stride, reach from every offset, and its corners by axis."""
     size, strides = math.prod(shape), {1, *(stride for _, stride in axes)}
     reshapes = (grid_of(size, strides | set(row_major(shape))), grid_of(size, strides)) if may_reshape else ()
     for grid in filter(None, (shape, *reshapes)):
         sizes, corners = _lay_on_grid(axes, grid), np.unravel_index(offsets, grid)
         if sizes and all(each.max() + size <= room for each, size, room in zip(corners, sizes, grid, strict=True)):
-            return Box(grid, sizes), list(corners)
+            return BoxPattern(grid, sizes), list(corners)
     return None
 
 

@@ -27,7 +27,7 @@ def reinterprets(view: View) -> bool:
 
 
 def lost_derivative(program: Program, argument: Buffer) -> Finding | None:
-    flow = _Flow(argument)
+    flow = _DerivativeFlow(argument)
     flow.follow(program.schedule, in_loop=False)
     for output in program.outputs:
         if output.dtype.kind == "float" and flow.broken.get(output):
@@ -43,7 +43,7 @@ def lost_derivative(program: Program, argument: Buffer) -> Finding | None:
     return None
 
 
-class _Flow:
+class _DerivativeFlow:
     def __init__(self, argument: Buffer) -> None:
         self.smooth: dict[Buffer, Region] = {argument: regions.everything(argument, argument.grain)}
         self.broken: dict[Buffer, Region] = {}

@@ -13,12 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from lowering.jax.formats import Held
+from lowering.jax.formats import HeldArray
 from lowering.jax.host import Status
-from lowering.jax.operations import Frame, lower_step
-from lowering.jax.structure.rerolling import Step
+from lowering.jax.operations import BodyState, lower_statement
+from lowering.jax.structure.rerolling import Statement
 from lowering.jax.structure.variables import Variable
-from lowering.jax.tables import Run
+from lowering.jax.tables import RunIndex
 
 _REARRANGING = (
     *("reshape", "transpose", "rev", "broadcast_in_dim"),
@@ -26,21 +26,23 @@ _REARRANGING = (
 )
 
 
-def lower_steps(frame: Frame, steps: Sequence[Step]) -> None:
-    """Lowers the steps between two loops."""
+def lower_statements(frame: BodyState, statements: Sequence[Statement]) -> None:
+    """Lowers the statements between two loops."""
     memory = frame.memory
-    reloads = any(place.variable in memory.unchanging for step in steps for place in step.sources)
+    reloads = any(place.variable in memory.unchanging for statement in statements for place in statement.sources)
     if not (reloads and memory.looping):
-        for step in steps:
-            lower_step(frame, step)
+        for statement in statements:
+            lower_statement(frame, statement)
         return
     changed: list[Variable] = []
 
-    def lower() -> tuple[list[Held], Status]:
+    def lower() -> tuple[list[HeldArray], Status]:
         arrays = dict(memory.arrays)
-        inner = Frame(dataclasses.replace(memory, arrays=arrays), frame.host, frame.status, Run(frame.run.number))
-        for step in steps:
-            lower_step(inner, step)
+        inner = BodyState(
+            dataclasses.replace(memory, arrays=arrays), frame.host, frame.status, RunIndex(frame.run.number)
+        )
+        for statement in statements:
+            lower_statement(inner, statement)
         changed.extend(variable for variable, held in arrays.items() if held is not memory.arrays.get(variable))
         return [arrays[variable] for variable in changed], inner.status
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 Column = np.ndarray[Any, Any]
 
 
-class Run:
+class RunIndex:
     """One run of a body. `number` is a JAX scalar, or 0 outside all loops."""
 
     def __init__(self, number: Any = np.int32(0)) -> None:  # noqa: B008

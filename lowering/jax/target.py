@@ -27,12 +27,12 @@ class JaxMachine:
 
     def compile(self, program: Program, options: Options) -> Executable:
         # Tracing and checking for this target should not pay for importing JAX.
-        from lowering.jax.launch import Kernel
+        from lowering.jax.launch import JaxExecutable
 
-        return Kernel(inline(program), self.precise, options)
+        return JaxExecutable(inline(program), self.precise, options)
 
     def compile_checked(self, program: Program, options: Options, checks: RunChecks) -> Executable:
         """As `compile`, with the checks of each run inside the executable, where they also hold under tracers."""
-        from lowering.jax.checked import CheckedKernel
+        from lowering.jax.checked import CheckedExecutable
 
-        return CheckedKernel(inline(program), self.precise, options, checks)
+        return CheckedExecutable(inline(program), self.precise, options, checks)

@@ -26,27 +26,27 @@ from lowering.jax.structure.variables import EndOfLoop, Forget, SourcePlaces, Te
 
 
 @dataclass(eq=False)
-class Place:
+class RolledView:
     """A view over all runs. They share the type, shape and strides of `view`; `index` is where its indices lie."""
 
     view: View
     variable: Variable
     slots: Integers
     offsets: Integers
-    index: Place | None
+    index: RolledView | None
 
 
 @dataclass(eq=False)
-class Step:
+class Statement:
     """`runs` has the operation of each run. `sources` are the views among its operands, in the order of its fields."""
 
     runs: list[Any]
-    dst: Place | None
-    sources: list[Place]
+    dst: RolledView | None
+    sources: list[RolledView]
 
 
 @dataclass(eq=False)
-class Nest:
+class LoopNode:
     """What both kinds of loop have. `gaps` are the positions in the flat schedule at which a pass starts or ends.
 
     `written` are the variables that the body writes, and `carried` those of them whose contents outlast a pass.
@@ -61,21 +61,21 @@ class Nest:
 
 
 @dataclass(eq=False)
-class Repeat(Nest):
+class RolledLoop(LoopNode):
     """Makes `counts[run]` passes. The runs of its body are all those passes, in order."""
 
     counts: Integers
 
 
 @dataclass(eq=False)
-class DeviceLoop(Nest):
+class DeviceLoop(LoopNode):
     """A loop of the IR. Its body has the same runs as the loop itself."""
 
     runs: list[ops.Loop]
-    conditions: list[Place]
+    conditions: list[RolledView]
 
 
-Node = Step | Repeat | DeviceLoop
+Node = Statement | RolledLoop | DeviceLoop
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ def reroll(program: Program) -> Rolled:
     body, _ = roller.nodes(tokens.tolist(), starts[np.newaxis])
     _split_variables(body)
     for node in walk(body):
-        if isinstance(node, Nest):
+        if isinstance(node, LoopNode):
             _note_variables(node)
     return Rolled(body, roller.tenancies)
 
@@ -101,7 +101,7 @@ def walk(body: Sequence[Node]) -> Iterator[Node]:
     """Every node in order, each loop followed by its body."""
     for node in body:
         yield node
-        if isinstance(node, Nest):
+        if isinstance(node, LoopNode):
             yield from walk(node.body)
 
 
@@ -179,7 +179,7 @@ class _Roller:
                 body.append(loop)
             else:
                 dst = None if parts[0][1] is None else self._place([part[1] for part in parts])
-                body.append(Step(runs, dst, sources))
+                body.append(Statement(runs, dst, sources))
                 ends = column + 1
         return body, ends
 
@@ -189,16 +189,18 @@ class _Roller:
         body, ends = self.nodes(self._folder.bodies[token], inner)
         if len(inner) == len(starts):
             return body, ends
-        return [Repeat(body, np.concatenate([starts, ends]), counts)], ends[np.cumsum(counts) - 1]
+        return [RolledLoop(body, np.concatenate([starts, ends]), counts)], ends[np.cumsum(counts) - 1]
 
-    def _device_loop(self, runs: list[Any], conditions: list[Place], starts: Integers) -> tuple[DeviceLoop, Integers]:
+    def _device_loop(
+        self, runs: list[Any], conditions: list[RolledView], starts: Integers
+    ) -> tuple[DeviceLoop, Integers]:
         tokens, inner, ends = zip(*(self._loop_bodies[start] for start in starts.tolist()), strict=True)
         body, _ = self.nodes(tokens[0], np.stack(inner))
         return DeviceLoop(body, np.concatenate([starts + 1, ends]), runs, conditions), np.array(ends) + 1
 
-    def _place(self, views: Sequence[Any]) -> Place:
+    def _place(self, views: Sequence[Any]) -> RolledView:
         first, tenancies = views[0], self.tenancies
-        return Place(
+        return RolledView(
             first,
             tenancies[first.storage].variable,
             np.array([tenancies[view.storage].slot for view in views]),
@@ -207,11 +209,11 @@ class _Roller:
         )
 
 
-def places_in(body: Sequence[Node]) -> Iterator[Place]:
+def places_in(body: Sequence[Node]) -> Iterator[RolledView]:
     for node in walk(body):
         if isinstance(node, DeviceLoop):
             yield from node.conditions
-        elif isinstance(node, Step):
+        elif isinstance(node, Statement):
             for place in filter(None, (node.dst, *node.sources)):
                 yield from (place,) if place.index is None else (place, place.index)
 
@@ -232,14 +234,14 @@ def _split_variables(body: list[Node]) -> None:
             place.variable, place.slots = parts[place.slots[0]], np.zeros_like(place.slots)
 
 
-def _note_variables(nest: Nest) -> None:
-    written = dict.fromkeys(node.dst.variable for node in walk(nest.body) if isinstance(node, Step) and node.dst)
+def _note_variables(nest: LoopNode) -> None:
+    written = dict.fromkeys(node.dst.variable for node in walk(nest.body) if isinstance(node, Statement) and node.dst)
     nest.written = list(written)
     nest.carried = [variable for variable in written if variable.lives_across(nest.gaps)]
     in_parts = (place.variable for place in places_in(nest.body) if _is_part(place))
     nest.sliced = [variable for variable in dict.fromkeys(in_parts) if variable not in written]
 
 
-def _is_part(place: Place) -> bool:
+def _is_part(place: RolledView) -> bool:
     view = place.view
     return view.index is not None or without_repeats(view).size < place.variable.slots * view.storage.size

@@ -40,7 +40,7 @@ class Folder:
 
     def fold(self, tokens: Integers, starts: Integers) -> tuple[Integers, Integers]:
         while len(tokens) > 1:
-            windows = _Windows(tokens)
+            windows = _RollingHashes(tokens)
             found = (self._repeated_bodies(tokens, period) for period in windows.periods())
             bodies = next(filter(None, found), None)
             if bodies is None:
@@ -59,7 +59,7 @@ class Folder:
         return bodies
 
     def _replace(
-        self, tokens: Integers, starts: Integers, bodies: dict[Body, int], windows: _Windows
+        self, tokens: Integers, starts: Integers, bodies: dict[Body, int], windows: _RollingHashes
     ) -> tuple[Integers, Integers]:
         period = len(next(iter(bodies)))
         hashes = windows.hashes(np.arange(len(tokens) - period + 1), period)
@@ -86,7 +86,7 @@ class Folder:
         return token
 
 
-class _Windows:
+class _RollingHashes:
     """Polynomial hashes of stretches of a sequence. They only suggest: every match is then compared in full."""
 
     def __init__(self, tokens: Integers) -> None:

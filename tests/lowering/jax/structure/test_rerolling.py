@@ -6,7 +6,7 @@ import pytest
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from lowering.jax.structure.rerolling import Repeat, Step, reroll, walk
+from lowering.jax.structure.rerolling import RolledLoop, Statement, reroll, walk
 from tests.lowering.jax.nests import NESTS, ROWS, plain
 
 
@@ -15,7 +15,7 @@ def rolled(kernel, tiles, cores=1):
 
 
 def steps(program):
-    return [node for node in walk(program.body) if isinstance(node, Step)]
+    return [node for node in walk(program.body) if isinstance(node, Statement)]
 
 
 @pytest.mark.parametrize("kernel", NESTS)
@@ -41,7 +41,7 @@ def test_a_loop_carries_only_what_outlasts_a_pass():
             nisa.tensor_tensor(total, total, tile, nl.add)
         nl.store(x[:ROWS], total)
 
-    (loop,) = (node for node in rolled(kernel, 5).body if isinstance(node, Repeat))
+    (loop,) = (node for node in rolled(kernel, 5).body if isinstance(node, RolledLoop))
     assert [variable.like.label for variable in loop.written] == ["tile", "total"]
     assert [variable.like.label for variable in loop.carried] == ["total"]
     assert [variable.like.label for variable in loop.sliced] == ["x"]
