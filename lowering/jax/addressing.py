@@ -16,7 +16,7 @@ from kernellang.ir.memory import Shape
 from lowering.jax.derivatives import spread
 from lowering.jax.patterns import Axis, BoxPattern, Pattern, RunsPattern, find_box, merged
 from lowering.jax.scalars import numbers
-from lowering.jax.structure.tandem_repeats import Integers
+from lowering.jax.structure.offsets import Offsets
 from lowering.jax.tables import RunIndex
 
 
@@ -45,14 +45,14 @@ class Address:
         return lax.reshape(lax.transpose(tile, self.order), self.pattern.shape)
 
 
-def forward_axes(axes: list[Axis], offsets: Integers) -> tuple[list[Axis], Integers]:
+def forward_axes(axes: list[Axis], offsets: Offsets) -> tuple[list[Axis], Offsets]:
     """The same addresses, each once and from the lowest, by falling positive stride."""
-    lowest = offsets + sum((size - 1) * stride for size, stride in axes if stride < 0)
+    lowest = offsets.scaled(1, sum((size - 1) * stride for size, stride in axes if stride < 0))
     moving = [(size, abs(stride)) for size, stride in axes if size > 1 and stride]
     return merged(sorted(moving, key=lambda axis: -axis[1])), lowest
 
 
-def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, may_reshape: bool, run: RunIndex) -> Address:
+def strided(axes: list[Axis], offsets: Offsets, array_shape: Shape, may_reshape: bool, run: RunIndex) -> Address:
     shape = tuple(size if stride else 1 for size, stride in axes)
     moving = [axis for axis, size in enumerate(shape) if size > 1]
     flipped = tuple(axis for axis in moving if axes[axis][1] < 0)
@@ -60,9 +60,9 @@ def strided(axes: list[Axis], offsets: Integers, array_shape: Shape, may_reshape
     order = tuple(next(falling) if axis in moving else axis for axis in range(len(axes)))
     forward, offsets = forward_axes(axes, offsets)
     if found := find_box(forward, offsets, array_shape, may_reshape):
-        return Address(found[0], tuple(map(run.integer, found[1])), shape, order, flipped)
+        return Address(found[0], tuple(map(run.offset, found[1])), shape, order, flipped)
     length = forward.pop()[0] if forward and forward[-1][1] == 1 else 1
-    starts = iota(forward, run.integer(offsets)).reshape(-1, 1)
+    starts = iota(forward, run.offset(offsets)).reshape(-1, 1)
     return Address(RunsPattern((len(starts), length)), (starts,), shape, order, flipped)
 
 

@@ -27,6 +27,9 @@ class HeldArray(NamedTuple):
     data: Array
     shadow: Array | None = None
 
+    def reshaped(self, shape: tuple[int, ...]) -> HeldArray:
+        return HeldArray._make(None if plane is None else lax.reshape(plane, shape) for plane in self)
+
 
 def carrier(dtype: DType) -> np.dtype[Any]:
     """The type that holds a type exactly."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +19,9 @@ from kernellang.ir import faults, ops
 from kernellang.ir.dtypes import uint32
 from kernellang.targets.options import Options
 from lowering.jax.memory import Indices
-from lowering.jax.structure.rerolling import DeviceLoop, Rolled, Statement, walk
+from lowering.jax.structure.flattening import FlatBody, LoopStart
+from lowering.jax.structure.rerolling import DeviceLoop, Statement
+from lowering.jax.structure.segments import Occurrence
 from lowering.jax.tables import RunIndex
 
 MAX_WARNINGS = 100
@@ -40,42 +45,31 @@ class Status(NamedTuple):
         return self.fatal[..., 0] == _NO_FAULT
 
 
-class Host:
-    """Numbers the operations of a program that can fault. `is_needed` says whether it has anything to tell."""
+def _can_fault(op: ops.Op, options: Options) -> bool:
+    if type(op) is ops.Copy:
+        return op.index is not None and not op.index.skip and options.level("out-of-bounds") != "off"
+    return type(op) is ops.Loop and op.trips is None
 
-    def __init__(self, rolled: Rolled, options: Options) -> None:
-        self._options = options
-        self._index_level = options.level("out-of-bounds") or "error"
-        self._fallible: list[Any] = []
-        self._first_numbers: dict[Statement | DeviceLoop, int] = {}
-        self.prints = False
-        for node in walk(rolled.body):
-            if isinstance(node, Statement | DeviceLoop):
-                self.prints |= type(node.runs[0]) is ops.Print
-                if self._can_fault(node.runs[0]):
-                    self._first_numbers[node] = len(self._fallible)
-                    self._fallible += node.runs
-        self.is_needed = self.prints or bool(self._fallible)
 
-    def _can_fault(self, op: ops.Op) -> bool:
-        if type(op) is ops.Copy:
-            return op.index is not None and not op.index.skip and self._index_level != "off"
-        return type(op) is ops.Loop and op.trips is None
+def fallible_ops(flat: FlatBody, options: Options) -> list[ops.Op]:
+    """They are numbered in this order, which is the same for each occurrence of a segment."""
+    listed = (op.loop if type(op) is LoopStart else op for op in flat.ops)
+    return [op for op in listed if _can_fault(op, options)]
 
-    def start(self) -> Status:
-        rows = MAX_WARNINGS + 1 if self._index_level == "warn" else 0
-        zero = jnp.zeros((), np.int32)
-        return Status(jnp.full(2, _NO_FAULT, np.int32), jnp.zeros((rows, 2), np.int32), zero, zero)
+
+@dataclass(frozen=True)
+class SegmentHost:
+    """Records a segment's faults and prints. `first` is added to the `numbers` of its operations that can fault."""
+
+    numbers: Mapping[ops.Op, int]
+    first: Any
 
     def check_indices(self, status: Status, statement: Statement, run: RunIndex, indices: Indices) -> Status:
-        if statement not in self._first_numbers:
+        if statement.runs[0] not in self.numbers:
             return status
-        first = jnp.argmin(indices.valid.ravel())
-        fault, happened = (
-            self._fault(statement, run, indices.values.ravel()[first]),
-            ~indices.valid.all() & status.running,
-        )
-        if self._index_level == "error":
+        fault = self._fault(statement, run, indices.values.ravel()[jnp.argmin(indices.valid.ravel())])
+        happened = ~indices.valid.all() & status.running
+        if not len(status.warnings):
             return status._replace(fatal=jnp.where(happened, fault, status.fatal))
         return status._replace(
             warnings=lax.dynamic_update_index_in_dim(status.warnings, fault, status.warned, 0),
@@ -88,7 +82,7 @@ class Host:
         return status._replace(fatal=jnp.where(going.any() & status.running, fault, status.fatal))
 
     def _fault(self, node: Statement | DeviceLoop, run: RunIndex, value: Array) -> Array:
-        return jnp.stack([run.number + np.int32(self._first_numbers[node]), value])
+        return jnp.stack([run.integer(np.array([self.numbers[op] for op in node.runs])) + self.first, value])
 
     def print(self, status: Status, statement: Statement, run: RunIndex, values: Sequence[Array]) -> Status:
         def hand_over(printed: Any, running: Any, number: Any, *arrays: Any) -> Any:
@@ -100,9 +94,28 @@ class Host:
         printed = io_callback(hand_over, result, status.printed, status.running, run.number, *values)
         return status._replace(printed=printed)
 
+
+class Host:
+    """Reports the faults of a program. `is_needed` says whether it has anything to tell.
+
+    `counts` says how many operations can fault in each occurrence, and `firsts` has the number of the first of them.
+    """
+
+    def __init__(self, occurrences: Sequence[Occurrence], counts: Sequence[int], options: Options) -> None:
+        self._occurrences, self._options = occurrences, options
+        self._fallible: dict[int, list[ops.Op]] = {}
+        self.firsts = [0, *itertools.accumulate(counts)]
+        self.prints = any(type(op) is ops.Print for each in occurrences for op in ops.walk(each.body))
+        self.is_needed = self.prints or any(counts)
+
+    def start(self) -> Status:
+        rows = MAX_WARNINGS + 1 if self._options.level("out-of-bounds") == "warn" else 0
+        zero = np.zeros((), np.int32)
+        return Status._make([np.full(2, _NO_FAULT, np.int32), np.zeros((rows, 2), np.int32), zero, zero])
+
     def report(self, status: Status) -> None:
         """Raises or warns: at once if the run is over, else from within the compiled computation."""
-        if not self._fallible:
+        if not self.firsts[-1]:
             return
         if not any(isinstance(each, jax.core.Tracer) for each in status):
             self._report_now(status)
@@ -120,7 +133,10 @@ class Host:
                 raise KernelError(self._finding(number, value))
 
     def _finding(self, number: int, value: int) -> Finding:
-        op = self._fallible[number]
+        place = bisect.bisect_right(self.firsts, number) - 1
+        if place not in self._fallible:
+            self._fallible[place] = fallible_ops(FlatBody(self._occurrences[place].body, {}), self._options)
+        op: Any = self._fallible[place][number - self.firsts[place]]
         if type(op) is ops.Loop:
             if value == _DIVERGED:
                 return faults.cores_diverge(op.instruction)

@@ -52,7 +52,8 @@ class JaxExecutable:
                 return self._over(batches, operands, differentiable)
 
             run.__name__ = self.program.name
-            self._functions[key] = jax.jit(run)
+            # Each segment is jitted. One jit around them all would have XLA compile each of their occurrences.
+            self._functions[key] = jax.jit(run) if batches or differentiable or self._lowered.is_one_piece else run
         return self._functions[key]
 
     def _over(self, batches: Batches, operands: Sequence[Array], differentiable: bool) -> Any:

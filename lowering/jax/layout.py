@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from kernellang.ir.memory import Shape, row_major
 from lowering.jax.addressing import forward_axes
 from lowering.jax.patterns import CHEAP_TO_COPY_BYTES, Axis, find_box, grid_of
+from lowering.jax.structure.offsets import Offsets
 from lowering.jax.structure.rerolling import Rolled, RolledView, places_in
-from lowering.jax.structure.tandem_repeats import Integers
 from lowering.jax.structure.variables import Variable
 
 
@@ -22,7 +22,7 @@ def choose_shapes(rolled: Rolled) -> dict[Variable, Shape]:
     uses = collections.defaultdict(list)
     for place in places_in(rolled.body):
         uses[place.variable].append(place)
-    variables = dict.fromkeys(tenancy.variable for tenancy in rolled.tenancies.values())
+    variables = dict.fromkeys(slot.variable for slot in rolled.slots.values())
     return {variable: _shape(variable, uses[variable]) for variable in variables}
 
 
@@ -30,12 +30,13 @@ def is_small(variable: Variable) -> bool:
     return variable.slots * variable.like.nbytes <= CHEAP_TO_COPY_BYTES
 
 
-def in_units(place: RolledView) -> tuple[list[Axis], Integers]:
+def in_units(place: RolledView) -> tuple[list[Axis], Offsets]:
     """The place's axes and offsets in its variable. Reinterpreted elements get one more axis, over their units."""
     view, like = place.view, place.variable.like
     span = view.dtype.itemsize // like.grain
     axes = [(size, stride * span) for size, stride in zip(view.shape, view.strides, strict=True)]
-    return [*axes, (span, 1)] if like.punned else axes, place.slots * (like.nbytes // like.grain) + place.offsets * span
+    offsets = place.offsets.scaled(span, place.slots * (like.nbytes // like.grain))
+    return [*axes, (span, 1)] if like.punned else axes, offsets
 
 
 def _shape(variable: Variable, places: Sequence[RolledView]) -> Shape:

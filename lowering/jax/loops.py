@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ class _Loop:
             jnp.zeros((), np.int32),
             [memory.contents(variable) for variable in nest.carried],
             [memory.contents(variable) for variable in self._sliced],
-            frame.status if frame.host.is_needed else None,
+            frame.status,
         )
         for variable in nest.written:
             memory.arrays.pop(variable, None)
@@ -72,34 +72,41 @@ class _Loop:
     def unpack(self, frame: BodyState, carry: _Carry) -> None:
         frame.memory.arrays.update(zip(self._nest.carried, carry.written, strict=True))
         frame.memory.arrays.update(zip(self._sliced, carry.sliced, strict=False))
-        frame.status = carry.status or frame.status
+        frame.status = carry.status
 
-    def _inside(self, carry: _Carry, number: Any) -> BodyState:
+    def _inside(self, carry: _Carry, run: RunIndex) -> BodyState:
         outer = self._frame
         memory = dataclasses.replace(outer.memory, arrays=dict(outer.memory.arrays), looping=set(self._nest.written))
         if _varies(self._nest):
             # Reading a tile again on the way back would make a `cond` hand on the whole argument at every pass.
             memory.unchanging = {}
-        frame = BodyState(memory, outer.host, outer.status, RunIndex(number))
+        frame = BodyState(memory, outer.host, outer.status, RunIndex(run.number, run.passes))
         self.unpack(frame, carry)
         return frame
 
-    def _one_pass(self, carry: _Carry, number: Any) -> _Carry:
-        frame = self._inside(carry, number)
+    def _one_pass(self, carry: _Carry, run: RunIndex) -> _Carry:
+        frame = self._inside(carry, run)
         lower_body(frame, self._nest.body, self._max_trips)
         return _Carry(
             lax.add(carry.passes, np.int32(1)),
             [frame.memory.contents(variable) for variable in self._nest.carried],
             [frame.memory.contents(variable) for variable in self._sliced],
-            carry.status and frame.status,
+            frame.status,
         )
 
     def repeat(self, node: RolledLoop) -> _Carry:
-        run, counts = self._frame.run, node.counts
-        first, count = run.integer(np.cumsum(counts) - counts), run.integer(counts)
+        run, lengths = self._frame.run, node.lengths
+        first, count = run.integer(np.cumsum(lengths) - lengths), run.integer(lengths)
 
         def advance(carry: _Carry) -> _Carry:
-            return self._one_pass(carry, lax.add(carry.passes, first))
+            if node.passes is None:
+                return self._one_pass(carry, RunIndex(lax.add(carry.passes, first), run.passes))
+            if (node.counts == 1).all():
+                return self._one_pass(carry, RunIndex(run.number, (*run.passes, carry.passes)))
+            overall = RunIndex(lax.add(carry.passes, first))
+            number = overall.integer(np.repeat(np.arange(len(node.passes)), node.passes))
+            before = RunIndex(number).integer(np.cumsum(node.passes) - node.passes)
+            return self._one_pass(carry, RunIndex(number, (*run.passes, lax.sub(overall.number, before))))
 
         def goes_on(carry: _Carry) -> Array:
             return lax.lt(carry.passes, count)
@@ -107,17 +114,17 @@ class _Loop:
         if not _varies(node):
             return _times(int(count), advance, self._start)
         if self._frame.memory.differentiable:
-            return _times(int(counts.max()), _only_while(goes_on, advance), self._start)
+            return _times(int(lengths.max()), _only_while(goes_on, advance), self._start)
         return lax.while_loop(goes_on, advance, self._start)
 
     def device_loop(self, node: DeviceLoop) -> _Carry:
         run, trips = self._frame.run, node.runs[0].trips
-        advance = functools.partial(self._one_pass, number=run.number)
+        advance = functools.partial(self._one_pass, run=run)
         if trips is not None:
             return _times(trips, advance, self._start)
 
         def conditions(carry: _Carry) -> Array:
-            frame = self._inside(carry, run.number)
+            frame = self._inside(carry, run)
             return jnp.stack([frame.memory.read(place, frame.run).data.reshape(()) != 0 for place in node.conditions])
 
         limit = min(self._max_trips, np.iinfo(np.int32).max)
@@ -159,7 +166,7 @@ def _varies(nest: LoopNode) -> bool:
     """Whether its number of passes is known only when it runs."""
     if isinstance(nest, DeviceLoop):
         return nest.runs[0].trips is None
-    return isinstance(nest, RolledLoop) and bool(np.ptp(nest.counts))
+    return isinstance(nest, RolledLoop) and bool(np.ptp(nest.lengths))
 
 
 def _times(count: int, advance: _Advance, start: _Carry) -> _Carry:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from kernellang.errors import KernelError
 from kernellang.ir.dtypes import DType, int32
-from kernellang.ir.memory import Shape
+from kernellang.ir.memory import Buffer, Shape
 from lowering.jax import addressing, formats, moves
 from lowering.jax.addressing import Address
 from lowering.jax.derivatives import spread, with_tangent_of
@@ -57,8 +57,9 @@ class VariableArrays:
 
     def contents(self, variable: Variable) -> HeldArray:
         if variable not in self.arrays:
-            shape = (variable.slots, *variable.like.shape)
-            self.set(variable, HeldArray(jnp.broadcast_to(self.unwritten(variable).data, shape)))
+            like = variable.like
+            elements = HeldArray(jnp.broadcast_to(self.unwritten(variable).data, (variable.slots, *like.shape)))
+            self.set(variable, to_units(like, like.dtype, elements, self.differentiable))
         return self.arrays[variable]
 
     def unwritten(self, variable: Variable) -> HeldArray:
@@ -67,21 +68,15 @@ class VariableArrays:
         element = np.float32(np.nan) if self.keeps_wide(variable) else formats.unwritten(like.dtype)
         return HeldArray(lax.full((1,) * len(like.shape), element))
 
-    def set(self, variable: Variable, held: HeldArray) -> None:
-        """Replaces all of the variable by elements of its own type."""
-        data, shadow = self._to_units(variable, variable.like.dtype, held)
-        shape = self.shapes[variable]
-        self.arrays[variable] = HeldArray(
-            lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape)
-        )
+    def set(self, variable: Variable, units: HeldArray) -> None:
+        """Replaces all of the variable."""
+        self.arrays[variable] = units.reshaped(self.shapes[variable])
 
     def get(self, variable: Variable) -> HeldArray:
-        """The only slot of a variable."""
+        """The units of a variable's only slot, as `to_units` gives them."""
         like = variable.like
         shape = (*like.shape, like.dtype.itemsize // like.grain) if like.punned else like.shape
-        data, shadow = self.contents(variable)
-        units = HeldArray(lax.reshape(data, shape), None if shadow is None else lax.reshape(shadow, shape))
-        return self._from_units(variable, like.dtype, units)
+        return self.contents(variable).reshaped(shape)
 
     def indices(self, place: RolledView, run: RunIndex) -> Indices | None:
         index = place.view.index
@@ -100,7 +95,7 @@ class VariableArrays:
             shadow_left, shadow = (None, None) if shadow is None else self._load(variable, 1, shadow, address)
             self.arrays[variable] = HeldArray(data_left, shadow_left)
         units = HeldArray(address.to_view(data), None if shadow is None else address.to_view(shadow))
-        return self._from_units(variable, place.view.dtype, units)
+        return from_units(variable.like, place.view.dtype, units)
 
     def _load(self, variable: Variable, plane: int, array: Array, address: Address) -> tuple[Array, Array]:
         linear, early = self._is_linear(array), variable in self.looping
@@ -117,7 +112,7 @@ class VariableArrays:
         """`held` has the view's type and rank, and its axes of size 1 broadcast."""
         variable, address = place.variable, self._address(place, run, indices, write=True)
         arrays: list[Array | None] = []
-        for plane, tile in enumerate(self._to_units(variable, place.view.dtype, held)):
+        for plane, tile in enumerate(to_units(variable.like, place.view.dtype, held, self.differentiable)):
             if tile is None:
                 arrays.append(None)
             elif address.is_whole:
@@ -143,33 +138,33 @@ class VariableArrays:
         _check_reach(place, math.prod(shape))
         values, valid = (each[..., None] if variable.like.punned else each for each in (indices.values, indices.valid))
         scale = index.scale * place.view.dtype.itemsize // variable.like.grain
-        return addressing.indexed(axes, run.integer(offsets), values, scale, valid, math.prod(shape), write)
+        return addressing.indexed(axes, run.offset(offsets), values, scale, valid, math.prod(shape), write)
 
     def _is_linear(self, array: Array) -> bool:
         return self.differentiable and array.dtype == FLOAT32
 
-    def _to_units(self, variable: Variable, dtype: DType, held: HeldArray) -> HeldArray:
-        like, (data, shadow) = variable.like, held
-        if like.punned:
-            shadow = None if dtype is not like.dtype else data if data.dtype == FLOAT32 else shadow
-            data = formats.split(data, like.grain)
-            shadow = None if shadow is None else spread(shadow[..., None], data.shape)
-        if not self.differentiable or like.dtype.kind != "float" or data.dtype == FLOAT32:
-            return HeldArray(data)
-        return HeldArray(data, lax.full(data.shape, 0, FLOAT32) if shadow is None else shadow)
 
-    def _from_units(self, variable: Variable, dtype: DType, held: HeldArray) -> HeldArray:
-        like, (data, shadow) = variable.like, held
-        if not like.punned:
-            return held
-        data = formats.join(data, formats.carrier(dtype))
-        if shadow is None or dtype is not like.dtype:
-            return HeldArray(data)
-        return (
-            HeldArray(with_tangent_of(data, shadow[..., 0]))
-            if data.dtype == FLOAT32
-            else HeldArray(data, shadow[..., 0])
-        )
+def to_units(like: Buffer, dtype: DType, held: HeldArray, differentiable: bool) -> HeldArray:
+    """Elements of the type `dtype` as that buffer's array holds them."""
+    data, shadow = held
+    if like.punned:
+        shadow = None if dtype is not like.dtype else data if data.dtype == FLOAT32 else shadow
+        data = formats.split(data, like.grain)
+        shadow = None if shadow is None else spread(shadow[..., None], data.shape)
+    if not differentiable or like.dtype.kind != "float" or data.dtype == FLOAT32:
+        return HeldArray(data)
+    return HeldArray(data, lax.full(data.shape, 0, FLOAT32) if shadow is None else shadow)
+
+
+def from_units(like: Buffer, dtype: DType, held: HeldArray) -> HeldArray:
+    """Undoes `to_units`."""
+    if not like.punned:
+        return held
+    data, shadow = formats.join(held.data, formats.carrier(dtype)), held.shadow
+    if shadow is None or dtype is not like.dtype:
+        return HeldArray(data)
+    shadow = shadow[..., 0]
+    return HeldArray(with_tangent_of(data, shadow)) if data.dtype == FLOAT32 else HeldArray(data, shadow)
 
 
 def _check_reach(place: RolledView, length: int) -> None:

@@ -17,10 +17,10 @@ from lowering.jax import formats, rows, scalars
 from lowering.jax.addressing import iota
 from lowering.jax.derivatives import matmul, spread
 from lowering.jax.formats import FLOAT32, HeldArray
-from lowering.jax.host import Host, Status
+from lowering.jax.host import SegmentHost, Status
 from lowering.jax.memory import VariableArrays
+from lowering.jax.structure.flattening import Forget
 from lowering.jax.structure.rerolling import RolledView, Statement
-from lowering.jax.structure.variables import Forget
 from lowering.jax.tables import RunIndex
 
 
@@ -29,8 +29,8 @@ class BodyState:
     """The state in which one run of a body is lowered."""
 
     memory: VariableArrays
-    host: Host
-    status: Status
+    host: SegmentHost
+    status: Status | None
     run: RunIndex
 
     def load(self, place: RolledView, compute: DType = float32) -> Array:
@@ -71,7 +71,7 @@ def lower_statement(frame: BodyState, statement: Statement) -> None:
 def _copy(frame: BodyState, statement: Statement, dst: RolledView, src: RolledView) -> None:
     memory, run = frame.memory, frame.run
     gathered, scattered = memory.indices(src, run), memory.indices(dst, run)
-    if indices := gathered or scattered:
+    if frame.status and (indices := gathered or scattered):
         frame.status = frame.host.check_indices(frame.status, statement, run, indices)
     held = memory.read(src, run, gathered)
     if dst.view.dtype is not src.view.dtype or memory.keeps_wide(dst.variable) != memory.keeps_wide(src.variable):
@@ -86,7 +86,7 @@ def _copy(frame: BodyState, statement: Statement, dst: RolledView, src: RolledVi
 
 
 def _map(frame: BodyState, statement: Statement, op: ops.Map) -> Array:
-    places, ones = iter(statement.sources), (1,) * op.dst.ndim
+    places, iotas, ones = iter(statement.sources), iter(statement.iotas), (1,) * op.dst.ndim
     operands = []
     for position, operand in enumerate(op.operands):
         if isinstance(operand, View):
@@ -94,9 +94,8 @@ def _map(frame: BodyState, statement: Statement, op: ops.Map) -> Array:
             continue
         given = [each.operands[position] for each in statement.runs]
         if isinstance(operand, ops.Iota):
-            offset = frame.run.integer(scalars.numbers([each.offset for each in given], int32))
             axes = list(zip(op.dst.shape, operand.strides, strict=True))
-            operands.append(iota(axes, offset).astype(op.compute.numpy))
+            operands.append(iota(axes, frame.run.offset(next(iotas))).astype(op.compute.numpy))
         elif op.compute is float32:
             operands.append(lax.reshape(frame.run.real(scalars.numbers(given, float32)), ones))
         else:
@@ -132,7 +131,7 @@ def _sort(frame: BodyState, statement: Statement, op: ops.Sort) -> Array:
 
 
 def _print(frame: BodyState, statement: Statement) -> None:
-    if frame.memory.differentiable:
+    if frame.memory.differentiable or frame.status is None:
         return  # reverse mode may run a body twice, so `launch` prints from a run of the plain function
     values = []
     for place in statement.sources:

@@ -10,11 +10,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from jax import Array, lax
 
 from kernellang.ir.memory import Shape, row_major
-from lowering.jax.structure.tandem_repeats import Integers
+from lowering.jax.structure.offsets import Offsets
 
 Axis = tuple[int, int]
 """A size and a stride."""
@@ -81,15 +80,14 @@ def grid_of(size: int, strides: set[int]) -> Shape | None:
 
 
 def find_box(
-    axes: Sequence[Axis], offsets: Integers, shape: Shape, may_reshape: bool
-) -> tuple[BoxPattern, list[Integers]] | None:
+    axes: Sequence[Axis], offsets: Offsets, shape: Shape, may_reshape: bool
+) -> tuple[BoxPattern, list[Offsets]] | None:
     """The box that these axes, by falling positive stride, reach from every offset, and its corners by axis."""
     size, strides = math.prod(shape), {1, *(stride for _, stride in axes)}
     reshapes = (grid_of(size, strides | set(row_major(shape))), grid_of(size, strides)) if may_reshape else ()
     for grid in filter(None, (shape, *reshapes)):
-        sizes, corners = _lay_on_grid(axes, grid), np.unravel_index(offsets, grid)
-        if sizes and all(each.max() + size <= room for each, size, room in zip(corners, sizes, grid, strict=True)):
-            return BoxPattern(grid, sizes), list(corners)
+        if (sizes := _lay_on_grid(axes, grid)) and (corners := offsets.corners(grid, sizes)):
+            return BoxPattern(grid, sizes), corners
     return None
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from kernellang.errors import Finding
 from kernellang.ir import ops, regions
+from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.program import Program
 from kernellang.ir.regions import EMPTY, Region
@@ -28,7 +29,7 @@ def reinterprets(view: View) -> bool:
 
 def lost_derivative(program: Program, argument: Buffer) -> Finding | None:
     flow = _DerivativeFlow(argument)
-    flow.follow(program.schedule, in_loop=False)
+    flow.follow(inline(program).schedule, in_loop=False)
     for output in program.outputs:
         if output.dtype.kind == "float" and flow.broken.get(output):
             op = flow.culprits[output]

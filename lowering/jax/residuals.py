@@ -36,10 +36,13 @@ def lower_statements(frame: BodyState, statements: Sequence[Statement]) -> None:
         return
     changed: list[Variable] = []
 
-    def lower() -> tuple[list[HeldArray], Status]:
+    def lower() -> tuple[list[HeldArray], Status | None]:
         arrays = dict(memory.arrays)
         inner = BodyState(
-            dataclasses.replace(memory, arrays=arrays), frame.host, frame.status, RunIndex(frame.run.number)
+            dataclasses.replace(memory, arrays=arrays),
+            frame.host,
+            frame.status,
+            RunIndex(frame.run.number, frame.run.passes),
         )
         for statement in statements:
             lower_statement(inner, statement)

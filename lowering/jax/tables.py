@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 from jax import Array, lax
 
+from lowering.jax.structure.offsets import Offsets
+
 Column = np.ndarray[Any, Any]
 
 
 class RunIndex:
-    """One run of a body. `number` is a JAX scalar, or 0 outside all loops."""
+    """One run of a body. `number` is a JAX scalar, or 0 outside all loops. `passes` has one for each level of `Offsets`."""
 
-    def __init__(self, number: Any = np.int32(0)) -> None:  # noqa: B008
-        self.number = number
-        self._seen: dict[tuple[np.dtype[Any], bytes], Any] = {}
+    def __init__(self, number: Any, passes: tuple[Any, ...] = ()) -> None:
+        self.number, self.passes = number, passes
+        self._seen: dict[Hashable, Any] = {}
+
+    def offset(self, offsets: Offsets) -> Any:
+        """As an int32, which wraps."""
+        key = (offsets.first.tobytes(), offsets.steps.tobytes())
+        if key not in self._seen:
+            total = self.integer(offsets.first)
+            for steps, last, passes in zip(offsets.steps, offsets.last, self.passes, strict=True):
+                if steps.any():
+                    # A run that makes one pass may have any step, and a uniform one needs no table.
+                    step = self.integer(np.where(last, steps, steps[last.argmax()]))
+                    total = lax.add(total, lax.mul(passes, step))
+            self._seen[key] = total
+        return self._seen[key]
 
     def integer(self, column: Column) -> Any:
         """This run's entry, as an int32. It is a NumPy scalar where all runs agree."""

@@ -8,7 +8,6 @@ from typing import Any
 
 from backends.jax.description import FILES, JaxDevice
 from kernellang.checks.run_time.checked import RunChecks
-from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.machine import Executable, Traits
 from kernellang.targets.machine_file import describe
@@ -29,10 +28,10 @@ class JaxMachine:
         # Tracing and checking for this target should not pay for importing JAX.
         from lowering.jax.launch import JaxExecutable
 
-        return JaxExecutable(inline(program), self.precise, options)
+        return JaxExecutable(program, self.precise, options)
 
     def compile_checked(self, program: Program, options: Options, checks: RunChecks) -> Executable:
         """As `compile`, with the checks of each run inside the executable, where they also hold under tracers."""
         from lowering.jax.checked import CheckedExecutable
 
-        return CheckedExecutable(inline(program), self.precise, options, checks)
+        return CheckedExecutable(program, self.precise, options, checks)

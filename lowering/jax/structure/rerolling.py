@@ -1,4 +1,4 @@
-"""Turns the unrolled schedule back into loops, so that a target compiles each line of the kernel about once.
+"""Loop re-rolling: turns a segment's operations into loops, so that XLA compiles each line of a kernel about once.
 
     tile0 = copy x[0:128]
     y[0:128] = map tile0 * 2              repeat 2:
@@ -6,7 +6,8 @@
     y[128:256] = map tile1 * 3                y[at (0, 128)] = map tile * (2, 3)
 
 Operations fold when they come from one call stack and differ only in numbers: offsets, slots, immediates and whether
-a matmul accumulates. A node lists those numbers for each of its *runs*, the times that the unrolled schedule has it.
+a matmul accumulates. A node lists those numbers for each of its *runs*, the times that the flat list has it.
+The body of one of the IR's repeats is one run, whose offsets move with the passes.
 """
 
 from __future__ import annotations
@@ -14,15 +15,18 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernellang.ir import ops
+from kernellang.ir.functions import Invocation
 from kernellang.ir.memory import Buffer, View, without_repeats
-from kernellang.ir.program import Program
+from lowering.jax.structure.flattening import FlatBody, LoopEnd, LoopStart, operation_parts
+from lowering.jax.structure.offsets import Offsets
+from lowering.jax.structure.segments import Segment
 from lowering.jax.structure.tandem_repeats import Folder, Integers
-from lowering.jax.structure.variables import EndOfLoop, Forget, SourcePlaces, Tenancy, Variable, assign_variables
+from lowering.jax.structure.variables import StackNumbers, Variable, VariableSlot, assign_variables
 
 
 @dataclass(eq=False)
@@ -32,7 +36,7 @@ class RolledView:
     view: View
     variable: Variable
     slots: Integers
-    offsets: Integers
+    offsets: Offsets
     index: RolledView | None
 
 
@@ -43,11 +47,12 @@ class Statement:
     runs: list[Any]
     dst: RolledView | None
     sources: list[RolledView]
+    iotas: list[Offsets]
 
 
 @dataclass(eq=False)
 class LoopNode:
-    """What both kinds of loop have. `gaps` are the positions in the flat schedule at which a pass starts or ends.
+    """What both kinds of loop have. `gaps` are the positions in the flat list at which a pass starts or ends.
 
     `written` are the variables that the body writes, and `carried` those of them whose contents outlast a pass.
     `sliced` are the variables that it only reads, and in parts.
@@ -62,9 +67,21 @@ class LoopNode:
 
 @dataclass(eq=False)
 class RolledLoop(LoopNode):
-    """Makes `counts[run]` passes. The runs of its body are all those passes, in order."""
+    """In each of its own runs it goes through the next `counts[run]` runs of its body.
+
+    Where it holds repeats, `passes` says how often each run of the body is executed, and the loop is a level of the
+    `Offsets` in it.
+    """
 
     counts: Integers
+    passes: Integers | None
+
+    @property
+    def lengths(self) -> Integers:
+        """How many passes it makes in each of its runs."""
+        if self.passes is None:
+            return self.counts
+        return np.diff(np.cumsum([0, *self.passes])[np.cumsum([0, *self.counts])])
 
 
 @dataclass(eq=False)
@@ -80,21 +97,29 @@ Node = Statement | RolledLoop | DeviceLoop
 
 @dataclass(frozen=True, eq=False)
 class Rolled:
-    """The body has one run."""
+    """The body has one run. The occurrences of the segment are the first level of all its `Offsets`."""
 
     body: list[Node]
-    tenancies: dict[Buffer, Tenancy]
+    slots: dict[Buffer, VariableSlot]
 
 
-def reroll(program: Program) -> Rolled:
-    roller = _Roller(program)
-    tokens, starts = roller.fold(iter(enumerate(roller.flat)))
-    body, _ = roller.nodes(tokens.tolist(), starts[np.newaxis])
-    _split_variables(body)
+class _Levels(NamedTuple):
+    """For each level and each run: the repeat that it lies in, if any, and the number of that repeat's last pass."""
+
+    repeats: np.ndarray[Any, Any]
+    last: Integers
+
+
+def reroll(segment: Segment, flat: FlatBody) -> Rolled:
+    roller = _Roller(segment, flat)
+    tokens, starts, _ = roller.fold(iter(enumerate(roller.ops)))
+    levels = _Levels(np.array([[None]]), np.array([[segment.passes - 1]]))
+    body, _ = roller.nodes(tokens.tolist(), starts[np.newaxis], levels)
+    _split_variables(body, roller.slots)
     for node in walk(body):
         if isinstance(node, LoopNode):
             _note_variables(node)
-    return Rolled(body, roller.tenancies)
+    return Rolled(body, roller.slots)
 
 
 def walk(body: Sequence[Node]) -> Iterator[Node]:
@@ -105,108 +130,104 @@ def walk(body: Sequence[Node]) -> Iterator[Node]:
             yield from walk(node.body)
 
 
-def _parts(op: Any) -> tuple[Hashable, View | None, Sequence[View]]:
-    """What must be equal, apart from views, for operations to fold; the destination; and the other views."""
-    match type(op):
-        case ops.Copy | ops.Sort:
-            return None, op.dst, (op.src,)
-        case ops.Map:
-            kinds = [each.strides if type(each) is ops.Iota else isinstance(each, View) for each in op.operands]
-            return (op.expr, op.compute, *kinds), op.dst, op.reads()
-        case ops.Matmul:
-            return None, op.dst, (op.stationary, op.moving)
-        case ops.Reduce:
-            return (op.function, op.compute), op.dst, (op.src,)
-        case ops.Scan:
-            return (op.inner, op.outer, op.reverse_inner, op.reverse_outer), op.dst, op.reads()
-        case ops.Loop:
-            return op.trips, None, op.conditions
-        case ops.Print:
-            return None, None, op.values
-    assert type(op) is Forget, f"a schedule has no {type(op).__name__}"
-    return None, op.dst, ()
-
-
 class _Roller:
-    def __init__(self, program: Program) -> None:
-        self._places = SourcePlaces()
+    def __init__(self, segment: Segment, flat: FlatBody) -> None:
+        self._stacks = StackNumbers()
         self._folder = Folder()
+        self._flat = flat
         self._loop_bodies: dict[int, tuple[list[int], Integers, int]] = {}
-        self.flat, self.tenancies = assign_variables(program, self._places)
+        self._repeats: dict[tuple[int, int], LoopStart] = {}
+        self.ops, self.slots = assign_variables(segment, flat, self._stacks)
 
-    def fold(self, positions: Iterator[tuple[int, ops.Op]], loop: int | None = None) -> tuple[Integers, Integers]:
-        """Folds the operations up to the end of the schedule, or of the device loop at the position `loop`."""
-        tokens, starts, known = [], [], self._folder.known
-        end = len(self.flat)
+    def fold(self, positions: Iterator[tuple[int, ops.Op]]) -> tuple[Integers, Integers, int]:
+        """Folds the operations up to the end of the innermost open loop, and also gives the position of that."""
+        tokens, starts, folder = [], [], self._folder
+        end = len(self.ops)
         for position, op in positions:
-            if type(op) is EndOfLoop:
+            if type(op) is LoopEnd:
                 end = position
                 break
-            details, dst, sources = _parts(op)
-            if type(op) is ops.Loop:
-                details = (details, self.fold(positions, position)[0].tobytes())
+            starts.append(position)
+            if type(op) is LoopStart and isinstance(op.loop, Invocation):
+                body, inner, _ = self.fold(positions)
+                tokens.append(folder.add_loop(body, inner, position, op.loop.count))
+                self._repeats[tokens[-1], int(inner[0])] = op
+                continue
+            details, dst, sources = operation_parts(op)
+            if type(op) is LoopStart:
+                body, inner, last = self.fold(positions)
+                details, self._loop_bodies[position] = (details, body.tobytes()), (body.tolist(), inner, last)
             site = op.instruction.site
             views = sources if dst is None else (dst, *sources)
-            key: Hashable = (type(op).__name__, self._places.number(site), details, *map(self._form, views))
-            token = known.get(key)
-            if token is None:
-                token = self._folder.add(key, tuple(each.offset for each in site.stack())[::-1])
-            tokens.append(token)
-            starts.append(position)
-        folded = self._folder.fold(np.array(tokens, np.int64), np.array(starts, np.int64))
-        if loop is not None:
-            self._loop_bodies[loop] = (folded[0].tolist(), folded[1], end)
-        return folded
+            key: Hashable = (type(op).__name__, self._stacks.number(site), details, *map(self._form, views))
+            token = folder.known.get(key)
+            tokens.append(
+                folder.add(key, tuple(each.offset for each in site.stack())[::-1]) if token is None else token
+            )
+        return *folder.fold(np.array(tokens, np.int64), np.array(starts, np.int64)), end
 
     def _form(self, view: View) -> Hashable:
-        form, index = (self.tenancies[view.storage].variable, view.dtype, view.shape, view.strides), view.index
+        form, index = (self.slots[view.storage].variable, view.dtype, view.shape, view.strides), view.index
         return form if index is None else (form, self._form(index.values), index.scale, index.limit, index.skip)
 
-    def nodes(self, tokens: Sequence[int], starts: Integers) -> tuple[list[Node], Integers]:
+    def nodes(self, tokens: Sequence[int], starts: Integers, levels: _Levels) -> tuple[list[Node], Integers]:
         """`starts` has a row for each run and a column for each token. Also gives the position after each run."""
         body: list[Node] = []
         ends = np.zeros(len(starts), np.int64)
         for token, column in zip(tokens, starts.T, strict=True):
             if token in self._folder.bodies:
-                nodes, ends = self._repeat(token, column)
+                nodes, ends = self._loop(token, column, levels)
                 body += nodes
                 continue
-            runs = [self.flat[position] for position in column.tolist()]
-            parts = [_parts(op) for op in runs]
-            sources = [self._place(views) for views in zip(*(part[2] for part in parts), strict=True)]
-            if type(runs[0]) is ops.Loop:
-                loop, ends = self._device_loop(runs, sources, column)
-                body.append(loop)
-            else:
-                dst = None if parts[0][1] is None else self._place([part[1] for part in parts])
-                body.append(Statement(runs, dst, sources))
-                ends = column + 1
+            runs: list[Any] = [self.ops[position] for position in column.tolist()]
+            _, dsts, operands = zip(*map(operation_parts, runs), strict=True)
+            sources = [self._view(views, levels) for views in zip(*operands, strict=True)]
+            if type(runs[0]) is LoopStart:
+                inner_tokens, inner, lasts = zip(*(self._loop_bodies[start] for start in column.tolist()), strict=True)
+                nodes, _ = self.nodes(inner_tokens[0], np.stack(inner), levels)
+                body.append(DeviceLoop(nodes, np.concatenate([column + 1, lasts]), [op.loop for op in runs], sources))
+                ends = np.array(lasts) + 1
+                continue
+            given = zip(*(op.operands for op in runs), strict=True) if type(runs[0]) is ops.Map else ()
+            iotas = [self._offsets(each, levels, 1) for each in given if type(each[0]) is ops.Iota]
+            body.append(Statement(runs, None if dsts[0] is None else self._view(dsts, levels), sources, iotas))
+            ends = column + 1
         return body, ends
 
-    def _repeat(self, token: int, starts: Integers) -> tuple[list[Node], Integers]:
-        passes = [self._folder.passes[token, start] for start in starts.tolist()]
-        counts, inner = np.array([len(each) for each in passes]), np.concatenate(passes)
-        body, ends = self.nodes(self._folder.bodies[token], inner)
-        if len(inner) == len(starts):
+    def _loop(self, token: int, starts: Integers, levels: _Levels) -> tuple[list[Node], Integers]:
+        rows = [self._folder.rows[token, start] for start in starts.tolist()]
+        counts, inner = np.array([len(each) for each in rows]), np.concatenate(rows)
+        if not len(inner):
+            return [], starts
+        keys = [(token, start) for start in inner[:, 0].tolist()]
+        passes = np.array([self._folder.passes.get(key, 1) for key in keys])
+        levels = _Levels._make(np.repeat(each, counts, 1) for each in levels)
+        if has_repeats := bool((passes > 1).any()):
+            repeats = np.array([self._repeats.get(key) for key in keys])
+            levels = _Levels(np.vstack([levels.repeats, repeats]), np.vstack([levels.last, passes - 1]))
+        body, ends = self.nodes(self._folder.bodies[token], inner, levels)
+        if not has_repeats and (counts == 1).all():
             return body, ends
-        return [RolledLoop(body, np.concatenate([starts, ends]), counts)], ends[np.cumsum(counts) - 1]
+        loop = RolledLoop(body, np.concatenate([starts, ends]), counts, passes if has_repeats else None)
+        # A repeat has a `LoopEnd` after its body.
+        return [loop], np.where(counts, (ends + (passes > 1))[np.cumsum(counts) - 1], starts)
 
-    def _device_loop(
-        self, runs: list[Any], conditions: list[RolledView], starts: Integers
-    ) -> tuple[DeviceLoop, Integers]:
-        tokens, inner, ends = zip(*(self._loop_bodies[start] for start in starts.tolist()), strict=True)
-        body, _ = self.nodes(tokens[0], np.stack(inner))
-        return DeviceLoop(body, np.concatenate([starts + 1, ends]), runs, conditions), np.array(ends) + 1
-
-    def _place(self, views: Sequence[Any]) -> RolledView:
-        first, tenancies = views[0], self.tenancies
+    def _view(self, views: Sequence[Any], levels: _Levels) -> RolledView:
+        first = views[0]
         return RolledView(
             first,
-            tenancies[first.storage].variable,
-            np.array([tenancies[view.storage].slot for view in views]),
-            np.array([view.offset for view in views], np.int64),
-            first.index and self._place([view.index.values for view in views]),
+            self.slots[first.storage].variable,
+            np.array([self.slots[view.storage].number for view in views]),
+            self._offsets(views, levels, first.dtype.itemsize),
+            first.index and self._view([view.index.values for view in views], levels),
         )
+
+    def _offsets(self, operands: Sequence[View | ops.Iota], levels: _Levels, unit: int) -> Offsets:
+        steps = np.zeros_like(levels.last)
+        for run, operand in enumerate(operands):
+            if motion := self._flat.motion(operand):
+                steps[:, run] = [motion.get(repeat, 0) // unit for repeat in levels.repeats[:, run]]
+        return Offsets(np.array([each.offset for each in operands], np.int64), steps * (levels.last > 0), levels.last)
 
 
 def places_in(body: Sequence[Node]) -> Iterator[RolledView]:
@@ -218,7 +239,7 @@ def places_in(body: Sequence[Node]) -> Iterator[RolledView]:
                 yield from (place,) if place.index is None else (place, place.index)
 
 
-def _split_variables(body: list[Node]) -> None:
+def _split_variables(body: list[Node], slots: dict[Buffer, VariableSlot]) -> None:
     """Where no place moves between a variable's slots, each slot becomes a variable of its own."""
     uses = collections.defaultdict(list)
     for place in places_in(body):
@@ -227,9 +248,10 @@ def _split_variables(body: list[Node]) -> None:
         if variable.slots == 1 or any(np.ptp(place.slots) for place in places):
             continue
         parts = [Variable(variable.like, variable.external, slots=1) for _ in range(variable.slots)]
-        for tenancy in variable.tenants:
-            tenancy.variable, tenancy.slot = parts[tenancy.slot], 0
-            tenancy.variable.tenants.append(tenancy)
+        for live in variable.ranges:
+            part = parts[slots[live.tile].number]
+            part.ranges.append(live)
+            slots[live.tile] = VariableSlot(part, 0)
         for place in places:
             place.variable, place.slots = parts[place.slots[0]], np.zeros_like(place.slots)
 

@@ -1,14 +1,16 @@
-"""Folds a sequence of tokens into nested loops, shortest period first.
+"""Folds the tandem repeats in a sequence of tokens into nested loops, shortest period first.
 
-    a b c b c b c d a b c d    ->    (a (b c)* d)*
+    a d a b c d a b c b c b c d    ->    (a (b c)* d)*
 
-A loop's token leaves out its number of passes, and a body that repeats anywhere becomes a loop everywhere, so the
-rows of a triangular nest are equal and fold in their turn. Each round takes a few passes of NumPy over what is left.
+A loop's token leaves out its number of passes. A body that repeats anywhere becomes a loop everywhere, and a loop whose
+length varies may be empty. So the rows of a triangular nest are equal, and fold in their turn. Each round takes a few
+passes of NumPy over what is left.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import collections
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,12 +25,14 @@ class Folder:
     """Numbers the tokens, and remembers the loops that it makes.
 
     An item of a sequence is a token and the position at which it starts. `bodies` has the tokens of each loop.
-    `passes[token, start]` has the starts of that loop's items, a row for each pass.
+    `rows[token, start]` has the starts of that loop's items, in rows. A row is one pass, or as many as `passes` has
+    for the loop's token and the row's start.
     """
 
     def __init__(self) -> None:
         self.bodies: dict[int, Body] = {}
-        self.passes: dict[tuple[int, int], Integers] = {}
+        self.rows: dict[tuple[int, int], Integers] = {}
+        self.passes: dict[tuple[int, int], int] = {}
         self.known: dict[Hashable, int] = {}
         self._ranks: list[tuple[Any, int]] = []
 
@@ -38,15 +42,34 @@ class Folder:
         self._ranks.append((source_order, token))
         return token
 
+    def add_loop(self, body: Integers, starts: Integers, start: int, passes: int) -> int:
+        """The token of a loop that is given, with one row for all its passes."""
+        token = self._loop_token(tuple(body.tolist()))
+        self.rows[token, start], self.passes[token, int(starts[0])] = starts[np.newaxis], passes
+        return token
+
     def fold(self, tokens: Integers, starts: Integers) -> tuple[Integers, Integers]:
+        """The loops that are given take in the passes that stand beside them, such as a first one that was peeled."""
+        for loop in sorted(self._loops_in(np.unique(tokens).tolist())):
+            body = self.bodies[loop]
+            tokens, starts = self._replace(tokens, starts, {body}, np.flatnonzero(tokens == body[0]))
         while len(tokens) > 1:
             windows = _RollingHashes(tokens)
             found = (self._repeated_bodies(tokens, period) for period in windows.periods())
             bodies = next(filter(None, found), None)
             if bodies is None:
                 break
-            tokens, starts = self._replace(tokens, starts, bodies, windows)
+            period = len(next(iter(bodies)))
+            hashes = windows.hashes(np.arange(len(tokens) - period + 1), period)
+            candidates = np.flatnonzero(np.isin(hashes, hashes[list(bodies.values())]))
+            tokens, starts = self._replace(tokens, starts, bodies, candidates)
         return tokens, starts
+
+    def _loops_in(self, tokens: Iterable[int]) -> set[int]:
+        """At any depth. An inner loop has a lower token than those around it."""
+        return {
+            each for token in tokens if token in self.bodies for each in (token, *self._loops_in(self.bodies[token]))
+        }
 
     def _repeated_bodies(self, tokens: Integers, period: int) -> dict[Body, int]:
         """The bodies of that length that stand twice in a row, each with one place where it does."""
@@ -59,11 +82,10 @@ class Folder:
         return bodies
 
     def _replace(
-        self, tokens: Integers, starts: Integers, bodies: dict[Body, int], windows: _RollingHashes
+        self, tokens: Integers, starts: Integers, bodies: Collection[Body], candidates: Integers
     ) -> tuple[Integers, Integers]:
+        """The bodies have one length, and stand nowhere but at some of the candidates."""
         period = len(next(iter(bodies)))
-        hashes = windows.hashes(np.arange(len(tokens) - period + 1), period)
-        candidates = np.flatnonzero(np.isin(hashes, hashes[list(bodies.values())]))
         listed, folded, kept = tokens.tolist(), tokens.copy(), np.ones(len(tokens), bool)
         end = 0
         for begin in candidates.tolist():
@@ -74,8 +96,31 @@ class Folder:
                 end += period
             folded[begin] = loop = self._loop_token(tuple(body))
             kept[begin + 1 : end] = False
-            self.passes[loop, int(starts[begin])] = starts[begin:end].reshape(-1, period)
-        return folded[kept], starts[kept]
+            self.rows[loop, int(starts[begin])] = starts[begin:end].reshape(-1, period)
+        tokens, starts = folded[kept], starts[kept]
+        for loop in [self.known[body] for body in bodies if body in self.known]:
+            tokens, starts = self._with_empty_loops(*self._joined(tokens, starts, loop), loop)
+        return tokens, starts
+
+    def _joined(self, tokens: Integers, starts: Integers, loop: int) -> tuple[Integers, Integers]:
+        """With neighbouring instances of the loop as one."""
+        edges, kept = np.flatnonzero(np.diff(tokens == loop, prepend=False, append=False)), np.ones(len(tokens), bool)
+        for begin, end in edges.reshape(-1, 2).tolist():
+            rows = [self.rows[loop, start] for start in starts[begin:end].tolist()]
+            self.rows[loop, int(starts[begin])], kept[begin + 1 : end] = np.concatenate(rows), False
+        return tokens[kept], starts[kept]
+
+    def _with_empty_loops(self, tokens: Integers, starts: Integers, loop: int) -> tuple[Integers, Integers]:
+        """If the loop's length varies, it is put, with no passes, between the same two tokens as elsewhere."""
+        inside, base = np.flatnonzero(tokens[1:-1] == loop) + 1, len(self._ranks)
+        around, lengths = tokens[inside - 1] * base + tokens[inside + 1], collections.defaultdict(set)
+        for pair, start in zip(around.tolist(), starts[inside].tolist(), strict=True):
+            lengths[pair].add(sum(self.passes.get((loop, row), 1) for row in self.rows[loop, start][:, 0].tolist()))
+        varying = [pair for pair, seen in lengths.items() if len(seen) > 1]
+        gaps = np.flatnonzero(np.isin(tokens[:-1] * base + tokens[1:], varying)) + 1
+        for start in starts[gaps].tolist():
+            self.rows[loop, start] = np.zeros((0, len(self.bodies[loop])), np.int64)
+        return np.insert(tokens, gaps, loop), np.insert(starts, gaps, starts[gaps])
 
     def _loop_token(self, body: Body) -> int:
         token = self.known.get(body)

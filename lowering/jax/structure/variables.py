@@ -1,4 +1,4 @@
-"""Gives all buffers from one allocation site one variable, in which each takes a slot for as long as it lives.
+"""Linear-scan allocation: all buffers from one allocation site share a variable, each in a slot for its live range.
 
     tile0 = copy x[0]                 tile[0] = copy x[0]
     tile1 = copy x[1]        ->       tile[1] = copy x[1]
@@ -15,71 +15,46 @@ import functools
 import heapq
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernellang.ir.analysis.liveness import maybe_unwritten
-from kernellang.ir.memory import Buffer, View
-from kernellang.ir.ops import Barrier, Loop, Op
-from kernellang.ir.program import Program
+from kernellang.ir.analysis.liveness import LiveRange, lifetimes, maybe_unwritten
+from kernellang.ir.memory import Buffer
+from kernellang.ir.ops import Loop, Op
 from kernellang.ir.source import Site
-
-
-@dataclass(slots=True, eq=False)
-class Forget(Op):
-    """Makes `dst` read as unwritten, where it might otherwise show what an earlier buffer left in its slot."""
-
-    dst: View
-
-    def writes(self) -> Sequence[View]:
-        return (self.dst,)
-
-
-@dataclass(slots=True, eq=False)
-class EndOfLoop(Op):
-    """Follows the body of a device loop in a flat list of operations."""
-
-    loop: Loop
-
-    def reads(self) -> Sequence[View]:
-        return self.loop.conditions
-
-
-@dataclass(slots=True, eq=False)
-class Tenancy:
-    """A buffer's stay in a slot, from the position of its first use to that of its last."""
-
-    buffer: Buffer
-    variable: Variable
-    slot: int
-    first: int
-    last: int
+from lowering.jax.structure.flattening import FlatBody, Forget, LoopEnd, LoopStart
+from lowering.jax.structure.segments import Segment
 
 
 @dataclass(eq=False)
 class Variable:
-    """`slots` buffers like `like`, end to end. It starts out unwritten, unless its tenants are arguments or constants.
+    """`slots` buffers like `like`, end to end. It starts out unwritten, unless it holds inputs or constants.
 
-    `external` says that they are arguments, outputs or constants, which never share a slot.
+    `external` says that they are the program's arguments, outputs or constants, which never share a slot.
     """
 
     like: Buffer
     external: bool
     slots: int = 0
-    tenants: list[Tenancy] = field(default_factory=list, repr=False)
+    ranges: list[LiveRange] = field(default_factory=list, repr=False)
 
     @functools.cached_property
-    def _lives(self) -> np.ndarray[Any, Any]:
-        return np.sort(np.array([[each.first for each in self.tenants], [each.last for each in self.tenants]]))
+    def _ends(self) -> np.ndarray[Any, Any]:
+        return np.sort(np.array([[each.first for each in self.ranges], [each.last for each in self.ranges]]))
 
     def lives_across(self, gaps: np.ndarray[Any, Any]) -> bool:
         """Whether it holds anything that is still needed just ahead of any of those positions."""
-        firsts, lasts = self._lives
+        firsts, lasts = self._ends
         return bool((np.searchsorted(firsts, gaps) > np.searchsorted(lasts, gaps)).any())
 
 
-class SourcePlaces:
+class VariableSlot(NamedTuple):
+    variable: Variable
+    number: int
+
+
+class StackNumbers:
     """Numbers call stacks. Each core has `Site` objects of its own, and the same stack gets the same number."""
 
     def __init__(self) -> None:
@@ -94,122 +69,76 @@ class SourcePlaces:
         return number
 
 
-def assign_variables(program: Program, places: SourcePlaces) -> tuple[list[Op], dict[Buffer, Tenancy]]:
-    """The schedule as a flat list, without barriers and with `Forget` and `EndOfLoop`, and each buffer's tenancy."""
-    exposed = maybe_unwritten(program.schedule, program.arguments, ())
-    flat: list[Op] = []
-    _flatten(program.schedule, flat)
-    tenancies = _tenancies(program, flat, exposed, places)
-    # What is alone in its variable needs no `Forget`, which would set the first pass of a loop apart from the others.
-    stale = {
-        buffer for buffer in exposed if not (variable := tenancies[buffer].variable).external and variable.tenants[1:]
-    }
-    flat = _with_forgets(flat, [tenancy for buffer, tenancy in tenancies.items() if buffer in stale], tenancies)
-    for variable in dict.fromkeys(tenancy.variable for tenancy in tenancies.values()):
-        _assign_slots(variable)
-    return flat, tenancies
-
-
-def _flatten(body: Sequence[Op], flat: list[Op]) -> None:
-    for op in body:
-        if type(op) is Loop:
-            flat.append(op)
-            _flatten(op.body, flat)
-            flat.append(EndOfLoop(op.instruction, op))
-        elif type(op) is not Barrier:
-            flat.append(op)
-
-
-def _tenancies(program: Program, flat: list[Op], exposed: set[Buffer], places: SourcePlaces) -> dict[Buffer, Tenancy]:
-    tenancies: dict[Buffer, Tenancy] = {}
+def assign_variables(
+    segment: Segment, flat: FlatBody, stacks: StackNumbers
+) -> tuple[list[Op], dict[Buffer, VariableSlot]]:
+    """The flat operations with the `Forget`s that they need, and each buffer's slot."""
+    exposed = flat.exposed | maybe_unwritten(segment.body, segment.inputs, ())
+    ranges = _live_ranges(segment, flat.ops, exposed)
     variables: dict[Hashable, Variable] = {}
-    ports = {*program.arguments, *program.outputs}
-
-    def admit(buffer: Buffer, position: int) -> Tenancy:
-        constant = buffer.data is not None
-        kind = (places.number(buffer.site), buffer.shape, buffer.dtype, buffer.punned, buffer.grain, constant)
-        key = buffer if buffer in ports else kind
-        variable = variables.get(key)
-        if variable is None:
-            variable = variables[key] = Variable(buffer, external=constant or buffer in ports)
-        tenancy = tenancies[buffer] = Tenancy(buffer, variable, 0, -1 if constant else position, position)
-        variable.tenants.append(tenancy)
-        return tenancy
-
-    for buffer in program.arguments:
-        admit(buffer, -1)
-    open_loops: list[tuple[int, dict[Tenancy, None]]] = []
-    for position, op in enumerate(flat):
-        if type(op) is EndOfLoop:
-            begin, used = open_loops.pop()
-            _outlive_loop(used, begin, position, exposed)
-            if open_loops:
-                open_loops[-1][1].update(used)
-        for view in (*op.reads(), *op.writes()):
-            tenancy = tenancies.get(view.storage) or admit(view.storage, position)
-            tenancy.last = position
-            if open_loops:
-                open_loops[-1][1][tenancy] = None
-        if type(op) is Loop:
-            open_loops.append((position, {}))
-    for buffer in program.outputs:
-        (tenancies.get(buffer) or admit(buffer, len(flat))).last = len(flat)
-    _cover_loops_left(flat, tenancies)
-    return tenancies
+    outside = {*segment.inputs, *segment.outputs}
+    for buffer, live in ranges.items():
+        is_constant = buffer.data is not None
+        kind = (stacks.number(buffer.site), buffer.shape, buffer.dtype, buffer.punned, buffer.grain, is_constant)
+        key = buffer if buffer in outside else kind
+        if key not in variables:
+            variables[key] = Variable(buffer, external=is_constant or buffer in segment.ports)
+        variables[key].ranges.append(live)
+    # What is alone in its variable needs no `Forget`, which would set the first pass of a loop apart from the others.
+    shared = (live for each in variables.values() if not each.external and each.ranges[1:] for live in each.ranges)
+    body = _with_forgets(flat.ops, [live for live in shared if live.tile in exposed], list(ranges.values()))
+    return body, {buffer: slot for each in variables.values() for buffer, slot in _assign_slots(each).items()}
 
 
-def _outlive_loop(used: dict[Tenancy, None], begin: int, end: int, exposed: set[Buffer]) -> None:
-    """A later pass may read what is older than the loop, or what the body can read before writing it."""
-    for tenancy in used:
-        if tenancy.first <= begin or tenancy.buffer in exposed:
-            tenancy.first, tenancy.last = min(tenancy.first, begin), end
+def _live_ranges(segment: Segment, flat: Sequence[Op], exposed: set[Buffer]) -> dict[Buffer, LiveRange]:
+    """One for each buffer, from its first use to its last."""
+    first, last = lifetimes(flat)
+    first.update((buffer, -1) for buffer in last if buffer.data is not None)
+    first.update(dict.fromkeys(segment.inputs, -1))
+    last.update(dict.fromkeys(segment.outputs, len(flat)))
+    starts = {op: position for position, op in enumerate(flat) if type(op) is LoopStart}
+    for end, op in enumerate(flat):
+        if type(op) is LoopEnd and type(op.start.loop) is Loop:
+            begin = starts[op.start]
+            # Unless each pass writes a buffer before it reads it and nothing else sees it, it outlasts all passes.
+            for buffer in lifetimes(flat[begin:end])[0]:
+                if first[buffer] <= begin or last[buffer] >= end or buffer in exposed:
+                    first[buffer], last[buffer] = min(first[buffer], begin), max(last[buffer], end)
+    return {buffer: LiveRange(buffer, first[buffer], end, buffer not in exposed) for buffer, end in last.items()}
 
 
-def _cover_loops_left(flat: list[Op], tenancies: dict[Buffer, Tenancy]) -> None:
-    """What is first used in a device loop and is needed after it keeps its slot from the start of the loop."""
-    begins: list[int] = []
-    for position, op in enumerate(flat):
-        if type(op) is Loop:
-            begins.append(position)
-        elif type(op) is EndOfLoop:
-            begin = begins.pop()
-            for view in (view for inner in flat[begin:position] for view in inner.writes()):
-                tenancy = tenancies[view.storage]
-                if tenancy.last >= position:
-                    tenancy.first = min(tenancy.first, begin)
-
-
-def _with_forgets(flat: list[Op], stale: list[Tenancy], tenancies: dict[Buffer, Tenancy]) -> list[Op]:
-    """Puts a `Forget` ahead of the first use of each stale tenant, and moves all positions to match."""
+def _with_forgets(flat: list[Op], stale: Sequence[LiveRange], ranges: Sequence[LiveRange]) -> list[Op]:
+    """Puts a `Forget` ahead of each stale range, and moves all positions to match."""
     if not stale:
         return flat
     births = collections.defaultdict(list)
-    for tenancy in stale:
-        births[tenancy.first].append(tenancy)
+    for live in sorted(stale, key={live: number for number, live in enumerate(ranges)}.__getitem__):
+        births[live.first].append(live)
     result: list[Op] = []
     moved, forgotten = {-1: -1}, {}
     for position, op in enumerate(flat):
-        for tenancy in births.get(position, ()):
-            forgotten[tenancy] = len(result)
-            result.append(Forget(op.instruction, tenancy.buffer.whole()))
+        for live in births.get(position, ()):
+            forgotten[live] = len(result)
+            result.append(Forget(op.instruction, live.tile.whole()))
         moved[position] = len(result)
         result.append(op)
     moved[len(flat)] = len(result)
-    for tenancy in tenancies.values():
-        tenancy.first, tenancy.last = forgotten.get(tenancy, moved[tenancy.first]), moved[tenancy.last]
+    for live in ranges:
+        live.first, live.last = forgotten.get(live, moved[live.first]), moved[live.last]
     return result
 
 
-def _assign_slots(variable: Variable) -> None:
+def _assign_slots(variable: Variable) -> dict[Buffer, VariableSlot]:
     """Takes the lowest free slot, so that passes which do the same use the same slots."""
+    slots = {}
     free: list[int] = []
     taken: list[tuple[int, int]] = []
-    for tenancy in sorted(variable.tenants, key=lambda each: each.first):
-        while taken and taken[0][0] < tenancy.first and not variable.external:
+    for live in sorted(variable.ranges, key=lambda each: each.first):
+        while taken and taken[0][0] < live.first and not variable.external:
             heapq.heappush(free, heapq.heappop(taken)[1])
-        if free:
-            tenancy.slot = heapq.heappop(free)
-        else:
-            tenancy.slot = variable.slots
+        if not free:
+            free.append(variable.slots)
             variable.slots += 1
-        heapq.heappush(taken, (tenancy.last, tenancy.slot))
+        slots[live.tile] = VariableSlot(variable, number := heapq.heappop(free))
+        heapq.heappush(taken, (live.last, number))
+    return slots
