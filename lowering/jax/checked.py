@@ -22,7 +22,7 @@ class CheckedExecutable(JaxExecutable):
     def __init__(self, program: Program, precise: bool, options: Options, checks: RunChecks) -> None:
         super().__init__(checks.values.screened(program) if checks.values else program, precise, options)
         self.program = program
-        self.host.is_needed = True
+        self.has_effects = True
         self._checks = checks
 
     def function(self, batches: Batches, differentiable: bool) -> Callable[..., Any]:

@@ -38,8 +38,8 @@ Contents = HeldArray | Array
 class LoweredProgram:
     """Comes in two forms that give the same values: a plain one, and one that JAX can differentiate."""
 
-    def __init__(self, program: Program, precise: bool, options: Options) -> None:
-        self._program = program
+    def __init__(self, program: Program, precise: bool, options: Options, gives_status: bool) -> None:
+        self._program, self._gives_status = program, gives_status
         self._occurrences = occurrences = cut_into_segments(program)
         segments = dict.fromkeys(each.segment for each in occurrences)
         self._segments = {segment: _LoweredSegment(segment, program.name, precise, options) for segment in segments}
@@ -63,7 +63,7 @@ class LoweredProgram:
         if self._reused:
             held = self._enter([contents[buffer] for buffer in self._reused], differentiable)
             contents.update(zip(self._reused, held, strict=True))
-        status = self.host.start() if self.host.is_needed else None
+        status = self.host.start() if self._gives_status else None
         made: set[Buffer] = set()
         for occurrence, first in zip(self._occurrences, self.host.firsts, strict=False):
             status = self._run(occurrence, contents, made, status, first, differentiable)
@@ -111,12 +111,7 @@ class LoweredProgram:
     @functools.cached_property
     def _leave(self) -> Callable[..., list[Array]]:
         def leave(outputs: Sequence[Contents]) -> list[Array]:
-            return [
-                formats.to_user(from_units(buffer, buffer.dtype, each), buffer.dtype)
-                if type(each) is HeldArray
-                else each
-                for buffer, each in zip(self._converted, outputs, strict=True)
-            ]
+            return list(map(_given, self._converted, outputs))
 
         return jax.jit(leave)
 
@@ -191,6 +186,13 @@ def _held(buffer: Buffer, argument: Array, differentiable: bool) -> HeldArray:
     has_shadow = differentiable and buffer.dtype.kind == "float" and data.dtype != FLOAT32
     held = HeldArray(data, argument.astype(FLOAT32) if has_shadow else None)
     return to_units(buffer, buffer.dtype, held, differentiable)
+
+
+def _given(buffer: Buffer, contents: Contents) -> Array:
+    """Undoes `_held`."""
+    if not isinstance(contents, HeldArray):
+        return contents
+    return formats.to_user(from_units(buffer, buffer.dtype, contents), buffer.dtype)
 
 
 def _initial(buffers: Sequence[Buffer], differentiable: bool, shape: tuple[int, ...]) -> HeldArray:

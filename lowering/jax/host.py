@@ -17,6 +17,8 @@ from jax.experimental import io_callback
 from kernellang.errors import Finding, KernelError
 from kernellang.ir import faults, ops
 from kernellang.ir.dtypes import uint32
+from kernellang.ir.functions import stored_ops
+from kernellang.ir.program import Program
 from kernellang.targets.options import Options
 from lowering.jax.memory import Indices
 from lowering.jax.structure.flattening import FlatBody, LoopStart
@@ -49,6 +51,10 @@ def _can_fault(op: ops.Op, options: Options) -> bool:
     if type(op) is ops.Copy:
         return op.index is not None and not op.index.skip and options.level("out-of-bounds") != "off"
     return type(op) is ops.Loop and op.trips is None
+
+
+def tells_host(program: Program, options: Options) -> bool:
+    return any(type(op) is ops.Print or _can_fault(op, options) for op in stored_ops(program.schedule))
 
 
 def fallible_ops(flat: FlatBody, options: Options) -> list[ops.Op]:
@@ -96,7 +102,7 @@ class SegmentHost:
 
 
 class Host:
-    """Reports the faults of a program. `is_needed` says whether it has anything to tell.
+    """Reports the faults of a program.
 
     `counts` says how many operations can fault in each occurrence, and `firsts` has the number of the first of them.
     """
@@ -106,7 +112,6 @@ class Host:
         self._fallible: dict[int, list[ops.Op]] = {}
         self.firsts = [0, *itertools.accumulate(counts)]
         self.prints = any(type(op) is ops.Print for each in occurrences for op in ops.walk(each.body))
-        self.is_needed = self.prints or any(counts)
 
     def start(self) -> Status:
         rows = MAX_WARNINGS + 1 if self._options.level("out-of-bounds") == "warn" else 0

@@ -15,21 +15,32 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from kernellang.collector import collector_paused
 from kernellang.ir.program import Program
 from kernellang.targets.options import Options
 from lowering.jax.function import LoweredProgram
+from lowering.jax.host import Host, tells_host
 
 Batches = tuple[tuple[bool, ...], ...]
 
 
 class JaxExecutable:
-    """The jax target's executable."""
+    """The jax target's executable. It is lowered when it first runs, which a launch inside a model never does."""
 
     def __init__(self, program: Program, precise: bool, options: Options) -> None:
-        self.program = program
-        self._lowered = LoweredProgram(program, precise, options)
-        self.host = self._lowered.host
+        self.program = self._executed = program
+        self.has_effects = tells_host(program, options)
+        self._precise, self._options = precise, options
         self._functions: dict[tuple[Batches, bool], Callable[..., Any]] = {}
+
+    @functools.cached_property
+    def _lowered(self) -> LoweredProgram:
+        with collector_paused():
+            return LoweredProgram(self._executed, self._precise, self._options, self.has_effects)
+
+    @property
+    def host(self) -> Host:
+        return self._lowered.host
 
     def __repr__(self) -> str:
         return self.program.name
@@ -86,7 +97,7 @@ def _results(*operands: Any, program: Program, kernel: JaxExecutable, batches: B
         place = mapped.index(True)
         sizes.append(operands[place].shape[sum(outer[place] for outer in batches[:level])])
     results = [jax.core.ShapedArray((*sizes, *buffer.shape), buffer.dtype.numpy) for buffer in program.outputs]
-    return results, _host_effects() if kernel.host.is_needed else frozenset()
+    return results, _host_effects() if kernel.has_effects else frozenset()
 
 
 def _jvp(

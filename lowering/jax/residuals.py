@@ -38,12 +38,8 @@ def lower_statements(frame: BodyState, statements: Sequence[Statement]) -> None:
 
     def lower() -> tuple[list[HeldArray], Status | None]:
         arrays = dict(memory.arrays)
-        inner = BodyState(
-            dataclasses.replace(memory, arrays=arrays),
-            frame.host,
-            frame.status,
-            RunIndex(frame.run.number, frame.run.passes),
-        )
+        run = RunIndex(frame.run.number, frame.run.passes)
+        inner = BodyState(dataclasses.replace(memory, arrays=arrays), frame.host, frame.status, run)
         for statement in statements:
             lower_statement(inner, statement)
         changed.extend(variable for variable, held in arrays.items() if held is not memory.arrays.get(variable))

@@ -14,7 +14,10 @@ Column = np.ndarray[Any, Any]
 
 
 class RunIndex:
-    """One run of a body. `number` is a JAX scalar, or 0 outside all loops. `passes` has one for each level of `Offsets`."""
+    """One run of a body. `number` is a JAX scalar, or 0 outside all loops.
+
+    `passes` has the number of the current pass for each level of the `Offsets`.
+    """
 
     def __init__(self, number: Any, passes: tuple[Any, ...] = ()) -> None:
         self.number, self.passes = number, passes

@@ -17,6 +17,7 @@ from kernellang.ir.analysis.liveness import unwritten_locals
 from kernellang.ir.functions import Call, Invocation
 from kernellang.ir.inline import Inliner, Substitution
 from kernellang.ir.memory import Buffer, View
+from kernellang.ir.source import Site
 
 
 @dataclass(slots=True, eq=False)
@@ -85,25 +86,18 @@ class FlatBody:
             for number, call in enumerate(op.calls()):
                 self._expand(call, [each[number if len(each) > 1 else 0] for each in motions])
             return
-        bound = (
-            table[0].buffer
-            for param, (table, _) in zip(function.params, series, strict=True)
-            if param in function.reach
-        )
-        self.ops.append(start := LoopStart(op.instruction, op, [buffer.whole() for buffer in bound]))
-        moving = [
-            {**outer, start: step} if step else outer for (outer,), (_, step) in zip(motions, series, strict=True)
-        ]
+        bound = dict(zip(function.params, op.call(0).bindings, strict=True))
+        start = LoopStart(op.instruction, op, [bound[param].buffer.whole() for param in function.reach])
+        self.ops.append(start)
+        moving = [outer | {start: step} if step else outer for (outer,), (_, step) in zip(motions, series, strict=True)]
         self._expand(op.call(0), moving)
         self.ops.append(LoopEnd(op.instruction, start))
 
     def _expand(self, call: Call, motions: Sequence[Motion]) -> None:
         function = call.function
         moving = {param: motion for param, motion in zip(function.params, motions, strict=True) if motion}
-        callers = self._inliner.callers(function.root, call.caller)
-        substitution = Substitution(
-            dict(zip(function.params, call.bindings, strict=True)), call.instruction.core, callers
-        )
+        bound = dict(zip(function.params, call.bindings, strict=True))
+        substitution = Substitution(bound, call.instruction.core, self._inliner.callers(function.root, call.caller))
         for old in function.body:
             new = substitution.op(old)
             if isinstance(old, Invocation) and isinstance(new, Invocation):
@@ -119,6 +113,26 @@ class FlatBody:
 def _offset_holders(op: ops.Op) -> list[View | ops.Iota]:
     iotas = [each for each in op.operands if type(each) is ops.Iota] if type(op) is ops.Map else []
     return [*op.writes(), *op.reads(), *iotas]
+
+
+class StackNumbers:
+    """Numbers call stacks. Each core has `Site` objects of its own, and the same stack gets the same number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._by_site: dict[Site, int] = {}
+
+    def number(self, site: Site) -> int:
+        number = self._by_site.get(site)
+        if number is None:
+            stack = tuple((id(each.code), each.offset) for each in site.stack())
+            number = self._by_site[site] = self._numbers.setdefault(stack, len(self._numbers))
+        return number
+
+    def allocation(self, buffer: Buffer) -> Hashable:
+        """Equal for buffers that can share a variable."""
+        form = (buffer.shape, buffer.dtype, buffer.space, buffer.punned, buffer.grain, buffer.data is None)
+        return self.number(buffer.site), *form
 
 
 def operation_parts(op: Any) -> tuple[Hashable, View | None, Sequence[View]]:

@@ -12,7 +12,6 @@ The body of one of the IR's repeats is one run, whose offsets move with the pass
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,22 +21,29 @@ import numpy as np
 from kernellang.ir import ops
 from kernellang.ir.functions import Invocation
 from kernellang.ir.memory import Buffer, View, without_repeats
-from lowering.jax.structure.flattening import FlatBody, LoopEnd, LoopStart, operation_parts
+from lowering.jax.structure.flattening import FlatBody, LoopEnd, LoopStart, StackNumbers, operation_parts
 from lowering.jax.structure.offsets import Offsets
 from lowering.jax.structure.segments import Segment
 from lowering.jax.structure.tandem_repeats import Folder, Integers
-from lowering.jax.structure.variables import StackNumbers, Variable, VariableSlot, assign_variables
+from lowering.jax.structure.variables import Variable, VariableSlot, allocate, assign_variables
+
+LEAST_SAVING = 4
+"""A loop is unrolled unless it spares XLA this many statements, since the loop and its slots take compiling too."""
 
 
 @dataclass(eq=False)
 class RolledView:
-    """A view over all runs. They share the type, shape and strides of `view`; `index` is where its indices lie."""
+    """A view over all runs. They share the type, shape and strides of `view`; `index` is where its indices lie.
+
+    `variable` and `slots` say where the `buffers` lie. They are set once all loops are known.
+    """
 
     view: View
-    variable: Variable
-    slots: Integers
+    buffers: list[Buffer]
     offsets: Offsets
     index: RolledView | None
+    variable: Variable = field(init=False)
+    slots: Integers = field(init=False)
 
 
 @dataclass(eq=False)
@@ -115,11 +121,14 @@ def reroll(segment: Segment, flat: FlatBody) -> Rolled:
     tokens, starts, _ = roller.fold(iter(enumerate(roller.ops)))
     levels = _Levels(np.array([[None]]), np.array([[segment.passes - 1]]))
     body, _ = roller.nodes(tokens.tolist(), starts[np.newaxis], levels)
-    _split_variables(body, roller.slots)
+    slots = assign_variables(segment, roller.ranges, (place.buffers for place in places_in(body)))
+    for place in places_in(body):
+        place.variable = slots[place.view.storage].variable
+        place.slots = np.array([slots[buffer].number for buffer in place.buffers])
     for node in walk(body):
         if isinstance(node, LoopNode):
             _note_variables(node)
-    return Rolled(body, roller.slots)
+    return Rolled(body, slots)
 
 
 def walk(body: Sequence[Node]) -> Iterator[Node]:
@@ -137,7 +146,7 @@ class _Roller:
         self._flat = flat
         self._loop_bodies: dict[int, tuple[list[int], Integers, int]] = {}
         self._repeats: dict[tuple[int, int], LoopStart] = {}
-        self.ops, self.slots = assign_variables(segment, flat, self._stacks)
+        self.ops, self.ranges, self._kinds = allocate(segment, flat, self._stacks)
 
     def fold(self, positions: Iterator[tuple[int, ops.Op]]) -> tuple[Integers, Integers, int]:
         """Folds the operations up to the end of the innermost open loop, and also gives the position of that."""
@@ -160,14 +169,13 @@ class _Roller:
             site = op.instruction.site
             views = sources if dst is None else (dst, *sources)
             key: Hashable = (type(op).__name__, self._stacks.number(site), details, *map(self._form, views))
-            token = folder.known.get(key)
-            tokens.append(
-                folder.add(key, tuple(each.offset for each in site.stack())[::-1]) if token is None else token
-            )
+            if key not in folder.known:
+                folder.add(key, tuple(each.offset for each in site.stack())[::-1])
+            tokens.append(folder.known[key])
         return *folder.fold(np.array(tokens, np.int64), np.array(starts, np.int64)), end
 
     def _form(self, view: View) -> Hashable:
-        form, index = (self.slots[view.storage].variable, view.dtype, view.shape, view.strides), view.index
+        form, index = (self._kinds[view.storage], view.dtype, view.shape, view.strides), view.index
         return form if index is None else (form, self._form(index.values), index.scale, index.limit, index.skip)
 
     def nodes(self, tokens: Sequence[int], starts: Integers, levels: _Levels) -> tuple[list[Node], Integers]:
@@ -201,26 +209,23 @@ class _Roller:
             return [], starts
         keys = [(token, start) for start in inner[:, 0].tolist()]
         passes = np.array([self._folder.passes.get(key, 1) for key in keys])
+        has_repeats, tokens, count = bool((passes > 1).any()), self._folder.bodies[token], counts[0]
+        if not has_repeats and (counts == count).all() and (count - 1) * self._folder.size(token) < LEAST_SAVING:
+            unrolled = [self.nodes(tokens, inner[number::count], levels) for number in range(count)]
+            return [node for nodes, _ in unrolled for node in nodes], unrolled[-1][1]
         levels = _Levels._make(np.repeat(each, counts, 1) for each in levels)
-        if has_repeats := bool((passes > 1).any()):
+        if has_repeats:
             repeats = np.array([self._repeats.get(key) for key in keys])
             levels = _Levels(np.vstack([levels.repeats, repeats]), np.vstack([levels.last, passes - 1]))
-        body, ends = self.nodes(self._folder.bodies[token], inner, levels)
-        if not has_repeats and (counts == 1).all():
-            return body, ends
+        body, ends = self.nodes(tokens, inner, levels)
         loop = RolledLoop(body, np.concatenate([starts, ends]), counts, passes if has_repeats else None)
         # A repeat has a `LoopEnd` after its body.
         return [loop], np.where(counts, (ends + (passes > 1))[np.cumsum(counts) - 1], starts)
 
     def _view(self, views: Sequence[Any], levels: _Levels) -> RolledView:
-        first = views[0]
-        return RolledView(
-            first,
-            self.slots[first.storage].variable,
-            np.array([self.slots[view.storage].number for view in views]),
-            self._offsets(views, levels, first.dtype.itemsize),
-            first.index and self._view([view.index.values for view in views], levels),
-        )
+        first, buffers = views[0], [view.storage for view in views]
+        index = first.index and self._view([view.index.values for view in views], levels)
+        return RolledView(first, buffers, self._offsets(views, levels, first.dtype.itemsize), index)
 
     def _offsets(self, operands: Sequence[View | ops.Iota], levels: _Levels, unit: int) -> Offsets:
         steps = np.zeros_like(levels.last)
@@ -237,23 +242,6 @@ def places_in(body: Sequence[Node]) -> Iterator[RolledView]:
         elif isinstance(node, Statement):
             for place in filter(None, (node.dst, *node.sources)):
                 yield from (place,) if place.index is None else (place, place.index)
-
-
-def _split_variables(body: list[Node], slots: dict[Buffer, VariableSlot]) -> None:
-    """Where no place moves between a variable's slots, each slot becomes a variable of its own."""
-    uses = collections.defaultdict(list)
-    for place in places_in(body):
-        uses[place.variable].append(place)
-    for variable, places in uses.items():
-        if variable.slots == 1 or any(np.ptp(place.slots) for place in places):
-            continue
-        parts = [Variable(variable.like, variable.external, slots=1) for _ in range(variable.slots)]
-        for live in variable.ranges:
-            part = parts[slots[live.tile].number]
-            part.ranges.append(live)
-            slots[live.tile] = VariableSlot(part, 0)
-        for place in places:
-            place.variable, place.slots = parts[place.slots[0]], np.zeros_like(place.slots)
 
 
 def _note_variables(nest: LoopNode) -> None:

@@ -22,7 +22,7 @@ from kernellang.ir.dtypes import float32
 from kernellang.ir.functions import Function, Invocation, is_origin, reaches, stored_ops
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.program import Program
-from lowering.jax.structure.flattening import operation_parts
+from lowering.jax.structure.flattening import StackNumbers, operation_parts
 
 LEAST_SAVING = 64
 """A stretch becomes a segment if that spares XLA this many operations. Each executable has a cost of its own."""
@@ -71,7 +71,7 @@ class _Outline(NamedTuple):
 def cut_into_segments(program: Program) -> list[Occurrence]:
     body = [op for op in program.schedule if type(op) is not ops.Barrier]
     outliner = _Outliner(program, body)
-    spans = _statements(body)
+    spans = outliner.divisible()
     if len(spans) > 1:
         keys = [outliner.outline(span).key for span in spans]
         counts, examples = collections.Counter(keys), dict(zip(keys, spans, strict=True))
@@ -94,20 +94,6 @@ def cut_into_segments(program: Program) -> list[Occurrence]:
             known[outline.key].append((segment, outline))
         occurrences.append(Occurrence(segment, number, body[span], outline.inputs, outline.outputs))
     return occurrences
-
-
-def _statements(body: Sequence[ops.Op]) -> list[slice]:
-    """The shortest stretches that hold all operations of each outermost call site in them."""
-    labels = []
-    for op in body:
-        site = op.instruction.site
-        while site.caller is not None:
-            site = site.caller
-        labels.append((id(site.code), site.offset))
-    last = {label: position for position, label in enumerate(labels)}
-    reached = itertools.accumulate((last[label] for label in labels), max)
-    ends = [position + 1 for position, end in enumerate(reached) if end == position]
-    return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
 
 def _joined(spans: Sequence[slice], joins: Iterable[bool]) -> list[slice]:
@@ -148,6 +134,26 @@ class _Outliner:
         self._last.update(dict.fromkeys(program.outputs, len(body)))
         self._numbers: dict[Hashable, int] = {}
         self._functions: dict[Function, int] = {}
+
+    def divisible(self) -> list[slice]:
+        """The shortest stretches that hold all operations of each outermost call site in them.
+
+        They also hold the live ranges of buffers that are allocated alike. Those share a variable, so that loops fold.
+        """
+        stacks, labels = StackNumbers(), []
+        for op in self._body:
+            *_, site = op.instruction.site.stack()
+            labels.append(stacks.number(site))
+        last = {label: position for position, label in enumerate(labels)}
+        reach = [last[label] for label in labels]
+        own = (buffer for buffer in self._first if buffer.data is None and buffer not in self.ports)
+        kinds = {buffer: stacks.allocation(buffer) for buffer in own}
+        counts = collections.Counter(kinds.values())
+        for buffer, kind in kinds.items():
+            if counts[kind] > 1:
+                reach[self._first[buffer]] = max(reach[self._first[buffer]], self._last[buffer])
+        ends = [position + 1 for position, end in enumerate(itertools.accumulate(reach, max)) if end == position]
+        return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
     def outline(self, span: slice) -> _Outline:
         body, buffers = self._body[span], dict[Buffer, int]()
@@ -209,14 +215,8 @@ class _Outliner:
                 details, dst, sources = operation_parts(op)
                 numbers = map(immediate, op.operands) if type(op) is ops.Map else ()
                 accumulates = type(op) is ops.Matmul and op.accumulate
-                yield (
-                    type(op),
-                    details,
-                    accumulates,
-                    None if dst is None else spelled(dst),
-                    *map(spelled, sources),
-                    *numbers,
-                )
+                views = sources if dst is None else (dst, *sources)
+                yield type(op), details, accumulates, *map(spelled, views), *numbers
 
 
 def _single_bindings(body: Iterable[ops.Op]) -> Iterator[tuple[ops.Op, int, Buffer, int]]:

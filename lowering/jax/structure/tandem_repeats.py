@@ -10,6 +10,7 @@ passes of NumPy over what is left.
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -35,6 +36,8 @@ class Folder:
         self.passes: dict[tuple[int, int], int] = {}
         self.known: dict[Hashable, int] = {}
         self._ranks: list[tuple[Any, int]] = []
+        self._optional: dict[tuple[int, int], int] = {}  # the loop of varying length between two tokens
+        self._new_rows = collections.ChainMap(self.rows)
 
     def add(self, key: Hashable, source_order: tuple[int, ...]) -> int:
         """A token for a key that is not `known`. A loop begins at the token that comes first in the source."""
@@ -49,8 +52,19 @@ class Folder:
         return token
 
     def fold(self, tokens: Integers, starts: Integers) -> tuple[Integers, Integers]:
-        """The loops that are given take in the passes that stand beside them, such as a first one that was peeled."""
-        for loop in sorted(self._loops_in(np.unique(tokens).tolist())):
+        given, self._optional = np.unique(tokens).tolist(), {}
+        folded = self._fold(tokens, starts, given)
+        # Rows in which a loop is empty may have folded before that loop was found. It then has to come first.
+        pairs = {pair for loop in self._loops_in(folded[0].tolist()) for pair in itertools.pairwise(self.bodies[loop])}
+        if missed := [token for pair in pairs & self._optional.keys() for token in (*pair, self._optional[pair])]:
+            folded = self._fold(tokens, starts, given + missed)
+        self.rows.update(self._new_rows.maps[0])
+        return folded
+
+    def _fold(self, tokens: Integers, starts: Integers, given: Iterable[int]) -> tuple[Integers, Integers]:
+        """The loops that are given come first, and take in the passes beside them, such as one that was peeled."""
+        self._new_rows = collections.ChainMap({}, self.rows)
+        for loop in sorted(self._loops_in(given)):
             body = self.bodies[loop]
             tokens, starts = self._replace(tokens, starts, {body}, np.flatnonzero(tokens == body[0]))
         while len(tokens) > 1:
@@ -65,11 +79,14 @@ class Folder:
             tokens, starts = self._replace(tokens, starts, bodies, candidates)
         return tokens, starts
 
+    def size(self, token: int) -> int:
+        """How many tokens that are no loops it holds."""
+        return sum(map(self.size, self.bodies[token])) if token in self.bodies else 1
+
     def _loops_in(self, tokens: Iterable[int]) -> set[int]:
         """At any depth. An inner loop has a lower token than those around it."""
-        return {
-            each for token in tokens if token in self.bodies for each in (token, *self._loops_in(self.bodies[token]))
-        }
+        loops = {token for token in tokens if token in self.bodies}
+        return loops.union(*(self._loops_in(self.bodies[loop]) for loop in loops))
 
     def _repeated_bodies(self, tokens: Integers, period: int) -> dict[Body, int]:
         """The bodies of that length that stand twice in a row, each with one place where it does."""
@@ -96,7 +113,7 @@ class Folder:
                 end += period
             folded[begin] = loop = self._loop_token(tuple(body))
             kept[begin + 1 : end] = False
-            self.rows[loop, int(starts[begin])] = starts[begin:end].reshape(-1, period)
+            self._new_rows[loop, int(starts[begin])] = starts[begin:end].reshape(-1, period)
         tokens, starts = folded[kept], starts[kept]
         for loop in [self.known[body] for body in bodies if body in self.known]:
             tokens, starts = self._with_empty_loops(*self._joined(tokens, starts, loop), loop)
@@ -106,8 +123,8 @@ class Folder:
         """With neighbouring instances of the loop as one."""
         edges, kept = np.flatnonzero(np.diff(tokens == loop, prepend=False, append=False)), np.ones(len(tokens), bool)
         for begin, end in edges.reshape(-1, 2).tolist():
-            rows = [self.rows[loop, start] for start in starts[begin:end].tolist()]
-            self.rows[loop, int(starts[begin])], kept[begin + 1 : end] = np.concatenate(rows), False
+            rows = [self._new_rows[loop, start] for start in starts[begin:end].tolist()]
+            self._new_rows[loop, int(starts[begin])], kept[begin + 1 : end] = np.concatenate(rows), False
         return tokens[kept], starts[kept]
 
     def _with_empty_loops(self, tokens: Integers, starts: Integers, loop: int) -> tuple[Integers, Integers]:
@@ -115,11 +132,14 @@ class Folder:
         inside, base = np.flatnonzero(tokens[1:-1] == loop) + 1, len(self._ranks)
         around, lengths = tokens[inside - 1] * base + tokens[inside + 1], collections.defaultdict(set)
         for pair, start in zip(around.tolist(), starts[inside].tolist(), strict=True):
-            lengths[pair].add(sum(self.passes.get((loop, row), 1) for row in self.rows[loop, start][:, 0].tolist()))
+            rows = self._new_rows[loop, start][:, 0].tolist()
+            lengths[pair].add(sum(self.passes.get((loop, row), 1) for row in rows))
         varying = [pair for pair, seen in lengths.items() if len(seen) > 1]
+        self._optional.update((divmod(pair, base), loop) for pair in varying)
         gaps = np.flatnonzero(np.isin(tokens[:-1] * base + tokens[1:], varying)) + 1
+        gaps = gaps[[(loop, start) not in self._new_rows for start in starts[gaps].tolist()]]
         for start in starts[gaps].tolist():
-            self.rows[loop, start] = np.zeros((0, len(self.bodies[loop])), np.int64)
+            self._new_rows[loop, start] = np.zeros((0, len(self.bodies[loop])), np.int64)
         return np.insert(tokens, gaps, loop), np.insert(starts, gaps, starts[gaps])
 
     def _loop_token(self, body: Body) -> int:

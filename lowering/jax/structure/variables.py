@@ -1,11 +1,11 @@
-"""Linear-scan allocation: all buffers from one allocation site share a variable, each in a slot for its live range.
+"""Linear-scan allocation: the buffers that one operand takes in a loop share a variable, each in a slot while it lives.
 
     tile0 = copy x[0]                 tile[0] = copy x[0]
     tile1 = copy x[1]        ->       tile[1] = copy x[1]
     y[0] = copy tile0                 y[0] = copy tile[0]
     tile2 = copy x[2]                 tile[0] = copy x[2]
 
-Operations from different passes of a Python loop then differ in numbers alone.
+Every other buffer is a variable of its own, which XLA is free never to store.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from __future__ import annotations
 import collections
 import functools
 import heapq
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,8 +22,7 @@ import numpy as np
 from kernellang.ir.analysis.liveness import LiveRange, lifetimes, maybe_unwritten
 from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Loop, Op
-from kernellang.ir.source import Site
-from lowering.jax.structure.flattening import FlatBody, Forget, LoopEnd, LoopStart
+from lowering.jax.structure.flattening import FlatBody, Forget, LoopEnd, LoopStart, StackNumbers
 from lowering.jax.structure.segments import Segment
 
 
@@ -36,8 +35,8 @@ class Variable:
 
     like: Buffer
     external: bool
+    ranges: list[LiveRange] = field(repr=False)
     slots: int = 0
-    ranges: list[LiveRange] = field(default_factory=list, repr=False)
 
     @functools.cached_property
     def _ends(self) -> np.ndarray[Any, Any]:
@@ -54,40 +53,44 @@ class VariableSlot(NamedTuple):
     number: int
 
 
-class StackNumbers:
-    """Numbers call stacks. Each core has `Site` objects of its own, and the same stack gets the same number."""
+def allocate(
+    segment: Segment, flat: FlatBody, stacks: StackNumbers
+) -> tuple[list[Op], dict[Buffer, LiveRange], dict[Buffer, int]]:
+    """The flat operations with the `Forget`s that they need, and each buffer's live range and kind.
 
-    def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
-        self._by_site: dict[Site, int] = {}
-
-    def number(self, site: Site) -> int:
-        number = self._by_site.get(site)
-        if number is None:
-            stack = tuple((id(each.code), each.offset) for each in site.stack())
-            number = self._by_site[site] = self._numbers.setdefault(stack, len(self._numbers))
-        return number
+    Buffers of one kind may share a variable.
+    """
+    exposed = flat.exposed | maybe_unwritten(segment.body, segment.inputs, ())
+    ranges = _live_ranges(segment, flat.ops, exposed)
+    outside, numbers = {*segment.inputs, *segment.outputs}, dict[Hashable, int]()
+    keys = {buffer: buffer if buffer in outside else stacks.allocation(buffer) for buffer in ranges}
+    kinds = {buffer: numbers.setdefault(key, len(numbers)) for buffer, key in keys.items()}
+    # What is alone in its kind needs no `Forget`, which would set the first pass of a loop apart from the others.
+    counts = collections.Counter(kinds.values())
+    stale = [live for buffer, live in ranges.items() if buffer in exposed and counts[kinds[buffer]] > 1]
+    return _with_forgets(flat.ops, stale, ranges.values()), ranges, kinds
 
 
 def assign_variables(
-    segment: Segment, flat: FlatBody, stacks: StackNumbers
-) -> tuple[list[Op], dict[Buffer, VariableSlot]]:
-    """The flat operations with the `Forget`s that they need, and each buffer's slot."""
-    exposed = flat.exposed | maybe_unwritten(segment.body, segment.inputs, ())
-    ranges = _live_ranges(segment, flat.ops, exposed)
-    variables: dict[Hashable, Variable] = {}
-    outside = {*segment.inputs, *segment.outputs}
-    for buffer, live in ranges.items():
-        is_constant = buffer.data is not None
-        kind = (stacks.number(buffer.site), buffer.shape, buffer.dtype, buffer.punned, buffer.grain, is_constant)
-        key = buffer if buffer in outside else kind
-        if key not in variables:
-            variables[key] = Variable(buffer, external=is_constant or buffer in segment.ports)
-        variables[key].ranges.append(live)
-    # What is alone in its variable needs no `Forget`, which would set the first pass of a loop apart from the others.
-    shared = (live for each in variables.values() if not each.external and each.ranges[1:] for live in each.ranges)
-    body = _with_forgets(flat.ops, [live for live in shared if live.tile in exposed], list(ranges.values()))
-    return body, {buffer: slot for each in variables.values() for buffer, slot in _assign_slots(each).items()}
+    segment: Segment, ranges: Mapping[Buffer, LiveRange], operands: Iterable[Sequence[Buffer]]
+) -> dict[Buffer, VariableSlot]:
+    """`operands` has the buffers that each operand of a statement takes. Those that meet in one form a web."""
+    webs = {buffer: [buffer] for buffer in ranges}
+    for buffers in operands:
+        web = webs[buffers[0]]
+        for buffer in buffers:
+            if (other := webs[buffer]) is not web:
+                web, other = (web, other) if len(web) >= len(other) else (other, web)
+                web += other
+                webs.update(dict.fromkeys(other, web))
+    slots: dict[Buffer, VariableSlot] = {}
+    for buffer, web in webs.items():
+        if buffer not in slots:
+            variable = Variable(
+                buffer, buffer.data is not None or buffer in segment.ports, [ranges[each] for each in web]
+            )
+            slots |= _assign_slots(variable)
+    return slots
 
 
 def _live_ranges(segment: Segment, flat: Sequence[Op], exposed: set[Buffer]) -> dict[Buffer, LiveRange]:
@@ -107,12 +110,12 @@ def _live_ranges(segment: Segment, flat: Sequence[Op], exposed: set[Buffer]) -> 
     return {buffer: LiveRange(buffer, first[buffer], end, buffer not in exposed) for buffer, end in last.items()}
 
 
-def _with_forgets(flat: list[Op], stale: Sequence[LiveRange], ranges: Sequence[LiveRange]) -> list[Op]:
+def _with_forgets(flat: list[Op], stale: Sequence[LiveRange], ranges: Iterable[LiveRange]) -> list[Op]:
     """Puts a `Forget` ahead of each stale range, and moves all positions to match."""
     if not stale:
         return flat
     births = collections.defaultdict(list)
-    for live in sorted(stale, key={live: number for number, live in enumerate(ranges)}.__getitem__):
+    for live in stale:
         births[live.first].append(live)
     result: list[Op] = []
     moved, forgotten = {-1: -1}, {}

@@ -6,12 +6,19 @@ import pytest
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
+from lowering.jax.structure.flattening import FlatBody
 from lowering.jax.structure.rerolling import RolledLoop, Statement, reroll, walk
+from lowering.jax.structure.segments import cut_into_segments
 from tests.lowering.jax.nests import NESTS, ROWS, plain
 
 
+def rerolled(program):
+    (occurrence,) = cut_into_segments(program)
+    return reroll(occurrence.segment, FlatBody(occurrence.body, {}))
+
+
 def rolled(kernel, tiles, cores=1):
-    return reroll(kl.trace(kl.jit(kernel)[cores], np.empty((tiles * ROWS, ROWS), np.float32), target="jax"))
+    return rerolled(kl.trace(kl.jit(kernel)[cores], np.empty((tiles * ROWS, ROWS), np.float32), target="jax"))
 
 
 def steps(program):
@@ -29,7 +36,7 @@ def test_cores_share_their_steps():
 
 def test_every_operation_is_run_once():
     program = kl.trace(NESTS[1], np.empty((6 * ROWS, ROWS), np.float32))
-    runs = [op for step in steps(reroll(program)) for op in step.runs]
+    runs = [op for step in steps(rerolled(program)) for op in step.runs]
     assert sorted(map(id, runs)) == sorted(map(id, program.schedule))
 
 

@@ -18,7 +18,7 @@ def fold(text):
         if token in letters:
             assert text[start] == letters[token]
             return letters[token]
-        rows = folder.passes[token, start]
+        rows = folder.rows[token, start]
         return "".join(unfold(*item) for row in rows for item in zip(folder.bodies[token], row, strict=True))
 
     return "".join(map(show, tokens)), "".join(map(unfold, tokens, starts))
@@ -30,6 +30,11 @@ def test_a_nest_folds_from_the_inside_out():
 
 def test_the_rows_of_a_triangle_fold_together():
     assert fold("".join("a" + "bc" * row + "d" for row in range(1, 7)))[0] == "(a(bc)d)"
+
+
+def test_a_triangle_may_start_with_empty_rows():
+    text = "".join("a" + "bc" * (row // 2) + "d" for row in range(8))
+    assert fold(text) == ("(a(bc)d)", text)
 
 
 def test_a_loop_begins_where_the_source_does():
