@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernellang.ir import ops
-from kernellang.ir.analysis.liveness import lifetimes
+from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
 from kernellang.ir.dtypes import float32
 from kernellang.ir.functions import Function, Invocation, is_origin, reaches, stored_ops
 from kernellang.ir.memory import Buffer, View
@@ -96,6 +96,20 @@ def cut_into_segments(program: Program) -> list[Occurrence]:
     return occurrences
 
 
+def _site_ends(body: Sequence[ops.Op]) -> list[int]:
+    """For each operation, the position of the last one with the same outermost caller."""
+    stacks = StackNumbers()
+    sites = [stacks.number(tuple(op.instruction.site.stack())[-1]) for op in body]
+    last = {site: position for position, site in enumerate(sites)}
+    return [last[site] for site in sites]
+
+
+def _closed_spans(reach: Iterable[int]) -> list[slice]:
+    """The shortest stretches that hold, with each position, the one that it reaches."""
+    ends = [position + 1 for position, end in enumerate(itertools.accumulate(reach, max)) if end == position]
+    return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+
+
 def _joined(spans: Sequence[slice], joins: Iterable[bool]) -> list[slice]:
     """`joins` has an entry for each two neighbours."""
     ends = [span.stop for span, joined in zip(spans, [*joins, False], strict=True) if not joined]
@@ -132,37 +146,32 @@ class _Outliner:
         self._first, self._last = lifetimes(body)
         self._first.update(dict.fromkeys(program.arguments, -1))
         self._last.update(dict.fromkeys(program.outputs, len(body)))
+        self._site_ends = _site_ends(body)
+        # Any other buffer, such as an engine's accumulator, is written before it is read in each stretch that uses it.
+        self._flowing = self.ports | {buffer for buffer in self._first if buffer.data is not None and buffer.written}
+        for span in _closed_spans(self._site_ends)[1:]:
+            self._flowing |= maybe_unwritten(body[span], self.ports, ())
         self._numbers: dict[Hashable, int] = {}
         self._functions: dict[Function, int] = {}
 
     def divisible(self) -> list[slice]:
-        """The shortest stretches that hold all operations of each outermost call site in them.
-
-        They also hold the live ranges of buffers that are allocated alike. Those share a variable, so that loops fold.
-        """
-        stacks, labels = StackNumbers(), []
-        for op in self._body:
-            *_, site = op.instruction.site.stack()
-            labels.append(stacks.number(site))
-        last = {label: position for position, label in enumerate(labels)}
-        reach = [last[label] for label in labels]
+        """Buffers that are allocated alike stay in one stretch, where they can share a variable and so let loops fold."""
+        stacks, reach = StackNumbers(), list(self._site_ends)
         own = (buffer for buffer in self._first if buffer.data is None and buffer not in self.ports)
         kinds = {buffer: stacks.allocation(buffer) for buffer in own}
         counts = collections.Counter(kinds.values())
         for buffer, kind in kinds.items():
-            if counts[kind] > 1:
+            if counts[kind] > 1 and buffer in self._flowing:
                 reach[self._first[buffer]] = max(reach[self._first[buffer]], self._last[buffer])
-        ends = [position + 1 for position, end in enumerate(itertools.accumulate(reach, max)) if end == position]
-        return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+        return _closed_spans(reach)
 
     def outline(self, span: slice) -> _Outline:
         body, buffers = self._body[span], dict[Buffer, int]()
         key = list(self._words(body, buffers))
         written = _written(body)
-        # A constant that nothing writes is part of each segment that reads it.
-        used = {buffer for buffer, _ in reaches(body) if buffer.data is None or buffer.written}
+        used = {buffer for buffer, _ in reaches(body) if buffer in self._flowing}
         inputs = [buffer for buffer in buffers if buffer in used and self._first[buffer] < span.start]
-        new = written | used.difference(inputs)
+        new = used & written | used.difference(inputs)
         outputs = [buffer for buffer in buffers if buffer in new and self._last[buffer] >= span.stop]
         outside, offsets = {*inputs, *outputs}, {}
         for op, binding, buffer, offset in _single_bindings(body):

@@ -86,10 +86,8 @@ def assign_variables(
     slots: dict[Buffer, VariableSlot] = {}
     for buffer, web in webs.items():
         if buffer not in slots:
-            variable = Variable(
-                buffer, buffer.data is not None or buffer in segment.ports, [ranges[each] for each in web]
-            )
-            slots |= _assign_slots(variable)
+            is_external = buffer.data is not None or buffer in segment.ports
+            slots |= _assign_slots(Variable(buffer, is_external, [ranges[each] for each in web]))
     return slots
 
 
