@@ -34,6 +34,7 @@ from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, sto
 from stdlib_kernels.views import broadcast, move_axis
 
 _LOWEST = float(np.finfo(np.float32).min)
+_UNIFORM_WIDTH = 512
 _RESIDENT_BYTES = 64 * 1024
 """A head's keys and values stay in SBUF for all its queries, if they take no more of a partition than this."""
 
@@ -127,12 +128,27 @@ class _Head(NamedTuple):
         width = ceil_div(self.k.shape[1], PARTITIONS) + self.v.shape[1] / PARTITIONS
         return int(_RESIDENT_BYTES / self.dtype.itemsize / width)
 
+    def blocks(self, is_uniform: bool) -> list[slice]:
+        widest = _UNIFORM_WIDTH if is_uniform else WIDTH
+        return tiles(self.keys, min(widest, max(1, self.fitting // PARTITIONS) * PARTITIONS))
+
+    def operands(self, block: slice) -> Operands:
+        first = 0 if self.live is None else block.start
+        return _load_block(self.k[block], self.v[block], self.live, first, self.dtype)
+
+
+def _is_uniform(queries: _Queries) -> bool:
+    """Whether causal tiles all take the same instructions for each block of keys, and differ only in how many."""
+    return queries.lags is not None and kl.target().traits.compiles_each_shape
+
 
 @kl.function
 def _attend_with_head(head: _Head, queries: _Queries, lag: int) -> None:
     """`lag` is the first token's. A tile takes few tokens from several heads, as when decoding, or many from one."""
     heads, tokens, _ = queries.q.shape
     resident: Resident = {}
+    if _is_uniform(queries) and head.keys <= head.fitting:
+        resident = {block.start: head.operands(block) for block in head.blocks(True)}
     for shared in tiles(heads, max(1, PARTITIONS // tokens)):
         resident = _attend_tokens(head, queries.part(shared), lag, resident)
 
@@ -155,19 +171,27 @@ def _attend_tile(head: _Head, rows: _Queries, first_lag: int, last_lag: int, res
     # Every query here sees the first `fewest` keys, and none sees more than `most`.
     fewest, most = head.keys + first_lag if live is None else 0, max(1, head.keys + last_lag)
     resident, running = dict(resident), None
-    for block in tiles(head.keys, min(WIDTH, max(1, head.fitting // PARTITIONS) * PARTITIONS)):
+    if is_uniform := _is_uniform(rows):
+        height, fewest = queries[0].shape[1], 0
+        starts = ((1, _LOWEST), (1, 0.0), (head.v.shape[1], 0.0))
+        running = _Running._make(nl.full((height, width), start, nl.float32) for width, start in starts)
+    for block in head.blocks(is_uniform):
         if block.start >= most:
             break
-        first = 0 if live is None else block.start
-        keys, values = resident.get(block.start) or _load_block(head.k[block], head.v[block], live, first, head.dtype)
+        keys, values = resident.get(block.start) or head.operands(block)
         if head.keys <= head.fitting:
             resident[block.start] = keys, values
-        pieces = ceil_div(min(block.stop, most) - block.start, PARTITIONS)
+        pieces = ceil_div((block.stop if is_uniform else min(block.stop, most)) - block.start, PARTITIONS)
         width = min(block.stop - block.start, pieces * PARTITIONS)
         mask = None if rows.mask is None else rows.mask[..., nl.ds(block.start, width)]
         hidden = (block.start, ends, fewest) if block.start + width > fewest else None
         operands = [tile[:, :width] for tile in keys], values[:pieces]
-        running = _attend_block(queries, operands, head.scale, mask, hidden, running)
+        after = _attend_block(queries, operands, head.scale, mask, hidden, running)
+        if is_uniform and running is not None:  # every block then finds the state in the same tiles
+            for state, new in zip(running, after, strict=True):
+                nisa.tensor_copy(state, new)
+        else:
+            running = after
     assert running is not None
     # The largest score has the weight 1, so a smaller total means that there were no keys.
     store(rows.result, nl.multiply(running.weighted, reciprocal(nl.maximum(running.total, 0.5))))

@@ -97,7 +97,7 @@ class LoweredProgram:
         for buffer in inputs:
             if self._last_uses.get(buffer) is occurrence:
                 del contents[buffer]
-        return after if takes_status else status  # type: ignore[no-any-return]
+        return after if takes_status else status
 
     @functools.cached_property
     def _enter(self) -> Callable[..., list[HeldArray]]:
@@ -173,8 +173,9 @@ class _LoweredSegment:
         number, first_fault = np.zeros(2, np.int32) if numbers is None else numbers
         frame = BodyState(memory, SegmentHost(self.numbers, first_fault), status, RunIndex(np.int32(0), (number,)))
         lower_body(frame, self._rolled.body, self._max_trips)
-        outputs, inputs = segment.outputs, segment.inputs if differentiable else []
-        return *([memory.get(slots[buffer].variable) for buffer in each] for each in (outputs, inputs)), frame.status
+        outputs = [memory.get(slots[buffer].variable) for buffer in segment.outputs]
+        inputs = [memory.get(slots[buffer].variable) for buffer in segment.inputs if differentiable]
+        return outputs, inputs, frame.status
 
 
 def _is_held_as_given(buffer: Buffer) -> bool:

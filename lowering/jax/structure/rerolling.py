@@ -87,7 +87,7 @@ class RolledLoop(LoopNode):
         """How many passes it makes in each of its runs."""
         if self.passes is None:
             return self.counts
-        return np.diff(np.cumsum([0, *self.passes])[np.cumsum([0, *self.counts])])
+        return np.diff(np.append(0, self.passes).cumsum()[np.append(0, self.counts).cumsum()])
 
 
 @dataclass(eq=False)

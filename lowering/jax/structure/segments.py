@@ -155,7 +155,7 @@ class _Outliner:
         self._functions: dict[Function, int] = {}
 
     def divisible(self) -> list[slice]:
-        """Buffers that are allocated alike stay in one stretch, where they can share a variable and so let loops fold."""
+        """Buffers that are allocated alike stay in one stretch, where they can share a variable in a loop."""
         stacks, reach = StackNumbers(), list(self._site_ends)
         own = (buffer for buffer in self._first if buffer.data is None and buffer not in self.ports)
         kinds = {buffer: stacks.allocation(buffer) for buffer in own}
