@@ -28,11 +28,11 @@ from lowering.jax.operations import BodyState
 from lowering.jax.reinterpretation import lost_derivative, reinterprets
 from lowering.jax.structure.flattening import FlatBody
 from lowering.jax.structure.rerolling import reroll
-from lowering.jax.structure.segments import Occurrence, Segment, cut_into_segments
+from lowering.jax.structure.segments import Bundle, Occurrence, Segment, cut_into_segments
 from lowering.jax.tables import RunIndex
 
 Contents = HeldArray | Array
-"""A buffer between two segments: its units, or an argument as the user gave it."""
+"""A bundle between two segments: its units, or an argument as the user gave it."""
 
 
 class LoweredProgram:
@@ -47,57 +47,58 @@ class LoweredProgram:
         self.host = Host(occurrences, [len(self._segments[each.segment].numbers) for each in occurrences], options)
         copies = (op for op in stored_ops(program.schedule) if type(op) is ops.Copy)
         self._reinterprets = any(reinterprets(op.src) or reinterprets(op.dst) for op in copies)
-        self._last_uses = {buffer: each for each in occurrences for buffer in each.inputs}
+        self._last_uses = {bundle: each for each in occurrences for bundle in each.inputs}
         for buffer in program.outputs:
-            self._last_uses.pop(buffer, None)
-        uses = collections.Counter(buffer for each in occurrences for buffer in each.inputs)
+            self._last_uses.pop((buffer,), None)
+        uses = collections.Counter(bundle[0] for each in occurrences for bundle in each.inputs)
         self._reused = [each for each in program.arguments if uses[each] > 1 and not _is_held_as_given(each)]
         self._converted = [each for each in program.outputs if not _is_held_as_given(each)]
 
     def __call__(self, *arguments: Array, differentiable: bool) -> tuple[list[Array], Status | None]:
-        contents: dict[Buffer, Any] = {}
+        given: dict[Buffer, Any] = {}
         for buffer, argument in zip(self._program.arguments, arguments, strict=True):
             if differentiable and buffer.dtype.kind == "float" and self._reinterprets:
                 argument = self._guarded(buffer, argument)
-            contents[buffer] = HeldArray(argument) if _is_held_as_given(buffer) else argument
+            given[buffer] = HeldArray(argument) if _is_held_as_given(buffer) else argument
         if self._reused:
-            held = self._enter([contents[buffer] for buffer in self._reused], differentiable)
-            contents.update(zip(self._reused, held, strict=True))
-        status = self.host.start() if self._gives_status else None
-        made: set[Buffer] = set()
+            held = self._enter([given[buffer] for buffer in self._reused], differentiable)
+            given.update(zip(self._reused, held, strict=True))
+        contents: dict[Bundle, Any] = {(buffer,): each for buffer, each in given.items()}
+        status, made = self.host.start() if self._gives_status else None, set[Bundle]()
         for occurrence, first in zip(self._occurrences, self.host.firsts, strict=False):
             status = self._run(occurrence, contents, made, status, first, differentiable)
-        for buffer in self._program.outputs:
-            if buffer not in contents:
-                contents[buffer] = _initial([buffer], differentiable, buffer.shape)
-        converted = self._leave([contents[buffer] for buffer in self._converted]) if self._converted else ()
-        results = dict(zip(self._converted, converted, strict=True))
-        return [results[each] if each in results else contents[each].data for each in self._program.outputs], status
+        results: dict[Buffer, Any] = {
+            each: contents[each,] if (each,) in contents else _initial([each], differentiable, each.shape)
+            for each in self._program.outputs
+        }
+        converted = self._leave([results[buffer] for buffer in self._converted]) if self._converted else ()
+        results.update(zip(self._converted, map(HeldArray, converted), strict=True))
+        return [results[buffer].data for buffer in self._program.outputs], status
 
     def _run(
         self,
         occurrence: Occurrence,
-        contents: dict[Buffer, Any],
-        made: set[Buffer],
+        contents: dict[Bundle, Any],
+        made: set[Bundle],
         status: Status | None,
         first_fault: int,
         differentiable: bool,
     ) -> Status | None:
-        """Updates `contents`, and `made`: the buffers whose arrays came from a segment, and so may be overwritten."""
+        """Updates `contents`, and `made`: the bundles whose arrays came from a segment, and so may be overwritten."""
         segment, inputs = self._segments[occurrence.segment], occurrence.inputs
-        given: tuple[dict[int, Contents], dict[int, Contents]] = ({}, {})
-        for place, buffer in enumerate(inputs):
-            given[buffer in made and buffer in occurrence.outputs and not differentiable][place] = contents[buffer]
+        spent = () if differentiable else made.intersection(occurrence.outputs)
+        kept = {place: contents[bundle] for place, bundle in enumerate(inputs) if bundle not in spent}
+        donated = {place: contents[bundle] for place, bundle in enumerate(inputs) if bundle in spent}
         numbers = np.array([occurrence.number, first_fault], np.int32) if segment.takes_numbers else None
-        takes_status = self.host.prints or bool(segment.numbers)
-        outputs, threaded, after = segment.run(*given, status if takes_status else None, numbers, differentiable)
+        before = status if self.host.prints or segment.numbers else None
+        outputs, threaded, after = segment.run(kept, donated, before, numbers, differentiable)
         contents.update(zip(inputs, threaded, strict=False))
         contents.update(zip(occurrence.outputs, outputs, strict=True))
         made.update(occurrence.outputs)
-        for buffer in inputs:
-            if self._last_uses.get(buffer) is occurrence:
-                del contents[buffer]
-        return after if takes_status else status
+        for bundle in inputs:
+            if self._last_uses.get(bundle) is occurrence:
+                del contents[bundle]
+        return after or status
 
     @functools.cached_property
     def _enter(self) -> Callable[..., list[HeldArray]]:
@@ -165,16 +166,16 @@ class _LoweredSegment:
                 buffers = sorted((live.tile for live in variable.ranges), key=lambda buffer: slots[buffer].number)
                 memory.set(variable, _initial(buffers, differentiable, (-1,)))
         for place, given in sorted((kept | donated).items()):
-            buffer = segment.inputs[place]
+            buffer = segment.inputs[place][0]
             variable = slots[buffer].variable
             memory.set(variable, given if isinstance(given, HeldArray) else _held(buffer, given, differentiable))
-            if differentiable and buffer in segment.unchanged:
+            if differentiable and segment.inputs[place] in segment.unchanged:
                 memory.unchanging[variable] = memory.contents(variable)
         number, first_fault = np.zeros(2, np.int32) if numbers is None else numbers
         frame = BodyState(memory, SegmentHost(self.numbers, first_fault), status, RunIndex(np.int32(0), (number,)))
         lower_body(frame, self._rolled.body, self._max_trips)
-        outputs = [memory.get(slots[buffer].variable) for buffer in segment.outputs]
-        inputs = [memory.get(slots[buffer].variable) for buffer in segment.inputs if differentiable]
+        outputs = [memory.get(slots[bundle[0]].variable) for bundle in segment.outputs]
+        inputs = [memory.get(slots[bundle[0]].variable) for bundle in segment.inputs if differentiable]
         return outputs, inputs, frame.status
 
 

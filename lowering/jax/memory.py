@@ -73,10 +73,10 @@ class VariableArrays:
         self.arrays[variable] = units.reshaped(self.shapes[variable])
 
     def get(self, variable: Variable) -> HeldArray:
-        """The units of a variable's only slot, as `to_units` gives them."""
+        """All of the variable, in the shape that `to_units` gives, with a first axis if there are several slots."""
         like = variable.like
         shape = (*like.shape, like.dtype.itemsize // like.grain) if like.punned else like.shape
-        return self.contents(variable).reshaped(shape)
+        return self.contents(variable).reshaped((variable.slots, *shape) if variable.slots > 1 else shape)
 
     def indices(self, place: RolledView, run: RunIndex) -> Indices | None:
         index = place.view.index

@@ -27,6 +27,9 @@ from lowering.jax.structure.flattening import StackNumbers, operation_parts
 LEAST_SAVING = 64
 """A stretch becomes a segment if that spares XLA this many operations. Each executable has a cost of its own."""
 
+Bundle = tuple[Buffer, ...]
+"""Buffers that pass between segments in one array. They are allocated alike, as the cores' tiles of an edge are."""
+
 
 @dataclass(eq=False)
 class Segment:
@@ -37,16 +40,16 @@ class Segment:
     """
 
     body: Sequence[ops.Op]
-    inputs: list[Buffer]
-    outputs: list[Buffer]
+    inputs: list[Bundle]
+    outputs: list[Bundle]
     ports: set[Buffer]
     steps: dict[ops.Op, dict[int, int]] = field(default_factory=dict)
     passes: int = 1
 
     @functools.cached_property
-    def unchanged(self) -> set[Buffer]:
+    def unchanged(self) -> set[Bundle]:
         """The inputs that it does not write."""
-        return set(self.inputs) - _written(self.body)
+        return set(filter(_written(self.body).isdisjoint, self.inputs))
 
 
 class Occurrence(NamedTuple):
@@ -55,23 +58,23 @@ class Occurrence(NamedTuple):
     segment: Segment
     number: int
     body: Sequence[ops.Op]
-    inputs: list[Buffer]
-    outputs: list[Buffer]
+    inputs: list[Bundle]
+    outputs: list[Bundle]
 
 
 class _Outline(NamedTuple):
     """Stretches with equal keys do the same to their inputs, but for the `offsets` of some of their bindings."""
 
     key: int
-    inputs: list[Buffer]
-    outputs: list[Buffer]
+    inputs: list[Bundle]
+    outputs: list[Bundle]
     offsets: dict[tuple[ops.Op, int], int]
 
 
 def cut_into_segments(program: Program) -> list[Occurrence]:
     body = [op for op in program.schedule if type(op) is not ops.Barrier]
     outliner = _Outliner(program, body)
-    spans = outliner.divisible()
+    spans = outliner.spans
     if len(spans) > 1:
         keys = [outliner.outline(span).key for span in spans]
         counts, examples = collections.Counter(keys), dict(zip(keys, spans, strict=True))
@@ -96,24 +99,22 @@ def cut_into_segments(program: Program) -> list[Occurrence]:
     return occurrences
 
 
-def _site_ends(body: Sequence[ops.Op]) -> list[int]:
-    """For each operation, the position of the last one with the same outermost caller."""
+def _statements(body: Sequence[ops.Op]) -> list[slice]:
+    """The shortest stretches that hold all operations of each outermost call site in them."""
     stacks = StackNumbers()
     sites = [stacks.number(tuple(op.instruction.site.stack())[-1]) for op in body]
     last = {site: position for position, site in enumerate(sites)}
-    return [last[site] for site in sites]
+    reached = itertools.accumulate((last[site] for site in sites), max)
+    return _spans(position + 1 for position, end in enumerate(reached) if end == position)
 
 
-def _closed_spans(reach: Iterable[int]) -> list[slice]:
-    """The shortest stretches that hold, with each position, the one that it reaches."""
-    ends = [position + 1 for position, end in enumerate(itertools.accumulate(reach, max)) if end == position]
+def _spans(ends: Iterable[int]) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
 
 def _joined(spans: Sequence[slice], joins: Iterable[bool]) -> list[slice]:
     """`joins` has an entry for each two neighbours."""
-    ends = [span.stop for span, joined in zip(spans, [*joins, False], strict=True) if not joined]
-    return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+    return _spans(span.stop for span, joined in zip(spans, [*joins, False], strict=True) if not joined)
 
 
 def _admit(segment: Segment, first: _Outline, outline: _Outline) -> int | None:
@@ -142,44 +143,41 @@ class _Outliner:
 
     def __init__(self, program: Program, body: Sequence[ops.Op]) -> None:
         self.ports = {*program.arguments, *program.outputs}
+        self.spans = _statements(body)
         self._body = body
-        self._first, self._last = lifetimes(body)
-        self._first.update(dict.fromkeys(program.arguments, -1))
-        self._last.update(dict.fromkeys(program.outputs, len(body)))
-        self._site_ends = _site_ends(body)
+        first, last = lifetimes(body)
+        first.update(dict.fromkeys(program.arguments, -1))
+        last.update(dict.fromkeys(program.outputs, len(body)))
         # Any other buffer, such as an engine's accumulator, is written before it is read in each stretch that uses it.
-        self._flowing = self.ports | {buffer for buffer in self._first if buffer.data is not None and buffer.written}
-        for span in _closed_spans(self._site_ends)[1:]:
-            self._flowing |= maybe_unwritten(body[span], self.ports, ())
+        flowing = self.ports | {buffer for buffer in first if buffer.data is not None and buffer.written}
+        for span in self.spans[1:]:
+            exposed = maybe_unwritten(body[span], self.ports, ())
+            flowing.update(buffer for buffer in exposed if first[buffer] < span.start)
+        stacks, alike = StackNumbers(), collections.defaultdict(list)
+        for buffer in filter(flowing.__contains__, first):
+            is_alone = buffer in self.ports or buffer.data is not None
+            alike[buffer if is_alone else stacks.allocation(buffer)].append(buffer)
+        self._bundles = {buffer: bundle for bundle in map(tuple, alike.values()) for buffer in bundle}
+        self._first = {each[0]: min(first[buffer] for buffer in each) for each in alike.values()}
+        self._last = {each[0]: max(last.get(buffer, -1) for buffer in each) for each in alike.values()}
         self._numbers: dict[Hashable, int] = {}
         self._functions: dict[Function, int] = {}
-
-    def divisible(self) -> list[slice]:
-        """Buffers that are allocated alike stay in one stretch, where they can share a variable in a loop."""
-        stacks, reach = StackNumbers(), list(self._site_ends)
-        own = (buffer for buffer in self._first if buffer.data is None and buffer not in self.ports)
-        kinds = {buffer: stacks.allocation(buffer) for buffer in own}
-        counts = collections.Counter(kinds.values())
-        for buffer, kind in kinds.items():
-            if counts[kind] > 1 and buffer in self._flowing:
-                reach[self._first[buffer]] = max(reach[self._first[buffer]], self._last[buffer])
-        return _closed_spans(reach)
 
     def outline(self, span: slice) -> _Outline:
         body, buffers = self._body[span], dict[Buffer, int]()
         key = list(self._words(body, buffers))
-        written = _written(body)
-        used = {buffer for buffer, _ in reaches(body) if buffer in self._flowing}
-        inputs = [buffer for buffer in buffers if buffer in used and self._first[buffer] < span.start]
-        new = used & written | used.difference(inputs)
-        outputs = [buffer for buffer in buffers if buffer in new and self._last[buffer] >= span.stop]
-        outside, offsets = {*inputs, *outputs}, {}
+        written, reached = _written(body), {buffer for buffer, _ in reaches(body)}
+        used = dict.fromkeys(self._bundles[each] for each in buffers if each in reached and each in self._bundles)
+        inputs = [bundle for bundle in used if self._first[bundle[0]] < span.start]
+        new = (bundle for bundle in used if self._first[bundle[0]] >= span.start or not written.isdisjoint(bundle))
+        outputs = [bundle for bundle in new if self._last[bundle[0]] >= span.stop]
+        outside, offsets = set(itertools.chain(*inputs, *outputs)), {}
         for op, binding, buffer, offset in _single_bindings(body):
             if buffer in outside or is_origin(buffer):
                 offsets[op, binding] = offset
             else:
                 key.append(offset)
-        key += (tuple(map(buffers.get, each)) for each in (inputs, outputs))
+        key += (tuple(tuple(map(buffers.get, bundle)) for bundle in each) for each in (inputs, outputs))
         return _Outline(self._number((*key, *map(self._form, buffers))), inputs, outputs, offsets)
 
     def _number(self, key: Hashable) -> int:

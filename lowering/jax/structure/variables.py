@@ -13,6 +13,7 @@ from __future__ import annotations
 import collections
 import functools
 import heapq
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -60,13 +61,13 @@ def allocate(
 
     Buffers of one kind may share a variable.
     """
-    exposed = flat.exposed | maybe_unwritten(segment.body, segment.inputs, ())
-    ranges = _live_ranges(segment, flat.ops, exposed)
-    outside, numbers = {*segment.inputs, *segment.outputs}, dict[Hashable, int]()
-    keys = {buffer: buffer if buffer in outside else stacks.allocation(buffer) for buffer in ranges}
+    exposed = flat.exposed | maybe_unwritten(segment.body, itertools.chain(*segment.inputs), ())
+    ranges, numbers = _live_ranges(segment, flat.ops, exposed), dict[Hashable, int]()
+    outside = {buffer: bundle[0] for bundle in (*segment.inputs, *segment.outputs) for buffer in bundle}
+    keys = {buffer: outside.get(buffer) or stacks.allocation(buffer) for buffer in ranges}
     kinds = {buffer: numbers.setdefault(key, len(numbers)) for buffer, key in keys.items()}
     # What is alone in its kind needs no `Forget`, which would set the first pass of a loop apart from the others.
-    counts = collections.Counter(kinds.values())
+    counts = collections.Counter(kind for buffer, kind in kinds.items() if buffer not in outside)
     stale = [live for buffer, live in ranges.items() if buffer in exposed and counts[kinds[buffer]] > 1]
     return _with_forgets(flat.ops, stale, ranges.values()), ranges, kinds
 
@@ -83,11 +84,19 @@ def assign_variables(
                 web, other = (web, other) if len(web) >= len(other) else (other, web)
                 web += other
                 webs.update(dict.fromkeys(other, web))
+
+    def variable_of(buffers: Sequence[Buffer]) -> Variable:
+        like = buffers[0]
+        return Variable(like, like.data is not None or like in segment.ports, [ranges[each] for each in buffers])
+
     slots: dict[Buffer, VariableSlot] = {}
+    for bundle in dict.fromkeys((*segment.inputs, *segment.outputs)):
+        variable = variable_of(bundle)
+        variable.slots = len(bundle)
+        slots |= {buffer: VariableSlot(variable, number) for number, buffer in enumerate(bundle)}
     for buffer, web in webs.items():
         if buffer not in slots:
-            is_external = buffer.data is not None or buffer in segment.ports
-            slots |= _assign_slots(Variable(buffer, is_external, [ranges[each] for each in web]))
+            slots |= _assign_slots(variable_of(web))
     return slots
 
 
@@ -95,8 +104,10 @@ def _live_ranges(segment: Segment, flat: Sequence[Op], exposed: set[Buffer]) -> 
     """One for each buffer, from its first use to its last."""
     first, last = lifetimes(flat)
     first.update((buffer, -1) for buffer in last if buffer.data is not None)
-    first.update(dict.fromkeys(segment.inputs, -1))
-    last.update(dict.fromkeys(segment.outputs, len(flat)))
+    for buffer in itertools.chain(*segment.inputs):
+        first[buffer], last[buffer] = -1, last.get(buffer, -1)
+    for buffer in itertools.chain(*segment.outputs):
+        first[buffer], last[buffer] = first.get(buffer, len(flat)), len(flat)
     starts = {op: position for position, op in enumerate(flat) if type(op) is LoopStart}
     for end, op in enumerate(flat):
         if type(op) is LoopEnd and type(op.start.loop) is Loop:

@@ -42,9 +42,8 @@ def values_and_slopes(program, inputs):
 
 def assert_as_inlined(program, inputs):
     plain = executable(program)(inputs)
-    (ours, our_slopes), (theirs, their_slopes) = (
-        values_and_slopes(each, inputs) for each in (program, inline(program))
-    )
+    ours, our_slopes = values_and_slopes(program, inputs)
+    theirs, their_slopes = values_and_slopes(inline(program), inputs)
     for each in zip(plain, ours, theirs, strict=True):
         assert_array_equal(each[0].astype(np.float32), each[2])
         assert_array_equal(each[1], each[2])
