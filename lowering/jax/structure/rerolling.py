@@ -87,7 +87,8 @@ class RolledLoop(LoopNode):
         """How many passes it makes in each of its runs."""
         if self.passes is None:
             return self.counts
-        return np.diff(np.append(0, self.passes).cumsum()[np.append(0, self.counts).cumsum()])
+        before: Integers = np.append(0, self.passes).cumsum()[np.append(0, self.counts).cumsum()]
+        return before[1:] - before[:-1]
 
 
 @dataclass(eq=False)
