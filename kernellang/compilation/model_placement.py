@@ -8,7 +8,22 @@ from collections.abc import Sequence
 from kernellang.frontends.model import PlannedModel
 from kernellang.targets.device import Placement
 
-_INSTRUCTIONS = {"LeakyRelu": "nisa.activate2"}
+_ARITHMETIC = {"nisa.nc_matmul": (), "nl.add": ("Add", "Sum"), "nl.multiply": ("Mul",)}
+"""The instructions that banks compute directly, with the fused operators that each can stand for."""
+_ACTIVATIONS = (
+    "Clip",
+    "Erf",
+    "Gelu",
+    "LeakyRelu",
+    "Max",
+    "Mish",
+    "PRelu",
+    "Relu",
+    "Sigmoid",
+    "Softplus",
+    "Swish",
+    "Tanh",
+)
 
 
 def place_nodes(plan: PlannedModel, of_target: Sequence[Placement]) -> list[Placement]:
@@ -38,5 +53,5 @@ def place_nodes(plan: PlannedModel, of_target: Sequence[Placement]) -> list[Plac
 
 
 def _computes(record: Placement, operator: str) -> bool:
-    """Instructions are named as ONNX's operators are, or more fully: `nl.multiply` for `Mul`."""
-    return record.op.startswith(_INSTRUCTIONS.get(operator, f"nl.{operator.lower()}"))
+    """Any other instruction in the banks is a product's activation, however it is spelt."""
+    return operator in _ARITHMETIC.get(record.op, _ACTIVATIONS)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -54,7 +56,9 @@ def host_tensors(program: Program, unrolled: Unrolled) -> list[Buffer]:
 def compile_program(program: Program, chip: Chip, options: Options, hints: Sequence[Hint]) -> tuple[Image, Unrolled]:
     """The chip has no branches: calls are inlined first. What shapes or counts rule out is refused before that."""
     cores = len(program.cores)
-    _require_room(_least_length([*program.arguments, *program.outputs], cores, chip), chip, "at least ")
+    given = {*program.arguments, *program.outputs}
+    _require_room(_least_length(given, cores, chip), chip, "at least ")
+    _require_host_memory(given)
     unrolled = unroll(program, options.max_instructions)
     program = inline(program)
     refusals = list(find_refusals(program.schedule))
@@ -142,6 +146,14 @@ def _require_room(length: int, chip: Chip, qualifier: str = "") -> None:
         needed = f"{qualifier}{8 * length:,} bytes"
         message = f"the kernel needs {needed} in a group's DRAM, which has {8 * chip.dram_size:,}"
         raise KernelError(Finding(code="out-of-memory", message=message, help="use more cores, or smaller tensors"))
+
+
+def _require_host_memory(tensors: Collection[Buffer]) -> None:
+    """A paging holds an int32 for each element. The operating system would end the process, and say nothing."""
+    needed = 4 * sum(tensor.size for tensor in tensors if tensor.size <= MAX_PLACES)
+    if sys.platform != "win32" and needed > (has := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        message = f"laying these tensors out takes {needed:,} bytes of the host's memory, which has {has:,}"
+        raise KernelError(Finding(code="out-of-memory", message=message, help="compile a part at a time"))
 
 
 def _own_areas(generator: Generator, chip: Chip, before: Sequence[Area]) -> list[Area]:

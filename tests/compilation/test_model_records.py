@@ -54,7 +54,7 @@ def test_an_old_binary_saved_again_keeps_its_stages_and_placement(sample, tmp_pa
     assert [*new.plan.node_texts()] == [each.node for each in old.placement]
 
 
-@pytest.mark.parametrize("activation", ["Relu", "LeakyRelu"])
+@pytest.mark.parametrize("activation", ["Relu", "LeakyRelu", "Softplus"])
 def test_a_residual_is_on_the_host_though_the_bias_of_the_same_launch_is_in_the_banks(activation):
     proto = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
         layer (float[1, 16] x) => (float[1, 16] y) {{
@@ -62,6 +62,14 @@ def test_a_residual_is_on_the_host_though_the_bias_of_the_same_launch_is_in_the_
     weights = {"w": np.eye(16, dtype=np.float32), "b": X[0]}
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
     assert [each.where for each in kl.compile(proto, target="pim").placement] == ["device"] * 3 + ["host"]
+
+
+@pytest.mark.parametrize("step", ["Relu(h)", "Swish(h)", "Gelu(h)", "Clip(h, zero)", "Sum(h, b)"])
+def test_a_fused_node_is_in_the_banks_whichever_instruction_computes_it(step):
+    proto = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 24]>
+        layer (float[1, 16] x, float[16, 16] w, float[16] b) => (float[1, 16] y) <float zero = {{0}}> {{
+        h = MatMul(x, w)  g = {step}  e = Exp(g)  y = Tanh(e) }}""")
+    assert [each.where for each in kl.compile(proto, target="pim").placement] == ["device"] * 2 + ["host"] * 2
 
 
 def test_a_node_is_not_blamed_for_another_whose_name_holds_its_own():

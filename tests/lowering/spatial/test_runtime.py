@@ -2,7 +2,9 @@ import dataclasses
 import gc
 import json
 from pathlib import Path
+from unittest import mock
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,11 +16,14 @@ import kernellang.language as nl
 from backends.spatial.assembly.parser import parse
 from backends.spatial.emulator import relocated
 from backends.spatial.timing import time_program
+from kernellang.ir.inline import Inliner
 from kernellang.targets.device import Section
 from kernellang.targets.options import Options, current_options
+from lowering.spatial import compiler
 from lowering.spatial.codegen import power_ramp
 from lowering.spatial.layout.lanes import UNIT
 from lowering.spatial.runtime.board import Loaded, SpatialBoard
+from stdlib_kernels import softmax
 from tests.tiles import normal, stored
 
 X = normal(20, 30)
@@ -275,3 +280,15 @@ def test_tensors_that_cannot_fit_dram_are_refused_before_they_are_paged():
     with pytest.raises(kl.KernelError, match=r"at least 6,400,000,000 bytes") as caught:
         kl.compile(kl.jit(lambda x: stored(nl.load(x[:1, :1]))), x)
     assert caught.value.code == "out-of-memory"
+
+
+@pytest.mark.parametrize(
+    ("limit", "complaint"), [("instructions", "the limit is 200"), ("DRAM", "group's DRAM"), ("host", "host's memory")]
+)
+def test_a_program_that_is_too_large_is_refused_before_it_is_inlined(limit, complaint, monkeypatch):
+    chip = kl.target("spatial", dram_size=1 << 18) if limit == "DRAM" else "spatial"
+    monkeypatch.setattr(Inliner, "expanded", None)
+    if limit == "host":
+        monkeypatch.setattr(compiler, "os", mock.Mock(sysconf=lambda name: 1024))
+    with pytest.raises(kl.KernelError, match=complaint), kl.options(max_instructions=200):
+        kl.compile(softmax, jax.ShapeDtypeStruct((1 << 15, 128), np.float32), target=chip)
