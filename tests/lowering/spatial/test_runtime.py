@@ -283,12 +283,12 @@ def test_tensors_that_cannot_fit_dram_are_refused_before_they_are_paged():
 
 
 @pytest.mark.parametrize(
-    ("limit", "complaint"), [("instructions", "the limit is 200"), ("DRAM", "group's DRAM"), ("host", "host's memory")]
+    ("limit", "complaint"), [("instructions", "the limit is 500"), ("DRAM", "group's DRAM"), ("host", "host's memory")]
 )
 def test_a_program_that_is_too_large_is_refused_before_it_is_inlined(limit, complaint, monkeypatch):
     chip = kl.target("spatial", dram_size=1 << 18) if limit == "DRAM" else "spatial"
     monkeypatch.setattr(Inliner, "expanded", None)
     if limit == "host":
         monkeypatch.setattr(compiler, "os", mock.Mock(sysconf=lambda name: 1024))
-    with pytest.raises(kl.KernelError, match=complaint), kl.options(max_instructions=200):
+    with pytest.raises(kl.KernelError, match=complaint), kl.options(max_instructions=500):
         kl.compile(softmax, jax.ShapeDtypeStruct((1 << 15, 128), np.float32), target=chip)
