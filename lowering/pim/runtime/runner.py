@@ -60,7 +60,7 @@ class Runner:
     @functools.cached_property
     def _mailbox(self) -> Array:
         results = (op.result.size for op in walk(self._lowered.schedule) if isinstance(op, Product | Multiply))
-        return np.empty(max(results, default=1), np.float32)
+        return np.zeros(max(results, default=1), np.float32)
 
     @functools.cached_property
     def _plan(self) -> NumpyPlan:
@@ -75,18 +75,19 @@ class Runner:
         return NumpyPlan(host, True, self._options)
 
     def _calling_out(self, body: Sequence[Op], mailbox: Buffer) -> Iterator[Op]:
+        unused = (View(mailbox, float32, (1,), (1,), 0),)  # a print has at least one value
         for op in body:
             if type(op) is Loop:
                 yield dataclasses.replace(op, body=list(self._calling_out(op.body, mailbox)))
             elif type(op) is WrittenElements:
-                yield Print(op.instruction, tuple(op.reads()), functools.partial(self._note_change, op))
+                yield Print(op.instruction, tuple(op.reads()) or unused, functools.partial(self._note_change, op))
             elif type(op) is Update:
-                yield Print(op.instruction, (), functools.partial(self._update, op))
+                yield Print(op.instruction, unused, functools.partial(self._update, op))
             elif isinstance(op, Product | Multiply):
                 shape = op.result.shape
                 result = self._mailbox[: op.result.size].reshape(shape)
                 compute: Callable[..., None] = self._product if type(op) is Product else self._multiply
-                yield Print(op.instruction, tuple(op.reads()), functools.partial(compute, op, result))
+                yield Print(op.instruction, tuple(op.reads()) or unused, functools.partial(compute, op, result))
                 for view in op.writes():
                     yield Copy(op.instruction, view, View(mailbox, float32, shape, row_major(shape), 0))
             elif type(op) is not Load:  # `_lay_out` writes whatever the banks lack
@@ -168,7 +169,7 @@ class Runner:
     def _note_change(self, op: WrittenElements, indices: Sequence[Array]) -> None:
         self._changed.setdefault(op.written.storage, []).append(op.addresses(*indices))
 
-    def _update(self, op: Update, nothing: Sequence[Array]) -> None:
+    def _update(self, op: Update, unused: Sequence[Array]) -> None:
         resident, addresses = self._residents[op.buffer], np.concatenate(self._changed[op.buffer])
         for source, tiling in op.matrices:
             first_rows = resident.in_banks[source, tiling].first_rows
