@@ -29,6 +29,7 @@ def fold_everything(monkeypatch):
     monkeypatch.setattr(builder, "FOLD_EVERY", 1)
     monkeypatch.setattr(decoding, "SHORTEST_REPEAT", 0)
     monkeypatch.setattr(calls, "LEAST_WORK", 0)
+    monkeypatch.setattr(calls, "FEWEST_INSTRUCTIONS", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from kernellang.interpreter.calls import Invoker, KeptTiles, PlannedBody, RepeatedLoad, inline_small_calls
+from kernellang.interpreter.calls import Invoker, KeptTiles, PlannedBody, RepeatedLoad, as_function, inline_small_calls
 from kernellang.interpreter.copy_propagation import loads_to_keep, propagate_copies
 from kernellang.interpreter.formats import Array
 from kernellang.interpreter.steps import NumpyCall, StepWriter, replay
@@ -31,7 +31,7 @@ class NumpyPlan:
     def _lay_out(self, program: Program, pool: Pool, writer: StepWriter) -> None:
         """The writer's slots are those of the arguments and outputs."""
         self._lock = threading.RLock()
-        slots, schedule = writer.slots, _optimised(Function(program.name, (), program.schedule))
+        slots, schedule = writer.slots, _optimised(as_function(program))
         self._exposed = maybe_unwritten(schedule, program.arguments, program.outputs)
         functions, self._body = _Functions(writer, list(slots.values())), PlannedBody([])
         _Planner(functions, self._body, slots, pool, self._exposed, {}).plan(schedule)

@@ -64,7 +64,7 @@ def weights_of(count):
     return np.stack([np.eye(8, dtype=np.float32)] * count)
 
 
-@pytest.mark.parametrize("target", ["trn3"])
+@pytest.mark.parametrize("target", ["trn3", "jax"])
 def test_layers_that_are_past_the_limit_when_inlined_run_and_are_checked(target):
     x, weights = np.clip(normal(8, 64), -3, 3), weights_of(64)
     expected = x

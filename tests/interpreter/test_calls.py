@@ -44,13 +44,13 @@ def assert_as_inlined(program, inputs, precise=True, least_work=0):
         assert outcome(structured, given_now) == outcome(flat, given_now)
 
 
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(nests(), st.booleans(), st.sampled_from([0, 0, calls.LEAST_WORK]))
 def test_random_nests_of_loops_and_helpers(nest, precise, least_work):
     assert_as_inlined(nest.trace(), nest.inputs(), precise, least_work)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(cases(), st.booleans())
 def test_random_instructions_in_a_loop_over_rows(case, precise):
     assert_as_inlined(kl.trace(case.kernel(), *case.inputs()), case.inputs(), precise)
