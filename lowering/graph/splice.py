@@ -70,6 +70,8 @@ class UserKernel:
             return function
         if key not in self._rebound:
             params = {old: new.alike(old.site, new.core) for old, new in zip(function.params, buffers, strict=True)}
+            for old, new in params.items():  # an edge does not know yet what this launch does to it
+                new.written, new.punned, new.grain = old.written, old.punned, min(old.grain, new.grain)
             clone = Substitution({old: Binding(new) for old, new in params.items()}, 0, Callers(None, None, {}))
             body = self._moved(function.body, clone)
             self._rebound[key] = Function(function.name, tuple(params.values()), body, function.root)

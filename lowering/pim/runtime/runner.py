@@ -18,6 +18,7 @@ from kernellang.interpreter.plan import NumpyPlan
 from kernellang.ir.dtypes import bfloat16, float32
 from kernellang.ir.memory import PRIVATE_HBM, Buffer, View, row_major
 from kernellang.ir.ops import Copy, Loop, Op, Print, walk
+from kernellang.ir.verify import after_pass
 from kernellang.targets.options import Options
 from lowering.pim.compiler import MappedProgram
 from lowering.pim.mapping.gemv import Gemv, matrix_writes, relocated
@@ -69,7 +70,7 @@ class Runner:
         mailbox = Buffer(self._mailbox.shape, float32, PRIVATE_HBM, program.site, None, "mailbox")
         changed = {buffer for buffer in program.arguments if buffer.written}
         self._produced = [buffer for buffer in program.outputs if buffer not in changed]
-        schedule = list(self._calling_out(self._lowered.schedule, mailbox))
+        schedule = after_pass(list(self._calling_out(self._lowered.schedule, mailbox)))
         arguments = [*program.arguments, mailbox]
         host = dataclasses.replace(program, schedule=schedule, arguments=arguments, outputs=self._produced)
         return NumpyPlan(host, True, self._options)

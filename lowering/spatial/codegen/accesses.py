@@ -11,7 +11,7 @@ from kernellang.ir.memory import Buffer, View
 from lowering.spatial.codegen.fetching import Units
 from lowering.spatial.layout.dram import STRIPED, Home
 from lowering.spatial.layout.lanes import LANES, NOTHING, Array, ranked
-from lowering.spatial.layout.layouts import AccessPattern, pattern_of
+from lowering.spatial.layout.layouts import ViewPattern, pattern_of
 from lowering.spatial.layout.paging import PagedTensor, Paging
 from lowering.spatial.layout.tasks import Task
 
@@ -36,7 +36,7 @@ class DramAccess(NamedTuple):
 
 def find_accesses(tensors: Mapping[Buffer, PagedTensor], task: Task, view: View, writes: bool) -> list[DramAccess]:
     accesses: list[tuple[DramAccess, dict[int, list[Home]]]] = []
-    known: dict[tuple[Buffer, AccessPattern], tuple[list[Home], Array, bool]] = {}
+    known: dict[tuple[Buffer, ViewPattern], tuple[list[Home], Array, bool]] = {}
     for core, form in zip(task.cores, task.of_each_core(view), strict=True):
         paging, region, _ = tensors[form.storage]
         if (key := (form.storage, pattern_of(form))) not in known:
@@ -53,7 +53,7 @@ def find_accesses(tensors: Mapping[Buffer, PagedTensor], task: Task, view: View,
     return [access for access, _ in accesses]
 
 
-def _reach(paging: Paging, pattern: AccessPattern, writes: bool) -> tuple[list[Home], Array, bool]:
+def _reach(paging: Paging, pattern: ViewPattern, writes: bool) -> tuple[list[Home], Array, bool]:
     unit_places = paging.unit_rows * LANES
     unit, within = np.divmod(pattern.of(paging.places).reshape(-1), unit_places)
     units, position = ranked(unit)

@@ -29,7 +29,7 @@ from lowering.spatial.layout.lanes import (
     distinct_rows,
     round_up,
 )
-from lowering.spatial.layout.layouts import AccessPattern, Layout, places
+from lowering.spatial.layout.layouts import Layout, ViewPattern, places
 from lowering.spatial.scalars.graph import ONES
 
 _AT_ONCE = 3 * SEGMENT
@@ -51,7 +51,7 @@ class Tile:
     def __post_init__(self) -> None:
         self.touched = np.zeros(round_up(self.layout.rows, 2), bool)
 
-    def input(self, pattern: AccessPattern) -> Input:
+    def input(self, pattern: ViewPattern) -> Input:
         return Input(self, pattern.of(places(self.layout)).reshape(-1))
 
     def segment(self, number: int) -> Block:

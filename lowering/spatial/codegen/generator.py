@@ -32,8 +32,8 @@ from lowering.spatial.codegen.transfers import Transfers
 from lowering.spatial.layout.dram import DramRegion
 from lowering.spatial.layout.lanes import L2B_MABS, SEGMENT, UNIT_ROWS, Array
 from lowering.spatial.layout.layouts import (
-    AccessPattern,
     Layout,
+    ViewPattern,
     column_layout,
     domain,
     domain_of,
@@ -95,7 +95,7 @@ class Generator:
             tensor: Tile(tensor, serial_layout((1, len(each.occupancy) // 2))) for tensor, each in local.items()
         }
         self._ranges = ranges
-        self._sums: dict[Buffer, dict[tuple[AccessPattern, tuple[int, ...]], Watch]] = {}
+        self._sums: dict[Buffer, dict[tuple[ViewPattern, tuple[int, ...]], Watch]] = {}
         """The results of products that are still to be watched for overflow."""
         self._multiplier = Multiplier(self._fetcher, self.maxima, self._tile, ranges)
 
@@ -151,7 +151,7 @@ class Generator:
                 for long_words in self._with_zero_padding(self._tile(storage), pattern):
                     observe_sums(self._fetcher, watch, self.maxima, long_words)
 
-    def _with_zero_padding(self, tile: Tile, pattern: AccessPattern) -> Iterator[list[int]]:
+    def _with_zero_padding(self, tile: Tile, pattern: ViewPattern) -> Iterator[list[int]]:
         """The long words of a view, a segment at a time."""
         elements, values = domain(tile.layout, pattern).elements, tile.input(pattern)
         for start in range(0, len(elements), SEGMENT):
@@ -250,7 +250,7 @@ class Generator:
                 inputs.append(self._input(operand))
             elif isinstance(operand, Iota):
                 terms.append(FormulaOperand(int32, operand.offset & ONES))
-                inputs.append(AccessPattern(op.dst.shape, operand.strides, 0).addresses())
+                inputs.append(ViewPattern(op.dst.shape, operand.strides, 0).addresses())
             else:
                 terms.append(FormulaOperand(None, bits_of(operand) if op.compute is float32 else int(operand) & ONES))
         compute = uint32 if _only_moves(op) else op.compute

@@ -14,7 +14,7 @@ from lowering.spatial.codegen.fetching import Fetcher, Tile
 from lowering.spatial.codegen.instrumentation import observe
 from lowering.spatial.codegen.local_memory import Block
 from lowering.spatial.layout.lanes import L2B_MABS, LANES, LM_WORDS, NOTHING, SEGMENT, UNIT_ROWS, Array, round_up
-from lowering.spatial.layout.layouts import QUAD, AccessPattern, column_layout, in_columns, occupancy, pattern_of
+from lowering.spatial.layout.layouts import QUAD, ViewPattern, column_layout, in_columns, occupancy, pattern_of
 from lowering.spatial.layout.tasks import Scale, ScaledMatmul
 from lowering.spatial.limits import precision_of
 from lowering.spatial.runtime_checks import Watch, watch_at
@@ -26,7 +26,7 @@ class Multiplier:
         self, fetcher: Fetcher, maxima: dict[Watch, Block], tile_of: Callable[[Buffer], Tile], ranges: Ranges
     ) -> None:
         self._fetcher, self._maxima, self._tile_of, self._ranges = fetcher, maxima, tile_of, ranges
-        self._observed: dict[Tile, set[tuple[Watch, AccessPattern]]] = defaultdict(set)
+        self._observed: dict[Tile, set[tuple[Watch, ViewPattern]]] = defaultdict(set)
         self._unwatched: dict[Buffer, tuple[Watch, Block]] = {}
         """By its scales, each column's largest in an operand. Watched after its product, it delays nothing."""
 

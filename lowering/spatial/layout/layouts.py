@@ -63,7 +63,7 @@ class Layout:
         return 2 * (self.reach("") + 1)
 
 
-class AccessPattern(NamedTuple):
+class ViewPattern(NamedTuple):
     """A view without its storage."""
 
     shape: Shape
@@ -83,9 +83,9 @@ class AccessPattern(NamedTuple):
         return np.ndarray(self.shape, flat.dtype, flat, self.offset * flat.itemsize, strides)
 
 
-def pattern_of(view: View) -> AccessPattern:
+def pattern_of(view: View) -> ViewPattern:
     strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True))
-    return AccessPattern(view.shape, strides, view.offset)
+    return ViewPattern(view.shape, strides, view.offset)
 
 
 def _matrix(shape: Shape) -> tuple[int, int]:
@@ -184,7 +184,7 @@ class Domain(NamedTuple):
 
 
 @functools.lru_cache(maxsize=128)
-def domain(layout: Layout, pattern: AccessPattern) -> Domain:
+def domain(layout: Layout, pattern: ViewPattern) -> Domain:
     return domain_of(pattern.of(places(layout)).reshape(-1), occupancy(layout))
 
 

@@ -20,7 +20,7 @@ from kernellang.ir.memory import Shape, View, row_major
 from kernellang.ir.ops import Copy
 from lowering.spatial.layout.dram import STRIPED, DramRegion, Home, pitch
 from lowering.spatial.layout.lanes import L2B_MABS, LANES, NOTHING, SEGMENT, UNIT, UNIT_ROWS, Array, ranked
-from lowering.spatial.layout.layouts import AccessPattern, Layout, places, row_layout
+from lowering.spatial.layout.layouts import Layout, ViewPattern, places, row_layout
 from lowering.spatial.layout.tasks import is_in_dram
 
 MAX_PLACES = 2**31 - 1
@@ -39,9 +39,9 @@ def sides(copy: Copy) -> tuple[View, View]:
 class Page(NamedTuple):
     """It holds those elements of `tensor` that no earlier page does, where `tile` has them in `layout`."""
 
-    tensor: AccessPattern
+    tensor: ViewPattern
     layout: Layout
-    tile: AccessPattern
+    tile: ViewPattern
     home: Home
 
 
@@ -90,7 +90,7 @@ class Paging:
         """Adds pages for the elements that no tile reaches."""
         if self.size and self.places.min() == NOTHING:
             for block in _blocks(shape):
-                whole = AccessPattern(block.shape, row_major(block.shape), 0)
+                whole = ViewPattern(block.shape, row_major(block.shape), 0)
                 self.add(Page(block, row_layout(block.shape), whole, Home(0, self.length)))
 
     def pack(self, array: Array) -> Array:
@@ -126,15 +126,15 @@ class PagedTensor(NamedTuple):
     offset: int
 
 
-def _blocks(shape: Shape) -> Iterator[AccessPattern]:
+def _blocks(shape: Shape) -> Iterator[ViewPattern]:
     size, height = math.prod(shape), L2B_MABS
     width = shape[-1] if len(shape) > 1 and shape[-1] >= height else -(-size // height)
     rows, widest = size // width, SEGMENT * LANES // height
     for top in range(0, rows, height):
         for left in range(0, width, widest):
-            yield AccessPattern((min(height, rows - top), min(widest, width - left)), (width, 1), top * width + left)
+            yield ViewPattern((min(height, rows - top), min(widest, width - left)), (width, 1), top * width + left)
     if size % width:
-        yield AccessPattern((1, size % width), (0, 1), rows * width)
+        yield ViewPattern((1, size % width), (0, 1), rows * width)
 
 
 def units_of(words: Array) -> Array:

@@ -16,7 +16,7 @@ from kernellang.ir.dtypes import float32
 from kernellang.ir.memory import SHARED_HBM, Buffer, View, is_whole
 from kernellang.ir.ops import Copy, Map
 from kernellang.ir.scalars import Expr
-from lowering.spatial.layout.layouts import AccessPattern, pattern_of
+from lowering.spatial.layout.layouts import ViewPattern, pattern_of
 from lowering.spatial.layout.tasks import SumCores, Task, is_in_dram
 from lowering.spatial.passes.staging import Stage, overlaps
 from lowering.spatial.scalars import nans
@@ -29,7 +29,7 @@ class _Share(NamedTuple):
     """A view of a tile on one core, as it was after the task at `position`."""
 
     tile: Buffer
-    pattern: AccessPattern
+    pattern: ViewPattern
     core: int
     position: int
 
@@ -60,9 +60,9 @@ class _Flow:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.found: dict[Task, frozenset[_Share]] = {}
         self.relays: set[Task] = set()
-        self._tiles: dict[tuple[Buffer, int], tuple[AccessPattern, _Sum]] = {}
+        self._tiles: dict[tuple[Buffer, int], tuple[ViewPattern, _Sum]] = {}
         self._versions: dict[tuple[Buffer, int], list[int]] = defaultdict(lambda: [-1])
-        self._stored: dict[tuple[Buffer, AccessPattern], tuple[_Sum, int]] = {}
+        self._stored: dict[tuple[Buffer, ViewPattern], tuple[_Sum, int]] = {}
         self._writes: dict[Buffer, list[View]] = defaultdict(list)
         for position, task in enumerate(tasks):
             sums = [self._result(task, number) for number in range(len(task.cores))]

@@ -27,7 +27,7 @@ from kernellang.ir.memory import (
 )
 from kernellang.ir.ops import Iota
 from lowering.spatial.layout.lanes import L2B_MABS
-from lowering.spatial.layout.layouts import AccessPattern, pattern_of
+from lowering.spatial.layout.layouts import ViewPattern, pattern_of
 from lowering.spatial.layout.tasks import CheckIndex, is_in_dram, moved
 from lowering.spatial.passes.staging import Stage
 from lowering.spatial.passes.table_rows import find_rows, gather_rows, scatter_rows
@@ -46,8 +46,8 @@ class TooCostlyError(Exception):
     """Its text is the reason."""
 
 
-def flat_table(tensor: Buffer) -> AccessPattern:
-    return AccessPattern((1, tensor.size), (0, 1), 0)
+def flat_table(tensor: Buffer) -> ViewPattern:
+    return ViewPattern((1, tensor.size), (0, 1), 0)
 
 
 def cost_of_runs(view: View, index: Index, writes: bool) -> int:

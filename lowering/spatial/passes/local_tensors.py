@@ -19,7 +19,7 @@ from kernellang.ir.memory import Buffer, View, extent
 from kernellang.ir.ops import Copy
 from lowering.spatial.layout.dram import Home
 from lowering.spatial.layout.lanes import LANES, LM_WORDS, NOTHING, SEGMENT, UNIT_ROWS, Array
-from lowering.spatial.layout.layouts import AccessPattern, Layout, pattern_of
+from lowering.spatial.layout.layouts import Layout, ViewPattern, pattern_of
 from lowering.spatial.layout.paging import Page, Paging, sides
 from lowering.spatial.layout.tasks import Task
 
@@ -42,7 +42,7 @@ class LocalTensor(NamedTuple):
         return _from(self.start, view).of(self.places).reshape(-1)
 
 
-def _from(start: int, view: View) -> AccessPattern:
+def _from(start: int, view: View) -> ViewPattern:
     return pattern_of(view)._replace(offset=view.offset - start)
 
 

@@ -17,7 +17,7 @@ from kernellang.errors import KernelError
 from kernellang.ir.memory import Buffer, row_major
 from kernellang.ir.ops import Copy
 from lowering.spatial.layout.dram import STRIPED, Home
-from lowering.spatial.layout.layouts import AccessPattern, Layout, linear_layout, pattern_of
+from lowering.spatial.layout.layouts import Layout, ViewPattern, linear_layout, pattern_of
 from lowering.spatial.layout.paging import MAX_PLACES, Page, Paging, sides
 from lowering.spatial.layout.tasks import SumCores, Task
 from lowering.spatial.passes.staging import Tables
@@ -40,13 +40,13 @@ def plan_pages(
             pagings[tensor] = Paging(tensor.size, tensor.dtype, chip.groups)
         for tensor, rows in tables.items():
             layout = linear_layout(rows.shape, pagings[tensor].is_packed)
-            pagings[tensor].add(Page(rows, layout, AccessPattern(rows.shape, row_major(rows.shape), 0), Home(0, 0)))
+            pagings[tensor].add(Page(rows, layout, ViewPattern(rows.shape, row_major(rows.shape), 0), Home(0, 0)))
         for sums in (task.op for task in tasks if type(task.op) is SumCores):
             whole = pattern_of(sums.dst)
             pagings[sums.dst.storage].add(Page(whole, layouts[sums.src.storage], whole, Home(STRIPED, 0)))
         for task, op in copies:
             in_dram, tile = sides(op)
-            readers: dict[Buffer, dict[AccessPattern, list[int]]] = defaultdict(lambda: defaultdict(list))
+            readers: dict[Buffer, dict[ViewPattern, list[int]]] = defaultdict(lambda: defaultdict(list))
             for core, form in zip(task.cores, task.of_each_core(in_dram), strict=True):
                 readers[form.storage][pattern_of(form)].append(core)
             for tensor, cores in readers.items():
@@ -62,14 +62,14 @@ def plan_pages(
 
 def _add_pages(
     paging: Paging,
-    readers: Mapping[AccessPattern, list[int]],
+    readers: Mapping[ViewPattern, list[int]],
     layout: Layout,
-    tile: AccessPattern,
+    tile: ViewPattern,
     read_only: bool,
     chip: Chip,
 ) -> None:
     pair = chip.l2bs_per_group
-    by_side: list[list[tuple[AccessPattern, int]]] = [[] for _ in range(pair)]
+    by_side: list[list[tuple[ViewPattern, int]]] = [[] for _ in range(pair)]
     for pattern, cores in readers.items():
         if read_only and len({core // pair for core in cores}) > 1:
             paging.add(Page(pattern, layout, tile, Home(STRIPED, paging.length)))

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from kernellang.ir.memory import Buffer
-from lowering.spatial.layout.layouts import AccessPattern
+from lowering.spatial.layout.layouts import ViewPattern
 from lowering.spatial.layout.tasks import Task, is_in_dram
 from lowering.spatial.passes.indexing import MAX_COST, PLAIN_COST, cost_of_passes, cost_of_runs, flat_table
 from lowering.spatial.passes.staging import Tables
@@ -28,7 +28,7 @@ def plan_tables(tasks: Sequence[Task]) -> Tables:
                     moved[view.storage] += view.size
                 else:
                     indexed.append((view, view.index, bool(writes)))
-    wanted: dict[Buffer, set[AccessPattern]] = defaultdict(set)
+    wanted: dict[Buffer, set[ViewPattern]] = defaultdict(set)
     saved: Counter[Buffer] = Counter()
     for view, index, writes in indexed:
         if rows := find_rows(view, index):

@@ -13,10 +13,10 @@ from kernellang.ir.dtypes import DType, float32, uint32
 from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, broadcast, is_nested, restrided, without_repeats
 from kernellang.ir.ops import Copy, Map, Op, Operand
 from kernellang.ir.scalars import Expr, const
-from lowering.spatial.layout.layouts import AccessPattern, Layout, pattern_of
+from lowering.spatial.layout.layouts import Layout, ViewPattern, pattern_of
 from lowering.spatial.layout.tasks import Task, is_in_dram, moved
 
-Tables = dict[Buffer, AccessPattern]
+Tables = dict[Buffer, ViewPattern]
 """The tensors that are reached through the address table, each with its rows."""
 
 

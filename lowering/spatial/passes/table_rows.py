@@ -18,7 +18,7 @@ from kernellang.ir.memory import Index, Shape, View, extent, restrided, sliced
 from kernellang.ir.ops import Iota, Operand
 from kernellang.ir.scalars import Expr, const
 from lowering.spatial.layout.lanes import LANES
-from lowering.spatial.layout.layouts import MAX_ROWS, AccessPattern, linear_layout, pattern_of, row_pitch
+from lowering.spatial.layout.layouts import MAX_ROWS, ViewPattern, linear_layout, pattern_of, row_pitch
 from lowering.spatial.layout.paging import is_packed
 from lowering.spatial.layout.tasks import NO_PIECE, GatherRows, ScatterRows
 from lowering.spatial.passes.staging import Stage
@@ -41,7 +41,7 @@ class TableRows(NamedTuple):
     `row` is that of the first position under the index 0. `column` starts a piece.
     """
 
-    table: AccessPattern
+    table: ViewPattern
     row: int
     column: int
     width: int
@@ -64,7 +64,7 @@ def find_rows(view: View, index: Index) -> TableRows | None:
     length, (low, high) = math.gcd(index.scale, strides[0]), extent(view.shape[1:], strides[1:])
     row, first = divmod(view.offset + low, length)
     column, end = first - first % per_piece(view.dtype), first + high - low + 1
-    table = AccessPattern((tensor.size // length, length), (length, 1), 0)
+    table = ViewPattern((tensor.size // length, length), (length, 1), 0)
     usable = (
         end <= length
         and tensor.size % length == 0

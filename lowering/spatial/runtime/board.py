@@ -29,7 +29,7 @@ class Stored(NamedTuple):
     allocation: DramAllocation
 
 
-class Loaded:
+class LoadedImage:
     """An image that the assembler has accepted. Its constants go to the device at its first launch, and stay."""
 
     def __init__(self, image: Image, chip: Chip) -> None:
@@ -44,7 +44,7 @@ class SpatialBoard:
     def __init__(self, chip: Chip) -> None:
         self.chip, self.emulator, self.lock = chip, Emulator(chip), threading.RLock()
         self.allocator = Allocator(self.emulator.dram)
-        self._relayouts: dict[tuple[DType, tuple[Page, ...], tuple[Page, ...]], Loaded] = {}
+        self._relayouts: dict[tuple[DType, tuple[Page, ...], tuple[Page, ...]], LoadedImage] = {}
 
     def upload(self, array: Array, paging: Paging, name: str) -> Stored:
         stored = Stored(paging, self.allocator.allocate(paging.length, name))
@@ -54,9 +54,9 @@ class SpatialBoard:
     def download(self, stored: Stored) -> Array:
         return stored.paging.unpack(read_units(self.emulator.dram, stored.allocation.address, stored.paging.homes))
 
-    def relayout(self, source: Paging, target: Paging) -> Loaded:
+    def relayout(self, source: Paging, target: Paging) -> LoadedImage:
         key = target.dtype, source.key, target.key
-        program = self._relayouts.pop(key, None) or Loaded(compile_relayout(source, target, self.chip), self.chip)
+        program = self._relayouts.pop(key, None) or LoadedImage(compile_relayout(source, target, self.chip), self.chip)
         self._relayouts[key] = program
         if len(self._relayouts) > _RELAYOUTS_KEPT:
             del self._relayouts[next(iter(self._relayouts))]
@@ -71,7 +71,7 @@ class SpatialBoard:
         return result
 
     def launch(
-        self, program: Loaded, of_the_host: Sequence[DramAllocation], read_only: Sequence[int] | None = None
+        self, program: LoadedImage, of_the_host: Sequence[DramAllocation], read_only: Sequence[int] | None = None
     ) -> list[DramAllocation]:
         """Gives the allocation of every area. With `read_only`, a list of areas, the overwrite detector watches."""
         areas, allocations = program.image.areas, list(of_the_host)

@@ -23,7 +23,7 @@ from lowering.spatial.report import listing, profiles
 from lowering.spatial.report.uploads import upload_seconds
 from lowering.spatial.runtime import sections, shadow
 from lowering.spatial.runtime.allocator import DramAllocation
-from lowering.spatial.runtime.board import DramArray, Loaded, SpatialBoard, Stored, refuse_nan
+from lowering.spatial.runtime.board import DramArray, LoadedImage, SpatialBoard, Stored, refuse_nan
 from lowering.spatial.runtime_checks import maximum_homes
 
 
@@ -31,7 +31,7 @@ class Launcher:
     def __init__(
         self, board: SpatialBoard, name: str, program: Program, unrolled: Unrolled, image: Image, options: Options
     ) -> None:
-        self.loaded = Loaded(image, board.chip)
+        self.loaded = LoadedImage(image, board.chip)
         self._board, self._name, self._program, self._options = board, name, program, options
         self._tensors, self._printouts = host_tensors(program, unrolled), unrolled.printouts
         self._guarded = options.level("overwrite") in ("error", "warn")
@@ -76,7 +76,7 @@ class Launcher:
                 self._options.report(ruin)
         return outputs
 
-    def _relayouts(self, inputs: Sequence[Any]) -> Iterator[tuple[Area, Loaded]]:
+    def _relayouts(self, inputs: Sequence[Any]) -> Iterator[tuple[Area, LoadedImage]]:
         for given, area in zip(inputs, self.loaded.image.areas, strict=False):
             if isinstance(given, DramArray) and area.paging and (source := given.relaid_from(area.paging)):
                 yield area, self._board.relayout(source, area.paging)
@@ -154,7 +154,7 @@ def _on_host(given: Any, argument: Buffer) -> Any:
     return given.on_host().reshape(argument.shape) if isinstance(given, DramArray) else given
 
 
-def _describe_relayout(area: Area, program: Loaded) -> str:
+def _describe_relayout(area: Area, program: LoadedImage) -> str:
     cycles = program.executable.timing.cycles
     return f"{area.name} had to be copied into another layout, which takes {cycles:,} cycles"
 

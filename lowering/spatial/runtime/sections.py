@@ -22,7 +22,7 @@ from lowering.spatial.codegen.scheduler import is_indirect
 from lowering.spatial.image import Area, Image, Role, TileRecord
 from lowering.spatial.layout.dram import STRIPED, Home, pitch, slot_length
 from lowering.spatial.layout.lanes import NOTHING, UNIT, UNIT_ROWS
-from lowering.spatial.layout.layouts import AccessPattern, parse_layout
+from lowering.spatial.layout.layouts import ViewPattern, parse_layout
 from lowering.spatial.layout.paging import Page, Paging
 from lowering.spatial.runtime_checks import Watch
 
@@ -35,10 +35,10 @@ class _Record(pydantic.BaseModel, extra="forbid"):
 
 
 class _PageRecord(_Record):
-    tensor: AccessPattern
+    tensor: ViewPattern
     shape: tuple[pydantic.PositiveInt, ...]
     layout: str
-    tile: AccessPattern
+    tile: ViewPattern
     home: Home
 
 

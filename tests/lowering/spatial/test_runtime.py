@@ -22,7 +22,7 @@ from kernellang.targets.options import Options, current_options
 from lowering.spatial import compiler
 from lowering.spatial.codegen import power_ramp
 from lowering.spatial.layout.lanes import UNIT
-from lowering.spatial.runtime.board import Loaded, SpatialBoard
+from lowering.spatial.runtime.board import LoadedImage, SpatialBoard
 from stdlib_kernels import softmax
 from tests.tiles import normal, stored
 
@@ -43,7 +43,7 @@ def built(kernel, *arrays):
 
 def with_instructions(launcher, instructions):
     image = dataclasses.replace(launcher.loaded.image, instructions=instructions)
-    launcher.loaded = Loaded(image, launcher.loaded.executable.chip)
+    launcher.loaded = LoadedImage(image, launcher.loaded.executable.chip)
     return launcher
 
 
