@@ -1,8 +1,8 @@
-"""What the checks add to a first launch, per instruction, and whether that stays level as a trace grows tenfold.
+"""What the checks add to a first launch, and how that grows with a kernel's instructions.
 
     python -m benchmarks.checks
 
-Times are CPU time, the best of three runs.
+Times are CPU time, the best of three fresh traces. The smallest size is too short for its loops to be folded.
 """
 
 import jax
@@ -11,10 +11,10 @@ import numpy as np
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from benchmarks.cpu_time import best
+from benchmarks.cpu_time import timed
 from kernellang.checks import find_faults
 from kernellang.collector import collector_paused
-from kernellang.ir.ops import walk
+from kernellang.ir.functions import count_instructions
 from kernellang.targets.options import current_options
 
 ROWS, COLUMNS, ACROSS = 128, 512, 8
@@ -111,23 +111,23 @@ KERNELS = {
 }
 
 
+SIZES = (2_000, 20_000, 200_000)
+
+
 def traced(kernel, bands):
-    program = kl.trace(kernel, jax.ShapeDtypeStruct((bands * ROWS, ACROSS * COLUMNS), np.float32), target="trn3")
-    return program, len({op.instruction for body in program.cores for op in walk(body)})
+    return kl.trace(kernel, jax.ShapeDtypeStruct((bands * ROWS, ACROSS * COLUMNS), np.float32), target="trn3")
 
 
-def microseconds(kernel, instructions):
-    pairs_of_bands = round(instructions / traced(kernel, 2)[1])
+def milliseconds(kernel, instructions):
+    bands = 2 * round(instructions / count_instructions(traced(kernel, 2).schedule))
     rules, options = kl.target("trn3").machine.rules, current_options()
     with collector_paused():
-        program, count = traced(kernel, 2 * pairs_of_bands)
-        assert not find_faults(program, rules, options)
-        return best(find_faults, program, rules, options, times=3) / count * 1e6
+        runs = [timed(find_faults, traced(kernel, bands), rules, options) for _ in range(3)]
+    assert not any(findings for findings, _ in runs)
+    return min(seconds for _, seconds in runs) * 1e3
 
 
 if __name__ == "__main__":
-    print("| Kernel | 20,000 instructions | 200,000 instructions |\n|---|---|---|")
+    print("| Kernel |", *(f"{size:,} instructions |" for size in SIZES), "\n|---|---|---|---|")
     for name, kernel in KERNELS.items():
-        print(
-            f"| {name} | {microseconds(kernel, 20_000):.1f} us | {microseconds(kernel, 200_000):.1f} us |", flush=True
-        )
+        print(f"| {name} |", *(f"{milliseconds(kernel, size):,.1f} ms |" for size in SIZES), flush=True)

@@ -2,6 +2,7 @@
 
 A tile is live from a write to the last read of what that wrote. Tiles of few partitions can lie above each other, so
 room is counted in quadrants of the partitions times bytes (in PSUM, whole banks), and shown as bytes a partition.
+A bound from first and last uses clears most programs, and only the others get exact live ranges.
 """
 
 from __future__ import annotations
@@ -85,7 +86,7 @@ def capacities(rules: Rules) -> list[Capacity]:
 def find_overflows(program: Program, rules: Rules) -> list[Finding]:
     found: dict[object, Finding] = {}
     inliner = Inliner()
-    pressures = [_Pressure(memory, inliner) for memory in capacities(rules)]
+    demands = [_TileDemand(memory, inliner) for memory in capacities(rules)]
     for body in program.cores:
         first, last = lifetimes(body)
         finding = _hbm_overflow(program, rules, first)
@@ -94,11 +95,11 @@ def find_overflows(program: Program, rules: Rules) -> list[Finding]:
             finding = _hbm_overflow(program, rules, lifetimes(opened)[0])
         if finding:
             found["hbm"] = finding
-        for pressure in pressures:
-            memory = pressure.memory
+        for demand in demands:
+            memory = demand.memory
             peak, placed = peak_bytes(body, first, last, memory.space, memory.granule)
             if peak and peak + placed > memory.size:
-                for finding in pressure.overflows(body):
+                for finding in demand.overflows(body):
                     found.setdefault((finding.file, finding.line, memory.space), finding)
     return list(found.values())
 
@@ -155,7 +156,7 @@ def hbm_overflow(tensors: Sequence[Buffer], rules: Rules) -> Finding | None:
     return largest.site.finding("capacity", message, "split the work over several launches")
 
 
-class _Pressure:
+class _TileDemand:
     """The room that live tiles take in one memory.
 
     A function's peak is worked out once for each set of its tiles that are live on entry and on exit. A call is

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import numpy as np
 
 from kernellang.checks.rewriting import interpreted, rewritten, skipping
-from kernellang.ir.analysis.accesses import bound_parameters, per_function
+from kernellang.ir.analysis.accesses import buffers_written, per_function
 from kernellang.ir.analysis.data_flow import (
     direct_inputs,
     distinct_bindings,
@@ -73,8 +73,7 @@ def with_constant_steering_inlined(program: Program, asked: Collection[Op]) -> P
         chosen = {
             op
             for op in schedule
-            if isinstance(op, Invocation)
-            and (op in steered or any(each.is_written for buffer, each in bound_parameters(op) if buffer in feeding))
+            if isinstance(op, Invocation) and (op in steered or not feeding.isdisjoint(buffers_written(op)))
         }
         if not chosen:
             break
@@ -138,7 +137,7 @@ def _static_buffers(program: Program, schedule: list[Op], steered: dict[Op, list
     varying = set(program.arguments)
     for op in schedule:
         if isinstance(op, Invocation):
-            varying.update(buffer for buffer, bound in bound_parameters(op) if bound.is_written)
+            varying.update(buffers_written(op))
             continue
         if type(op) is Loop:
             varying.update(view.storage for inner in walk(op.body) for view in inner.writes())

@@ -1,4 +1,4 @@
-"""A region in the user's terms: `out[0:128, 512:1024] and out[128:256, 0:1024]`."""
+"""Describes a region as index ranges: `out[0:128, 512:1024] and out[128:256, 0:1024]`."""
 
 from __future__ import annotations
 

@@ -60,14 +60,14 @@ class _Garbage(NamedTuple):
     stray: Stray | None
 
 
-class _Transfer(NamedTuple):
+class _TransferFunction(NamedTuple):
     """`garbage` is by parameter. All else that the call writes becomes defined."""
 
     garbage: dict[Buffer, _Garbage]
     caveats: Caveats
 
 
-_CLEAN = _Transfer({}, Caveats())
+_CLEAN = _TransferFunction({}, Caveats())
 _Inputs = dict[Buffer, Hashable]
 
 
@@ -78,7 +78,7 @@ class CallTransfers:
         self._shadows = shadows
         self._follow = follow
         self._inliner = Inliner()
-        self._known: dict[Hashable, _Transfer] = {}
+        self._known: dict[Hashable, _TransferFunction] = {}
 
     def invoke(self, op: Invocation) -> Caveats:
         caveats, previous, next_try = Caveats(), None, 0
@@ -101,7 +101,7 @@ class CallTransfers:
             previous = inputs
         return caveats
 
-    def _lookup(self, key: Hashable, call: Call) -> _Transfer | None:
+    def _lookup(self, key: Hashable, call: Call) -> _TransferFunction | None:
         for positional, labelled in itertools.product((False, True), repeat=2):
             if transfer := self._known.get((key, _context(call, positional, labelled))):
                 return transfer
@@ -119,7 +119,7 @@ class CallTransfers:
                 inputs[bound.param] = (UNWRITTEN in parts and buffer.site, frozen(_moved(parts, -bound.offset, buffer)))
         return inputs
 
-    def _record(self, call: Call) -> _Transfer:
+    def _record(self, call: Call) -> _TransferFunction:
         shadows, body = self._shadows, self._inliner.body(call)
         written = [(buffer, bound) for buffer, bound in bound_parameters(call) if bound.is_written]
         before = [(len(shadows.stores.get(buffer, ())), shadows.strays.get(buffer)) for buffer, _ in written]
@@ -135,9 +135,9 @@ class CallTransfers:
             stores[count:] = [made] if made else []
             if parts or stray:
                 garbage[bound.param] = _Garbage(bound.offset, parts, made, stray)
-        return _Transfer(garbage, caveats)
+        return _TransferFunction(garbage, caveats)
 
-    def _replay(self, call: Call, transfer: _Transfer) -> None:
+    def _replay(self, call: Call, transfer: _TransferFunction) -> None:
         shadows = self._shadows
         for buffer, bound in bound_parameters(call):
             if bound.param not in transfer.garbage:
@@ -156,7 +156,7 @@ class CallTransfers:
         if bound.is_written and (buffer not in self._shadows.good or buffer in self._shadows.strays):
             self._shadows.overwrite(buffer, bound.effects().written, {})
 
-    def _finish(self, rest: Invocation, inputs: _Inputs, transfer: _Transfer) -> bool:
+    def _finish(self, rest: Invocation, inputs: _Inputs, transfer: _TransferFunction) -> bool:
         """Takes all the passes at once, if garbage enters and leaves only through parameters that stay in place."""
         series = zip(rest.function.params, rest.series, strict=True)
         moving = {param: table for param, (table, step) in series if step or len(table) > 1}

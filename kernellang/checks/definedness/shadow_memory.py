@@ -36,7 +36,7 @@ class ShadowMask:
 
 
 @dataclass(slots=True, eq=False)
-class _Shadow:
+class _TileShadow:
     parts: Parts
 
 
@@ -75,12 +75,12 @@ class ShadowMemory:
         self.good = set(given)
         self.stores: dict[Buffer, list[Op | CallStores]] = {}
         self.strays: dict[Buffer, Stray] = {}
-        self._held: dict[Buffer, _Shadow | _Ledger] = {}
+        self._held: dict[Buffer, _TileShadow | _Ledger] = {}
         self._masks: dict[Hashable, ShadowMask] = {}
-        self._shadows: dict[Hashable, _Shadow] = {}
-        self._fresh: dict[Hashable, _Shadow] = {}
+        self._shadows: dict[Hashable, _TileShadow] = {}
+        self._fresh: dict[Hashable, _TileShadow] = {}
         self._reads: dict[Hashable, ShadowMask | None] = {}
-        self._writes: dict[Hashable, _Shadow] = {}
+        self._writes: dict[Hashable, _TileShadow] = {}
         self._placed: dict[Hashable, Parts] = {}
 
     def mask(self, labels: Array) -> ShadowMask | None:
@@ -98,7 +98,7 @@ class ShadowMemory:
         if storage in self.good:
             return None
         held = self._held.get(storage) or self._start(storage)
-        if type(held) is _Shadow:
+        if type(held) is _TileShadow:
             key = (held, view.shape, view.strides, view.offset, view.dtype.itemsize)
             try:
                 return self._reads[key]
@@ -122,7 +122,7 @@ class ShadowMemory:
             self.replace(storage, {})
             self.good.remove(storage)
         held = self._held.get(storage) or self._start(storage)
-        if type(held) is _Shadow:
+        if type(held) is _TileShadow:
             key = (held, mask, view.shape, view.strides, view.offset, view.dtype.itemsize)
             after = self._writes.get(key)
             if after is None:
@@ -183,12 +183,12 @@ class ShadowMemory:
 
         return next(meeting(self.stores[buffer], region))
 
-    def _start(self, buffer: Buffer) -> _Shadow | _Ledger:
+    def _start(self, buffer: Buffer) -> _TileShadow | _Ledger:
         if buffer.data is not None or not buffer.size:
             self.good.add(buffer)
             return _Ledger({})
         kind = (buffer.shape, buffer.dtype.itemsize, id(buffer.space))  # an enum's own hash is slow
-        held: _Shadow | _Ledger | None = self._fresh.get(kind)
+        held: _TileShadow | _Ledger | None = self._fresh.get(kind)
         if held is None:
             parts = {UNWRITTEN: regions.everything(buffer, 1)}
             held = (
@@ -197,8 +197,8 @@ class ShadowMemory:
         self._held[buffer] = held
         return held
 
-    def _shadow(self, buffer: Buffer, parts: Parts) -> _Shadow:
-        return self._shadows.setdefault((regions.row_bytes(buffer), frozen(parts)), _Shadow(parts))
+    def _shadow(self, buffer: Buffer, parts: Parts) -> _TileShadow:
+        return self._shadows.setdefault((regions.row_bytes(buffer), frozen(parts)), _TileShadow(parts))
 
     def _extract(self, parts: Parts, view: View) -> ShadowMask | None:
         touched = regions.footprint(view, 1) if parts else EMPTY

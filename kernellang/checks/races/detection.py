@@ -28,7 +28,7 @@ from kernellang.checks.races.agreement import (
     touching,
 )
 from kernellang.checks.races.fingerprints import Fingerprints
-from kernellang.checks.races.happens_before import Conflict, HappensBefore, SharedAccess, Use, sets_of
+from kernellang.checks.races.happens_before import Conflict, HappensBefore, SegmentUse, SharedAccess, sets_of
 from kernellang.checks.races.indexed import at_every_index, at_same_indices
 from kernellang.checks.races.slicing import Criterion, Slice, SliceTooLarge
 from kernellang.checks.races.value_numbering import ValueNumbering
@@ -92,7 +92,7 @@ def _races_in_flat(program: Program, part: Slice | None, folds: bool, resolved: 
     if not conflicts:
         return []
     found: dict[Hashable, tuple[Buffer, Finding]] = {}
-    for pair in _Judge(order, program.arguments, sliced=part is not None).races(conflicts):
+    for pair in _ConflictJudge(order, program.arguments, sliced=part is not None).races(conflicts):
         sites = (order.ops[access.position].instruction.site for access in pair)
         key = frozenset((id(site.code), site.offset) for site in sites)
         if key not in found:
@@ -131,8 +131,8 @@ def _criterion(order: HappensBefore, conflicts: list[Conflict]) -> Criterion:
 def _stale_read(program: Program, order: HappensBefore, stale: Iterable[Conflict]) -> Races:
     """A finding for the first of these certain races. It takes no values, so it only inlines the two accesses."""
     for conflict in stale:
-        criterion = _criterion(order, [next(_samples(conflict, False))])._replace(most=_SAMPLED_ACCESSES, values=False)
-        part = Slice(program, criterion, math.inf)
+        criterion = _criterion(order, [next(_samples(conflict, False))])
+        part = Slice(program, criterion._replace(whole=False, most=_SAMPLED_ACCESSES, values=False), math.inf)
         flat = HappensBefore(part.schedule, len(program.cores))
         for found in part.complete_conflicts(flat):
             sides = (touching(use.accesses, found.region) for use in (found.first, found.second))
@@ -191,7 +191,7 @@ def indexed_in(order: HappensBefore, conflicts: list[Conflict]) -> set[Op]:
     return {order.ops[position] for position in plain | called}
 
 
-class _Judge:
+class _ConflictJudge:
     """In a `sliced` schedule, nothing is known of what shared buffers hold at a barrier of all cores."""
 
     def __init__(self, order: HappensBefore, arguments: list[Buffer], sliced: bool) -> None:
@@ -269,14 +269,14 @@ class _Judge:
 
 def _narrowed(conflict: Conflict) -> Conflict:
     first, second = (
-        Use(use.segment, touching(use.accesses, conflict.region)) for use in (conflict.first, conflict.second)
+        SegmentUse(use.segment, touching(use.accesses, conflict.region)) for use in (conflict.first, conflict.second)
     )
     return conflict._replace(first=first, second=second)
 
 
 def _plain_part(conflict: Conflict) -> Conflict:
     first, second = (
-        Use(use.segment, [access for access in use.accesses if access.view.index is None], use.calls)
+        SegmentUse(use.segment, [access for access in use.accesses if access.view.index is None], use.calls)
         for use in (conflict.first, conflict.second)
     )
     ours, theirs = (sets_of(use, indexed=False) for use in (first, second))

@@ -13,7 +13,7 @@ import numpy as np
 
 from kernellang.checks.races import finite_field
 from kernellang.checks.races.cells import Cells
-from kernellang.checks.races.happens_before import HappensBefore, Segment, SharedAccess, is_shared
+from kernellang.checks.races.happens_before import CoreSegment, HappensBefore, SharedAccess, is_shared
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import Array, affine, windows
 from kernellang.ir.analysis.liveness import lifetimes
@@ -26,7 +26,7 @@ from kernellang.ir.scalars import Expr
 _UNWRITTEN = int(finite_field.scrambled("unwritten"))
 _CELL_FACTORS = np.array([1, 314_159, 271_828, 141_421])
 
-_Write = tuple[Segment, View, Array]
+_Write = tuple[CoreSegment, View, Array]
 _Version = tuple[Buffer, int]
 
 
@@ -67,7 +67,7 @@ class Fingerprints:
                 if last[view.storage] == step:
                     self._private.pop(view.storage, None)
 
-    def _version(self, buffer: Buffer, segment: Segment) -> _Version:
+    def _version(self, buffer: Buffer, segment: CoreSegment) -> _Version:
         return buffer, segment.era if self._shallow and buffer.written and is_shared(buffer) else 0
 
     def _leading_to(self, order: HappensBefore, asked: dict[int, list[SharedAccess]]) -> dict[int, bool]:
@@ -112,7 +112,7 @@ class Fingerprints:
             return Cells(count, functools.partial(self._initial, version))
         return Cells(count, lambda numbers: np.full_like(numbers, _UNWRITTEN))
 
-    def _memory(self, buffer: Buffer, segment: Segment) -> Cells:
+    def _memory(self, buffer: Buffer, segment: CoreSegment) -> Cells:
         version = self._version(buffer, segment)
         if not is_shared(buffer):
             if buffer not in self._private:
@@ -129,7 +129,7 @@ class Fingerprints:
         self._seen[version, segment.core] = (cells, len(log), unordered)
         return cells
 
-    def _cells(self, view: View, segment: Segment) -> Array:
+    def _cells(self, view: View, segment: CoreSegment) -> Array:
         storage, span = view.storage, self.span(view)
         if storage.written or storage not in self._given:
             return self._memory(storage, segment).read(view, span)
@@ -137,17 +137,17 @@ class Fingerprints:
         addresses = elements[..., None] * span + np.arange(span)
         return np.broadcast_to(self._initial((storage, 0), addresses), (*view.shape, span))
 
-    def _store(self, view: View, cells: Array, segment: Segment) -> None:
+    def _store(self, view: View, cells: Array, segment: CoreSegment) -> None:
         view = view if view.index is None else windows(view)
         if is_shared(view.storage):
             self._logs.setdefault(self._version(view.storage, segment), []).append((segment, view, cells))
         else:
             self._memory(view.storage, segment).write(view, self.span(view), cells)
 
-    def _values(self, view: View, segment: Segment) -> Array:
+    def _values(self, view: View, segment: CoreSegment) -> Array:
         return _joined(self._cells(view, segment))
 
-    def _widened(self, view: View, segment: Segment, compute: DType = float32) -> Array:
+    def _widened(self, view: View, segment: CoreSegment, compute: DType = float32) -> Array:
         values = self._values(view, segment)
         return finite_field.widened(values, view.dtype) if compute is float32 else values
 
@@ -165,7 +165,7 @@ class Fingerprints:
         span = self.span(dst)
         return values if span == 1 else finite_field.multiply(values, _CELL_FACTORS[:span])
 
-    def _result(self, op: Op, segment: Segment) -> Array:
+    def _result(self, op: Op, segment: CoreSegment) -> Array:
         if type(op) is Copy:
             return self._copied(op, segment)
         if type(op) is Map:
@@ -184,14 +184,14 @@ class Fingerprints:
             values = finite_field.scrambled("sort", _digest(inputs[0].T)[:, None], np.arange(dst.shape[1]))
         return self._split(values, dst, float32)
 
-    def _operand(self, operand: Operand, op: Map, segment: Segment) -> Array:
+    def _operand(self, operand: Operand, op: Map, segment: CoreSegment) -> Array:
         if isinstance(operand, View):
             return self._widened(operand, segment, op.compute)
         if isinstance(operand, Iota):
             return finite_field.whole_numbers(affine(op.dst.shape, operand.strides, operand.offset))
         return finite_field.number(operand)
 
-    def _copied(self, op: Copy, segment: Segment) -> Array:
+    def _copied(self, op: Copy, segment: CoreSegment) -> Array:
         dst, src = op.dst, op.src
         if src.index is not None:
             table = windows(src)

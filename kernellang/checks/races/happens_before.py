@@ -34,7 +34,7 @@ class SharedAccess(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Segment:
+class CoreSegment:
     """`clock[other]` is the last segment of that core that is ordered before this one, and `clock[core]` its own
     number. `era` counts the barriers of all cores so far; `informed` says whether it has heard from a core since."""
 
@@ -42,17 +42,17 @@ class Segment:
     clock: list[int]
     era: int
     informed: bool = False
-    uses: dict[Buffer, Use] = field(default_factory=dict)
+    uses: dict[Buffer, SegmentUse] = field(default_factory=dict)
 
-    def follows(self, other: Segment) -> bool:
+    def follows(self, other: CoreSegment) -> bool:
         return self.clock[other.core] >= other.clock[other.core]
 
 
 @dataclass(slots=True, eq=False)
-class Use:
+class SegmentUse:
     """What one segment does to one shared buffer, in order. `calls` has each invocation's position."""
 
-    segment: Segment
+    segment: CoreSegment
     accesses: list[SharedAccess] = field(default_factory=list)
     calls: list[tuple[int, BoundParameter]] = field(default_factory=list)
     reach: ReadWriteSets | None = None
@@ -116,7 +116,7 @@ def read_write_sets(accesses: list[SharedAccess]) -> ReadWriteSets:
     )
 
 
-def sets_of(use: Use, indexed: bool = True) -> ReadWriteSets:
+def sets_of(use: SegmentUse, indexed: bool = True) -> ReadWriteSets:
     """Without `indexed`, the gathers and scatters inside calls are left out."""
     sets = read_write_sets(use.accesses)
     for effects in (bound.effects() for _, bound in use.calls):
@@ -129,8 +129,8 @@ class Conflict(NamedTuple):
     """Two uses that nothing orders, and the bytes that one may write and the other may touch."""
 
     buffer: Buffer
-    first: Use
-    second: Use
+    first: SegmentUse
+    second: SegmentUse
     region: Region
 
 
@@ -139,8 +139,8 @@ class HappensBefore:
 
     def __init__(self, schedule: list[Op], cores: int) -> None:
         self.ops: list[Op] = []
-        self.segments: list[Segment] = []
-        self._now = [Segment(core, [int(core == other) for other in range(cores)], 0) for core in range(cores)]
+        self.segments: list[CoreSegment] = []
+        self._now = [CoreSegment(core, [int(core == other) for other in range(cores)], 0) for core in range(cores)]
         self._all = list(self._now)
         self._sent: dict[Buffer, list[int]] = {}
         self._follow(schedule)
@@ -163,7 +163,7 @@ class HappensBefore:
                 uses = now[core].uses
                 for buffer, bound in bound_parameters(op):
                     if buffer.written and is_shared(buffer):
-                        uses.setdefault(buffer, Use(now[core])).calls.append((position, bound))
+                        uses.setdefault(buffer, SegmentUse(now[core])).calls.append((position, bound))
                 continue
             for view in op.reads():
                 if view.storage.core is None and view.storage.written:
@@ -177,7 +177,7 @@ class HappensBefore:
         if storage.space is not SCRATCH:
             use = segment.uses.get(storage)
             if use is None:
-                use = segment.uses[storage] = Use(segment)
+                use = segment.uses[storage] = SegmentUse(segment)
             use.accesses.append(access)
         elif access.writes:  # a message
             self._sent[storage] = segment.clock
@@ -195,13 +195,13 @@ class HappensBefore:
     def _begin(self, core: int, known: list[int], era: int, informed: bool) -> None:
         clock = known.copy()
         clock[core] += 1
-        self._now[core] = segment = Segment(core, clock, era, informed)
+        self._now[core] = segment = CoreSegment(core, clock, era, informed)
         self._all.append(segment)
 
     @functools.cached_property
-    def uses(self) -> dict[Buffer, list[Use]]:
+    def uses(self) -> dict[Buffer, list[SegmentUse]]:
         """Those of each shared buffer, in the order in which their segments begin."""
-        uses: dict[Buffer, list[Use]] = {}
+        uses: dict[Buffer, list[SegmentUse]] = {}
         for segment in self._all:
             for buffer, use in segment.uses.items():
                 uses.setdefault(buffer, []).append(use)
@@ -223,10 +223,10 @@ class _History:
     so that cores which never hear from each other still cost one comparison a segment."""
 
     def __init__(self) -> None:
-        self.uses: list[Use] = []
+        self.uses: list[SegmentUse] = []
         self._windows: dict[int, tuple[int, int, ReadWriteSets]] = {}
 
-    def conflicts(self, buffer: Buffer, later: Use, known: int, asker: int) -> Iterator[Conflict]:
+    def conflicts(self, buffer: Buffer, later: SegmentUse, known: int, asker: int) -> Iterator[Conflict]:
         uses = self.uses
         start, stop, reach = self._windows.get(asker, (0, 0, _NOTHING))
         while start < len(uses) and uses[start].segment.clock[uses[start].segment.core] <= known:
@@ -244,7 +244,7 @@ class _History:
 _NOTHING = ReadWriteSets(_NOWHERE, _NOWHERE)
 
 
-def _reach(use: Use) -> ReadWriteSets:
+def _reach(use: SegmentUse) -> ReadWriteSets:
     if use.reach is None:
         use.reach = sets_of(use)
     return use.reach

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from kernellang.checks.races.agreement import Pair, touching
-from kernellang.checks.races.happens_before import Conflict, SharedAccess, Use, read_write_sets
+from kernellang.checks.races.happens_before import Conflict, SegmentUse, SharedAccess, read_write_sets
 from kernellang.checks.races.value_numbering import ValueNumbering
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import cover, geometry
@@ -16,7 +16,7 @@ from kernellang.ir.regions import Region
 class _Side:
     """One side's accesses. An index that may skip is certain to touch nothing."""
 
-    def __init__(self, use: Use, numbering: ValueNumbering) -> None:
+    def __init__(self, use: SegmentUse, numbering: ValueNumbering) -> None:
         self.plain = [access for access in use.accesses if access.view.index is None]
         self.scattered: set[Hashable] = set()
         self.by_place: dict[Hashable, list[SharedAccess]] = {}

@@ -30,7 +30,7 @@ class SliceTooLarge(Exception):
 class Criterion(NamedTuple):
     """The accesses that `ops` make to these `bytes`, with at most the last `most` of each core and buffer.
 
-    With `whole`, an operation needs all of each buffer that it reads, so that equal value numbers stay equal. Without
+    With `whole`, the slice does not tell a buffer's bytes apart, so that equal value numbers stay equal. Without
     `values`, the slice has the accesses alone, and not what feeds them.
     """
 
@@ -86,12 +86,13 @@ class Slice:
                 self._need(view)
 
     def _visit(self, op: Op, wanted: set[Buffer]) -> None:
-        wanted = {buffer for buffer in wanted if self._taken[buffer, op.instruction.core] < self._criterion.most}
+        if (most := self._criterion.most) < math.inf:
+            wanted = {buffer for buffer in wanted if self._taken[buffer, op.instruction.core] < most}
         if not isinstance(op, Invocation):
             self._visit_plain(op, wanted)
         elif not self._matters(op, wanted):
             return
-        elif op.count > 1:
+        elif op.count > 1:  # bisection finds the few passes that matter
             self._visit(passes_of(op, op.count // 2, op.count), wanted)
             self._visit(passes_of(op, 0, op.count // 2), wanted)
         else:
@@ -104,6 +105,8 @@ class Slice:
     def _matters(self, op: Invocation, wanted: set[Buffer]) -> bool:
         for buffer, bound in bound_parameters(op):
             if buffer in wanted or (buffer in self._needed and bound.is_written):
+                if self._criterion.whole:
+                    return True
                 effects, asked = bound.effects(), self._criterion.bytes[buffer] if buffer in wanted else EMPTY
                 written = regions.union(asked, self._needed.get(buffer, EMPTY))
                 if regions.intersect(effects.written, written) or regions.intersect(effects.read, asked):
@@ -111,13 +114,16 @@ class Slice:
         return False
 
     def _visit_plain(self, op: Op, wanted: set[Buffer]) -> None:
-        reads, writes, bytes_of = op.reads(), op.writes(), self._criterion.bytes
-        asked = [view for view in (*reads, *writes) if view.storage in wanted and _meets(view, bytes_of[view.storage])]
+        reads, writes, bytes_of, needed = op.reads(), op.writes(), self._criterion.bytes, self._needed
+        views = (*reads, *writes)
+        asked = [view for view in views if view.storage in wanted and self._meets(view, bytes_of[view.storage])]
         for buffer in {view.storage for view in asked}:
             self._asked.add((buffer, op.instruction))
             self._taken[buffer, op.instruction.core] += 1
-        results = [dst for dst in writes if dst in asked or _meets(dst, self._needed.get(dst.storage, EMPTY))]
-        if results or asked or any(is_message(view.storage) for view in (*reads, *writes)):
+        results = [
+            dst for dst in writes if dst in asked or (dst.storage in needed and self._meets(dst, needed[dst.storage]))
+        ]
+        if results or asked or any(is_message(view.storage) for view in views):
             self.schedule.append(op)
         for dst in results:
             if not is_certain_write(op):
@@ -129,10 +135,13 @@ class Slice:
             if view.index is not None:
                 self._need(view.index.values)
 
+    def _meets(self, view: View, region: Region) -> bool:
+        return self._criterion.whole or bool(regions.intersect(regions.footprint(view, 1), region))
+
     def _need(self, view: View) -> None:
         buffer = view.storage
         if buffer.written and self._criterion.values:
-            region = regions.everything(buffer, 1) if self._criterion.whole else regions.footprint(view, 1)
+            region = EMPTY if self._criterion.whole else regions.footprint(view, 1)
             self._needed[buffer] = regions.union(self._needed.get(buffer, EMPTY), region)
 
     def _kill(self, dst: View) -> None:
@@ -140,7 +149,3 @@ class Slice:
             self._needed.pop(dst.storage, None)
         elif dst.storage in self._needed and not self._criterion.whole:
             self._needed[dst.storage] = regions.subtract(self._needed[dst.storage], regions.footprint(dst, 1))
-
-
-def _meets(view: View, region: Region) -> bool:
-    return bool(region and regions.intersect(regions.footprint(view, 1), region))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Iterable
 
-from kernellang.checks.races.happens_before import HappensBefore, Segment, is_shared
+from kernellang.checks.races.happens_before import CoreSegment, HappensBefore, is_shared
 from kernellang.ir import regions
 from kernellang.ir.analysis.accesses import summary
 from kernellang.ir.analysis.data_flow import function_graph, reachable
@@ -44,7 +44,7 @@ class ValueNumbering:
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers) + 2)
 
-    def _invoke(self, position: int, op: Invocation, segment: Segment) -> None:
+    def _invoke(self, position: int, op: Invocation, segment: CoreSegment) -> None:
         function, series = op.function, dict(zip(op.function.params, op.series, strict=True))
 
         def given(param: Buffer) -> Hashable:
@@ -104,18 +104,18 @@ class ValueNumbering:
         self._slices[function, param] = number, [each for each in names if each in params]
         return self._slices[function, param]
 
-    def _held(self, buffer: Buffer, segment: Segment) -> Hashable:
+    def _held(self, buffer: Buffer, segment: CoreSegment) -> Hashable:
         if not is_shared(buffer):
             return buffer.data is None or buffer  # all that nothing wrote is alike
         # Since the last barrier of all, a core sees its own writes, and those of others only if it heard from them.
         own = self._shared.get((buffer, segment.core, segment.era))
         return (buffer, segment.era, own, segment.informed and segment) if buffer.written else buffer
 
-    def _operand(self, view: View, segment: Segment) -> Hashable:
+    def _operand(self, view: View, segment: CoreSegment) -> Hashable:
         contents = self._contents.get(view.storage) or self._held(view.storage, segment)
         return contents, view.shape, view.strides, view.offset, id(view.dtype)
 
-    def _write(self, position: int, op: Op, dst: View, segment: Segment) -> None:
+    def _write(self, position: int, op: Op, dst: View, segment: CoreSegment) -> None:
         numbers, storage = self._numbers, dst.storage
         made: Hashable
         if type(op) is Copy:
@@ -143,7 +143,7 @@ class ValueNumbering:
         else:
             self._contents[storage] = numbers.setdefault((self._contents.get(storage), place, value), len(numbers) + 2)
 
-    def _computation(self, op: Op, segment: Segment) -> Hashable:
+    def _computation(self, op: Op, segment: CoreSegment) -> Hashable:
         if type(op) is Map:
             operands = [
                 self._operand(each, segment) if isinstance(each, View) else _immediate(each) for each in op.operands

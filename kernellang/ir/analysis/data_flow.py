@@ -12,12 +12,12 @@ from kernellang.ir.functions import Function, Invocation
 from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Iota, Map, Op, walk
 
-Graph = dict[Buffer, set[Buffer]]
+BufferGraph = dict[Buffer, set[Buffer]]
 
 
-def direct_inputs(body: Iterable[Op]) -> Graph:
+def direct_inputs(body: Iterable[Op]) -> BufferGraph:
     """For each buffer that is written, the buffers that its writers use. An iota uses its origin."""
-    graph: Graph = {}
+    graph: BufferGraph = {}
     for op in walk(body):
         if isinstance(op, Invocation):
             written = [param for param, reach in op.function.reach.items() if reach.written]
@@ -42,16 +42,16 @@ def distinct_bindings(op: Invocation) -> Iterator[dict[Buffer, Buffer]]:
         yield {param: each.at(number).buffer for param, each in zip(op.function.params, series, strict=True)}
 
 
-def transposed(graph: Graph) -> Graph:
+def transposed(graph: BufferGraph) -> BufferGraph:
     """For each buffer, those that it is an input of."""
-    users: Graph = {}
+    users: BufferGraph = {}
     for buffer, inputs in graph.items():
         for each in inputs:
             users.setdefault(each, set()).add(buffer)
     return users
 
 
-def reachable(graph: Graph, roots: Iterable[Buffer]) -> set[Buffer]:
+def reachable(graph: BufferGraph, roots: Iterable[Buffer]) -> set[Buffer]:
     """The roots, and all that edges lead to from them."""
     found = set(roots)
     pending = list(found)
@@ -63,7 +63,7 @@ def reachable(graph: Graph, roots: Iterable[Buffer]) -> set[Buffer]:
 
 
 @per_function
-def function_graph(function: Function) -> Graph:
+def function_graph(function: Function) -> BufferGraph:
     return direct_inputs(function.body)
 
 
