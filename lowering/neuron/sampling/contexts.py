@@ -20,6 +20,8 @@ _SHORTEST_REACH, _LONGEST_REACH = 200, 3000
 """In instructions, where a cycle of SBUF's free list is shorter or longer."""
 _BASE = 0xD1342543DE82EF95
 _MOST_HALVINGS = 4
+_LONG_PERIOD = 48
+"""What came before a context can shift its cost by a part of a reach. In a period of so many, one sample will do."""
 
 
 def reach(segments: Segments, room: int, effort: float | Floats) -> tuple[Integers, Integers]:
@@ -68,7 +70,7 @@ class Sample(NamedTuple):
 
 
 def sample(segments: Segments, room: int, effort: int, rate: float) -> Sample:
-    """Takes each context's first occurrences: a share `rate` of them, and all within twice the reach of the first."""
+    """Takes each context's first occurrences: a share `rate`, all within two reaches, and a second to compare."""
     count = len(segments.kinds)
     back, ahead = reach(segments, room, effort)
     alone = (back < 0) | (ahead >= count)
@@ -76,11 +78,15 @@ def sample(segments: Segments, room: int, effort: int, rate: float) -> Sample:
     hashes = _window_hashes(segments.kinds + _halvings(segments, room).astype(np.uint64), back, ahead)
     hashes[alone] = np.flatnonzero(alone)
     _, firsts, contexts, counts = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
-    chosen = _ranks(contexts) < rate * counts[contexts]
-    chosen |= np.arange(count) <= ahead[ahead[firsts]][contexts]
+    ranks, places = _ranks(contexts), np.arange(count)
+    chosen = ranks < rate * counts[contexts]
+    chosen |= places <= ahead[ahead[firsts]][contexts]
+    chosen |= (ranks == 1) & (places <= reach(segments, room, effort * _LONG_PERIOD)[1][firsts][contexts])
     chosen[segments.live.argmax()] = True  # if tiles spill anywhere, they do there
     starts, stops = (np.bincount(ends[chosen], minlength=count + 1) for ends in (back, ahead + 1))
     simulated = (starts - stops).cumsum()[:-1] > 0
+    gaps = simulated.cumsum()
+    simulated |= np.bincount(gaps, segments.sizes * ~simulated)[gaps] < _SHORTEST_REACH  # not worth a cut
     missing = np.concatenate([[0], (~simulated).cumsum()])
     measured = missing[ahead + 1] == missing[back]
     strata = contexts[measured]

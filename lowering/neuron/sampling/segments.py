@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kernellang.ir.analysis.accesses import per_function
 from kernellang.checks.capacity import Capacity
 from kernellang.ir.analysis.liveness import lifetimes, local_lifetimes
 from kernellang.ir.functions import Function, Invocation, Repeat, Series
@@ -90,6 +91,25 @@ def _uses(op: Op) -> list[tuple[Buffer, int, bool]]:
     reach = op.function.reach
     bound = zip(op.function.params, op.series, strict=True)
     return [(*series.table[0], reach[param].written) for param, series in bound if param in reach]
+
+
+def _note_unread(unread: set[Buffer], ops: Iterable[Op]) -> None:
+    """Updates the buffers whose latest use is a write."""
+    for op in ops:
+        if isinstance(op, Invocation):
+            inner = _left_unread(op.function)
+            for param, series in zip(op.function.params, op.series, strict=True):
+                (unread.add if param in inner else unread.discard)(series.table[-1].buffer)
+        else:
+            unread.difference_update([view.storage for view in op.reads()])
+            unread.update([view.storage for view in op.writes()])
+
+
+@per_function
+def _left_unread(function: Function) -> set[Buffer]:
+    unread: set[Buffer] = set()
+    _note_unread(unread, function.body)
+    return unread
 
 
 def _buffer_kind(buffer: Buffer) -> Hashable:
@@ -169,14 +189,15 @@ class Segmenter:
             if buffer not in params and (area := self._area(buffer)):
                 born[numbers[position]] += area
                 freed[numbers[last[buffer]]] += area
-        used: dict[Buffer, tuple[int, int, bool]] = {}  # the instructions done by its latest use, and that use
-        written: dict[Buffer, tuple[int, int, bool]] = {}
+        used: dict[Buffer, tuple[int, int]] = {}  # the instructions done by its latest use, and the offset of that
+        written: dict[Buffer, tuple[int, int]] = {}
+        unread: set[Buffer] = set()
         result, done, live = [], 0, 0
         for item, more, less in zip(items, born, freed, strict=True):
             head = item[0]
             uses = [use for op in item for use in _uses(op) if use[0].space is not SCRATCH]
             # A load is timed where its tile is first read, and only if nothing writes its tensor.
-            fresh = [buffer for buffer, _, _ in uses if buffer in used and used[buffer][2]]
+            fresh = [buffer for buffer, _, _ in uses if buffer in unread]
             state = sum(map(self._area, fresh)) * _SHARES // self._sbuf.room
             tensors = [buffer.written for buffer, _, _ in uses if buffer.space not in ON_CHIP]
             entry: list[Hashable] = [sum(buffer.space in ON_CHIP for buffer in fresh)]
@@ -189,8 +210,9 @@ class Segmenter:
             else:
                 size, kind = 1, self._kind_of_ops(item)
             done, live = done + size, live + more
+            _note_unread(unread, item)
             for buffer, offset, writes in uses:
-                used[buffer] = done, offset, writes
+                used[buffer] = done, offset
                 if writes:
                     written[buffer] = used[buffer]
             result.append(ItemFacts(item, self.number(kind, state, *tensors), self.number(*entry), size, more, live))
