@@ -23,7 +23,7 @@ from kernellang.ir.functions import Function, Invocation, Repeat, Series
 from kernellang.ir.memory import ON_CHIP, SBUF, SCRATCH, Buffer, View, is_message
 from kernellang.ir.ops import Barrier, Loop, Op
 from kernellang.ir.source import Site
-from kernellang.profiling.record import Integers
+from kernellang.profiling.record import Integers, call_of
 from lowering.neuron.costs import cost_class
 
 Hashes = NDArray[np.uint64]
@@ -135,8 +135,7 @@ class Segmenter:
 
     def _place_of(self, site: Site | None) -> int:
         """The call stack without the node of a model, so that equal layers are alike."""
-        stack = [] if site is None else [(id(each.code), each.offset) for each in site.stack()]
-        return self.number(*(stack[:-1] if site and site.node else stack))
+        return self.number(site and call_of(site).frames)
 
     def _area(self, buffer: Buffer) -> int:
         is_allocated = buffer.space is SBUF and buffer.address is None
