@@ -142,10 +142,14 @@ def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTi
 
 
 def _doubtful(estimate: Extrapolation) -> list[int | None]:
-    """The samples to repeat: none if the error is tolerable, and else enough to halve what is."""
+    """The samples to take again: none if the error is tolerable, and else enough that the rest leave half of that.
+
+    The errors of different kernels add in quadrature, as long as their plain sum is within twice the tolerance.
+    """
     ranked = sorted(estimate.doubts, key=estimate.doubts.__getitem__)
-    shares = np.cumsum([estimate.doubts[kind] for kind in ranked]) / (estimate.nanoseconds or 1)
-    return ranked[np.searchsorted(shares, _TOLERANCE / 2) :] if shares[-1] > _TOLERANCE else []
+    shares = np.array([estimate.doubts[kind] for kind in ranked]) / (estimate.nanoseconds or 1)
+    errors = np.maximum(np.sqrt((shares**2).cumsum()), shares.cumsum() / 2)
+    return ranked[np.searchsorted(errors, _TOLERANCE / 2) :] if errors[-1] > _TOLERANCE else []
 
 
 def _refuse(program: Program, count: int, limit: int) -> NoReturn:

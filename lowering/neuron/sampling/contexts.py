@@ -20,7 +20,7 @@ _SHORTEST_REACH, _LONGEST_REACH = 200, 3000
 """In instructions, where a cycle of SBUF's free list is shorter or longer."""
 _BASE = 0xD1342543DE82EF95
 _MOST_HALVINGS = 4
-_LONG_PERIOD = 48
+_LONG_PERIOD = 32
 """What came before a context can shift its cost by a part of a reach. In a period of so many, one sample will do."""
 
 

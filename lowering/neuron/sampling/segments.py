@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernellang.ir.analysis.accesses import per_function
 from kernellang.checks.capacity import Capacity
+from kernellang.ir.analysis.accesses import per_function
 from kernellang.ir.analysis.liveness import lifetimes, local_lifetimes
 from kernellang.ir.functions import Function, Invocation, Repeat, Series
 from kernellang.ir.memory import ON_CHIP, SBUF, SCRATCH, Buffer, View, is_message
