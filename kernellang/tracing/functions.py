@@ -27,7 +27,7 @@ from kernellang.ir.source import Site
 from kernellang.tensor.tensor import NkiTensor, tensor_onto
 from kernellang.tracing.builder import Builder, active, begin
 from kernellang.tracing.loops import refuse_open_loop
-from kernellang.tracing.signatures import Opaque, Signature, with_tensors
+from kernellang.tracing.signatures import Opaque, Signature, are_same, free_variables, nodes, with_tensors
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -71,7 +71,7 @@ def function(helper: Callable[Parameters, Result]) -> Callable[Parameters, Resul
     not on their `.offset`, and must change no Python object. Its instructions and their modelled time stay the same.
 
     Arguments and results are tensors, numbers, strings, slices, dtypes and functions of the language, in tuples, lists,
-    dicts and frozen dataclasses. With any other argument, such as a lambda, the helper runs as if undecorated.
+    dicts and frozen dataclasses. With any other, such as a lambda, the helper runs as if undecorated.
     """
 
     @functools.wraps(helper)
@@ -94,7 +94,10 @@ def function(helper: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 
 def _template(builder: Builder, helper: Callable[..., Any], signature: Signature, site: Site) -> _Template | None:
     """None if the helper cannot be a function."""
-    known: dict[Hashable, _Template | None] = builder.launch.templates.setdefault((helper, signature.key), {})
+    templates, variables = builder.launch.templates, free_variables(helper)
+    if helper not in templates or not are_same(templates[helper][0], variables):
+        templates[helper] = variables, {}
+    known: dict[Hashable, _Template | None] = templates[helper][1].setdefault(signature.key, {})
     starts = tuple(signature.starts)
     for key in (None, builder.core, (None, starts), (builder.core, starts)):
         if key in known and ((template := known[key]) is None or template.admits(signature)):
@@ -111,23 +114,28 @@ def _trace(caller: Builder, helper: Callable[..., Any], signature: Signature, si
     for buffer, param in params.items():
         param.written &= param.space is PSUM
         param.summed = buffer.summed
-    args, kwargs = with_tensors(signature.tree, lambda x: tensor_onto(x, params[x.storage], 0, builder.scope))
-    token = active.set(builder)
+    arguments = with_tensors(signature.tree, lambda x: tensor_onto(x, params[x.storage], 0, builder.scope))
+    given, token = list(nodes(arguments)), active.set(builder)
     caller.scope.open, caller.scope.fault = False, _CAPTURED
     try:
-        result = helper(*args, **kwargs)
+        result = helper(*arguments[0], **arguments[1])
         refuse_open_loop(builder)
+        Signature(builder, result)
     except KernelError as error:
         if error.finding is _CAPTURED:
             return None
         raise
+    except (MemoryError, RecursionError):
+        raise
+    except Exception:  # Opaque, or the helper's own: a caller that catches it must get the instructions before it
+        return None
     finally:
         active.reset(token)
         caller.scope.open, caller.scope.fault, builder.scope.open = True, None, False
     returned: list[NkiTensor] = []
     with_tensors(result, returned.append)
     is_stateful = builder.placed is not None or builder.draws_random_numbers or builder.unstarted
-    if is_stateful or any(x.scope is not builder.scope or x.dynamic is not None for x in returned):
+    if is_stateful or not are_same(given, list(nodes(arguments))):
         return None
     shared = [(buffer, buffer.data) for buffer in builder.shared]
     states = {name: view.storage for name, view in builder.engine_state.items()}

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import dis
 import enum
 import functools
+import operator
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,7 +27,7 @@ _WORD = 4  # bytes: a view can take another type only where it is aligned for th
 
 
 class Opaque(Exception):
-    """An argument that cannot be compared with another call's."""
+    """An argument that cannot be compared with another call's, or a result that cannot be copied for one."""
 
 
 class Signature:
@@ -45,7 +49,8 @@ class Signature:
     def _add(self, value: Any) -> None:
         kind: Any = type(value)
         parts = self._parts
-        if kind is NkiTensor:
+        if kind is NkiTensor and id(value) not in self._records:
+            self._records[id(value)] = len(self._records)
             self._add_tensor(value)
         elif kind in _EXACT or isinstance(value, enum.Enum):
             parts += kind, value
@@ -53,11 +58,11 @@ class Signature:
             parts += kind, repr(value)  # 0.0 is not -0.0, and NaN is NaN
         elif kind is list or kind is dict or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
             parts += kind, len(value)
-            for item in value.items() if kind is dict else value:
+            for item in (*value, *value.values()) if kind is dict else value:
                 self._add(item)
         elif id(value) in self._records:
             parts += "again", self._records[id(value)]
-        elif (names := _frozen_fields(kind)) is not None:
+        elif (names := _frozen_fields(kind)) is not None and _has_only(value, names):
             self._records[id(value)] = len(self._records)
             parts.append(kind)
             for name in names:
@@ -92,6 +97,12 @@ def _frozen_fields(kind: Any) -> tuple[str, ...] | None:
     return tuple(field.name for field in dataclasses.fields(kind)) if is_frozen else None
 
 
+def _has_only(record: Any, fields: tuple[str, ...]) -> bool:
+    """What a cached property has stored follows from the fields."""
+    others = getattr(record, "__dict__", {}).keys() - fields
+    return all(isinstance(getattr(type(record), name, None), functools.cached_property) for name in others)
+
+
 def _is_part_of_the_language(value: Any) -> bool:
     """Whether it is a function that one of our modules has by name. Those keep no state."""
     module = getattr(value, "__module__", None) if callable(value) else None
@@ -101,13 +112,15 @@ def _is_part_of_the_language(value: Any) -> bool:
 
 
 def with_tensors(tree: Any, change: Callable[[NkiTensor], Any]) -> Any:
-    """A copy of the tree with each tensor changed. A record that stands in it twice is copied once."""
+    """A copy of the tree with each tensor changed. A tensor or a record that stands in it twice is copied once."""
     records: dict[int, Any] = {}
 
     def copied(value: Any) -> Any:
         kind: Any = type(value)
         if kind is NkiTensor:
-            return change(value)
+            if id(value) not in records:
+                records[id(value)] = change(value)
+            return records[id(value)]
         if kind is list or kind is tuple:
             return kind([copied(item) for item in value])
         if kind is dict:
@@ -123,3 +136,37 @@ def with_tensors(tree: Any, change: Callable[[NkiTensor], Any]) -> Any:
         return records[id(value)]
 
     return copied(tree)
+
+
+def nodes(tree: Any) -> Iterator[Any]:
+    """The tree and all that it holds. A list or a dict that is changed gives other objects."""
+    yield tree
+    if isinstance(tree, list | tuple):
+        children = tree
+    elif isinstance(tree, dict):
+        children = (*tree, *tree.values())
+    else:
+        children = [getattr(tree, name) for name in _frozen_fields(type(tree)) or ()]  # type: ignore[arg-type]
+    for child in children:
+        yield from nodes(child)
+
+
+def free_variables(helper: Any) -> list[Any]:
+    """What the variables of its closure, and the globals that its own code names, are bound to now."""
+    if not isinstance(helper, types.FunctionType):
+        return []
+    values = list(map(helper.__globals__.get, _global_names(helper.__code__)))
+    for cell in helper.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not yet assigned
+            values.append(cell.cell_contents)
+    return values
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    inner = (_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL").union(*inner)
+
+
+def are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

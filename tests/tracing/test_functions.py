@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import types
 
 import jax
 import numpy as np
@@ -141,9 +143,96 @@ def with_one_buffer_twice(x):
         copy(x[:, start : start + 8], x[:, :8])
 
 
+BLOCKS = [slice(start, start + 8) for start in range(0, 32, 8)]
+
+
+def with_a_list_that_is_changed(x):
+    @kl.function
+    def add_on(totals, x):
+        totals[0] = nl.add(totals[0], nl.load(x))
+
+    totals = [nl.load(x[:, :8])]
+    for block in BLOCKS:
+        add_on(totals, x[:, block])
+    nl.store(x[:, :8], totals[0])
+
+
+def with_a_dict_that_is_changed(x):
+    @kl.function
+    def count(x, *, state):
+        state["calls"] += 1
+        scale(x, x, state["calls"])
+
+    state = {"calls": 0}
+    for block in BLOCKS:
+        count(x[:, block], state=state)
+
+
+def with_a_generator(x):
+    @kl.function
+    def halves(x):
+        yield from (nl.load(x[:, :4]), nl.load(x[:, 4:]))
+
+    for block in BLOCKS:
+        for half in halves(x[:, block]):
+            nl.store(x[:, :4], half)
+
+
+def with_results_that_cannot_be_copied(x):
+    boxed, counter = kl.function(lambda x: types.SimpleNamespace(tile=nl.load(x))), kl.function(nisa.register_alloc)
+    for block in BLOCKS:
+        nl.store(x[:, block], boxed(x[:, block]).tile)
+        nisa.register_store(nl.ndarray((1, 1), nl.int32), counter(2))
+
+
+def with_a_variable_of_the_loop(x):
+    step = kl.function(lambda x: scale(x, x, number))
+    for number in range(4):
+        step(x[:, BLOCKS[number]])
+
+
+def with_a_global_that_changes(x):
+    step = kl.function(lambda x: [scale(x, x, FACTOR) for _ in range(1)])
+    global FACTOR
+    for FACTOR in range(4):
+        step(x[:, BLOCKS[FACTOR]])
+
+
+def with_a_test_of_identity(x):
+    step, first = kl.function(lambda out, x: scale(out, x, 1.0 if out is x else 2.0)), x[:, :8]
+    step(first, first)
+    step(x[:, :8], x[:, :8])
+
+
+def with_an_exception_that_is_caught(x):
+    step = kl.function(lambda x: (scale(x, x), x.shape[2]))
+    for block in BLOCKS:
+        with contextlib.suppress(IndexError):
+            step(x[:, block])
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaler:
+    given: dataclasses.InitVar[float]
+
+    def __post_init__(self, given):
+        object.__setattr__(self, "factor", given)
+
+    @kl.function
+    def apply(self, x):
+        scale(x, x, self.factor)
+
+
+def with_an_attribute_that_is_no_field(x):
+    for number, block in enumerate(BLOCKS):
+        Scaler(number).apply(x[:, block])
+
+
 KERNELS = [
     in_records, with_a_captured_tile, with_random_numbers, with_a_barrier_and_a_shared_tensor, with_a_run_time_index,
-    with_a_device_loop_and_a_print, with_one_buffer_twice,
+    with_a_device_loop_and_a_print, with_one_buffer_twice, with_a_list_that_is_changed, with_a_dict_that_is_changed,
+    with_a_generator, with_results_that_cannot_be_copied, with_a_variable_of_the_loop, with_a_global_that_changes,
+    with_a_test_of_identity, with_an_exception_that_is_caught, with_an_attribute_that_is_no_field,
 ]  # fmt: skip
 
 
