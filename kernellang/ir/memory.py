@@ -59,8 +59,8 @@ class Buffer:
     """
 
     __slots__ = (
-        "address", "bound", "core", "data", "dtype", "form", "grain", "is_weight", "name", "number", "punned", "shape",
-        "site", "size", "space", "summed", "unrounded", "written",
+        "__weakref__", "address", "bound", "core", "data", "dtype", "form", "grain", "is_weight", "name", "number",
+        "punned", "shape", "site", "size", "space", "summed", "unrounded", "written",
     )  # fmt: skip
 
     def __init__(

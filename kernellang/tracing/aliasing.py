@@ -9,6 +9,7 @@ Where the two types or their alignment differ, the copy goes through views of by
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass, field
 
 from kernellang.ir import ops, regions
@@ -59,12 +60,13 @@ class _Body:
 
 
 class PlacedTiles:
-    """Follows one core's accesses to placed tiles."""
+    """Follows one core's accesses to placed tiles. It forgets a tile that holds nothing, once the kernel drops it."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._tiles: dict[Buffer, _Tile] = {}
         self._live: dict[_Tile, None] = {}
+        self._retired = weakref.WeakKeyDictionary[Buffer, tuple[Region, bool, tuple[Buffer, Site]]]()
         self._bodies: list[_Body] = []
 
     def track(self, op: ops.Op) -> None:
@@ -116,6 +118,8 @@ class PlacedTiles:
             assert buffer.address is not None
             top, left = buffer.address
             tile = self._tiles[buffer] = _Tile(buffer, top, top + buffer.shape[0], left, left + buffer.partition_bytes)
+            if buffer in self._retired:
+                tile.lost, tile.was_read, tile.overwriter = self._retired.pop(buffer)
         if tile not in self._live:
             left, right = tile.left, tile.right
             for other in [other for other in self._live if other.left < right and left < other.right]:
@@ -204,3 +208,8 @@ class PlacedTiles:
         for other in tile.neighbours:
             del other.neighbours[tile]
         tile.neighbours.clear()
+        if not self._bodies:
+            del self._tiles[tile.buffer]
+            if tile.overwriter:
+                writer, site = tile.overwriter  # copied, or one kept tile would keep all that came after it
+                self._retired[tile.buffer] = tile.lost, tile.was_read, (writer.alike(writer.site, writer.core), site)

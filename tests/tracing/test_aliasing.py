@@ -37,6 +37,18 @@ def test_reading_overwritten_data_gives_the_new_bytes_and_a_warning(every_target
         assert_array_equal(on_tiles(body, X), np.where(np.isin(np.arange(12), (4, 5)), 0, X))
 
 
+def test_a_tile_that_was_overwritten_entirely_still_names_its_overwriter():
+    def body(x):
+        first = placed((8, 12), nl.float32)
+        nisa.tensor_copy(first, x)
+        nisa.memset(nl.ndarray((8, 12), nl.float32, name="second", address=(0, 0)), 0.0)
+        nisa.memset(placed((8, 12), nl.float32), 1.0)
+        return first
+
+    with pytest.warns(kl.KernelWarning, match="reads first, whose data was overwritten through second"):
+        assert_array_equal(on_tiles(body, X), 1)
+
+
 def test_the_next_pass_of_a_device_loop_sees_what_the_last_wrote_through_another_tile(every_target):
     def body(x):
         reader, writer = placed(x.shape, nl.float32), placed(x.shape, nl.float32)

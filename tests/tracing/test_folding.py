@@ -200,7 +200,18 @@ def with_panel(a, b):
     return out
 
 
-@pytest.mark.parametrize("kernel", [product, with_panel])
+@kl.jit
+def with_ring(a, b):
+    """Each pass places a new tile over an earlier one. The first of them all is kept."""
+    nisa.memset(_first := nl.ndarray((128, 128), a.dtype, address=(0, 0)), 0.0)
+    for m in range(0, a.shape[1], 128):
+        for k in range(0, len(a), 128):
+            tile = nl.ndarray((128, 128), a.dtype, address=(0, k % 256 * 4))
+            nisa.dma_copy(tile, a[k : k + 128, m : m + 128])
+            nisa.dma_copy(a[k : k + 128, m : m + 128], tile)
+
+
+@pytest.mark.parametrize("kernel", [product, with_panel, with_ring])
 def test_more_passes_make_no_more_operations_and_take_no_more_memory(kernel, monkeypatch):
     monkeypatch.setattr(Encoder, "BATCH", 256)
 
