@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -29,19 +30,21 @@ Result = TypeVar("Result")
 
 _MOST_SIGNATURES = 1 << 14
 _EXACT = frozenset({int, bool, str, type(None), DType, types.FunctionType})
-_FIXED, _FRESH, _OPERANDS = range(3)
+_ZERO, _FRESH, _OPERANDS = range(3)
 _SEEN_ONCE, _NEVER, _FIRST_USE = object(), object(), object()
 
 
 class _Recipe(NamedTuple):
-    """Each slot is a source, and what is added to the number and to the offset that the source gives.
+    """The instruction's integers are those that `pick` takes from the sources, plus the `shifts`.
 
-    The sources are zero, the first unused number, and then the operands' buffers. `fresh` are the operands that are
-    used for the first time, with their places among the new numbers. `tile` is like the result, if that is a new tile.
+    The sources are zero, the first unused number, and then the number and the start of each operand's buffer. `fresh`
+    are the operands that are used for the first time, with their places among the new numbers. `tile` is like the
+    result, if that is a new tile.
     """
 
     leaf: Leaf
-    slots: list[tuple[int, int, int]]
+    pick: Callable[[list[int]], Sequence[int]]
+    shifts: list[int]
     fresh: list[tuple[int, int]]
     written: list[tuple[int, Region | None]]
     result: Any
@@ -63,26 +66,28 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
         key: list[Any] = [instruction, builder.sites.at(sys._getframe(1)), *kwargs]
         buffers: list[Buffer] = []
         first = encoder.count
-        numbers, starts = [0, first], [0, 0]
+        sources = [0, first]
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
             if kind is NkiTensor:
-                buffer, start = value.storage, 0
-                number, space = buffer.number, buffer.space
+                buffer = value.storage
+                space = buffer.space
                 if value.dynamic is not None or not value.scope.open:
                     return instruction(*args, **kwargs)
                 if space is not SBUF and space is not PSUM:
                     if buffer in buffers:
                         return instruction(*args, **kwargs)
-                    number = encoder.tensors.get(buffer) or encoder.number(buffer)
-                    start = value.offset * value.dtype.itemsize
-                    key += value.shape, value.strides, value.dtype
-                elif not value.is_original:
+                    number, dtype = encoder.tensors.get(buffer) or encoder.number(buffer), value.dtype
+                    key += value.shape, value.strides, dtype, buffer.form
+                    sources += number, value.offset * dtype.itemsize
+                    buffers.append(buffer)
+                    continue
+                if not value.is_original:
                     key += value.shape, value.strides, value.dtype, value.offset
                 if buffer in buffers:
                     key.append(~buffers.index(buffer))
                     continue
-                if number == -1:
+                if (number := buffer.number) < 0:
                     key.append(_FIRST_USE)
                     if buffer.form is None:
                         encoder.describe(buffer)
@@ -91,8 +96,7 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
                     summed = buffer.summed
                     key += buffer.written, (summed and tuple(summed.items())) or summed is None
                 buffers.append(buffer)
-                numbers.append(number)
-                starts.append(start)
+                sources += number, 0
             elif kind in _EXACT or (kind is float and value) or isinstance(value, enum.Enum):
                 key += kind, value
             elif kind is float or (kind in (tuple, list) and _are_ints(value)):
@@ -103,17 +107,14 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
         if type(recipe) is not _Recipe or launch.instructions_left < 1:
             if recipe is _SEEN_ONCE:
                 run = functools.partial(instruction, *args, **kwargs)
-                builder.recipes[tuple(key)], result = _record(builder, encoder, run, buffers, starts[_OPERANDS:])
+                builder.recipes[tuple(key)], result = _record(builder, encoder, run, buffers, sources[_OPERANDS + 1 :: 2])
                 return result
             if recipe is None and len(builder.recipes) < _MOST_SIGNATURES:
                 builder.recipes[tuple(key)] = _SEEN_ONCE
             return instruction(*args, **kwargs)
-        leaf, slots, fresh, written, result, tile = recipe
+        leaf, pick, shifts, fresh, written, result, tile = recipe
         launch.instructions_left -= 1
         builder.allocations = 0
-        row: list[int] = []
-        for source, number, offset in slots:
-            row += numbers[source] + number, starts[source] + offset
         for operand, place in fresh:
             buffers[operand].number = first + place
         for operand, summed in written:
@@ -121,7 +122,7 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
             buffer.written, buffer.summed = True, summed
         encoder.count = first + leaf.fresh
         encoder.kinds.append(leaf)
-        encoder.rows.append(row)
+        encoder.rows.append([*map(operator.add, pick(sources), shifts)])
         if len(encoder.rows) >= encoder.BATCH:
             builder.fold()
         if tile is None:
@@ -156,23 +157,27 @@ def _record(
     assert isinstance(leaf, Leaf)
     places = {encoder.tensors.get(buffer, buffer.number): place for place, buffer in enumerate(buffers)}
     lasting = {IOTA, *(view.storage.number for view in builder.engine_state.values())}
-    slots = []
+    sources, shifts = list[int](), list[int]()
     for number, offset in zip(row[::2], row[1::2], strict=True):
         if number >= first:
-            slots.append((_FRESH, number - first, offset))
+            sources += _FRESH, _ZERO
+            shifts += number - first, offset
         elif number in lasting:
-            slots.append((_FIXED, number, offset))
+            sources += _ZERO, _ZERO
+            shifts += number, offset
         elif number in places:
-            slots.append((_OPERANDS + places[number], 0, offset - starts[places[number]]))
+            sources += _OPERANDS + 2 * places[number], _OPERANDS + 2 * places[number] + 1
+            shifts += 0, offset - starts[places[number]]
         else:
             return _NEVER, result
     fresh = [(place, number - first) for number, place in places.items() if number >= first]
     written = [(place, buffer.summed) for place, buffer in enumerate(buffers) if buffer in stored]
+    recipe = _Recipe(leaf, operator.itemgetter(*sources), shifts, fresh, written, result, None)
     if type(result) is not NkiTensor:
-        return _NEVER if leaf.opaque else _Recipe(leaf, slots, fresh, written, result, None), result
+        return _NEVER if leaf.opaque else recipe, result
     tile = result.storage
     if leaf.opaque or tile.number < first or tile in buffers or not result.is_original:
         return _NEVER, result
     like = tile.alike(tile.site, tile.core)
     like.form, like.summed = tile.form, tile.summed
-    return _Recipe(leaf, slots, fresh, written, None, (like, tile.number - first)), result
+    return recipe._replace(result=None, tile=(like, tile.number - first)), result
