@@ -6,16 +6,14 @@ import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
 import numpy as np
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import RELOAD, SPILL
-from kernellang.checks.capacity import QUADRANTS, capacities
-from kernellang.errors import KernelError
+from kernellang.checks.capacity import QUADRANTS
 from kernellang.ir.functions import count_instructions
-from kernellang.ir.inline import Inliner, has_calls
+from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import PSUM, SBUF, Buffer
 from kernellang.ir.ops import Instruction
 from kernellang.ir.program import Program
@@ -23,15 +21,9 @@ from kernellang.ir.source import Site
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
 from lowering.neuron.residency import TileAllocator
-from lowering.neuron.sampling.extrapolation import Clock, Extrapolation
-from lowering.neuron.sampling.reduction import Outline, ReducedSchedule, SamplePlan
+from lowering.neuron.sampling.extrapolation import Clock
+from lowering.neuron.sampling.refinement import extrapolate
 from lowering.neuron.tasks import Tasks
-
-_TOLERANCE = 0.005
-"""Of the estimated error, which leaves as much again for what the estimate misses."""
-_WORTHWHILE = 0.6
-"""A reduced program with a larger share of the instructions saves too little."""
-_DENSER = 3
 
 
 @dataclass(frozen=True)
@@ -122,48 +114,11 @@ class NeuronTimeline:
 
 
 def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTimeline:
-    """Samples a large program, more and more densely until the estimated error is small or little is left out."""
-    count = count_instructions(program.schedule)
-    if has_calls(program.schedule) and count > machine.exact_instructions:
-        outline, efforts = Outline(program, capacities(rules)[0]), dict[int | None, int]()
-        limit = max(program.max_instructions, machine.exact_instructions)
-        most = limit if count > limit else _WORTHWHILE * count
-        while (plan := SamplePlan(outline, efforts)).instructions <= most:
-            schedule = ReducedSchedule(plan)
-            tasks = Tasks(dataclasses.replace(program, schedule=schedule.ops), machine, rules)
-            estimate = Extrapolation(plan, schedule, tasks, machine)
-            if not (doubtful := _doubtful(estimate)):
-                return _extrapolated(_timeline(tasks, machine), plan, estimate, program)
-            efforts |= {kind: _DENSER * efforts.get(kind, 1) for kind in doubtful}
-        if count > limit:
-            _refuse(program, count, limit)
-    flat = dataclasses.replace(program, schedule=list(Inliner().expanded(program.schedule)))
-    return _timeline(Tasks(flat, machine, rules), machine)
-
-
-def _doubtful(estimate: Extrapolation) -> list[int | None]:
-    """The samples to take again: none if the error is tolerable, and else enough that the rest leave half of that.
-
-    The errors of different kernels add in quadrature, as long as their plain sum is within twice the tolerance.
-    """
-    ranked = sorted(estimate.doubts, key=estimate.doubts.__getitem__)
-    shares = np.array([estimate.doubts[kind] for kind in ranked]) / (estimate.nanoseconds or 1)
-    errors = np.maximum(np.sqrt((shares**2).cumsum()), shares.cumsum() / 2)
-    return ranked[np.searchsorted(errors, _TOLERANCE / 2) :] if errors[-1] > _TOLERANCE else []
-
-
-def _refuse(program: Program, count: int, limit: int) -> NoReturn:
-    message = (
-        f"the timing of {program.name} reaches no steady state within {limit:,} of its "
-        f"{count:,} instructions, so the rest cannot be extrapolated"
-    )
-    advice = "use smaller shapes or fewer live tiles, or raise kl.options(max_instructions=...)"
-    raise KernelError(program.site.finding("too-many-instructions", message, advice))
-
-
-def _extrapolated(
-    timeline: NeuronTimeline, plan: SamplePlan, estimate: Extrapolation, program: Program
-) -> NeuronTimeline:
+    estimate = extrapolate(program, machine, rules)
+    if estimate is None:
+        flat = dataclasses.replace(program, schedule=list(Inliner().expanded(program.schedule)))
+        return _timeline(Tasks(flat, machine, rules), machine)
+    timeline, plan = _timeline(estimate.tasks, machine), estimate.plan
     sampling = SampleSummary(
         instructions=count_instructions(program.schedule),
         simulated=plan.instructions,

@@ -53,7 +53,7 @@ class Extrapolation:
     """
 
     def __init__(self, plan: SamplePlan, schedule: ReducedSchedule, tasks: Tasks, machine: NeuronCore) -> None:
-        self._plan, self._schedule, self._tasks, self._machine = plan, schedule, tasks, machine
+        self.plan, self._schedule, self.tasks, self._machine = plan, schedule, tasks, machine
         self._strands = [strand for strands in plan.strands for strand in strands]
         self._rows = tasks.rows
         self._weight, self._interval = np.ones(plan.count), np.arange(plan.count)
@@ -78,24 +78,24 @@ class Extrapolation:
         """The segment in which each task stands. A load has moved down from its own, to its tile's first use."""
         rows, positions = self._rows, own.copy()
         order = np.argsort(rows.task)
-        for core in range(self._plan.outline.cores):
-            mine = order[((rows.core == core) & (own >= len(self._plan.intervals)))[order]]
+        for core in range(self.plan.outline.cores):
+            mine = order[((rows.core == core) & (own >= len(self.plan.intervals)))[order]]
             positions[mine] = np.maximum.accumulate(own[mine])
         return positions
 
     def _find_fronts(self) -> tuple[dict[Strand, Floats], Floats]:
         """Each strand's front, and that of all cores: at the start, and after each segment or interval."""
-        ends = np.zeros(self._plan.count)
+        ends = np.zeros(self.plan.count)
         np.maximum.at(ends, self._position, self._rows.end)
-        fronts, latest, overall = {}, np.zeros(self._plan.outline.cores), [0.0]
-        for number, (interval, strands) in enumerate(zip(self._plan.intervals, self._plan.strands, strict=True)):
+        fronts, latest, overall = {}, np.zeros(self.plan.outline.cores), [0.0]
+        for number, (interval, strands) in enumerate(zip(self.plan.intervals, self.plan.strands, strict=True)):
             if type(interval.opening) is not Barrier:  # the launch or a device loop, which all cores wait for
                 latest = np.maximum(latest, ends[number])
             for strand in strands:
                 fronts[strand] = np.maximum.accumulate(np.append(latest[strand.core], ends[strand.numbers]))
                 latest[strand.core] = fronts[strand][-1]
             overall.append(max(overall[-1], latest.max()))
-        overall[-1] = self._tasks.engines.now
+        overall[-1] = self.tasks.engines.now
         return fronts, np.array(overall)
 
     def _extra(self, strand: Strand) -> Floats:
@@ -103,7 +103,7 @@ class Extrapolation:
         return np.append(0, (np.diff(self._fronts[strand]) * (strand.sample.weights - 1)).cumsum())
 
     def _of_intervals(self) -> Iterator[tuple[int | None, float]]:
-        plan, rows = self._plan, self._rows
+        plan, rows = self.plan, self._rows
         transfers = rows.engine == DMA
         loads = [(rows.end - rows.start) * (rows.engine == engine) for engine in range(DMA)]
         loads += (
@@ -118,7 +118,7 @@ class Extrapolation:
             self.intervals, lengths * (self._weight[self._position] - self.weights), len(plan.intervals)
         )
         shared = np.zeros(plan.count, bool)
-        shared[self._position[np.isin(rows.task, self._tasks.shared_users)]] = True
+        shared[self._position[np.isin(rows.task, self.tasks.shared_users)]] = True
         yield None, abs(float(self._durations @ plan.sample.contrasts))
         for number, (interval, strands) in enumerate(zip(plan.intervals, plan.strands, strict=True)):
             yield self._kind_to_doubt(number), abs(moved[number])
@@ -141,7 +141,7 @@ class Extrapolation:
             yield interval.kind, doubt * plan.sample.weights[number]
 
     def _reach(self, segments: Segments, effort: float | Floats) -> tuple[Integers, Integers]:
-        back, ahead = reach(segments, self._plan.outline.room, effort)
+        back, ahead = reach(segments, self.plan.outline.room, effort)
         return np.maximum(back, 0), np.minimum(ahead, len(back) - 1)
 
     def _misalignment(self, strands: Sequence[Strand]) -> float:
@@ -156,7 +156,7 @@ class Extrapolation:
 
     def _is_closed(self, number: int, shared: Mask) -> bool:
         """Whether the cores start the next interval together. A barrier holds up only the users of shared tensors."""
-        plan = self._plan
+        plan = self.plan
         following = plan.intervals[number + 1].opening if number + 1 < len(plan.intervals) else None
         if type(following) is not Barrier:
             return True
@@ -167,7 +167,7 @@ class Extrapolation:
 
     def _of_early_tasks(self) -> Iterator[tuple[int | None, float]]:
         """Work that runs far ahead, beside a sample, would also have run beside all that the sample stands for."""
-        plan, rows = self._plan, self._rows
+        plan, rows = self.plan, self._rows
         for core in range(plan.outline.cores):
             if not (strands := [strand for strand in self._strands if strand.core == core]):
                 continue
@@ -187,12 +187,12 @@ class Extrapolation:
                 yield self._kind_to_doubt(number), max(most, 0)
 
     def _kind_to_doubt(self, number: int) -> int | None:
-        is_sampled = any(strand.is_sampled for strand in self._plan.strands[number])
-        return self._plan.intervals[number].kind if is_sampled else None
+        is_sampled = any(strand.is_sampled for strand in self.plan.strands[number])
+        return self.plan.intervals[number].kind if is_sampled else None
 
     def _of_spills(self) -> Iterator[tuple[int | None, float]]:
         """Which tile spills depends on uses that may be left out, unless the tile lives in one segment."""
-        plan, rows, moves = self._plan, self._rows, self._tasks.moves
+        plan, rows, moves = self.plan, self._rows, self.tasks.moves
         spent = ((rows.end - rows.start) * self.weights).tolist()
         for row, (_, _, tile) in enumerate(moves, len(spent) - len(moves)):
             number = self.intervals[row]
@@ -202,7 +202,7 @@ class Extrapolation:
                 yield None, spent[row]
 
     def clock(self, core: int) -> Clock:
-        plan = self._plan
+        plan = self.plan
         actual = np.append(0, plan.sample.extended(self._durations).cumsum())
         knots: list[tuple[float, float, bool]] = []  # each says whether a skip ends at it
         following = 0
@@ -229,7 +229,7 @@ class Extrapolation:
 
     def stand_ins(self) -> dict[tuple[int, str], dict[str, float]]:
         """For a node in a kept interval, the nodes that it stands for, with the share of its cost that each takes."""
-        plan, sample = self._plan, self._plan.sample
+        plan, sample = self.plan, self.plan.sample
         measured = {int(sample.kept[number]): number for number in np.flatnonzero(sample.weights).tolist()}
         strata = collections.defaultdict(list)
         for place, number in measured.items():
