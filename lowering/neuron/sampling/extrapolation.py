@@ -103,17 +103,17 @@ class Extrapolation:
         return np.append(0, (np.diff(self._fronts[strand]) * (strand.sample.weights - 1)).cumsum())
 
     def _of_intervals(self) -> Iterator[tuple[int | None, float]]:
-        plan, rows = self.plan, self._rows
+        plan, rows, machine = self.plan, self._rows, self._machine
         transfers = rows.engine == DMA
         loads = [(rows.end - rows.start) * (rows.engine == engine) for engine in range(DMA)]
         loads += (
-            transfers * self._machine.dma_issue_nanoseconds,
-            rows.nanoseconds * rows.dma_engines / self._machine.dma_engines,
+            transfers * machine.dma_issue_nanoseconds,
+            rows.nanoseconds * rows.dma_engines / machine.dma_engines,
         )
         busy = np.stack([np.bincount(self._position, load, plan.count) for load in loads])
         delays = np.bincount(self._position, (rows.end - rows.start - rows.nanoseconds) * transfers, plan.count)
         # A load is timed where its tile is first used. If that is far away, the wrong number of loads may be timed.
-        lengths = np.maximum(rows.nanoseconds, self._machine.dma_issue_nanoseconds) * transfers
+        lengths = (rows.nanoseconds + max(machine.dma_start_nanoseconds, machine.dma_issue_nanoseconds)) * transfers
         moved = np.bincount(
             self.intervals, lengths * (self._weight[self._position] - self.weights), len(plan.intervals)
         )
