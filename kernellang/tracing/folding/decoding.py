@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -75,6 +76,12 @@ class _Frame:
         self.key += is_local, place, use.offset - start
         return buffer
 
+    def buffers_of(self, leaf: Leaf, item: _Item) -> list[Buffer]:
+        """For each slot of an instruction."""
+        self.key.append(leaf)
+        uses = map(_Use, itertools.count(item.slot), item.numbers[::2], item.numbers[1::2], leaf.buffers)
+        return list(map(self.buffer, uses))
+
 
 @dataclass(eq=False)
 class _Outermost(_Frame):
@@ -86,6 +93,11 @@ class _Outermost(_Frame):
         if use.number not in self.kept:
             self.kept[use.number] = _fresh(use.like)
         return self.kept[use.number]
+
+    def buffers_of(self, leaf: Leaf, item: _Item) -> list[Buffer]:
+        """All of an irregular trace comes through here, so it calls little."""
+        kept, slots = self.kept, zip(item.numbers[::2], leaf.buffers, strict=True)
+        return [kept.get(number) or kept.setdefault(number, _fresh(like)) for number, like in slots]
 
 
 def _fresh(like: Buffer) -> Buffer:
@@ -111,9 +123,11 @@ class Decoder:
         foreign = set(escaped)
         for item in _without_short_loops(items):
             placed.append((item, first))
-            for number, walks in zip(item.numbers[::2], self._walks(item.kind), strict=True):
-                if number >= 0:
-                    foreign |= _visited(number, walks, first)
+            if isinstance(item.kind, Leaf):
+                foreign.update(filter(first.__gt__, item.numbers[::2]))
+            else:
+                slots = zip(item.numbers[::2], self._walks(item.kind), strict=True)
+                foreign.update(*(_visited(number, walks, first) for number, walks in slots if number >= 0))
             first += item.kind.fresh
         ordered, body = sorted(foreign), list[ops.Op]()
         for item, first in placed:
@@ -175,17 +189,15 @@ class Decoder:
                 yield from (visited for visited in _visited(number, walks, own.stop) if visited in own)
 
     def _instruction(self, leaf: Leaf, item: _Item, frame: _Frame) -> list[ops.Op]:
-        frame.key.append(leaf)
-        pairs = zip(item.numbers[::2], item.numbers[1::2], leaf.buffers, strict=True)
-        slots = iter([Binding(frame.buffer(_Use(slot, *use)), use[1]) for slot, use in enumerate(pairs, item.slot)])
+        buffers = frame.buffers_of(leaf, item)
         if leaf.opaque:
-            substitution = Substitution(dict(zip(leaf.buffers, slots, strict=True)), self._core, self._unmoved)
-            group = list(map(substitution.op, leaf.ops))
+            bound = dict(zip(leaf.buffers, map(Binding, buffers), strict=True))
+            group = list(map(Substitution(bound, self._core, self._unmoved).op, leaf.ops))
         else:
-            old = leaf.ops[0].instruction
+            old, slots = leaf.ops[0].instruction, zip(buffers, item.numbers[1::2], strict=True)
             instruction = ops.Instruction(old.name, old.engine, old.site, self._core)
             group = [_rebuilt(op, instruction, slots) for op in leaf.ops]
-        for op in ops.walk(group):
+        for op in ops.walk(group) if leaf.opaque else group:
             if isinstance(op, Invocation):
                 note_uses(op)
                 continue
@@ -196,7 +208,7 @@ class Decoder:
         return group
 
 
-def _rebuilt(op: ops.Op, instruction: ops.Instruction, slots: Iterator[Binding]) -> ops.Op:
+def _rebuilt(op: ops.Op, instruction: ops.Instruction, slots: Iterator[tuple[Buffer, int]]) -> ops.Op:
     def view(old: View) -> View:
         (buffer, offset), index = next(slots), old.index
         new = retyped(buffer, old.dtype, old.shape, old.strides, offset // old.dtype.itemsize)
@@ -208,8 +220,8 @@ def _rebuilt(op: ops.Op, instruction: ops.Instruction, slots: Iterator[Binding])
         return ops.Iota(old.strides, offset, None if origin is ZERO else origin)
 
     if type(op) is Call:
-        return Call(instruction, op.function, op.caller, tuple([next(slots) for _ in op.bindings]))
-    if type(op) is ops.Map:
+        return Call(instruction, op.function, op.caller, tuple([Binding(*next(slots)) for _ in op.bindings]))
+    if type(op) is ops.Map and ops.Iota in map(type, op.operands):
         operands = tuple([iota(each) if type(each) is ops.Iota else each for each in op.operands])
         op = ops.Map(instruction, op.dst, op.expr, operands, op.compute)
     return op.copied(instruction, view)
