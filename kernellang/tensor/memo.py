@@ -107,7 +107,9 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
         if type(recipe) is not _Recipe or launch.instructions_left < 1:
             if recipe is _SEEN_ONCE:
                 run = functools.partial(instruction, *args, **kwargs)
-                builder.recipes[tuple(key)], result = _record(builder, encoder, run, buffers, sources[_OPERANDS + 1 :: 2])
+                builder.recipes[tuple(key)], result = _record(
+                    builder, encoder, run, buffers, sources[_OPERANDS + 1 :: 2]
+                )
                 return result
             if recipe is None and len(builder.recipes) < _MOST_SIGNATURES:
                 builder.recipes[tuple(key)] = _SEEN_ONCE

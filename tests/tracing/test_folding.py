@@ -270,6 +270,20 @@ def test_tiles_that_pass_on_inline_to_the_plain_trace(passes, lag):
     assert spelled_out(folded_trace(*arguments)) == spelled_out(plain_trace(*arguments))
 
 
+@kl.jit
+def with_two_cycles(x):
+    ring = [nl.ndarray((ROWS, WIDTH), x.dtype, address=(0, 64 * place)) for place in range(3)]
+    for number in range(x.shape[1] // WIDTH):
+        nisa.dma_copy(ring[number % 3], x[:, nl.ds(number * WIDTH, WIDTH)])
+        nl.full((ROWS, WIDTH), number % 4, x.dtype)
+
+
+def test_cycles_of_unrelated_lengths_fold():
+    few, many = (shaped(ROWS, WIDTH * 12 * rounds) for rounds in (20, 40))
+    assert spelled_out(folded_trace(with_two_cycles, few)) == spelled_out(plain_trace(with_two_cycles, few))
+    assert len(list(stored_ops(folded_trace(with_two_cycles, many).schedule))) < 100
+
+
 def test_tiles_that_pass_on_need_no_table_of_all_passes():
     program = kl.trace(running_sum, shaped(8, 30_000), 1)
     assert len(serial.to_plain(program)[0]["buffers"]) < 500

@@ -19,6 +19,8 @@ from dataclasses import dataclass
 
 Numbers = list[int]
 
+_FIRST_REVIEW = 64  # items
+
 
 @dataclass(slots=True, eq=False)
 class Kind:
@@ -61,6 +63,7 @@ class Recognizer:
     def _search_from(self, position: int) -> None:
         self._start = self._position = position
         self._last: dict[Kind, int] = {}
+        self._review = position + _FIRST_REVIEW
         self._period = self._matched = self._needed = 0
 
     def feed(self, kinds: list[Kind], numbers: list[Numbers], final: bool = False) -> None:
@@ -84,8 +87,12 @@ class Recognizer:
         return self._next.finish()
 
     def _search(self, done: tuple[list[Kind], list[Numbers]]) -> bool:
-        """Opens the first loop that has two passes. Its period is the distance between two items of one kind."""
-        kinds, last = self._kinds, self._last
+        """Opens the first loop that has two passes. Its period is the distance between two items of one kind.
+
+        That misses a pass in which no kind is unique, as with rings of two and of three tiles. So each time that the
+        items without a loop have doubled, their later half is searched for any period.
+        """
+        kinds, last, review = self._kinds, self._last, self._review
         period, matched, needed = self._period, self._matched, self._needed
         for position in range(self._position, len(kinds)):
             kind = kinds[position]
@@ -94,6 +101,11 @@ class Recognizer:
             else:
                 period, matched, needed = position - last.get(kind, position), 1, 0
             last[kind] = position
+            if position == review:
+                length = position - self._start
+                review = self._review = position + length
+                if not needed and (found := _shortest_period(kinds[position - length // 2 : position + 1])):
+                    period = matched = found
             if matched == period and not needed:
                 needed = self._first_pass(position + 1 - 2 * period, period) + 2 * period
             if needed and needed <= position + 1:
@@ -144,6 +156,17 @@ class Recognizer:
             nest = Nest(len(steps), count * instructions, count * fresh, count, body, steps)
             self._nests[count, body, steps] = nest
         return nest
+
+
+def _shortest_period(kinds: Sequence[Kind]) -> int:
+    """0 unless it occurs twice. It comes from the failure function of Knuth, Morris and Pratt."""
+    borders, border = [0], 0
+    for kind in kinds[1:]:
+        while border and kinds[border] is not kind:
+            border = borders[border - 1]
+        border += kinds[border] is kind
+        borders.append(border)
+    return len(kinds) - border if 2 * border >= len(kinds) else 0
 
 
 def _joined(numbers: Sequence[Numbers]) -> Numbers:
