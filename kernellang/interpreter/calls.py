@@ -1,7 +1,7 @@
 """Calls and repeats while a plan runs. A function's steps stand once, and each pass rebinds its parameters.
 
 A call costs about as much as three NumPy calls on tiny tiles, so one of less than `LEAST_WORK` is inlined instead. So
-is all of a program with fewer than `FEWEST_INSTRUCTIONS`, which takes only milliseconds to plan.
+are the calls of a program with fewer than `FEWEST_INSTRUCTIONS`, which is quick to plan anyway. Repeats stay.
 
 A repeat that gives every pass the same part of a tensor in HBM, and does not write it, makes the same loads from it in
 every pass. Those that fill a large tile are made in the first pass alone, and the tiles are kept until the repeat ends.
@@ -20,14 +20,13 @@ from kernellang.interpreter.formats import Array
 from kernellang.interpreter.steps import NumpyCall, replay
 from kernellang.interpreter.storage import Parameter, ParameterView, Pool, Slot
 from kernellang.ir.analysis.accesses import per_function
-from kernellang.ir.functions import Call, Function, Invocation, count_instructions
+from kernellang.ir.functions import Call, Function, Invocation
 from kernellang.ir.inline import Inliner, has_calls
 from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Op
-from kernellang.ir.program import Program
 from kernellang.ir.verify import after_pass
 
-FEWEST_INSTRUCTIONS = 1024
+FEWEST_INSTRUCTIONS = 8192
 LEAST_WORK = 32
 """An operation counts 1, and 1 more for each `_ELEMENTS_A_UNIT` elements of its largest view."""
 _ELEMENTS_A_UNIT = 2048
@@ -47,19 +46,12 @@ def _work(function: Function) -> int:
     )
 
 
-def as_function(program: Program) -> Function:
-    schedule = program.schedule
-    if has_calls(schedule) and count_instructions(schedule) < FEWEST_INSTRUCTIONS:
-        schedule = after_pass(list(Inliner().expanded(schedule)))
-    return Function(program.name, (), schedule)
-
-
-def inline_small_calls(function: Function) -> Function:
-    inliner = Inliner()
+def inline_small_calls(function: Function, is_program: bool) -> Function:
+    inliner, is_small = Inliner(), is_program and function.instructions < FEWEST_INSTRUCTIONS
 
     def expanded(body: Iterable[Op]) -> Iterator[Op]:
         for op in body:
-            if type(op) is Call and _work(op.function) < LEAST_WORK:
+            if type(op) is Call and (is_small or _work(op.function) < LEAST_WORK):
                 yield from expanded(inliner.body(op))
             else:
                 yield op

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from kernellang.interpreter.calls import Invoker, KeptTiles, PlannedBody, RepeatedLoad, as_function, inline_small_calls
+from kernellang.interpreter.calls import Invoker, KeptTiles, PlannedBody, RepeatedLoad, inline_small_calls
 from kernellang.interpreter.copy_propagation import loads_to_keep, propagate_copies
 from kernellang.interpreter.formats import Array
 from kernellang.interpreter.steps import NumpyCall, StepWriter, replay
@@ -31,7 +31,7 @@ class NumpyPlan:
     def _lay_out(self, program: Program, pool: Pool, writer: StepWriter) -> None:
         """The writer's slots are those of the arguments and outputs."""
         self._lock = threading.RLock()
-        slots, schedule = writer.slots, _optimised(as_function(program))
+        slots, schedule = writer.slots, _optimised(Function(program.name, (), program.schedule), is_program=True)
         self._exposed = maybe_unwritten(schedule, program.arguments, program.outputs)
         functions, self._body = _Functions(writer, list(slots.values())), PlannedBody([])
         _Planner(functions, self._body, slots, pool, self._exposed, {}).plan(schedule)
@@ -76,7 +76,7 @@ class _Functions:
 
     def body(self, function: Function, raw: tuple[bool, ...]) -> PlannedBody:
         if (function, raw) not in self.planned:
-            params, ops = function.params, _optimised(function)
+            params, ops = function.params, _optimised(function, is_program=False)
             body = self.planned[function, raw] = PlannedBody(list(map(Parameter, params, raw)))
             slots: dict[Buffer, Slot] = dict(zip(params, body.parameters, strict=True))
             exposed = maybe_unwritten(ops, params, ())
@@ -214,8 +214,8 @@ class _Planner:
         yield invoker.repeat if op.count > 1 else invoker.call, ()
 
 
-def _optimised(function: Function) -> list[Op]:
-    return propagate_copies(inline_small_calls(function)).body
+def _optimised(function: Function, is_program: bool) -> list[Op]:
+    return propagate_copies(inline_small_calls(function, is_program)).body
 
 
 def _grouped(places: Iterable[tuple[Buffer, int]]) -> dict[int, list[Buffer]]:
