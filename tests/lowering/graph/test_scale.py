@@ -14,6 +14,7 @@ from kernellang.ir.functions import Call, functions_in
 from kernellang.ir.inline import inline
 from kernellang.ir.ops import Barrier
 from kernellang.tracing import functions
+from tests.lowering.graph.graphs import model_of
 
 
 def shaped(*shape):
@@ -97,3 +98,14 @@ def test_a_long_iota_and_a_large_mask_are_no_tables():
     assert sum(weight.size for weight in compiled.plan.weights.values()) < 20_000
     for got, wanted in zip(compiled(x), model(x), strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_fault_in_a_shared_function_names_the_node_of_its_call():
+    text = """g (float[8, 4] x, int64[2] i, int64[2] j) => (float[2, 4] a, float[2, 4] b) {
+        a = Gather(x, i)  b = Gather(x, j) }"""
+    sample = {"x": np.ones((8, 4), np.float32), "i": np.array([0, 1]), "j": np.array([0, 1])}
+    compiled = kl.compile(model_of(text), sample)
+    for name, node in ("ia", "jb"):
+        with pytest.raises(kl.KernelError) as caught:
+            compiled(sample | {name: np.array([0, 99])})
+        assert caught.value.finding.node == node
