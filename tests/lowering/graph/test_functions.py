@@ -8,7 +8,9 @@ import pytest
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from tests.lowering.graph.graphs import kernels, normal
+from kernellang.ir.inline import inline
+from kernellang.ir.memory import SBUF
+from tests.lowering.graph.graphs import checked, kernels, model_of, normal
 
 
 @pytest.mark.parametrize(
@@ -104,3 +106,33 @@ def test_a_widened_convolution_keeps_its_float32_sums():
     compiled = kl.compile(convolve, x, w)
     assert kernels(compiled) == ["conv"]
     np.testing.assert_allclose(compiled(x, w), convolve(x, w), atol=1e-5)
+
+
+@kl.jit
+def swapped_halves(x):
+    """The cores meet at a barrier, over a shared tensor of the kernel's own."""
+    out, between = (nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm) for _ in range(2))
+    mine, other = (nl.ds(len(x) // 2 * core, len(x) // 2) for core in (nl.program_id(0), 1 - nl.program_id(0)))
+    tile = nl.load(x[mine])
+    nl.store(between[mine], tile)
+    nisa.core_barrier(between, (0, 1))
+    nl.store(out[mine], nl.subtract(nl.load(between[other]), tile))
+    return out
+
+
+@pytest.mark.parametrize("target", ["trn3", "jax"])
+def test_each_launch_of_a_users_kernel_has_its_own_shared_tensors(target):
+    def model(x):
+        return swapped_halves[2](swapped_halves[2](x + 1) * x) + swapped_halves[2](x * x)
+
+    x = normal(6, 8)
+    np.testing.assert_allclose(kl.compile(model, x, target=target)(x), jax.jit(model)(x), atol=1e-5)
+
+
+def test_a_tile_hint_names_the_tiles_of_its_own_launch_alone():
+    text = "g (float[8, 8] x) => (float[8, 8] y) { a = Softmax(x)  b = Softmax(a)  c = Softmax(b)  y = Softmax(c) }"
+    hints = [{"trigger": "Softmax", "location": "dram"}, {"trigger": "b", "layout": "((8_MAB:1), (8:1))"}]
+    compiled = checked(model_of(text), target="spatial", cores=1, hints=hints, error=1e-4)
+    written = ((op, view) for op in inline(compiled.trace.program).schedule for view in op.writes())
+    named = [op for op, view in written if view.storage.space is SBUF and view.storage.name == "b"]
+    assert {op.instruction.node for op in named} == {"b"}
