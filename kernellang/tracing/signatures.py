@@ -139,16 +139,21 @@ def with_tensors(tree: Any, change: Callable[[NkiTensor], Any]) -> Any:
 
 
 def nodes(tree: Any) -> Iterator[Any]:
-    """The tree and all that it holds. A list or a dict that is changed gives other objects."""
-    yield tree
-    if isinstance(tree, list | tuple):
-        children = tree
-    elif isinstance(tree, dict):
-        children = (*tree, *tree.values())
-    else:
-        children = [getattr(tree, name) for name in _frozen_fields(type(tree)) or ()]  # type: ignore[arg-type]
-    for child in children:
-        yield from nodes(child)
+    """The tree and all that it holds. A list or a dict that is changed gives other objects.
+
+    A record is entered once, since a fused formula's terms are reached along exponentially many paths.
+    """
+    pending, entered = [tree], set[int]()
+    while pending:
+        yield (value := pending.pop())
+        kind: Any = type(value)
+        if isinstance(value, list | tuple):
+            pending += value
+        elif isinstance(value, dict):
+            pending += (*value, *value.values())
+        elif (names := _frozen_fields(kind)) and id(value) not in entered:
+            entered.add(id(value))
+            pending += [getattr(value, name) for name in names]
 
 
 def free_variables(helper: Any) -> list[Any]:

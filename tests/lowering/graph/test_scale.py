@@ -109,3 +109,13 @@ def test_a_fault_in_a_shared_function_names_the_node_of_its_call():
         with pytest.raises(kl.KernelError) as caught:
             compiled(sample | {name: np.array([0, 99])})
         assert caught.value.finding.node == node
+
+
+def test_a_formula_whose_terms_are_each_used_twice_is_not_walked_as_a_tree():
+    def model(x):
+        for _ in range(60):
+            x = x * x
+        return x
+
+    x = np.array([-1, 0, 0.5, 1], np.float32)
+    np.testing.assert_array_equal(kl.compile(model, x)(x), model(x))
