@@ -2,7 +2,8 @@
 
     python -m benchmarks.scale [--row NAME] [--spelling list|scan|onnx|written-out]
 
-Each row runs in a fresh process, after a tiny model has loaded the libraries. The peak includes those.
+Each row runs in a fresh process, after a tiny model has loaded the libraries. The peak includes those. The `jax` rows
+time the first call on that target, which holds XLA's compilation. MiniLM needs torch, and is downloaded.
 """
 
 import argparse
@@ -15,12 +16,14 @@ import time
 from unittest import mock
 
 import jax
+import numpy as np
 
 import kernellang as kl
 from benchmarks import llama
 from benchmarks.cpu_time import timed
 from benchmarks.workloads import matmul_kernel
 from kernellang.ir.functions import count_instructions, functions_in
+from stdlib_kernels import attention
 
 TARGET = "trn2"
 
@@ -55,6 +58,25 @@ def own_matmul(size, spelling):
     return collections.Counter(profile=whole), remark
 
 
+def attention_on_jax(spelling):
+    arrays = np.random.default_rng(0).standard_normal((3, 2, 2048, 128), np.float32)
+    with kl.target("jax"):
+        attention(*arrays[..., :8, :8])
+        plain, causal = (timed(attention, *arrays, causal=causal)[1] for causal in (False, True))
+    return collections.Counter(plain=plain, causal=causal), f"causal takes {causal / plain:.2f} times as long as plain"
+
+
+def minilm_on_jax(spelling):
+    from benchmarks import networks  # loads torch
+
+    ones = np.ones((8, 8), np.float32)
+    kl.compile(lambda x: x @ x, ones, target="jax")(ones)
+    sample = networks.minilm_inputs(networks.SENTENCES[0])
+    compiled = kl.compile(networks.minilm_path(), sample, target="jax")
+    first, warm = (timed(compiled, sample)[1] for _ in range(2))
+    return collections.Counter({"first call": first}), f"the second call takes {warm:.2f} s"
+
+
 ROWS = {
     "8b-2-layers": functools.partial(layers_of, llama.LLAMA_8B, 2, 2048),
     "8b-32-layers": functools.partial(layers_of, llama.LLAMA_8B, 32, 2048),
@@ -64,6 +86,8 @@ ROWS = {
     "own-matmul-4096": functools.partial(own_matmul, 4096),
     "own-matmul-8192": functools.partial(own_matmul, 8192),
     "own-matmul-16384": functools.partial(own_matmul, 16384),
+    "jax-attention": attention_on_jax,
+    "jax-minilm": minilm_on_jax,
 }
 """Each takes the spelling, and gives what `measure` does."""
 

@@ -44,7 +44,7 @@ def compile_model(
     request = Request(
         target=target,
         options=(options or current_options())._replace(eager=False),
-        cores=_cores(cores, target),
+        cores=_cores(cores, target, bool(model.kernels)),
         precision=_precision(precision),
         donated=pair_donated(donate, imported, inputs, lambda: output_ports(model.onnx)),
         hints=hints,
@@ -102,10 +102,11 @@ def _bound_weights(program: Program, weights: Mapping[str, Any]) -> None:
                 buffer.bound = float(np.abs(values).max(initial=0))
 
 
-def _cores(cores: Any, target: Target) -> int:
+def _cores(cores: Any, target: Target, launches_kernels: bool) -> int:
+    """A kernel of the user's own may be launched on all cores, so its model has them all."""
     most = target.machine.max_cores
     if cores is None:
-        return most
+        return most if launches_kernels or target.traits.gains_from_cores else 1
     if isinstance(cores, bool) or not hasattr(cores, "__index__") or cores < 1:
         refuse("bad-launch", f"cores is {cores!r}", "give a positive integer, or leave it out to use all cores")
     if cores > most:

@@ -91,6 +91,8 @@ class Traits:
     """Its log, sqrt, arctan and reciprocal are fits that cover only some values, as a NeuronCore's are."""
     compiles_each_shape: bool = False
     """It compiles the passes of a loop once only if they are alike, which is worth computing on masked elements."""
+    gains_from_cores: bool = True
+    """A model is faster on it if its kernels are divided among the cores."""
     gains_from_edges_on_chip: bool = True
     """A model is faster on it if the edges between kernels stay in SBUF."""
     products: ProductRounding = ProductRounding()

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
+import stdlib_kernels
 from kernellang.ir.inline import inline
 from kernellang.targets.options import Options
 from lowering.jax.structure import rerolling, segments
@@ -174,3 +175,19 @@ def test_a_deeper_model_has_no_more_segments(scanned):
     made, sample, count = compiled(8)
     assert 1 < count == compiled(16)[2]
     assert_allclose(made(*sample), model(*sample), atol=1e-4)
+
+
+def test_a_model_takes_one_core_unless_it_launches_kernels():
+    x = normal(256, 8)
+    models = (jnp.tanh, lambda x: stdlib_kernels.softmax[8](x) + 1)
+    assert [len(kl.compile(model, x, target="jax").trace.program.cores) for model in models] == [1, 8]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "keys", "length"), [(1100, 1100, None), (200, 700, 600), (130, 600, np.int32([550]))]
+)
+def test_causal_attention_in_blocks_of_one_width_agrees_with_trn3(tokens, keys, length):
+    q, k, v = normal(2, tokens, 8), *normal(2, 1, keys, 8, seed=1)
+    with kl.target("jax"):
+        ours = stdlib_kernels.attention(q, k, v, causal=True, length=length)
+    assert_allclose(ours, stdlib_kernels.attention(q, k, v, causal=True, length=length), atol=1e-5)
