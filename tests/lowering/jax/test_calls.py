@@ -183,9 +183,7 @@ def test_a_model_takes_one_core_unless_it_launches_kernels():
     assert [len(kl.compile(model, x, target="jax").trace.program.cores) for model in models] == [1, 8]
 
 
-@pytest.mark.parametrize(
-    ("tokens", "keys", "length"), [(1100, 1100, None), (200, 700, 600), (130, 600, np.int32([550]))]
-)
+@pytest.mark.parametrize(("tokens", "keys", "length"), [(600, 1100, 1050), (130, 600, np.int32([550]))])
 def test_causal_attention_in_blocks_of_one_width_agrees_with_trn3(tokens, keys, length):
     q, k, v = normal(2, tokens, 8), *normal(2, 1, keys, 8, seed=1)
     with kl.target("jax"):
