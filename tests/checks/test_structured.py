@@ -99,8 +99,10 @@ def blocks(draw, statements, level, loops):
             tensors = [name + draw(windows(level, SHAPES[level - 1], loops)) for name in "xuv"]
             lines.append(f"{draw(TILES)} = helper_{level - 1}({', '.join(tensors)}, {draw(TILES)}, {draw(TILES)})")
         elif kind == "cores" and level == 2:
-            alone = ["if core == 0:", *indented(draw(statements(level, loops)))]
-            lines += draw(st.sampled_from([alone, ["barrier(u)"]]))
+            inner = indented(draw(statements(level, loops)))
+            loop = ["for _ in nl.dynamic_range(2):", *inner] if inner[0].startswith("    nisa") else []
+            message = ["if nl.num_programs(0) > 1: nisa.sendrecv(a, b, 1 - core, 1 - core, 0)"]
+            lines += draw(st.sampled_from([["if core == 0:", *inner], ["barrier(u)"], loop or message, message]))
         else:
             lines += draw(statements(level, loops))
     return lines
@@ -147,6 +149,8 @@ def tile_statements(draw, level, loops):
         f"nisa.tensor_copy({one}, nl.zeros({one}.shape, nl.float32))",
         f"{one} = {draw(LARGE_TILES)}",
     ]
+    if level == 2:
+        lines.append(f"nisa.tensor_copy(nl.ndarray((128, 9000), nl.float32, address=(0, 0))[:32, :4], {one}[:32, :4])")
     return [draw(st.sampled_from(lines))]
 
 
