@@ -30,7 +30,7 @@ from kernellang.ir.analysis.liveness import (
     peak_bytes,
 )
 from kernellang.ir.functions import Call, Function, Invocation
-from kernellang.ir.inline import Inliner
+from kernellang.ir.inline import Inliner, has_calls
 from kernellang.ir.memory import HBM, PSUM, SBUF, Buffer, Space, View
 from kernellang.ir.ops import Op
 from kernellang.ir.program import Program
@@ -90,7 +90,8 @@ def find_overflows(program: Program, rules: Rules) -> list[Finding]:
     for body in program.cores:
         first, last = lifetimes(body)
         finding = _hbm_overflow(program, rules, first)
-        if (size := _largest_inner_tensor(body)) and _lasting_bytes(program) + size > rules.hbm_bytes:
+        size = _largest_inner_tensor(body) if has_calls(body) else 0
+        if size and _lasting_bytes(program) + size > rules.hbm_bytes:
             opened = _opened(body, HBM, inliner, functools.partial(_has_tensor_of, size))
             finding = _hbm_overflow(program, rules, lifetimes(opened)[0])
         if finding:

@@ -16,7 +16,7 @@ from kernellang.checks.definedness.calls import CallTransfers, Caveats
 from kernellang.checks.definedness.shadow_memory import UNWRITTEN, Parts, ShadowMask, ShadowMemory, Stray, within
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import Array, affine, windows
-from kernellang.ir.functions import Invocation
+from kernellang.ir.functions import Call, Invocation, Repeat
 from kernellang.ir.memory import HBM, Buffer, Index, Shape, View, without_repeats
 from kernellang.ir.ops import Copy, Iota, Loop, Map, Matmul, Op, Reduce, Scan, walk
 from kernellang.ir.program import Program
@@ -78,7 +78,7 @@ class Definedness:
                     write(op.dst, None)
             elif type(op) is Loop:
                 self._loop(op)
-            elif isinstance(op, Invocation):
+            elif type(op) is Call or type(op) is Repeat:
                 caveats = self._calls.invoke(op)
                 if caveats.doubted:
                     self.doubted.add(op)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kernellang.ir import regions
 from kernellang.ir.analysis.accesses import BoundParameter, bound_parameters
 from kernellang.ir.analysis.footprints import cover
-from kernellang.ir.functions import Invocation
+from kernellang.ir.functions import Call, Repeat
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_message
 from kernellang.ir.ops import Barrier, Copy, Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region
@@ -159,7 +159,7 @@ class HappensBefore:
             position = len(ops)
             ops.append(op)
             segments.append(now[core])
-            if isinstance(op, Invocation):
+            if type(op) is Call or type(op) is Repeat:
                 uses = now[core].uses
                 for buffer, bound in bound_parameters(op):
                     if buffer.written and is_shared(buffer):

@@ -12,7 +12,7 @@ from kernellang.checks.races.happens_before import CoreSegment, HappensBefore, i
 from kernellang.ir import regions
 from kernellang.ir.analysis.accesses import summary
 from kernellang.ir.analysis.data_flow import function_graph, reachable
-from kernellang.ir.functions import Function, Invocation
+from kernellang.ir.functions import Call, Function, Invocation, Repeat
 from kernellang.ir.memory import Buffer, Index, View, is_whole
 from kernellang.ir.ops import Copy, Iota, Map, Matmul, Op, Reduce, Scan
 
@@ -34,7 +34,7 @@ class ValueNumbering:
         self._contents: dict[Buffer, Hashable] = {buffer: buffer for buffer in arguments if not buffer.written}
         self._shared: dict[tuple[Buffer, int, int], int] = {}
         for position, (op, segment) in enumerate(zip(order.ops, order.segments, strict=True)):
-            if isinstance(op, Invocation):
+            if type(op) is Call or type(op) is Repeat:
                 for part in _uniform_parts(op):
                     self._invoke(position, part, segment)
                 continue

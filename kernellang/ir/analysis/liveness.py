@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from kernellang.ir import regions
 from kernellang.ir.analysis.accesses import bound_parameters, is_certain_write, per_function, summary
 from kernellang.ir.functions import Call, Function, Invocation, Repeat
+from kernellang.ir.inline import has_calls
 from kernellang.ir.memory import Buffer, Space, View, is_whole
 from kernellang.ir.ops import Loop, Op, walk
 from kernellang.ir.regions import EMPTY, Region
@@ -25,7 +26,7 @@ def lifetimes(body: Sequence[Op]) -> tuple[dict[Buffer, int], dict[Buffer, int]]
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for position, outer in enumerate(body):
-        if isinstance(outer, Invocation):
+        if type(outer) is Call or type(outer) is Repeat:
             for storage, _ in bound_parameters(outer):
                 last[storage] = position
                 first.setdefault(storage, position)
@@ -56,11 +57,12 @@ def peak_bytes(
                 changes[last[tile] + 1] -= size
             else:
                 placed = max(placed, tile.address[1] + size)
-    for position, op in [(position, op) for position, op in enumerate(body) if isinstance(op, Invocation)]:
-        size, end = peak_of_locals(op.function, space, granule)
-        changes[position] += size
-        changes[position + 1] -= size
-        placed = max(placed, end)
+    for position, op in enumerate(body) if has_calls(body) else ():
+        if isinstance(op, Invocation):
+            size, end = peak_of_locals(op.function, space, granule)
+            changes[position] += size
+            changes[position + 1] -= size
+            placed = max(placed, end)
     return max(itertools.accumulate(changes)), placed
 
 
