@@ -59,10 +59,10 @@ PROGRAMS = {
     "softmax": kernel(library.softmax[2], (900_000, 2048)),
     "layer-norm": kernel(library.layer_norm[2], (700_000, 768), (768,), (768,)),
     "bert": model(bert, 2),
-    "llama-8b-3-layers": model(llama.as_list, llama.LLAMA_8B, 3, 1024, 2),
+    "llama-8b-6-layers": model(llama.as_list, llama.LLAMA_8B, 6, 1024, 2),
     "llama-8b-6k-tokens": model(llama.as_list, llama.LLAMA_8B, 1, 6144, 2),
     "minilm": model(published, "MiniLM", 32),
-    "resnet-50": model(published, "ResNet-50x8", 1),
+    "resnet-50": model(published, "ResNet-50x32", 1),
 }
 
 if __name__ == "__main__":
