@@ -67,8 +67,9 @@ def blocks() -> list[str]:
         "unwritten. Had they left a gap, the [exact check](checks.md) would have run on inlined code to word the "
         "finding.",
         "### NeuronCore",
-        "For values, the [interpreter](#the-numpy-plan) makes a list of NumPy calls. For time, `lowering/neuron` makes "
-        "a task of each instruction, and list scheduling runs the tasks on the engines:",
+        "For values, the [interpreter](#the-numpy-plan) makes a list of NumPy calls. For time, `lowering/neuron` "
+        "inlines the program, or [samples of a large one](neuron-timing.md#large-programs), and makes a task of each "
+        "instruction. List scheduling runs the tasks on the engines:",
         _text(profile, 8),
         "### JAX",
         "Each buffer becomes a slot of an array, each operation a few `lax` primitives, and each repeat a `lax.scan`. "
