@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import opcode
 import os
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ _PACKAGES = tuple(os.path.join(_ROOT, package, "") for package in ("kernellang",
 # The kernels of the commands (the demo, the examples of `explain`) count as a user's.
 _COMMANDS = os.path.join(_ROOT, "kernellang", "cli", "")
 _NO_FRAME = object()
+_PRECALL = opcode.opmap.get("PRECALL")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -58,7 +60,12 @@ class Sites:
             sites = self._known[id(code), caller] = {}
         if not code.co_flags & _RESUMABLE:
             self._frame, self._in_frame = frame, sites
-        return sites.get(frame.f_lasti) or sites.setdefault(frame.f_lasti, Site(code, frame.f_lasti, caller))
+        site = sites.get(frame.f_lasti)
+        if site is None:
+            # Once Python 3.11 has specialised a call of a builtin, the frame stands at the PRECALL before the CALL.
+            offset = frame.f_lasti + 4 * (code.co_code[frame.f_lasti] == _PRECALL)
+            site = sites[frame.f_lasti] = sites.setdefault(offset, Site(code, offset, caller))
+        return site
 
     def latest(self) -> Site | None:
         """Where the user's latest frame stands, if it has been there before."""

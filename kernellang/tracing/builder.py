@@ -24,7 +24,7 @@ from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
 from kernellang.progress import remark
 from kernellang.tracing.folding.decoding import Decoder
-from kernellang.tracing.folding.encoding import Encoder
+from kernellang.tracing.folding.encoding import Encoder, may_fold
 
 if TYPE_CHECKING:
     from kernellang.tracing.aliasing import PlacedTiles
@@ -67,6 +67,7 @@ class Builder:
         self.eager_trips: collections.Counter[Hashable] = collections.Counter()
         self.pinned_order = 0
         self.folds = True
+        self.fold_at = FOLD_EVERY  # operations
         self.allocations = 0  # since the last instruction
         self.shared: list[Buffer] = []  # the shared tensors of a function, which each call allocates anew
         self.encoder: Encoder | None = None
@@ -96,6 +97,11 @@ class Builder:
         """Hands the operations so far to the loop folding. Call it between instructions."""
         if not self.folds or self.launch.eager is not None or self.open_loops:
             return
+        if self.encoder is None and not may_fold(self.scope.ops[-FOLD_EVERY:]):
+            self.fold_at = len(self.scope.ops) * 2
+            remark(f"{self.launch.traced:,} instructions")
+            return
+        self.fold_at = FOLD_EVERY
         encoder = self.encoder = self.encoder or Encoder()
         encoder.add(self.scope.ops)
         self.scope.ops.clear()
@@ -243,7 +249,7 @@ def current(name: str) -> Builder:
 def begin(name: str, engine: str) -> Builder:
     """Starts an instruction."""
     builder = active.get() or _outside(name)
-    if len(builder.scope.ops) >= FOLD_EVERY:
+    if len(builder.scope.ops) >= builder.fold_at:
         builder.fold()
     launch = builder.launch
     site = builder.sites.at(sys._getframe(2)) or launch.site

@@ -27,7 +27,15 @@ from kernellang.ir.source import Site
 from kernellang.tensor.tensor import NkiTensor, tensor_onto
 from kernellang.tracing.builder import Builder, active, begin
 from kernellang.tracing.loops import refuse_open_loop
-from kernellang.tracing.signatures import Opaque, Signature, are_same, free_variables, nodes, with_tensors
+from kernellang.tracing.signatures import (
+    Opaque,
+    Signature,
+    are_same,
+    free_variables,
+    nodes,
+    reads_offsets,
+    with_tensors,
+)
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -68,7 +76,7 @@ def function(helper: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 
     Calls are alike if their constants are equal, their tensors have the same shapes, strides and types, and their tiles
     start at the same place. The tensors in HBM may start anywhere. So the helper must depend on its arguments alone,
-    not on their `.offset`, and must change no Python object. Its instructions and their modelled time stay the same.
+    and must change no Python object. Its instructions and their modelled time stay the same.
 
     Arguments and results are tensors, numbers, strings, slices, dtypes and functions of the language, in tuples, lists,
     dicts and frozen dataclasses. With any other, such as a lambda, the helper runs as if undecorated.
@@ -96,9 +104,9 @@ def _template(builder: Builder, helper: Callable[..., Any], signature: Signature
     """None if the helper cannot be a function."""
     templates, variables = builder.launch.templates, free_variables(helper)
     if helper not in templates or not are_same(templates[helper][0], variables):
-        templates[helper] = variables, {}
-    known: dict[Hashable, _Template | None] = templates[helper][1].setdefault(signature.key, {})
-    starts = tuple(signature.starts)
+        templates[helper] = variables, {}, reads_offsets(helper)
+    (_, calls, by_offsets), starts = templates[helper], tuple(signature.starts)
+    known: dict[Hashable, _Template | None] = calls.setdefault((signature.key, by_offsets and starts), {})
     for key in (None, builder.core, (None, starts), (builder.core, starts)):
         if key in known and ((template := known[key]) is None or template.admits(signature)):
             return template

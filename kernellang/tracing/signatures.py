@@ -8,6 +8,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import inspect
 import operator
 import sys
 import types
@@ -157,20 +158,43 @@ def nodes(tree: Any) -> Iterator[Any]:
 
 
 def free_variables(helper: Any) -> list[Any]:
-    """What the variables of its closure, and the globals that its own code names, are bound to now."""
-    if not isinstance(helper, types.FunctionType):
-        return []
-    values = list(map(helper.__globals__.get, _global_names(helper.__code__)))
-    for cell in helper.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not yet assigned
-            values.append(cell.cell_contents)
+    """What the variables of its closure, and the globals that its code names, are bound to now. For a user's helper,
+    also those of the user's functions among them."""
+    values: list[Any] = []
+    for function in _functions_behind(helper, values):
+        values += map(function.__globals__.get, _names(function.__code__, "LOAD_GLOBAL"))
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # not yet assigned
+                values.append(cell.cell_contents)
     return values
 
 
+def reads_offsets(helper: Any) -> bool:
+    """Whether a user's helper may ask where a tensor starts. The library's only compare two starts."""
+    functions = _functions_behind(helper, free_variables(helper)) if _is_users(helper) else ()
+    return any("offset" in _names(each.__code__, "LOAD_ATTR") for each in functions)
+
+
+def _functions_behind(helper: Any, values: list[Any]) -> Iterator[types.FunctionType]:
+    """The list may grow meanwhile."""
+    if isinstance(helper, types.FunctionType):
+        yield helper
+    seen = {helper}
+    for value in values if _is_users(helper) else ():
+        function = inspect.unwrap(value) if isinstance(value, types.FunctionType) else None
+        if _is_users(function) and function not in seen:
+            seen.add(function)
+            yield function  # type: ignore[misc]
+
+
+def _is_users(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and str(value.__module__).partition(".")[0] not in _PACKAGES
+
+
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> frozenset[str]:
-    inner = (_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL").union(*inner)
+def _names(code: types.CodeType, opname: str) -> frozenset[str]:
+    inner = (_names(each, opname) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == opname).union(*inner)
 
 
 def are_same(first: list[Any], second: list[Any]) -> bool:

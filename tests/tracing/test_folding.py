@@ -287,3 +287,22 @@ def test_cycles_of_unrelated_lengths_fold():
 def test_tiles_that_pass_on_need_no_table_of_all_passes():
     program = kl.trace(running_sum, shaped(8, 30_000), 1)
     assert len(serial.to_plain(program)[0]["buffers"]) < 500
+
+
+def test_folding_waits_until_a_trace_becomes_regular():
+    @kl.jit
+    def kernel(x, regular):
+        tile = nl.load(x)
+        for i in range(5000 + regular):
+            nisa.tensor_scalar(tile, tile, nl.add, float(min(i, 5000)))
+
+    few, many = (kl.trace(kernel, shaped(8, 8), passes) for passes in (0, 20_000))
+    assert len(few.schedule) == 5001 and len(many.schedule) < 5005
+
+
+def test_a_call_has_one_site_before_and_after_python_specialises_it():
+    def kernel():
+        for _ in range(200):
+            next(nl.zeros((1, 1), nl.float32) for _ in range(1))
+
+    assert len({op.instruction.site for op in kl.trace(kernel).schedule}) == 1

@@ -296,3 +296,12 @@ def test_a_library_kernel_traces_no_more_bodies_for_more_blocks(name):
     assert len(functions_in(many.schedule)) == len(functions_in(few.schedule)) > 0
     assert core_operations(many) == core_operations(few)
     assert spelled_out(few) == spelled_out(traced(4, plain_trace))
+
+
+def start_of(x):
+    return float(x.offset)
+
+
+def test_a_helper_that_asks_where_a_tensor_starts_is_traced_for_each_start():
+    helper = kl.function(lambda out, x: scale(out, x, start_of(x)))
+    np.testing.assert_array_equal(over_blocks(helper)(X), X * np.repeat([0, 8, 16, 24], 8))

@@ -18,6 +18,7 @@ from kernellang.tracing.folding.recognition import Kind, Numbers, Recognizer
 
 IOTA = -1
 """The number that stands where an iota has no buffer."""
+_REPEATS = 8  # the least average number of operations of a kind
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +31,17 @@ class Leaf(Kind):
     ops: Sequence[ops.Op]
     buffers: list[Buffer]
     opaque: bool
+
+
+def may_fold(body: Sequence[ops.Op]) -> bool:
+    """A quick test that spares an irregular trace the encoding: its operations must be of few kinds."""
+    kinds = set()
+    for op in body:
+        dst = getattr(op, "dst", None)
+        numbers = [each for each in op.operands if type(each) in (int, float)] if type(op) is ops.Map else ()
+        tile = None if dst is None or dst.storage.space in HBM else (dst.storage.name, dst.storage.address)
+        kinds.add((op.instruction.site, None if dst is None else dst.shape, tile, *numbers))
+    return len(kinds) <= max(len(body) // _REPEATS, _REPEATS)
 
 
 class Encoder:

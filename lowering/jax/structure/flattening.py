@@ -121,23 +121,13 @@ class StackNumbers:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._by_site: dict[Site, int] = {}
-        self._spans: dict[int, list[tuple[int | None, ...]]] = {}
 
     def number(self, site: Site) -> int:
         if site not in self._by_site:
             caller = None if site.caller is None else self.number(site.caller)
-            key = (id(site.code), self._span(site), caller)
+            key = (id(site.code), site.offset, caller)
             self._by_site[site] = self._numbers.setdefault(key, len(self._numbers))
         return self._by_site[site]
-
-    def _span(self, site: Site) -> Hashable:
-        """Of the source text. On Python 3.11 a call's offset changes once the interpreter has specialised it."""
-        if site.offset < 0:
-            return None
-        if id(site.code) not in self._spans:
-            self._spans[id(site.code)] = list(site.code.co_positions())
-        span = self._spans[id(site.code)][site.offset // 2 : site.offset // 2 + 1]
-        return span[0] if span and None not in span[0] else site.offset
 
     def allocation(self, buffer: Buffer) -> Hashable:
         """Equal for buffers that can share a variable."""
