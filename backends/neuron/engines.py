@@ -57,7 +57,7 @@ class Engines:
         self._awaited: list[int] = []
         clocks = (machine.vector_gigahertz, machine.scalar_gigahertz, machine.gpsimd_gigahertz)
         opening = [machine.dependence_cycles / clock for clock in clocks]
-        self._delays = (0.0, *opening, machine.dma_start_nanoseconds, 0.0, 0.0)  # the last is for NO_ENGINE
+        self.delays = (0.0, *opening, machine.dma_start_nanoseconds, 0.0, 0.0)  # the last is for NO_ENGINE
 
     def add(self, work: Work, core: int, after: Iterable[int]) -> int:
         task, first, followers = len(self.works), self._first, self._followers
@@ -79,7 +79,7 @@ class Engines:
     def drain(self) -> None:
         """Runs all that was added since the last call. `now` is then the end of it, and later tasks start there."""
         works, cores = self.works[self._first :], self.cores[self._first :]
-        followers, awaited, delays, count = self._followers, self._awaited, self._delays, len(works)
+        followers, awaited, delays, count = self._followers, self._awaited, self.delays, len(works)
         issue, hbm_rate = self._machine.dma_issue_nanoseconds, self._machine.hbm_bytes_per_nanosecond
         now = hbm_free = self.now
         ready, starts, ends = [now] * count, [now] * count, [now] * count

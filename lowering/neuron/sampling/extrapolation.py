@@ -168,22 +168,21 @@ class Extrapolation:
     def _of_early_tasks(self) -> Iterator[tuple[int | None, float]]:
         """Work that runs far ahead, beside a sample, would also have run beside all that the sample stands for."""
         plan, rows = self.plan, self._rows
+        # In a chain of dependent tasks, each takes its latency too.
+        spans = rows.end - rows.start + np.array(self.tasks.engines.delays)[rows.engine]
         for core in range(plan.outline.cores):
             if not (strands := [strand for strand in self._strands if strand.core == core]):
                 continue
             numbers = np.concatenate([np.arange(each.numbers.start, each.numbers.stop) for each in strands])
             efforts = np.concatenate([np.full(len(each.sample.kept), _FAR * each.effort, float) for each in strands])
-            back = self._reach(Segments.joined(each.kept for each in strands), efforts)[0]
+            horizons = numbers[self._reach(Segments.joined(each.kept for each in strands), efforts)[1]]
             fronts = np.concatenate([self._fronts[each][1:] for each in strands])
-            horizon = np.zeros(plan.count)
-            horizon[numbers] = np.append(0, fronts)[back]
-            early = np.flatnonzero(rows.end < horizon[self._position])
-            hosts, own = numbers[np.searchsorted(fronts, rows.start[early])], self._position[early]
-            lengths = (rows.end - rows.start)[early]
-            surplus = lengths * (self._weight[hosts] - self._weight[own])
-            for number in np.unique(self._interval[hosts]).tolist():
-                here = self._interval[hosts] == number
-                most = np.bincount(rows.engine[early][here], surplus[here]).max()
+            mine = np.flatnonzero(np.isin(self._position, numbers))
+            beside = np.minimum(np.searchsorted(fronts, rows.start[mine]), len(fronts) - 1)
+            is_early = self._position[mine] > horizons[beside]
+            early, hosts = mine[is_early], numbers[beside[is_early]]
+            surplus = spans[early] * (self._weight[hosts] - self._weight[self._position[early]])
+            for number, most in enumerate(np.bincount(self._interval[hosts], surplus).tolist()):
                 yield self._kind_to_doubt(number), max(most, 0)
 
     def _kind_to_doubt(self, number: int) -> int | None:

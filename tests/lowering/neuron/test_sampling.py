@@ -60,6 +60,10 @@ HARD = {
         [Stage(1500, 512, ("load", "vector", "keep")), Stage(1500, 512, ("load", "kept", "store"))],
         1,
     ),
+    "a slow chain beside a loop": (
+        [Stage(1500, 1024, ("load", "accumulate", "vector", "vector")), Stage(8000, 128, ("reused", "store"))],
+        1,
+    ),
     "unequal cores": ([Stage(2400, 4096, ("load", "scalar", "store"), 1500, "barrier")], 2),
 }
 
