@@ -70,7 +70,10 @@ class Sample(NamedTuple):
 
 
 def sample(segments: Segments, room: int, effort: int, rate: float) -> Sample:
-    """Takes each context's first occurrences: a share `rate`, all within two reaches, and a second to compare."""
+    """Takes a share `rate` of each context's occurrences, half from the first and half from the last, so drift shows.
+
+    It takes at least those within two reaches of the first, and a second one to compare.
+    """
     count = len(segments.kinds)
     back, ahead = reach(segments, room, effort)
     alone = (back < 0) | (ahead >= count)
@@ -79,7 +82,8 @@ def sample(segments: Segments, room: int, effort: int, rate: float) -> Sample:
     hashes[alone] = np.flatnonzero(alone)
     _, firsts, contexts, counts = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
     ranks, places = _ranks(contexts), np.arange(count)
-    chosen = ranks < rate * counts[contexts]
+    each_end = rate * counts[contexts] / 2
+    chosen = (ranks < each_end) | (ranks >= counts[contexts] - each_end)
     chosen |= places <= ahead[ahead[firsts]][contexts]
     chosen |= (ranks == 1) & (places <= reach(segments, room, effort * _LONG_PERIOD)[1][firsts][contexts])
     chosen[segments.live.argmax()] = True  # if tiles spill anywhere, they do there
