@@ -34,7 +34,7 @@ from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, sto
 from stdlib_kernels.views import broadcast, move_axis
 
 _LOWEST = float(np.finfo(np.float32).min)
-_UNIFORM_WIDTH = 512
+_UNIFORM_WIDTH = 256
 _RESIDENT_BYTES = 64 * 1024
 """A head's keys and values stay in SBUF for all its queries, if they take no more of a partition than this."""
 

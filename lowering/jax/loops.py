@@ -20,8 +20,8 @@ from jax import Array, lax
 from lowering.jax.formats import HeldArray
 from lowering.jax.host import Status
 from lowering.jax.operations import BodyState
-from lowering.jax.residuals import lower_statements
-from lowering.jax.structure.rerolling import DeviceLoop, LoopNode, Node, RolledLoop, Statement
+from lowering.jax.residuals import is_recomputed, lower_statements
+from lowering.jax.structure.rerolling import DeviceLoop, LoopNode, Node, RolledLoop, Statement, walk
 from lowering.jax.structure.variables import Variable
 from lowering.jax.tables import RunIndex
 
@@ -60,6 +60,14 @@ class _Loop:
         self._sliced: list[Variable] = [
             variable for variable in nest.sliced if memory.differentiable and variable.like.dtype.kind == "float"
         ]
+        loops = [each for each in walk([nest]) if memory.differentiable and isinstance(each, RolledLoop)]
+        recomputed = [each for each in loops if is_recomputed(each, memory.unchanging)]
+        self._is_recomputed = nest in recomputed
+        reloaded = [variable for variable in self._sliced if any(variable in each.sliced for each in recomputed)]
+        self._unchanging = {variable: memory.contents(variable) for variable in reloaded} | memory.unchanging
+        if nest.varies and not self._is_recomputed:
+            # Reading a tile again on the way back would make a `cond` hand on the whole argument at every pass.
+            self._unchanging = {}
         self._start = _Carry(
             jnp.zeros((), np.int32),
             [memory.contents(variable) for variable in nest.carried],
@@ -77,9 +85,7 @@ class _Loop:
     def _inside(self, carry: _Carry, run: RunIndex) -> BodyState:
         outer = self._frame
         memory = dataclasses.replace(outer.memory, arrays=dict(outer.memory.arrays), looping=set(self._nest.written))
-        if _varies(self._nest):
-            # Reading a tile again on the way back would make a `cond` hand on the whole argument at every pass.
-            memory.unchanging = {}
+        memory.unchanging, memory.recomputed = self._unchanging, memory.recomputed or self._is_recomputed
         frame = BodyState(memory, outer.host, outer.status, RunIndex(run.number, run.passes))
         self.unpack(frame, carry)
         return frame
@@ -111,10 +117,12 @@ class _Loop:
         def goes_on(carry: _Carry) -> Array:
             return lax.lt(carry.passes, count)
 
-        if not _varies(node):
+        if not node.varies:
             return _times(int(count), advance, self._start)
         if self._frame.memory.differentiable:
-            return _times(int(lengths.max()), _only_while(goes_on, advance), self._start)
+            guarded = _only_while(goes_on, advance)
+            guarded = jax.checkpoint(guarded, prevent_cse=False) if self._is_recomputed else guarded
+            return _times(int(lengths.max()), guarded, self._start)
         return lax.while_loop(goes_on, advance, self._start)
 
     def device_loop(self, node: DeviceLoop) -> _Carry:
@@ -160,13 +168,6 @@ class _Loop:
                 _times, length, jax.checkpoint(_only_while(goes_on, stretch), prevent_cse=False)
             )
         return jax.checkpoint(stretch, prevent_cse=False)(self._start._replace(sliced=[]))  # type: ignore[no-any-return]
-
-
-def _varies(nest: LoopNode) -> bool:
-    """Whether its number of passes is known only when it runs."""
-    if isinstance(nest, DeviceLoop):
-        return nest.runs[0].trips is None
-    return isinstance(nest, RolledLoop) and bool(np.ptp(nest.lengths))
 
 
 def _times(count: int, advance: _Advance, start: _Carry) -> _Carry:

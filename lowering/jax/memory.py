@@ -38,7 +38,8 @@ class Indices:
 @dataclass
 class VariableArrays:
     """A variable that has no entry in `arrays` is unwritten. `looping` are those that the innermost loop writes.
-    `unchanging` has, for differentiation, the arguments that nothing writes, as they were before any load.
+    `unchanging` has, for differentiation, variables that nothing here writes, as they were before any load.
+    `recomputed` says that reverse mode runs this code again, and keeps none of its values.
 
     A variable that is viewed as other types is held as unsigned integers of the narrowest of them, its *units*.
     """
@@ -49,6 +50,7 @@ class VariableArrays:
     arrays: dict[Variable, HeldArray] = field(default_factory=dict)
     looping: Collection[Variable] = ()
     unchanging: dict[Variable, HeldArray] = field(default_factory=dict)
+    recomputed: bool = False
 
     def keeps_wide(self, variable: Variable) -> bool:
         """Whether its narrow floats are spared rounding."""

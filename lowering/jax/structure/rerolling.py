@@ -70,6 +70,11 @@ class LoopNode:
     carried: list[Variable] = field(default_factory=list, init=False)
     sliced: list[Variable] = field(default_factory=list, init=False)
 
+    @property
+    def varies(self) -> bool:
+        """Whether its number of passes is known only when it runs."""
+        raise NotImplementedError
+
 
 @dataclass(eq=False)
 class RolledLoop(LoopNode):
@@ -90,6 +95,10 @@ class RolledLoop(LoopNode):
         before: Integers = np.append(0, self.passes).cumsum()[np.append(0, self.counts).cumsum()]
         return before[1:] - before[:-1]
 
+    @property
+    def varies(self) -> bool:
+        return bool(np.ptp(self.lengths))
+
 
 @dataclass(eq=False)
 class DeviceLoop(LoopNode):
@@ -97,6 +106,10 @@ class DeviceLoop(LoopNode):
 
     runs: list[ops.Loop]
     conditions: list[RolledView]
+
+    @property
+    def varies(self) -> bool:
+        return self.runs[0].trips is None
 
 
 Node = Statement | RolledLoop | DeviceLoop

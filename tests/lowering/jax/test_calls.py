@@ -189,3 +189,17 @@ def test_causal_attention_in_blocks_of_one_width_agrees_with_trn3(tokens, keys, 
     with kl.target("jax"):
         ours = stdlib_kernels.attention(q, k, v, causal=True, length=length)
     assert_allclose(ours, stdlib_kernels.attention(q, k, v, causal=True, length=length), atol=1e-5)
+
+
+def causal_by_jax(q, k, v):
+    scores = jnp.where(np.tri(q.shape[1], dtype=bool), q @ k.mT * q.shape[2] ** -0.5, -np.inf)
+    return jax.nn.softmax(scores) @ v
+
+
+def test_the_gradient_of_causal_attention_is_right_and_keeps_no_scores():
+    tokens = 1024
+    q, k, v, weights = normal(4, 1, tokens, 8)
+    with kl.target("jax"):
+        _, backward = jax.vjp(jax.jit(lambda *arrays: stdlib_kernels.attention(*arrays, causal=True)), q, k, v)
+    assert sum(each.size for each in jax.tree.leaves(backward)) < tokens**2 // 2
+    assert_allclose(backward(weights), jax.vjp(causal_by_jax, q, k, v)[1](weights), atol=2e-5)
