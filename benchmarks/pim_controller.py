@@ -24,7 +24,7 @@ from backends.pim.arithmetic import from_bf16, to_bf16
 from backends.pim.command import emulate
 from backends.pim.controller import simulate
 from backends.pim.device import AimDevice
-from backends.pim.instructions import Array, Op, isr, join, repeat, row_writes
+from backends.pim.instructions import Array, Opcode, isr, join, repeat, row_writes
 from backends.pim.system import load_system
 from backends.pim.trace import export, parse_file
 from benchmarks.cpu_time import best
@@ -45,9 +45,9 @@ def column_major(outputs: int, inputs: int) -> Array:
     """CENT's mapping on 32 channels. Row `chunk * groups + group` holds 512 outputs' weights for 1,024 inputs."""
     chunk, group = np.arange(inputs // 1024)[:, None], np.arange(outputs // 512)[:, None]
     sums = {"mask": EVERY, "gpr": SUMS + 32 * group}
-    multiply = isr(Op.MAC_ABK, mask=EVERY, columns=64, row=chunk[:, None] * len(group) + group)
-    tiles = join(isr(Op.WR_BIAS, **sums), multiply, isr(Op.RD_MAC, **sums)).reshape(len(chunk), -1)
-    return join(isr(Op.WR_GB, mask=EVERY, columns=64, gpr=64 * chunk), tiles).ravel()
+    multiply = isr(Opcode.MAC_ABK, mask=EVERY, columns=64, row=chunk[:, None] * len(group) + group)
+    tiles = join(isr(Opcode.WR_BIAS, **sums), multiply, isr(Opcode.RD_MAC, **sums)).reshape(len(chunk), -1)
+    return join(isr(Opcode.WR_GB, mask=EVERY, columns=64, gpr=64 * chunk), tiles).ravel()
 
 
 def timing(trace: Path) -> None:
@@ -75,8 +75,8 @@ def values() -> None:
     rows = to_bf16(weights.reshape(8, 32, 16, 4, 1024).transpose(3, 0, 2, 1, 4))
     device.run(row_writes(EVERY, 0, 32), rows)
     host = to_bf16([vector, np.zeros(4096), np.zeros(4096)])
-    inputs = isr(Op.WR_GPR, columns=256, gpr=[0, SUMS], address=[0, 256])
-    program = join(inputs, column_major(4096, 4096), isr(Op.RD_GPR, gpr=SUMS, columns=256, address=512))
+    inputs = isr(Opcode.WR_GPR, columns=256, gpr=[0, SUMS], address=[0, 256])
+    program = join(inputs, column_major(4096, 4096), isr(Opcode.RD_GPR, gpr=SUMS, columns=256, address=512))
     ours, numpy = best(device.run, program, host, times=30), best(np.matmul, weights, vector, times=30)
     # Four partial sums of about 200 at most are each rounded to BF16.
     np.testing.assert_allclose(from_bf16(host[2]), weights @ vector, atol=2)

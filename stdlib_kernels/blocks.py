@@ -8,20 +8,20 @@ from typing import Any
 
 import kernellang as kl
 from stdlib_kernels.arguments import Tensor
-from stdlib_kernels.output import Output
+from stdlib_kernels.output import Destination
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, ceil_div, length, my_box
 from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, store
 from stdlib_kernels.views import fastest_axis, memory_order, merged_sizes
 
-Operand = Tensor | Output
+Operand = Tensor | Destination
 
 
 def tensors_of(operands: Sequence[Operand]) -> list[Tensor]:
-    return [view for each in operands for view in (each.views if isinstance(each, Output) else [each])]
+    return [view for each in operands for view in (each.views if isinstance(each, Destination) else [each])]
 
 
 def view_each(operands: Sequence[Operand], view_of: Callable[[Tensor], Tensor]) -> list[Any]:
-    return [each.apply(view_of) if isinstance(each, Output) else view_of(each) for each in operands]
+    return [each.apply(view_of) if isinstance(each, Destination) else view_of(each) for each in operands]
 
 
 def merge_rows(operands: Sequence[Operand], columns: int = 1) -> list[Any]:

@@ -19,7 +19,7 @@ from stdlib_kernels.arguments import (
     refuse,
     wider,
 )
-from stdlib_kernels.output import Output
+from stdlib_kernels.output import Destination
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tap_sums import Ending, multiply, scale_and_add
 from stdlib_kernels.tiling import PARTITIONS, ceil_div, tiles
@@ -54,7 +54,7 @@ def conv(
         refuse(f"x has {x.shape[1]} channels, and w of shape {w.shape} takes {w.shape[1] * groups}", _ORDER)
     axes = sliding_axes(x, w.shape[2:], stride, padding, dilation)
     shape = (x.shape[0], w.shape[0], *(axis.outputs for axis in axes))
-    result = Output(out, shape, wider(x.dtype, w.dtype), epilogue, extras)
+    result = Destination(out, shape, wider(x.dtype, w.dtype), epilogue, extras)
     _convolve(result, x, w.reshape_dim(0, (groups, -1)), bias, axes, activation, operand_dtype)
     return result.tensor
 
@@ -94,7 +94,7 @@ def conv_transpose(
         phases.append(list(_phases(Axis(size, sizes[-1], taps, step, gap, before))))
     if min(sizes) < 1:
         refuse(f"padding of {padding} leaves a result of size {tuple(sizes)}", "here padding crops: use less")
-    result = Output(out, (x.shape[0], w.shape[1] * groups, *sizes), wider(x.dtype, w.dtype), epilogue, extras)
+    result = Destination(out, (x.shape[0], w.shape[1] * groups, *sizes), wider(x.dtype, w.dtype), epilogue, extras)
     for phase in itertools.product(*phases):
         outputs, kernel, axes = zip(*phase, strict=True)
         weights = move_axis(w.reshape_dim(0, (groups, -1)), 2, 1)
@@ -127,7 +127,13 @@ def _phases(axis: Axis) -> Iterator[tuple[slice, range, Axis]]:
 
 
 def _convolve(
-    result: Output, x: Tensor, w: Tensor, bias: Tensor | None, axes: Sequence[Axis], activation: Any, operand_dtype: Any
+    result: Destination,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    axes: Sequence[Axis],
+    activation: Any,
+    operand_dtype: Any,
 ) -> None:
     """`w` is [groups, outputs, inputs, *kernel]. This gives each core its share, with the channels first."""
     groups, outputs, inputs = w.shape[:3]

@@ -12,7 +12,7 @@ import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, check_floats, refuse
 from stdlib_kernels.blocks import my_rows
 from stdlib_kernels.long_rows import RESIDENT, Rows, shifted
-from stdlib_kernels.output import Output
+from stdlib_kernels.output import Destination
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, my_box, tiles
 from stdlib_kernels.transfers import load
@@ -35,7 +35,7 @@ def layer_norm(
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis."""
     check_floats(x=x)
-    return _normalise_rows(Output(out, x.shape, x.dtype, epilogue, extras), x, weight, bias, eps, centred=True)
+    return _normalise_rows(Destination(out, x.shape, x.dtype, epilogue, extras), x, weight, bias, eps, centred=True)
 
 
 @kl.jit
@@ -50,11 +50,11 @@ def rms_norm(
 ) -> Tensor:
     """`x / sqrt(mean(x * x) + eps) * weight` over the last axis."""
     check_floats(x=x)
-    return _normalise_rows(Output(out, x.shape, x.dtype, epilogue, extras), x, weight, None, eps, centred=False)
+    return _normalise_rows(Destination(out, x.shape, x.dtype, epilogue, extras), x, weight, None, eps, centred=False)
 
 
 def _normalise_rows(
-    result: Output, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool
+    result: Destination, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool
 ) -> Tensor:
     _check(x.shape[-1], eps, weight=weight, bias=bias)
     stages = [(op, vector) for op, vector in ((nl.multiply, weight), (nl.add, bias)) if vector is not None]
@@ -66,7 +66,7 @@ def _normalise_rows(
 
 @kl.function
 def _normalise_block(
-    target: Output, block: Tensor, stages: list[tuple[Any, Tensor]], eps: float, centred: bool, resident: Vectors
+    target: Destination, block: Tensor, stages: list[tuple[Any, Tensor]], eps: float, centred: bool, resident: Vectors
 ) -> Vectors:
     """An engine cannot broadcast over the partitions, so the DMA repeats a vector in each. Short ones stay in SBUF."""
     rows, resident = Rows(block), dict(resident)
@@ -104,7 +104,7 @@ def batch_norm(
     if (mean is None) != (variance is None):
         refuse("only one of mean and variance is given", "give both, or neither to use the batch's")
     _check(x.shape[1], eps, weight=weight, bias=bias, mean=mean, variance=variance)
-    result = Output(out, x.shape, x.dtype, epilogue, extras)
+    result = Destination(out, x.shape, x.dtype, epilogue, extras)
     # The batch's statistics need all images of a channel on one core.
     mine = my_box(x.shape[:2], (x.shape[0] if mean is None else 1, 1))
     if mine is None:
@@ -117,7 +117,7 @@ def batch_norm(
 
 
 @kl.function
-def _normalise_channels(target: Output, x: Tensor, eps: float, *vectors: Tensor | None) -> None:
+def _normalise_channels(target: Destination, x: Tensor, eps: float, *vectors: Tensor | None) -> None:
     rows, (weight, bias, mean, variance) = Rows(x, x.ndim - 1), vectors
     if mean is None or variance is None:
         shift = rows.negated_mean()

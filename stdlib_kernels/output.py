@@ -44,7 +44,7 @@ def call_on_tiles(function: TileFunction, tiles: Sequence[Tensor], *shapes: Shap
 
 
 @dataclass(frozen=True, init=False, eq=False)
-class Output:
+class Destination:
     """The result `tensor` with the epilogue's extras beside it. Indexing it, or `apply`, takes one view of them all."""
 
     views: list[Tensor]
@@ -74,12 +74,12 @@ class Output:
     def shape(self) -> Shape:
         return self.views[0].shape
 
-    def apply(self, view_of: Callable[[Tensor], Tensor]) -> Output:
-        new = object.__new__(Output)
+    def apply(self, view_of: Callable[[Tensor], Tensor]) -> Destination:
+        new = object.__new__(Destination)
         vars(new).update(views=[view_of(view) for view in self.views], epilogue=self.epilogue)
         return new
 
-    def __getitem__(self, key: Any) -> Output:
+    def __getitem__(self, key: Any) -> Destination:
         return self.apply(lambda view: view[key])
 
     def store(self, tile: Tensor) -> None:

@@ -13,12 +13,12 @@ import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, check_floats, check_tensors
-from stdlib_kernels.output import Output
+from stdlib_kernels.output import Destination
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, has_one_stream, tiles
 from stdlib_kernels.views import broadcast, move_axis
 from stdlib_kernels.window_geometry import Axis, my_share, per_axis, sliding_axes, spatial_rank
-from stdlib_kernels.windows import Ranges, Sweep, Window
+from stdlib_kernels.windows import Ranges, Window, WindowWalk
 
 _FEW_TAPS = 4
 
@@ -38,7 +38,7 @@ def max_pool(
     """The largest value in each window of `x` [N, C, *spatial]. The stride defaults to the window. NaN wins."""
     check_tensors(x=x)
     axes = _axes(x, window, stride, padding, dilation)
-    result = Output(out, (*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype, epilogue, extras)
+    result = Destination(out, (*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype, epilogue, extras)
     if x.dtype.kind == "float":
         _pool(result, x, axes, nl.maximum, -math.inf, nl.float32)
     else:
@@ -63,7 +63,7 @@ def average_pool(
     """The mean of each window. Padding counts as zeros with `count_padding`; a window of padding alone gives 0."""
     check_floats(x=x)
     axes = _axes(x, window, stride, padding, dilation)
-    result = Output(out, (*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype, epilogue, extras)
+    result = Destination(out, (*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype, epilogue, extras)
     counts = [np.full(1, axis.taps) if count_padding else _taps_inside(axis) for axis in axes]
     scales = (1 / np.maximum(functools.reduce(np.multiply.outer, counts), 1)).astype(np.float32)
     if np.ptp(scales):
@@ -86,7 +86,7 @@ def _taps_inside(axis: Axis) -> Any:
 
 
 def _pool(
-    result: Output,
+    result: Destination,
     x: Tensor,
     axes: Sequence[Axis],
     op: Any,
@@ -99,7 +99,7 @@ def _pool(
         return
     # Not every float type holds the padding of a maximum, and only 32-bit integers are compared exactly.
     loaded = x.dtype if x.dtype in (nl.bfloat16, nl.float16) else dtype
-    sweep = Sweep(share.axes, WIDTH, loaded.itemsize)
+    sweep = WindowWalk(share.axes, WIDTH, loaded.itemsize)
     is_global = dtype == nl.float32 and all(axis.is_whole() for axis in axes)
     for channels in tiles(share.channels, PARTITIONS):
 
@@ -118,7 +118,12 @@ def _pool(
 
 @kl.function
 def _pool_block(
-    target: Output, sweep: Sweep, block: Ranges, x: Tensor, how: tuple[Any, ...], scales: Tensor | float | None
+    target: Destination,
+    sweep: WindowWalk,
+    block: Ranges,
+    x: Tensor,
+    how: tuple[Any, ...],
+    scales: Tensor | float | None,
 ) -> None:
     op, padding, loaded, dtype = how
     tile = functools.reduce(
@@ -160,7 +165,7 @@ def _fold_images(x: Tensor, op: Any, padding: float, dtype: nl.DType) -> Tensor:
     folded = nl.ndarray((channels, images), nl.float32)
     for image in range(images):
         alone = Axis(size=1, outputs=2, before=2 * image // images)
-        sweep = Sweep([alone, *(Axis(size, size) for size in sizes)], WIDTH, dtype.itemsize)
+        sweep = WindowWalk([alone, *(Axis(size, size) for size in sizes)], WIDTH, dtype.itemsize)
         windows = (
             sweep.load(x[:, nl.ds(image, 1)], block, sweep.tap_boxes[0], padding, dtype) for block in sweep.blocks
         )

@@ -12,7 +12,7 @@ from stdlib_kernels.blocks import my_rows, view_each
 from stdlib_kernels.functions import reciprocal
 from stdlib_kernels.indexing import require_below
 from stdlib_kernels.long_rows import Rows, apply_and_sum, shifted
-from stdlib_kernels.output import Output, result_tensor
+from stdlib_kernels.output import Destination, result_tensor
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.transfers import load, store
 from stdlib_kernels.views import move_axis
@@ -33,14 +33,14 @@ def softmax(
     """`exp(x) / sum(exp(x))` along `axis`, or with `log` its logarithm."""
     check_floats(x=x)
     axis = as_axis(axis, x.ndim)
-    result = Output(out, x.shape, x.dtype, epilogue, extras)
+    result = Destination(out, x.shape, x.dtype, epilogue, extras)
     for target, block in my_rows(*view_each([result, x], lambda view: move_axis(view, axis))):
         _softmax_rows(target, block, log)
     return result.tensor
 
 
 @kl.function
-def _softmax_rows(target: Output, block: Tensor, log: bool) -> None:
+def _softmax_rows(target: Destination, block: Tensor, log: bool) -> None:
     rows = Rows(block)
     shift = rows.negated_maximum()
     # A row of several pieces needs their sum first, and computes its exponentials twice rather than keep them.

@@ -28,7 +28,7 @@ from stdlib_kernels.arguments import (
 )
 from stdlib_kernels.blocks import merge_rows, view_each
 from stdlib_kernels.functions import activate
-from stdlib_kernels.output import Output
+from stdlib_kernels.output import Destination
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.product_plans import (
     LONGEST_LOAD,
@@ -75,7 +75,7 @@ def matmul(
         message = f"cannot multiply shapes {a.shape} and {b.shape}: one contracts {depth} and one {right.shape[-2]}"
         refuse(message, "check transpose_a and transpose_b")
     batch = common_shape(left.shape[:-2], right.shape[:-2])
-    result = Output(out, (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)), natural, epilogue, extras)
+    result = Destination(out, (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)), natural, epilogue, extras)
 
     # The bias is viewed as the result is. Where there is none, a view that is never read stands in.
     check_tensors(**({} if bias is None else {"bias": bias}))
@@ -90,7 +90,7 @@ def matmul(
         asked = (block_n, block_m, block_k) if swap else (block_m, block_n, block_k)
         chosen = choose_blocking(mine.left, mine.right, dtype, epilogue is not None)
         block = Blocking(*map(_block_size, asked, chosen, mine.sizes))
-        _Product(_Recipe(block, dtype, bias is not None, op)).multiply_batch(mine)
+        _Product(_ProductSetup(block, dtype, bias is not None, op)).multiply_batch(mine)
     return result.tensor
 
 
@@ -117,7 +117,7 @@ def gemv(
 class _Matrices(NamedTuple):
     """`result` and `bias` are [..., M, N], `left` is [..., K, M] and `right` is [..., K, N]."""
 
-    result: Output
+    result: Destination
     bias: Tensor
     left: Tensor
     right: Tensor
@@ -137,7 +137,7 @@ class _Matrices(NamedTuple):
         return _Matrices(self.result.apply(_swapped), _swapped(self.bias), self.right, self.left)
 
 
-class _Recipe(NamedTuple):
+class _ProductSetup(NamedTuple):
     """What all blocks of a product share."""
 
     block: Blocking
@@ -149,7 +149,7 @@ class _Recipe(NamedTuple):
 class _Product:
     """Multiplies matrices block by block, and keeps what it loaded last in case the next block needs it too."""
 
-    def __init__(self, recipe: _Recipe) -> None:
+    def __init__(self, recipe: _ProductSetup) -> None:
         self.recipe, self.dtype, self.block = recipe, recipe.dtype, recipe.block
         self._kept: dict[str, dict[Hashable, Any]] = {}
 
@@ -183,7 +183,7 @@ class _Product:
         for m, n in blocks:
             self._multiply_block(*matrices.part(m, n))
 
-    def _multiply_block(self, result: Output, bias: Tensor, left: Tensor, right: Tensor) -> None:
+    def _multiply_block(self, result: Destination, bias: Tensor, left: Tensor, right: Tensor) -> None:
         parts, depths = _parts(*result.shape), tiles(len(left), self.block.depth)
         loaded = self._kept.get("bias", {}).get(_identity(bias[parts[0]]))
         is_kept = any(
@@ -206,7 +206,7 @@ class _Product:
 
 @kl.function
 def _stream_block(
-    recipe: _Recipe, left: Tensor, right: Tensor, result: Output, bias: Tensor, loaded: Tensor | None
+    recipe: _ProductSetup, left: Tensor, right: Tensor, result: Destination, bias: Tensor, loaded: Tensor | None
 ) -> Tensor | None:
     """A block of several panels, none of which the next block can use."""
     depths = tiles(len(left), recipe.block.depth)
@@ -215,10 +215,10 @@ def _stream_block(
 
 
 def _sum_panels(
-    recipe: _Recipe,
+    recipe: _ProductSetup,
     panels: Iterator[tuple[list[Tensor], list[Tensor]]],
     count: int,
-    result: Output,
+    result: Destination,
     bias: Tensor,
     loaded: Tensor | None,
 ) -> Tensor | None:
@@ -248,7 +248,7 @@ def _parts(rows: int, columns: int) -> list[tuple[slice, slice]]:
     return [(m, n) for n in tiles(columns, moving_width()) for m in tiles(rows, PARTITIONS)]
 
 
-def _totals(recipe: _Recipe, lefts: list[Tensor], rights: list[Tensor], sums: list[Tensor]) -> Iterator[Tensor]:
+def _totals(recipe: _ProductSetup, lefts: list[Tensor], rights: list[Tensor], sums: list[Tensor]) -> Iterator[Tensor]:
     """For each part, the product of two panels plus `sums`, which the panels before them gave."""
     for part, (m, n) in enumerate(_parts(lefts[0].shape[1], rights[0].shape[1])):
         goes_on = bool(sums) and recipe.block.fits_psum()
@@ -259,7 +259,7 @@ def _totals(recipe: _Recipe, lefts: list[Tensor], rights: list[Tensor], sums: li
 
 
 @kl.function
-def _add_products(recipe: _Recipe, lefts: list[Tensor], rights: list[Tensor], sums: list[Tensor]) -> list[Tensor]:
+def _add_products(recipe: _ProductSetup, lefts: list[Tensor], rights: list[Tensor], sums: list[Tensor]) -> list[Tensor]:
     """The sums wait for the next panels in PSUM if they fit there, and else in SBUF."""
     moves = not sums and not recipe.block.fits_psum()
     return [nl.copy(total) if moves else total for total in _totals(recipe, lefts, rights, sums)]
@@ -267,11 +267,11 @@ def _add_products(recipe: _Recipe, lefts: list[Tensor], rights: list[Tensor], su
 
 @kl.function
 def _finish_block(
-    recipe: _Recipe,
+    recipe: _ProductSetup,
     lefts: list[Tensor],
     rights: list[Tensor],
     sums: list[Tensor],
-    result: Output,
+    result: Destination,
     bias: Tensor,
     loaded: Tensor | None,
 ) -> Tensor | None:
@@ -313,7 +313,7 @@ def _fold_batch(matrices: _Matrices) -> _Matrices:
     return _Matrices(result, bias, _swapped(rows_first), right.select(last, 0))
 
 
-def _divide(result: Output, depth: int, dtype: nl.DType) -> tuple[bool, tuple[slice, ...] | None]:
+def _divide(result: Destination, depth: int, dtype: nl.DType) -> tuple[bool, tuple[slice, ...] | None]:
     """Whether the operands swap places, so that the result is made transposed, and this core's box of the result."""
     *batch, rows, columns = shape = result.shape
     if has_one_stream():

@@ -11,7 +11,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, TileFunction, as_axis, check_choice, check_tensors, refuse
 from stdlib_kernels.blocks import fold, my_packed_rows
-from stdlib_kernels.output import Output
+from stdlib_kernels.output import Destination
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, boxes, ceil_div, wait_for_cores
 from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, WORDS, load
@@ -49,7 +49,7 @@ def reduce(
         work, natural = x.dtype if x.dtype in WORDS else nl.int32, x.dtype
     else:
         work = natural = nl.uint32 if x.dtype.startswith("uint") else nl.int32
-    result = Output(out, shape, natural, epilogue, extras)
+    result = Destination(out, shape, natural, epilogue, extras)
 
     rows, sizes = [x.shape[axis] for axis in kept] or [1], merged_sizes([x], folded)
     source = x.permute([*kept, *folded]).reshape((*rows, *sizes))
@@ -74,7 +74,7 @@ def _fold_tile(tile: Tensor, op: Any) -> Tensor:
     return nl.copy(tile[:, :, 0])
 
 
-def _reduce_rows(result: Output, x: Tensor, op: Any, work: nl.DType, scale: float | None = None) -> None:
+def _reduce_rows(result: Destination, x: Tensor, op: Any, work: nl.DType, scale: float | None = None) -> None:
     """`x` has the axes of `result`, and then those that are reduced."""
     columns = x.ndim - len(result.shape)
     sizes = x.shape[-columns:]
@@ -87,7 +87,7 @@ def _reduce_rows(result: Output, x: Tensor, op: Any, work: nl.DType, scale: floa
 
 @kl.function
 def _reduce_block(
-    target: Output, block: Tensor, first: int, op: Any, work: nl.DType, scale: float | None, across_rows: bool
+    target: Destination, block: Tensor, first: int, op: Any, work: nl.DType, scale: float | None, across_rows: bool
 ) -> None:
     """The block's `first` axes lie across the partitions."""
     height, count = math.prod(target.shape[:first]), math.prod(target.shape[first:])
@@ -111,6 +111,8 @@ def _reduce_pieces(x: Tensor, rows: int, op: Any, work: nl.DType) -> Tensor:
     counts = [math.prod(part.shape[rows:first]) for part, first in parts]
     partial = nl.ndarray((*x.shape[:rows], sum(counts)), work, buffer=nl.shared_hbm)
     for (part, first), span in zip(parts, (slice(counts[0]), slice(counts[0], None)), strict=False):
-        _reduce_rows(Output(partial[..., span].reshape(part.shape[:first]), part.shape[:first], work), part, op, work)
+        _reduce_rows(
+            Destination(partial[..., span].reshape(part.shape[:first]), part.shape[:first], work), part, op, work
+        )
     wait_for_cores(partial)
     return partial

@@ -14,7 +14,7 @@ from stdlib_kernels.tiling import PARTITIONS, WIDTH, has_one_stream, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.views import move_axis
 from stdlib_kernels.window_geometry import SPATIAL_BAND, Axis
-from stdlib_kernels.windows import Ranges, Sweep, Window, as_slices, cover, largest_box
+from stdlib_kernels.windows import Ranges, Window, WindowWalk, as_slices, cover, largest_box
 
 _RESIDENT_BYTES = 64 * 1024
 """Weights that take no more of a partition than this are loaded once for all pixels."""
@@ -35,7 +35,7 @@ class Operands(NamedTuple):
     """`parts` are the inputs, at most 128 channels each, loaded as `depths` channels. A step is a part, a box of taps,
     and a bundle of those. Each output is a sum of `products`."""
 
-    sweep: Sweep
+    sweep: WindowWalk
     parts: list[Tensor]
     depths: list[int]
     steps: list[tuple[int, Ranges, Ranges]]
@@ -61,7 +61,9 @@ def plan_operands(x: Tensor, w: Tensor, axes: Sequence[Axis], dtype: nl.DType) -
     """For `x` [inputs, images, *spatial] and `w` [inputs, *taps, outputs]. Also gives the regions, of a window each."""
     phased = has_few_phases(w, axes)
     itemsize = dtype.itemsize + x.dtype.itemsize * (has_one_stream() and x.dtype != dtype)
-    sweep = Sweep([*map(by_phases, axes)] if phased else axes, WIDTH if has_one_stream() else MOVING_WIDTH, itemsize)
+    sweep = WindowWalk(
+        [*map(by_phases, axes)] if phased else axes, WIDTH if has_one_stream() else MOVING_WIDTH, itemsize
+    )
     parts = [space_to_depth(x, axes)] if phased else [x[inputs] for inputs in tiles(len(x), PARTITIONS)]
     depths = [SPATIAL_BAND if phased else len(part) for part in parts]
     steps = [

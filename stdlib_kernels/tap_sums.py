@@ -13,13 +13,13 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.functions import activate
-from stdlib_kernels.output import Output
+from stdlib_kernels.output import Destination
 from stdlib_kernels.phases import has_few_phases, phased_weights
 from stdlib_kernels.tap_operands import MOVING_WIDTH, Loaded, Operands, plan_operands, single_taps
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, has_one_stream, length, tiles
 from stdlib_kernels.transfers import load
 from stdlib_kernels.window_geometry import Axis
-from stdlib_kernels.windows import Ranges, Sweep, as_slices
+from stdlib_kernels.windows import Ranges, WindowWalk, as_slices
 
 _WORTH_TURNING = 16
 """From this many products in a sum, a stationary operand of few pixels saves more than turning the result costs."""
@@ -35,7 +35,7 @@ class Ending(NamedTuple):
 class _Target(NamedTuple):
     """At most 128 output channels: where their sums start, and how they end in the result."""
 
-    result: Output
+    result: Destination
     bias: Tensor | None
     activation: Any
 
@@ -49,19 +49,19 @@ class _Target(NamedTuple):
             sums[...] = 0.0 if self.bias is None else self.bias.broadcast(1, columns)
         return sums
 
-    def finish(self, sweep: Sweep, block: Ranges, sums: Tensor, was_filled: bool) -> None:
+    def finish(self, sweep: WindowWalk, block: Ranges, sums: Tensor, was_filled: bool) -> None:
         # With no epilogue, the instruction that applies the activation also rounds to the result's type.
         dtype = nl.float32 if self.result.epilogue else self.result.tensor.dtype
         sweep.store(self.result, block, activate(self.activation, sums, dtype, None if was_filled else self.bias))
 
 
-def _target(result: Output, channels: slice, ending: Ending) -> _Target:
+def _target(result: Destination, channels: slice, ending: Ending) -> _Target:
     bias = None if ending.bias is None else load(ending.bias[channels], nl.float32, columns=0)
     return _Target(result[channels], bias, ending.activation or nl.copy)
 
 
 def multiply(
-    result: Output, channels: slice, x: Tensor, w: Tensor, axes: Sequence[Axis], ending: Ending, dtype: nl.DType
+    result: Destination, channels: slice, x: Tensor, w: Tensor, axes: Sequence[Axis], ending: Ending, dtype: nl.DType
 ) -> None:
     """Those channels of the result. `w` is [inputs, *taps, outputs], and each tap is a product over the inputs."""
     (operands, regions), loaded = plan_operands(x, w, axes, dtype), Loaded({}, {})
@@ -111,16 +111,18 @@ def _with_pixels_stationary(operands: Iterable[tuple[Tensor, Tensor]], columns: 
     return sums
 
 
-def scale_and_add(result: Output, channels: slice, x: Tensor, w: Tensor, axes: Sequence[Axis], ending: Ending) -> None:
+def scale_and_add(
+    result: Destination, channels: slice, x: Tensor, w: Tensor, axes: Sequence[Axis], ending: Ending
+) -> None:
     """A depthwise convolution contracts nothing: each tap scales the window by a column of `w` [channels, *taps]."""
-    whole, target, weights = Sweep(axes, WIDTH, x.dtype.itemsize), _target(result, channels, ending), None
+    whole, target, weights = WindowWalk(axes, WIDTH, x.dtype.itemsize), _target(result, channels, ending), None
     for sweep, block, inputs, outputs in map(whole.around, whole.blocks):
         weights = _scale_block(target.part(outputs), sweep, block, x[inputs], w, weights)
 
 
 @kl.function
 def _scale_block(
-    target: _Target, sweep: Sweep, block: Ranges, x: Tensor, w: Tensor, weights: Tensor | None
+    target: _Target, sweep: WindowWalk, block: Ranges, x: Tensor, w: Tensor, weights: Tensor | None
 ) -> Tensor | None:
     """`weights` are in SBUF already, and stay there if they are those of all taps."""
     total = target.start(sweep.columns(block), nl.sbuf, is_filled=True)

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
-from stdlib_kernels.output import Output, call_on_tiles
+from stdlib_kernels.output import Destination, call_on_tiles
 from stdlib_kernels.tiling import ceil_div, has_one_stream, length
 from stdlib_kernels.transfers import load_into, store
 from stdlib_kernels.window_geometry import Axis
@@ -34,7 +34,7 @@ _WINDOW_BYTES, _PATCHED_BYTES = 48 * 1024, 112 * 1024
 """The most that a window takes of each partition. With a halo around every patch it needs more."""
 
 
-class Reach(NamedTuple):
+class WindowAxis(NamedTuple):
     """An axis of a loaded window: output i and tap k meet at position `i * stride + k * dilation` of `extent`."""
 
     extent: int
@@ -48,7 +48,7 @@ class Window(NamedTuple):
     """`tile` is [channels, *extents, lanes], flattened to two dimensions. It serves these `outputs` and `taps`."""
 
     tile: Tensor
-    reaches: tuple[Reach, ...]
+    reaches: tuple[WindowAxis, ...]
     outputs: Ranges
     taps: Ranges
 
@@ -65,7 +65,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True, init=False)
-class Sweep:
+class WindowWalk:
     """A walk over all outputs in `blocks` of at most `width` columns, and over all taps in `tap_boxes`.
 
     The window of a block and a box of taps fits in SBUF, at `itemsize` bytes an element.
@@ -172,7 +172,7 @@ class Sweep:
             load_into(on_chip, in_hbm)
         return tile
 
-    def store(self, result: Output, block: Ranges, tile: Tensor) -> None:
+    def store(self, result: Destination, block: Ranges, tile: Tensor) -> None:
         out, *extras = result.views
         if result.epilogue is not None:
             tile = call_on_tiles(result.epilogue, [tile, *(self.load_outputs(x, block) for x in extras)], tile.shape)
@@ -181,14 +181,14 @@ class Sweep:
         for on_chip, in_hbm in self._output_pieces(tile, out, block):
             store(in_hbm, on_chip)
 
-    def _reaches(self, outputs: Sequence[int], taps: Sequence[int]) -> Iterator[tuple[Reach, int]]:
+    def _reaches(self, outputs: Sequence[int], taps: Sequence[int]) -> Iterator[tuple[WindowAxis, int]]:
         """Each with the step between the inputs that are loaded, since a stride may skip some."""
         for number, (axis, count, chosen) in enumerate(zip(self.axes, outputs, taps, strict=True), 1):
             stride, dilation = axis.stride * (count > 1), axis.dilation * (chosen > 1)
             # Along the last axis, a DMA is faster with the skipped inputs than without.
             step = 1 if number == len(self.axes) and self.lanes == 1 else math.gcd(stride, dilation) or 1
             extent = ((count - 1) * stride + (chosen - 1) * dilation) // step + 1
-            yield Reach(extent, count, stride // step, chosen, dilation // step), step
+            yield WindowAxis(extent, count, stride // step, chosen, dilation // step), step
 
     def _output_pieces(self, tile: Tensor, tensor: Tensor, block: Ranges) -> Iterator[tuple[Tensor, Tensor]]:
         runs = [
@@ -219,7 +219,7 @@ class Sweep:
 class Excerpt(NamedTuple):
     """`region` of this `sweep` is computed on the views that the keys `inputs` and `outputs` select."""
 
-    sweep: Sweep
+    sweep: WindowWalk
     region: Ranges
     inputs: tuple[Any, ...]
     outputs: tuple[Any, ...]

@@ -1,8 +1,9 @@
-"""What `lint-imports` cannot hold: cycles between single modules, and the size of a folder."""
+"""What `lint-imports` cannot hold: cycles between single modules, the size of a folder, and the names of classes."""
 
 import ast
 import collections
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -48,3 +49,11 @@ def test_no_folder_has_more_than_24_files():
     assert not {
         folder: count for folder, count in collections.Counter(path.parent for path in files).items() if count > 24
     }
+
+
+def test_no_class_name_has_two_meanings():
+    places = collections.defaultdict(list)
+    for path in (*FILES, *(ROOT / "stdlib_kernels").glob("*.py")):
+        for name in re.findall(r"^class (\w+)", path.read_text(encoding="utf-8"), re.MULTILINE):
+            places[name].append(path.relative_to(ROOT))
+    assert not {name: paths for name, paths in places.items() if len(paths) > 1}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op
+from backends.pim.instructions import INSTRUCTION, Array, Cfr, Opcode
 from backends.pim.jit import compiled, widened
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, LANES, TABLES, System
 from kernellang.errors import Finding, KernelError
@@ -29,27 +29,27 @@ class Uses(enum.IntEnum):
 _CELLS = Uses.CHANNELS | Uses.ROW | Uses.COLUMNS
 _REGISTERS = Uses.CHANNELS | Uses.ACCUMULATOR | Uses.GPR | Uses.EACH_CHANNEL
 _USES = {
-    Op.WR_SBK: _CELLS | Uses.GPR,
-    Op.RD_SBK: _CELLS | Uses.GPR | Uses.EACH_CHANNEL,
-    Op.WR_ABK: Uses.CHANNELS | Uses.ROW | Uses.GPR,
-    Op.WR_GB: Uses.CHANNELS | Uses.COLUMNS | Uses.BUFFER | Uses.GPR,
-    Op.WR_BIAS: _REGISTERS,
-    Op.RD_MAC: _REGISTERS,
-    Op.RD_AF: _REGISTERS,
-    Op.COPY_BKGB: _CELLS | Uses.BUFFER,
-    Op.COPY_GBBK: _CELLS | Uses.BUFFER,
-    Op.MAC_SBK: _CELLS | Uses.BUFFER | Uses.ACCUMULATOR,
-    Op.MAC_ABK: _CELLS | Uses.BUFFER | Uses.ACCUMULATOR,
-    Op.AF: Uses.CHANNELS | Uses.ACCUMULATOR,
-    Op.EWMUL: _CELLS,
-    Op.EWADD: Uses.COLUMNS | Uses.GPR,
-    Op.WR_AFLUT: _CELLS | Uses.GPR,
-    Op.WR_MEM: _CELLS | Uses.HOST | Uses.EACH_CHANNEL,
-    Op.RD_MEM: _CELLS | Uses.HOST | Uses.EACH_CHANNEL,
-    Op.WR_GPR: Uses.COLUMNS | Uses.GPR | Uses.HOST,
-    Op.RD_GPR: Uses.COLUMNS | Uses.GPR | Uses.HOST,
+    Opcode.WR_SBK: _CELLS | Uses.GPR,
+    Opcode.RD_SBK: _CELLS | Uses.GPR | Uses.EACH_CHANNEL,
+    Opcode.WR_ABK: Uses.CHANNELS | Uses.ROW | Uses.GPR,
+    Opcode.WR_GB: Uses.CHANNELS | Uses.COLUMNS | Uses.BUFFER | Uses.GPR,
+    Opcode.WR_BIAS: _REGISTERS,
+    Opcode.RD_MAC: _REGISTERS,
+    Opcode.RD_AF: _REGISTERS,
+    Opcode.COPY_BKGB: _CELLS | Uses.BUFFER,
+    Opcode.COPY_GBBK: _CELLS | Uses.BUFFER,
+    Opcode.MAC_SBK: _CELLS | Uses.BUFFER | Uses.ACCUMULATOR,
+    Opcode.MAC_ABK: _CELLS | Uses.BUFFER | Uses.ACCUMULATOR,
+    Opcode.AF: Uses.CHANNELS | Uses.ACCUMULATOR,
+    Opcode.EWMUL: _CELLS,
+    Opcode.EWADD: Uses.COLUMNS | Uses.GPR,
+    Opcode.WR_AFLUT: _CELLS | Uses.GPR,
+    Opcode.WR_MEM: _CELLS | Uses.HOST | Uses.EACH_CHANNEL,
+    Opcode.RD_MEM: _CELLS | Uses.HOST | Uses.EACH_CHANNEL,
+    Opcode.WR_GPR: Uses.COLUMNS | Uses.GPR | Uses.HOST,
+    Opcode.RD_GPR: Uses.COLUMNS | Uses.GPR | Uses.HOST,
 }
-USES = np.array([_USES.get(op, 0) for op in Op], np.int64)
+USES = np.array([_USES.get(op, 0) for op in Opcode], np.int64)
 _CFR_VALUES = np.array([{Cfr.TABLE: TABLES}.get(register, 2) for register in Cfr])
 
 _FAULTS = (
@@ -86,7 +86,7 @@ def _first_fault(
         words = count * selected if uses & Uses.EACH_CHANNEL.value else count
         faults = (
             uses & Uses.CHANNELS.value != 0 and widened(each.mask) >> channels != 0,
-            each.op == Op.WR_ABK.value and (mask == 0 or mask & (mask - 1) != 0),
+            each.op == Opcode.WR_ABK.value and (mask == 0 or mask & (mask - 1) != 0),
             each.bank >= BANKS,
             uses & Uses.ROW.value != 0 and each.row >= rows,
             uses & Uses.ROW.value != 0 and each.column + count > COLUMNS,
@@ -94,9 +94,10 @@ def _first_fault(
             uses & Uses.BUFFER.value != 0 and each.buffer + count > COLUMNS,
             uses & Uses.ACCUMULATOR.value != 0 and each.accumulator >= accumulators,
             (uses & Uses.GPR.value != 0 and each.gpr + words > gpr_words)
-            or (each.op == Op.EWADD.value and not 0 <= address <= gpr_words - words),
+            or (each.op == Opcode.EWADD.value and not 0 <= address <= gpr_words - words),
             uses & Uses.HOST.value != 0 and not 0 <= address <= host_words - words,
-            each.op == Op.WR_CFR.value and not (each.gpr < len(_CFR_VALUES) and 0 <= address < _CFR_VALUES[each.gpr]),
+            each.op == Opcode.WR_CFR.value
+            and not (each.gpr < len(_CFR_VALUES) and 0 <= address < _CFR_VALUES[each.gpr]),
         )
         for fault in range(len(faults)):
             if faults[fault]:
@@ -124,12 +125,12 @@ def checked(
     fields = dict(zip(INSTRUCTION.names or (), program[position].item(), strict=True))
     fields["highest"] = fields["mask"].bit_length() - 1
     sizes = dict(zip(("channels", "rows", "accumulators", "gpr_words", "host_words"), limits, strict=True))
-    name = Op(fields["op"]).name if fault else fields["op"]
+    name = Opcode(fields["op"]).name if fault else fields["op"]
     file, line = locate(position) if locate else (None, None)
     message = f"{name if locate else f'instruction {position} ({name})'} {_FAULTS[fault].format(**fields, **sizes)}"
     keys = [key for key in sizes if f"{{{key}}}" in _FAULTS[fault] and key in System.model_fields]
     advice = f"the machine's key `{keys[0]}` sets that limit" if keys else None
-    if locate and keys == ["channels"] and fields["op"] not in (Op.WR_MEM, Op.RD_MEM):
+    if locate and keys == ["channels"] and fields["op"] not in (Opcode.WR_MEM, Opcode.RD_MEM):
         every = ((1 << limits[0]) - 1) << DEVICE_CHANNELS - limits[0]
         advice = f"bit i of a trace's mask is channel 31 - i, so this device's are {every:#x}; {advice}"
     raise KernelError(Finding(code="out-of-bounds", message=message, file=file, line=line, help=advice))

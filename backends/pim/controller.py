@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.pim.bounds import checked
 from backends.pim.dram_commands import ENGINE, PHASES, rules_of
-from backends.pim.instructions import END, SLICE, Array, Op, without_end
+from backends.pim.instructions import END, SLICE, Array, Opcode, without_end
 from backends.pim.scheduler import CHANNEL, schedule
 from backends.pim.system import System
 from backends.pim.timing import Timing, account, traffic
@@ -16,7 +16,7 @@ def alike_channels(program: Array, channels: int) -> tuple[list[int], Array]:
     """The first of each set of channels that get the same requests in the same cycles, and each set's size."""
     op, masks = program["op"], program["mask"]
     # The host's accesses reach one channel a cycle, which sets each apart from all others.
-    apart = int(np.bitwise_or.reduce(masks[(op == Op.WR_MEM) | (op == Op.RD_MEM)]))
+    apart = int(np.bitwise_or.reduce(masks[(op == Opcode.WR_MEM) | (op == Opcode.RD_MEM)]))
     sets = [(1 << channels) - 1]
     for mask in [*np.unique(masks).tolist(), *(1 << channel for channel in range(channels) if apart >> channel & 1)]:
         if len(sets) == channels:

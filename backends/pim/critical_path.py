@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from backends.pim.dram_commands import COMMANDS, TABLE_ROW, Command, Dispatch, OpenRows
-from backends.pim.instructions import Array, Cfr, Op
+from backends.pim.instructions import Array, Cfr, Opcode
 from backends.pim.jit import compiled, inner, widened
 from backends.pim.system import BANKS, GROUP
 
@@ -185,14 +185,18 @@ def follow(program: Array, engines: Array, tracks: Array, system_rules: Array) -
     for each in program:
         route, command, now = rules.route[each.op], rules.command[each.op], engine.now
         count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, widened(each.bank)
-        row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else widened(each.row)
+        row = (
+            TABLE_ROW + engine.table
+            if each.op == Opcode.AF.value or each.op == Opcode.WR_AFLUT.value
+            else widened(each.row)
+        )
         spacing = int(route == Dispatch.ORDINARY.value)
         if route == Dispatch.HOST.value:
             for track in tracks:
                 spacing += each.mask >> track.first & 1
         else:
-            engine.now += 1 + (rules.add_cycles * each.columns if each.op == Op.EWADD.value else 0)
-        if each.op == Op.WR_CFR.value and each.gpr == Cfr.TABLE.value:
+            engine.now += 1 + (rules.add_cycles * each.columns if each.op == Opcode.EWADD.value else 0)
+        if each.op == Opcode.WR_CFR.value and each.gpr == Cfr.TABLE.value:
             engine.table = each.address
         reached = 0
         for track in tracks:

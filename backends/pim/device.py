@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from backends.pim.bounds import checked
-from backends.pim.instructions import SLICE, Array, Op
+from backends.pim.instructions import SLICE, Array, Opcode
 from backends.pim.interpreter import PAGE, ROW, Arithmetic, Memories, execute
 from backends.pim.system import BANKS, DEVICE_CHANNELS, LANES, TABLES, System
 
@@ -42,7 +42,7 @@ class AimDevice:
             raise ValueError("host memory must be a C-contiguous array of uint16")
         program = checked(self.system, instructions, self.index, host.size // LANES)
         if not host.flags.writeable:
-            if np.isin(program["op"], (Op.RD_GPR, Op.RD_MEM)).any():
+            if np.isin(program["op"], (Opcode.RD_GPR, Opcode.RD_MEM)).any():
                 raise ValueError("these instructions write to host memory, which is read-only")
             host = host.copy()
         position = 0

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from backends.pim.instructions import Array, Op
+from backends.pim.instructions import Array, Opcode
 from backends.pim.system import BANKS, System
 
 
@@ -62,30 +62,30 @@ class Dispatch(enum.IntEnum):
 PHASES = ("input", "compute", "readback")
 
 _EXPANSIONS = {
-    Op.WR_SBK: (Dispatch.ORDINARY, Command.WR, "input"),
-    Op.RD_SBK: (Dispatch.ORDINARY, Command.RD, "readback"),
-    Op.WR_MEM: (Dispatch.HOST, Command.WR, "input"),
-    Op.RD_MEM: (Dispatch.HOST, Command.RD, "readback"),
-    Op.WR_ABK: (Dispatch.AIM, Command.WRA16, "input"),
-    Op.WR_GB: (Dispatch.AIM, Command.WRGB, "input"),
-    Op.WR_BIAS: (Dispatch.AIM, Command.WRMAC16, "input"),
-    Op.WR_AFLUT: (Dispatch.AIM, Command.WRBK, "input"),
-    Op.RD_MAC: (Dispatch.BLOCKING, Command.RDMAC16, "readback"),
-    Op.RD_AF: (Dispatch.BLOCKING, Command.RDAF16, "readback"),
-    Op.COPY_BKGB: (Dispatch.AIM, Command.RDCP, "compute"),
-    Op.COPY_GBBK: (Dispatch.AIM, Command.WRCP, "compute"),
-    Op.MAC_SBK: (Dispatch.AIM, Command.MAC, "compute"),
-    Op.MAC_ABK: (Dispatch.AIM, Command.MAC16, "compute"),
-    Op.AF: (Dispatch.AIM, Command.AF16, "compute"),
-    Op.EWMUL: (Dispatch.AIM, Command.EWMUL16, "compute"),
-    Op.EWADD: (Dispatch.LOCAL, None, "compute"),
-    Op.WR_GPR: (Dispatch.LOCAL, None, "input"),
-    Op.RD_GPR: (Dispatch.LOCAL, None, "readback"),
-    Op.WR_CFR: (Dispatch.LOCAL, None, "input"),
-    Op.SYNC: (Dispatch.BARRIER, None, None),
-    Op.EOC: (Dispatch.BARRIER, None, None),
+    Opcode.WR_SBK: (Dispatch.ORDINARY, Command.WR, "input"),
+    Opcode.RD_SBK: (Dispatch.ORDINARY, Command.RD, "readback"),
+    Opcode.WR_MEM: (Dispatch.HOST, Command.WR, "input"),
+    Opcode.RD_MEM: (Dispatch.HOST, Command.RD, "readback"),
+    Opcode.WR_ABK: (Dispatch.AIM, Command.WRA16, "input"),
+    Opcode.WR_GB: (Dispatch.AIM, Command.WRGB, "input"),
+    Opcode.WR_BIAS: (Dispatch.AIM, Command.WRMAC16, "input"),
+    Opcode.WR_AFLUT: (Dispatch.AIM, Command.WRBK, "input"),
+    Opcode.RD_MAC: (Dispatch.BLOCKING, Command.RDMAC16, "readback"),
+    Opcode.RD_AF: (Dispatch.BLOCKING, Command.RDAF16, "readback"),
+    Opcode.COPY_BKGB: (Dispatch.AIM, Command.RDCP, "compute"),
+    Opcode.COPY_GBBK: (Dispatch.AIM, Command.WRCP, "compute"),
+    Opcode.MAC_SBK: (Dispatch.AIM, Command.MAC, "compute"),
+    Opcode.MAC_ABK: (Dispatch.AIM, Command.MAC16, "compute"),
+    Opcode.AF: (Dispatch.AIM, Command.AF16, "compute"),
+    Opcode.EWMUL: (Dispatch.AIM, Command.EWMUL16, "compute"),
+    Opcode.EWADD: (Dispatch.LOCAL, None, "compute"),
+    Opcode.WR_GPR: (Dispatch.LOCAL, None, "input"),
+    Opcode.RD_GPR: (Dispatch.LOCAL, None, "readback"),
+    Opcode.WR_CFR: (Dispatch.LOCAL, None, "input"),
+    Opcode.SYNC: (Dispatch.BARRIER, None, None),
+    Opcode.EOC: (Dispatch.BARRIER, None, None),
 }
-_UNCOUNTED = (Op.WR_ABK, Op.WR_BIAS, Op.RD_MAC, Op.RD_AF, Op.AF)
+_UNCOUNTED = (Opcode.WR_ABK, Opcode.WR_BIAS, Opcode.RD_MAC, Opcode.RD_AF, Opcode.AF)
 """These are one command in each channel, whatever their `columns`."""
 
 COMMANDS = len(Command)
@@ -93,7 +93,7 @@ RULES = np.dtype(
     [
         *((name, np.int64, (COMMANDS, COMMANDS)) for name in ("channel", "group", "bank")),
         *((name, np.int64, (COMMANDS,)) for name in ("latency", "reach", "opener")),
-        *((name, np.int64, (len(Op),)) for name in ("route", "command", "phase", "each", "per_column")),
+        *((name, np.int64, (len(Opcode),)) for name in ("route", "command", "phase", "each", "per_column")),
         *((name, np.int64) for name in ("depth", "write_high", "write_low", "in_order", "refresh", "add_cycles")),
     ]
 )
@@ -209,8 +209,8 @@ def rules_of(system: System) -> Array:
         rules["phase"][op] = -1 if phase is None else PHASES.index(phase)
         rules["each" if op in _UNCOUNTED else "per_column"][op] = 1
     if system.banks_at_once < BANKS:
-        rules["command"][Op.MAC_ABK] = Command.MAC4B
-        rules["per_column"][Op.MAC_ABK] = BANKS // system.banks_at_once
+        rules["command"][Opcode.MAC_ABK] = Command.MAC4B
+        rules["per_column"][Opcode.MAC_ABK] = BANKS // system.banks_at_once
 
     rules["depth"] = system.queue_depth
     rules["write_high"], rules["write_low"] = system.write_high, system.write_low

@@ -14,7 +14,7 @@ from kernellang.errors import Finding, KernelError
 Array = np.ndarray[Any, Any]
 
 
-class Op(enum.IntEnum):
+class Opcode(enum.IntEnum):
     """An ISR. Binaries hold these numbers.
 
     Below, `n` is the field `columns`, `j` counts to `n`, and `k` numbers the mask's channels from the lowest. `cell` is
@@ -75,7 +75,7 @@ SLICE = 1 << 14
 """Instructions in one call of a compiled loop, between which Ctrl-C is seen."""
 
 
-def isr(op: Op, **fields: ArrayLike) -> Array:
+def isr(op: Opcode, **fields: ArrayLike) -> Array:
     """Instructions of one kind, in the shape to which the fields broadcast. `columns` defaults to 1, the rest to 0."""
     values = {name: np.asarray(value) for name, value in {"columns": 1, **fields}.items()}
     made = np.zeros(np.broadcast_shapes((1,), *(value.shape for value in values.values())), INSTRUCTION)
@@ -93,12 +93,12 @@ def _store(instructions: Array, name: str, value: Array) -> None:
         raise KernelError(Finding(code="out-of-bounds", message=f"no instruction can have {name} = {wrong}"))
 
 
-END = isr(Op.EOC)
+END = isr(Opcode.EOC)
 END.flags.writeable = False
 
 
 def without_end(program: Array) -> Array:
-    return program[:-1] if len(program) and program["op"][-1] == Op.EOC else program
+    return program[:-1] if len(program) and program["op"][-1] == Opcode.EOC else program
 
 
 def join(*parts: Array) -> Array:
@@ -120,7 +120,7 @@ def repeat(body: Array, times: int, **steps: ArrayLike) -> Array:
 
 
 def configure(register: Cfr, value: int) -> Array:
-    return isr(Op.WR_CFR, gpr=register, address=value)
+    return isr(Opcode.WR_CFR, gpr=register, address=value)
 
 
 def row_writes(mask: int, first_row: int, rows: int, columns: int = COLUMNS) -> Array:
@@ -129,4 +129,4 @@ def row_writes(mask: int, first_row: int, rows: int, columns: int = COLUMNS) -> 
     bank = np.arange(BANKS).reshape(4, 4).T.ravel()
     row = np.arange(rows)[:, None]
     address = (row * BANKS + bank) * mask.bit_count() * columns
-    return isr(Op.WR_MEM, mask=mask, bank=bank, row=first_row + row, columns=columns, address=address).ravel()
+    return isr(Opcode.WR_MEM, mask=mask, bank=bank, row=first_row + row, columns=columns, address=address).ravel()

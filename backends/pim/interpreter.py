@@ -13,7 +13,7 @@ from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from backends.pim.instructions import Array, Cfr, Op
+from backends.pim.instructions import Array, Cfr, Opcode
 from backends.pim.jit import compiled, inner, widened
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, GROUP, LANES, TABLES, System
 
@@ -151,7 +151,7 @@ def _multiply_add(each: Any, channel: int, memories: Memories, arithmetic: Arith
     row = memories.page_of[channel, each.row] * PAGE + each.column * LANES
     neighbour = memories.cfr[Cfr.NEIGHBOUR.value]
     operand = pages if neighbour else memories.buffers
-    first, last = (0, BANKS) if each.op == Op.MAC_ABK.value else (widened(each.bank), each.bank + 1)
+    first, last = (0, BANKS) if each.op == Opcode.MAC_ABK.value else (widened(each.bank), each.bank + 1)
     for bank in range(first, last):
         if neighbour and bank % 2:
             continue
@@ -170,15 +170,15 @@ def _multiply_add(each: Any, channel: int, memories: Memories, arithmetic: Arith
 def _use_registers(each: Any, channel: int, rank: int, memories: Memories, arithmetic: Arithmetic) -> None:
     sums, activated = memories.accumulators[channel, each.accumulator], memories.activated[channel, each.accumulator]
     word = memories.gpr[(each.gpr + rank) * LANES :]
-    if each.op == Op.WR_BIAS.value:
+    if each.op == Opcode.WR_BIAS.value:
         for bank in range(BANKS):
             sums[bank] = _value(word[bank])
-    elif each.op == Op.RD_MAC.value:
+    elif each.op == Opcode.RD_MAC.value:
         for bank in range(BANKS):
             word[bank] = _bits(sums[bank], arithmetic)
             if arithmetic.read_clears:
                 sums[bank] = 0
-    elif each.op == Op.RD_AF.value:
+    elif each.op == Opcode.RD_AF.value:
         _copy(word, 0, activated, 0, 1)
     else:
         tables = memories.page_of[channel, memories.cfr[Cfr.TABLE.value] - TABLES] * PAGE
@@ -192,27 +192,27 @@ def _move(each: Any, channel: int, rank: int, memories: Memories, host: Array) -
     op, count, pages, gpr = each.op, widened(each.columns), memories.pages, memories.gpr
     word, buffer = each.gpr * LANES, channel * ROW + each.buffer * LANES
     cell, own = each.bank * ROW + each.column * LANES, rank * count * LANES
-    if op == Op.WR_GB.value:
+    if op == Opcode.WR_GB.value:
         _copy(memories.buffers, buffer, gpr, word, count)
-    elif op == Op.WR_MEM.value:
+    elif op == Opcode.WR_MEM.value:
         _copy(pages, _touch(memories, channel, widened(each.row)) + cell, host, each.address * LANES + own, count)
-    elif op == Op.WR_SBK.value:
+    elif op == Opcode.WR_SBK.value:
         _copy(pages, _touch(memories, channel, widened(each.row)) + cell, gpr, word, count)
-    elif op == Op.COPY_GBBK.value:
+    elif op == Opcode.COPY_GBBK.value:
         _copy(pages, _touch(memories, channel, widened(each.row)) + cell, memories.buffers, buffer, count)
-    elif op == Op.WR_ABK.value:
+    elif op == Opcode.WR_ABK.value:
         lane = _touch(memories, channel, widened(each.row)) + each.column * LANES + each.lane
         for bank in range(BANKS):
             pages[lane + bank * ROW] = gpr[word + bank]
-    elif op == Op.WR_AFLUT.value:
+    elif op == Opcode.WR_AFLUT.value:
         table = _touch(memories, channel, memories.cfr[Cfr.TABLE.value] - TABLES) + each.column * LANES
         for bank in range(BANKS):
             _copy(pages, table + bank * ROW, gpr, word, count)
     else:
         cell += memories.page_of[channel, each.row] * PAGE
-        if op == Op.RD_MEM.value:
+        if op == Opcode.RD_MEM.value:
             _copy(host, each.address * LANES + own, pages, cell, count)
-        elif op == Op.RD_SBK.value:
+        elif op == Opcode.RD_SBK.value:
             _copy(gpr, word + own, pages, cell, count)
         else:
             _copy(memories.buffers, buffer, pages, cell, count)
@@ -237,25 +237,25 @@ def execute(program: Array, start: int, memories: Memories, host: Array, arithme
             return position
         each = program[position]
         op = each.op
-        if op == Op.WR_GPR.value:
+        if op == Opcode.WR_GPR.value:
             _copy(gpr, each.gpr * LANES, host, each.address * LANES, widened(each.columns))
-        elif op == Op.RD_GPR.value:
+        elif op == Opcode.RD_GPR.value:
             _copy(host, each.address * LANES, gpr, each.gpr * LANES, widened(each.columns))
-        elif op == Op.EWADD.value:
+        elif op == Opcode.EWADD.value:
             total, addend = gpr[each.gpr * LANES :], gpr[each.address * LANES :]
             for at in range(each.columns * LANES):
                 total[at] = _bits(_value(total[at]) + _value(addend[at]), arithmetic)
-        elif op == Op.WR_CFR.value:
+        elif op == Opcode.WR_CFR.value:
             memories.cfr[each.gpr] = each.address
-        elif op != Op.SYNC.value and op != Op.EOC.value:
+        elif op != Opcode.SYNC.value and op != Opcode.EOC.value:
             mask, channel, rank = widened(each.mask), widened(0), widened(0)
             while mask >> channel:
                 if mask >> channel & 1:
-                    if op == Op.MAC_ABK.value or op == Op.MAC_SBK.value:
+                    if op == Opcode.MAC_ABK.value or op == Opcode.MAC_SBK.value:
                         _multiply_add(each, channel, memories, arithmetic)
-                    elif Op.WR_BIAS.value <= op <= Op.RD_AF.value or op == Op.AF.value:
+                    elif Opcode.WR_BIAS.value <= op <= Opcode.RD_AF.value or op == Opcode.AF.value:
                         _use_registers(each, channel, rank, memories, arithmetic)
-                    elif op == Op.EWMUL.value:
+                    elif op == Opcode.EWMUL.value:
                         _multiply(each, channel, memories, arithmetic)
                     else:
                         _move(each, channel, rank, memories, host)

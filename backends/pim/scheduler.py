@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from backends.pim.dram_commands import COMMANDS, TABLE_ROW, Command, Dispatch, OpenRows
-from backends.pim.instructions import Array, Cfr, Op
+from backends.pim.instructions import Array, Cfr, Opcode
 from backends.pim.jit import compiled, inner, widened
 from backends.pim.system import BANKS, GROUP, QUEUE_SLOTS
 
@@ -286,7 +286,11 @@ def _decode(each: Any, engine: Any, channels: Array, rules: Any) -> None:
     """Offers one ISR's requests, and moves the engine on to the cycle in which it can decode the next."""
     route, command, now = rules.route[each.op], rules.command[each.op], engine.now
     count, bank = rules.each[each.op] + rules.per_column[each.op] * each.columns, widened(each.bank)
-    row = TABLE_ROW + engine.table if each.op == Op.AF.value or each.op == Op.WR_AFLUT.value else widened(each.row)
+    row = (
+        TABLE_ROW + engine.table
+        if each.op == Opcode.AF.value or each.op == Opcode.WR_AFLUT.value
+        else widened(each.row)
+    )
     if route == Dispatch.ORDINARY.value or route == Dispatch.HOST.value:
         for _ in range(count):
             accepted = now
@@ -297,8 +301,8 @@ def _decode(each: Any, engine: Any, channels: Array, rules: Any) -> None:
             now = now if route == Dispatch.HOST.value else accepted + 1
         engine.now = now
         return
-    engine.now += 1 + (rules.add_cycles * each.columns if each.op == Op.EWADD.value else 0)
-    if each.op == Op.WR_CFR.value and each.gpr == Cfr.TABLE.value:
+    engine.now += 1 + (rules.add_cycles * each.columns if each.op == Opcode.EWADD.value else 0)
+    if each.op == Opcode.WR_CFR.value and each.gpr == Cfr.TABLE.value:
         engine.table = each.address
     if route == Dispatch.LOCAL.value:
         return

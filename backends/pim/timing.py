@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from backends.pim.dram_commands import PHASES, Command
-from backends.pim.instructions import Array, Op
+from backends.pim.instructions import Array, Opcode
 from backends.pim.system import BANKS, GROUP, WORD_BYTES, System
 
 
@@ -62,10 +62,10 @@ class Timing:
 def traffic(program: Array) -> tuple[int, int]:
     """The words that cross the host link, and those that EWADD adds."""
     op, columns = program["op"], program["columns"]
-    banked = (op == Op.WR_MEM) | (op == Op.RD_MEM)
-    linked = columns[(op == Op.WR_GPR) | (op == Op.RD_GPR)].sum()
+    banked = (op == Opcode.WR_MEM) | (op == Opcode.RD_MEM)
+    linked = columns[(op == Opcode.WR_GPR) | (op == Opcode.RD_GPR)].sum()
     linked += (columns[banked] * np.bitwise_count(program["mask"][banked])).sum()
-    return int(linked), int(columns[op == Op.EWADD].sum())
+    return int(linked), int(columns[op == Opcode.EWADD].sum())
 
 
 def _picojoules(system: System, commands: Mapping[str, int]) -> dict[str, float]:

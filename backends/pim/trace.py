@@ -9,34 +9,34 @@ from pathlib import Path
 import numpy as np
 
 from backends.pim.bounds import checked
-from backends.pim.instructions import INSTRUCTION, Array, Op, without_end
+from backends.pim.instructions import INSTRUCTION, Array, Opcode, without_end
 from backends.pim.system import DEVICE_CHANNELS, System
 from kernellang.errors import Finding, KernelError
 from kernellang.files import read_text
 
 _FORMS = {
-    Op.WR_SBK: ("AiM WR_SBK", "gpr mask bank row"),
-    Op.RD_SBK: ("AiM RD_SBK", "gpr mask bank row"),
-    Op.WR_ABK: ("AiM WR_ABK", "gpr mask row"),
-    Op.WR_GB: ("AiM WR_GB", "columns gpr mask"),
-    Op.WR_BIAS: ("AiM WR_BIAS", "gpr mask"),
-    Op.RD_MAC: ("AiM RD_MAC", "gpr mask"),
-    Op.RD_AF: ("AiM RD_AF", "gpr mask"),
-    Op.COPY_BKGB: ("AiM COPY_BKGB", "columns mask bank row"),
-    Op.COPY_GBBK: ("AiM COPY_GBBK", "columns mask bank row"),
-    Op.MAC_SBK: ("AiM MAC_SBK", "columns mask bank row"),
-    Op.MAC_ABK: ("AiM MAC_ABK", "columns mask row"),
-    Op.AF: ("AiM AF", "mask"),
-    Op.EWMUL: ("AiM EWMUL", "columns mask row"),
-    Op.EWADD: ("AiM EWADD", "columns gpr address"),
-    Op.WR_AFLUT: ("AiM WR_AFLUT", "columns"),
-    Op.SYNC: ("AiM SYNC", ""),
-    Op.EOC: ("AiM EOC", ""),
-    Op.WR_MEM: ("W MEM", "channel bank row"),
-    Op.RD_MEM: ("R MEM", "channel bank row"),
-    Op.WR_GPR: ("W GPR", "gpr"),
-    Op.RD_GPR: ("R GPR", "gpr"),
-    Op.WR_CFR: ("W CFR", "gpr address"),
+    Opcode.WR_SBK: ("AiM WR_SBK", "gpr mask bank row"),
+    Opcode.RD_SBK: ("AiM RD_SBK", "gpr mask bank row"),
+    Opcode.WR_ABK: ("AiM WR_ABK", "gpr mask row"),
+    Opcode.WR_GB: ("AiM WR_GB", "columns gpr mask"),
+    Opcode.WR_BIAS: ("AiM WR_BIAS", "gpr mask"),
+    Opcode.RD_MAC: ("AiM RD_MAC", "gpr mask"),
+    Opcode.RD_AF: ("AiM RD_AF", "gpr mask"),
+    Opcode.COPY_BKGB: ("AiM COPY_BKGB", "columns mask bank row"),
+    Opcode.COPY_GBBK: ("AiM COPY_GBBK", "columns mask bank row"),
+    Opcode.MAC_SBK: ("AiM MAC_SBK", "columns mask bank row"),
+    Opcode.MAC_ABK: ("AiM MAC_ABK", "columns mask row"),
+    Opcode.AF: ("AiM AF", "mask"),
+    Opcode.EWMUL: ("AiM EWMUL", "columns mask row"),
+    Opcode.EWADD: ("AiM EWADD", "columns gpr address"),
+    Opcode.WR_AFLUT: ("AiM WR_AFLUT", "columns"),
+    Opcode.SYNC: ("AiM SYNC", ""),
+    Opcode.EOC: ("AiM EOC", ""),
+    Opcode.WR_MEM: ("W MEM", "channel bank row"),
+    Opcode.RD_MEM: ("R MEM", "channel bank row"),
+    Opcode.WR_GPR: ("W GPR", "gpr"),
+    Opcode.RD_GPR: ("R GPR", "gpr"),
+    Opcode.WR_CFR: ("W CFR", "gpr address"),
 }
 _BY_NAME = {name.upper(): (op, operands.split()) for op, (name, operands) in _FORMS.items()}
 _BY_NAME["R CFR"] = _BY_NAME["W CFR"]
@@ -53,21 +53,21 @@ def _mirrored(mask: int) -> int:
 
 def _text(record: tuple[int, ...]) -> str:
     fields = dict(zip(_FIELDS, record, strict=True))
-    op = Op(fields["op"])
+    op = Opcode(fields["op"])
     # The public simulator ignores what follows an EOC.
-    name, operands = _FORMS[Op.SYNC if op == Op.EOC else op]
+    name, operands = _FORMS[Opcode.SYNC if op == Opcode.EOC else op]
 
     def line(**changed: int) -> str:
         shown = {**fields, "mask": hex(_mirrored(fields["mask"])), **changed}
         return " ".join([name, *(str(shown[operand]) for operand in operands.split())]) + "\n"
 
-    if op in (Op.WR_MEM, Op.RD_MEM):
+    if op in (Opcode.WR_MEM, Opcode.RD_MEM):
         channels = [channel for channel in range(DEVICE_CHANNELS) if fields["mask"] >> channel & 1]
         return "".join(line(channel=channel) for channel in channels) * fields["columns"]
-    if op in (Op.WR_SBK, Op.RD_SBK):
+    if op in (Opcode.WR_SBK, Opcode.RD_SBK):
         return "".join(line(gpr=fields["gpr"] + word) for word in range(fields["columns"]))
     # The public simulator aborts on WR_AFLUT.
-    return f"# {line()}" if op == Op.WR_AFLUT else line()
+    return f"# {line()}" if op == Opcode.WR_AFLUT else line()
 
 
 def export(instructions: Array) -> str:
@@ -81,7 +81,7 @@ def export_part(instructions: Array) -> str:
     # Without the fields that a trace lacks, a long program has few different instructions.
     for name in ("column", "lane", "buffer", "accumulator"):
         program[name] = 0
-    program["address"][~np.isin(program["op"], (Op.EWADD, Op.WR_CFR))] = 0
+    program["address"][~np.isin(program["op"], (Opcode.EWADD, Opcode.WR_CFR))] = 0
     different, which = np.unique(program.view((np.void, INSTRUCTION.itemsize)), return_inverse=True)
     texts = np.array([_text(record) for record in different.view(INSTRUCTION).tolist()], object)
     return "".join(texts[which].tolist())
@@ -107,10 +107,10 @@ def _record(line: str, every_channel: int) -> tuple[int, ...]:
         if fields[operand] > _LIMITS[operand]:
             raise ValueError(f"the {operand} is {typed}, which is too large")
     fields["mask"] = 1 << fields.pop("channel") if "channel" in fields else _mirrored(fields["mask"])
-    if op == Op.WR_AFLUT:
+    if op == Opcode.WR_AFLUT:
         fields["mask"] = every_channel
     if name == "R CFR":  # one cycle and nothing else, like a read of no GPR words
-        fields.update(op=Op.RD_GPR, columns=0, gpr=0, address=0)
+        fields.update(op=Opcode.RD_GPR, columns=0, gpr=0, address=0)
     return tuple(fields.values())
 
 
@@ -127,7 +127,7 @@ def parse_file(path: Path, system: System) -> tuple[Array, list[Finding]]:
         line = whole.partition("#")[0].strip()
         if not line:
             continue
-        if which and records[which[-1]][0] == Op.EOC:
+        if which and records[which[-1]][0] == Opcode.EOC:
             message = "this line and those after it follow AiM EOC, and are ignored"
             warnings.append(Finding(code="syntax", message=message, severity="warning", file=file, line=number))
             break
@@ -142,7 +142,7 @@ def parse_file(path: Path, system: System) -> tuple[Array, list[Finding]]:
     if not which:
         raise KernelError(Finding(code="bad-file", message="the file holds no instruction", file=file))
     program = checked(system, np.array(records, INSTRUCTION)[which], locate=lambda position: (file, numbers[position]))
-    if program["op"][-1] != Op.EOC:
+    if program["op"][-1] != Opcode.EOC:
         message, advice = "the trace does not end in AiM EOC", "add that line, unless the file was cut short"
         raise KernelError(Finding(code="syntax", message=message, file=file, line=numbers[-1], help=advice))
     return program, warnings

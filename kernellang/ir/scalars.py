@@ -21,7 +21,7 @@ def const(value: float) -> Expr:
 
 
 @dataclass(frozen=True)
-class Function:
+class ScalarFunction:
     """`domain` is the arithmetic in which it exists: float32, 32-bit integers that wrap, or both."""
 
     arity: int
@@ -51,67 +51,67 @@ _NORMAL_PDF = _times(const(1 / math.sqrt(2 * math.pi)), ("exp", _times(const(-0.
 _GELU_CUBIC = _times(_times(const(math.sqrt(2 / math.pi)), X), ("add", _ONE, _times(const(0.044715), ("square", X))))
 _GELU_SLOPE = _times(const(1.702), X)
 
-FUNCTIONS: dict[str, Function] = {
-    "add": Function(2, "both"),
-    "subtract": Function(2, "both"),
-    "multiply": Function(2, "both"),
-    "divide": Function(2, "float"),
-    "power": Function(2, "float"),
-    "fmod": Function(2, "float"),  # has the sign of the dividend
-    "mod": Function(2, "float"),  # has the sign of the divisor
-    "maximum": Function(2, "both"),  # NaN wins, here and in minimum
-    "minimum": Function(2, "both"),
-    "abs_max": Function(2, "float", ("where", ("greater", ("abs", X), ("abs", Y)), X, Y)),
-    "abs_min": Function(2, "float", ("where", ("less", ("abs", X), ("abs", Y)), X, Y)),
-    "equal": Function(2, "both"),  # comparisons and logical functions give 1 or 0
-    "not_equal": Function(2, "both"),
-    "less": Function(2, "both"),
-    "less_equal": Function(2, "both"),
-    "greater": Function(2, "both", ("less", Y, X)),
-    "greater_equal": Function(2, "both", ("less_equal", Y, X)),
-    "logical_and": Function(2, "both", ("minimum", _truth(X), _truth(Y))),
-    "logical_or": Function(2, "both", ("maximum", _truth(X), _truth(Y))),
-    "logical_xor": Function(2, "both", ("not_equal", _truth(X), _truth(Y))),
-    "logical_not": Function(1, "both", ("equal", X, _ZERO)),
-    "bitwise_and": Function(2, "int"),
-    "bitwise_or": Function(2, "int"),
-    "bitwise_xor": Function(2, "int"),
-    "invert": Function(1, "int"),
-    "left_shift": Function(2, "int"),  # shifts are computed in uint32, and give 0 from 32 places on
-    "right_shift": Function(2, "int"),
-    "where": Function(3, "both"),  # the second argument where the first is not zero, else the third
-    "negative": Function(1, "float"),
-    "abs": Function(1, "float"),
-    "sign": Function(1, "float"),
-    "floor": Function(1, "float"),
-    "ceil": Function(1, "float", ("negative", ("floor", ("negative", X)))),
-    "trunc": Function(1, "float", _times(("sign", X), ("floor", ("abs", X)))),
-    "square": Function(1, "float", _times(X, X)),
-    "reciprocal": Function(1, "float", ("divide", _ONE, X)),
-    "sqrt": Function(1, "float"),
-    "rsqrt": Function(1, "float", ("reciprocal", ("sqrt", X))),
-    "exp": Function(1, "float"),
-    "log": Function(1, "float"),
-    "log1p": Function(1, "float"),
-    "sin": Function(1, "float"),
-    "cos": Function(1, "float"),
-    "tan": Function(1, "float", ("divide", ("sin", X), ("cos", X))),
-    "arctan": Function(1, "float"),
-    "tanh": Function(1, "float"),
-    "erf": Function(1, "float"),
-    "erf_dx": Function(1, "float", _times(const(2 / math.sqrt(math.pi)), ("exp", ("negative", ("square", X))))),
-    "relu": Function(1, "float", ("maximum", X, _ZERO)),
-    "prelu": Function(2, "float", ("where", ("less", X, _ZERO), _times(X, Y), X)),
-    "sigmoid": Function(1, "float", ("reciprocal", ("add", _ONE, ("exp", ("negative", X))))),
-    "silu": Function(1, "float", _times(X, ("sigmoid", X))),
-    "silu_dx": Function(1, "float", _sigmoid_product_slope(X)),
-    "softplus": Function(1, "float", ("add", ("relu", X), ("log1p", ("exp", ("negative", ("abs", X)))))),
-    "mish": Function(1, "float", _times(X, ("tanh", ("softplus", X)))),
-    "gelu": Function(1, "float", _times(X, _NORMAL_CDF)),
-    "gelu_dx": Function(1, "float", ("add", _NORMAL_CDF, _times(X, _NORMAL_PDF))),
-    "gelu_apprx_tanh": Function(1, "float", _times(X, ("sigmoid", _times(const(2), _GELU_CUBIC)))),
-    "gelu_apprx_sigmoid": Function(1, "float", _times(X, ("sigmoid", _GELU_SLOPE))),
-    "gelu_apprx_sigmoid_dx": Function(1, "float", _sigmoid_product_slope(_GELU_SLOPE)),
+FUNCTIONS: dict[str, ScalarFunction] = {
+    "add": ScalarFunction(2, "both"),
+    "subtract": ScalarFunction(2, "both"),
+    "multiply": ScalarFunction(2, "both"),
+    "divide": ScalarFunction(2, "float"),
+    "power": ScalarFunction(2, "float"),
+    "fmod": ScalarFunction(2, "float"),  # has the sign of the dividend
+    "mod": ScalarFunction(2, "float"),  # has the sign of the divisor
+    "maximum": ScalarFunction(2, "both"),  # NaN wins, here and in minimum
+    "minimum": ScalarFunction(2, "both"),
+    "abs_max": ScalarFunction(2, "float", ("where", ("greater", ("abs", X), ("abs", Y)), X, Y)),
+    "abs_min": ScalarFunction(2, "float", ("where", ("less", ("abs", X), ("abs", Y)), X, Y)),
+    "equal": ScalarFunction(2, "both"),  # comparisons and logical functions give 1 or 0
+    "not_equal": ScalarFunction(2, "both"),
+    "less": ScalarFunction(2, "both"),
+    "less_equal": ScalarFunction(2, "both"),
+    "greater": ScalarFunction(2, "both", ("less", Y, X)),
+    "greater_equal": ScalarFunction(2, "both", ("less_equal", Y, X)),
+    "logical_and": ScalarFunction(2, "both", ("minimum", _truth(X), _truth(Y))),
+    "logical_or": ScalarFunction(2, "both", ("maximum", _truth(X), _truth(Y))),
+    "logical_xor": ScalarFunction(2, "both", ("not_equal", _truth(X), _truth(Y))),
+    "logical_not": ScalarFunction(1, "both", ("equal", X, _ZERO)),
+    "bitwise_and": ScalarFunction(2, "int"),
+    "bitwise_or": ScalarFunction(2, "int"),
+    "bitwise_xor": ScalarFunction(2, "int"),
+    "invert": ScalarFunction(1, "int"),
+    "left_shift": ScalarFunction(2, "int"),  # shifts are computed in uint32, and give 0 from 32 places on
+    "right_shift": ScalarFunction(2, "int"),
+    "where": ScalarFunction(3, "both"),  # the second argument where the first is not zero, else the third
+    "negative": ScalarFunction(1, "float"),
+    "abs": ScalarFunction(1, "float"),
+    "sign": ScalarFunction(1, "float"),
+    "floor": ScalarFunction(1, "float"),
+    "ceil": ScalarFunction(1, "float", ("negative", ("floor", ("negative", X)))),
+    "trunc": ScalarFunction(1, "float", _times(("sign", X), ("floor", ("abs", X)))),
+    "square": ScalarFunction(1, "float", _times(X, X)),
+    "reciprocal": ScalarFunction(1, "float", ("divide", _ONE, X)),
+    "sqrt": ScalarFunction(1, "float"),
+    "rsqrt": ScalarFunction(1, "float", ("reciprocal", ("sqrt", X))),
+    "exp": ScalarFunction(1, "float"),
+    "log": ScalarFunction(1, "float"),
+    "log1p": ScalarFunction(1, "float"),
+    "sin": ScalarFunction(1, "float"),
+    "cos": ScalarFunction(1, "float"),
+    "tan": ScalarFunction(1, "float", ("divide", ("sin", X), ("cos", X))),
+    "arctan": ScalarFunction(1, "float"),
+    "tanh": ScalarFunction(1, "float"),
+    "erf": ScalarFunction(1, "float"),
+    "erf_dx": ScalarFunction(1, "float", _times(const(2 / math.sqrt(math.pi)), ("exp", ("negative", ("square", X))))),
+    "relu": ScalarFunction(1, "float", ("maximum", X, _ZERO)),
+    "prelu": ScalarFunction(2, "float", ("where", ("less", X, _ZERO), _times(X, Y), X)),
+    "sigmoid": ScalarFunction(1, "float", ("reciprocal", ("add", _ONE, ("exp", ("negative", X))))),
+    "silu": ScalarFunction(1, "float", _times(X, ("sigmoid", X))),
+    "silu_dx": ScalarFunction(1, "float", _sigmoid_product_slope(X)),
+    "softplus": ScalarFunction(1, "float", ("add", ("relu", X), ("log1p", ("exp", ("negative", ("abs", X)))))),
+    "mish": ScalarFunction(1, "float", _times(X, ("tanh", ("softplus", X)))),
+    "gelu": ScalarFunction(1, "float", _times(X, _NORMAL_CDF)),
+    "gelu_dx": ScalarFunction(1, "float", ("add", _NORMAL_CDF, _times(X, _NORMAL_PDF))),
+    "gelu_apprx_tanh": ScalarFunction(1, "float", _times(X, ("sigmoid", _times(const(2), _GELU_CUBIC)))),
+    "gelu_apprx_sigmoid": ScalarFunction(1, "float", _times(X, ("sigmoid", _GELU_SLOPE))),
+    "gelu_apprx_sigmoid_dx": ScalarFunction(1, "float", _sigmoid_product_slope(_GELU_SLOPE)),
 }
 
 

@@ -23,7 +23,7 @@ def _nanoseconds(seconds: Floats) -> list[int]:
     return [round(each) for each in (seconds * 1e9).tolist()]
 
 
-class _Writer:
+class _TraceWriter:
     def __init__(self) -> None:
         self.builder = TraceProtoBuilder()
         self._numbers = itertools.count(1)
@@ -89,7 +89,7 @@ def _begin(name: str, details: Mapping[str, Any]) -> Any:
 
 
 def trace_of(profiles: Iterable[Profile]) -> bytes:
-    writer = _Writer()
+    writer = _TraceWriter()
     for profile in profiles:
         report, detail = profile.report, profile.report.detail
         if profile.seconds is not None:

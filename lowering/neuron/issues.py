@@ -25,7 +25,7 @@ class Issue:
 
 
 @dataclass(slots=True, eq=False)
-class LoopEnd:
+class PassEnd:
     loop: Loop
 
 
@@ -39,11 +39,11 @@ class KeepAlive(Op):
         return (self.tile.whole(),)
 
 
-TimedStep = Issue | Barrier | Loop | LoopEnd
+TimedStep = Issue | Barrier | Loop | PassEnd
 
 
 def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[TimedStep]:
-    """The schedule, flat. A loop's body stands once, between its `Loop` and `LoopEnd`, unless it never runs."""
+    """The schedule, flat. A loop's body stands once, between its `Loop` and `PassEnd`, unless it never runs."""
     steps: list[TimedStep] = []
     ops: list[Op] = []
     for op in schedule:
@@ -52,7 +52,7 @@ def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[TimedStep]:
             ops = []
         if type(op) is Loop:
             runs = run_time_trips if op.trips is None else op.trips
-            steps += [op, *(steps_of(op.body, run_time_trips) if runs else ()), LoopEnd(op)]
+            steps += [op, *(steps_of(op.body, run_time_trips) if runs else ()), PassEnd(op)]
         elif type(op) is Barrier:
             steps.append(op)
         elif type(op) is not Print and op.instruction.name not in ("nl.ndarray", "nl.device_print"):

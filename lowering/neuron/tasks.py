@@ -23,7 +23,7 @@ from kernellang.ir.program import Program
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
 from lowering.neuron.costs import BROADCAST, compute_work, cost_class
-from lowering.neuron.issues import Issue, KeepAlive, LoopEnd, TimedStep, steps_of
+from lowering.neuron.issues import Issue, KeepAlive, PassEnd, TimedStep, steps_of
 from lowering.neuron.loads import sink_loads
 from lowering.neuron.residency import NOTHING, Move, TileAllocator, Tracked
 from lowering.neuron.transfers import transfer_work
@@ -113,7 +113,7 @@ class Tasks:
                             loops[-1][1][tile] = None
             elif type(step) is Loop:
                 loops.append((position, {}))
-            elif type(step) is LoopEnd:
+            elif type(step) is PassEnd:
                 self._carried[step.loop] = carried = list(loops.pop()[1])
                 for tile in carried:
                     tile.uses.append(position)
@@ -155,7 +155,7 @@ class Tasks:
                 engines.drain()
                 resident = [tile for tile in self._carried[step] if tile.memory and tile in tile.memory.resident]
                 loops.append((len(engines.works), engines.now, resident))
-            elif type(step) is LoopEnd:
+            elif type(step) is PassEnd:
                 self._end_loop(step.loop, position, *loops.pop())
         engines.drain()
 

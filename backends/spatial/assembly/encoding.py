@@ -50,7 +50,7 @@ def _is_shared(schema: _Schema) -> bool:
     return schema.kind == "str" or (schema.kind == "record" and not issubclass(schema.parts[0], isa.Instruction))
 
 
-class _Writer:
+class _ByteWriter:
     def __init__(self) -> None:
         self.data = bytearray()
         self._numbers: dict[Any, dict[Any, int]] = {}
@@ -102,7 +102,7 @@ class _Writer:
                     self.write(fields[bit][2], fields[bit][0])
 
 
-class _Reader:
+class _ByteReader:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self.position = 0
@@ -151,7 +151,7 @@ class _Reader:
 
 def encode(program: isa.Program) -> bytes:
     """The program with its comments and origins."""
-    writer = _Writer()
+    writer = _ByteWriter()
     writer.write(_schema(_PROGRAM), program)
     return _HEADER.pack(MAGIC, VERSION, len(writer.data), zlib.crc32(writer.data)) + writer.data
 
@@ -175,7 +175,7 @@ def decode(data: bytes) -> list[isa.Instruction]:
         raise _refusal(f"it is {state}: {len(body)} bytes follow a header that announces {length}")
     if zlib.crc32(body) != checksum:
         raise _refusal("it was altered: the checksum does not match")
-    reader = _Reader(body)
+    reader = _ByteReader(body)
     try:
         program = list(reader.read(_schema(_PROGRAM)))
     except (IndexError, TypeError, ValueError) as problem:

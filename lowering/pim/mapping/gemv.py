@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from backends.pim.instructions import INSTRUCTION, Array, Cfr, Op, repeat, row_writes
+from backends.pim.instructions import INSTRUCTION, Array, Cfr, Opcode, repeat, row_writes
 from backends.pim.system import BANKS, COLUMNS, DEVICE_CHANNELS, LANES, System
 from lowering.pim.mapping.layout import BankLayout, Extent, padded
 from stdlib_kernels.tiling import ceil_div
@@ -23,7 +23,7 @@ ZEROS = DEVICE_CHANNELS
 """The first words of the GPR are never written, and clear the accumulators."""
 SMALLEST_GPR = 256
 """The words with which any product can work."""
-_HAS_ROW = np.array([op in (Op.MAC_ABK, Op.EWMUL, Op.WR_MEM, Op.RD_MEM) for op in sorted(Op)])
+_HAS_ROW = np.array([op in (Opcode.MAC_ABK, Opcode.EWMUL, Opcode.WR_MEM, Opcode.RD_MEM) for op in sorted(Opcode)])
 
 
 def matrix_writes(layout: BankLayout) -> Iterator[Array]:
@@ -111,7 +111,7 @@ class Gemv:
 
     def instructions(self, system: System) -> Array:
         """For a layout that starts at row 0, and a block at address 0."""
-        return _Writer(self, system).write()
+        return _GemvWriter(self, system).write()
 
     def for_batch(self, instructions: Array, count: int) -> Array:
         """One vector's instructions, for `count` blocks that follow one another in host memory."""
@@ -120,7 +120,7 @@ class Gemv:
         op, gpr = instructions["op"], np.zeros(len(instructions), int)
         for held in sorted(held for held in (self.fed, self.kept) if held):
             gpr[instructions["gpr"] >= held.start] = held.stride
-        address = np.where(op == Op.EWADD, gpr, self.words * ((op == Op.WR_GPR) | (op == Op.RD_GPR)))
+        address = np.where(op == Opcode.EWADD, gpr, self.words * ((op == Opcode.WR_GPR) | (op == Opcode.RD_GPR)))
         return repeat(instructions, count, gpr=gpr, address=address)
 
 
@@ -130,7 +130,7 @@ def _turning(outer: int, inner: int) -> Iterator[tuple[int, int]]:
             yield step, inner - 1 - place if step % 2 else place
 
 
-class _Writer:
+class _GemvWriter:
     """The GPR holds the zeros, then a round's vectors or else one chunk of them, then the sums of a band of groups.
 
     What is `fed` and `kept` lies above all of that.
@@ -151,7 +151,7 @@ class _Writer:
         self._teams: list[int] = []
 
     def _emit(
-        self, op: Op, *, mask: int = 0, columns: int = 1, gpr: int = 0, address: int = 0, accumulator: int = 0,
+        self, op: Opcode, *, mask: int = 0, columns: int = 1, gpr: int = 0, address: int = 0, accumulator: int = 0,
         row: int = 0, column: int = 0, buffer: int = 0,
     ) -> None:  # fmt: skip
         self._written.append((op, 0, column, 0, buffer, accumulator, columns, row, mask, gpr, address))
@@ -159,13 +159,13 @@ class _Writer:
     def write(self) -> Array:
         gemv, layout = self._gemv, self._layout
         if gemv.table is not None:
-            self._emit(Op.WR_CFR, gpr=Cfr.TABLE, address=gemv.table)
+            self._emit(Opcode.WR_CFR, gpr=Cfr.TABLE, address=gemv.table)
         for self._round in range(gemv.rounds):
             present = gemv.live.matrices - self._round * layout.abreast
             self._teams = [team for team in range(layout.teams) if team % layout.abreast < present]
             if not self._streams and not gemv.fed:
                 words = layout.teams * gemv.depth
-                self._emit(Op.WR_GPR, gpr=ZEROS, columns=words, address=self._round * words)
+                self._emit(Opcode.WR_GPR, gpr=ZEROS, columns=words, address=self._round * words)
             for first in range(0, gemv.groups, self._band):
                 self._write_band(range(first, min(first + self._band, gemv.groups)))
         return np.array(self._written, INSTRUCTION)
@@ -178,7 +178,7 @@ class _Writer:
         position = self._round * gemv.groups + groups[0]
         if gemv.biased:
             address = gemv.bias_start + position * channels
-            self._emit(Op.WR_GPR, gpr=self._sums, columns=len(groups) * channels, address=address)
+            self._emit(Opcode.WR_GPR, gpr=self._sums, columns=len(groups) * channels, address=address)
         batches = [groups[start : start + self._accumulators] for start in range(0, len(groups), self._accumulators)]
         self._multiply(batches)
         words = channels // self._layout.splits
@@ -188,7 +188,7 @@ class _Writer:
         together = len(groups) if words == channels else 1
         for number in range(0, len(groups) * gemv.returns, together):
             gpr = self._slot(groups[number])
-            self._emit(Op.RD_GPR, gpr=gpr, columns=together * words, address=address + number * words)
+            self._emit(Opcode.RD_GPR, gpr=gpr, columns=together * words, address=address + number * words)
 
     def _multiply(self, batches: list[range]) -> None:
         gemv, chunks = self._gemv, ceil_div(self._gemv.depth, COLUMNS)
@@ -206,7 +206,7 @@ class _Writer:
             for accumulator, group in enumerate(batch):
                 row, column = self._layout.cell(chunk, self._round, group)
                 mask = self._mask(group)
-                self._emit(Op.MAC_ABK, mask=mask, columns=columns, row=row, column=column, accumulator=accumulator)
+                self._emit(Opcode.MAC_ABK, mask=mask, columns=columns, row=row, column=column, accumulator=accumulator)
             left[number] -= 1
             if after[0] != number:
                 self._read_sums(batch, self._all, final=not left[number] and self._layout.splits == 1)
@@ -222,28 +222,30 @@ class _Writer:
         for team in self._teams:
             word = team * depth + chunk * COLUMNS
             if self._streams:
-                self._emit(Op.WR_GPR, gpr=ZEROS, columns=columns, address=self._round * layout.teams * depth + word)
+                self._emit(Opcode.WR_GPR, gpr=ZEROS, columns=columns, address=self._round * layout.teams * depth + word)
             mask = ((1 << layout.width) - 1) << team * layout.width
             if fed is None:
-                self._emit(Op.WR_GB, mask=mask, columns=columns, gpr=ZEROS + (0 if self._streams else word))
+                self._emit(Opcode.WR_GB, mask=mask, columns=columns, gpr=ZEROS + (0 if self._streams else word))
                 continue
             # The last split may reach past the vector, where the GPR holds anything.
             present = max(0, min(columns, self._gemv.live.inputs // LANES - word))
             if present:
-                self._emit(Op.WR_GB, mask=mask, columns=present, gpr=fed.start + word)
+                self._emit(Opcode.WR_GB, mask=mask, columns=present, gpr=fed.start + word)
             if present < columns:
-                self._emit(Op.WR_GB, mask=mask, columns=columns - present, buffer=present)
+                self._emit(Opcode.WR_GB, mask=mask, columns=columns - present, buffer=present)
 
     def _start_sums(self, batch: range, mask: int, from_zero: bool) -> None:
         for accumulator, group in enumerate(batch):
-            self._emit(Op.WR_BIAS, mask=mask, gpr=0 if from_zero else self._slot(group), accumulator=accumulator)
+            self._emit(Opcode.WR_BIAS, mask=mask, gpr=0 if from_zero else self._slot(group), accumulator=accumulator)
 
     def _read_sums(self, batch: range, mask: int, final: bool) -> None:
         activates = final and self._gemv.table is not None
         for accumulator in range(len(batch) * activates):
-            self._emit(Op.AF, mask=mask, accumulator=accumulator)
+            self._emit(Opcode.AF, mask=mask, accumulator=accumulator)
         for accumulator, group in enumerate(batch):
-            self._emit(Op.RD_AF if activates else Op.RD_MAC, mask=mask, gpr=self._slot(group), accumulator=accumulator)
+            self._emit(
+                Opcode.RD_AF if activates else Opcode.RD_MAC, mask=mask, gpr=self._slot(group), accumulator=accumulator
+            )
 
     def _add_splits(self, batch: range, words: int) -> None:
         """Adds the parts pairwise in the GPR. For an activation the totals then go through the accumulators again."""
@@ -251,7 +253,7 @@ class _Writer:
             parts, slot = self._layout.splits, self._slot(group)
             while parts > 1:
                 kept = ceil_div(parts, 2)
-                self._emit(Op.EWADD, gpr=slot, address=slot + kept * words, columns=(parts - kept) * words)
+                self._emit(Opcode.EWADD, gpr=slot, address=slot + kept * words, columns=(parts - kept) * words)
                 parts = kept
         if self._gemv.table is not None:
             self._start_sums(batch, (1 << words) - 1, from_zero=False)

@@ -50,19 +50,22 @@ class Spread:
     def block(self, left: Array, right: Array) -> Array:
         return padded(np.stack([left.ravel(), right.ravel()]), (3, self.words * LANES))
 
-    def _accesses(self, op: isa.Op, bank: int) -> Array:
+    def _accesses(self, op: isa.Opcode, bank: int) -> Array:
         row, group = np.arange(self.rows)[:, None], np.arange(_GROUPS)
         address = bank * self.words + (row * _GROUPS + group) * self.channels * self.columns
         mask = (1 << self.channels) - 1
         return isr(op, mask=mask, bank=group * GROUP + bank, row=row, columns=self.columns, address=address)
 
     def writes(self) -> Array:
-        return join(join(self._accesses(isa.Op.WR_MEM, 0), self._accesses(isa.Op.WR_MEM, 1)).ravel(), isr(isa.Op.SYNC))
+        return join(
+            join(self._accesses(isa.Opcode.WR_MEM, 0), self._accesses(isa.Opcode.WR_MEM, 1)).ravel(),
+            isr(isa.Opcode.SYNC),
+        )
 
     def products(self) -> Array:
-        multiply = isr(isa.Op.EWMUL, mask=(1 << self.channels) - 1, row=np.arange(self.rows), columns=self.columns)
-        reads = self._accesses(isa.Op.RD_MEM, 2).ravel()
-        return join(configure(Cfr.ALL_GROUPS, 1), multiply, isr(isa.Op.SYNC), reads, isr(isa.Op.SYNC))
+        multiply = isr(isa.Opcode.EWMUL, mask=(1 << self.channels) - 1, row=np.arange(self.rows), columns=self.columns)
+        reads = self._accesses(isa.Opcode.RD_MEM, 2).ravel()
+        return join(configure(Cfr.ALL_GROUPS, 1), multiply, isr(isa.Opcode.SYNC), reads, isr(isa.Opcode.SYNC))
 
 
 @dataclass(slots=True, eq=False)

@@ -86,7 +86,7 @@ def word_writes(source: MatrixSource, tiling: Tiling, addresses: Array) -> Itera
             place = matrix[here], output[here], word[here]
             channel, bank, row, column = share.layout.locate(place[0] - matrices.start, place[1] - rows.start, place[2])
             order = _in_turns(channel)
-            writes = isr(isa.Op.WR_MEM, mask=1 << channel, bank=bank, row=row, column=column)[order]
+            writes = isr(isa.Opcode.WR_MEM, mask=1 << channel, bank=bank, row=row, column=column)[order]
             writes["address"] = np.arange(len(order))
             lanes = place[2][:, None] * LANES + np.arange(LANES)
             lane_addresses = np.where(lanes < inputs, source.address(place[0][:, None], place[1][:, None], lanes), -1)

@@ -38,7 +38,7 @@ from lowering.pim.recover.sums import MatmulTerm, SumFinder, Take
 
 
 @dataclass(eq=False, kw_only=True)
-class _Template:
+class _InlinedSegment:
     """An inlined segment. Other segments can see its `outer` buffers, which start out holding the copies `given`.
 
     Afterwards the `converted` ones hold integers, and each that it writes holds the copies of its function in `left`.
@@ -57,7 +57,7 @@ class _Template:
 class _Segment:
     """It has a buffer for each of its template's outer ones, and a node for each of its template's."""
 
-    template: _Template
+    template: _InlinedSegment
     bindings: dict[Buffer, Binding]
     nodes: dict[Site, Site]
 
@@ -91,7 +91,7 @@ class Recovery:
         self.has_integer_matmuls = any(segment.template.integer_matmuls for segment in self._segments)
 
     def _forward(self, bodies: Sequence[list[Op]]) -> Iterator[_Segment]:
-        known: dict[Hashable, tuple[_Template, CallPattern]] = {}
+        known: dict[Hashable, tuple[_InlinedSegment, CallPattern]] = {}
         held: dict[Buffer, Call] = {}
         converted: set[Buffer] = set()
         for body in bodies:
@@ -126,10 +126,10 @@ class Recovery:
 
     def _template(
         self, ops: list[Op], given: list[Call], outer: list[Buffer], converted: set[Buffer], is_last: bool
-    ) -> _Template:
+    ) -> _InlinedSegment:
         self._count(ops)
         body, converted = list(self._inliner.expanded(ops)), converted.intersection(outer)
-        template = _Template(
+        template = _InlinedSegment(
             body=body,
             outer=outer,
             given=list(self._inliner.expanded(given)),
@@ -159,7 +159,7 @@ class Recovery:
             advice = "use smaller shapes or larger tiles, or raise kl.options(max_instructions=...)"
             raise KernelError(invocations[0].instruction.site.finding("too-many-instructions", message, advice))
 
-    def _finder(self, template: _Template, hosted: Collection[Op], closed: Collection[Op | Buffer]) -> SumFinder:
+    def _finder(self, template: _InlinedSegment, hosted: Collection[Op], closed: Collection[Op | Buffer]) -> SumFinder:
         finder = SumFinder(self._program, hosted, closed)
         for op in template.given:
             finder.origins.record(*op.writes(), *op.reads())
@@ -207,7 +207,9 @@ class Recovery:
             read.update(segment.own(sums.read))
         return found[::-1], biases & read
 
-    def _as_sums(self, template: _Template, live: Live, hosted: Collection[Op], closed: set[Op | Buffer]) -> _Sums:
+    def _as_sums(
+        self, template: _InlinedSegment, live: Live, hosted: Collection[Op], closed: set[Op | Buffer]
+    ) -> _Sums:
         """A bias that the host reads too is data, like a residual stream, and is not to be rounded."""
         hosted = template.integer_matmuls.union(hosted)
         while True:
@@ -238,7 +240,7 @@ class Recovery:
         return after_pass(result)
 
 
-def _like(template: _Template, first: CallPattern, pattern: CallPattern) -> _Segment:
+def _like(template: _InlinedSegment, first: CallPattern, pattern: CallPattern) -> _Segment:
     """A segment of that pattern. `first` is the pattern of the template's own."""
     pairs = zip(first.buffers.items(), pattern.buffers.items(), strict=True)
     bindings = {outer: Binding(buffer, offset - start) for (outer, start), (buffer, offset) in pairs}

@@ -74,7 +74,7 @@ class _Timer:
         self._contents: dict[int, bytes] = {}
         self._words: dict[Hashable, int] = {}
 
-    def banked_words(self, stream: Stream, *ops: isa.Op) -> int:
+    def banked_words(self, stream: Stream, *ops: isa.Opcode) -> int:
         if (key := (id(stream.instructions), ops)) not in self._words:
             self._words[key] = traffic(stream.instructions[np.isin(stream.instructions["op"], ops)])[0]
         return self._words[key]
@@ -104,14 +104,14 @@ class _Timer:
         """The controller's timing of the whole trace, where that is one trace and not too long."""
         size = sum(
             self.trips[op]
-            * (len(each.instructions) * each.repeats + self.banked_words(each, isa.Op.WR_MEM, isa.Op.RD_MEM))
+            * (len(each.instructions) * each.repeats + self.banked_words(each, isa.Opcode.WR_MEM, isa.Opcode.RD_MEM))
             for op, streams in self.streams.items()
             for each in streams
         )
         if not 0 < size <= SIMULATED or self._system.devices > 1:
             return None
         parts = (each.placed() for op in in_order(self._lowered.schedule) for each in self.streams[op])
-        return simulate(self._system, join(*parts, isr(isa.Op.EOC)))
+        return simulate(self._system, join(*parts, isr(isa.Opcode.EOC)))
 
 
 def _listed(names: list[str]) -> str:
@@ -195,7 +195,7 @@ def profile(target: str, lowered: MappedProgram) -> Profile:
     breakdown = _whole_numbers(phases, cycles)
     multiply_adds = sum(trips * op.extent.size * op.count for op, trips, *_ in steps if type(op) is Product)
     written = sum(
-        step.trips * timer.banked_words(each, isa.Op.WR_MEM) for step in steps for each in timer.streams[step.op]
+        step.trips * timer.banked_words(each, isa.Opcode.WR_MEM) for step in steps for each in timer.streams[step.op]
     )
     seconds = cycles / system.hertz + on_link + on_host
     shares = {DEVICE: cycles / system.hertz, LINK: on_link, HOST: on_host}

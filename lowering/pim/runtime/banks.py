@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from backends.pim.device import AimDevice
-from backends.pim.instructions import Array, Cfr, Op, configure, isr, join, row_writes
+from backends.pim.instructions import Array, Cfr, Opcode, configure, isr, join, row_writes
 from backends.pim.system import BANKS, COLUMNS, LANES, System
 from backends.pim.timing import traffic
 from kernellang.errors import Finding, KernelError
@@ -73,8 +73,8 @@ class ResidentArray:
 
 def table_writes(mask: int, number: int) -> Array:
     """Loads a table from the first 64 words of host memory."""
-    fill = isr(Op.WR_AFLUT, mask=mask, gpr=ZEROS, columns=COLUMNS)
-    return join(isr(Op.WR_GPR, gpr=ZEROS, columns=COLUMNS), configure(Cfr.TABLE, number), fill)
+    fill = isr(Opcode.WR_AFLUT, mask=mask, gpr=ZEROS, columns=COLUMNS)
+    return join(isr(Opcode.WR_GPR, gpr=ZEROS, columns=COLUMNS), configure(Cfr.TABLE, number), fill)
 
 
 class PimBoard:
@@ -123,7 +123,7 @@ class PimBoard:
         values = np.empty((BANKS, mask.bit_count(), COLUMNS * LANES), np.uint16)
         writes = row_writes(mask, 0, 1)
         reads = writes.copy()
-        reads["op"] = Op.RD_MEM
+        reads["op"] = Opcode.RD_MEM
         here = (held for held in self._held.values() if device in held[0])
         for first_rows, counts in sorted(here, key=lambda held: held[0][device]):
             for row in range(counts[device]) if start < first_rows[device] else ():
@@ -146,7 +146,7 @@ class PimBoard:
     def write(self, device: int, instructions: Array, host: Array) -> None:
         """Runs instructions that put host data into the banks."""
         self.device(device).run(instructions, host)
-        self.written_words += traffic(instructions[instructions["op"] == Op.WR_MEM])[0]
+        self.written_words += traffic(instructions[instructions["op"] == Opcode.WR_MEM])[0]
 
     def hold_table(self, device: int, number: int, activation: Expr) -> None:
         if self._tables.get((device, number)) != activation:

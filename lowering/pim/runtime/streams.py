@@ -40,12 +40,12 @@ class Stream(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _laying_out(layout: BankLayout) -> Array:
-    return join(*matrix_writes(layout), isr(isa.Op.SYNC))
+    return join(*matrix_writes(layout), isr(isa.Opcode.SYNC))
 
 
 def streams_of(lowered: MappedProgram, op: Op) -> Iterator[Stream]:
     """Rows are given out as on devices that hold nothing else, and a scatter's indices are taken to count up from 0."""
-    sync, first_working = isr(isa.Op.SYNC), lowered.resident_rows
+    sync, first_working = isr(isa.Opcode.SYNC), lowered.resident_rows
     if type(op) is Product:
         for share, gemv in op.gemvs(lowered.tables):
             if isinstance(op.matrix, ResidentMatrix):

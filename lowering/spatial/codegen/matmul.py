@@ -96,7 +96,7 @@ def _stage(mover: Mover, units: Sequence[isa.Local]) -> int:
     return staged
 
 
-class _Product:
+class _ProductWriter:
     """Sums stay in GRF0 between the first block and the last, because a local memory cannot be read so soon."""
 
     def __init__(self, mover: Mover) -> None:
@@ -129,7 +129,7 @@ class _Product:
         self._mover.issue(isa.Mau(operation, precision, (vector, *addend), (result if last else running,), plane))
 
 
-class _HalfProduct(_Product):
+class _HalfProduct(_ProductWriter):
     _sums = 0
 
     def run(self, rows: int, vectors: list[isa.Local], results: Sequence[Four], start: str, last: bool) -> None:
@@ -174,7 +174,7 @@ def _held_scales(file: isa.LocalMemory, positions: Four) -> isa.Local:
     return isa.Local(file, tuple(VECTOR_WORDS + 2 * position for position in positions))
 
 
-class _SingleProduct(_Product):
+class _SingleProduct(_ProductWriter):
     """A plane holds 8 rows and gives each PE two results, so each plane takes two rows of every quad."""
 
     def __init__(self, mover: Mover) -> None:

@@ -30,11 +30,11 @@ _VERSIONS = {"instructions": 1, "map": 3, "constants": 1}
 _LARGEST_TILE = 1 << 28
 
 
-class _Record(pydantic.BaseModel, extra="forbid"):
+class _StrictModel(pydantic.BaseModel, extra="forbid"):
     pass
 
 
-class _PageRecord(_Record):
+class _PageRecord(_StrictModel):
     tensor: ViewPattern
     shape: tuple[pydantic.PositiveInt, ...]
     layout: str
@@ -42,7 +42,7 @@ class _PageRecord(_Record):
     home: Home
 
 
-class _AreaRecord(_Record):
+class _AreaRecord(_StrictModel):
     name: str
     role: Role
     start: pydantic.NonNegativeInt
@@ -52,7 +52,7 @@ class _AreaRecord(_Record):
     homes: tuple[Home, ...]
 
 
-class _MapRecord(_Record):
+class _MapRecord(_StrictModel):
     areas: list[_AreaRecord]
     relocations: list[tuple[pydantic.NonNegativeInt, pydantic.NonNegativeInt]]
     watches: list[Watch]

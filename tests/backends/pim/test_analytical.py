@@ -4,7 +4,7 @@ import pytest
 
 from backends.pim.analytical import estimate, estimate_load
 from backends.pim.controller import simulate
-from backends.pim.instructions import Op, isr, join, repeat, row_writes
+from backends.pim.instructions import Opcode, isr, join, repeat, row_writes
 from backends.pim.system import load_system
 from backends.pim.trace import parse_file
 from tests.backends.pim.programs import TRACES, gemv
@@ -41,16 +41,16 @@ def test_the_traces_are_within_two_percent_but_for_random_ordinary_traffic(clock
 def test_a_short_element_wise_product_is_within_two_percent(clock, channels):
     system, cells = load_system(channels=channels, **clock), {"mask": 2**channels - 1, "columns": 2}
     writes, reads = (
-        isr(Op.WR_MEM, bank=[0, 4, 8, 12, 1, 5, 9, 13], **cells),
-        isr(Op.RD_MEM, bank=[2, 6, 10, 14], **cells),
+        isr(Opcode.WR_MEM, bank=[0, 4, 8, 12, 1, 5, 9, 13], **cells),
+        isr(Opcode.RD_MEM, bank=[2, 6, 10, 14], **cells),
     )
-    program = join(writes, isr(Op.SYNC), isr(Op.EWMUL, **cells), isr(Op.SYNC), reads)
+    program = join(writes, isr(Opcode.SYNC), isr(Opcode.EWMUL, **cells), isr(Opcode.SYNC), reads)
     assert estimate(system, program).cycles == pytest.approx(simulate(system, program).cycles, rel=0.02)
 
 
 @pytest.mark.parametrize("repeats", [0, 2, 3000])
 def test_repeats_cost_what_the_repeated_program_does(clock, repeats):
-    system, body = load_system(channels=4, **clock), join(isr(Op.WR_GPR, columns=48), gemv(200, 768, 4))
+    system, body = load_system(channels=4, **clock), join(isr(Opcode.WR_GPR, columns=48), gemv(200, 768, 4))
     assert_close(estimate(system, body, repeats=repeats), simulate(system, repeat(body, repeats)))
 
 

@@ -5,14 +5,14 @@ import pytest
 
 from backends.pim.command import emulate
 from backends.pim.controller import simulate
-from backends.pim.instructions import Op, isr, join, repeat, row_writes
+from backends.pim.instructions import Opcode, isr, join, repeat, row_writes
 from backends.pim.system import load_system
 from backends.pim.timing import Timing
 from backends.pim.trace import parse_file
 from tests.backends.pim.programs import TRACES, gemv
 
 PUBLISHED = list(csv.DictReader((TRACES / "cycles.csv").read_text().splitlines()))
-MAC = isr(Op.MAC_ABK, mask=1, columns=64)
+MAC = isr(Opcode.MAC_ABK, mask=1, columns=64)
 
 
 def timed(program, **overrides):
@@ -63,25 +63,25 @@ def test_at_a_lower_pin_rate_columns_take_as_many_cycles_and_rows_as_long():
 def test_four_banks_at_once_take_four_activations_and_four_macs_a_column():
     timing = timed(MAC, banks_at_once=4)
     assert (issued(timing), timing.cycles) == ({"ACT4": 4, "MAC4B": 256}, 3 * 5 + 56 + 2 * 256 + 1)
-    assert issued(timed(isr(Op.AF, mask=1), banks_at_once=4)) == {"ACTAF4": 4, "AF16": 1}
+    assert issued(timed(isr(Opcode.AF, mask=1), banks_at_once=4)) == {"ACTAF4": 4, "AF16": 1}
     for part in ("activate", "multiply"):
         assert timing.energy[part] == pytest.approx(timed(MAC).energy[part])
 
 
 def test_a_table_is_written_to_all_banks_in_the_row_that_af_then_uses():
-    timing = timed(join(isr(Op.WR_AFLUT, mask=3, columns=64), isr(Op.AF, mask=3)))
+    timing = timed(join(isr(Opcode.WR_AFLUT, mask=3, columns=64), isr(Opcode.AF, mask=3)))
     assert issued(timing) == {"ACTAF16": 2, "WRBK": 128, "AF16": 2}
 
 
 def test_first_come_first_served_changes_rows_where_first_ready_reorders():
-    reads = join(isr(Op.RD_MEM, mask=1, row=np.arange(16) % 2), isr(Op.SYNC))
+    reads = join(isr(Opcode.RD_MEM, mask=1, row=np.arange(16) % 2), isr(Opcode.SYNC))
     ready, strict = timed(reads), timed(reads, scheduling="fcfs")
     assert (ready.commands["ACT"], strict.commands["ACT"]) == (2, 16)
     assert ready.cycles < 15 * 89 < strict.cycles
 
 
 def test_only_the_public_policy_answers_a_read_from_an_unrelated_write():
-    program = join(isr(Op.WR_MEM, mask=1, columns=8), isr(Op.RD_MEM, mask=1, bank=5, columns=4))
+    program = join(isr(Opcode.WR_MEM, mask=1, columns=8), isr(Opcode.RD_MEM, mask=1, bank=5, columns=4))
     assert (timed(program).commands["RD"], timed(program, scheduling="fcfs").commands["RD"]) == (0, 4)
 
 
@@ -96,14 +96,16 @@ def test_no_request_is_lost_to_a_refresh_or_a_policy(overrides, pin_rate):
             assert commands[command] == int(row[command])
 
 
-@pytest.mark.parametrize(("op", "command"), [(Op.RD_MEM, "RD"), (Op.WR_MEM, "WR")])
+@pytest.mark.parametrize(("op", "command"), [(Opcode.RD_MEM, "RD"), (Opcode.WR_MEM, "WR")])
 def test_a_row_stays_open_for_the_access_that_opened_it_however_short_t_ras_is(op, command):
     timing = timed(join(isr(op, mask=1, row=1), MAC), t_ras=20)
     assert issued(timing) == {"ACT": 1, command: 1, "PREA": 1, "ACT16": 1, "MAC16": 64}
 
 
 def test_the_link_is_charged_for_host_words_and_gpr_additions_are_told_apart():
-    program = join(isr(Op.WR_GPR, columns=100), isr(Op.EWADD, columns=7), row_writes(7, 0, 1, 2), isr(Op.RD_GPR))
+    program = join(
+        isr(Opcode.WR_GPR, columns=100), isr(Opcode.EWADD, columns=7), row_writes(7, 0, 1, 2), isr(Opcode.RD_GPR)
+    )
     timing, words = timed(program, link_bandwidth=4), 100 + 16 * 3 * 2 + 1
     assert (timing.link_bytes, timing.added_words) == (32 * words, 7)
     assert timing.seconds == pytest.approx(timing.cycles * 0.5e-9 + 32 * words / 4e9)

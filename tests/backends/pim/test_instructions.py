@@ -3,14 +3,14 @@ import struct
 import numpy as np
 import pytest
 
-from backends.pim.instructions import Op, isr, join, repeat
+from backends.pim.instructions import Opcode, isr, join, repeat
 from kernellang.errors import KernelError
 
 
 def test_join_interleaves_along_the_loops_and_repeat_steps_its_fields():
-    body = join(isr(Op.MAC_ABK, row=np.array([[3], [5]])), isr(Op.RD_GPR, address=7)).ravel()
+    body = join(isr(Opcode.MAC_ABK, row=np.array([[3], [5]])), isr(Opcode.RD_GPR, address=7)).ravel()
     program = repeat(body, 2, address=[0, 10, 0, 20])
-    assert program["op"].tolist() == [Op.MAC_ABK, Op.RD_GPR] * 4
+    assert program["op"].tolist() == [Opcode.MAC_ABK, Opcode.RD_GPR] * 4
     assert program["row"].tolist() == [3, 0, 5, 0] * 2
     assert program["address"].tolist() == [0, 7, 0, 7, 0, 17, 0, 27]
 
@@ -18,9 +18,9 @@ def test_join_interleaves_along_the_loops_and_repeat_steps_its_fields():
 @pytest.mark.parametrize("field", [{"bank": 256}, {"row": -1}, {"mask": 2**32}, {"gpr": [1, 2.5]}])
 def test_a_value_that_a_field_cannot_hold_does_not_wrap(field):
     with pytest.raises(KernelError, match=f"no instruction can have {next(iter(field))} ="):
-        isr(Op.WR_SBK, **field)
+        isr(Opcode.WR_SBK, **field)
 
 
 def test_the_bytes_that_binaries_hold_keep_their_layout():
     fields = {"bank": 1, "column": 2, "lane": 3, "buffer": 4, "accumulator": 5, "columns": 6, "row": 7, "mask": 8}
-    assert isr(Op.MAC_ABK, **fields, gpr=9, address=11).tobytes() == struct.pack("<4B2H4Iq", 10, *range(1, 10), 11)
+    assert isr(Opcode.MAC_ABK, **fields, gpr=9, address=11).tobytes() == struct.pack("<4B2H4Iq", 10, *range(1, 10), 11)

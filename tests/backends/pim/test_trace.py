@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from backends.pim.controller import simulate
-from backends.pim.instructions import Cfr, Op, configure, isr, join
+from backends.pim.instructions import Cfr, Opcode, configure, isr, join
 from backends.pim.system import load_system
 from backends.pim.trace import export, parse_file
 from kernellang.cli.main import app
@@ -24,14 +24,14 @@ def parse(tmp_path):
 
 def test_the_export_is_in_the_public_form():
     program = join(
-        isr(Op.WR_GPR, gpr=4, columns=64, address=9),
+        isr(Opcode.WR_GPR, gpr=4, columns=64, address=9),
         configure(Cfr.TABLE, 3),
-        isr(Op.WR_AFLUT, mask=1, columns=64),
-        isr(Op.WR_MEM, mask=0b110, bank=3, row=8, columns=2),
-        isr(Op.EOC),
-        isr(Op.WR_SBK, mask=1, gpr=5, bank=2, row=1, columns=2),
-        isr(Op.MAC_ABK, mask=0xFF, row=7, columns=8, column=56, accumulator=1),
-        isr(Op.EWADD, columns=2, gpr=1, address=6),
+        isr(Opcode.WR_AFLUT, mask=1, columns=64),
+        isr(Opcode.WR_MEM, mask=0b110, bank=3, row=8, columns=2),
+        isr(Opcode.EOC),
+        isr(Opcode.WR_SBK, mask=1, gpr=5, bank=2, row=1, columns=2),
+        isr(Opcode.MAC_ABK, mask=0xFF, row=7, columns=8, column=56, accumulator=1),
+        isr(Opcode.EWADD, columns=2, gpr=1, address=6),
     )
     assert export(program).split("\n") == [
         "W GPR 4",
@@ -58,9 +58,9 @@ def test_every_trace_is_exported_as_it_was_read():
 def test_a_random_program_takes_as_long_as_its_export(parse, seed):
     draw, system = np.random.default_rng(seed), load_system()
     fields = {name: draw.integers(0, end, 300) for name, end in {"mask": 32, "bank": 16, "row": 3, "gpr": 3}.items()}
-    program = isr(Op.SYNC, columns=draw.choice([0, 1, 2, 40], 300), **fields)
-    program["op"] = draw.choice([op for op in Op if op != Op.WR_AFLUT], 300)
-    program["mask"][program["op"] == Op.WR_ABK] = 4
+    program = isr(Opcode.SYNC, columns=draw.choice([0, 1, 2, 40], 300), **fields)
+    program["op"] = draw.choice([op for op in Opcode if op != Opcode.WR_AFLUT], 300)
+    program["mask"][program["op"] == Opcode.WR_ABK] = 4
     ours, exported = simulate(system, program), simulate(system, parse(export(program))[0])
     assert (ours.cycles, ours.commands) == (exported.cycles, exported.commands)
 
@@ -75,7 +75,10 @@ def test_a_random_program_takes_as_long_as_its_export(parse, seed):
 )
 def test_a_trace_as_people_type_it_reads_as_a_clean_one(parse, text):
     program, warnings = parse(text)
-    assert (program.tolist(), warnings) == (join(isr(Op.MAC_ABK, columns=10, mask=15, row=7), isr(Op.EOC)).tolist(), [])
+    assert (program.tolist(), warnings) == (
+        join(isr(Opcode.MAC_ABK, columns=10, mask=15, row=7), isr(Opcode.EOC)).tolist(),
+        [],
+    )
 
 
 @pytest.mark.parametrize(

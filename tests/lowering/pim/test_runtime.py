@@ -14,7 +14,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from backends.pim.arithmetic import to_bf16
 from backends.pim.controller import simulate
-from backends.pim.instructions import Op, isr
+from backends.pim.instructions import Opcode, isr
 from backends.pim.trace import parse_file
 from kernellang.targets.container import read_sections, write_sections
 from kernellang.targets.device import Section
@@ -52,7 +52,7 @@ def test_changing_one_weight_in_a_bank_changes_the_result():
     resident = kl.device_put(w)
     before = np.asarray(linear(resident, x))
     (allocation,) = resident.memory.resident.in_banks.values()
-    write = isr(Op.WR_MEM, mask=1 << 2, bank=5, row=allocation.first_rows[0])
+    write = isr(Opcode.WR_MEM, mask=1 << 2, bank=5, row=allocation.first_rows[0])
     kl.target().device.board.device(0).run(write, to_bf16(w[37, :16] + 8 * (np.arange(16) == 7)))
     assert_array_equal(np.asarray(linear(resident, x)) - before, 8.0 * (np.arange(512) == 37)[:, None])
 
