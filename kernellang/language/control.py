@@ -1,4 +1,4 @@
-"""Which core this is, loops that unroll, and loops that run on the device."""
+"""Which core this is, loops that run while tracing, and loops that run on the device."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def ds(start: Any, size: int) -> Any:
 
 
 def affine_range(start: int, stop: int | None = None, step: int = 1) -> range:
-    """Python's `range`: the loop unrolls."""
+    """Python's `range`: every pass runs while the kernel is traced."""
     if stop is None:
         start, stop = 0, start
     if not as_int(step, "step"):

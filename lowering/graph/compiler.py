@@ -12,6 +12,7 @@ from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import ON_CHIP, Buffer
 from kernellang.ir.ops import Copy, walk
 from kernellang.ir.program import Program
+from kernellang.ir.verify import after_pass
 from kernellang.progress import report
 from kernellang.targets.device import Hint
 from kernellang.targets.options import announce
@@ -94,6 +95,8 @@ def _name_tiles(program: Program, buffers: Mapping[Tensor, Buffer], choices: Hin
             _name_stored_tiles(op, edges)
         elif type(op) is Copy and op.dst.storage in edges and op.src.storage.space in ON_CHIP:
             op.src.storage.name = op.dst.storage.name
+    if edges:
+        after_pass(program)
     return [Hint(trigger=tensor.name, layout=layout) for tensor, layout in choices.tiles.items()]
 
 

@@ -21,7 +21,7 @@ from lowering.jax.formats import HeldArray
 from lowering.jax.host import Status
 from lowering.jax.operations import BodyState
 from lowering.jax.residuals import is_recomputed, lower_statements
-from lowering.jax.structure.rerolling import DeviceLoop, LoopNode, Node, RolledLoop, Statement, walk
+from lowering.jax.structure.rerolling import DeviceLoop, Node, RolledLoop, Statement, walk
 from lowering.jax.structure.variables import Variable
 from lowering.jax.tables import RunIndex
 
@@ -54,7 +54,7 @@ def lower_body(frame: BodyState, body: Sequence[Node], max_trips: int) -> None:
 
 
 class _Loop:
-    def __init__(self, frame: BodyState, nest: LoopNode, max_trips: int) -> None:
+    def __init__(self, frame: BodyState, nest: RolledLoop | DeviceLoop, max_trips: int) -> None:
         memory = frame.memory
         self._frame, self._nest, self._max_trips = frame, nest, max_trips
         self._sliced: list[Variable] = [
