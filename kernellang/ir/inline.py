@@ -155,7 +155,7 @@ def inline(program: Program) -> Program:
         program.inlined = dataclasses.replace(
             program, cores=list(map(flat, program.cores)), schedule=flat(program.schedule)
         )
-        after_pass(program.inlined)
+        program.inlined_operations = len(after_pass(program.inlined).schedule)
     return program.inlined
 
 

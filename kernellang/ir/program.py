@@ -22,7 +22,8 @@ class Program:
     it; and copies of the returned views that are not whole buffers come last, after a barrier of all cores.
 
     Both may hold calls and repeats of functions (`kernellang.ir.functions`), which `inline` expands. It refuses to
-    make more than `max_instructions`, and keeps its result in `inlined`.
+    make more than `max_instructions`, and keeps its result in `inlined`. `inlined_operations` counts those of
+    the longest schedule that was inlined from this one to be kept, whole or in part.
 
     A run takes an array for each of `arguments` and gives one for each of `outputs`: the returned buffers, and the
     arguments that are written. `returned` are the views as the kernel returned them.
@@ -37,6 +38,7 @@ class Program:
     returned: list[View]
     max_instructions: int = MAX_INSTRUCTIONS
     inlined: Program | None = field(default=None, init=False)
+    inlined_operations: int = field(default=0, init=False)
 
     def __str__(self) -> str:
         return format_program(self.name, self.arguments, self.cores, self.returned)

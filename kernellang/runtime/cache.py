@@ -8,7 +8,7 @@ import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from kernellang.ir.functions import count_instructions
+from kernellang.ir.functions import Repeat, stored_ops
 from kernellang.runtime.guards import Guards
 from kernellang.targets.device import DeviceProgram
 from kernellang.targets.machine import Executable
@@ -29,10 +29,16 @@ class Entry:
     built: DeviceProgram | None = None  # once it has met device arrays
     in_models: Executable | None = None  # what stands for it in the jaxpr of a model
 
+    @property
+    def operations(self) -> int:
+        """Those that it holds: the trace's, and those that were inlined for a target or for the checks of its runs."""
+        return self._stored + self.trace.program.inlined_operations
+
     @functools.cached_property
-    def instructions(self) -> int:
-        """As inlined, since what it was compiled to may be."""
-        return count_instructions(self.trace.program.schedule)
+    def _stored(self) -> int:
+        """An entry in a repeat's table counts as one, since it may hold a tile."""
+        ops = list(stored_ops(self.trace.program.schedule))
+        return len(ops) + sum(len(table) - 1 for op in ops if type(op) is Repeat for table, _ in op.bindings)
 
 
 _entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()
@@ -50,9 +56,9 @@ def find(key: Hashable) -> Entry | None:
 def keep(key: Hashable, entry: Entry) -> None:
     with _lock:
         _entries[key] = entry
-        operations = sum(each.instructions for each in _entries.values())
+        operations = sum(each.operations for each in _entries.values())
         while len(_entries) > MAX_TRACES or (operations > MAX_OPERATIONS and len(_entries) > 1):
-            operations -= _entries.popitem(last=False)[1].instructions
+            operations -= _entries.popitem(last=False)[1].operations
 
 
 def clear_cache() -> None:

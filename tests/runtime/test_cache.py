@@ -298,6 +298,31 @@ def test_the_cache_is_bounded_and_can_be_cleared(capsys):
     assert capsys.readouterr().out.split().count("0") == 3
 
 
+@pytest.mark.parametrize(("options", "traces"), [({}, 2), ({"nan": True}, 3)])
+def test_the_cache_weighs_a_trace_by_what_it_holds(options, traces, monkeypatch, capsys):
+    """The `nan` check inlines the calls, and keeps the result."""
+
+    @kl.function
+    def scaled(tile):
+        for _ in range(20):
+            tile[...] = nl.multiply(tile, 1.0)
+
+    @kl.jit
+    def kernel(x, passes):
+        print("traced")
+        tile = nl.load(x)
+        for _ in range(passes):
+            scaled(tile)
+        return stored(tile)
+
+    kl.clear_cache()
+    monkeypatch.setattr(cache, "MAX_OPERATIONS", 300)
+    with kl.options(**options):
+        for passes in (20, 21, 20):
+            kernel(np.ones((2, 2), np.float32), passes)
+    assert capsys.readouterr().out.count("traced") == traces
+
+
 def test_patching_a_library_function_retraces(monkeypatch):
     kernel = kl.jit(lambda: len(nl.affine_range(3)))
     assert kernel() == 3

@@ -143,8 +143,10 @@ class ValueChecks:
     def _examination(self) -> _Examination:
         program = self._watched.program
         opened = inlined_where(program, calls_to(program.schedule, self._watched.__contains__))
-        watched = self._watched if opened is program else _Watched(opened, self._options)
-        return _Examination(watched, self._options, self._precise)
+        if opened is program:
+            return _Examination(self._watched, self._options, self._precise)
+        program.inlined_operations = max(program.inlined_operations, len(opened.schedule))
+        return _Examination(_Watched(opened, self._options), self._options, self._precise)
 
 
 def _screen(op: Op, watched: _Watched, alarm: View) -> list[Op]:
