@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kernellang.checks.capacity import find_overflows
+from kernellang.checks.definedness.propagation import follow
 from kernellang.checks.definedness.unwritten import find_unwritten
 from kernellang.checks.races.detection import find_races
 from kernellang.errors import Finding
@@ -20,7 +21,9 @@ def find_faults(program: Program, rules: Rules, options: Options) -> list[Findin
     races = find_races(program) if wanted("race") else []
     findings = [finding for _, finding in races]
     if wanted("uninitialized-read", "unwritten-output"):
-        findings += find_unwritten(program, {buffer for buffer, _ in races})
+        flow = follow(program)
+        findings += find_unwritten(program, {buffer for buffer, finding in races if finding.code == "race"}, flow)
+        findings += flow.skipped
     if wanted("capacity"):
         findings += find_overflows(program, rules)
     return findings

@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
 
-from kernellang.checks.rewriting import interpreted, rewritten, skipping
+from kernellang.checks.rewriting import TooLargeToInline, interpreted, rewritten, skipping
 from kernellang.ir.analysis.accesses import buffers_written, per_function
 from kernellang.ir.analysis.data_flow import (
     direct_inputs,
@@ -28,7 +28,7 @@ from kernellang.ir.analysis.data_flow import (
 from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.analysis.liveness import maybe_unwritten
 from kernellang.ir.dtypes import bool_
-from kernellang.ir.functions import Function, Invocation
+from kernellang.ir.functions import Function, Invocation, count_instructions
 from kernellang.ir.inline import Inliner, has_calls
 from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View, restrided, sliced, without_repeats
 from kernellang.ir.ops import Copy, Loop, Map, Op, Print, scratch, walk
@@ -57,7 +57,7 @@ def fold_constant_indices(program: Program, asked: Collection[Op]) -> list[Op] |
 def with_constant_steering_inlined(program: Program, asked: Collection[Op]) -> Program:
     """Inlines the calls that hold indices or conditions which may be constant, and the calls that make their values.
 
-    The program is returned as it is if no `asked` operation holds any, or if that would pass its `max_instructions`.
+    The program is returned as it is if no `asked` operation holds any. Past its `max_instructions`, this raises.
     """
     schedule, inliner = program.schedule, Inliner()
     if not any(map(_steering, asked)):
@@ -78,7 +78,7 @@ def with_constant_steering_inlined(program: Program, asked: Collection[Op]) -> P
         if not chosen:
             break
         if len(schedule) + sum(op.count * _steered_size(op.function) for op in chosen) > program.max_instructions:
-            return program
+            raise TooLargeToInline(next(filter(chosen.__contains__, schedule)), count_instructions(chosen))
         bodies: dict[Op, list[Op]] = {op: [each for call in op.calls() for each in inliner.body(call)] for op in chosen}
         schedule = [each for op in schedule for each in bodies.get(op, (op,))]
     return program if schedule is program.schedule else dataclasses.replace(program, schedule=schedule)

@@ -248,3 +248,104 @@ def test_cores_whose_agreement_is_too_large_to_decide_get_a_warning():
     with kl.options(max_instructions=2_000):
         finding = only(kl.check(kl.jit(in_another_order)[2], HUGE, target=TARGET), "race")
     assert finding.severity == "warning" and "max_instructions" in finding.help
+
+
+def stored_again(x, scale, middle_is_read):
+    """After a barrier, each core stores once more what the other stored, or reads what the other stores once more."""
+    middle, out = like(x), like(x[:, :8])
+    tiled("scaled", half(x), half(middle), 2.0)
+    nisa.core_barrier(middle, (0, 1))
+    x, middle = x[:, :8], middle[:, :8]
+    if middle_is_read:
+        tiled("scaled", half(x), half(middle), scale)
+        tiled("scaled", half(middle, core=1 - nl.program_id(0)), half(out), 3.0)
+    elif nl.program_id(0):
+        tiled("scaled", middle, out, 1.0)
+    else:
+        tiled("scaled_twice", x, out, scale)
+    return out
+
+
+STEPS_OF_TILES["scaled_twice"] = lambda src, dst, by: nl.store(dst, nl.multiply(nl.multiply(nl.load(src), by), 1.0))
+
+
+@pytest.mark.parametrize("middle_is_read", [False, True])
+@pytest.mark.parametrize(("scale", "expected"), [(2.0, []), (5.0, [("race", "error")])])
+def test_past_the_limit_values_are_followed_through_a_barrier(scale, expected, middle_is_read):
+    x = shaped(32, 1024)
+    for limit in (2_000, 3_000_000):
+        with kl.options(max_instructions=limit):
+            findings = kl.check(kl.jit(stored_again)[2], x, scale, middle_is_read, target=TARGET)
+        assert [(each.code, each.severity) for each in findings] == expected
+
+
+def test_a_race_that_hangs_on_values_from_too_far_back_is_a_warning():
+    def after_a_long_chain(x):
+        middle, out = like(x), like(x)
+        if nl.program_id(0):
+            tile = nl.load(x)
+            for _ in range(300):
+                squared(tile)
+            nl.store(middle, tile)
+        nisa.core_barrier(middle, (0, 1))
+        nl.store(out, nl.load(middle if nl.program_id(0) else x))
+        return out
+
+    @kl.function
+    def squared(tile):
+        for _ in range(100):
+            nisa.tensor_tensor(tile, tile, tile, nl.multiply)
+
+    with kl.options(max_instructions=2_000):
+        finding = only(kl.check(kl.jit(after_a_long_chain)[2], shaped(4, 8), target=TARGET), "race")
+    assert finding.severity == "warning" and "too far back" in finding.message
+
+
+def test_scatters_that_are_too_many_to_check_get_a_warning():
+    def scattered(src, dst, table):
+        rows = nl.load(src[:, :1], dtype=nl.int32)
+        nisa.dma_copy(table.ap([[8, 4], [1, 8]], vector_offset=rows), nl.load(dst))
+
+    def scatters(x, table):
+        tiled("scattered", half(x), half(x), table)
+        return table
+
+    STEPS_OF_TILES["scattered"] = scattered
+    with kl.options(max_instructions=100_000):
+        finding = only(kl.check(kl.jit(scatters)[2], HUGE, shaped(64, 8), target=TARGET), "unsupported")
+    assert finding.severity == "warning" and "not checked for races" in finding.message
+
+
+def test_constant_indices_that_are_too_many_to_fold_get_a_warning():
+    def constant_rows(src, dst, table):
+        rows, tile = nl.ndarray((4, 1), nl.int32), nl.ndarray((4, 8), nl.float32)
+        nisa.iota(rows, [[1, 1]], offset=30, channel_multiplier=1)
+        nisa.dma_copy(tile, table.ap([[8, 4], [1, 8]], vector_offset=rows))
+        nisa.dma_copy(dst, tile)
+
+    def past_the_written_rows(x):
+        out, table = like(x), nl.ndarray((64, 8), x.dtype, buffer=nl.private_hbm)
+        nisa.dma_copy(table[:32], x[:32, :8])
+        tiled("constant_rows", x, out, table)
+        return out
+
+    STEPS_OF_TILES["constant_rows"] = constant_rows
+    only(kl.check(past_the_written_rows, shaped(64, 128), target=TARGET), "uninitialized-read")
+    with kl.options(max_instructions=500):
+        assert "constant indices" in only(kl.check(past_the_written_rows, shaped(64, 128)), "unsupported").message
+
+
+@pytest.mark.parametrize("differ", [False, True])
+def test_cores_that_pass_a_function_different_constants_race(differ):
+    @kl.function
+    def copied(src, dst):
+        nl.store(dst, nl.load(src))
+
+    def stores_a_constant(x):
+        tables = [nl.shared_constant(np.arange(64, dtype=np.float32).reshape(8, 8) + each) for each in range(2)]
+        out = like(x)
+        copied(tables[differ * nl.program_id(0)][:4], out)
+        return out
+
+    findings = kl.check(kl.jit(stores_a_constant)[2], shaped(4, 8), target=TARGET)
+    assert [each.code for each in findings] == ["race"] * differ

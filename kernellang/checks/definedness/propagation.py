@@ -14,6 +14,8 @@ import numpy as np
 from kernellang.checks.constant_indices import fold_constant_indices, with_constant_steering_inlined
 from kernellang.checks.definedness.calls import CallTransfers, Caveats
 from kernellang.checks.definedness.shadow_memory import UNWRITTEN, Parts, ShadowMask, ShadowMemory, Stray, within
+from kernellang.checks.rewriting import TooLargeToInline
+from kernellang.errors import Finding
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import Array, affine, windows
 from kernellang.ir.functions import Call, Invocation, Repeat
@@ -46,7 +48,7 @@ class Definedness:
 
     `loops`: those with garbage for a condition. `results`: the garbage among the elements that each operation writes.
     `doubted`: the operations that were given the benefit of the doubt. Neither holds the operations inside a call: an
-    invocation is doubted in their place.
+    invocation is doubted in their place. `skipped` warns of constants that were too many to fold.
     """
 
     def __init__(self, program: Program, schedule: list[Op]) -> None:
@@ -56,6 +58,7 @@ class Definedness:
         self.loops: dict[Loop, int] = {}
         self.results: dict[Op, ShadowMask] = {}
         self.doubted: set[Op] = set()
+        self.skipped: list[Finding] = []
         self._labelled: dict[Hashable, ShadowMask | None] = {}
         self._spread: dict[Hashable, tuple[ShadowMask | None, bool]] = {}
         self._caveats = Caveats()
@@ -226,10 +229,16 @@ class Definedness:
 def follow(program: Program) -> Definedness:
     """The state after a program. Constant indices and conditions are folded only if a select or an index left doubt."""
     flow = Definedness(program, program.schedule)
-    if flow.doubted and (opened := with_constant_steering_inlined(program, flow.doubted)) is not program:
-        program, flow = opened, Definedness(opened, opened.schedule)
-    folded = fold_constant_indices(program, flow.doubted) if flow.doubted else None
-    return flow if folded is None else Definedness(program, folded)
+    skipped = []
+    try:
+        if flow.doubted and (opened := with_constant_steering_inlined(program, flow.doubted)) is not program:
+            program, flow = opened, Definedness(opened, opened.schedule)
+    except TooLargeToInline as error:
+        skipped = [error.finding("never-written data was not followed through constant indices and conditions")]
+    if flow.doubted and (folded := fold_constant_indices(program, flow.doubted)) is not None:
+        flow = Definedness(program, folded)
+    flow.skipped = skipped
+    return flow
 
 
 def _has_select(expr: Expr) -> bool:

@@ -46,10 +46,7 @@ from kernellang.ir.regions import Region
 _SAMPLED_ACCESSES = 8
 _SAMPLED_BUFFERS = 8
 _SAMPLE_BUDGET = 20_000  # operations that are inlined for one sample
-_IN_LARGE = (
-    "The kernel has more than kl.options(max_instructions=...) instructions, so other races may be left out, and the "
-    "check did not follow values back through a barrier"
-)
+_IN_LARGE = "The kernel has more than kl.options(max_instructions=...) instructions, so other races may be left out"
 
 Races = list[tuple[Buffer, Finding]]
 
@@ -69,7 +66,8 @@ def find_races(program: Program, executed: list[Op] | None = None, resolved: Con
         return []
     stale = (each._replace(region=region) for each in _firsts(suspects) if (region := stale_bytes(each, order)))
     if count_instructions(program.schedule) > program.max_instructions:
-        races = _stale_read(program, order, stale) or _races_in_large(program, order, suspects, find)
+        certain = (each for each in stale if _is_first_write(each, order, program.arguments))
+        races = _stale_read(program, order, certain) or _races_in_large(program, order, suspects, find)
         return [(buffer, dataclasses.replace(each, help=f"{each.help}. {_IN_LARGE}")) for buffer, each in races]
     if not any(stale) and not find(program, Slice(program, _criterion(order, suspects), math.inf)):
         return []
@@ -92,7 +90,7 @@ def _races_in_flat(program: Program, part: Slice | None, folds: bool, resolved: 
     if not conflicts:
         return []
     found: dict[Hashable, tuple[Buffer, Finding]] = {}
-    for pair in _ConflictJudge(order, program.arguments, sliced=part is not None).races(conflicts):
+    for pair in _ConflictJudge(order, program.arguments, sliced=part is not None and part.is_cut).races(conflicts):
         sites = (order.ops[access.position].instruction.site for access in pair)
         key = frozenset((id(site.code), site.offset) for site in sites)
         if key not in found:
@@ -128,6 +126,13 @@ def _criterion(order: HappensBefore, conflicts: list[Conflict]) -> Criterion:
     return Criterion(ops, clashes, whole=bool(indexed_in(order, conflicts)))
 
 
+def _is_first_write(stale: Conflict, order: HappensBefore, arguments: list[Buffer]) -> bool:
+    """Otherwise the writer may store again what the bytes held at the last barrier of all cores."""
+    era = stale.first.segment.era
+    earlier = (sets_of(use).written.from_row(0) for use in order.uses[stale.buffer] if use.segment.era < era)
+    return not era or not (stale.buffer in arguments or any(regions.intersect(each, stale.region) for each in earlier))
+
+
 def _stale_read(program: Program, order: HappensBefore, stale: Iterable[Conflict]) -> Races:
     """A finding for the first of these certain races. It takes no values, so it only inlines the two accesses."""
     for conflict in stale:
@@ -147,19 +152,37 @@ def _races_in_large(
     program: Program, order: HappensBefore, suspects: list[Conflict], find: Callable[[Program, Slice], Races]
 ) -> Races:
     """For a program that cannot be inlined. A race nearly always shows in a sample, which spares the whole slice."""
+
+    def decide(criterion: Criterion, budget: int) -> tuple[Races, bool]:
+        """The races, and whether they are only possible: unequal values may come from equal ones before a barrier."""
+        part = Slice(program, criterion, budget)
+        races = find(program, part)
+        if not races or not part.is_cut:
+            return races, False
+        with contextlib.suppress(SliceTooLarge):
+            return find(program, Slice(program, criterion._replace(deep=True), budget)), False
+        doubt = "; they may agree through what was stored before an earlier barrier, which was too far back to follow"
+        return [
+            (buffer, dataclasses.replace(each, message=each.message + doubt, severity="warning"))
+            for buffer, each in races
+        ], True
+
     for conflict in _firsts(suspects)[:_SAMPLED_BUFFERS]:
         for sampled in _samples(conflict, bool(indexed_in(order, [conflict]))):
-            criterion = _criterion(order, [sampled])._replace(most=_SAMPLED_ACCESSES)
             with contextlib.suppress(SliceTooLarge):
-                races = find(program, Slice(program, criterion, _SAMPLE_BUDGET))
-                if any(finding.severity == "error" for _, finding in races):
+                races, is_open = decide(_criterion(order, [sampled])._replace(most=_SAMPLED_ACCESSES), _SAMPLE_BUDGET)
+                if is_open or any(finding.severity == "error" for _, finding in races):
                     return races
     plain = [each for each in map(_plain_part, suspects) if each.region]
     with contextlib.suppress(SliceTooLarge):
         # What hangs on run-time indices is checked in each run too, so it is not worth a long search.
-        budget = program.max_instructions if plain else _SAMPLE_BUDGET
-        return find(program, Slice(program, _criterion(order, suspects), budget))
-    return [(each.buffer, _undecided(program, each)) for each in plain[:1]]
+        return decide(_criterion(order, suspects), program.max_instructions if plain else _SAMPLE_BUDGET)[0]
+    if plain:
+        return [(plain[0].buffer, _undecided(program, plain[0]))]
+    table = suspects[0].buffer
+    message = f"the cores may meet in {table.label} through run-time indices, and that was not checked for races"
+    advice = "a run checks its own indices; to check the trace, use smaller shapes"
+    return [(table, table.site.finding("unsupported", message, advice, severity="warning"))]
 
 
 def _samples(conflict: Conflict, is_indexed: bool) -> Iterator[Conflict]:

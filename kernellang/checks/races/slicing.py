@@ -1,8 +1,8 @@
 """Program slicing for the race check: a flat schedule of the accesses to some bytes, and of what feeds them.
 
-Calls and passes that are not in the slice are never inlined. A slice ends at barriers of all cores, as far as shared
-buffers go: what those hold there counts as an input. It keeps every barrier, message and device loop, and so the
-happens-before order.
+Calls and passes that are not in the slice are never inlined. Unless it is deep, a slice ends at barriers of all
+cores, as far as shared buffers go: what those hold there counts as an input. It keeps every barrier, message and device
+loop, and so the happens-before order.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Criterion(NamedTuple):
     """The accesses that `ops` make to these `bytes`, with at most the last `most` of each core and buffer.
 
     With `whole`, the slice does not tell a buffer's bytes apart, so that equal value numbers stay equal. Without
-    `values`, the slice has the accesses alone, and not what feeds them.
+    `values`, the slice has the accesses alone, and not what feeds them. A `deep` one follows values through barriers.
     """
 
     ops: Mapping[Buffer, set[Op]]
@@ -39,13 +39,15 @@ class Criterion(NamedTuple):
     whole: bool
     most: float = math.inf
     values: bool = True
+    deep: bool = False
 
 
 class Slice:
-    """`schedule` is the slice, for which at most `budget` operations are inlined."""
+    """`schedule` is the slice, made by inlining at most `budget` operations. It `is_cut` if it ends at a barrier."""
 
     def __init__(self, program: Program, criterion: Criterion, budget: float) -> None:
         self.schedule: list[Op] = []
+        self.is_cut = False
         self._asked: set[tuple[Buffer, Instruction]] = set()
         self._criterion, self._budget = criterion, budget
         self._inliner = Inliner()
@@ -57,7 +59,8 @@ class Slice:
                 wanted.setdefault(op, set()).add(buffer)
         for op in reversed(program.schedule):
             if type(op) is Barrier:
-                if len(op.cores) == len(program.cores):
+                if len(op.cores) == len(program.cores) and not criterion.deep and any(map(is_shared, self._needed)):
+                    self.is_cut = True
                     self._needed = {buffer: each for buffer, each in self._needed.items() if not is_shared(buffer)}
                 self.schedule.append(op)
             elif type(op) is Loop:

@@ -81,6 +81,8 @@ class SteeringChecks:
                 self._watch_unwritten()
         except TooLargeToInline as error:
             options.report(error.finding("the indices and conditions of this program's runs are not all checked"))
+        if self.program is not program:
+            program.inlined_operations = max(program.inlined_operations, len(self.program.schedule))
 
     def __bool__(self) -> bool:
         return bool(self._watched or self._exposed or self._may_skip_order)
@@ -90,7 +92,8 @@ class SteeringChecks:
         self._may_skip_order = any(map(_orders_cores, walk(unsure)))
         indexed = self._indexed_in_conflicts()
         if indexed or self._may_skip_order:
-            self._reported = {(buffer, finding.severity) for buffer, finding in find_races(self.program)}
+            races = find_races(self.program)
+            self._reported = {(buffer, finding.severity) for buffer, finding in races if finding.code == "race"}
             tables = filter(None, map(_shared_table, indexed))
             self._raced = {table for table in tables if (table, "error") not in self._reported}
             self._watched.update(op for op in walk(self.program.schedule) if _shared_table(op) in self._raced)
