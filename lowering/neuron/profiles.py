@@ -61,19 +61,26 @@ def _busy_shares(timeline: NeuronTimeline, machine: NeuronCore) -> dict[str, flo
 def _charges(timeline: NeuronTimeline) -> tuple[Floats, Floats]:
     """The nanoseconds charged to each task while it runs, and while all wait for it. They add up to the whole."""
     edges = np.unique(np.concatenate([timeline.start, timeline.end]))
-    moments, lengths = edges[:-1], np.diff(edges)
+    weights = timeline.passes * (timeline.purpose != LATER_PASSES)
+    moments, lengths = np.tile(edges[:-1], (timeline.cores, 1)), np.diff(edges)
+    drawn = timeline.sampling.moments if timeline.sampling else []
+    for each in drawn:
+        lengths[(each.start <= edges[:-1]) & (edges[:-1] < each.stop)] = 0
+    moments = np.hstack([moments, *(each.simulated for each in drawn)])
     by_start = np.argsort(timeline.start, kind="stable")
-    following = np.searchsorted(timeline.start[by_start], moments, "right")
-    owner, running = by_start[np.minimum(following, len(by_start) - 1)], np.zeros(len(moments), bool)
+    following = np.searchsorted(timeline.start[by_start], moments.max(axis=0), "right")
+    owner, running = by_start[np.minimum(following, len(by_start) - 1)], np.zeros(len(following), bool)
     for _, rows, done in sorted(_tracks(timeline), key=lambda track: _busy_nanoseconds(timeline, track)):
-        oldest = np.minimum(np.searchsorted(done, moments, "right"), len(rows) - 1)
-        at_work = (timeline.start[rows[oldest]] <= moments) & (moments < done[oldest])
+        times = moments[timeline.core[rows[0]]]
+        oldest = np.minimum(np.searchsorted(done, times, "right"), len(rows) - 1)
+        at_work = (timeline.start[rows[oldest]] <= times) & (times < done[oldest])
         owner[at_work] = rows[oldest[at_work]]
         running |= at_work
-    weights = timeline.passes * (timeline.purpose != LATER_PASSES)
-    working, waiting = (np.bincount(owner, lengths * part, len(weights)) * weights for part in (running, ~running))
+    lengths = lengths * weights[owner[: len(lengths)]]
+    lengths = np.concatenate([lengths, *(np.full(each.simulated.shape[1], each.length) for each in drawn)])
+    working, waiting = (np.bincount(owner, lengths * part, len(weights)) for part in (running, ~running))
     scale = timeline.nanoseconds / (working.sum() + waiting.sum() or 1) if timeline.sampling else 1
-    return working * scale, waiting * scale
+    return np.asarray(working * scale, float), np.asarray(waiting * scale, float)
 
 
 def _in_cycles(nanoseconds: Mapping[Key, float], total: int) -> dict[Key, int]:

@@ -21,7 +21,7 @@ from kernellang.ir.source import Site
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
 from lowering.neuron.residency import TileAllocator
-from lowering.neuron.sampling.extrapolation import Clock
+from lowering.neuron.sampling.extrapolation import Clock, Moments
 from lowering.neuron.sampling.refinement import extrapolate
 from lowering.neuron.tasks import Tasks
 
@@ -49,6 +49,7 @@ class SampleSummary:
     instructions: int
     simulated: int
     clocks: list[Clock]
+    moments: list[Moments]
     intervals: Integers
     stand_ins: Mapping[tuple[int, str], Mapping[str, float]]
     nodes: list[str]
@@ -123,6 +124,7 @@ def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTi
         instructions=count_instructions(program.schedule),
         simulated=plan.instructions,
         clocks=[estimate.clock(core) for core in range(timeline.cores)],
+        moments=list(estimate.side_by_side()),
         intervals=estimate.intervals,
         stand_ins=estimate.stand_ins(),
         nodes=[node for interval in plan.outline.intervals for node in interval.nodes if node],

@@ -24,6 +24,18 @@ from lowering.neuron.tasks import Tasks
 
 _FAR = 2
 """A task that starts this many reaches early breaks the locality that sampling rests on."""
+_ASKEW = 0.01
+"""Up to this share of an interval, the cores' misalignment is ignored when its time is divided among the lines."""
+_MOMENTS = 100_000
+
+
+class Moments(NamedTuple):
+    """They replace the simulated time `start:stop`. Each lasts `length` in the launch, and has a time for each core."""
+
+    start: float
+    stop: float
+    simulated: Floats
+    length: float
 
 
 class Clock(NamedTuple):
@@ -130,7 +142,7 @@ class Extrapolation:
                 (busy[:, strand.numbers] @ (strand.sample.weights - 1)).max() - self._extra(strand)[-1]
                 for strand in strands
             )
-            doubt = drift + max(overload, 0)
+            doubt = drift + max(overload, 0) + max(map(self._aftermath, strands))
             if len(strands) > 1:
                 delayed = max(delays[strand.numbers].sum() for strand in strands)
                 contention = delayed / (self._ends[number + 1] - self._ends[number] or 1)
@@ -143,6 +155,13 @@ class Extrapolation:
     def _reach(self, segments: Segments, effort: float | Floats) -> tuple[Integers, Integers]:
         back, ahead = reach(segments, self.plan.outline.room, effort)
         return np.maximum(back, 0), np.minimum(ahead, len(back) - 1)
+
+    def _aftermath(self, strand: Strand) -> float:
+        """How far the segments that follow samples are from their means, as when a phase has effects past its reach."""
+        sample, costs = strand.sample, np.diff(self._fronts[strand])
+        back = self._reach(strand.kept, strand.effort)[0]
+        follows = (sample.weights == 0) & (sample.kept - sample.kept[back] == np.arange(len(back)) - back)
+        return abs(float((costs - sample.extended(costs)[sample.kept]) @ follows))
 
     def _misalignment(self, strands: Sequence[Strand]) -> float:
         """How much more time one core has skipped than another: for so long, the wrong work ran side by side."""
@@ -199,6 +218,38 @@ class Extrapolation:
                 yield plan.intervals[number].kind, spent[row]
             elif tile in plan.outline.lasting and plan.sample.leaves_out:
                 yield None, spent[row]
+
+    def side_by_side(self) -> Iterator[Moments]:
+        """Moments for the intervals whose cores were cut so unequally that the wrong work ran side by side."""
+        for number, strands in enumerate(self.plan.strands):
+            weight, stop = self.plan.sample.weights[number], self._ends[number] + self._durations[number]
+            if not weight or len(strands) < 2 or self._misalignment(strands) <= _ASKEW * self._durations[number]:
+                continue
+            start = max(self._ends[number], *(self._fronts[strand][0] for strand in strands))
+            total = weight * (stop - start)
+            count = int(_MOMENTS * total / self.nanoseconds) + 1
+            times = start + (stop - start) * (np.arange(count) + np.random.default_rng(0).random(count)) / count
+            simulated = np.full((self.plan.outline.cores, count), -1.0)
+            for strand in strands:
+                simulated[strand.core] = self._standing_for(strand, times)
+            yield Moments(start, self._ends[number + 1], simulated, total / count)
+
+    def _standing_for(self, strand: Strand, times: Floats) -> Floats:
+        """For each time in a segment, the same point of itself or of a sample of its stratum. After the last, -1."""
+        fronts, sample = self._fronts[strand], strand.sample
+        costs, measured = np.diff(fronts), np.flatnonzero(sample.weights)
+        actual = fronts[0] + np.append(0, sample.extended(costs).cumsum())
+        places = np.minimum(np.searchsorted(actual, times, "right") - 1, len(actual) - 2)
+        shares = np.clip((times - actual[places]) / np.maximum(np.diff(actual)[places], 1e-9), 0, 1)
+        strata = sample.contexts[sample.kept[measured]]
+        order, totals = measured[np.argsort(strata, kind="stable")], np.bincount(strata, costs[measured])
+        wanted = sample.contexts[places]
+        drawn = totals.cumsum()[wanted] - totals[wanted] * np.random.default_rng(1).random(len(times))
+        chosen = order[np.minimum(np.searchsorted(costs[order].cumsum(), drawn, "right"), len(order) - 1)]
+        own = np.full(len(sample.contexts), -1)
+        own[sample.kept[measured]] = measured
+        chosen = np.where(own[places] < 0, chosen, own[places])
+        return np.where(times < actual[-1], fronts[chosen] + shares * costs[chosen], -1)
 
     def clock(self, core: int) -> Clock:
         plan = self.plan

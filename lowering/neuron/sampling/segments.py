@@ -188,8 +188,9 @@ class Segmenter:
             if buffer not in params and (area := self._area(buffer)):
                 born[numbers[position]] += area
                 freed[numbers[last[buffer]]] += area
-        used: dict[Buffer, tuple[int, int]] = {}  # the instructions done by its latest use, and the offset of that
-        written: dict[Buffer, tuple[int, int]] = {}
+        # The instructions done by the latest use of each buffer, and of each offset in it.
+        used: dict[Hashable, int] = {}
+        written: dict[Hashable, int] = {}
         unread: set[Buffer] = set()
         result, done, live = [], 0, 0
         for item, more, less in zip(items, born, freed, strict=True):
@@ -201,9 +202,8 @@ class Segmenter:
             tensors = [buffer.written for buffer, _, _ in uses if buffer.space not in ON_CHIP]
             entry: list[Hashable] = [sum(buffer.space in ON_CHIP for buffer in fresh)]
             for buffer, offset, writes in uses:
-                earlier = (used if writes else written).get(buffer)
-                is_near = earlier is not None and done - earlier[0] < _NEAR
-                entry.append((done - earlier[0], offset == earlier[1]) if earlier and is_near else None)
+                latest = used if writes else written
+                entry += (min(done - latest.get(key, -_NEAR), _NEAR) for key in (buffer, (buffer, offset)))
             if isinstance(head, Invocation):
                 size, kind = head.count * head.function.instructions, self.place(head.caller)
             else:
@@ -211,9 +211,8 @@ class Segmenter:
             done, live = done + size, live + more
             _note_unread(unread, item)
             for buffer, offset, writes in uses:
-                used[buffer] = done, offset
-                if writes:
-                    written[buffer] = used[buffer]
+                for latest in (used, written) if writes else (used,):
+                    latest[buffer] = latest[buffer, offset] = done
             result.append(ItemFacts(item, self.number(kind, state, *tensors), self.number(*entry), size, more, live))
             live -= less
         return result

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernellang as kl
+import kernellang.isa as nisa
 import kernellang.language as nl
 import stdlib_kernels
 from kernellang.ir.inline import inline
@@ -172,3 +173,53 @@ def test_every_node_of_equal_layers_has_its_own_cost(cores):
 def test_the_simulated_instructions_do_not_grow_with_the_layers():
     few, many = (SAMPLED.machine.timeline(program_of_layers(n, 2)).sampling.simulated for n in (12, 36))
     assert many < 1.2 * few
+
+
+@kl.function
+def add_into(source, total):
+    nl.store(total, nl.add(nl.load(source), nl.load(total)))
+
+
+def sums(x, sources, totals):
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    for source, total in zip(sources, totals, strict=True):
+        add_into(x[nl.ds(128 * source, 128)], out[nl.ds(128 * total, 128)])
+    return out
+
+
+def assert_sums_agree(sources, totals):
+    """On trn1 with an eighth of its SBUF, where short loops reach a steady state."""
+    machine = functools.partial(kl.target, "trn1", sbuf_bytes=38 << 10)
+    program = kl.trace(sums, shaped(128 * 2000, 32), tuple(sources), tuple(totals), target="trn1")
+    sampled, full = (machine(exact_instructions=count).machine.timeline(program) for count in (0, 10**9))
+    assert sampled.nanoseconds == pytest.approx(full.nanoseconds, rel=0.01)
+
+
+@pytest.mark.usefixtures("sparse")
+def test_calls_that_depend_on_the_call_before_the_last_are_sampled_apart():
+    sources = np.random.default_rng(0).permutation(2000).tolist()
+    assert_sums_agree(sources, [*range(800), *[800, 801] * 200, *range(1000, 1800)])
+
+
+@pytest.mark.usefixtures("sparse", "fold_everything")
+def test_work_that_hides_behind_a_chain_for_longer_than_its_reach_is_simulated():
+    assert_sums_agree([*range(400)] * 7, [*range(400)] * 3 + [0, 1] * 200 + [*range(400)] * 3)
+
+
+@pytest.mark.usefixtures("sparse")
+def test_the_lines_of_cores_that_are_cut_unequally_keep_their_shares():
+    def kernel(x):
+        tile = nl.load(x)
+        if nl.program_id(0):
+            for _ in range(40):
+                nisa.reciprocal(tile, tile)
+        else:
+            for _ in range(10_000):
+                nisa.activation(tile[:, :8], nl.tanh, tile[:, :8])
+
+    program = kl.trace(kl.jit(kernel)[2], shaped(128, 4096), target="trn3")
+    machines = (kl.target("trn3", exact_instructions=count).machine for count in (0, 10**9))
+    sampled, full = (machine.profile(program) for machine in machines)
+    assert "extrapolated" in sampled.notes[0]
+    shares = [{each.line: each.cycles / profile.cycles for each in profile.lines} for profile in (sampled, full)]
+    assert shares[0] == pytest.approx(shares[1], abs=0.01)
