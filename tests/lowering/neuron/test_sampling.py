@@ -211,10 +211,10 @@ def test_the_lines_of_cores_that_are_cut_unequally_keep_their_shares():
     def kernel(x):
         tile = nl.load(x)
         if nl.program_id(0):
-            for _ in range(40):
+            for _ in range(120):
                 nisa.reciprocal(tile, tile)
         else:
-            for _ in range(10_000):
+            for _ in range(35_000):
                 nisa.activation(tile[:, :8], nl.tanh, tile[:, :8])
 
     program = kl.trace(kl.jit(kernel)[2], shaped(128, 4096), target="trn3")
