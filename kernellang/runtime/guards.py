@@ -34,6 +34,7 @@ from kernellang.runtime.volatile import MACHINERY, is_library, is_volatile
 from kernellang.targets.arrays import attributes, has_dict, is_mutable_array, to_numpy
 from kernellang.targets.device_array import DeviceArray
 from kernellang.tensor.records import NKIObject
+from kernellang.tracing.signatures import are_same
 
 # With one of these, code can reach an attribute that it never spells out.
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
@@ -87,10 +88,6 @@ def _changed_keys(before: list[Any], now: Mapping[Any, Any]) -> list[Any]:
 def _defaults(function: types.FunctionType) -> dict[str, Any]:
     positional = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
     return dict(zip(positional, reversed(function.__defaults__ or ()), strict=False)) | (function.__kwdefaults__ or {})
-
-
-def _are_same(now: list[Any], before: list[Any]) -> bool:
-    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _is_array(value: Any) -> bool:
@@ -170,7 +167,7 @@ class Guards:
             if now is not value and not (value is _MISSING and isinstance(now, types.ModuleType)):
                 yield name
         for members, owner, before in self._members:
-            if _are_same(now := members(owner), before):
+            if are_same(now := members(owner), before):
                 continue
             if members is _function_state:
                 names = ["", "", "", *owner.__code__.co_freevars, *vars(owner)]
@@ -187,7 +184,7 @@ class Guards:
             if namespace.get(name, _MISSING) is not value:
                 return False
         for members, owner, before in self._members:
-            if not _are_same(members(owner), before):
+            if not are_same(members(owner), before):
                 return False
         return all(state(owner) == before for state, owner, before in self._values)
 

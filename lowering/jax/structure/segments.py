@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernellang.ir import ops
+from kernellang.ir.analysis.accesses import buffers_written
 from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
 from kernellang.ir.dtypes import float32
 from kernellang.ir.functions import Function, Invocation, is_origin, reaches, stored_ops
@@ -234,4 +235,4 @@ def _single_bindings(body: Iterable[ops.Op]) -> Iterator[tuple[ops.Op, int, Buff
 
 
 def _written(body: Iterable[ops.Op]) -> set[Buffer]:
-    return {buffer for buffer, reach in reaches(body) if reach.written}
+    return {buffer for op in body for buffer in buffers_written(op)}
