@@ -34,6 +34,7 @@ from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View, restrided, s
 from kernellang.ir.ops import Copy, Loop, Map, Op, Print, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import const, positions_in
+from kernellang.ir.verify import after_pass
 from kernellang.targets.options import Options
 
 _MOST_UNROLLED = 20_000  # operations that unrolling may add to a schedule
@@ -81,7 +82,7 @@ def with_constant_steering_inlined(program: Program, asked: Collection[Op]) -> P
             raise TooLargeToInline(next(filter(chosen.__contains__, schedule)), count_instructions(chosen))
         bodies: dict[Op, list[Op]] = {op: [each for call in op.calls() for each in inliner.body(call)] for op in chosen}
         schedule = [each for op in schedule for each in bodies.get(op, (op,))]
-    return program if schedule is program.schedule else dataclasses.replace(program, schedule=schedule)
+    return program if schedule is program.schedule else after_pass(dataclasses.replace(program, schedule=schedule))
 
 
 def _steering(op: Op) -> set[frozenset[Buffer]]:

@@ -20,6 +20,7 @@ from kernellang.ir.memory import ON_CHIP, Buffer, Shape, View, is_contiguous, re
 Region = dict[int, int]
 EMPTY: Region = {}
 _FEW = 4
+_INDICES_IN_A_ROW = 128
 
 
 def row_bytes(buffer: Buffer) -> int:
@@ -53,6 +54,9 @@ def _row_within_axis(shape: Shape, itemsize: int, balanced: int) -> int:
     """
     size, strides = math.prod(shape), (math.prod(shape), *row_major(shape))
     outer = min((stride for stride in strides if stride >= balanced), default=0)
+    inner = max(stride for stride in strides if stride < balanced)
+    if outer == size and inner > _FEW:  # the long axis is the first: a row holds a number of its indices
+        return inner * min(_INDICES_IN_A_ROW, max(4, 1 << (balanced // inner).bit_length() - 1))
     if not outer or size // outer <= _FEW or outer % balanced == 0:
         return balanced
     outer *= 4 // math.gcd(outer * itemsize, 4)  # a row is whole words

@@ -128,7 +128,7 @@ def _out_of_memory(builder: Builder, failure: MemoryError) -> NoReturn:
             site = Site(frame.f_code, frame.f_lasti, site)
     site = site or builder.sites.latest() or builder.instruction.site  # Python may have had no room for a traceback
     message = f"the host ran out of memory while tracing, after {builder.launch.traced:,} instructions"
-    advice = "Python loops unroll: make sure that they end, and use larger tiles or nl.fori_loop"
+    advice = "make sure that the loops end, and use larger tiles or kl.function"
     raise KernelError(site.finding("out-of-memory", message, advice, *site.loops())) from None
 
 

@@ -86,3 +86,12 @@ def test_a_tile_of_a_tensor_with_rows_of_odd_length_is_exact_and_stays_in_a_few_
     view = View(buffer, uint16, (128, 40), (shape[-1], 1), 3 * shape[-1] + 7)
     region = regions.footprint(view, 1)
     assert len(region) <= 3 and members_of(buffer, region) == bytes_of(view)
+
+
+def test_the_row_tiles_of_a_very_tall_tensor_stay_in_a_few_pieces():
+    tensor = Buffer((4_000_001, 1027), uint16, SHARED_HBM, user_site(), 0)
+    union = regions.EMPTY
+    for tile in range(200):
+        view = View(tensor, tensor.dtype, (128, 1024), (1027, 1), tile * 128 * 1027 + 1)
+        union = regions.union(union, regions.footprint(view, 1))
+    assert regions.count(union) == 200 * 128 * 1024 * 2 and len(union) <= 4

@@ -102,7 +102,8 @@ def test_source_and_names_appear_as_text(tmp_path, target):
 
 
 def test_the_page_of_200000_instructions_is_small_and_opens(tmp_path):
-    profile = kl.profile(double, *halves((128 * 66_667, 8)), kwargs={"width": 8}, target="trn1")
+    whole = kl.target("trn1", exact_instructions=10**6)
+    profile = kl.profile(double, *halves((128 * 66_667, 8)), kwargs={"width": 8}, target=whole)
     assert len(profile.timeline.start) > 200_000
     assert in_browser(profile, tmp_path, "return inked()") > 1000
     assert (tmp_path / "page.html").stat().st_size < 10e6
