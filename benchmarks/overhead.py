@@ -58,8 +58,8 @@ def per_instruction(name, count):
     tracemalloc.stop()
     assert count_instructions(made[0].schedule) == count
     print(
-        f"{name}, {count:,} instructions: {tracing + planning:.1f} us ({tracing:.1f} tracing, {planning:.1f} planning) "
-        f"and {kept:.0f} bytes each; the checks add {checking:.1f} us"
+        f"{name}, {count:,} instructions: {tracing + planning + checking:.1f} us and {kept:.0f} bytes each "
+        f"({tracing:.1f} us tracing, {checking:.1f} checking, {planning:.1f} planning)"
     )
 
 
