@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import kernellang as kl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.output import Destination
-from stdlib_kernels.tiling import PARTITIONS, WIDTH, boxes, ceil_div, length, my_box
+from stdlib_kernels.tiling import PARTITIONS, WIDTH, box_shape, boxes, ceil_div, length, my_box, tiles
 from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, store
 from stdlib_kernels.views import fastest_axis, memory_order, merged_sizes
 
 Operand = Tensor | Destination
+_MOST_BLOCKS = 256
 
 
 def tensors_of(operands: Sequence[Operand]) -> list[Tensor]:
@@ -46,8 +48,9 @@ def my_rows(*operands: Operand, columns: int = 1, height: int = PARTITIONS) -> I
         yield [each[box] for each in merged]
 
 
-def my_elements(*views: Tensor, width: int = WIDTH) -> Iterator[tuple[list[Tensor], int]]:
-    """This core's part of views of one shape, as blocks that fill a tile each, with how many of their axes are columns.
+def for_my_elements(apply: Callable[..., None], views: Sequence[Tensor], *constants: Any, width: int = WIDTH) -> None:
+    """Cuts this core's part of views of one shape into blocks that fill a tile each, and calls
+    `apply(blocks, columns, *constants)` on each, where `columns` counts a block's axes that are columns.
 
     Columns follow the first view's memory. If another view is contiguous along another axis, rows follow that one.
     """
@@ -67,9 +70,23 @@ def my_elements(*views: Tensor, width: int = WIDTH) -> Iterator[tuple[list[Tenso
         # The last axis stays whole where it can, so that neighbouring kernels use the same tiles.
         parts = fold(merged, min(max(owned[0].shape[last], ceil_div(owned[0].size, PARTITIONS)), width))
     for part, rows in parts:
-        for across in boxes(part[0].shape[:rows], PARTITIONS):
-            for along in boxes(part[0].shape[rows:], width):
-                yield [view[(*across, *along)] for view in part], len(along)
+        _for_blocks(apply, part, rows, width, constants)
+
+
+@kl.function
+def _for_blocks(apply: Callable[..., None], views: list[Tensor], rows: int, width: int, constants: Any) -> None:
+    """Many blocks are taken in slabs along the outermost axis that is cut, so that one trace serves equal slabs."""
+    shape = views[0].shape
+    steps = [*box_shape(shape[:rows], PARTITIONS), *box_shape(shape[rows:], width)]
+    counts = list(map(ceil_div, shape, steps))
+    if math.prod(counts) <= _MOST_BLOCKS:
+        for box in itertools.product(*map(tiles, shape, steps)):
+            apply([view[box] for view in views], len(shape) - rows, *constants)
+        return
+    axis = next(axis for axis, count in enumerate(counts) if count > 1)
+    together = max(1, _MOST_BLOCKS // 4 // math.prod(counts[axis + 1 :]))
+    for span in tiles(shape[axis], steps[axis] * together):
+        _for_blocks(apply, [view.slice(axis, span.start, span.stop) for view in views], rows, width, constants)
 
 
 def my_packed_rows(*operands: Operand, columns: int, most: int) -> Iterator[tuple[list[Any], int]]:
@@ -106,10 +123,10 @@ def fold(operands: Sequence[Operand], width: int, columns: int = 0, first: int =
 
 def move(out: Tensor, x: Tensor) -> None:
     """This core's part of a copy between views of one shape. One of them may have a run-time offset."""
-    for (target, source), columns in my_elements(out, x):
-        _move_block(target, source, columns)
+    for_my_elements(_move_block, (out, x))
 
 
 @kl.function
-def _move_block(target: Tensor, source: Tensor, columns: int) -> None:
+def _move_block(blocks: list[Tensor], columns: int) -> None:
+    target, source = blocks
     store(target, load(source, columns=columns))

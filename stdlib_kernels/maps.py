@@ -8,7 +8,7 @@ from typing import Any
 import kernellang as kl
 import kernellang.language as nl
 from stdlib_kernels.arguments import Shape, Tensor, TileFunction, as_axis, check_tensors, common_shape, refuse
-from stdlib_kernels.blocks import my_elements, my_rows
+from stdlib_kernels.blocks import for_my_elements, my_rows
 from stdlib_kernels.output import call_on_tiles, result_tensor
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import WIDTH
@@ -29,8 +29,7 @@ def elementwise(function: TileFunction, *inputs: Tensor, out: Tensor | None = No
         out = result_tensor(None, shape, dtype or _try_out(function, inputs, 1).dtype)
     sources = [broadcast(x, out.shape, f"input {i}") for i, x in enumerate(inputs)]
     width = WIDTH * _INPUTS_AT_FULL_WIDTH // max(len(inputs), _INPUTS_AT_FULL_WIDTH)
-    for (target, *blocks), columns in my_elements(out, *sources, width=width):
-        _map_block(function, target, blocks, columns)
+    for_my_elements(_map_block, (out, *sources), function, width=width)
     return out
 
 
@@ -51,14 +50,14 @@ def rowwise(
     else:
         width = out.shape[axis - len(shape)] if out.ndim == len(shape) else shape[axis]
     out = result_tensor(out, (*shape[:axis], width, *shape[axis + 1 :]), dtype)
-    for target, *blocks in my_rows(*(move_axis(x, axis) for x in (out, *(broadcast(x, shape) for x in inputs)))):
-        _map_block(function, target, blocks, 1)
+    for blocks in my_rows(*(move_axis(x, axis) for x in (out, *(broadcast(x, shape) for x in inputs)))):
+        _map_block(blocks, 1, function)
     return out
 
 
 @kl.function
-def _map_block(function: TileFunction, target: Tensor, blocks: Sequence[Tensor], columns: int) -> None:
-    tiles = [load_operand(block, columns) for block in blocks]
+def _map_block(blocks: list[Tensor], columns: int, function: TileFunction) -> None:
+    target, tiles = blocks[0], [load_operand(block, columns) for block in blocks[1:]]
     store(target, call_on_tiles(function, tiles, (len(tiles[0]), target.size // len(tiles[0]))))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import kernellang as kl
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor, as_axis, as_int, check_tensors, refuse
-from stdlib_kernels.blocks import move, my_elements
+from stdlib_kernels.blocks import for_my_elements, move
 from stdlib_kernels.output import result_tensor
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.transfers import store
@@ -36,13 +36,14 @@ def fill(value: float, shape: Any = None, dtype: Any = None, out: Tensor | None 
     out = result_tensor(out, sizes, dtype or natural)
     if out.dtype.kind == "int" and not (np.iinfo(out.dtype.numpy).min <= value <= np.iinfo(out.dtype.numpy).max):
         refuse(f"the value {value} does not fit in {out.dtype}", "use a wider dtype")
-    for (block,), columns in my_elements(out):
-        _fill_block(block, math.prod(block.shape[:-columns]), value)
+    for_my_elements(_fill_block, (out,), value)
     return out
 
 
 @kl.function
-def _fill_block(block: Tensor, height: int, value: float) -> None:
+def _fill_block(blocks: list[Tensor], columns: int, value: float) -> None:
+    (block,) = blocks
+    height = math.prod(block.shape[:-columns])
     store(block, nl.full((height, block.size // height), value, block.dtype))
 
 

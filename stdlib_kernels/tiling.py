@@ -48,11 +48,16 @@ def even_tiles(span: int | slice, limit: int) -> list[slice]:
 
 def boxes(shape: Sequence[int], limit: int) -> list[Box]:
     """Boxes of at most `limit` elements, each of which continues the one before in row-major order."""
-    cuts = []
+    return list(itertools.product(*map(tiles, shape, box_shape(shape, limit))))
+
+
+def box_shape(shape: Sequence[int], limit: int) -> list[int]:
+    """The shape of the first of `boxes`."""
+    sizes = []
     for size in reversed(shape):
-        cuts.append(tiles(size, max(limit, 1)))
+        sizes.append(min(size, max(limit, 1)))
         limit //= size
-    return list(itertools.product(*reversed(cuts)))
+    return sizes[::-1]
 
 
 def spans(shape: Sequence[int], limit: int) -> Iterator[tuple[Box, slice]]:

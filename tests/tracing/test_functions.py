@@ -305,3 +305,13 @@ def start_of(x):
 def test_a_helper_that_asks_where_a_tensor_starts_is_traced_for_each_start():
     helper = kl.function(lambda out, x: scale(out, x, start_of(x)))
     np.testing.assert_array_equal(over_blocks(helper)(X), X * np.repeat([0, 8, 16, 24], 8))
+
+
+def test_many_elementwise_blocks_are_traced_a_slab_at_a_time():
+    arguments = (library.elementwise, nl.add, shaped(3, 1100, 41_001), shaped(1100, 1))
+    with kl.options(max_instructions=300):
+        program = kl.trace(*arguments)
+    program.max_instructions = 10_000
+    assert count_instructions(program.schedule) > 2000
+    flat, plain = (inline(each).schedule for each in (program, plain_trace(*arguments)))
+    assert [(op.dst.shape, op.dst.offset) for op in flat] == [(op.dst.shape, op.dst.offset) for op in plain]
