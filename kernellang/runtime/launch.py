@@ -102,6 +102,7 @@ def prepare(call: KernelCall, chosen: Target, options: Options) -> cache.Entry:
         advice = "call the kernel on arrays, outside jax.jit, grad and vmap"
         refuse("unsupported", "eager mode needs values, and JAX tracers have none", advice)
     state = start_launch(call, chosen, options)
+    call.signatures()  # the first copy of a record adds `__slotnames__` to its class, which the guards must not see
     roots = [call.function, *call.referenced]
     guards = Guards(roots, classes=call.classes)
     with contextlib.nullcontext() if options.eager else collector_paused():
