@@ -75,6 +75,12 @@ class Reach(NamedTuple):
             self.written or other.written,
         )
 
+    def mark(self, buffer: Buffer) -> None:
+        """Tells a buffer that is used in this way whether it is written, or viewed as another type."""
+        buffer.written |= self.written
+        buffer.punned |= self.punned
+        buffer.grain = min(buffer.grain, self.grain)
+
     def admits(self, buffer: Buffer, offset: int) -> bool:
         """Whether the views stay aligned and inside the buffer at that offset."""
         return not offset % self.widest and self.low + offset >= 0 and self.high + offset <= buffer.nbytes
@@ -97,11 +103,8 @@ class Function:
     @functools.cached_property
     def reach(self) -> dict[Buffer, Reach]:
         """For each parameter that has a view, here or in a callee."""
-        params, found = set(self.params), dict[Buffer, Reach]()
-        for buffer, reach in reaches(self.body):
-            if buffer in params:
-                found[buffer] = found[buffer].joined(reach) if buffer in found else reach
-        return found
+        params = set(self.params)
+        return joined_reaches(use for use in reaches(self.body) if use[0] in params)
 
     def __repr__(self) -> str:
         return f"<function {self.name}: {len(self.body)} operations>"
@@ -201,6 +204,13 @@ def reaches(body: Iterable[Op]) -> Iterator[tuple[Buffer, Reach]]:
                     yield buffer, Reach(reach.low + min(first, last), reach.high + max(first, last), *reach[2:])
 
 
+def joined_reaches(uses: Iterable[tuple[Buffer, Reach]]) -> dict[Buffer, Reach]:
+    found: dict[Buffer, Reach] = {}
+    for buffer, reach in uses:
+        found[buffer] = found[buffer].joined(reach) if buffer in found else reach
+    return found
+
+
 def buffers_of(op: Op) -> list[Buffer]:
     """Those that the operation's own views or bindings name."""
     if isinstance(op, Invocation):
@@ -216,9 +226,7 @@ def note_uses(op: Invocation) -> None:
         if reach is None or not (reach.written or reach.punned):
             continue
         for buffer, _ in series.table:
-            buffer.written |= reach.written
-            buffer.punned |= reach.punned
-            buffer.grain = min(buffer.grain, reach.grain)
+            reach.mark(buffer)
 
 
 def has_aliases(op: Invocation) -> bool:

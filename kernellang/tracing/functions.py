@@ -19,7 +19,17 @@ from typing import Any, ParamSpec, TypeVar
 
 from kernellang.errors import Finding, KernelError
 from kernellang.ir import ops
-from kernellang.ir.functions import CONTROL, Binding, Call, Function, Reach, buffers_of, reaches, view_reach
+from kernellang.ir.functions import (
+    CONTROL,
+    Binding,
+    Call,
+    Function,
+    Reach,
+    buffers_of,
+    joined_reaches,
+    reaches,
+    view_reach,
+)
 from kernellang.ir.inline import Substitution
 from kernellang.ir.memory import PSUM, Buffer
 from kernellang.ir.regions import Region
@@ -151,9 +161,7 @@ def _trace(caller: Builder, helper: Callable[..., Any], signature: Signature, si
     for buffer in lasting:
         buffer.data = None
     body = _outlined(builder.finish(lasting), lasting, caller.instruction)
-    reach: dict[Buffer, Reach] = {}
-    for buffer, use in (*reaches(body), *((x.storage, view_reach(x, False)) for x in returned)):
-        reach[buffer] = reach[buffer].joined(use) if buffer in reach else use
+    reach = joined_reaches((*reaches(body), *((x.storage, view_reach(x, False)) for x in returned)))
     return _Template(
         root=site,
         params=list(params.values()),
@@ -201,9 +209,7 @@ def _apply(builder: Builder, template: _Template, signature: Signature, site: Si
         bound[state] = Binding(builder.engine_state[name].storage)
     for placeholder, (buffer, _) in bound.items():
         if (reach := template.reach.get(placeholder)) and (reach.written or reach.punned):
-            buffer.written |= reach.written
-            buffer.punned |= reach.punned
-            buffer.grain = min(buffer.grain, reach.grain)
+            reach.mark(buffer)
     substitution = Substitution(bound, builder.core, callers)
     builder.scope.ops += map(substitution.op, template.ops)
     builder.knows_its_core |= template.core is not None

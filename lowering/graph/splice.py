@@ -49,9 +49,7 @@ class UserKernel:
             body += [*gathering[: cores > 1], *(gathering[1:] if builder.core == 0 else ())]
         body = self._moved(body, Substitution(bound, builder.core, callers))
         for buffer, reach in reaches(body):
-            buffer.written |= reach.written
-            buffer.punned |= reach.punned
-            buffer.grain = min(buffer.grain, reach.grain)
+            reach.mark(buffer)
         builder.scope.ops += body
 
     def _moved(self, body: Sequence[Op], substitution: Substitution) -> list[Op]:
