@@ -32,6 +32,7 @@ class LaunchState:
         self.precise = machine.precise
         self.options = options
         self.collect = collect
+        self.older_api = False  # whether the kernel is written in `neuronxcc.nki`
         self.instructions_left = options.max_instructions
         self.findings: list[Finding] = []
         self.files: list[Path] = []
