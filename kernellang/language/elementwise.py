@@ -85,11 +85,14 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
 
 
 def _unary(name: str, doc: str) -> Callable[..., NkiTensor]:
-    label, engine = f"nl.{name}", "gpsimd" if name == "rsqrt" else "scalar" if name in ACTIVATIONS else "vector"
+    label = f"nl.{name}"
+    engine = "gpsimd" if name in ("rsqrt", "log1p") else "scalar" if name in ACTIVATIONS else "vector"
 
     @memoised
     def function(x: NkiTensor, dtype: Any = None) -> NkiTensor:
         builder = begin(label, engine)
+        if name == "log1p":
+            need_generation(builder, 4)
         source = read(builder, "x", x, SBUF_ONLY if engine == "gpsimd" else ON_CHIP)
         result = NkiTensor(source.shape, dtype or source.dtype)
         if name in BITWISE:
@@ -147,6 +150,7 @@ rsqrt = _unary("rsqrt", "`1 / sqrt(x)`, of a tile in SBUF.")
 reciprocal = _unary("reciprocal", "`1 / x`.")
 exp = _unary("exp", "`e ** x`.")
 log = _unary("log", "The natural logarithm.")
+log1p = _unary("log1p", "`log(1 + x)`, accurate near 0, of a tile in SBUF (trn3).")
 sin = _unary("sin", "The sine.")
 cos = _unary("cos", "The cosine.")
 tan = _unary("tan", "The tangent.")

@@ -22,6 +22,18 @@ def test_unary_functions_match_numpy(every_target):
         assert_allclose(result, getattr(np, name)(x.astype(np.float64)), rtol=2e-6, atol=1e-7, err_msg=name)
 
 
+@pytest.mark.parametrize("target", ["trn3", "jax", "spatial", "pim"])
+def test_log1p_keeps_its_precision_near_zero(target):
+    x = np.float32([[-1, -0.999, -0.5, -1e-7, 0, 1e-20, 1e-7, 1, 1e10, 1e38, np.inf]])
+    with kl.target(target), np.errstate(divide="ignore"):
+        assert_allclose(on_tiles(nl.log1p, x), np.log1p(x.astype(np.float64)), rtol=5e-7)
+
+
+def test_log1p_needs_trn3():
+    with kl.target("trn2"), refused("unsupported", "nl.log1p", "trn3"):
+        on_tiles(lambda a: nl.log1p(a), X)
+
+
 @pytest.mark.filterwarnings("ignore::kernellang.KernelWarning")
 def test_remainders_take_the_sign_of_the_divisor_or_of_the_dividend(every_target):
     assert_allclose(on_tiles(lambda a, b: (nl.mod(a, b), nl.fmod(a, b)), X, Y), [X % Y, np.fmod(X, Y)], atol=1e-6)
