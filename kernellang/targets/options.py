@@ -14,6 +14,7 @@ from kernellang.callsite import refuse, user_facing
 from kernellang.codes import CODES, ON_REQUEST
 from kernellang.errors import Finding, KernelError, KernelWarning
 from kernellang.ir.program import MAX_INSTRUCTIONS
+from kernellang.releases.spelling import release_named
 
 _LEVELS = ("error", "warn", "off")
 
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     max_instructions: int = MAX_INSTRUCTIONS
     max_trips: int = 100_000
     zero_tiles: bool = False
+    nki: str | None = None
 
     def level(self, code: str) -> str | None:
         """What the user chose for a code; None leaves each finding its own severity."""
@@ -89,6 +91,7 @@ def options(
     max_instructions: int | None = None,
     max_trips: int | None = None,
     zero_tiles: bool | None = None,
+    nki: str | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Changes the options inside a `with` block, for this thread and task. What is left out stays as it was.
 
@@ -98,6 +101,7 @@ def options(
     max_instructions: the size of the largest trace, over all cores.
     max_trips: the most passes of a device loop whose length is known only at run time.
     zero_tiles: new tiles start as zeros, for a kernel that relies on never-written data holding no NaN.
+    nki: a release of NKI, such as "0.7". What it refuses is an `nki-release` error.
     """
     levels = {} if nan is None else {"nan": "error" if nan else "off"}
     if not isinstance(checks, Mapping | None):
@@ -114,5 +118,7 @@ def options(
     for name, limit in limits.items():
         if limit is not None and (type(limit) is not int or limit < 1):
             refuse("bad-option", f"{name} is {limit!r}", "give a positive integer")
-    changes = {name: bool(flag) for name, flag in flags.items() if flag is not None}
+    changes: dict[str, Any] = {name: bool(flag) for name, flag in flags.items() if flag is not None}
+    if nki is not None:
+        changes["nki"] = release_named(nki, "nki")
     return _Scope(changes | {name: limit for name, limit in limits.items() if limit is not None}, levels)

@@ -23,6 +23,7 @@ from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
 from kernellang.progress import remark
+from kernellang.releases import Spelling
 from kernellang.tracing.folding.decoding import Decoder
 from kernellang.tracing.folding.encoding import Encoder, may_fold
 
@@ -121,6 +122,11 @@ class Builder:
         """A broken hardware rule. The trace goes on if the user's options allow it, or if findings are collected."""
         instruction = self.instruction
         self.launch.report(instruction.site, code, f"{instruction.name}: {message}", help, *notes, severity=severity)
+
+    def uses(self, spelling: Spelling) -> None:
+        """Notes that the user's line is written in a way that only some of NKI's releases take."""
+        if not self.launch.older_api:
+            self.launch.spellings.setdefault(spelling, self.site())
 
     def abandon(self) -> None:
         """Frees a trace that has failed. A notebook keeps the traceback, and through its frames this object."""

@@ -12,6 +12,7 @@ from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import Buffer
 from kernellang.ir.source import Site
+from kernellang.releases import Spelling
 from kernellang.targets.environment import rules_in_force
 from kernellang.targets.machine import Machine
 from kernellang.targets.options import Options
@@ -35,6 +36,7 @@ class LaunchState:
         self.older_api = False  # whether the kernel is written in `neuronxcc.nki`
         self.instructions_left = options.max_instructions
         self.findings: list[Finding] = []
+        self.spellings: dict[Spelling, Site] = {}
         self.files: list[Path] = []
         self.eager: EagerSession | None = None
         self.templates: dict[Hashable, Any] = {}  # of each `kl.function`, by its calls
