@@ -1,6 +1,6 @@
 """A tile language in the style of NKI that runs and checks kernels with no hardware."""
 
-from kernellang import collectives, isa, language, typing
+from kernellang import collectives, compiler, isa, language, lnc, typing
 from kernellang.comparing.capture import capture
 from kernellang.comparing.compare import compare
 from kernellang.compilation.compile import compile
@@ -14,7 +14,7 @@ from kernellang.ir import dtypes as dtype
 from kernellang.runtime.cache import clear_cache
 from kernellang.runtime.device_put import device_put
 from kernellang.runtime.inspection import check, trace
-from kernellang.runtime.kernel import jit, simulate
+from kernellang.runtime.kernel import execute, jit, simulate
 from kernellang.targets.device_array import DeviceArray
 from kernellang.targets.options import options
 from kernellang.targets.selection import target
@@ -35,13 +35,16 @@ __all__ = [
     "collectives",
     "compare",
     "compile",
+    "compiler",
     "device_put",
     "dtype",
+    "execute",
     "function",
     "install_as_nki",
     "isa",
     "jit",
     "language",
+    "lnc",
     "load",
     "options",
     "profile",

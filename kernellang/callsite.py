@@ -86,12 +86,15 @@ def user_site() -> Site:
 def _is_go_between(frame: FrameType) -> bool:
     """Whether the frame only passes the user's call on, as `import` and `jax.jit` do."""
     package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return package in ("importlib", "_frozen_importlib", "contextlib", "jax", "torch")
+    is_generated = package == "kernellang" and frame.f_code.co_filename == "<string>"  # a dataclass's __init__
+    return is_generated or package in ("importlib", "_frozen_importlib", "contextlib", "jax", "torch")
 
 
-def refuse(code: str, message: str, help: str | None = None, *notes: Note) -> NoReturn:
+def refuse(
+    code: str, message: str, help: str | None = None, *notes: Note, error: type[KernelError] = KernelError
+) -> NoReturn:
     """Raises an error at the user's line. Inside a kernel, use the builder's `fail`, which also names the callers."""
-    raise KernelError(user_site().finding(code, message, help, *notes))
+    raise error(user_site().finding(code, message, help, *notes))
 
 
 def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -6,7 +6,7 @@ CODES = {
     "unsupported": "The target, or kernellang, lacks this instruction, type, size or feature.",
     "traced-value": "Python asked for the contents of a tile or register, which exist only when the kernel runs.",
     "outside-kernel": "An instruction or a tensor was used outside the kernel or loop body that it belongs to.",
-    "bad-launch": "The brackets of a launch do not hold one positive integer, or `jit` was given an unknown keyword.",
+    "bad-launch": "The brackets of a launch do not hold one positive integer, or a keyword of `jit` is wrong.",
     "too-many-cores": "A launch asks for more logical cores than the target has.",
     "bad-argument": "An argument cannot be given to a kernel, or cannot take what the kernel writes to it.",
     "bad-result": "A kernel returns something that cannot leave the device, or cores or tuning candidates disagree.",

@@ -80,6 +80,22 @@ class KernelError(_Diagnosis):
     """A user's mistake. Has `code`, `file` and `line`; its text is the whole diagnosis."""
 
 
+class KernelTypeError(KernelError, TypeError):
+    """A mistake for which NKI documents a `TypeError`."""
+
+
+class KernelValueError(KernelError, ValueError):
+    """A mistake for which NKI documents a `ValueError`."""
+
+
+class KernelIndexError(KernelError, IndexError):
+    """A coordinate outside a grid."""
+
+
+class KernelAssertionError(KernelError, AssertionError):
+    """A mistake for which NKI documents an `AssertionError`."""
+
+
 class KernelWarning(_Diagnosis, UserWarning):
     """Something that runs but is probably not meant. Has the same attributes as `KernelError`."""
 

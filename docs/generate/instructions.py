@@ -17,7 +17,7 @@ from docs.generate.support import support_table
 ROWS, COLUMNS = 32, 16
 _QUERIES = ("get_nc_version", "get_nc_sub_version")
 INSTRUCTIONS = [name for name in nisa.__all__ if inspect.isfunction(getattr(nisa, name)) and name not in _QUERIES]
-_ON_TWO_CORES = ("core_barrier", "sendrecv")
+_ON_TWO_CORES = ("core_barrier", "sendrecv", "sendrecv_compute")
 
 
 class _Operands:
@@ -92,6 +92,7 @@ _ARGUMENTS: dict[str, Callable[[_Operands], tuple[Any, ...]]] = {
     "scalar_tensor_tensor": lambda t: (t.new(), t.given(), nl.multiply, 2.0, nl.add, t.given()),
     "select_reduce": lambda t: (t.new(), t.given(dtype=nl.uint8), t.given(), 0.0),
     "sendrecv": lambda t: (t.given(), t.new(), 1 - nl.program_id(0), 1 - nl.program_id(0), 0),
+    "sendrecv_compute": lambda t: (t.given(), t.new(), 1 - nl.program_id(0), 1 - nl.program_id(0), nl.add),
     "sequence_bounds": lambda t: (t.new(2 * COLUMNS, rows=1), t.given(rows=1)),
     "set_rng_seed": lambda t: (t.scalar(),),
     "tensor_copy": lambda t: (t.new(), t.given()),

@@ -15,7 +15,14 @@ import kernellang.language as nl
 import stdlib_kernels
 from docs.generate.markdown import grouped, table
 
-_MODULES = {"kl": kl, "nl": nl, "nisa": nisa, "stdlib_kernels": stdlib_kernels}
+_MODULES = {
+    "kl": kl,
+    "nl": nl,
+    "nisa": nisa,
+    "kl.lnc": kl.lnc,
+    "kl.compiler": kl.compiler,
+    "stdlib_kernels": stdlib_kernels,
+}
 _HEAD = ("Name", "Meaning")
 
 

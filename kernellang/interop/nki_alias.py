@@ -17,6 +17,8 @@ _MODULES = {
     "nki.language": "kernellang.language",
     "nki.isa": "kernellang.isa",
     "nki.isa.constants": "kernellang.isa.constants",
+    "nki.compiler": "kernellang.compiler",
+    "nki.lnc": "kernellang.lnc",
     "nki.typing": "kernellang.typing",
     "nki.dtype": "kernellang.ir.dtypes",
     "nki.collectives": "kernellang.collectives",

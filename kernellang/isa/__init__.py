@@ -4,7 +4,7 @@ from kernellang.errors import KernelError as NkiValidationError
 from kernellang.isa import constants
 from kernellang.isa.activations import activate2, activation, activation_reduce, exponential
 from kernellang.isa.constants import dge_mode, dma_engine, engine, matmul_perf_mode, nc_version, oob_mode, reduce_cmd
-from kernellang.isa.cores import core_barrier, get_nc_sub_version, get_nc_version, sendrecv
+from kernellang.isa.cores import core_barrier, get_nc_sub_version, get_nc_version, sendrecv, sendrecv_compute
 from kernellang.isa.dma import dma_compute, dma_copy, dma_transpose
 from kernellang.isa.elementwise import (
     memset,
@@ -92,6 +92,7 @@ __all__ = [
     "scalar_tensor_tensor",
     "select_reduce",
     "sendrecv",
+    "sendrecv_compute",
     "sequence_bounds",
     "set_rng_seed",
     "tensor_copy",

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from kernellang.ir import ops
+from kernellang.ir.dtypes import float32
+from kernellang.ir.memory import PRIVATE_HBM, SBUF, Space, View
 from kernellang.isa import constants
+from kernellang.isa.dma import check_priority
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
+    DMA_REACH,
     SBUF_ONLY,
     choose_engine,
+    convertible,
     illegal,
     member,
     need_generation,
@@ -20,6 +26,8 @@ from kernellang.isa.operands import (
     same_size,
     write,
 )
+from kernellang.isa.operators import operator
+from kernellang.releases import Spelling
 from kernellang.targets.environment import rules_in_force
 from kernellang.targets.machine import Rules
 from kernellang.targets.selection import current_target
@@ -28,6 +36,18 @@ from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, active, begin
 
 _GPSIMD_DMA_MAX = 256
+_GPSIMD_SWITCH = Spelling(
+    what="sendrecv with use_gpsimd_dma",
+    instead="pass dma_engine=nisa.dma_engine.gpsimd_dma",
+    source="the migration guide of NKI 0.3",
+    until="0.2",
+)
+_REDUCING = Spelling(
+    what="nisa.sendrecv_compute",
+    instead="call nisa.sendrecv, and then nisa.tensor_tensor",
+    source="the release notes of NKI 0.7",
+    since="0.7",
+)
 
 
 def current_rules() -> Rules:
@@ -57,7 +77,10 @@ def core_barrier(
     data: NkiTensor, cores: Any, engine: constants.engine = constants.engine.gpsimd, name: str | None = None
 ) -> NkiInstruction:
     """Waits until all of `cores` have arrived, after which each sees what the others wrote (trn2 on)."""
-    builder = begin("nisa.core_barrier", "sync")
+    return wait_for_cores(begin("nisa.core_barrier", "sync"), data, cores, engine)
+
+
+def wait_for_cores(builder: Builder, data: NkiTensor, cores: Any, engine: constants.engine) -> NkiInstruction:
     need_generation(builder, 3)
     resolved(builder, "data", data)
     choose_engine(builder, engine, ("gpsimd", "vector", "scalar", "tensor", "sync"))
@@ -83,18 +106,68 @@ def sendrecv(
 ) -> NkiInstruction:
     """Sends `src` to one core while receiving `dst` from one (trn2 on). Note that `src` comes first."""
     builder = begin("nisa.sendrecv", "dma")
-    need_generation(builder, 3)
-    source, target = read(builder, "src", src, SBUF_ONLY, True), write(builder, "dst", dst, SBUF_ONLY, True)
-    same_size(builder, "src", source, "dst", target)
-    same_dtype(builder, "src", source, "dst", target)
-    if not isinstance(dma_engine, bool):  # in NKI 0.2 this place held use_gpsimd_dma
-        dma_engine = member(builder, "dma_engine", dma_engine, constants.dma_engine).name == "gpsimd_dma"
-    if (dma_engine or use_gpsimd_dma) and row_length(source) > _GPSIMD_DMA_MAX:
-        message = f"src has {row_length(source)} elements a partition, and gpsimd_dma moves {_GPSIMD_DMA_MAX}"
-        illegal(builder, message, "use dma_engine.dma")
-    send_to = _launched(builder, as_int(send_to_rank, "send_to_rank"))
-    receive_from = _launched(builder, as_int(recv_from_rank, "recv_from_rank"))
-    out, source = builder.destination(target, target.shape), builder.source(source, source.shape)
-    builder.emit(ops.Exchange(builder.instruction, out, source, send_to, receive_from, as_int(pipe_id, "pipe_id")), out)
+    if use_gpsimd_dma or isinstance(dma_engine, bool):  # in NKI 0.2 that place held use_gpsimd_dma
+        builder.uses(_GPSIMD_SWITCH)
+        is_chosen = use_gpsimd_dma or dma_engine
+        dma_engine = constants.dma_engine.gpsimd_dma if is_chosen else constants.dma_engine.dma
+    return exchange(builder, src, dst, send_to_rank, recv_from_rank, as_int(pipe_id, "pipe_id"), dma_engine, None)
+
+
+def sendrecv_compute(
+    src: NkiTensor, dst: NkiTensor, send_to_rank: int, recv_from_rank: int, reduce_op: Any, name: str | None = None
+) -> NkiInstruction:
+    """Sends `src` to one core, and writes to `dst` the sum, maximum or minimum of `src` and what it receives (trn2 on).
+
+    Both tensors are in SBUF, or both in private HBM.
+    """
+    builder = begin("nisa.sendrecv_compute", "dma")
+    builder.uses(_REDUCING)
+    return exchange_and_reduce(builder, src, dst, send_to_rank, recv_from_rank, reduce_op, None)
+
+
+def exchange(
+    builder: Builder, src: Any, dst: Any, send_to: Any, receive_from: Any, pipe: int, dma_engine: Any, priority: Any
+) -> NkiInstruction:
+    source, target = _operands(builder, src, dst, SBUF_ONLY, priority)
+    if member(builder, "dma_engine", dma_engine, constants.dma_engine) is constants.dma_engine.gpsimd_dma:
+        if row_length(source) > _GPSIMD_DMA_MAX:
+            message = f"src has {row_length(source)} elements a partition, and gpsimd_dma moves {_GPSIMD_DMA_MAX}"
+            illegal(builder, message, "use dma_engine.dma")
+        if priority is not None:
+            illegal(builder, "gpsimd_dma takes no priority", "use dma_engine.dma, or leave priority= out")
+    out = builder.destination(target, target.shape)
+    _send(builder, source, out, send_to, receive_from, pipe)
     builder.deliver(target, out)
     return ISSUED
+
+
+def exchange_and_reduce(
+    builder: Builder, src: Any, dst: Any, send_to: Any, receive_from: Any, reduce_op: Any, priority: Any
+) -> NkiInstruction:
+    function = operator(builder, "reduce_op", reduce_op, ("add", "maximum", "minimum"))
+    source, target = _operands(builder, src, dst, DMA_REACH, priority)
+    convertible(builder, "src", source.dtype, "the arithmetic", float32)
+    if source.storage.space is not target.storage.space or source.storage.space not in (SBUF, PRIVATE_HBM):
+        message = f"src is in {source.storage.space} and dst in {target.storage.space}"
+        illegal(builder, message, "both are in nl.sbuf, or both in nl.private_hbm")
+    if builder.launch.cores == 1:
+        builder.fail("deadlock", "the launch has no other core", "launch it as kernel[2](...)")
+    received = builder.scratch(source.shape, source.dtype)
+    _send(builder, source, received, send_to, receive_from, 0)
+    builder.map(target, (function, 0, 1), source, received)
+    return ISSUED
+
+
+def _operands(builder: Builder, src: Any, dst: Any, spaces: Sequence[Space], priority: Any) -> tuple[View, View]:
+    need_generation(builder, 3)
+    source, target = read(builder, "src", src, spaces, True), write(builder, "dst", dst, spaces, True)
+    same_size(builder, "src", source, "dst", target)
+    same_dtype(builder, "src", source, "dst", target)
+    check_priority(builder, priority)
+    return source, target
+
+
+def _send(builder: Builder, source: View, out: View, send_to: Any, receive_from: Any, pipe: int) -> None:
+    to = _launched(builder, as_int(send_to, "send_to_rank"))
+    origin = _launched(builder, as_int(receive_from, "recv_from_rank"))
+    builder.emit(ops.Exchange(builder.instruction, out, builder.source(source, source.shape), to, origin, pipe), out)

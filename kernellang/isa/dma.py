@@ -94,11 +94,15 @@ def _with_mode(builder: Builder, mode: Any, view: View) -> View:
     return View(view.storage, view.dtype, view.shape, view.strides, view.offset, skipping)
 
 
-def _check_modes(builder: Builder, priority: Any, mode: Any, engine: Any, dst: NkiTensor, src: NkiTensor) -> None:
+def check_priority(builder: Builder, priority: Any) -> None:
     if priority is not None:
         need_generation(builder, 4, "priority=")
         if priority not in range(4):
             illegal(builder, f"priority is {priority!r}", "use 0, 1, 2 or 3")
+
+
+def _check_modes(builder: Builder, priority: Any, mode: Any, engine: Any, dst: NkiTensor, src: NkiTensor) -> None:
+    check_priority(builder, priority)
     mode = member(builder, "dge_mode", mode, constants.dge_mode)
     if mode is _HARDWARE_DGE:
         need_generation(builder, 3, "dge_mode.hwdge")

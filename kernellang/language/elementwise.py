@@ -14,11 +14,13 @@ from kernellang.isa.elementwise import combine, copy_tile
 from kernellang.isa.operands import SBUF_ONLY, need_generation, number, read, row_length, same_size, scalar_or_column
 from kernellang.isa.operators import ACTIVATIONS, BITWISE, bit_operand, constant_for, exact_for, need_integers
 from kernellang.isa.random import drop, seed_vector_engine
+from kernellang.releases import Spelling
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, fail
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_LOG1P = Spelling(what="nl.log1p", instead="add 1, and take nl.log", source="the release notes of NKI 0.7", since="0.7")
 
 
 def token(operator: str) -> Callable[[Function], Function]:
@@ -93,6 +95,7 @@ def _unary(name: str, doc: str) -> Callable[..., NkiTensor]:
         builder = begin(label, engine)
         if name == "log1p":
             need_generation(builder, 4)
+            builder.uses(_LOG1P)
         source = read(builder, "x", x, SBUF_ONLY if engine == "gpsimd" else ON_CHIP)
         result = NkiTensor(source.shape, dtype or source.dtype)
         if name in BITWISE:

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from kernellang.callsite import refuse, user_facing
+from kernellang.runtime.jit_keywords import check_keywords, with_keywords
 from kernellang.runtime.launch import launch
 from kernellang.targets import environment
 from kernellang.targets.selection import current_target, for_kernels
 from kernellang.tracing.builder import active, fail
 from kernellang.tracing.call import KernelCall
-
-# NKI's keywords choose a front end or debug its compiler. None of them changes what a kernel computes.
-_NKI_KEYWORDS = ("mode", "debug_kernel", "show_compiler_tb", "experimental_flags", "platform_target")
 
 
 class Kernel:
@@ -75,17 +73,26 @@ def jit(fn: None = None, **keywords: Any) -> Callable[[Callable[..., Any]], Kern
 @user_facing
 def jit(fn: Callable[..., Any] | None = None, **keywords: Any) -> Any:
     """Makes a function a kernel. Use it bare, or called with NKI's keywords."""
-    for keyword in keywords:
-        if keyword not in _NKI_KEYWORDS:
-            advice = f"it takes {', '.join(_NKI_KEYWORDS)}; choose the machine with kl.target"
-            refuse("bad-launch", f"jit has no keyword {keyword!r}", advice)
-    return as_kernel if fn is None else as_kernel(fn)
+    check_keywords(keywords)
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        kernel = as_kernel(function)
+        configured = with_keywords(kernel.func, keywords)
+        return kernel if configured is kernel.func else Kernel(configured, kernel.grid)
+
+    return decorate if fn is None else decorate(fn)
 
 
 @user_facing
 def simulate(kernel: Callable[..., Any]) -> Kernel:
     """As in NKI: a callable that runs `kernel`, `kernel[n]` or an undecorated function on the CPU."""
     return as_kernel(kernel)
+
+
+@user_facing
+def execute(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a kernel or an undecorated function on the current target, where NKI 0.8 would run it on a device."""
+    return as_kernel(kernel)(*args, **kwargs)
 
 
 def as_kernel(function: Callable[..., Any]) -> Kernel:

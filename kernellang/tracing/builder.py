@@ -273,12 +273,14 @@ def begin(name: str, engine: str) -> Builder:
     return builder
 
 
-def fail(code: str, message: str, help: str | None = None, *notes: Note) -> NoReturn:
+def fail(
+    code: str, message: str, help: str | None = None, *notes: Note, error: type[KernelError] = KernelError
+) -> NoReturn:
     """Raises an error at the user's line, for what is not an instruction."""
     builder = active.get()
     if builder is None:
-        refuse(code, message, help, *notes)
-    raise KernelError(builder.site().finding(code, message, help, *notes))
+        refuse(code, message, help, *notes, error=error)
+    raise error(builder.site().finding(code, message, help, *notes))
 
 
 def _outside(name: str) -> NoReturn:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernellang.checks.capacity import hbm_overflow
+from kernellang.compiler import CompileConfig, SpecializationConfig
 from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import Buffer
@@ -34,6 +35,7 @@ class LaunchState:
         self.options = options
         self.collect = collect
         self.older_api = False  # whether the kernel is written in `neuronxcc.nki`
+        self.configs: tuple[CompileConfig, SpecializationConfig] | None = None  # if `jit` was given any
         self.instructions_left = options.max_instructions
         self.findings: list[Finding] = []
         self.spellings: dict[Spelling, Site] = {}

@@ -54,7 +54,7 @@ def test_a_python_error_shows_only_the_users_frames(tmp_path):
     [
         ("import neuronxcc.nki.language", "older API"),
         ("from neuronxcc import nki\nnki.baremetal", "older API"),
-        ("import nki.compiler", "has no module nki.compiler"),
+        ("import nki.framework", "has no module nki.framework"),
         (
             "import nki.collectives as cc\nnki.jit(lambda: cc.all_reduce([], [], cc.ReplicaGroup([[0]]), nl.add))()",
             "all_reduce",
