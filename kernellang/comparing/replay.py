@@ -17,7 +17,7 @@ from kernellang.comparing.rounding import FINE, Dice, Rounding, unit_roundoff
 from kernellang.comparing.subject import TargetRun
 from kernellang.compilation.compiled import Compiled
 from kernellang.frontends.model import PlannedModel
-from kernellang.ir.dtypes import float32
+from kernellang.ir.dtypes import float32, int64_half
 from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
@@ -132,7 +132,7 @@ class Replay:
     def _fits(self, array: Any, buffer: Buffer) -> bool:
         dtype = arrays.dtype_of(array.dtype)
         is_widened = self._way.widens and dtype is float32 and buffer.dtype.kind == "float"
-        return tuple(array.shape) == buffer.shape and (dtype is buffer.dtype or is_widened)
+        return tuple(array.shape) == buffer.user_shape and ((dtype or int64_half) is buffer.dtype or is_widened)
 
     def _call_model(self, model: Compiled, plan: PlannedModel, named: dict[str, Any]) -> Any:
         program = inline(model.trace.program)
@@ -163,14 +163,14 @@ class Replay:
         outputs = plan.run(inputs, rounding := self._way.rounding(program, chosen))
         self.coarsest = max(self.coarsest, rounding.coarsest_kept)
         return [
-            array.view(buffer.dtype.host)
+            array.view(buffer.dtype.host).reshape(buffer.user_shape)
             if buffer.dtype.kind != "float"
             else array.astype(np.float32 if self._way.widens else buffer.dtype.numpy, copy=False)
             for array, buffer in zip(outputs, program.outputs, strict=True)
         ]
 
     def _input(self, array: Any, buffer: Buffer) -> Array:
-        host = arrays.to_numpy(array).reshape(buffer.shape)
+        host = arrays.to_numpy(array).reshape(buffer.user_shape)
         if buffer.dtype.kind != "float" or buffer.punned or not is_float(host):
             return arrays.to_carrier(host, buffer.dtype)
         amplitude, narrow = self._way.amplitude, narrow_type(host)

@@ -25,7 +25,7 @@ class DType(str):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             return str.__eq__(self, other)
-        return find_dtype(other) is self
+        return str.__eq__(self, _name_of(other) or "")
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -33,7 +33,7 @@ class DType(str):
     __hash__ = str.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return find_dtype, (str(self),)
+        return find_tensor_dtype, (str(self),)
 
     @property
     def name(self) -> str:
@@ -77,16 +77,29 @@ float4_e2m1fn_x4 = _define_x4("float4_e2m1fn_x4", np.uint16)
 
 FLOAT8 = (float8_e4m3, float8_e4m3fn, float8_e5m2)
 MICROSCALING = frozenset({float8_e4m3fn, *(dtype for dtype in DTYPES.values() if dtype.kind == "packed")})
+int64_half = _define("int64_half", "packed", np.uint32, np.int64)
+"""What the IR holds of an int64 tensor: a last dimension of two, with the low half first."""
+int64 = DTYPES.pop(_define("int64", "int", np.int64))
+"""A type of the language alone. No operation of the IR takes it."""
 UNSIGNED = {1: uint8, 2: uint16, 4: uint32}
 
 
-def find_dtype(spec: Any) -> DType | None:
-    """The element type that a name or a NumPy, JAX or torch type stands for, if there is one."""
+def _name_of(spec: Any) -> str | None:
     if isinstance(spec, str):
-        return DTYPES.get(spec)
+        return spec
     if type(spec).__module__ == "torch":
-        return DTYPES.get(str(spec).removeprefix("torch."))
+        return str(spec).removeprefix("torch.")
     if not isinstance(spec, np.dtype | type):
         return None
     dtype = np.dtype(spec)
-    return DTYPES.get(dtype.names[0] if dtype.names and len(dtype.names) == 1 else dtype.name)
+    return dtype.names[0] if dtype.names and len(dtype.names) == 1 else dtype.name
+
+
+def find_dtype(spec: Any) -> DType | None:
+    """The IR's element type that a name or a NumPy, JAX or torch type stands for, if there is one."""
+    return DTYPES.get(_name_of(spec) or "")
+
+
+def find_tensor_dtype(spec: Any) -> DType | None:
+    """As `find_dtype`, for a kernel's tensor, which can also be of int64."""
+    return int64 if int64 == spec else find_dtype(spec)

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from kernellang.errors import Finding
-from kernellang.ir.memory import View
-from kernellang.ir.ops import Instruction
+from kernellang.ir.memory import SCRATCH, View
+from kernellang.ir.ops import BRANCH, Instruction
+
+DIVISOR = "divisor"
+"""The name of a scratch buffer that is read through an index, so that a divisor of zero stops the run."""
 
 
 def index_out_of_range(instruction: Instruction, view: View, value: int) -> Finding:
     """`value` is the first of the indices of `view`, in row-major order, that is out of range."""
     assert view.index is not None
     storage = view.storage
-    shape = f", of shape {storage.shape}" if view.index.scale else ""
+    if storage.space is SCRATCH and storage.name == DIVISOR:
+        message = f"{instruction.name}: on core {instruction.core}, the divisor is 0"
+        return instruction.site.finding("out-of-bounds", message, "divide inside nl.if_else(divisor != 0, ...)")
+    shape = f", of shape {storage.user_shape}" if view.index.scale else ""
     return instruction.site.finding(
         "out-of-bounds",
         f"{instruction.name}: on core {instruction.core}, index {value} is out of range for {storage.label}{shape}: "
@@ -29,6 +35,12 @@ def too_many_trips(instruction: Instruction, limit: int) -> Finding:
 
 
 def cores_diverge(instruction: Instruction) -> Finding:
+    if instruction.name == BRANCH:
+        return instruction.site.finding(
+            "divergent-control-flow",
+            "the cores take different branches, and one branch holds a barrier, an exchange or a device loop",
+            "load the condition from the same place on every core, or move those out of the branch",
+        )
     return instruction.site.finding(
         "divergent-control-flow",
         "this device loop ends on one core and goes on on another",

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.ir.dtypes import DType
+from kernellang.ir.dtypes import DType, int64, int64_half
 from kernellang.ir.source import Site
 
 Shape = tuple[int, ...]
@@ -73,6 +73,8 @@ class Buffer:
         name: str = "",
         address: tuple[int, int] | None = None,
     ) -> None:
+        if dtype is int64:
+            shape, dtype = (*shape, 2), int64_half
         self.shape = shape
         self.size = math.prod(shape)
         self.dtype = dtype
@@ -97,6 +99,11 @@ class Buffer:
         new = Buffer(self.shape, self.dtype, self.space, site, core, self.name, self.address)
         new.data, new.grain, new.punned, new.written = self.data, self.grain, self.punned, self.written
         return new
+
+    @property
+    def user_shape(self) -> Shape:
+        """Its shape as a tensor or an array, in which the two halves of an int64 are one element."""
+        return self.shape[:-1] if self.dtype is int64_half else self.shape
 
     @property
     def nbytes(self) -> int:

@@ -23,6 +23,8 @@ from kernellang.ir.memory import SCRATCH, Buffer, Index, Shape, View
 from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
 
+BRANCH = "nl.if_else"
+
 
 @dataclass(slots=True, eq=False)
 class Instruction:
@@ -256,11 +258,19 @@ class Loop(Op):
 
     `trips` is the number of passes where that is known while tracing. In a schedule, a loop stands for the same loop
     of every core and has one condition each; conditions that disagree are a `divergent-control-flow` error.
+
+    An arm of a branch is a loop whose body clears its condition, so a target need not tell the two apart. An arm that
+    involves no other core keeps its one condition in a schedule.
     """
 
     conditions: tuple[View, ...]
     body: list[Op]
     trips: int | None
+
+    @property
+    def is_branch(self) -> bool:
+        """Whether it is an arm of a branch, and so makes at most one pass."""
+        return self.instruction.name == BRANCH
 
     def reads(self) -> Sequence[View]:
         return self.conditions

@@ -29,6 +29,7 @@ from kernellang.isa.reductions import (
     tensor_tensor_scan,
 )
 from kernellang.isa.registers import VirtualRegister, register_alloc, register_load, register_move, register_store
+from kernellang.isa.scalars import NkiScalar, scalar_alu, scalar_load, scalar_store
 from kernellang.isa.search import max8, nc_find_index8, nc_match_replace8, nonzero_with_count, sequence_bounds, topk
 from kernellang.isa.selection import affine_select, iota, range_select, select_reduce, tensor_copy_predicated
 
@@ -40,6 +41,7 @@ vector_engine = engine.vector
 
 __all__ = [
     "NkiInstruction",
+    "NkiScalar",
     "NkiValidationError",
     "VirtualRegister",
     "activate2",
@@ -88,7 +90,10 @@ __all__ = [
     "register_move",
     "register_store",
     "rng",
+    "scalar_alu",
     "scalar_engine",
+    "scalar_load",
+    "scalar_store",
     "scalar_tensor_tensor",
     "select_reduce",
     "sendrecv",

@@ -27,6 +27,7 @@ from kernellang.isa.operators import operator
 from kernellang.tensor.arguments import as_ints
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
+from kernellang.tensor.wide import halves, refuse_int64
 from kernellang.tracing.builder import Builder, begin
 
 _ERROR, _ANY_DGE, _ANY_ENGINE = constants.oob_mode.error, constants.dge_mode.unknown, constants.engine.unknown
@@ -71,6 +72,10 @@ def dma_copy(
 def transfer(builder: Builder, dst: View, src: View) -> None:
     if dst.shape != src.shape:
         _same_count(builder, dst, "src", src)
+    if dst.dtype is dtypes.int64 or src.dtype is dtypes.int64:
+        if dst.dtype is not src.dtype:
+            refuse_int64(builder, "only one side", dst if dst.dtype is dtypes.int64 else src)
+        dst, src = halves(dst), halves(src)
     convertible(builder, "dst", dst.dtype, "src", src.dtype)
     if dst.index is not None and src.index is not None and src.index.skip:
         builder.fail("unsupported", "both sides have a run-time index with oob_mode.skip", "go through a tile")

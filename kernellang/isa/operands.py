@@ -33,8 +33,9 @@ from kernellang.ir.memory import (
 from kernellang.isa.constants import dge_mode, matmul_perf_mode
 from kernellang.isa.constants import engine as Engine
 from kernellang.tensor.arguments import as_int
-from kernellang.tensor.run_time import RunTimeValue
+from kernellang.tensor.run_time import RunTimeInteger
 from kernellang.tensor.tensor import Dynamic, NkiTensor
+from kernellang.tensor.wide import refuse_int64
 from kernellang.tracing.builder import Builder
 
 SBUF_ONLY = (SBUF,)
@@ -64,6 +65,8 @@ def read(builder: Builder, role: str, tensor: Any, spaces: Sequence[Space] = ON_
     """A tensor that the instruction reads. With `packed`, it only moves bits, and so takes the MX types too."""
     if type(tensor) is not NkiTensor or not tensor.plain or not tensor.scope.open:
         view = resolved(builder, role, tensor)
+        if view.dtype is dtypes.int64 and not (packed and builder.instruction.engine in ("dma", "sync")):
+            refuse_int64(builder, role, view)
         if builder.instruction.engine not in ("dma", "sync") and view.storage.space in ON_CHIP:
             _check_engine_access(builder, role, tensor)
     else:
@@ -103,8 +106,8 @@ def resolved(builder: Builder, role: str, tensor: Any) -> View:
             raise KernelError(tensor.scope.fault)
         builder.fail(
             "outside-kernel",
-            f"{role} belongs to another launch, another core or a device loop that has ended",
-            "allocate it in this kernel, ahead of the loop",
+            f"{role} belongs to another launch, another core or a device loop or branch that has ended",
+            "allocate it in this kernel, ahead of the loop or branch",
             tensor.storage.site.note("it was allocated here"),
         )
     if 0 in tensor.shape:
@@ -117,7 +120,10 @@ def resolved(builder: Builder, role: str, tensor: Any) -> View:
 
 def _with_index(builder: Builder, role: str, tensor: NkiTensor, dynamic: Dynamic) -> View:
     name, shape, strides = builder.instruction.name, tensor.shape, tensor.strides
-    values = run_time_integers(builder, f"the index of {role}", dynamic.source)
+    if isinstance(dynamic.source, RunTimeInteger):
+        values = dynamic.source.as_offset(builder, f"the index of {role}", tensor.storage.space)
+    else:
+        values = run_time_integers(builder, f"the index of {role}", dynamic.source)
     if dynamic.kind == "scalar":
         if values.size != 1:
             message = f"the scalar offset of {role} has shape {values.shape}"
@@ -147,12 +153,14 @@ def _with_index(builder: Builder, role: str, tensor: NkiTensor, dynamic: Dynamic
 
 
 def run_time_integers(builder: Builder, role: str, source: Any) -> View:
-    """An SBUF tile of integers, or a register, as a plain view."""
-    if isinstance(source, RunTimeValue) and not isinstance(source, NkiTensor):
-        source = source.cell  # type: ignore[attr-defined]
-    elif isinstance(source, NkiTensor) and source.storage.space is not SBUF:
+    """An SBUF tile of integers, a register or a scalar, as a plain view."""
+    if isinstance(source, RunTimeInteger):
+        return source.contents(builder, role)
+    if isinstance(source, NkiTensor) and source.storage.space is not SBUF:
         _refuse_memory(builder, role, source, SBUF_ONLY)
     view = resolved(builder, role, source)
+    if view.dtype is dtypes.int64:
+        refuse_int64(builder, role, view)
     if view.dtype.kind != "int":
         builder.fail("illegal-operand", f"{role} is {view.dtype}", "indices are integers: tensor_copy it to nl.int32")
     return builder.source(view, view.shape)
@@ -292,7 +300,8 @@ def number(builder: Builder, role: str, value: Any) -> float:
         return value
     if not isinstance(value, numbers.Real | np.generic) or isinstance(value, np.str_ | np.complexfloating):
         given = f"a tensor of shape {value.shape}" if isinstance(value, NkiTensor) else repr(value)
-        builder.fail("illegal-operand", f"{role} must be a number, not {given}", "pass a Python int or float")
+        advice = "store it into a tile first" if isinstance(value, RunTimeInteger) else "pass a Python int or float"
+        builder.fail("illegal-operand", f"{role} must be a number, not {given}", advice)
     return float(value)
 
 

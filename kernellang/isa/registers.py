@@ -6,28 +6,30 @@ import dis
 import functools
 import itertools
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from kernellang.ir import dtypes
 from kernellang.ir.memory import HBM, ON_CHIP, View
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import as_signed, illegal, read, resolved, word, write
-from kernellang.tensor.run_time import RunTimeValue, value_now
+from kernellang.releases import Spelling
+from kernellang.tensor.run_time import RunTimeInteger, RunTimeValue, value_now
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tracing.builder import Builder, begin, current
 from kernellang.tracing.loops import close_loop, open_loop, take_eager_trip
 
 _ANYWHERE = (*ON_CHIP, *HBM)
+_WHILE = Spelling(what="`while register:`", instead="use nl.while_loop", source="NKI Loops", until="0.6")
 
 
-class VirtualRegister(RunTimeValue):
+class VirtualRegister(RunTimeInteger):
     """Made by `nisa.register_alloc`. `while register:` is a device loop that runs while it is not zero."""
 
-    __slots__ = ("cell",)
+    __slots__ = ()
 
     def __init__(self, builder: Builder) -> None:
-        self.cell = tensor_of(builder.scratch((1, 1), dtypes.int32, "register").storage, builder.scope)
+        super().__init__(tensor_of(builder.scratch((1, 1), dtypes.int32, "register").storage, builder.scope))
 
     def describe(self) -> str:
         return "a register"
@@ -38,15 +40,19 @@ class VirtualRegister(RunTimeValue):
 
     def __bool__(self) -> bool:
         frame = sys._getframe(1)
-        opened = current("while register:").open_loops
-        closes = bool(opened) and opened[-1].frame is frame and opened[-1].line == frame.f_lineno
-        if not closes and frame.f_lineno not in _while_lines(frame.f_code):
-            self.refuse_python("test", "the device has no `if`: only a plain `while register:` can test one")
+        if not is_while_test(frame):
+            self.refuse_python("test", "branch with nl.if_else on a scalar; only a plain `while` can test a register")
+        return self.test_in_while(frame)
+
+    def test_in_while(self, frame: FrameType) -> bool:
+        """The first test of a `while` statement opens a device loop, and the second closes it."""
         builder = begin("while register:", "sync")
+        builder.uses(_WHILE)
+        opened, closes = builder.open_loops, _closes_loop(builder, frame)
         if builder.launch.eager is not None:
-            return take_eager_trip(builder, self.contents(builder), (frame, frame.f_lineno))
+            return take_eager_trip(builder, self.contents(builder, "the register"), (frame, frame.f_lineno))
         condition = opened[-1].condition if closes else builder.scratch((1, 1), dtypes.int32, "condition")
-        builder.copy(condition, self.contents(builder))
+        builder.copy(condition, self.contents(builder, "the register"))
         if closes:
             close_loop(builder, opened[-1])
         else:
@@ -54,8 +60,18 @@ class VirtualRegister(RunTimeValue):
             loop.frame, loop.line = frame, frame.f_lineno
         return not closes
 
-    def contents(self, builder: Builder) -> View:
-        return resolved(builder, "the register", self.cell)
+    def contents(self, builder: Builder, role: str) -> View:
+        return resolved(builder, role, self.cell)
+
+
+def _closes_loop(builder: Builder, frame: FrameType) -> bool:
+    opened = builder.open_loops
+    return bool(opened) and opened[-1].frame is frame and opened[-1].line == frame.f_lineno
+
+
+def is_while_test(frame: FrameType) -> bool:
+    """Whether the frame is at the condition of a plain `while` statement."""
+    return _closes_loop(current("while register:"), frame) or frame.f_lineno in _while_lines(frame.f_code)
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,13 +97,16 @@ def register_of(builder: Builder, role: str, value: Any) -> View:
     if not isinstance(value, VirtualRegister):
         message = f"{role} must be a register, not {type(value).__name__}"
         builder.fail("illegal-operand", message, "make one with nisa.register_alloc(), and fill it with register_load")
-    return value.contents(builder)
+    return value.contents(builder, role)
 
 
 def integer_operand(builder: Builder, role: str, value: Any) -> View | int:
-    """A register, or a number that fits one."""
+    """A register, a scalar of 32 bits, or a number that fits one."""
+    if isinstance(value, RunTimeInteger):
+        return value.contents(builder, role)
     if isinstance(value, RunTimeValue):
-        return register_of(builder, role, value)
+        message = f"{role} must be an int, a scalar or a register, not {value.describe()}"
+        builder.fail("illegal-operand", message, "read its element with nisa.scalar_load or nisa.register_load")
     return as_signed(word(builder, role, value))
 
 

@@ -1,19 +1,49 @@
-"""Which core this is, loops that run while tracing, and loops that run on the device."""
+"""Which core this is, loops that run while tracing, and loops and branches that run on the device."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
+from kernellang.errors import KernelAssertionError, KernelTypeError
 from kernellang.ir.dtypes import int32
 from kernellang.ir.memory import View
-from kernellang.isa.registers import VirtualRegister, integer_operand, register_of
+from kernellang.ir.ops import BRANCH
+from kernellang.ir.scalars import const
+from kernellang.isa.registers import VirtualRegister, integer_operand, is_while_test
+from kernellang.isa.scalars import NkiScalar
+from kernellang.releases import Spelling
 from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.run_time import RunTimeValue
 from kernellang.tensor.tensor import DynamicSlice
 from kernellang.tracing.builder import Builder, begin, current, fail
 from kernellang.tracing.loops import close_loop, open_loop, take_eager_trip
+
+_DYNAMIC_RANGE = Spelling(what="nl.dynamic_range", instead="use nl.fori_loop", source="NKI Loops", until="0.6")
+_UNROLL = Spelling(what="fori_loop with unroll=", instead="leave it out", source="nki.language.fori_loop", since="0.8")
+_WHILE_ON_SCALARS = Spelling(
+    what="while_loop with an int or a scalar as its condition",
+    instead="give it a register, from nisa.register_alloc",
+    source="nki.language.while_loop",
+    since="0.8",
+)
+_IF_ELSE = Spelling(
+    what=BRANCH, instead="use an nl.fori_loop of 0 or 1 passes", source="nki.language.if_else", since="0.8"
+)
+
+
+class LoopVariable(NkiScalar, VirtualRegister):
+    """What a loop hands its body: a scalar. Up to NKI 0.6 it was a register, so the register calls take it too."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        frame = sys._getframe(1)
+        return self.test_in_while(frame) if is_while_test(frame) else NkiScalar.__bool__(self)
 
 
 def program_id(axis: int = 0) -> int:
@@ -41,7 +71,7 @@ def _on_only_axis(name: str, axes: Any) -> Builder:
 
 
 def ds(start: Any, size: int) -> Any:
-    """The slice `start : start + size`. `start` may be a register or a tile of one element."""
+    """The slice `start : start + size`. `start` may be a scalar, a register or a tile of one element."""
     size = as_int(size, "size")
     if type(start) is not int:
         if isinstance(start, RunTimeValue):
@@ -80,13 +110,20 @@ def _passes(builder: Builder, condition: View, trips: int | None, update: Callab
     close_loop(builder, loop)
 
 
-def _counted(name: str, start: Any, stop: Any, step: Any) -> Iterator[VirtualRegister]:
-    builder = begin(name, "sync")
-    first, end, step = (
-        integer_operand(builder, "start", start),
-        integer_operand(builder, "stop", stop),
-        as_int(step, "step"),
-    )
+def _for_all_engines(builder: Builder, role: str, value: Any) -> View | int:
+    """A bound or a condition. Every engine's sequencer takes the jump."""
+    if isinstance(value, NkiScalar):
+        value.need_engine(builder, role)
+    return integer_operand(builder, role, value)
+
+
+def _counted(builder: Builder, start: Any, stop: Any, step: Any, kind: type[VirtualRegister]) -> Iterator[Any]:
+    first, end = _for_all_engines(builder, "start", start), _for_all_engines(builder, "stop", stop)
+    if isinstance(step, RunTimeValue):
+        message = f"{builder.instruction.name}: step is {step.describe()}, and must be a Python int"
+        advice = "loop in steps of 1, and multiply the index"
+        raise KernelAssertionError(builder.instruction.site.finding("traced-value", message, advice))
+    step = as_int(step, "step")
     if step < 1:
         builder.fail("illegal-operand", f"step is {step}", "a device loop counts up, by a positive int")
     trips = len(range(first, end, step)) if isinstance(first, int) and isinstance(end, int) else None
@@ -102,7 +139,7 @@ def _counted(name: str, start: Any, stop: Any, step: Any) -> Iterator[VirtualReg
         builder.map(condition, ("less", 0, 1), counter, limit, compute=int32)
 
     for _ in _passes(builder, condition, trips, update):
-        index = VirtualRegister(builder)
+        index = kind(builder)
         builder.copy(index.cell, counter)
         yield index
 
@@ -111,35 +148,106 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Virtu
     """A loop on the device, for a `for` statement. A bound is an int or a register; the body is traced once."""
     if stop is None:
         start, stop = 0, start
-    return _counted("nl.dynamic_range", start, stop, step)
+    builder = begin("nl.dynamic_range", "sync")
+    builder.uses(_DYNAMIC_RANGE)
+    return _counted(builder, start, stop, step, VirtualRegister)
 
 
-def _need_function(body: Any) -> None:
+def _need_function(role: str, body: Any) -> None:
     if not callable(body):
-        fail("illegal-operand", f"body_fun must be a function, not {body!r}", "pass it without calling it")
+        fail("illegal-operand", f"{role} must be a function, not {body!r}", "pass it without calling it")
 
 
-def fori_loop(lower: Any, upper: Any, body_fun: Callable[[VirtualRegister], object], step: int = 1) -> None:
-    """Runs `body_fun(i)` on the device for `i` in `range(lower, upper, step)`. `i` is a register."""
-    _need_function(body_fun)
-    for index in _counted("nl.fori_loop", lower, upper, step):
+def fori_loop(
+    lower: Any, upper: Any, body_fun: Callable[[Any], object], step: int = 1, unroll: bool | None = None
+) -> None:
+    """Runs `body_fun(i)` on the device for `i` in `range(lower, upper, step)`.
+
+    `i` is a scalar, unless one bound is a register and the other is no scalar: then it is a register. `unroll` is a
+    hint to AWS's compiler, and True needs bounds that are known before the run.
+    """
+    _need_function("body_fun", body_fun)
+    builder = begin("nl.fori_loop", "sync")
+    varying = [bound for bound in (lower, upper) if isinstance(bound, RunTimeValue)]
+    if unroll is not None:
+        builder.uses(_UNROLL)
+        if not isinstance(unroll, bool):
+            builder.fail("illegal-operand", f"unroll is {unroll!r}", "give True, False or None")
+        if unroll and not all(isinstance(bound, NkiScalar) and bound.is_static for bound in varying):
+            builder.report("illegal-operand", "unroll is True, and a bound is known only at run time", "leave it out")
+    is_scalar = not varying or any(isinstance(bound, NkiScalar) for bound in varying)
+    for index in _counted(builder, lower, upper, step, LoopVariable if is_scalar else VirtualRegister):
+        if is_scalar:
+            index.is_static = bool(unroll)
         body_fun(index)
 
 
-def while_loop(init: Any, body_fun: Callable[[VirtualRegister], VirtualRegister]) -> None:
-    """`r = init`, then `while r != 0: r = body_fun(r)`, on the device."""
-    _need_function(body_fun)
+def _while_condition(builder: Builder, role: str, value: Any) -> View | int:
+    if isinstance(value, bool | np.bool_) or (isinstance(value, NkiScalar) and value.dtype is not int32):
+        given = f"a {value.dtype} scalar" if isinstance(value, NkiScalar) else "a bool"
+        builder.fail("illegal-operand", f"{role} is {given}", "give an int or an int32 scalar, such as x != 0")
+    operand = _for_all_engines(builder, role, value)
+    if not isinstance(value, VirtualRegister):
+        builder.uses(_WHILE_ON_SCALARS)
+    return operand
+
+
+def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
+    """`r = init`, then `while r != 0: r = body_fun(r)`, on the device. `r` is a scalar or a register."""
+    _need_function("body_fun", body_fun)
     builder = begin("nl.while_loop", "sync")
-    condition = builder.computed((1, 1), 0, integer_operand(builder, "init", init), compute=int32)
+    condition = builder.computed((1, 1), 0, _while_condition(builder, "init", init), compute=int32)
     result: Any = None
 
     def update() -> None:
-        builder.copy(condition, register_of(builder, "what body_fun returns", result))
+        if result is None:
+            message, advice = (
+                "nl.while_loop: body_fun returns None",
+                "return the next condition, such as r - 1",
+            )
+            raise KernelTypeError(builder.instruction.site.finding("illegal-operand", message, advice))
+        builder.map(condition, 0, _while_condition(builder, "what body_fun returns", result), compute=int32)
 
     for _ in _passes(builder, condition, None, update):
-        value = VirtualRegister(builder)
+        value = VirtualRegister(builder) if type(init) is VirtualRegister else LoopVariable(builder)
         builder.copy(value.cell, condition)
         result = body_fun(value)
+
+
+def if_else(cond: Any, then_fn: Callable[[], object], else_fn: Callable[[], object] | None = None) -> None:
+    """Runs `then_fn()` on the device if the scalar `cond` is not zero, and otherwise `else_fn()`.
+
+    Both are traced. With a Python bool or int for `cond`, only the chosen one is called.
+    """
+    _need_function("then_fn", then_fn)
+    if else_fn is not None:
+        _need_function("else_fn", else_fn)
+    builder = begin(BRANCH, "sync")
+    builder.uses(_IF_ELSE)
+    if isinstance(cond, NkiScalar):
+        value = _for_all_engines(builder, "cond", cond)
+        if builder.launch.eager is None:
+            _branch(builder, value, {"not_equal": then_fn} | ({} if else_fn is None else {"equal": else_fn}))
+            return
+        cond = builder.launch.eager.value(builder, cond.cell).item()
+    elif not isinstance(cond, int | np.integer | np.bool_):
+        given = cond.describe() if isinstance(cond, RunTimeValue) else repr(cond)
+        advice = "make a scalar with nisa.scalar_load, from an int32 tile of one element"
+        builder.fail("illegal-operand", f"cond must be a scalar, a bool or an int, not {given}", advice)
+    if (chosen := then_fn if cond else else_fn) is not None:
+        chosen()
+
+
+def _branch(builder: Builder, value: View | int, arms: dict[str, Callable[[], object]]) -> None:
+    """Each arm runs if its comparison of the value with zero holds."""
+    instruction = builder.instruction
+    conditions = [builder.computed((1, 1), (test, 0, const(0)), value, compute=int32) for test in arms]
+    for condition, body in zip(conditions, arms.values(), strict=True):
+        arm = open_loop(builder, condition)
+        body()
+        builder.instruction = instruction
+        builder.map(condition, 0, 0, compute=int32)
+        close_loop(builder, arm)
 
 
 @contextlib.contextmanager

@@ -98,5 +98,5 @@ def shared_constant(constant: Any) -> NkiTensor:
         )
     dtype = as_dtype(constant.dtype)
     buffer = Buffer(tuple(constant.shape), dtype, SHARED_HBM, builder.site(), None)
-    buffer.data = to_carrier(constant, dtype).copy()
+    buffer.data = to_carrier(constant, buffer.dtype).copy()
     return tensor_of(builder.share(buffer), builder.scope)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernellang.callsite import refuse
+from kernellang.ir.dtypes import int64_half
 from kernellang.ir.inline import inline
 from kernellang.ir.memory import Buffer
 from kernellang.ir.program import Program
@@ -72,7 +73,7 @@ def run_on_host(
 ) -> list[Any]:
     """Gives the program's outputs as arrays of that kind. The caller's arrays change only if the run succeeds."""
     inputs = [
-        (array.view(buffer.dtype.numpy) if buffer.dtype.kind == "packed" else array)
+        (array.view(buffer.dtype.numpy).reshape(buffer.shape) if buffer.dtype.kind == "packed" else array)
         if takes_jax and arrays.kind_of(array) in ("jax", "tracer")
         else arrays.to_carrier(array, buffer.dtype)
         for array, buffer in zip(given, program.arguments, strict=True)
@@ -101,8 +102,7 @@ def restored_on_failure(donated: Sequence[DeviceArray]) -> Iterator[None]:
         yield
     except BaseException:
         for array, device, contents in saved:
-            dtype = arrays.dtype_of(array.held)
-            assert dtype is not None
+            dtype = arrays.dtype_of(array.held) or int64_half
             array.memory.resident = device.put(contents, dtype, "a donated array")
         raise
 
@@ -146,7 +146,7 @@ def run_on_device(
             memories[buffer] = array.memory
         else:
             arrays.write_back(array, memories[buffer].resident.read().reshape(buffer.shape), buffer.dtype)
-    return [DeviceArray(memory, buffer.shape, buffer.dtype.host) for buffer, memory in memories.items()]
+    return [DeviceArray(memory, buffer.user_shape, buffer.dtype.host) for buffer, memory in memories.items()]
 
 
 def fill_result(trace: Trace, target: Target, given: Sequence[Any], outputs: Sequence[Any]) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from kernellang.callsite import refuse
+from kernellang.ir.dtypes import find_tensor_dtype
 from kernellang.ir.program import Program
 from kernellang.runtime import ports
 from kernellang.runtime.constant_text import constant_text
@@ -88,7 +89,7 @@ class CallingConvention:
     def _takes(self, port: Port, dtype: Any) -> bool:
         if self.is_model:
             return port.takes(dtype)
-        ours = arrays.dtype_of(dtype)
+        ours = find_tensor_dtype(dtype)
         return ours is not None and ours.host == port.dtype
 
     def _refuse(self, message: str) -> NoReturn:
@@ -99,4 +100,4 @@ class CallingConvention:
 
 
 def kernel_inputs(program: Program) -> dict[str, Port]:
-    return {buffer.name: Port(buffer.shape, buffer.dtype.host) for buffer in program.arguments}
+    return {buffer.name: Port(buffer.user_shape, buffer.dtype.host) for buffer in program.arguments}

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernellang.callsite import refuse
 from kernellang.errors import first_line
-from kernellang.ir.dtypes import UNSIGNED, DType, find_dtype
+from kernellang.ir.dtypes import UNSIGNED, DType, find_dtype, int64_half
 from kernellang.targets.device_array import DeviceArray
 
 Kind = Literal["numpy", "jax", "tracer", "torch", "device", "shape"]
@@ -120,6 +120,8 @@ def to_carrier(array: Any, dtype: DType) -> Array:
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
         require_plain(array, "an array")
     host = array if type(array) is np.ndarray else to_numpy(array)
+    if dtype is int64_half:
+        host = np.ascontiguousarray(host, dtype.host)[..., None]
     if dtype.kind == "packed":
         host = host.view(dtype.numpy)
     flags = host.flags
@@ -130,6 +132,8 @@ def to_carrier(array: Any, dtype: DType) -> Array:
 
 def from_carrier(array: Any, dtype: DType, kind: Kind) -> Any:
     """An executable's output as an array of the caller's kind."""
+    if dtype is int64_half:
+        return _joined_halves(array, kind)
     if kind in ("jax", "tracer"):
         as_floats = dtype.kind == "packed" and dtype.host.names is None
         return sys.modules["jax"].numpy.asarray(array.view(dtype.host) if as_floats else array)
@@ -144,9 +148,22 @@ def from_carrier(array: Any, dtype: DType, kind: Kind) -> Any:
     return bits.view(getattr(torch, name))
 
 
+def _joined_halves(array: Any, kind: Kind) -> Any:
+    if kind in ("numpy", "torch"):
+        host = np.array(array).view(np.int64)[..., 0]
+        return host if kind == "numpy" else sys.modules["torch"].from_numpy(host)
+    jax = sys.modules["jax"]
+    if not jax.config.jax_enable_x64:
+        advice = "call it on NumPy arrays, return .view(nl.uint32) of the tensor, or set jax_enable_x64"
+        refuse("bad-result", "the kernel writes an int64 tensor, which JAX would cut to 32 bits", advice)
+    return jax.numpy.asarray(array).view(np.int64)[..., 0]
+
+
 def write_back(array: Any, contents: Any, dtype: DType) -> None:
     """Changes the caller's NumPy array or torch tensor in place."""
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray) and dtype is int64_half:
+        np.copyto(array, from_carrier(contents, dtype, "numpy"))
+    elif isinstance(array, np.ndarray):
         np.copyto(array.view(dtype.numpy) if dtype.kind == "packed" else array, contents)
     else:
         array.detach().copy_(from_carrier(contents, dtype, "torch"))

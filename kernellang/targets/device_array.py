@@ -95,7 +95,7 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
             raise ValueError("a DeviceArray cannot be read without a copy")
-        held = self.memory.resident.read().reshape(self.shape).view(self.held)
+        held = self.memory.resident.read().reshape(-1).view(self.held).reshape(self.shape)
         return np.asarray(held.astype(self.dtype, copy=False), dtype)
 
     def __dlpack__(self, **keywords: Any) -> Any:

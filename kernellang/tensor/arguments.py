@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from kernellang.ir.dtypes import DTYPES, DType, find_dtype
+from kernellang.ir.dtypes import DTYPES, DType, find_tensor_dtype, int64_half
 from kernellang.ir.memory import SCRATCH, Shape, Space
 from kernellang.tracing.builder import fail
 
@@ -34,10 +34,11 @@ def as_axis(value: Any, rank: int, what: str = "dim") -> int:
 
 
 def as_dtype(spec: Any) -> DType:
-    dtype = spec if type(spec) is DType else find_dtype(spec)
+    dtype = spec if type(spec) is DType else find_tensor_dtype(spec)
     if dtype is None:
         name = getattr(spec, "__name__", spec)
-        fail("illegal-operand", f"the device has no dtype {name}", f"use one of {', '.join(DTYPES)}")
+        known = ", ".join("int64" if each is int64_half else each for each in DTYPES.values())
+        fail("illegal-operand", f"the device has no dtype {name}", f"use one of {known}")
     return dtype
 
 

@@ -1,4 +1,4 @@
-"""What tiles and registers share: their contents exist only when the kernel runs, so Python cannot use them."""
+"""What tiles, registers and scalars share: their contents exist only in a run, so Python cannot use them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from kernellang.callsite import is_ours
+from kernellang.ir.dtypes import int64
+from kernellang.ir.memory import Space, View
 from kernellang.targets.arrays import Array
-from kernellang.tracing.builder import active, fail
+from kernellang.tracing.builder import Builder, active, fail
 
 
 def _refusing(action: str, advice: str) -> Any:
@@ -20,8 +22,8 @@ def _refusing(action: str, advice: str) -> Any:
     return method
 
 
-_SELECT = "the device has no `if`: select with nl.where or nisa.tensor_copy_predicated, or test `x is None`"
-_INSTRUCTIONS = "tiles and registers have no operators: use nl.add(x, y), nisa.tensor_tensor and the like"
+_SELECT = "select with nl.where, branch with nl.if_else on a nisa.scalar_load, or test `x is None`"
+_INSTRUCTIONS = "tiles and registers have no operators: use nl.add(x, y) and the like, or a nisa.scalar_load"
 
 
 class RunTimeValue:
@@ -51,6 +53,23 @@ class RunTimeValue:
     __and__ = __or__ = __xor__ = __invert__ = __lshift__ = __rshift__ = __rfloordiv__ = __rmod__ = __add__
 
 
+class RunTimeInteger(RunTimeValue):
+    """A register or a scalar. `cell` is a tensor of one element that holds its 32 bits, or the low ones of 64."""
+
+    __slots__ = ("cell",)
+
+    def __init__(self, cell: Any) -> None:
+        self.cell = cell
+
+    def contents(self, builder: Builder, role: str) -> View:
+        """Its value, where that must have 32 bits."""
+        raise NotImplementedError
+
+    def as_offset(self, builder: Builder, role: str, space: Space) -> View:
+        """Its value as an index into a tensor in that memory."""
+        return self.contents(builder, role)
+
+
 def _is_users_operator(frame: FrameType) -> bool:
     code = frame.f_code
     generated = code.co_filename == "<string>" and code.co_name == "__eq__"  # by @dataclass, to compare its fields
@@ -62,4 +81,5 @@ def value_now(tensor: Any) -> Array | None:
     builder = active.get()
     if builder is None or builder.launch.eager is None or not tensor.scope.open or not tensor.size:
         return None
-    return builder.launch.eager.value(builder, tensor)
+    value = builder.launch.eager.value(builder, tensor)
+    return value.view(int64.numpy)[..., 0] if tensor.dtype is int64 else value

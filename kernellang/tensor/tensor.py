@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
 from kernellang.ir import regions
-from kernellang.ir.dtypes import DType
+from kernellang.ir.dtypes import DType, int64, int64_half
 from kernellang.ir.memory import HBM, ON_CHIP, SBUF, Buffer, Shape, Space, View, is_contiguous, retyped, row_major
 from kernellang.ir.printing import format_slices
 from kernellang.tensor import geometry
@@ -21,7 +21,7 @@ from kernellang.tracing.builder import Scope, active, current, fail
 class Dynamic(NamedTuple):
     """A view's run-time index: one for all of it, one for each row, or (`indirect`) one for each column.
 
-    `source` is the tile or register that holds it. It counts steps of `scale` elements along a dimension of `length`.
+    `source` is the tile, register or scalar that holds it. It counts steps of `scale` elements, up to `length`.
     """
 
     kind: Literal["scalar", "vector", "indirect"]
@@ -67,6 +67,8 @@ class NkiTensor(View, RunTimeValue):
         self.is_original = True
         self.dynamic: Dynamic | None = None
         self.plain = storage.size > 0 and (storage.address is None or storage.address[0] == 0)
+        if storage.dtype is int64_half:
+            self.dtype, self.shape, self.strides, self.plain = int64, shape[:-1], row_major(shape[:-1]), False
 
     def _derive(self, shape: Shape, strides: Shape, offset: int, plain: bool = False) -> NkiTensor:
         if len(shape) < 2 and (not shape or self.storage.space in ON_CHIP):
@@ -209,7 +211,7 @@ class NkiTensor(View, RunTimeValue):
         return self._along(dim, slice(start, end, step))
 
     def select(self, dim: int, index: Any) -> NkiTensor:
-        """One position of a dimension, which is dropped. `index` is an int, a one-element tile or a register."""
+        """One position of a dimension, which is dropped. `index` is an int, a scalar, a register or a 1x1 tile."""
         return self._along(dim, index)
 
     def vector_select(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
@@ -231,7 +233,7 @@ class NkiTensor(View, RunTimeValue):
         if self.storage.space not in ON_CHIP or not isinstance(index, NkiTensor):
             fail("illegal-operand", ".indirect() takes a tile, and views a tile", "in HBM, use .vector_select()")
         rows = self.reshape((self.shape[0], -1))
-        count = index.size // index.shape[0] * 16 if num_elem is None else as_int(num_elem, "num_elem")
+        count = index.size if num_elem is None else as_int(num_elem, "num_elem")
         if count < 0:
             fail("illegal-operand", f"num_elem is {count}", "it counts the elements of each partition")
         dynamic = Dynamic("indirect", index, rows.strides[1], rows.shape[1])
@@ -399,7 +401,7 @@ def tensor_of(storage: Buffer, scope: Scope) -> NkiTensor:
     """A tensor over the whole of a buffer that exists already."""
     tensor = object.__new__(NkiTensor)
     tensor._cover(storage, scope)
-    tensor.optional = storage.space in HBM and storage.size > 1
+    tensor.optional = storage.space in HBM and tensor.size > 1
     return tensor
 
 

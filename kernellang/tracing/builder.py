@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from kernellang.callsite import Sites, refuse
 from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir import ops
-from kernellang.ir.dtypes import DType, float32
+from kernellang.ir.dtypes import DType, float32, int64
 from kernellang.ir.memory import SCRATCH, Buffer, Shape, View, reshaped, row_major
 from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
@@ -38,7 +38,7 @@ FOLD_EVERY = 4096
 
 @dataclass(slots=True, eq=False)
 class Scope:
-    """A core's trace or a device loop's body. Tensors made in it can be used while it is open.
+    """A core's trace or the body of a device loop or branch. Tensors made in it can be used while it is open.
 
     A view that must never be used has a closed scope of its own, with the `fault` that using it raises.
     """
@@ -128,6 +128,10 @@ class Builder:
         if not self.launch.older_api:
             self.launch.spellings.setdefault(spelling, self.site())
 
+    def refuse_int64(self, role: str) -> NoReturn:
+        advice = "use nl.int32: only DMA copies between int64 tensors, scalar_load and scalar_store take int64"
+        self.fail("illegal-operand", f"{role} is int64", advice)
+
     def abandon(self) -> None:
         """Frees a trace that has failed. A notebook keeps the traceback, and through its frames this object."""
         for scope in self.scopes:
@@ -143,6 +147,8 @@ class Builder:
         if self.placed is not None:
             self.placed.track(op)
         if dst is not None:
+            if dst.dtype is int64:
+                self.refuse_int64("an operand or the result")
             dst.storage.written = True
         self.scope.ops.append(op)
 

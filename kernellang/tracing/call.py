@@ -7,13 +7,13 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from kernellang.callsite import refuse
-from kernellang.ir.dtypes import DType
+from kernellang.ir.dtypes import DType, find_tensor_dtype
 from kernellang.ir.memory import Shape
 from kernellang.targets import environment
 from kernellang.targets.arrays import Kind, dtype_of, is_shape_by_type, kind_of
 from kernellang.tracing.trees import Freezer, replace_leaves
 
-_NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
+_NARROWER = {"float64": "float32", "uint64": "uint32"}
 
 
 class KernelCall:
@@ -97,7 +97,7 @@ class KernelCall:
 
 
 def array_signature(name: str, array: Any) -> tuple[str, Shape, DType]:
-    dtype = dtype_of(array.dtype)
+    dtype = dtype_of(array.dtype) or find_tensor_dtype(array.dtype)
     if dtype is None:
         given = str(array.dtype).removeprefix("torch.")
         narrower = _NARROWER.get(given, "float32")

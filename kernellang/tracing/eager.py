@@ -19,6 +19,7 @@ from kernellang.ir.faults import cores_diverge
 from kernellang.ir.memory import Buffer, View
 from kernellang.isa.operands import resolved
 from kernellang.targets.arrays import Array, to_carrier
+from kernellang.tensor.wide import halves
 from kernellang.tracing.builder import Builder
 from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.schedule import Scheduler
@@ -76,7 +77,7 @@ class EagerSession:
 
     def value(self, builder: Builder, tensor: View) -> Array:
         """What the tensor holds at this point of the core's program."""
-        view = tensor if type(tensor) is View else resolved(builder, "the tensor", tensor)
+        view = tensor if type(tensor) is View else halves(resolved(builder, "the tensor", tensor))
         arrived: list[Array] = []
 
         def receive(values: Sequence[Array]) -> None:

@@ -39,11 +39,12 @@ class LaunchState:
         self.instructions_left = options.max_instructions
         self.findings: list[Finding] = []
         self.spellings: dict[Spelling, Site] = {}
+        self.if_visible: dict[Buffer, tuple[Spelling, Site]] = {}  # used only if the tensor is an argument or a result
         self.files: list[Path] = []
         self.eager: EagerSession | None = None
         self.templates: dict[Hashable, Any] = {}  # of each `kl.function`, by its calls
         self.inliner = Inliner()
-        self._arguments: Sequence[Buffer] = ()
+        self.arguments: Sequence[Buffer] = ()
         self._free_hbm = self.rules.hbm_bytes
         self._reported: set[tuple[str, int, int, str | None]] = set()
         self.shared: dict[tuple[str, int], Buffer] = {}
@@ -56,14 +57,14 @@ class LaunchState:
         return self.options.max_instructions - self.instructions_left
 
     def take_arguments(self, arguments: Sequence[Buffer]) -> None:
-        self._arguments = arguments
+        self.arguments = arguments
         self._free_hbm -= sum(buffer.nbytes for buffer in arguments)
         self.require_hbm(())
 
     def require_hbm(self, tensors: Sequence[Buffer]) -> None:
         """Ends the trace unless they fit beside the arguments. The checks would first trace every tile of them."""
         if sum(buffer.nbytes for buffer in tensors) > self._free_hbm:
-            finding = hbm_overflow([*self._arguments, *tensors], self.rules)
+            finding = hbm_overflow([*self.arguments, *tensors], self.rules)
             if finding and (judged := self.options.judge(finding)) and judged.severity == "error":
                 raise KernelError(judged)
 

@@ -1,4 +1,4 @@
-"""Device loops: opening and closing a body, which is traced once."""
+"""Device loops and the arms of branches: opening and closing a body, which is traced once."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class OpenLoop:
 
 def open_loop(builder: Builder, condition: View, trips: int | None = None) -> OpenLoop:
     if builder.pinned_order:
-        builder.report("unsupported", "a device loop cannot stand inside nl.no_reorder()", "move the loop outside it")
+        builder.report("unsupported", "a device loop or branch cannot stand inside nl.no_reorder()", "move it outside")
     loop = OpenLoop(builder.instruction, condition, trips)
     builder.open_loops.append(loop)
     builder.scope = Scope([], len(builder.scopes))

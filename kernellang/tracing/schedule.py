@@ -12,9 +12,9 @@ import collections
 from typing import NoReturn
 
 from kernellang.errors import KernelError
-from kernellang.ir.functions import buffers_of
+from kernellang.ir.functions import CONTROL, buffers_of
 from kernellang.ir.memory import SCRATCH, Buffer, View, restrided, row_major
-from kernellang.ir.ops import Barrier, Copy, Exchange, Loop, Op
+from kernellang.ir.ops import Barrier, Copy, Exchange, Loop, Op, Print, walk
 
 
 class Scheduler:
@@ -62,7 +62,9 @@ class Scheduler:
         while position < len(body):
             op = body[position]
             kind = type(op)
-            if kind is Barrier or kind is Loop or (awaited and (not overtaking or _touches(op, awaited))):
+            if kind is Barrier or (kind is Loop and not _is_one_cores_own(op)):
+                break
+            if awaited and (not overtaking or _touches(op, awaited)):
                 break
             position += 1
             if type(op) is Exchange:
@@ -104,7 +106,7 @@ class Scheduler:
                 return False
         elif type(op) is Loop:
             group = tuple(range(len(self._cores)))
-            loops = [other for other in map(self._waits_at, group) if type(other) is Loop and other.trips == op.trips]
+            loops = [other for other in map(self._waits_at, group) if type(other) is Loop and _are_alike(op, other)]
             if len(loops) < len(group):
                 return False
             body = Scheduler([loop.body for loop in loops]).finish()
@@ -135,12 +137,25 @@ _PAIRING = "every core must reach the same barriers and sendrecvs in the same or
 _SAME_LOOPS = "every core must run the same device loops with the same bounds; only Python loops may differ"
 
 
+def _is_one_cores_own(op: Op) -> bool:
+    """Whether no other core has to take part in it. The cores may differ in a branch that holds only such code."""
+    if type(op) is Loop:
+        return op.is_branch and all(map(_is_one_cores_own, op.body))
+    return type(op) is Print or not isinstance(op, CONTROL)
+
+
+def _are_alike(first: Loop, second: Loop) -> bool:
+    return (first.trips, first.is_branch) == (second.trips, second.is_branch)
+
+
 def _describe(op: Op | None) -> str:
     match op:
         case Barrier():
             return f"waits at a barrier of cores {list(op.cores)}"
         case Exchange():
             return f"waits to receive from core {op.receive_from} on pipe {op.pipe}"
+        case Loop() if op.is_branch:
+            return "enters a branch that holds a barrier, an exchange or a device loop"
         case Loop():
             return "enters a device loop" + ("" if op.trips is None else f" of {op.trips} trips")
     return "runs to its end without meeting it"
@@ -148,4 +163,4 @@ def _describe(op: Op | None) -> str:
 
 def _touches(op: Op, awaited: list[Exchange]) -> bool:
     pending = [exchange.dst.storage for exchange in awaited]
-    return any(buffer in pending for buffer in buffers_of(op))
+    return any(buffer in pending for inner in walk((op,)) for buffer in buffers_of(inner))

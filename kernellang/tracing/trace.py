@@ -18,11 +18,12 @@ from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, Vi
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
-from kernellang.isa.registers import VirtualRegister
 from kernellang.targets import environment
 from kernellang.targets.options import Options
 from kernellang.targets.selection import Target
+from kernellang.tensor.run_time import RunTimeInteger
 from kernellang.tensor.tensor import NkiTensor, tensor_of
+from kernellang.tensor.wide import halves
 from kernellang.tracing.builder import Builder, active
 from kernellang.tracing.call import KernelCall
 from kernellang.tracing.eager import EagerSession
@@ -94,6 +95,9 @@ def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Tr
         max_instructions=launch.options.max_instructions,
     )
     result = _gather_outputs(program, _agreed_result(launch, results))
+    for buffer in (*arguments, *(view.storage for view in program.returned)):
+        if buffer in launch.if_visible:
+            launch.spellings.setdefault(*launch.if_visible[buffer])
     return Trace(after_pass(program), result)
 
 
@@ -134,8 +138,9 @@ def _out_of_memory(builder: Builder, failure: MemoryError) -> NoReturn:
 
 def _result_checker(builder: Builder) -> Callable[[Any, str], View | None]:
     def check(value: Any, path: str) -> View | None:
-        if isinstance(value, VirtualRegister):
-            _bad_result(builder.launch.site, f"{path} is a register", "register_store it into a shared_hbm tensor")
+        if isinstance(value, RunTimeInteger):
+            advice = "write it to a tile with nisa.scalar_store or register_store, and dma_copy that to shared_hbm"
+            _bad_result(builder.launch.site, f"{path} is {value.describe()}", advice)
         if isinstance(value, set | frozenset) and any(isinstance(item, NkiTensor) for item in value):
             _bad_result(builder.launch.site, f"{path} is a set of tensors", "return a tuple, a list or a dict")
         if not isinstance(value, NkiTensor):
@@ -144,7 +149,9 @@ def _result_checker(builder: Builder) -> Callable[[Any, str], View | None]:
         if value.scope.fault is not None:
             raise KernelError(value.scope.fault)
         if not value.scope.open:
-            _bad_result(storage.site, f"{path} was made in a device loop or another launch", "allocate it outside")
+            _bad_result(
+                storage.site, f"{path} was made in a device loop, a branch or another launch", "allocate it outside"
+            )
         if storage.space not in HBM:
             advice = "dma_copy it into a tensor made with buffer=nl.shared_hbm, and return that"
             _bad_result(storage.site, f"{path} is {storage.label}, a tile in {storage.space}", advice)
@@ -188,6 +195,7 @@ def _gather_outputs(program: Program, result: Any) -> Any:
     def output(view: Any, path: str) -> Output | None:
         if not isinstance(view, View):
             return None
+        shape, view = view.shape, halves(view)
         program.returned.append(view)
         buffer = view.storage
         if not is_whole(view):
@@ -195,7 +203,7 @@ def _gather_outputs(program: Program, result: Any) -> Any:
             buffer.written = True
             if buffer.size:
                 copies.append(ops.Copy(ops.Instruction("return", "dma", buffer.site, 0), buffer.whole(), view))
-        return Output(numbers.setdefault(buffer, len(numbers)), view.shape)
+        return Output(numbers.setdefault(buffer, len(numbers)), shape)
 
     template = replace_leaves(result, "", output)
     if copies:

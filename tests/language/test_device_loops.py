@@ -163,7 +163,7 @@ def loops_in_a_pinned_region():
         (breaks_out, "unsupported", "dynamic_range"),
         (lets_a_tile_escape, "outside-kernel", "nl.exp"),
         (loops_in_a_pinned_region, "unsupported", "fori_loop"),
-        (lambda: nl.fori_loop(0, 4, lambda i: i + 1), "traced-value", "i + 1"),
+        (lambda: nl.fori_loop(0, nisa.register_alloc(4), lambda i: i + 1), "traced-value", "i + 1"),
         (lambda: range(nisa.register_alloc(3)), "traced-value", "range("),
     ],
 )
