@@ -27,6 +27,7 @@ class NeuronCore(Description):
     psum_bank_bytes: Annotated[int, Field(ge=4, le=1 << 16, multiple_of=4)]
     hbm_gibibytes: Annotated[int, Field(ge=1)]
     precise: bool
+    bit_exact: bool = False
 
     tensor_gigahertz: Rate
     vector_gigahertz: Rate
@@ -74,4 +75,8 @@ class NeuronCore(Description):
             raise ValueError("sbuf_reserved_bytes must be below sbuf_bytes")
         if not self.dma_least_run_bytes <= self.dma_short_run_bytes < self.dma_full_run_bytes:
             raise ValueError("dma_least_run_bytes, dma_short_run_bytes and dma_full_run_bytes must rise in that order")
+        if self.bit_exact and self.generation != 4:
+            raise ValueError("bit_exact needs trn3, the only chip whose sums were measured")
+        if self.bit_exact and not self.precise:
+            raise ValueError("bit_exact needs precise, since the chip multiplies rounded operands")
         return self

@@ -62,6 +62,15 @@ CONSTANT_PRINTERS = (constant_text, _FirstConstantPrinter())
 """Those whose text a binary may hold. No migration can add what was left out, and saving again keeps the old text."""
 
 
+def _ir_2(plain: Table, _: Others) -> Table:
+    """A matmul did not give its lanes. For 8-bit floats they stay unknown, as it may have been a double_row one."""
+    for row in plain["ops"]:
+        if row[0] == "matmul":
+            is_mx, dtype = plain["instructions"][row[1]][0] == "nisa.nc_matmul_mx", row[3][1]
+            row.append(4 if is_mx else 0 if str(dtype).startswith("float8") else 1)
+    return plain
+
+
 def _pim_tilings_1(records: list[Table], others: Others) -> Table:
     """It had no summary of the products, and a share did not say which part of the matrices it is."""
     channels = others("interface")["machine"]["channels"]
@@ -157,6 +166,7 @@ def _node_texts(graph: str, names: _Labels) -> Iterator[tuple[str, str]]:
 _MIGRATIONS: dict[tuple[str, int], Callable[[Any, Others], Table]] = {
     ("interface", 1): _adding(hints=[]),
     ("ir", 1): _adding(functions=[], max_instructions=MAX_INSTRUCTIONS),
+    ("ir", 2): _ir_2,
     ("model", 1): _model_1,
     ("model-stages", 1): _model_stages_1,
     ("map", 1): _adding(nodes=[]),

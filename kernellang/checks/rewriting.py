@@ -18,7 +18,7 @@ from kernellang.ir.memory import Buffer, Index, View
 from kernellang.ir.ops import Copy, Loop, Op, Print, scratch
 from kernellang.ir.program import MAX_INSTRUCTIONS, Program
 from kernellang.ir.verify import after_pass
-from kernellang.targets.machine import Executable
+from kernellang.targets.machine import Exactness, Executable
 from kernellang.targets.options import Options
 
 
@@ -141,10 +141,10 @@ class _Slicer:
         return self._sliced[function, params]
 
 
-def interpreted(program: Program, options: Options, precise: bool = True) -> Executable:
+def interpreted(program: Program, options: Options, exactness: Exactness = Exactness.PRECISE) -> Executable:
     """The program on the NumPy interpreter, which reports nothing but the faults that end a run."""
     goes_on = options.level("out-of-bounds") in ("warn", "off")
-    return NumpyPlan(program, precise, skipping(options) if goes_on else options)
+    return NumpyPlan(program, exactness, skipping(options) if goes_on else options)
 
 
 def skipping(options: Options) -> Options:

@@ -17,14 +17,13 @@ from kernellang.interpreter.expressions import linearize
 from kernellang.interpreter.formats import Array
 from kernellang.interpreter.plan import NumpyPlan
 from kernellang.interpreter.steps import OPERANDS, RESULT, StepWriter
-from kernellang.interpreter.storage import Pool, Slot
+from kernellang.interpreter.storage import FLOAT64, Pool, Slot
 from kernellang.ir import ops
 from kernellang.ir.dtypes import DType, float32
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.program import Program
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
-
-FLOAT64 = np.dtype(np.float64)
 
 
 def _sigmoid(values: Array, out: Array) -> None:
@@ -57,7 +56,7 @@ class _Float64Writer(StepWriter):
     """Integer arithmetic, indices and loops are the plan's own."""
 
     def __init__(self, slots: dict[Buffer, Slot], pool: Pool, options: Options) -> None:
-        super().__init__(slots, pool, True, options)
+        super().__init__(slots, pool, Exactness.PRECISE, options)
         self._rules |= {ops.Map: self._map, ops.Print: lambda op: None}
         self.rounding = Rounding()
 

@@ -94,7 +94,7 @@ class _AvailableCopies:
         if stationary.storage is moving.storage:
             moving = op.moving
             stationary = op.stationary if stationary.storage is moving.storage else stationary
-        return Matmul(op.instruction, op.dst, stationary, moving, op.accumulate)
+        return Matmul(op.instruction, op.dst, stationary, moving, op.accumulate, op.lanes)
 
     def _note_load(self, tile: View, source: View) -> None:
         storage = source.storage

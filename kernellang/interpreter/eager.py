@@ -8,23 +8,25 @@ import numpy as np
 
 from kernellang.interpreter import formats
 from kernellang.interpreter.formats import Array
+from kernellang.interpreter.mx_scales import with_scales_apart
 from kernellang.interpreter.steps import StepWriter, replay
 from kernellang.interpreter.storage import Pool, Slot, flat_bits, held_as, unwritten
 from kernellang.ir.memory import Buffer
 from kernellang.ir.ops import Op
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 
 
 class EagerInterpreter:
     """No buffer is ever freed, since nothing says yet whether it will be used again."""
 
-    def __init__(self, inputs: Mapping[Buffer, Array], precise: bool, options: Options) -> None:
+    def __init__(self, inputs: Mapping[Buffer, Array], exactness: Exactness, options: Options) -> None:
         self._slots = {buffer: Slot(flat_bits(array.copy(), buffer.dtype), True) for buffer, array in inputs.items()}
-        self._writer = StepWriter(self._slots, Pool(), precise, options)
+        self._writer = StepWriter(self._slots, Pool(), exactness, options)
 
     def __call__(self, ops: Sequence[Op]) -> None:
         with np.errstate(all="ignore"):
-            for op in ops:
+            for op in with_scales_apart(ops) if self._writer.is_bit_exact else ops:
                 for view in (*op.reads(), *op.writes()):
                     self._place(view.storage)
                 self._writer.steps = []

@@ -11,6 +11,7 @@ import numpy as np
 from kernellang.interpreter.calls import Invoker, KeptTiles, PlannedBody, RepeatedLoad, inline_small_calls
 from kernellang.interpreter.copy_propagation import loads_to_keep, propagate_copies
 from kernellang.interpreter.formats import Array
+from kernellang.interpreter.mx_scales import with_scales_apart
 from kernellang.interpreter.steps import NumpyCall, StepWriter, replay
 from kernellang.interpreter.storage import Parameter, Pool, Slot, flat_bits, has_two_forms, held_as, unwritten
 from kernellang.ir.analysis.liveness import lifetimes, maybe_unwritten
@@ -18,20 +19,24 @@ from kernellang.ir.functions import ZERO, Function, Invocation
 from kernellang.ir.memory import HBM, Buffer
 from kernellang.ir.ops import Copy, Op
 from kernellang.ir.program import Program
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 
 
 class NumpyPlan:
     """Tiles live in arrays that the plan keeps and reuses, so one run at a time holds it. HBM is new in each run."""
 
-    def __init__(self, program: Program, precise: bool, options: Options) -> None:
+    def __init__(self, program: Program, exactness: Exactness, options: Options) -> None:
         slots, pool = {buffer: Slot(None, raw=True) for buffer in (*program.arguments, *program.outputs)}, Pool()
-        self._lay_out(program, pool, StepWriter(slots, pool, precise, options))
+        self._lay_out(program, pool, StepWriter(slots, pool, exactness, options))
 
     def _lay_out(self, program: Program, pool: Pool, writer: StepWriter) -> None:
         """The writer's slots are those of the arguments and outputs."""
         self._lock = threading.RLock()
-        slots, schedule = writer.slots, _optimised(Function(program.name, (), program.schedule), is_program=True)
+        slots, schedule = (
+            writer.slots,
+            _optimised(Function(program.name, (), program.schedule), writer, is_program=True),
+        )
         self._exposed = maybe_unwritten(schedule, program.arguments, program.outputs)
         functions, self._body = _Functions(writer, list(slots.values())), PlannedBody([])
         _Planner(functions, self._body, slots, pool, self._exposed, {}).plan(schedule)
@@ -76,7 +81,7 @@ class _Functions:
 
     def body(self, function: Function, raw: tuple[bool, ...]) -> PlannedBody:
         if (function, raw) not in self.planned:
-            params, ops = function.params, _optimised(function, is_program=False)
+            params, ops = function.params, _optimised(function, self.writer, is_program=False)
             body = self.planned[function, raw] = PlannedBody(list(map(Parameter, params, raw)))
             slots: dict[Buffer, Slot] = dict(zip(params, body.parameters, strict=True))
             exposed = maybe_unwritten(ops, params, ())
@@ -214,8 +219,9 @@ class _Planner:
         yield invoker.repeat if op.count > 1 else invoker.call, ()
 
 
-def _optimised(function: Function, is_program: bool) -> list[Op]:
-    return propagate_copies(inline_small_calls(function, is_program)).body
+def _optimised(function: Function, writer: StepWriter, is_program: bool) -> list[Op]:
+    body = propagate_copies(inline_small_calls(function, is_program)).body
+    return with_scales_apart(body) if writer.is_bit_exact else body
 
 
 def _grouped(places: Iterable[tuple[Buffer, int]]) -> dict[int, list[Buffer]]:

@@ -18,11 +18,13 @@ from kernellang.interpreter import formats, scalar_functions
 from kernellang.interpreter.expressions import immediate, linearize
 from kernellang.interpreter.formats import Array
 from kernellang.interpreter.indexed import IndexedAccess
-from kernellang.interpreter.storage import FLOAT32, LateView, Parameter, ParameterView, Pool, Slot, held_as
+from kernellang.interpreter.mx_scales import UnscaledMatmul
+from kernellang.interpreter.storage import FLOAT32, FLOAT64, LateView, Parameter, ParameterView, Pool, Slot, held_as
 from kernellang.ir import ops
 from kernellang.ir.dtypes import UNSIGNED, DType, float32, int32
 from kernellang.ir.faults import cores_diverge, index_out_of_range, too_many_trips
 from kernellang.ir.memory import Buffer, View, is_contiguous
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 
 NumpyCall = tuple[Callable[..., Any], Sequence[Any]]
@@ -47,11 +49,11 @@ def _call_late(function: Callable[..., Any], *arguments: Any) -> None:
 class StepWriter:
     """Appends to `steps`. Every buffer that an operation touches must be in `slots` by then."""
 
-    def __init__(self, slots: dict[Buffer, Slot], pool: Pool, precise: bool, options: Options) -> None:
+    def __init__(self, slots: dict[Buffer, Slot], pool: Pool, exactness: Exactness, options: Options) -> None:
         self.steps: list[NumpyCall] = []
         self.slots = slots
         self._temporary = pool.temporary
-        self._precise = precise
+        self._precise, self.is_bit_exact = exactness >= Exactness.PRECISE, exactness is Exactness.BIT_EXACT
         self._options = options
         self._as_inlined: Callable[[ops.Copy], ops.Copy] = lambda op: op
         self._is_pending = False  # whether a view of this operation gets its array only in a run
@@ -61,7 +63,8 @@ class StepWriter:
             ops.Map: self._remembered_map,
             ops.Reduce: self._reduce,
             ops.Scan: self._scan,
-            ops.Matmul: self._matmul,
+            ops.Matmul: self._bit_exact_matmul if self.is_bit_exact else self._matmul,
+            UnscaledMatmul: self._bit_exact_matmul,
             ops.Sort: self._sort,
             ops.Barrier: lambda op: None,  # the schedule's order already honours it
             ops.Loop: self._loop,
@@ -318,6 +321,22 @@ class StepWriter:
             self._call(np.add, self._widened(dst, OPERANDS + 3), product, result)
         self._finish(dst, out, result if op.accumulate else product)
 
+    def _bit_exact_matmul(self, op: ops.Matmul) -> None:
+        from kernellang.interpreter.tensor_engine import multiply
+
+        if not op.lanes:
+            message = "bit_exact needs to know whether this matmul is double_row, and its binary is too old to say"
+            raise KernelError(op.instruction.site.finding("unsupported", message, "compile it again from its source"))
+        arrays = [self._widened(view, OPERANDS + place) for place, view in enumerate(op.reads())]
+        if type(op) is UnscaledMatmul:
+            pairs = (op.stationary, arrays[:2]), (op.moving, arrays[2:4])
+            arrays[:4] = [self._temporary(OPERANDS + 5 + place, pairs[place][0].shape, FLOAT64) for place in (0, 1)]
+            for scaled, (_, factors) in zip(arrays, pairs, strict=False):
+                self._call(_multiply_in_float64, scaled.reshape(factors[0].shape), *factors)
+        out, result = self._result(op.dst)
+        self._call(multiply, result, *arrays[:2], op.lanes, *arrays[2:])
+        self._finish(op.dst, out, result)
+
     def _sort(self, op: ops.Sort) -> None:
         self._call(scalar_functions.largest_positions, self._array(op.dst), self._widened(op.src, OPERANDS))
 
@@ -346,6 +365,10 @@ def _innermost(array: Any) -> int:
 def _suits_blas(matrix: Array) -> bool:
     (rows, columns), (down, across) = matrix.shape, matrix.strides
     return (across == 4 and down >= 4 * columns) or (down == 4 and across >= 4 * rows)
+
+
+def _multiply_in_float64(out: Array, left: Array, right: Array) -> None:
+    np.multiply(left, right, out, dtype=FLOAT64)
 
 
 def _shift_iota(out: Array, positions: Array, offset: Array) -> None:

@@ -18,7 +18,7 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import HBM, Buffer, Shape, View
 from kernellang.targets.machine import UNWRITTEN_INTEGER
 
-FLOAT32 = np.dtype(np.float32)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _REMEMBERED_VIEWS = 4096  # for each parameter
 
 ArgumentPlace = tuple[list[Any], int]

@@ -185,12 +185,17 @@ class Scan(Op):
 
 @dataclass(slots=True, eq=False)
 class Matmul(Op):
-    """`dst[M, N] = stationary[K, M].T @ moving[K, N]`, plus `dst` with `accumulate`; in float32, narrowed once."""
+    """`dst[M, N] = stationary[K, M].T @ moving[K, N]`, plus `dst` with `accumulate`; in float32, narrowed once.
+
+    Each partition holds `lanes` consecutive rows of the operands: 2 with double_row, 4 for the MX types, and 0 where an
+    older binary does not say. Only a bit-exact target sums differently for it.
+    """
 
     dst: View
     stationary: View
     moving: View
     accumulate: bool
+    lanes: int = 1
 
     def reads(self) -> Sequence[View]:
         return (self.stationary, self.moving, self.dst) if self.accumulate else (self.stationary, self.moving)
@@ -199,7 +204,8 @@ class Matmul(Op):
         return (self.dst,)
 
     def copied(self, instruction: Instruction, change: Change) -> Matmul:
-        return Matmul(instruction, change(self.dst), change(self.stationary), change(self.moving), self.accumulate)
+        views = change(self.dst), change(self.stationary), change(self.moving)
+        return Matmul(instruction, *views, self.accumulate, self.lanes)
 
 
 @dataclass(slots=True, eq=False)

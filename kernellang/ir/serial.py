@@ -20,7 +20,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
 from kernellang.ir.source import Site, site_at
 
-VERSION = 2
+VERSION = 3
 
 # Each field, with the kind of value that it holds. A kind in brackets is a sequence of them.
 _OPS: dict[str, tuple[type[ops.Op], dict[str, Any]]] = {
@@ -35,7 +35,10 @@ _OPS: dict[str, tuple[type[ops.Op], dict[str, Any]]] = {
             **dict.fromkeys(("reverse_inner", "reverse_outer"), "flag"),
         },
     ),
-    "matmul": (ops.Matmul, {"dst": "view", "stationary": "view", "moving": "view", "accumulate": "flag"}),
+    "matmul": (
+        ops.Matmul,
+        {"dst": "view", "stationary": "view", "moving": "view", "accumulate": "flag", "lanes": "count"},
+    ),
     "sort": (ops.Sort, {"dst": "view", "src": "view"}),
     "barrier": (ops.Barrier, {"cores": ["count"]}),
     "exchange": (

@@ -170,7 +170,7 @@ def _obeys_its_rule(op: ops.Op) -> bool:
             return op.dst.shape == op.first.shape == op.second.shape and op.initial.shape == (rows, 1)
         case ops.Matmul():
             (depth, rows), (_, columns) = op.stationary.shape, op.moving.shape
-            return (op.moving.shape[0], *op.dst.shape) == (depth, rows, columns)
+            return (op.moving.shape[0], *op.dst.shape) == (depth, rows, columns) and op.lanes in (0, 1, 2, 4)
         case ops.Sort():
             (rows, count), (_, length) = op.dst.shape, op.src.shape
             return rows == op.src.shape[0] and count <= length

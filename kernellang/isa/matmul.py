@@ -72,7 +72,8 @@ def nc_matmul(
         _route(builder, target, left, right)
         note_transposed(builder, target)
     else:
-        multiply(builder, dst, target, left, right, False if is_transpose and accumulate is None else accumulate)
+        adds = False if is_transpose and accumulate is None else accumulate
+        multiply(builder, dst, target, left, right, adds, lanes=left.shape[0] // depth)
     return ISSUED
 
 

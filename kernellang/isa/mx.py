@@ -160,5 +160,5 @@ def nc_matmul_mx(
         _dequantize(builder, "stationary", left, stationary_scale),
         _dequantize(builder, "moving", right, moving_scale),
     )
-    multiply(builder, dst, target, *wide, accumulate)
+    multiply(builder, dst, target, *wide, accumulate, lanes=4)
     return ISSUED

@@ -18,7 +18,9 @@ from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder
 
 
-def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: View, accumulate: bool | None) -> None:
+def multiply(
+    builder: Builder, tile: NkiTensor, dst: View, left: View, right: View, accumulate: bool | None, lanes: int = 1
+) -> None:
     """Emits the product, with `accumulate=None` settled for each element of `dst`."""
     storage, depth = dst.storage, tile.scope.depth
     fresh, in_later_loop = _note_summed(dst), builder.scope.depth > depth
@@ -51,7 +53,7 @@ def multiply(builder: Builder, tile: NkiTensor, dst: View, left: View, right: Vi
     if accumulate and out.storage is not storage:
         builder.copy(out, dst)
     left, right = builder.source(left, left.shape), builder.source(right, right.shape)
-    builder.emit(ops.Matmul(builder.instruction, out, left, right, bool(accumulate)), out)
+    builder.emit(ops.Matmul(builder.instruction, out, left, right, bool(accumulate), lanes), out)
     builder.deliver(dst, out)
 
 

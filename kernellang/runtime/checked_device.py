@@ -16,6 +16,7 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.program import Program
 from kernellang.targets.arrays import Array
 from kernellang.targets.device import Device, DeviceProgram, Hint, Resident, Section
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 from kernellang.targets.selection import Target
 
@@ -49,7 +50,7 @@ class _CheckedProgram:
     def _checks(self) -> RunChecks:
         """Made for the first run, since a profile has no use for them."""
         with collector_paused():
-            return RunChecks(self._program, self._options, self._owner.target.machine.precise, screens=False)
+            return RunChecks(self._program, self._options, Exactness.of(self._owner.target.machine), screens=False)
 
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Any], Collection[int]], Sequence[Resident]]:

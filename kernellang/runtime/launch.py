@@ -13,6 +13,9 @@ from kernellang.callsite import refuse, user_site
 from kernellang.checks import find_faults
 from kernellang.checks.run_time.checked import compile_checked
 from kernellang.collector import collector_paused
+from kernellang.ir.functions import stored_ops
+from kernellang.ir.ops import Matmul
+from kernellang.ir.program import Program
 from kernellang.progress import long_work, report
 from kernellang.runtime import binding, cache, writes
 from kernellang.runtime.guards import Guards
@@ -25,6 +28,7 @@ from kernellang.tracing.trace import start_launch, trace_call
 
 # Results are of the first of these kinds that is among the arguments.
 _RESULT_KINDS: tuple[arrays.Kind, ...] = ("tracer", "device", "torch", "jax")
+_USE_ARRAYS = "call it on arrays, outside jax.jit, grad and vmap"
 _log = logging.getLogger("kernellang.cache")
 _kept: ContextVar[bool] = ContextVar("kernellang kernels kept", default=False)
 
@@ -76,8 +80,10 @@ def _run_on_host(
     if kind == "tracer" and not chosen.traits.takes_jax:
         if chosen.device is not None and not entry.executables.keys() - {chosen}:
             message = f"under JAX tracers the kernel runs as JAX code, so the emulator of {chosen.name} does not run"
-            advice = "call it on arrays, outside jax.jit, grad and vmap"
-            options.report(user_site().finding("unsupported", message, advice, severity="warning"))
+            options.report(user_site().finding("unsupported", message, _USE_ARRAYS, severity="warning"))
+        if chosen.traits.is_bit_exact and not entry.executables.keys() - {chosen} and _multiplies(program):
+            message = "under JAX tracers the kernel runs as JAX code, so bit_exact does not apply to its matmuls"
+            options.report(user_site().finding("unsupported", message, _USE_ARRAYS, severity="warning"))
         chosen = target("jax") if chosen.machine.precise else target("jax", precise=False)
     executable = entry.executables.get(chosen)
     if executable is None:
@@ -90,6 +96,10 @@ def _run_on_host(
     from kernellang.runtime.torch_autograd import without_gradient
 
     return without_gradient(execute, given, program)
+
+
+def _multiplies(program: Program) -> bool:
+    return Matmul in map(type, stored_ops(program.schedule))
 
 
 def prepare(call: KernelCall, chosen: Target, options: Options) -> cache.Entry:

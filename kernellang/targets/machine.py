@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,16 +56,18 @@ class ProductRounding:
     `narrow_operands` is the error of an operand where both have 16 bits or fewer, and `wide_operands` otherwise. With
     `block_float`, it is relative to the largest magnitude along the contracted axis, and else to the operand itself.
     `results` is the relative error of a sum, and of the bias and the tabulated function that may follow it.
+    `lane_sums` is that of each sum within a partition, which only a matmul of several lanes has.
     """
 
     narrow_operands: float = 0.0
     wide_operands: float = 0.0
     block_float: bool = False
     results: float = 0.0
+    lane_sums: float = 0.0
 
     def of_operands(self, op: Matmul) -> float:
         is_narrow = max(op.stationary.dtype.itemsize, op.moving.dtype.itemsize) < 4
-        return self.narrow_operands if is_narrow else self.wide_operands
+        return (self.narrow_operands if is_narrow else self.wide_operands) + op.lanes // 2 * self.lane_sums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +86,8 @@ class Traits:
     """It is a `CheckingMachine`, whose executables hold the checks of each run."""
     is_interpreter: bool = False
     """It runs on `kernellang.interpreter`, whose results define how the IR rounds."""
+    is_bit_exact: bool = False
+    """Its matmuls sum and round as Trainium3 does, and so do those that the checks of its runs compute."""
     one_stream: bool = False
     """It runs one instruction stream for all cores, and lays out its DRAM after their tiles."""
     computes_in_banks: bool = False
@@ -123,6 +128,19 @@ class Machine(Protocol):
 
     def compile(self, program: Program, options: Options) -> Executable:
         """An index out of range goes to `options.report`, and is skipped if that returns. The loop faults raise."""
+
+
+class Exactness(enum.IntEnum):
+    """How closely the interpreter follows the chip. Each level has the roundings of those before it."""
+
+    IMPRECISE = 0
+    PRECISE = 1
+    BIT_EXACT = 2
+
+    @staticmethod
+    def of(machine: Machine) -> Exactness:
+        is_bit_exact = getattr(machine, "traits", Traits()).is_bit_exact
+        return Exactness.BIT_EXACT if is_bit_exact else Exactness(bool(machine.precise))
 
 
 class TimedMachine(Machine, Protocol):

@@ -111,10 +111,11 @@ def for_kernels(chosen: Target) -> Target:
     """The target as a kernel meets it: `NKI_PRECISE_FP=0` means `precise=False`, unless the user has set that key."""
     if not environment.keeps_narrow_floats_wide() or "precise" in chosen.given or not chosen.machine.precise:
         return chosen
-    if "precise" in type(chosen.machine.description).model_fields:
+    if "precise" in type(chosen.machine.description).model_fields and not chosen.traits.is_bit_exact:
         return _imprecise(chosen, chosen.name)
     message = f"{environment.PRECISE}=0 cannot apply to {chosen.name}, which computes in its own number formats"
-    current_options().report(user_site().finding("unsupported", message, "unset it, or run the kernel on trn3 or jax"))
+    advice = "unset it, or run the kernel on plain trn3 or on jax"
+    current_options().report(user_site().finding("unsupported", message, advice))
     return chosen
 
 

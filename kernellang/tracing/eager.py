@@ -34,7 +34,7 @@ class EagerSession:
         self, launch: LaunchState, cores: list[list[ops.Op]], arguments: list[Buffer], arrays: list[Any]
     ) -> None:
         inputs = {buffer: to_carrier(array, buffer.dtype) for buffer, array in zip(arguments, arrays, strict=True)}
-        self._step = EagerInterpreter(inputs, launch.precise, launch.options)
+        self._step = EagerInterpreter(inputs, launch.exactness, launch.options)
         self._scheduler = Scheduler(cores)
         self.loops: list[list[tuple[ops.Instruction, int]]] = [[] for _ in cores]  # each with its passes
         self._executed = 0

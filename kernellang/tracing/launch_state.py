@@ -15,7 +15,7 @@ from kernellang.ir.memory import Buffer
 from kernellang.ir.source import Site
 from kernellang.releases import Spelling
 from kernellang.targets.environment import rules_in_force
-from kernellang.targets.machine import Machine
+from kernellang.targets.machine import Exactness, Machine
 from kernellang.targets.options import Options
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class LaunchState:
         self.site = site
         self.cores = cores
         self.rules = rules_in_force(machine.rules)
-        self.precise = machine.precise
+        self.exactness = Exactness.of(machine)
         self.options = options
         self.collect = collect
         self.older_api = False  # whether the kernel is written in `neuronxcc.nki`

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from kernellang.collector import collector_paused
 from kernellang.interpreter.plan import NumpyPlan
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
-from kernellang.targets.machine import Executable, Rules, Traits
+from kernellang.targets.machine import Exactness, Executable, ProductRounding, Rules, Traits
 from kernellang.targets.machine_file import describe
 from kernellang.targets.options import Options
 from lowering.neuron import profiles
@@ -25,6 +26,10 @@ class NeuronMachine:
         self.description = core = describe(NeuronCore, FILES / f"{name}.toml", overrides, origin)
         self.max_cores = core.logical_cores
         self.precise = core.precise
+        if core.bit_exact:
+            self.traits = dataclasses.replace(
+                self.traits, is_bit_exact=True, products=ProductRounding(lane_sums=2**-11)
+            )
         self.rules = Rules(
             name=name,
             generation=core.generation,
@@ -37,7 +42,7 @@ class NeuronMachine:
         )
 
     def compile(self, program: Program, options: Options) -> Executable:
-        return NumpyPlan(program, self.precise, options)
+        return NumpyPlan(program, Exactness.of(self), options)
 
     def timeline(self, program: Program) -> NeuronTimeline:
         with collector_paused():

@@ -15,6 +15,7 @@ from kernellang.checks.run_time.checked import RunChecks, compile_checked
 from kernellang.ir.functions import functions_in, stored_ops
 from kernellang.ir.inline import has_calls, inline
 from kernellang.ir.ops import Matmul
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 from tests.checks.findings import lines_of, only
 from tests.checks.test_run_time import BIG, column, found
@@ -39,7 +40,7 @@ def test_random_nests_give_the_values_and_findings_of_their_inlined_form(nest):
     program, inputs = nest.trace(), nest.inputs()
     expected = outcome(compile_checked(kl.target("trn3"), inline(program), WARNING), inputs)
     assert outcome(compile_checked(kl.target("trn3"), program, WARNING), inputs) == expected
-    beside = (RunChecks(each, WARNING, True, screens=False).beside for each in (program, inline(program)))
+    beside = (RunChecks(each, WARNING, Exactness.PRECISE, screens=False).beside for each in (program, inline(program)))
     structured, flat = (outcome(each, inputs.__getitem__) for each in beside)
     assert structured == flat
 
@@ -91,7 +92,7 @@ def test_an_alarm_in_a_program_that_no_trace_could_hold_is_a_warning(monkeypatch
 def test_a_function_is_screened_once():
     def size(count):
         program = kl.trace(layers, normal(8, 64), weights_of(count))
-        screened = RunChecks(program, Options(), True, screens=True).values.screened(program)
+        screened = RunChecks(program, Options(), Exactness.PRECISE, screens=True).values.screened(program)
         assert len(functions_in(screened.schedule)) == len(functions_in(program.schedule))
         return sum(1 for _ in stored_ops(screened.schedule))
 
@@ -111,7 +112,7 @@ def test_the_range_of_a_counter_is_followed_through_calls_and_passes(passes, ste
             advance(counter, step)
         return stored(counter)
 
-    assert bool(RunChecks(kl.trace(kernel), Options(), True, screens=True)) == watched
+    assert bool(RunChecks(kl.trace(kernel), Options(), Exactness.PRECISE, screens=True)) == watched
     assert [each.code for each in found(kl.jit(kernel))] == ["precision-loss"] * watched
 
 
@@ -141,7 +142,7 @@ def test_only_the_calls_that_scatter_are_inlined():
         program = kl.trace(kernel, *given_once, column(*range(8)))
         assert not found(kl.jit(kernel), *given_once, column(*range(8)))
         only(found(kl.jit(kernel), *given_once, column(0, *range(7))), "unwritten-output")
-    schedule = RunChecks(program, Options(), True, screens=False).steering.program.schedule
+    schedule = RunChecks(program, Options(), Exactness.PRECISE, screens=False).steering.program.schedule
     assert has_calls(schedule) and Matmul not in map(type, schedule)
 
 

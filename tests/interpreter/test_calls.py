@@ -19,6 +19,7 @@ from kernellang.interpreter.plan import NumpyPlan
 from kernellang.interpreter.steps import StepWriter
 from kernellang.ir.functions import Repeat
 from kernellang.ir.inline import has_calls, inline
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 from tests.checks.findings import lines_of
 from tests.interpreter.nests import nests
@@ -39,7 +40,7 @@ def assert_as_inlined(program, inputs, precise=True, least_work=0):
     """Twice, since a plan keeps arrays and views from run to run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calls, "LEAST_WORK", least_work)
-        structured, flat = (NumpyPlan(each, precise, GOING_ON) for each in (program, inline(program)))
+        structured, flat = (NumpyPlan(each, Exactness(precise), GOING_ON) for each in (program, inline(program)))
     for given_now in ([np.zeros_like(each) for each in inputs], inputs):
         assert outcome(structured, given_now) == outcome(flat, given_now)
 
@@ -137,7 +138,7 @@ def steps_of(kernel, *shapes):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "StepWriter", Counting)
-        NumpyPlan(program, True, Options())
+        NumpyPlan(program, Exactness.PRECISE, Options())
     return sum(counts)
 
 

@@ -24,7 +24,7 @@ from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.inline import inline
 from kernellang.ir.program import Program
 from kernellang.targets.arrays import kind_of
-from kernellang.targets.machine import Executable, Machine
+from kernellang.targets.machine import Exactness, Executable, Machine
 from kernellang.targets.options import Options
 from kernellang.targets.selection import Target
 
@@ -35,10 +35,10 @@ Fetch = Callable[[int], Array]
 class RunChecks:
     """False if the program has nothing to watch. With `screens`, the caller runs `values.screened` for the alarm."""
 
-    def __init__(self, program: Program, options: Options, precise: bool, screens: bool) -> None:
-        self.values = ValueChecks(program, options, precise)
-        self.steering = SteeringChecks(program, options, precise)
-        self._program, self._options, self._precise, self._screens = program, options, precise, screens
+    def __init__(self, program: Program, options: Options, exactness: Exactness, screens: bool) -> None:
+        self.values = ValueChecks(program, options, exactness)
+        self.steering = SteeringChecks(program, options, exactness)
+        self._program, self._options, self._exactness, self._screens = program, options, exactness, screens
         self._lock = threading.Lock()
         self._events: list[Array] = []
 
@@ -75,7 +75,7 @@ class RunChecks:
         program = self._instrumented(without_prints(self.steering.program), not self._screens)
         sliced = backward_slice(program, program.outputs[len(self._program.outputs) :])
         numbers = {buffer: number for number, buffer in enumerate(program.arguments)}
-        return interpreted(sliced, self._options, self._precise), [numbers[buffer] for buffer in sliced.arguments]
+        return interpreted(sliced, self._options, self._exactness), [numbers[buffer] for buffer in sliced.arguments]
 
     def _instrumented(self, program: Program, screened: bool) -> Program:
         program = self.values.screened(program) if screened and self.values else program
@@ -111,7 +111,7 @@ def compile_checked(target: Target, program: Program, options: Options) -> Execu
     """As `target.compile`, with the checks of each run."""
     watches_nan, traits = options.level("nan") != "off", target.traits
     program = inline(program) if watches_nan else target.accepted_form(program)
-    checks = RunChecks(program, options, target.machine.precise, screens=traits.has_own_checks)
+    checks = RunChecks(program, options, Exactness.of(target.machine), screens=traits.has_own_checks)
 
     def compiled(program: Program) -> Executable:
         if checks and traits.has_own_checks:

@@ -170,7 +170,7 @@ def examine(op: Op, inputs: Sequence[Array], result: Array, suspect: Suspect) ->
     else:
         limits = np.iinfo(result.dtype)
         other = exact = np.clip(np.nan_to_num(np.rint(exact)), limits.min, limits.max)
-    lost = np.broadcast_to((culprit != 0) & (exact != result), result.shape)
+    lost = np.broadcast_to((culprit != 0) & (exact != result) & np.isfinite(result), result.shape)
     if not lost.any():
         return None
     value = int(np.broadcast_to(culprit, lost.shape)[first_of(lost)])

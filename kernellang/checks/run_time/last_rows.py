@@ -12,13 +12,14 @@ from kernellang.checks.rewriting import backward_slice, interpreted, rewritten, 
 from kernellang.ir.analysis.footprints import Array
 from kernellang.ir.ops import Copy, Op, Print
 from kernellang.ir.program import Program
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 
 
 class LastRows:
     """Runs a copy of the program that looks at what the `indexed` gathers and scatters move."""
 
-    def __init__(self, program: Program, indexed: Collection[Op], options: Options, precise: bool) -> None:
+    def __init__(self, program: Program, indexed: Collection[Op], options: Options, exactness: Exactness) -> None:
         self._lock, self._has_data = threading.Lock(), False
 
         def probed(op: Op) -> list[Op]:
@@ -31,7 +32,7 @@ class LastRows:
 
         schedule = rewritten(without_prints(program).schedule, probed)
         sliced = backward_slice(dataclasses.replace(program, schedule=schedule), [])
-        self._run = interpreted(dataclasses.replace(sliced, arguments=program.arguments), options, precise)
+        self._run = interpreted(dataclasses.replace(sliced, arguments=program.arguments), options, exactness)
 
     def _look(self, last: int, seen: Sequence[Array]) -> None:
         indices, moved = seen

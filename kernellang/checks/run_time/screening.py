@@ -42,7 +42,7 @@ from kernellang.ir.memory import PRIVATE_HBM, SCRATCH, Buffer, View, restrided, 
 from kernellang.ir.ops import Copy, Instruction, Map, Op, Print, Reduce, scratch, walk
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
-from kernellang.targets.machine import Executable
+from kernellang.targets.machine import Exactness, Executable
 from kernellang.targets.options import Options
 
 Examiner = Callable[[Op, Sequence[Array], Array], Fault | None]
@@ -99,8 +99,8 @@ def _is_generated(site: Site | None, root: Site | None, outer: bool | None) -> b
 class ValueChecks:
     """False if the program has nothing to watch."""
 
-    def __init__(self, program: Program, options: Options, precise: bool) -> None:
-        self._options, self._precise = options, precise
+    def __init__(self, program: Program, options: Options, exactness: Exactness) -> None:
+        self._options, self._exactness = options, exactness
         self._watched = _Watched(program, options)
 
     def __bool__(self) -> bool:
@@ -144,9 +144,9 @@ class ValueChecks:
         program = self._watched.program
         opened = inlined_where(program, calls_to(program.schedule, self._watched.__contains__))
         if opened is program:
-            return _Examination(self._watched, self._options, self._precise)
+            return _Examination(self._watched, self._options, self._exactness)
         program.inlined_operations = max(program.inlined_operations, len(opened.schedule))
-        return _Examination(_Watched(opened, self._options), self._options, self._precise)
+        return _Examination(_Watched(opened, self._options), self._options, self._exactness)
 
 
 def _screen(op: Op, watched: _Watched, alarm: View) -> list[Op]:
@@ -168,9 +168,9 @@ def _screen(op: Op, watched: _Watched, alarm: View) -> list[Op]:
 class _Examination:
     """Repeats a run on the interpreter, and looks at the values of the watched operations outside the functions."""
 
-    def __init__(self, watched: _Watched, options: Options, precise: bool) -> None:
+    def __init__(self, watched: _Watched, options: Options, exactness: Exactness) -> None:
         self._program, self._fitted, self._suspects = watched.program, watched.fitted, watched.suspects
-        self._options, self._precise = options, precise
+        self._options, self._exactness = options, exactness
         self._lock = threading.Lock()
         self._mailboxes: dict[DType, tuple[Buffer, Array]] = {}
         self._inputs: Sequence[Array] = ()
@@ -215,7 +215,7 @@ class _Examination:
             self._mailboxes[dtype] = buffer, np.empty(size, dtype.numpy)
         arguments = [*program.arguments, *(buffer for buffer, _ in self._mailboxes.values())]
         examining = with_schedule(program, rewritten(program.schedule, self._examined))
-        return interpreted(dataclasses.replace(examining, arguments=arguments), self._options, self._precise)
+        return interpreted(dataclasses.replace(examining, arguments=arguments), self._options, self._exactness)
 
     def _examined(self, op: Op) -> list[Op]:
         examiners: list[Examiner] = [domains.examine] if op in self._fitted else []

@@ -48,7 +48,7 @@ from kernellang.ir.functions import Invocation, stored_ops
 from kernellang.ir.memory import Buffer, is_message
 from kernellang.ir.ops import Barrier, Copy, Loop, Map, Op, Print, walk
 from kernellang.ir.program import Program
-from kernellang.targets.machine import UNWRITTEN_INTEGER, Executable
+from kernellang.targets.machine import UNWRITTEN_INTEGER, Exactness, Executable
 from kernellang.targets.options import Options
 
 _REMEMBERED = 1024
@@ -62,8 +62,8 @@ class SteeringChecks:
     `program` is the given one with some calls inlined.
     """
 
-    def __init__(self, program: Program, options: Options, precise: bool) -> None:
-        self.program, self._options, self._precise = program, options, precise
+    def __init__(self, program: Program, options: Options, exactness: Exactness) -> None:
+        self.program, self._options, self._exactness = program, options, exactness
         self._known: dict[bytes, tuple[list[Finding], list[Finding]]] = {}  # what is certain, and races on last rows
         self._watched: set[Op] = set()
         self._raced: set[Buffer] = set()
@@ -173,7 +173,7 @@ class SteeringChecks:
     @functools.cached_property
     def _last_rows(self) -> LastRows:
         indexed = {op for op in self._watched if _shared_table(op)}
-        return LastRows(self.program, indexed, self._options, self._precise)
+        return LastRows(self.program, indexed, self._options, self._exactness)
 
     def _as_run(self, body: list[Op], events: Iterator[Array]) -> Iterator[Executed]:
         """A loop that made no pass stands as itself, and any other as its passes."""
@@ -239,7 +239,7 @@ class SteeringChecks:
 
     @functools.cached_property
     def _plain(self) -> Executable:
-        return interpreted(without_prints(self.program), self._options, self._precise)
+        return interpreted(without_prints(self.program), self._options, self._exactness)
 
     @functools.cached_property
     def _refilled(self) -> Executable:
@@ -254,7 +254,7 @@ class SteeringChecks:
             )
             fills[first[buffer]].append(Map(instruction, buffer.whole(), 0, (value,), compute))
         schedule = [each for position, op in enumerate(program.schedule) for each in (*fills.get(position, ()), op)]
-        return interpreted(with_schedule(program, schedule), skipping(self._options), self._precise)
+        return interpreted(with_schedule(program, schedule), skipping(self._options), self._exactness)
 
 
 def _as_warnings(findings: list[Finding]) -> list[Finding]:

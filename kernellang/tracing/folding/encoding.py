@@ -76,7 +76,7 @@ class Encoder:
                     if op.dst.index is not None or op.src.index is not None:
                         views = _with_indices(views, key)
                 elif kind is ops.Matmul:
-                    key.append(op.accumulate)
+                    key += op.accumulate, op.lanes
                     views = (op.dst, op.stationary, op.moving)
                 else:
                     views = self._other(op, key, numbers)

@@ -19,6 +19,7 @@ from kernellang.ir.dtypes import bfloat16, float32
 from kernellang.ir.memory import PRIVATE_HBM, Buffer, View, row_major
 from kernellang.ir.ops import Copy, Loop, Op, Print, walk
 from kernellang.ir.verify import after_pass
+from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 from lowering.pim.compiler import MappedProgram
 from lowering.pim.mapping.gemv import Gemv, matrix_writes, relocated
@@ -73,7 +74,7 @@ class Runner:
         schedule = after_pass(list(self._calling_out(self._lowered.schedule, mailbox)))
         arguments = [*program.arguments, mailbox]
         host = dataclasses.replace(program, schedule=schedule, arguments=arguments, outputs=self._produced)
-        return NumpyPlan(host, True, self._options)
+        return NumpyPlan(host, Exactness.PRECISE, self._options)
 
     def _calling_out(self, body: Sequence[Op], mailbox: Buffer) -> Iterator[Op]:
         unused = (View(mailbox, float32, (1,), (1,), 0),)  # a print has at least one value
