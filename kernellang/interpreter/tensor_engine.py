@@ -56,7 +56,7 @@ def _added(total: Any, left: Any, right: Any) -> Any:
     """`total + left * right`, rounded once to 24 bits. It exists only in compiled code, for float32 and float64."""
 
 
-@overload(_added)  # type: ignore[untyped-decorator]
+@overload(_added)
 def _added_by_type(total, left, right):  # type: ignore[no-untyped-def]
     def in_float64(total, left, right):  # type: ignore[no-untyped-def]
         # Rounding the float64 sum to odd keeps a second rounding from seeing a tie where there is none.
@@ -124,7 +124,7 @@ def _in_chains(operand: Array, lanes: int, dtype: type) -> Array:
     rows = _rows_by_chain(len(operand), lanes)
     if len(rows) > len(operand):
         operand = np.concatenate([operand, np.zeros((len(rows) - len(operand), operand.shape[1]), operand.dtype)])
-    return np.require(operand[rows] if lanes == 4 else operand, dtype, "CW")
+    return np.require(operand[rows] if lanes == 4 else operand, dtype, ["C", "W"])
 
 
 def _extremes(operand: Array) -> tuple[float, float]:
