@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
-from kernellang.errors import Finding, KernelError, Note
+from kernellang.errors import Finding, KernelError, Levels, Note
 from kernellang.ir.source import Site
 
 Parameters = ParamSpec("Parameters")
@@ -37,12 +37,18 @@ def is_library(file: str) -> bool:
 
 
 class Sites:
-    """One `Site` object for each distinct call stack below the frame `root`, which counts as the site `outer`."""
+    """One `Site` object for each distinct call stack below the frame `root`, which counts as the site `outer`.
+
+    Sites inside a block of `kl.options` are distinct from those outside it, and have its `levels`.
+    """
 
     def __init__(self) -> None:
         self.root: FrameType | None = None
         self.outer: Site | None = None
-        self._known: dict[tuple[int, Site | None], dict[int, Site]] = {}
+        self.levels: Levels = ()
+        self._known: dict[tuple[int, Site | None, Levels], dict[int, Site]] = {}
+        self._waiting: dict[FrameType, tuple[int, Site | None]] = {}  # in a call since before the latest block began
+        self._outside: list[tuple[Levels, dict[FrameType, tuple[int, Site | None]]]] = []
         self._frame: Any = _NO_FRAME  # the latest of the user's, whose callers cannot change while it lives
         self._in_frame: dict[int, Site] = {}
 
@@ -51,21 +57,36 @@ class Sites:
             return site
         if frame is self.root or frame is None:
             return self.outer
+        if self._waiting and (waiting := self._waiting.get(frame)) and waiting[0] == frame.f_lasti:
+            return waiting[1]
         parent, code = frame.f_back, frame.f_code
         caller = self.outer if parent is self.root else self.at(parent)
-        sites = self._known.get((id(code), caller))
+        sites = self._known.get((id(code), caller, self.levels))
         if sites is None:
             if is_ours(code.co_filename) or "__tracebackhide__" in frame.f_globals:  # as in pytest
                 return caller
-            sites = self._known[id(code), caller] = {}
+            sites = self._known[id(code), caller, self.levels] = {}
         if not code.co_flags & _RESUMABLE:
             self._frame, self._in_frame = frame, sites
         site = sites.get(frame.f_lasti)
         if site is None:
             # Once Python 3.11 has specialised a call of a builtin, the frame stands at the PRECALL before the CALL.
             offset = frame.f_lasti + 4 * (code.co_code[frame.f_lasti] == _PRECALL)
-            site = sites[frame.f_lasti] = sites.setdefault(offset, Site(code, offset, caller))
+            site = sites[frame.f_lasti] = sites.setdefault(offset, Site(code, offset, caller, self.levels))
         return site
+
+    def enter_block(self, levels: Levels) -> None:
+        """The calls that lead here keep their sites, since a `kl.function` knows its caller by identity."""
+        waiting, frame = {}, sys._getframe().f_back
+        while frame is not None and frame is not self.root:
+            if not is_ours(frame.f_code.co_filename):
+                waiting[frame] = frame.f_lasti, self.at(frame)
+            frame = frame.f_back
+        self._outside.append((self.levels, self._waiting))
+        self.levels, self._waiting, self._frame = levels, waiting, _NO_FRAME
+
+    def leave_block(self) -> None:
+        (self.levels, self._waiting), self._frame = self._outside.pop(), _NO_FRAME
 
     def latest(self) -> Site | None:
         """Where the user's latest frame stands, if it has been there before."""

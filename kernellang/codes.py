@@ -46,3 +46,5 @@ CODES = {
 
 # These guard no result: they find the cause of a NaN, a fault of the compiler, or lost time.
 ON_REQUEST = ("nan", "overwrite", "relayout")
+# These belong to no line, so a block inside a kernel cannot change them.
+OF_A_WHOLE_RUN = ("overwrite", "relayout", "undervoltage")

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import linecache
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Severity = Literal["error", "warning"]
+LEVELS = ("error", "warn", "off")
+Levels = tuple[tuple[str, str], ...]
+"""Codes in order, each with one of `LEVELS`."""
 
 
 class Note(NamedTuple):
@@ -23,6 +26,7 @@ class Finding:
     """One fault. `str()` gives the whole diagnosis, with the source lines.
 
     `node` is the node of a model at which it arose. `causes` has a finding for each node that cannot be computed.
+    `levels` are those that blocks of `kl.options` inside the kernel set for its line.
     """
 
     code: str
@@ -35,6 +39,7 @@ class Finding:
     notes: tuple[Note, ...] = ()
     node: str | None = None
     causes: tuple[Finding, ...] = ()
+    levels: Levels = field(default=(), repr=False)
 
     def __str__(self) -> str:
         lines = [f"{self.severity}[{self.code}]: {self.message}"]

@@ -12,6 +12,7 @@ from kernellang.targets.device import Hint
 _Count = Annotated[int, pydantic.Field(strict=True, ge=0, lt=FARTHEST)]
 _Line = Annotated[int, pydantic.Field(strict=True, ge=0, lt=1 << 31)]
 _Shape = Annotated[list[_Count], pydantic.Field(min_length=1)]
+_Levels = list[tuple[str, Literal["error", "warn", "off"]]]
 
 
 class _StoredInterface(pydantic.BaseModel):
@@ -19,7 +20,7 @@ class _StoredInterface(pydantic.BaseModel):
     constants: dict[str, str]
     donated: list[str]
     target: str
-    checks: list[tuple[str, Literal["error", "warn", "off"]]]
+    checks: _Levels
     max_trips: Annotated[int, pydantic.Field(strict=True, ge=1)]
     hints: list[Hint]
 
@@ -28,7 +29,7 @@ class _Tables(pydantic.BaseModel):
     name: str
     max_instructions: Annotated[int, pydantic.Field(strict=True, ge=1)]
     functions: list[tuple[str, list[_Count], list[_Count], _Count | None]]
-    sites: list[tuple[str, str, _Line | None, _Count | None]]
+    sites: list[tuple[str, str, _Line | None, _Count | None, _Levels]]
     instructions: list[tuple[str, str, _Count, _Count]]
     buffers: list[tuple[_Shape, str, str, _Count, _Count | None, str, tuple[_Count, _Count] | None, _Count | None]]
 

@@ -167,10 +167,12 @@ _MIGRATIONS: dict[tuple[str, int], Callable[[Any, Others], Table]] = {
     ("interface", 1): _adding(hints=[]),
     ("ir", 1): _adding(functions=[], max_instructions=MAX_INSTRUCTIONS),
     ("ir", 2): _ir_2,
+    ("ir", 3): lambda plain, _: plain | {"sites": [[*row, []] for row in plain["sites"]]},
     ("model", 1): _model_1,
     ("model-stages", 1): _model_stages_1,
     ("map", 1): _adding(nodes=[]),
     ("map", 2): _adding(is_balanced=False),
+    ("map", 3): lambda plain, _: plain | {"watches": [[*row, []] for row in plain["watches"]]},
     ("pim-tilings", 1): _pim_tilings_1,
 }
 """By the section and the version that it takes."""

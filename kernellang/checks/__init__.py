@@ -14,16 +14,13 @@ from kernellang.targets.options import Options
 
 def find_faults(program: Program, rules: Rules, options: Options) -> list[Finding]:
     """What the checks find, each with its own severity. A check whose codes are all off is not run."""
-
-    def wanted(*codes: str) -> bool:
-        return any(options.level(code) != "off" for code in codes)
-
-    races = find_races(program) if wanted("race") else []
+    races = find_races(program) if options.wants(program, "race") else []
+    races = [(buffer, finding) for buffer, finding in races if options.judge(finding)]
     findings = [finding for _, finding in races]
-    if wanted("uninitialized-read", "unwritten-output"):
-        flow = follow(program)
+    if options.wants(program, "uninitialized-read", "unwritten-output"):
+        flow = follow(program, options)
         findings += find_unwritten(program, {buffer for buffer, finding in races if finding.code == "race"}, flow)
         findings += flow.skipped
-    if wanted("capacity"):
-        findings += find_overflows(program, rules)
+    if options.wants(program, "capacity"):
+        findings += find_overflows(program, rules, options)
     return findings

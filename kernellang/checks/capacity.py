@@ -29,12 +29,13 @@ from kernellang.ir.analysis.liveness import (
     local_lifetimes,
     peak_bytes,
 )
-from kernellang.ir.functions import Call, Function, Invocation
+from kernellang.ir.functions import Call, Function, Invocation, stored_ops
 from kernellang.ir.inline import Inliner, has_calls
 from kernellang.ir.memory import HBM, PSUM, SBUF, Buffer, Space, View
 from kernellang.ir.ops import Op
 from kernellang.ir.program import Program
 from kernellang.targets.machine import Rules
+from kernellang.targets.options import Options
 
 QUADRANTS = 4
 _NAMED = 4
@@ -83,10 +84,10 @@ def capacities(rules: Rules) -> list[Capacity]:
     ]
 
 
-def find_overflows(program: Program, rules: Rules) -> list[Finding]:
+def find_overflows(program: Program, rules: Rules, options: Options) -> list[Finding]:
     found: dict[object, Finding] = {}
     inliner = Inliner()
-    demands = [_TileDemand(memory, inliner) for memory in capacities(rules)]
+    demands = [_TileDemand(memory, inliner, options) for memory in capacities(rules)]
     for body in program.cores:
         first, last = lifetimes(body)
         finding = _hbm_overflow(program, rules, first)
@@ -101,7 +102,7 @@ def find_overflows(program: Program, rules: Rules) -> list[Finding]:
             peak, placed = peak_bytes(body, first, last, memory.space, memory.granule)
             if peak and peak + placed > memory.size:
                 for finding in demand.overflows(body):
-                    found.setdefault((finding.file, finding.line, memory.space), finding)
+                    found.setdefault((finding.file, finding.line, finding.levels, memory.space), finding)
     return list(found.values())
 
 
@@ -164,8 +165,10 @@ class _TileDemand:
     inlined only if it holds placed tiles, or the operation that a finding is about.
     """
 
-    def __init__(self, memory: Capacity, inliner: Inliner) -> None:
+    def __init__(self, memory: Capacity, inliner: Inliner, options: Options) -> None:
         self.memory = memory
+        self._strictness = functools.partial(options.strictness, "capacity")
+        self._strictest: dict[Function, int] = {}
         self._inliner = inliner
         self._peaks: dict[tuple[Function, frozenset[Buffer], frozenset[Buffer]], int] = {}
         self._detailed: dict[Function, bool] = {}
@@ -175,11 +178,14 @@ class _TileDemand:
         while True:
             ops, lives = live_ranges(body, memory.space)
             oversized = {life.tile.site: life.tile for life in lives if self._is_oversized(life.tile)}
-            if oversized:
+            if any(map(self._strictness, oversized)):
                 return [_oversized(memory, tile) for tile in oversized.values()]
-            crowded, peak, area = _crowding(memory, lives, self._inside_calls(ops, lives))
+            lives = [life for life in lives if not self._is_oversized(life.tile)] if oversized else lives
+            areas = _crowding(memory, lives, self._inside_calls(ops, lives))
+            crowded = {position: rank for position in areas if (rank := self._strictness_of(ops[position]))}
             if not crowded:
                 return []
+            *_, peak = min((-rank, -areas[position], position) for position, rank in crowded.items())
             if type(call := ops[peak]) is not Call:
                 break
             position = body.index(call)
@@ -189,7 +195,15 @@ class _TileDemand:
             if op.instruction.site not in errors and (finding := _operands_overflow(memory, op)):
                 errors[op.instruction.site] = finding
         live = [life.tile for life in lives if life.first <= peak <= life.last]
-        return list(errors.values()) or [_spill(memory, ops[peak], live, area)]
+        return list(errors.values()) or [_spill(memory, ops[peak], live, areas[peak])]
+
+    def _strictness_of(self, op: Op) -> int:
+        if not isinstance(op, Invocation):
+            return self._strictness(op.instruction.site)
+        if op.function not in self._strictest:
+            sites = {each.instruction.site for each in stored_ops([op]) if not isinstance(each, Invocation)}
+            self._strictest[op.function] = max(map(self._strictness, sites), default=0)
+        return self._strictest[op.function]
 
     def _opened(self, body: Iterable[Op]) -> list[Op]:
         return _opened(body, (self.memory.space,), self._inliner, self._needs_detail)
@@ -252,15 +266,15 @@ class _TileDemand:
         return self._peaks[key]
 
 
-def _crowding(memory: Capacity, lives: list[LiveRange], added: dict[int, int]) -> tuple[list[int], int, int]:
-    """The positions at which the unplaced tiles do not fit beside the placed ones, and the worst with its area."""
+def _crowding(memory: Capacity, lives: list[LiveRange], added: dict[int, int]) -> dict[int, int]:
+    """The positions at which the unplaced tiles do not fit beside the placed ones, each with the area needed."""
     changes: dict[int, list[tuple[Buffer, int]]] = collections.defaultdict(list)
     for life in lives:
         changes[life.first].append((life.tile, 1))
         changes[life.last + 1].append((life.tile, -1))
     placed: collections.Counter[_Rectangle] = collections.Counter()
-    crowded: list[int] = []
-    unplaced = placed_at_most = peak = worst = 0
+    crowded: dict[int, int] = {}
+    unplaced = placed_at_most = 0
     covered: int | None = 0
     for position, following in itertools.pairwise(sorted({*changes, *added, *(each + 1 for each in added)})):
         for tile, sign in changes[position]:
@@ -277,10 +291,8 @@ def _crowding(memory: Capacity, lives: list[LiveRange], added: dict[int, int]) -
         if needed and needed + placed_at_most > memory.room:
             covered = _covered(placed) if covered is None else covered
             if needed + covered > memory.room:
-                crowded += range(position, following)
-                if needed + covered > worst:
-                    peak, worst = position, needed + covered
-    return crowded, peak, worst
+                crowded.update(dict.fromkeys(range(position, following), needed + covered))
+    return crowded
 
 
 def _covered(rectangles: Iterable[_Rectangle]) -> int:

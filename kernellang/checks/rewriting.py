@@ -143,13 +143,12 @@ class _Slicer:
 
 def interpreted(program: Program, options: Options, exactness: Exactness = Exactness.PRECISE) -> Executable:
     """The program on the NumPy interpreter, which reports nothing but the faults that end a run."""
-    goes_on = options.level("out-of-bounds") in ("warn", "off")
-    return NumpyPlan(program, exactness, skipping(options) if goes_on else options)
+    return NumpyPlan(program, exactness, options._replace(muted=(*options.muted, "warn")))
 
 
 def skipping(options: Options) -> Options:
     """Options under which an index out of range is skipped without a word."""
-    return options._replace(checks=(("out-of-bounds", "off"),))
+    return options._replace(muted=(None, "warn", "error"))
 
 
 def is_plain(view: View) -> bool:

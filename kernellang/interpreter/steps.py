@@ -177,7 +177,7 @@ class StepWriter:
             if not self._move_run(dst, src):
                 self._convert(self._array(dst), dst, self._array(src), src)
             return
-        is_silent = op.index.skip or self._options.level("out-of-bounds") == "off"
+        is_silent = op.index.skip or self._options.level("out-of-bounds", op.instruction.site) == "off"
         fault = None if is_silent else functools.partial(_report_index, self._options, self._as_inlined, op)
         access = IndexedAccess(src if src.index else dst, fault)
         windows, indices = self._array(access.windows), self._array(access.indices)

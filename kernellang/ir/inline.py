@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NoReturn
 
 from kernellang.collector import collector_paused
-from kernellang.errors import KernelError
+from kernellang.errors import KernelError, Levels
 from kernellang.ir.functions import ZERO, Binding, Call, Invocation, Repeat, Series, count_instructions
 from kernellang.ir.memory import Buffer, Index, View
 from kernellang.ir.ops import Instruction, Iota, Loop, Map, Op
@@ -19,8 +19,8 @@ from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
 
-SiteTable = dict[tuple[int, int, Site | None], Site]
-"""One site for each code object, offset and caller."""
+SiteTable = dict[tuple[int, int, Site | None, Levels], Site]
+"""One site for each code object, offset, caller and levels of the checks."""
 
 
 class Callers:
@@ -38,7 +38,8 @@ class Callers:
         if new is None:
             caller, new = self.caller(site.caller), site
             if caller is not site.caller:
-                new = self._table.setdefault((id(site.code), site.offset, caller), Site(site.code, site.offset, caller))
+                place = (site.offset, caller, site.levels)
+                new = self._table.setdefault((id(site.code), *place), Site(site.code, *place))
             self._moved[site] = new
         return new
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 
-from kernellang.errors import Finding, Note, Severity, short_path
+from kernellang.errors import Finding, Levels, Note, Severity, short_path
 
 _RETURNED = "return"
 _MODEL = "<model>"
@@ -19,11 +19,15 @@ _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.Gener
 
 @dataclass(slots=True, eq=False)
 class Site:
-    """A call in the user's code. `caller` leads out through helper functions to the kernel's own body."""
+    """A call in the user's code. `caller` leads out through helper functions to the kernel's own body.
+
+    `levels` are those of the blocks of `kl.options` that were open in the kernel, in this function or in its callers.
+    """
 
     code: CodeType
     offset: int
     caller: Site | None = None
+    levels: Levels = ()
 
     @property
     def file(self) -> str:
@@ -86,12 +90,13 @@ class Site:
             help=help,
             notes=(*notes, *dict.fromkeys(callers)),
             node=self.node or None,
+            levels=self.levels,
         )
 
 
-def site_at(file: str, name: str, line: int, caller: Site | None = None) -> Site:
+def site_at(file: str, name: str, line: int, caller: Site | None = None, levels: Levels = ()) -> Site:
     """A site with no running code behind it."""
-    return Site(compile("", file, "exec").replace(co_name=name, co_firstlineno=line), -1, caller)
+    return Site(compile("", file, "exec").replace(co_name=name, co_firstlineno=line), -1, caller, levels)
 
 
 def node_site(name: str, number: int) -> Site:

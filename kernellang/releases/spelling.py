@@ -26,7 +26,8 @@ class Spelling:
     """A name, keyword or form that the releases from `since` to `until`, both included, take.
 
     `what` is a noun phrase, such as "dma_copy with dst_rmw_op=". `instead` tells the user what to write for the other
-    releases. `source` names the page that says so.
+    releases. `source` names the page that says so. A spelling is `contested` where AWS's own kernels or pages go
+    against that source. It then counts only when a release is chosen.
     """
 
     what: str
@@ -34,6 +35,7 @@ class Spelling:
     source: str
     since: str = RELEASES[0]
     until: str | None = None
+    contested: bool = False
 
     @property
     def releases(self) -> tuple[str, ...]:

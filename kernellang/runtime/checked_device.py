@@ -55,7 +55,7 @@ class _CheckedProgram:
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Any], Collection[int]], Sequence[Resident]]:
         """The `nan` check wants the device's own values, so it runs a second program that prints them."""
-        if self._options.level("nan") == "off":
+        if not self._options.wants(self._program, "nan"):
             return self._built.run
         watch = NanWatch(self._program, self._options)
         printing = self._owner.device.build(watch.program, self._options, self._hints)

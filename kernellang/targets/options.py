@@ -1,39 +1,55 @@
-"""`kl.options`: how kernels are traced and checked, set from outside the kernel."""
+"""`kl.options`: how kernels are traced and checked, for a whole launch or for a block of a kernel's lines."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import difflib
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from kernellang.callsite import refuse, user_facing
-from kernellang.codes import CODES, ON_REQUEST
-from kernellang.errors import Finding, KernelError, KernelWarning
-from kernellang.ir.program import MAX_INSTRUCTIONS
+from kernellang.callsite import Parameters, Result, Sites, refuse, user_facing
+from kernellang.codes import CODES, OF_A_WHOLE_RUN, ON_REQUEST
+from kernellang.errors import LEVELS, Finding, KernelError, KernelWarning, Levels
+from kernellang.ir.functions import stored_ops
+from kernellang.ir.program import MAX_INSTRUCTIONS, Program
+from kernellang.ir.source import Site
 from kernellang.releases.spelling import release_named
-
-_LEVELS = ("error", "warn", "off")
 
 
 class Options(NamedTuple):
+    """`muted` is for the runs that a check makes: these levels count as "off", whoever set them."""
+
     eager: bool = False
-    checks: tuple[tuple[str, str], ...] = ()
+    checks: Levels = ()
     max_instructions: int = MAX_INSTRUCTIONS
     max_trips: int = 100_000
     zero_tiles: bool = False
     nki: str | None = None
+    muted: tuple[str | None, ...] = ()
 
-    def level(self, code: str) -> str | None:
-        """What the user chose for a code; None leaves each finding its own severity."""
-        return dict(self.checks).get(code, "off" if code in ON_REQUEST else None)
+    def level(self, code: str, at: Site | Finding | None = None) -> str | None:
+        """What the user chose for a code, at that line if one is given. None leaves each finding its own severity."""
+        chosen = dict(self.checks if at is None else self.checks + at.levels)
+        level = chosen.get(code, "off" if code in ON_REQUEST else None)
+        return "off" if level in self.muted else level
+
+    def strictness(self, code: str, at: Site | Finding) -> int:
+        """From 0 for "off" to 3 for "error". A check that has to choose among faults takes the strictest."""
+        return ("off", "warn", None, "error").index(self.level(code, at))
+
+    def wants(self, program: Program, *codes: str) -> bool:
+        """Whether one of these checks is on anywhere in the program."""
+        if any(self.level(code) != "off" for code in codes):
+            return True
+        return any(self.level(code, site) != "off" for site in sites_in_blocks(program) for code in codes)
 
     def judge(self, finding: Finding) -> Finding | None:
         """The finding with the severity that the user chose, or None if they silenced it."""
-        level = self.level(finding.code)
+        level = self.level(finding.code, finding)
         if level is None:
             return finding
         if level == "off":
@@ -44,6 +60,12 @@ class Options(NamedTuple):
         """Raises, warns or stays silent, as the user chose."""
         if judged := self.judge(finding):
             announce(judged)
+
+
+def sites_in_blocks(program: Program) -> set[Site]:
+    """Those of its instructions and results that stand in a block of `kl.options`."""
+    sites = {op.instruction.site for op in stored_ops(program.schedule)} | {each.site for each in program.outputs}
+    return {site for site in sites if site.levels}
 
 
 def announce(finding: Finding) -> None:
@@ -59,20 +81,57 @@ def current_options() -> Options:
     return _entered.get()[-1]
 
 
+_traced: ContextVar[tuple[Sites, Options] | None] = ContextVar("kernellang traced lines", default=None)
+
+
+@contextlib.contextmanager
+def blocks_on(sites: Sites, launched_with: Options) -> Iterator[None]:
+    """While a kernel's Python runs, `kl.options` marks its sites."""
+    token = _traced.set((sites, launched_with))
+    try:
+        yield
+    finally:
+        _traced.reset(token)
+
+
+def _merged(outer: Levels, levels: dict[str, str]) -> Levels:
+    return tuple(sorted((dict(outer) | levels).items()))
+
+
 @dataclasses.dataclass(frozen=True)
-class _Scope(contextlib.ContextDecorator):
-    """Like a target, it can be entered again, and from several threads."""
+class _OptionsBlock:
+    """Like a target, it can be entered again, and from several threads. It also decorates a function."""
 
     changes: dict[str, Any]
     levels: dict[str, str]
 
+    @user_facing
     def __enter__(self) -> None:
-        outer = current_options()
-        checks = tuple(sorted((dict(outer.checks) | self.levels).items()))
-        _entered.set((*_entered.get(), outer._replace(checks=checks, **self.changes)))
+        if (traced := _traced.get()) is None:
+            outer = current_options()
+            _entered.set((*_entered.get(), outer._replace(checks=_merged(outer.checks, self.levels), **self.changes)))
+            return
+        sites, launched_with = traced
+        for_launch = [name for name, value in self.changes.items() if getattr(launched_with, name) != value]
+        for_launch += [f"the check {code!r}" for code in self.levels if code in OF_A_WHOLE_RUN]
+        if for_launch:
+            advice = "put this kl.options around the call of the kernel; inside, it takes checks= and nan="
+            refuse("bad-option", f"{for_launch[0]} holds for a whole launch, and cannot change inside a kernel", advice)
+        sites.enter_block(_merged(sites.levels, self.levels))
 
     def __exit__(self, *exception: object) -> None:
-        _entered.set(_entered.get()[:-1])
+        if (traced := _traced.get()) is None:
+            _entered.set(_entered.get()[:-1])
+        else:
+            traced[0].leave_block()
+
+    def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        @functools.wraps(function)
+        def in_block(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            with self:
+                return function(*args, **kwargs)
+
+        return in_block
 
 
 def require_code(code: str) -> None:
@@ -92,8 +151,10 @@ def options(
     max_trips: int | None = None,
     zero_tiles: bool | None = None,
     nki: str | None = None,
-) -> contextlib.AbstractContextManager[None]:
+) -> _OptionsBlock:
     """Changes the options inside a `with` block, for this thread and task. What is left out stays as it was.
+
+    Inside a kernel, or as the decorator of a helper, it takes `checks` and `nan`, which then hold for those lines.
 
     eager: trace on every launch, with real values in `print(tile)`, `np.asarray(tile)` and a debugger.
     nan: stop at the first instruction that makes a NaN or an infinity.
@@ -108,7 +169,7 @@ def options(
         refuse("bad-option", f"checks is {checks!r}", 'give a level for each code, as in checks={"race": "warn"}')
     for code, level in (checks or {}).items():
         require_code(code)
-        if level not in _LEVELS:
+        if level not in LEVELS:
             refuse("bad-option", f"checks[{code!r}] is {level!r}", 'choose "error", "warn" or "off"')
         levels[code] = level
     flags, limits = (
@@ -121,4 +182,4 @@ def options(
     changes: dict[str, Any] = {name: bool(flag) for name, flag in flags.items() if flag is not None}
     if nki is not None:
         changes["nki"] = release_named(nki, "nki")
-    return _Scope(changes | {name: limit for name, limit in limits.items() if limit is not None}, levels)
+    return _OptionsBlock(changes | {name: limit for name, limit in limits.items() if limit is not None}, levels)

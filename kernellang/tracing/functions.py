@@ -115,8 +115,8 @@ def _template(builder: Builder, helper: Callable[..., Any], signature: Signature
     templates, variables = builder.launch.templates, free_variables(helper)
     if helper not in templates or not are_same(templates[helper][0], variables):
         templates[helper] = variables, {}, reads_offsets(helper)
-    (_, calls, by_offsets), starts = templates[helper], tuple(signature.starts)
-    known: dict[Hashable, _Template | None] = calls.setdefault((signature.key, by_offsets and starts), {})
+    (_, calls, by_offsets), starts, levels = templates[helper], tuple(signature.starts), builder.sites.levels
+    known: dict[Hashable, _Template | None] = calls.setdefault((signature.key, by_offsets and starts, levels), {})
     for key in (None, builder.core, (None, starts), (builder.core, starts)):
         if key in known and ((template := known[key]) is None or template.admits(signature)):
             return template

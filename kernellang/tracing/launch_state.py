@@ -46,7 +46,7 @@ class LaunchState:
         self.inliner = Inliner()
         self.arguments: Sequence[Buffer] = ()
         self._free_hbm = self.rules.hbm_bytes
-        self._reported: set[tuple[str, int, int, str | None]] = set()
+        self._reported: set[Hashable] = set()
         self.shared: dict[tuple[str, int], Buffer] = {}
         self._allocated: list[collections.Counter[str]] = [collections.Counter() for _ in range(self.cores)]
         self._paired_across_lines: tuple[Buffer, Buffer] | None = None
@@ -72,7 +72,7 @@ class LaunchState:
         self, site: Site, code: str, message: str, help: str | None, *notes: Note, severity: Severity = "error"
     ) -> None:
         """A broken hardware rule. A line in a loop breaks it on every pass, and is reported once."""
-        rule = (code, id(site.code), site.offset, help)
+        rule = (code, id(site.code), site.offset, site.levels, help)
         if rule not in self._reported:
             self._reported.add(rule)
             self.record(site.finding(code, message, help, *notes, severity=severity))

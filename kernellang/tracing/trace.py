@@ -19,7 +19,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
 from kernellang.targets import environment
-from kernellang.targets.options import Options
+from kernellang.targets.options import Options, blocks_on
 from kernellang.targets.selection import Target
 from kernellang.tensor.run_time import RunTimeInteger
 from kernellang.tensor.tensor import NkiTensor, tensor_of
@@ -109,7 +109,8 @@ def _trace_core(call: KernelCall, builder: Builder, arguments: list[Buffer]) -> 
     token = active.set(builder)
     try:
         reserve.append(bytes(_RESERVE_BYTES))
-        result = call.function(*args, **kwargs)
+        with blocks_on(builder.sites, builder.launch.options):
+            result = call.function(*args, **kwargs)
         refuse_open_loop(builder)
         return replace_leaves(result, "the result", _result_checker(builder))
     except BaseException as failure:

@@ -136,7 +136,7 @@ def make_job(
     for label, description in machines.values():
         for key in points[0].keys() & machine_keys - description.keys():
             refuse("bad-machine", f"{label} has no key {key!r}", "sweep that machine apart")
-    current = current_options()._asdict()
+    current = {name: value for name, value in current_options()._asdict().items() if name != "muted"}
     return Job(
         source=source.to_sections()
         if own

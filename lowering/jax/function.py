@@ -134,7 +134,7 @@ class LoweredProgram:
 
 class _LoweredSegment:
     def __init__(self, segment: Segment, name: str, precise: bool, options: Options) -> None:
-        self._segment, self._precise, self._max_trips = segment, precise, options.max_trips
+        self._segment, self._precise, self._options = segment, precise, options
         flat = FlatBody(segment.body, segment.steps)
         self._rolled = reroll(segment, flat)
         self._shapes = choose_shapes(self._rolled)
@@ -172,8 +172,10 @@ class _LoweredSegment:
             if differentiable and segment.inputs[place] in segment.unchanged:
                 memory.unchanging[variable] = memory.contents(variable)
         number, first_fault = np.zeros(2, np.int32) if numbers is None else numbers
-        frame = BodyState(memory, SegmentHost(self.numbers, first_fault), status, RunIndex(np.int32(0), (number,)))
-        lower_body(frame, self._rolled.body, self._max_trips)
+        frame = BodyState(
+            memory, SegmentHost(self.numbers, first_fault, self._options), status, RunIndex(np.int32(0), (number,))
+        )
+        lower_body(frame, self._rolled.body, self._options.max_trips)
         outputs = [memory.get(slots[bundle[0]].variable) for bundle in segment.outputs]
         inputs = [memory.get(slots[bundle[0]].variable) for bundle in segment.inputs if differentiable]
         return outputs, inputs, frame.status

@@ -47,9 +47,13 @@ class Status(NamedTuple):
         return self.fatal[..., 0] == _NO_FAULT
 
 
+def _level(op: ops.Op, options: Options) -> str | None:
+    return options.level("out-of-bounds", op.instruction.site)
+
+
 def _can_fault(op: ops.Op, options: Options) -> bool:
     if type(op) is ops.Copy:
-        return op.index is not None and not op.index.skip and options.level("out-of-bounds") != "off"
+        return op.index is not None and not op.index.skip and _level(op, options) != "off"
     return type(op) is ops.Loop and op.trips is None
 
 
@@ -69,13 +73,14 @@ class SegmentHost:
 
     numbers: Mapping[ops.Op, int]
     first: Any
+    options: Options
 
     def check_indices(self, status: Status, statement: Statement, run: RunIndex, indices: Indices) -> Status:
         if statement.runs[0] not in self.numbers:
             return status
         fault = self._fault(statement, run, indices.values.ravel()[jnp.argmin(indices.valid.ravel())])
         happened = ~indices.valid.all() & status.running
-        if not len(status.warnings):
+        if _level(statement.runs[0], self.options) != "warn":
             return status._replace(fatal=jnp.where(happened, fault, status.fatal))
         return status._replace(
             warnings=lax.dynamic_update_index_in_dim(status.warnings, fault, status.warned, 0),
@@ -111,10 +116,12 @@ class Host:
         self._occurrences, self._options = occurrences, options
         self._fallible: dict[int, list[ops.Op]] = {}
         self.firsts = [0, *itertools.accumulate(counts)]
+        copies = (op for each in occurrences for op in stored_ops(each.body) if type(op) is ops.Copy and op.index)
+        self._warns = any(counts) and any(_level(op, options) == "warn" for op in copies)
         self.prints = any(type(op) is ops.Print for each in occurrences for op in ops.walk(each.body))
 
     def start(self) -> Status:
-        rows = MAX_WARNINGS + 1 if self._options.level("out-of-bounds") == "warn" else 0
+        rows = MAX_WARNINGS + 1 if self._warns else 0
         zero = np.zeros((), np.int32)
         return Status._make([np.full(2, _NO_FAULT, np.int32), np.zeros((rows, 2), np.int32), zero, zero])
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from backends.spatial.chip import Chip
 from backends.spatial.formats import HALF, SINGLE
-from kernellang.errors import Finding
+from kernellang.errors import Finding, Levels
 from kernellang.ir.ops import Instruction
 from lowering.spatial.layout.dram import Homes, slot_homes, slot_length
 from lowering.spatial.layout.lanes import UNIT_ROWS
@@ -37,6 +37,7 @@ class Watch(NamedTuple):
     subject: str
     limit: int
     cores: tuple[int, ...]
+    levels: Levels
 
     def finding(self, core: int, largest: int) -> Finding | None:
         if self.kind == "index":
@@ -74,11 +75,12 @@ class Watch(NamedTuple):
         return self._at("half-range", message, "scale the operand, or multiply in float32")
 
     def _at(self, code: str, message: str, advice: str) -> Finding:
-        return Finding(code=code, message=f"{self.instruction}: {message}", file=self.file, line=self.line, help=advice)
+        message = f"{self.instruction}: {message}"
+        return Finding(code=code, message=message, file=self.file, line=self.line, help=advice, levels=self.levels)
 
 
 def watch_at(at: Instruction, kind: WatchKind, subject: str, limit: int, cores: tuple[int, ...]) -> Watch:
-    return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores)
+    return Watch(kind, at.site.file, at.site.line, at.name, subject, limit, cores, at.site.levels)
 
 
 def maximum_homes(chip: Chip, watch: Watch, position: int) -> Homes:

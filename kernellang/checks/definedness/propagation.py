@@ -24,10 +24,13 @@ from kernellang.ir.ops import Copy, Iota, Loop, Map, Matmul, Op, Reduce, Scan, w
 from kernellang.ir.program import Program
 from kernellang.ir.regions import EMPTY, Region
 from kernellang.ir.scalars import Expr
+from kernellang.targets.options import Options
 
 _EXACT_PASSES = 64
 _LARGEST_TABLE = 1 << 24  # bytes of a partly written table that a gather is followed through element by element
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_LABELS_A_LEVEL = 1 << 28
+_DEFAULTS = Options()
 _GOOD = np.zeros((), np.int32)
 
 # What a select chooses by can be known: a constant buffer, or the strides and offset of an iota.
@@ -51,8 +54,9 @@ class Definedness:
     invocation is doubted in their place. `skipped` warns of constants that were too many to fold.
     """
 
-    def __init__(self, program: Program, schedule: list[Op]) -> None:
+    def __init__(self, program: Program, schedule: list[Op], options: Options = _DEFAULTS) -> None:
         self.schedule = schedule
+        self._options = options
         self.shadows = ShadowMemory(program.arguments)
         self.origins: dict[int, UndefinedRead] = {}
         self.loops: dict[Loop, int] = {}
@@ -115,8 +119,9 @@ class Definedness:
         self._caveats.labelled = True
         key = (mask, op.instruction.site, view.storage.site)
         if key not in self._labelled:
-            # Labels count down, so that where two meet, the maximum keeps the earlier.
-            label = UNWRITTEN - 1 - len(self.origins)
+            # Labels count down, so that where two meet, the maximum keeps the earlier of the strictest.
+            leniency = 3 - self._options.strictness("uninitialized-read", op.instruction.site)
+            label = UNWRITTEN - 1 - len(self.origins) - leniency * _LABELS_A_LEVEL
             unwritten = regions.intersect(self.shadows.parts(view.storage)[UNWRITTEN], regions.footprint(view, 1))
             self.origins[label] = UndefinedRead(op, view, unwritten)
             self._labelled[key] = self.shadows.mask(np.where(mask.labels == UNWRITTEN, label, mask.labels))
@@ -226,17 +231,17 @@ class Definedness:
                 self.loops.setdefault(loop, int(mask.labels.max()))
 
 
-def follow(program: Program) -> Definedness:
+def follow(program: Program, options: Options = _DEFAULTS) -> Definedness:
     """The state after a program. Constant indices and conditions are folded only if a select or an index left doubt."""
-    flow = Definedness(program, program.schedule)
+    flow = Definedness(program, program.schedule, options)
     skipped = []
     try:
         if flow.doubted and (opened := with_constant_steering_inlined(program, flow.doubted)) is not program:
-            program, flow = opened, Definedness(opened, opened.schedule)
+            program, flow = opened, Definedness(opened, opened.schedule, options)
     except TooLargeToInline as error:
         skipped = [error.finding("never-written data was not followed through constant indices and conditions")]
     if flow.doubted and (folded := fold_constant_indices(program, flow.doubted)) is not None:
-        flow = Definedness(program, folded)
+        flow = Definedness(program, folded, options)
     flow.skipped = skipped
     return flow
 

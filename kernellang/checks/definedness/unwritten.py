@@ -27,14 +27,15 @@ def find_unwritten(program: Program, raced: Container[Buffer], flow: Definedness
     ]
     gaps: dict[object, Finding] = {}
     for buffer, bounds in _results(program).items():
+        made_at = (buffer.site.file, buffer.site.line, buffer.site.levels, buffer.label)
         for label, region in within(flow.shadows.parts(buffer), bounds).items():
             if label == UNWRITTEN:
-                gaps.setdefault((buffer.site.file, buffer.site.line, buffer.label), _gap(buffer, region, bounds))
+                gaps.setdefault(made_at, _gap(buffer, region, bounds))
             else:
                 store = flow.shadows.last_store(buffer, region)
                 leaks.append((label, f"reaches {describe(buffer, region)}", _store_note(store)))
         if buffer not in program.arguments and (gap := _too_few_scatters(flow, buffer, bounds)):
-            gaps.setdefault((buffer.site.file, buffer.site.line, buffer.label), gap)
+            gaps.setdefault(made_at, gap)
         # What a scatter wrote has to be part of the result wherever it went.
         if (stray := flow.shadows.strays.get(buffer)) and not regions.subtract(stray.reach, bounds):
             leaks.append((stray.label, f"reaches {buffer.label}", _store_note(stray.scatter)))
@@ -42,7 +43,7 @@ def find_unwritten(program: Program, raced: Container[Buffer], flow: Definedness
     for label, outcome, note in sorted(leaks, key=lambda leak: -leak[0]):
         origin = flow.origins[label]
         site, storage = origin.op.instruction.site, origin.view.storage
-        key = (site.file, site.line, storage.site.file, storage.site.line)
+        key = (site.file, site.line, site.levels, storage.site.file, storage.site.line)
         if storage not in raced and key not in reads:
             reads[key] = _leak(origin, outcome, note)
     return [*reads.values(), *gaps.values()]

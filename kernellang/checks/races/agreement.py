@@ -6,7 +6,7 @@ the other would see without it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -120,7 +120,7 @@ def _reads_follow_writes(accesses: list[SharedAccess], region: Region) -> bool:
     return True
 
 
-def sample(conflict: Conflict, sites: list[object]) -> Region:
+def sample(conflict: Conflict, sites: Sequence[object]) -> Region:
     """The part of a conflict that each line touches first. `sites` is the line at each position."""
     seen = set()
     chosen = EMPTY

@@ -33,7 +33,7 @@ from kernellang.checks.races.indexed import at_every_index, at_same_indices
 from kernellang.checks.races.slicing import Criterion, Slice, SliceTooLarge
 from kernellang.checks.races.value_numbering import ValueNumbering
 from kernellang.checks.ranges import describe
-from kernellang.errors import Finding
+from kernellang.errors import LEVELS, Finding
 from kernellang.ir import regions
 from kernellang.ir.analysis.footprints import cover
 from kernellang.ir.functions import count_instructions
@@ -42,7 +42,9 @@ from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Instruction, Op
 from kernellang.ir.program import Program
 from kernellang.ir.regions import Region
+from kernellang.ir.source import Site
 
+_OFF = ("race", "off")
 _SAMPLED_ACCESSES = 8
 _SAMPLED_BUFFERS = 8
 _SAMPLE_BUDGET = 20_000  # operations that are inlined for one sample
@@ -92,7 +94,7 @@ def _races_in_flat(program: Program, part: Slice | None, folds: bool, resolved: 
     found: dict[Hashable, tuple[Buffer, Finding]] = {}
     for pair in _ConflictJudge(order, program.arguments, sliced=part is not None and part.is_cut).races(conflicts):
         sites = (order.ops[access.position].instruction.site for access in pair)
-        key = frozenset((id(site.code), site.offset) for site in sites)
+        key = frozenset((id(site.code), site.offset, site.levels) for site in sites)
         if key not in found:
             found[key] = (pair[0].view.storage, _finding(order, *pair, resolved))
     return list(found.values())
@@ -237,12 +239,22 @@ class _ConflictJudge:
                 own = [self._own_writes.get((conflict.buffer, use.segment.core), regions.EMPTY) for use in uses]
                 yield from at_every_index(conflict, self._numbering, own)
                 conflict = _plain_part(conflict)
+            conflict = self._not_silenced(conflict)
             if conflict.region and not are_twins(conflict, self._numbering):
                 suspects.append(conflict)
         if scatters:
             yield from self._differing_scatters(scatters)
         if suspects:
             yield from self._by_element(suspects)
+
+    def _not_silenced(self, conflict: Conflict) -> Conflict:
+        """Without the bytes that one side touches only in blocks where the check is off."""
+        for use in (conflict.first, conflict.second):
+            sites = (self._order.ops[access.position].instruction.site for access in use.accesses)
+            views = [each.view for each, site in zip(use.accesses, sites, strict=True) if _OFF not in site.levels]
+            if len(views) < len(use.accesses):
+                conflict = conflict._replace(region=regions.intersect(conflict.region, cover(views)) if views else {})
+        return conflict
 
     @functools.cached_property
     def _own_writes(self) -> dict[tuple[Buffer, int], Region]:
@@ -262,17 +274,17 @@ class _ConflictJudge:
 
     def _by_element(self, suspects: list[Conflict]) -> Iterator[Pair]:
         """A real race nearly always shows in the first tile of its lines, so that is tried before all the others."""
-        sites: list[object] = [op.instruction.site for op in self._order.ops]
-        alike: dict[Hashable, list[Conflict]] = {}
+        sites = [op.instruction.site for op in self._order.ops]
+        alike: dict[tuple[Site, frozenset[Site]], list[Conflict]] = {}
         for conflict in suspects:
             accesses = (*conflict.first.accesses, *conflict.second.accesses)
             lines = frozenset(sites[access.position] for access in accesses)
             alike.setdefault((conflict.buffer.site, lines), []).append(conflict)
         samples = [group[0]._replace(region=sample(group[0], sites)) for group in alike.values()]
         undecided: list[Conflict] = []
-        for group, tried, pairs in zip(alike.values(), samples, self._compare(samples), strict=True):
+        for ((_, lines), group), tried, pairs in zip(alike.items(), samples, self._compare(samples), strict=True):
             yield from pairs
-            if not pairs:
+            if not pairs or len({dict(site.levels).get("race") for site in lines}) > 1:
                 undecided += group[1:] if tried.region == group[0].region else group
         for pairs in self._compare(undecided):
             yield from pairs
@@ -336,7 +348,11 @@ def _finding(
         other.writes and sum(steered) == 1 and _scatters(order, (writer, second)[steered[0]].core, buffer, resolved)
     )
     doubtful = may_be_masked or may_be_repeated
-    return second.site.finding("race", message, advice, *notes, severity="warning" if doubtful else "error")
+    finding = second.site.finding("race", message, advice, *notes, severity="warning" if doubtful else "error")
+    # A block around either access counts, and of two blocks the more lenient.
+    chosen = {*writer.site.levels, *second.site.levels}
+    levels = [("race", level) for level in reversed(LEVELS) if ("race", level) in chosen]
+    return dataclasses.replace(finding, levels=tuple(levels[:1]))
 
 
 def _scatters(order: HappensBefore, core: int, buffer: Buffer, resolved: Container[Instruction]) -> bool:

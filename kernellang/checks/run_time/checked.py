@@ -109,7 +109,7 @@ class CheckingMachine(Machine, Protocol):
 
 def compile_checked(target: Target, program: Program, options: Options) -> Executable:
     """As `target.compile`, with the checks of each run."""
-    watches_nan, traits = options.level("nan") != "off", target.traits
+    watches_nan, traits = options.wants(program, "nan"), target.traits
     program = inline(program) if watches_nan else target.accepted_form(program)
     checks = RunChecks(program, options, Exactness.of(target.machine), screens=traits.has_own_checks)
 

@@ -35,21 +35,21 @@ class NanWatch:
         self._garbage = Definedness(program, program.schedule).results
         self._lock = threading.Lock()
         self._inputs: Sequence[Array] = ()
-        self._found: Finding | None = None
+        self._found: dict[str | None, Finding] = {}  # the first at each level
         self.program = dataclasses.replace(program, schedule=after_pass(rewritten(program.schedule, self._surrounded)))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with self._lock:
-            self._found = None
+            self._found = {}
             try:
                 yield
             finally:  # a NaN can be the cause of the fault that ended the run
-                if self._found is not None:
-                    self._options.report(self._found)
+                for finding in self._found.values():
+                    self._options.report(finding)
 
     def _surrounded(self, op: Op) -> list[Op]:
-        if not values.may_make_nan(op):
+        if not values.may_make_nan(op) or self._options.level("nan", op.instruction.site) == "off":
             return [op]
         instruction, test = op.instruction, functools.partial(self._test, op)
         if type(op) is not Copy or (is_plain(op.src) and is_plain(op.dst)):
@@ -67,8 +67,9 @@ class NanWatch:
         self._inputs = inputs
 
     def _test(self, op: Op, result: Sequence[Array]) -> None:
-        if self._found is None:
+        if (level := self._options.level("nan", op.instruction.site)) not in self._found:
             mask = self._garbage.get(op)
             padding = np.array(False) if mask is None else np.asarray(mask.labels.any(axis=-1))
             with np.errstate(all="ignore"):
-                self._found = values.made_nan(op, self._inputs, result[0], padding)
+                if finding := values.made_nan(op, self._inputs, result[0], padding):
+                    self._found[level] = finding

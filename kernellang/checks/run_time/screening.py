@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -54,10 +54,15 @@ class _Watched:
     def __init__(self, program: Program, options: Options) -> None:
         self.program = program
         schedule = program.schedule
-        fits, integral = (options.level(code) != "off" for code in ("out-of-domain", "precision-loss"))
-        self.fitted = _users(schedule, domains.has_domain) if fits else set()
+        fits, integral = (options.wants(program, code) for code in ("out-of-domain", "precision-loss"))
+
+        def where_on(code: str, watched: Iterable[Op]) -> list[Op]:
+            return [op for op in watched if options.level(code, op.instruction.site) != "off"]
+
+        self.fitted = set(where_on("out-of-domain", _users(schedule, domains.has_domain) if fits else ()))
         suspects = find_suspects(schedule) if integral and _users(schedule, computes_on_integers) else {}
-        self.suspects = {op: suspects[op] for op in _users(schedule, suspects.__contains__)} if suspects else {}
+        users = _users(schedule, suspects.__contains__) if suspects else ()
+        self.suspects = {op: suspects[op] for op in where_on("precision-loss", users)}
 
     def __contains__(self, op: Op) -> bool:
         return op in self.fitted or op in self.suspects
@@ -247,7 +252,7 @@ class _Examination:
         result, site, dst = results[0], op.instruction.site, op.writes()[0]
         for examiner in examiners:
             if fault := examiner(op, self._inputs, result):
-                line = (fault.finding.code, site.file, site.line)
+                line = (fault.finding.code, site.file, site.line, site.levels)
                 # The library converts integers to floats only where it is asked to, and so does a stage of an
                 # instruction whose results are floats.
                 is_asked = is_library(site.file) or (dst.storage.space is SCRATCH and dst.dtype is float32)

@@ -72,12 +72,12 @@ class SteeringChecks:
         self._may_skip_order = False
         steered = [op for op in stored_ops(program.schedule) if type(op) is Loop or steering_of(op)]
         try:
-            if steered and options.level("illegal-operand") != "off":
+            if steered and options.wants(program, "illegal-operand"):
                 self.program = inlined_where(program, calls_to(program.schedule, values.is_scatter_add))
                 self._watched.update(filter(values.is_scatter_add, walk(self.program.schedule)))
-            if steered and len(program.cores) > 1 and options.level("race") != "off":
+            if steered and len(program.cores) > 1 and options.wants(program, "race"):
                 self._watch_races(steered)
-            if steered and {options.level("uninitialized-read"), options.level("unwritten-output")} != {"off"}:
+            if steered and options.wants(program, "uninitialized-read", "unwritten-output"):
                 self._watch_unwritten()
         except TooLargeToInline as error:
             options.report(error.finding("the indices and conditions of this program's runs are not all checked"))
@@ -92,7 +92,7 @@ class SteeringChecks:
         self._may_skip_order = any(map(_orders_cores, walk(unsure)))
         indexed = self._indexed_in_conflicts()
         if indexed or self._may_skip_order:
-            races = find_races(self.program)
+            races = [(buffer, finding) for buffer, finding in find_races(self.program) if self._options.judge(finding)]
             self._reported = {(buffer, finding.severity) for buffer, finding in races if finding.code == "race"}
             tables = filter(None, map(_shared_table, indexed))
             self._raced = {table for table in tables if (table, "error") not in self._reported}
@@ -118,8 +118,8 @@ class SteeringChecks:
         in_calls = any(reads_unwritten(op.function) for op in schedule if isinstance(op, Invocation))
         if not in_calls and not maybe_unwritten(schedule, self.program.arguments, self.program.outputs):
             return
-        flow = follow(self.program)
-        if not flow.doubted or find_unwritten(self.program, (), flow):
+        flow = follow(self.program, self._options)
+        if not flow.doubted or any(map(self._options.judge, find_unwritten(self.program, (), flow))):
             return
         steers = calls_to(schedule, steering_of)
         program = inlined_where(self.program, lambda op: steers(op) or reads_unwritten(op.function))
@@ -220,6 +220,7 @@ class SteeringChecks:
             return []
         resolved = {op.instruction for op in self._watched if _shared_table(op)}
         races = find_races(program, self._filled_in(steps), resolved)
+        races = [(buffer, each) for buffer, each in races if self._options.judge(each)]
         return [each for buffer, each in races if not self._reported & {(buffer, each.severity), (buffer, "error")}]
 
     def _unwritten(
@@ -231,7 +232,8 @@ class SteeringChecks:
         if not changed:
             return []
         message = f"{changed[0].label} depends on memory that nothing wrote in this run"
-        found = find_unwritten(dataclasses.replace(program, schedule=self._filled_in(steps)), ())
+        as_run = dataclasses.replace(program, schedule=self._filled_in(steps))
+        found = find_unwritten(as_run, (), follow(as_run, self._options))
         note = "; the indices, conditions or loop lengths of this run decide that"
         return [dataclasses.replace(each, message=each.message + note) for each in found] or [
             changed[0].site.finding("uninitialized-read", message, "fill what may stay unwritten, with nisa.memset")

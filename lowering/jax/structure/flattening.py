@@ -125,7 +125,7 @@ class StackNumbers:
     def number(self, site: Site) -> int:
         if site not in self._by_site:
             caller = None if site.caller is None else self.number(site.caller)
-            key = (id(site.code), site.offset, caller)
+            key = (id(site.code), site.offset, caller, site.levels)
             self._by_site[site] = self._numbers.setdefault(key, len(self._numbers))
         return self._by_site[site]
 

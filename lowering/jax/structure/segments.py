@@ -224,7 +224,7 @@ class _Outliner:
                 numbers = map(immediate, op.operands) if type(op) is ops.Map else ()
                 accumulates = type(op) is ops.Matmul and op.accumulate
                 views = sources if dst is None else (dst, *sources)
-                yield type(op), details, accumulates, *map(spelled, views), *numbers
+                yield type(op), op.instruction.site.levels, details, accumulates, *map(spelled, views), *numbers
 
 
 def _single_bindings(body: Iterable[ops.Op]) -> Iterator[tuple[ops.Op, int, Buffer, int]]:

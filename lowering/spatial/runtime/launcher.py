@@ -35,6 +35,7 @@ class Launcher:
         self._board, self._name, self._program, self._options = board, name, program, options
         self._tensors, self._printouts = host_tensors(program, unrolled), unrolled.printouts
         self._guarded = options.level("overwrite") in ("error", "warn")
+        self._shadowed = options.wants(program, shadow.CODE)
         self._shadow = shadow.Shadow(program, unrolled.ops)
         self._notes: list[str] = []
         timing, chip = self.loaded.executable.timing, board.chip
@@ -70,7 +71,7 @@ class Launcher:
         for finding in findings:
             self._options.report(finding)
         outputs = [results[tensor] for tensor in self._program.outputs]
-        if self._options.level(shadow.CODE) != "off":
+        if self._shadowed:
             arguments = [_on_host(*each) for each in zip(inputs, self._program.arguments, strict=True)]
             if ruin := self._shadow.judge(arguments, [each.on_host() for each in outputs]):
                 self._options.report(ruin)

@@ -14,7 +14,7 @@ from backends.spatial import instructions as isa
 from backends.spatial.assembly.encoding import decode, encode
 from backends.spatial.chip import Chip
 from backends.spatial.routes import route_of
-from kernellang.errors import first_line
+from kernellang.errors import LEVELS, first_line
 from kernellang.ir.memory import Buffer
 from kernellang.targets.container import bad_binary, require, require_sections
 from kernellang.targets.device import Placement, Section
@@ -26,7 +26,7 @@ from lowering.spatial.layout.layouts import ViewPattern, parse_layout
 from lowering.spatial.layout.paging import Page, Paging
 from lowering.spatial.runtime_checks import Watch
 
-_VERSIONS = {"instructions": 1, "map": 3, "constants": 1}
+_VERSIONS = {"instructions": 1, "map": 4, "constants": 1}
 _LARGEST_TILE = 1 << 28
 
 
@@ -125,6 +125,8 @@ def _areas(record: _MapRecord, of_the_host: Sequence[Buffer], chip: Chip) -> lis
     require(roles == [number < len(of_the_host) for number in range(len(roles))], "it lists other tensors than the IR")
     require(len(roles) > len(of_the_host) and record.areas[-1].role == "maxima", "its last area is missing")
     require(record.areas[-1].length == len(record.watches) * slot_length(chip, UNIT_ROWS), "it has other watches")
+    levels = {level for watch in record.watches for _, level in watch.levels}
+    require(levels <= set(LEVELS), "it gives a check an unknown level")
     require(all(0 <= core < chip.l2bs for watch in record.watches for core in watch.cores), "it names a missing core")
     areas = []
     for number, area in enumerate(record.areas):
