@@ -82,4 +82,5 @@ def blocks() -> list[str]:
         parts += [f"## `{alias}`", table(_HEAD, rows)]
         if module is nl:
             parts += ["### A tensor's methods", table(_HEAD, grouped(_members(nl.NkiTensor)))]
+            parts += ["### A grid's attributes", table(_HEAD, grouped(_members(nl.NkiBlockGrid)))]
     return parts

@@ -25,6 +25,7 @@ from kernellang.isa.operands import (
 )
 from kernellang.isa.operators import operator
 from kernellang.tensor.arguments import as_ints
+from kernellang.tensor.grid_data import GridData, in_grid_order, ready_to_transpose
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tensor.wide import halves, refuse_int64
@@ -32,7 +33,7 @@ from kernellang.tracing.builder import Builder, begin
 
 _ERROR, _ANY_DGE, _ANY_ENGINE = constants.oob_mode.error, constants.dge_mode.unknown, constants.engine.unknown
 _HARDWARE_DGE = constants.dge_mode.hwdge
-_TRANSPOSES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
+TRANSPOSES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 
 
 @memoised
@@ -54,6 +55,8 @@ def dma_copy(
     `dst_rmw_op=nl.add`, from NKI 0.2, adds to `dst` instead.
     """
     builder = begin("nisa.dma_copy", "dma")
+    if type(dst) is GridData or type(src) is GridData:
+        dst, src = in_grid_order(dst, src)
     target, source = write(builder, "dst", dst, DMA_REACH, True), read(builder, "src", src, DMA_REACH, True)
     if priority is not None or oob_mode is not _ERROR or dge_mode is not _ANY_DGE or engine is not _ANY_ENGINE:
         if isinstance(priority, constants.oob_mode):  # before NKI 0.4 there was no priority
@@ -131,12 +134,13 @@ def dma_transpose(
 ) -> NkiInstruction:
     """Copies from HBM or SBUF to SBUF with the axes permuted: (1, 0), (2, 1, 0) or (3, 1, 2, 0), by rank."""
     builder = begin("nisa.dma_transpose", "dma")
+    dst, src, axes = ready_to_transpose(dst, src, axes)
     target, source = write(builder, "dst", dst, SBUF_ONLY, True), read(builder, "src", src, DMA_REACH, True)
     if isinstance(priority, constants.dge_mode):  # before NKI 0.4 there was no priority
         priority, dge_mode, oob_mode = None, priority, _ERROR if dge_mode is _ANY_DGE else dge_mode
     same_dtype(builder, "dst", target, "src", source)
     _check_modes(builder, priority, dge_mode, _ANY_ENGINE, dst, src)
-    order = _TRANSPOSES.get(source.ndim)
+    order = TRANSPOSES.get(source.ndim)
     if order is None or (axes is not None and as_ints(axes, "an axis") != order):
         message = f"cannot transpose shape {source.shape} by axes {axes}"
         builder.fail("illegal-operand", message, "the axes are (1, 0), (2, 1, 0) or (3, 1, 2, 0), by the rank of src")
@@ -187,6 +191,7 @@ def dma_compute(
         illegal(builder, f"there are {len(srcs)} sources", "add at most 16 at a time")
     if scales is not None and not (isinstance(scales, list | tuple) and list(scales) == [1] * len(srcs)):
         builder.fail("unsupported", f"scales is {scales}", "give 1.0 for each source, and scale with tensor_scalar")
+    dst, *srcs = in_grid_order(dst, *srcs)
     target = _with_mode(builder, oob_mode, write(builder, "dst", dst, DMA_REACH))
     sources = [_with_mode(builder, oob_mode, read(builder, f"srcs[{i}]", src, DMA_REACH)) for i, src in enumerate(srcs)]
     gathers = any(each.dynamic is not None and each.dynamic.kind == "vector" for each in (dst, *srcs))

@@ -33,6 +33,7 @@ from kernellang.ir.memory import (
 from kernellang.isa.constants import dge_mode, matmul_perf_mode
 from kernellang.isa.constants import engine as Engine
 from kernellang.tensor.arguments import as_int
+from kernellang.tensor.grid import NkiGrid, wrong_type
 from kernellang.tensor.run_time import RunTimeInteger
 from kernellang.tensor.tensor import Dynamic, NkiTensor
 from kernellang.tensor.wide import refuse_int64
@@ -100,6 +101,9 @@ def resolved(builder: Builder, role: str, tensor: Any) -> View:
         advice = "allocate one with nl.ndarray, and mind the order: the destination comes first"
         if isinstance(tensor, np.ndarray):
             advice = "pass the array as an argument of the kernel, or wrap it in nl.shared_constant"
+        elif isinstance(tensor, NkiGrid):
+            message = f"{builder.instruction.name}: {role} must be a tensor, not {tensor!r}"
+            wrong_type(message, "an index of a grid gives a grid: add .data")
         builder.fail("illegal-operand", f"{role} must be a tensor, not {type(tensor).__name__}", advice)
     if not tensor.scope.open:
         if tensor.scope.fault is not None:

@@ -38,7 +38,6 @@ from kernellang.language.control import (
     while_loop,
 )
 from kernellang.language.creation import (
-    empty_like,
     full,
     ones,
     rand,
@@ -114,8 +113,19 @@ from kernellang.language.elementwise import (
     trunc,
     where,
 )
+from kernellang.language.grids import (
+    alloc_blocks,
+    alloc_tiles,
+    blocks,
+    contiguous_indices,
+    empty_like,
+    grid_element_offset,
+    interleaved_indices,
+    tiles,
+)
 from kernellang.language.machine import is_hbm, is_on_chip, is_psum, is_sbuf, tile_size
 from kernellang.language.reductions import all, max, mean, min, prod, rms_norm, softmax, sum, var
+from kernellang.language.streams import NkiStreamBuffers, alloc_stream_buffers
 from kernellang.language.transfer import (
     broadcast_to,
     device_print,
@@ -127,6 +137,7 @@ from kernellang.language.transfer import (
     store,
     transpose,
 )
+from kernellang.tensor.grid import GridElementOffset, NkiBlockGrid, NkiGrid, NkiTileGrid
 from kernellang.tensor.records import NKIObject
 from kernellang.tensor.tensor import NkiTensor
 
@@ -140,26 +151,36 @@ bool = bool_
 
 __all__ = [
     "DType",
+    "GridElementOffset",
     "MemoryRegion",
     "NKIObject",
+    "NkiBlockGrid",
+    "NkiGrid",
+    "NkiStreamBuffers",
     "NkiTensor",
+    "NkiTileGrid",
     "abs",
     "abs_max",
     "abs_min",
     "add",
     "affine_range",
     "all",
+    "alloc_blocks",
+    "alloc_stream_buffers",
+    "alloc_tiles",
     "arctan",
     "average",
     "bfloat16",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
+    "blocks",
     "bool",
     "bool_",
     "broadcast_to",
     "bypass",
     "ceil",
+    "contiguous_indices",
     "copy",
     "cos",
     "device_print",
@@ -194,12 +215,14 @@ __all__ = [
     "gelu_dx",
     "greater",
     "greater_equal",
+    "grid_element_offset",
     "hbm",
     "if_else",
     "int8",
     "int16",
     "int32",
     "int64",
+    "interleaved_indices",
     "invert",
     "is_hbm",
     "is_on_chip",
@@ -268,6 +291,7 @@ __all__ = [
     "tanh",
     "tfloat32",
     "tile_size",
+    "tiles",
     "transpose",
     "trunc",
     "uint8",

@@ -43,13 +43,6 @@ def full(shape: Any, fill_value: Any, dtype: Any, buffer: Space = SBUF, name: st
     return _filled("nl.full", shape, fill_value, dtype, buffer, name)
 
 
-def empty_like(x: NkiTensor, dtype: Any = None, buffer: Space | None = None, name: str | None = "") -> NkiTensor:
-    """A new tensor with the shape of `x`, and by default its dtype and memory. Nothing is written in it."""
-    if not isinstance(x, NkiTensor):
-        resolved(begin("nl.empty_like", "vector"), "x", x)
-    return NkiTensor(x.shape, dtype or x.dtype, buffer or x.buffer, name)
-
-
 def zeros_like(x: NkiTensor, dtype: Any = None, buffer: Space | None = None, name: str | None = "") -> NkiTensor:
     """`empty_like`, filled with zeros."""
     resolved(begin("nl.zeros_like", "vector"), "x", x)

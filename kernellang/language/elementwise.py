@@ -8,19 +8,27 @@ from typing import Any, NoReturn, TypeVar
 
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import ON_CHIP, View
+from kernellang.ir.memory import ON_CHIP, View, broadcast
 from kernellang.ir.scalars import intern
 from kernellang.isa.elementwise import combine, copy_tile
 from kernellang.isa.operands import SBUF_ONLY, need_generation, number, read, row_length, same_size, scalar_or_column
 from kernellang.isa.operators import ACTIVATIONS, BITWISE, bit_operand, constant_for, exact_for, need_integers
 from kernellang.isa.random import drop, seed_vector_engine
 from kernellang.releases import Spelling
+from kernellang.tensor.grid import NkiGrid
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, fail
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_TENSORS = (NkiTensor, NkiGrid)  # `read` tells the user to add .data to a grid
 _LOG1P = Spelling(what="nl.log1p", instead="add 1, and take nl.log", source="the release notes of NKI 0.7", since="0.7")
+_BROADCASTING = Spelling(
+    what="a function of two tiles that broadcasts more than a column",
+    instead="expand them first with nl.broadcast_to",
+    source="the release notes of NKI 0.3",
+    until="0.2",
+)
 
 
 def token(operator: str) -> Callable[[Function], Function]:
@@ -50,9 +58,27 @@ def promote(left: DType, right: DType) -> DType:
 
 
 def _tiles(builder: Builder, **operands: Any) -> list[View]:
-    views = [read(builder, role, value) for role, value in operands.items() if isinstance(value, NkiTensor)]
+    views = [read(builder, role, value) for role, value in operands.items() if isinstance(value, _TENSORS)]
     if not views:
         builder.fail("illegal-operand", "no operand is a tile", "calculate with plain numbers in Python")
+    return views
+
+
+def _broadcast(builder: Builder, left: View, right: View) -> list[View]:
+    """Two tiles that only NumPy's broadcasting can pair, each copied out to their common shape."""
+    lengths = row_length(left), row_length(right)
+    if left.ndim != right.ndim or (left.shape[0] == right.shape[0] and (1 in lengths or lengths[0] == lengths[1])):
+        return [left, right]
+    if any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(left.shape, right.shape, strict=True)):
+        return [left, right]
+    builder.uses(_BROADCASTING)
+    message = f"shapes {left.shape} and {right.shape} broadcast here and in NKI's simulator, but not in its compiler"
+    builder.report("unsupported", message, _BROADCASTING.instead, severity="warning")
+    shape, views = tuple(map(builtins.max, left.shape, right.shape)), list[View]()
+    for view in (left, right):
+        views.append(view if view.shape == shape else NkiTensor(shape, view.dtype))
+        if views[-1] is not view:
+            builder.copy(views[-1], broadcast(builder.source(view, view.shape), shape))
     return views
 
 
@@ -68,6 +94,8 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
             advice = "multiply by nl.reciprocal(y), and for a remainder subtract y times nl.floor of that"
             builder.report("unsupported", "this runs here, but the hardware cannot divide", advice, severity="warning")
         views = _tiles(builder, x=x, y=y)
+        if len(views) == 2 and views[0].shape != views[1].shape:
+            views = _broadcast(builder, *views)
         data = builtins.max(views, key=row_length)
         result = NkiTensor(data.shape, dtype or promote(views[0].dtype, views[-1].dtype))
         if len(views) == 2 and (row_length(data) == 1 or builtins.min(map(row_length, views)) > 1):

@@ -8,10 +8,18 @@ from kernellang.ir.memory import Shape, View, broadcast
 from kernellang.isa.operands import number, read, same_size
 from kernellang.isa.reductions import fold, trailing_axes
 from kernellang.language.elementwise import token
-from kernellang.tensor.arguments import as_dtype
+from kernellang.releases import Spelling
+from kernellang.tensor.arguments import as_dtype, as_ints
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, kept_shape
+
+_MEAN_OF_PARTITIONS = Spelling(
+    what="nl.mean with axis=0",
+    instead="call nisa.tensor_partition_reduce",
+    source="the release notes of NKI 0.7",
+    since="0.7",
+)
 
 
 def _start(name: str, x: Any, axis: Any) -> tuple[Builder, View, Shape]:
@@ -58,7 +66,14 @@ def min(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> N
 @token("average")
 @memoised
 def mean(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
-    """The mean over `axis`."""
+    """The mean over `axis`. It may also be 0 alone, for the mean of the partitions, which keeps that dimension."""
+    if as_ints(axis, "an axis") == (0,):
+        builder = begin("nl.mean", "gpsimd")
+        builder.uses(_MEAN_OF_PARTITIONS)
+        source = read(builder, "x", x)
+        result = NkiTensor((1, *source.shape[1:]), dtype or source.dtype)
+        fold(builder, result, "average", source, (0,))
+        return result
     return _reduce("nl.mean", "average", x, axis, dtype, keepdims)
 
 

@@ -13,6 +13,7 @@ from kernellang.isa.gather import gather_rows
 from kernellang.isa.operands import DMA_REACH, SBUF_ONLY, as_rows, read, resolved, row_length, write
 from kernellang.isa.psum import multiply
 from kernellang.tensor.arguments import as_ints
+from kernellang.tensor.grid_data import GridData, fitted_to_partitions, in_grid_order
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import begin
@@ -22,6 +23,8 @@ from kernellang.tracing.builder import begin
 def load(src: NkiTensor, dtype: Any = None) -> NkiTensor:
     """Copies from HBM into a new SBUF tile."""
     builder = begin("nl.load", "dma")
+    if type(src) is GridData:
+        src = fitted_to_partitions(src, builder.rules.partitions)
     source = read(builder, "src", src, HBM, True)
     tile = NkiTensor(source.shape if len(source.shape) > 1 else (*source.shape, 1), dtype or source.dtype)
     transfer(builder, tile, source)
@@ -34,6 +37,8 @@ def store(dst: NkiTensor, value: NkiTensor) -> None:
     builder = begin("nl.store", "dma")
     if getattr(dst, "buffer", None) in ON_CHIP and getattr(value, "buffer", None) in HBM:
         builder.fail("illegal-operand", "dst is a tile, and value is in HBM", "the destination comes first: swap them")
+    if type(dst) is GridData or type(value) is GridData:
+        dst, value = in_grid_order(dst, value)
     transfer(builder, write(builder, "dst", dst, HBM, True), read(builder, "value", value, SBUF_ONLY, True))
 
 
@@ -41,6 +46,7 @@ def assign(dst: NkiTensor, value: Any) -> None:
     """`tensor[key] = value`: a memset, a copy between tiles, or a DMA."""
     on_chip = dst.storage.space in ON_CHIP and getattr(value, "buffer", PSUM) in ON_CHIP
     builder = begin("assignment", "vector" if on_chip else "dma")
+    dst, value = in_grid_order(dst, value)
     reach = ON_CHIP if on_chip or not isinstance(value, NkiTensor) else DMA_REACH
     target = write(builder, "the destination", dst, reach, True)
     if isinstance(value, NkiTensor):
@@ -53,13 +59,14 @@ NkiTensor._assign = assign
 
 
 def load_transpose2d(src: NkiTensor, dtype: Any = None) -> NkiTensor:
-    """Loads a matrix from HBM, transposed."""
+    """Loads a matrix from HBM, transposed. Any further dimensions have size 1, and stay."""
     builder = begin("nl.load_transpose2d", "dma")
     source = read(builder, "src", src, HBM, True)
-    if source.ndim != 2:
+    if source.ndim < 2 or source.size != source.shape[0] * source.shape[1]:
         builder.fail("illegal-operand", f"src has shape {source.shape}", "index or reshape it to two dimensions")
-    tile = NkiTensor(source.shape[::-1], dtype or source.dtype)
-    transfer(builder, tile, permuted(source, (1, 0)))
+    order = (1, 0, *range(2, source.ndim))
+    tile = NkiTensor(tuple(source.shape[axis] for axis in order), dtype or source.dtype)
+    transfer(builder, tile, permuted(source, order))
     return tile
 
 

@@ -91,6 +91,11 @@ class NkiTensor(View, RunTimeValue):
         return self.storage.space
 
     @property
+    def data(self) -> NkiTensor:
+        """The tensor itself, so that code can take a tensor or a grid."""
+        return self
+
+    @property
     def name(self) -> str:
         return self.storage.name
 

@@ -21,6 +21,7 @@ from kernellang.ir.verify import after_pass
 from kernellang.targets import environment
 from kernellang.targets.options import Options, blocks_on
 from kernellang.targets.selection import Target
+from kernellang.tensor.grid import NkiGrid
 from kernellang.tensor.run_time import RunTimeInteger
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tensor.wide import halves
@@ -142,6 +143,8 @@ def _result_checker(builder: Builder) -> Callable[[Any, str], View | None]:
         if isinstance(value, RunTimeInteger):
             advice = "write it to a tile with nisa.scalar_store or register_store, and dma_copy that to shared_hbm"
             _bad_result(builder.launch.site, f"{path} is {value.describe()}", advice)
+        if isinstance(value, NkiGrid):
+            _bad_result(builder.launch.site, f"{path} is {value!r}", "return its .data, or the tensor that it views")
         if isinstance(value, set | frozenset) and any(isinstance(item, NkiTensor) for item in value):
             _bad_result(builder.launch.site, f"{path} is a set of tensors", "return a tuple, a list or a dict")
         if not isinstance(value, NkiTensor):

@@ -59,6 +59,24 @@ def test_reductions_match_numpy_and_drop_their_axes(every_target):
         assert_allclose(result, getattr(np, name)(x, axis=(2, 3)), rtol=1e-6, err_msg=name)
 
 
+@pytest.mark.parametrize("target", ["trn2", "jax", "spatial", "pim"])
+def test_the_mean_of_the_partitions_keeps_their_dimension(target):
+    x = X.reshape(8, 3, 4)
+    with kl.target(target):
+        assert_allclose(on_tiles(lambda a: nl.mean(a, axis=0), x), x.mean(0, keepdims=True), atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("shapes", [((8, 1), (1, 12)), ((1, 12), (8, 12)), ((8, 12), (1, 1)), ((8, 3, 1), (8, 1, 4))])
+def test_tiles_broadcast_as_in_numpy_with_a_warning(every_target, shapes):
+    x, y = (normal(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    with pytest.warns(kl.KernelWarning, match="nl.broadcast_to"):
+        assert_array_equal(on_tiles(lambda a, b: nl.subtract(a, b), x, y), x - y, strict=True)
+
+
+def test_load_transpose2d_keeps_last_dimensions_of_one(every_target):
+    assert_array_equal(kl.jit(lambda x: stored(nl.load_transpose2d(x)))(X[:, :, None]), X.T[:, :, None], strict=True)
+
+
 def test_composites_match_their_definitions(every_target):
     def body(x, y):
         return nl.var(x, 1), nl.softmax(x), nl.rms_norm(x, y, 1, 12), nl.where(nl.less(x, y), x, 5.0)
