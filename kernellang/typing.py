@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class _ShapeOnly(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
 
 
 class tensor:
-    """Annotates an array argument, bare or as `tensor[128, 512]`."""
+    """Annotates an array argument, bare or as `tensor[128, 512]`.
 
-    def __class_getitem__(cls, shape: Any) -> type:
+    `tensor[[128, 512], dtype]` stands for an array where only shapes are needed, as in the older API's `benchmark`.
+    """
+
+    __slots__ = ()
+
+    def __class_getitem__(cls, key: Any) -> Any:
+        if isinstance(key, tuple) and len(key) == 2 and isinstance(key[0], list | tuple):
+            return _ShapeOnly(tuple(key[0]), key[1])
         return cls
 
 

@@ -77,7 +77,7 @@ def _side_by_side(machines: Sequence[Target], f: Any, args: Sequence[Any], kwarg
     for label, chosen in by_label(machines).items():
         most = chosen.machine.max_cores
         try:
-            result = _profile_on(chosen, f[most] if asked > most else f, args, kwargs)
+            result = _profile_on(chosen, f.on_cores(most) if asked > most else f, args, kwargs)
         except KernelError as error:
             failures[label] = error
             continue

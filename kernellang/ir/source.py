@@ -54,11 +54,19 @@ class Site:
         *_, outermost = self.stack()
         return outermost.code.co_name if outermost.file == _MODEL else ""
 
+    def _span(self) -> tuple[int | None, ...]:
+        return next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
+
+    def text(self) -> str:
+        """The source text of the expression, or nothing where the file cannot be read."""
+        first, last, start, end = self._span()
+        lines = [line.encode() for line in linecache.getlines(self.file)[(first or 1) - 1 : last or 0]]
+        return b"".join([*lines[:-1], *(line[:end] for line in lines[-1:])])[start:].decode(errors="replace")
+
     def variable(self) -> str | None:
         """The variable that the call's result goes into, followed out through `return`. It takes the source text."""
         for site in self.stack():
-            span = next(itertools.islice(site.code.co_positions(), max(site.offset, 0) // 2, None))
-            name = _destinations(_text(site.file)).get(span)
+            name = _destinations(_text(site.file)).get(site._span())
             if name != _RETURNED:
                 return name
         return None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernellang.ir import dtypes
-from kernellang.ir.memory import HBM, Index, View, permuted
+from kernellang.ir.memory import HBM, Index, View, permuted, sliced
 from kernellang.ir.scalars import Expr
 from kernellang.isa import constants
 from kernellang.isa.handle import ISSUED, NkiInstruction
@@ -202,6 +202,11 @@ def dma_compute(
 
 
 def _accumulate(builder: Builder, dst: View, sources: Sequence[View], unique_indices: bool) -> None:
+    if dst.index is not None and not unique_indices and builder.launch.older_api:  # its compiler orders the rows
+        rows = [builder.source(each, dst.shape) if each is not dst else each for each in sources]
+        for row in range(dst.shape[0]):
+            _accumulate(builder, _row(dst, row), [_row(each, row) for each in rows], True)
+        return
     if dst.index is not None and not unique_indices:
         advice = "the hardware cannot add to one row twice in one scatter; merge the repeats first"
         builder.fail("unsupported", "unique_indices=False", advice)
@@ -215,6 +220,13 @@ def _accumulate(builder: Builder, dst: View, sources: Sequence[View], unique_ind
             source = gathered
         terms.append(source)
     builder.map(dst, _sum_of(len(terms)), *terms)
+
+
+def _row(view: View, row: int) -> View:
+    part = sliced(view, 0, row, 1)
+    if (index := view.index) is not None:
+        part.index = Index(sliced(index.values, 0, row, 1), index.scale, index.limit, index.skip)
+    return part
 
 
 @functools.cache

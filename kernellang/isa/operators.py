@@ -49,7 +49,8 @@ def operator(builder: Builder, role: str, token: Any, allowed: Collection[str]) 
         if name == "divide":
             advice = "the hardware cannot divide: multiply by the result of nisa.reciprocal"
         if name in ("divide", "mod", "fmod") and "power" in allowed:
-            builder.report("unsupported", f"{role} cannot be nl.{name}", advice)
+            if not builder.launch.older_api:  # whose compiler writes the reciprocal itself
+                builder.report("unsupported", f"{role} cannot be nl.{name}", advice)
         else:
             builder.fail("illegal-operand", f"{role} cannot be {f'nl.{name}' if name else repr(token)}", advice)
     assert name is not None

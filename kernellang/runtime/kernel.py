@@ -12,7 +12,7 @@ from kernellang.runtime.jit_keywords import check_keywords, with_keywords
 from kernellang.runtime.launch import launch
 from kernellang.targets import environment
 from kernellang.targets.selection import current_target, for_kernels
-from kernellang.tracing.builder import active, fail
+from kernellang.tracing.builder import active, current, fail
 from kernellang.tracing.call import KernelCall
 
 
@@ -41,9 +41,14 @@ class Kernel:
             refuse("bad-launch", f"the brackets of a launch hold one positive integer, not {grid!r}", advice)
         return Kernel(self.func, int(grid))
 
+    def on_cores(self, cores: int) -> Kernel:
+        """The same work on a machine that has only that many cores."""
+        return self[cores]
+
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (builder := active.get()) is not None:
+            current(repr(self))
             if self.grid not in (None, builder.launch.cores):
                 message = f"a kernel on {builder.launch.cores} core(s) cannot launch another on {self.grid}"
                 fail("bad-launch", message, "call it without brackets: it is inlined on each core")

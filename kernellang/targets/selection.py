@@ -107,12 +107,18 @@ def current_target() -> Target:
     return _shipped("trn3")
 
 
+def with_wide_floats(chosen: Target) -> Target:
+    """The target with `precise=False`, if it has that key and the user has not set it."""
+    has_key = "precise" in type(chosen.machine.description).model_fields and not chosen.traits.is_bit_exact
+    return _imprecise(chosen, chosen.name) if has_key and "precise" not in chosen.given else chosen
+
+
 def for_kernels(chosen: Target) -> Target:
     """The target as a kernel meets it: `NKI_PRECISE_FP=0` means `precise=False`, unless the user has set that key."""
     if not environment.keeps_narrow_floats_wide() or "precise" in chosen.given or not chosen.machine.precise:
         return chosen
-    if "precise" in type(chosen.machine.description).model_fields and not chosen.traits.is_bit_exact:
-        return _imprecise(chosen, chosen.name)
+    if (wide := with_wide_floats(chosen)) is not chosen:
+        return wide
     message = f"{environment.PRECISE}=0 cannot apply to {chosen.name}, which computes in its own number formats"
     advice = "unset it, or run the kernel on plain trn3 or on jax"
     current_options().report(user_site().finding("unsupported", message, advice))

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from kernellang.tracing.launch_state import LaunchState
     from kernellang.tracing.loops import OpenLoop
 
+MIXED_APIS = "take nki, nl and nisa all from neuronxcc.nki, or all from nki; the kernel's decorator decides which"
 FOLD_EVERY = 4096
 """Operations. A shorter trace stays as it is."""
 
@@ -74,6 +75,7 @@ class Builder:
         self.encoder: Encoder | None = None
         self.recipes: dict[Hashable, Any] = {}  # of `memoised` instructions
         self.tiles: dict[Site, Buffer] = {}  # the last that each line had judged
+        self.in_older_code = False  # while the user's lines of a kernel of `neuronxcc.nki` run
         self.knows_its_core = self.draws_random_numbers = False
 
     def share(self, wanted: Buffer) -> Buffer:
@@ -255,12 +257,15 @@ active: ContextVar[Builder | None] = ContextVar("kernellang trace", default=None
 
 def current(name: str) -> Builder:
     """The trace that `name` was called in."""
-    return active.get() or _outside(name)
+    builder = active.get()
+    return _outside(name) if builder is None or builder.in_older_code else builder
 
 
 def begin(name: str, engine: str) -> Builder:
     """Starts an instruction."""
-    builder = active.get() or _outside(name)
+    builder = active.get()
+    if builder is None or builder.in_older_code:
+        _outside(name)
     if len(builder.scope.ops) >= builder.fold_at:
         builder.fold()
     launch = builder.launch
@@ -290,4 +295,8 @@ def fail(
 
 
 def _outside(name: str) -> NoReturn:
+    if active.get() is not None:
+        fail(
+            "unsupported", f"{name} is from NKI's current API, and this kernel is written in the older one", MIXED_APIS
+        )
     refuse("outside-kernel", f"{name} was called outside a kernel", "call it from a function decorated with @kl.jit")

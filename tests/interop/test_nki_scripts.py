@@ -52,8 +52,7 @@ def test_a_python_error_shows_only_the_users_frames(tmp_path):
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        ("import neuronxcc.nki.language", "older API"),
-        ("from neuronxcc import nki\nnki.baremetal", "older API"),
+        ("import neuronxcc.nki.kernels", "nki-samples"),
         ("import nki.framework", "has no module nki.framework"),
         (
             "import nki.collectives as cc\nnki.jit(lambda: cc.all_reduce([], [], cc.ReplicaGroup([[0]]), nl.add))()",

@@ -1,0 +1,54 @@
+"""`neuronxcc.nki.compiler`: direct allocation, and directives to a compiler that kernellang does not have."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from kernellang.older.kernel import as_older_kernel
+from kernellang.older.placement import psum, sbuf
+
+
+def skip_middle_end_transformations(func: Any = None, **kwargs: Any) -> Any:
+    """The kernel as it is: kernellang runs and times a kernel as it is written."""
+    return skip_middle_end_transformations if func is None else as_older_kernel(func)
+
+
+def enable_stack_allocator(func: Any = None, log_level: int = 50, **kwargs: Any) -> Any:
+    """The kernel as it is."""
+    return skip_middle_end_transformations(func)
+
+
+def force_auto_alloc(func: Any = None) -> Any:
+    """The kernel, with the addresses that its allocators give ignored."""
+    return force_auto_alloc if func is None else as_older_kernel(func).changed(places_tiles=False)
+
+
+@contextlib.contextmanager
+def no_reorder() -> Iterator[None]:
+    """Changes nothing, since kernellang keeps program order."""
+    yield
+
+
+@contextlib.contextmanager
+def allocation_scope() -> Iterator[None]:
+    """Changes nothing, since a tile lives from its first use to its last."""
+    yield
+
+
+def multi_buffer(factor: int = 2) -> contextlib.AbstractContextManager[None]:
+    """For `directives=` of a loop. Changes nothing, since each pass has tiles of its own."""
+    return contextlib.nullcontext()
+
+
+__all__ = [
+    "allocation_scope",
+    "enable_stack_allocator",
+    "force_auto_alloc",
+    "multi_buffer",
+    "no_reorder",
+    "psum",
+    "sbuf",
+    "skip_middle_end_transformations",
+]

@@ -1,0 +1,86 @@
+"""Loops, slices, and an instance's place in the launch grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from kernellang.older.instance import LoopPass, current_instance
+from kernellang.tensor.arguments import as_axis, as_int, as_ints
+from kernellang.tracing.builder import fail
+
+
+def static_range(start: int, stop: int | None = None, step: int = 1, **kwargs: Any) -> range:
+    """Python's `range`."""
+    if stop is None:
+        start, stop = 0, start
+    if not as_int(step, "step"):
+        fail("illegal-operand", "a loop's step cannot be 0", "give a positive or a negative int")
+    return range(as_int(start, "start"), as_int(stop, "the loop's end"), step)
+
+
+class ScopedRange:
+    """What `nl.affine_range` and `nl.sequential_range` give. Every pass runs in order, with an int for its index."""
+
+    def __init__(self, *args: int, **kwargs: Any) -> None:
+        self.passes = static_range(*args, **kwargs)
+
+    def __len__(self) -> int:
+        return len(self.passes)
+
+    def __reversed__(self) -> ScopedRange:
+        backwards = self.passes[::-1]
+        return ScopedRange(backwards.start, backwards.stop, backwards.step)
+
+    def __iter__(self) -> Iterator[int]:
+        passes = current_instance("this loop").passes
+        for index in self.passes:
+            passes.append(this := LoopPass(self.passes.start))
+            try:
+                yield index
+            finally:
+                this.open = False
+                passes.remove(this)
+
+
+def affine_range(*args: int, **kwargs: Any) -> ScopedRange:
+    """A loop whose passes are independent, sums aside. A tensor that is made in a pass ends with it."""
+    return ScopedRange(*args, **kwargs)
+
+
+def sequential_range(*args: int, **kwargs: Any) -> ScopedRange:
+    """A loop whose passes may depend on each other. A tensor that is made in a pass ends with it."""
+    return ScopedRange(*args, **kwargs)
+
+
+def ds(start: Any, size: int) -> slice:
+    """The slice `start : start + size`."""
+    first = as_int(start, "start")
+    return slice(first, first + as_int(size, "size"))
+
+
+def program_ndim() -> int:
+    """The rank of the launch grid, and 0 without one."""
+    return len(current_instance("nl.program_ndim").grid)
+
+
+def _axis(name: str, axis: Any) -> int:
+    rank = len(current_instance(name).grid)
+    if not 0 <= as_int(axis, "axis") < rank:
+        message = f"{name}: the launch grid has {rank} axes, and so no axis {axis}"
+        fail("out-of-bounds", message, "launch it as kernel[a, b](...), or test nl.program_ndim()")
+    return as_axis(axis, rank)
+
+
+def program_id(axis: int) -> int:
+    """This instance's position along an axis of the launch grid."""
+    return current_instance("nl.program_id").position[_axis("nl.program_id", axis)]
+
+
+def num_programs(axes: Any = None) -> int:
+    """The number of instances along those axes of the launch grid, or in all of it."""
+    grid = current_instance("nl.num_programs").grid
+    if axes is None or (not grid and axes == 0):
+        return math.prod(grid)
+    return math.prod(grid[_axis("nl.num_programs", axis)] for axis in as_ints(axes, "an axis"))

@@ -1,0 +1,131 @@
+"""The memory behind a tensor. On chip, each block is a tile of its own, which is made and filled when first touched."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, Literal
+
+from kernellang import isa as nisa
+from kernellang.ir.dtypes import DType
+from kernellang.ir.memory import ON_CHIP, PSUM, Shape, Space
+from kernellang.ir.source import Site
+from kernellang.older.indices import GridIndex
+from kernellang.older.instance import GridInstance
+from kernellang.tensor.tensor import NkiTensor
+
+Write = Literal["product", "zeros", "other"]
+Placer = Callable[[int], tuple[int, int]]
+
+
+class par_dim(int):
+    """Marks the partition dimension in a shape. The dimensions before it count blocks. In HBM it has no effect."""
+
+
+class BlockTile:
+    """A tile and the views that have been written in it, the latest last. `fill` is a value that it is yet to get."""
+
+    __slots__ = ("fill", "is_filled", "tile", "writes")
+
+    def __init__(self, tile: NkiTensor, fill: Any) -> None:
+        self.tile = tile
+        self.fill = fill
+        self.is_filled = fill is not None
+        self.writes: dict[Hashable, tuple[NkiTensor, Write]] = {}
+
+    def note(self, view: NkiTensor, kind: Write) -> None:
+        if view is self.tile:
+            self.writes.clear()
+        key = view.offset, view.shape, view.strides
+        self.writes.pop(key, None)
+        self.writes[key] = view, kind
+
+    def has_written(self, view: NkiTensor) -> bool:
+        if self.is_filled or (view.offset, view.shape, view.strides) in self.writes:
+            return True
+        return any(view.overlaps(other) for other, _ in self.writes.values())
+
+    def sum_in(self, view: NkiTensor) -> Literal["goes on", "starts", "cannot"]:
+        """Whether a matmul can add to the view in PSUM, which works only on what matmuls have written."""
+        key, is_latest = (view.offset, view.shape, view.strides), True
+        for other_key, (other, kind) in reversed(self.writes.items()):
+            covers = other is self.tile or other_key == key
+            if not covers and not view.overlaps(other):
+                continue
+            if kind != "product":
+                return "starts" if kind == "zeros" and covers and is_latest else "cannot"
+            if covers:
+                break
+            is_latest = False
+        return "goes on"
+
+
+class Declaration:
+    """`shape` starts with `block_rank` dimensions that count blocks. `placer` gives each block's address.
+
+    For the result of an instruction, `producer` is that instruction until it has been emitted, and `kept` is its mask.
+    """
+
+    def __init__(
+        self, instance: GridInstance, site: Site, shape: Shape, dtype: DType, space: Space, block_rank: int = 0
+    ) -> None:
+        self.instance = instance
+        self.site = site
+        self.shape = shape
+        self.dtype = dtype
+        self.space = space
+        self.on_chip = space in ON_CHIP
+        self.block_rank = block_rank
+        self.block_bytes = math.prod(shape[block_rank:]) * dtype.itemsize
+        self.made_in = instance.passes[-1] if instance.passes else None
+        self.name = ""
+        self.is_argument = False
+        self.fill: Any = None
+        self.placer: Placer | None = None
+        self.blocks: dict[int, BlockTile] = {}
+        self.version = 0  # counts the writes
+        self.producer: Any = None
+        self.kept: list[GridIndex] = []
+        self.spread: dict[Hashable, NkiTensor] = {}  # rows that were broadcast over the partitions since the last write
+
+    @property
+    def label(self) -> str:
+        return self.name or self.site.variable() or "the tensor"
+
+    def block(self, number: int, held_as: DType | None = None) -> BlockTile:
+        """`held_as` is the type of the tile, if this is its first use and that is not the declared one."""
+        block = self.blocks.get(number)
+        if block is None:
+            address = None if self.placer is None else self.placer(number)
+            shape, dtype = self.shape[self.block_rank :], held_as or self.dtype
+            tile = self.instance.at(self.site, NkiTensor, shape, dtype, self.space, self.name, address)
+            block = self.blocks[number] = BlockTile(tile, self.fill)
+        return block
+
+    def settle(self, block: BlockTile, is_overwritten: bool) -> None:
+        """Gives a block its initial value. Zeros in PSUM that a matmul replaces only start the sum."""
+        value, block.fill = block.fill, None
+        if value != 0 or self.space is not PSUM or not is_overwritten:
+            self.instance.at(self.site, fill, block.tile, value)
+        if value != 0:
+            block.note(block.tile, "other")
+
+    def restart(self, number: int) -> None:
+        """Zeroes a block in PSUM, so that the next matmul starts a new sum."""
+        self.blocks.pop(number, None)
+        block = self.block(number)
+        block.fill, block.is_filled = 0, True
+
+    def changed(self) -> None:
+        self.version += 1
+        self.kept = []
+        self.spread.clear()
+
+
+def fill(dst: NkiTensor, value: Any, engine: nisa.engine = nisa.engine.unknown) -> None:
+    if dst.dtype.kind == "int" and math.isfinite(value):
+        value = int(value)
+    if dst.buffer in ON_CHIP:
+        nisa.memset(dst, value, engine)
+    else:
+        dst[...] = value

@@ -1,0 +1,82 @@
+"""The state of one instance of a launch grid while its Python runs."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from kernellang.callsite import refuse
+from kernellang.errors import Note
+from kernellang.ir.memory import Shape
+from kernellang.ir.source import Site
+from kernellang.tracing.builder import MIXED_APIS, Builder, active, fail
+
+Result = TypeVar("Result")
+
+
+@dataclass(slots=True, eq=False)
+class LoopPass:
+    """One pass of `nl.affine_range` or `nl.sequential_range`. The tensors that are made in it end with it."""
+
+    first: int
+    open: bool = True
+
+
+class GridInstance:
+    """Instances run in turn, so one object serves all those of a core.
+
+    The latest instruction is held back as `pending`, since an assignment may yet give it its destination.
+    """
+
+    def __init__(self, builder: Builder, grid: Shape, cores_axis: int | None, places_tiles: bool) -> None:
+        self.builder = builder
+        self.grid = grid
+        self.cores_axis = cores_axis
+        self.places_tiles = places_tiles
+        self.position: Shape = ()
+        self.pending: Callable[[], None] | None = None
+        self.passes: list[LoopPass] = []
+        self.in_hbm: dict[tuple[Site, int], Any] = {}  # what instances share, by the line and the count of its calls
+        self.calls: Counter[Site] = Counter()
+        self.variables: dict[Site, str] = {}
+        self.stores: dict[Hashable, tuple[Shape, Site]] = {}
+
+    def site(self) -> Site:
+        return self.builder.sites.at(sys._getframe(2)) or self.builder.launch.site
+
+    def flush(self) -> None:
+        if (pending := self.pending) is not None:
+            self.pending = None
+            pending()
+
+    def at(self, site: Site, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+        """Calls a function of today's API, as if from that line of the user's."""
+        builder = self.builder
+        sites = builder.sites
+        saved = sites.root, sites.outer, builder.in_older_code
+        sites.root, sites.outer, builder.in_older_code = sys._getframe(), site, False
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sites.root, sites.outer, builder.in_older_code = saved
+
+    def warn(self, code: str, message: str, help: str, *notes: Note) -> None:
+        """For what runs here, and what AWS's compiler refuses or may refuse."""
+        self.builder.launch.report(self.site(), code, message, help, *notes, severity="warning")
+
+
+running: ContextVar[GridInstance | None] = ContextVar("kernellang grid instance", default=None)
+
+
+def current_instance(name: str) -> GridInstance:
+    instance = running.get()
+    if instance is not None:
+        return instance
+    if active.get() is None:
+        advice = "call it from a function that neuronxcc.nki.jit decorates"
+        refuse("outside-kernel", f"{name} was called outside a kernel", advice)
+    fail("unsupported", f"{name} is from NKI's older API, and this kernel is written in the current one", MIXED_APIS)

@@ -1,0 +1,96 @@
+"""Direct allocation: `buffer=ncc.sbuf.mod_alloc(...)` and the like, which give each block an address."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernellang import language as nl
+from kernellang.ir.memory import PSUM, SBUF, Shape, Space
+from kernellang.tensor.arguments import as_ints
+from kernellang.tracing.builder import fail
+
+AddressOfBlock = Callable[[Shape, int, int], Sequence[int]]
+
+
+@dataclass(frozen=True)
+class DirectAllocator:
+    """`address(block index, partitions, bytes a partition)` gives (partition, byte), with the bank first in PSUM."""
+
+    space: Space
+    address: AddressOfBlock | None = None
+
+    def place(self, shape: Shape, blocks: int, itemsize: int, number: int) -> tuple[int, int]:
+        assert self.address is not None
+        index = tuple(map(int, np.unravel_index(number, shape[:blocks]))) if blocks else ()
+        given = as_ints(self.address(index, shape[blocks], math.prod(shape[blocks + 1 :]) * itemsize), "an address")
+        if len(given) != (3 if self.space is PSUM else 2):
+            wanted = "(bank, partition, byte)" if self.space is PSUM else "(partition, byte)"
+            fail("illegal-operand", f"the allocation function gives {given}", f"in {self.space} it returns {wanted}")
+        *bank, partition, byte = given
+        return partition, byte + sum(bank) * nl.tile_size.psum_bank_fmax_bytes
+
+
+def _slot(index: Shape, counts: Any, name: str) -> int:
+    """The row-major number of the block's index modulo `counts`."""
+    sizes = as_ints(counts, f"a count in {name}")
+    if sizes and (len(sizes) != len(index) or min(sizes) < 1) and set(sizes) != {1}:
+        message = f"{name} is {sizes}, and the tensor has {len(index)} block dimension(s)"
+        fail("illegal-operand", message, "give a positive count for each dimension before nl.par_dim")
+    slot = 0
+    for position, size in zip(index, sizes, strict=False):
+        slot = slot * size + position % size
+    return slot
+
+
+class _Allocators:
+    def __init__(self, space: Space) -> None:
+        self._space = space
+
+    def alloc(self, func: AddressOfBlock) -> DirectAllocator:
+        """Places each block where `func(idx, pdim_size, fdim_size)` says. `fdim_size` counts bytes."""
+        return DirectAllocator(self._space, func)
+
+    def auto_alloc(self) -> DirectAllocator:
+        """The same as `nl.sbuf` or `nl.psum`."""
+        return DirectAllocator(self._space)
+
+
+def _modulo(base_partition: int, num_par_tiles: Any, base_addr: int, num_free_tiles: Any) -> AddressOfBlock:
+    return lambda index, partitions, size: (
+        base_partition + _slot(index, num_par_tiles, "num_par_tiles") * partitions,
+        base_addr + _slot(index, num_free_tiles, "num_free_tiles") * size,
+    )
+
+
+class _SbufAllocators(_Allocators):
+    def mod_alloc(
+        self, *, base_addr: int, base_partition: int = 0, num_par_tiles: Any = (), num_free_tiles: Any = ()
+    ) -> DirectAllocator:
+        """Blocks take turns in slots that lie side by side from byte `base_addr` on."""
+        return self.alloc(_modulo(base_partition, num_par_tiles, base_addr, num_free_tiles))
+
+
+class _PsumAllocators(_Allocators):
+    def mod_alloc(
+        self,
+        *,
+        base_bank: int,
+        base_addr: int = 0,
+        base_partition: int = 0,
+        num_bank_tiles: Any = (),
+        num_par_tiles: Any = (),
+        num_free_tiles: Any = (),
+    ) -> DirectAllocator:
+        """Blocks take turns in the banks from `base_bank` on."""
+        within = _modulo(base_partition, num_par_tiles, base_addr, num_free_tiles)
+        return self.alloc(
+            lambda index, *sizes: (base_bank + _slot(index, num_bank_tiles, "num_bank_tiles"), *within(index, *sizes))
+        )
+
+
+sbuf, psum = _SbufAllocators(SBUF), _PsumAllocators(PSUM)
