@@ -13,7 +13,7 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from kernellang.errors import Finding, KernelError, Levels, Note
-from kernellang.ir.source import Site
+from kernellang.ir.source import Regions, Site
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -39,16 +39,19 @@ def is_library(file: str) -> bool:
 class Sites:
     """One `Site` object for each distinct call stack below the frame `root`, which counts as the site `outer`.
 
-    Sites inside a block of `kl.options` are distinct from those outside it, and have its `levels`.
+    Sites inside a block of `kl.options` are distinct from those outside it, and have its `levels`. The same holds
+    for the `regions` of the profile, which were opened at `openings`.
     """
 
     def __init__(self) -> None:
         self.root: FrameType | None = None
         self.outer: Site | None = None
         self.levels: Levels = ()
-        self._known: dict[tuple[int, Site | None, Levels], dict[int, Site]] = {}
-        self._waiting: dict[FrameType, tuple[int, Site | None]] = {}  # in a call since before the latest block began
-        self._outside: list[tuple[Levels, dict[FrameType, tuple[int, Site | None]]]] = []
+        self.regions: Regions = ()
+        self.openings: tuple[Site, ...] = ()
+        self._known: dict[tuple[int, Site | None, Levels, Regions], dict[int, Site]] = {}
+        self._waiting: dict[FrameType, tuple[int, Site | None]] = {}  # in a call since before the latest switch
+        self._outside: list[Levels] = []
         self._frame: Any = _NO_FRAME  # the latest of the user's, whose callers cannot change while it lives
         self._in_frame: dict[int, Site] = {}
 
@@ -61,39 +64,48 @@ class Sites:
             return waiting[1]
         parent, code = frame.f_back, frame.f_code
         caller = self.outer if parent is self.root else self.at(parent)
-        sites = self._known.get((id(code), caller, self.levels))
+        sites = self._known.get((id(code), caller, self.levels, self.regions))
         if sites is None:
             if is_ours(code.co_filename) or "__tracebackhide__" in frame.f_globals:  # as in pytest
                 return caller
-            sites = self._known[id(code), caller, self.levels] = {}
+            sites = self._known[id(code), caller, self.levels, self.regions] = {}
         if not code.co_flags & _RESUMABLE:
             self._frame, self._in_frame = frame, sites
         site = sites.get(frame.f_lasti)
         if site is None:
             # Once Python 3.11 has specialised a call of a builtin, the frame stands at the PRECALL before the CALL.
             offset = frame.f_lasti + 4 * (code.co_code[frame.f_lasti] == _PRECALL)
-            site = sites[frame.f_lasti] = sites.setdefault(offset, Site(code, offset, caller, self.levels))
+            site = sites[frame.f_lasti] = sites.setdefault(
+                offset, Site(code, offset, caller, self.levels, self.regions)
+            )
         return site
 
     def enter_block(self, levels: Levels) -> None:
+        self._outside.append(self.levels)
+        self._switch(levels, self.regions)
+
+    def leave_block(self) -> None:
+        self._switch(self._outside.pop(), self.regions)
+
+    def set_regions(self, regions: Regions, openings: tuple[Site, ...]) -> None:
+        self._switch(self.levels, regions)
+        self.openings = openings
+
+    def _switch(self, levels: Levels, regions: Regions) -> None:
         """The calls that lead here keep their sites, since a `kl.function` knows its caller by identity."""
         waiting, frame = {}, sys._getframe().f_back
         while frame is not None and frame is not self.root:
             if not is_ours(frame.f_code.co_filename):
                 waiting[frame] = frame.f_lasti, self.at(frame)
             frame = frame.f_back
-        self._outside.append((self.levels, self._waiting))
-        self.levels, self._waiting, self._frame = levels, waiting, _NO_FRAME
-
-    def leave_block(self) -> None:
-        (self.levels, self._waiting), self._frame = self._outside.pop(), _NO_FRAME
+        self.levels, self.regions, self._waiting, self._frame = levels, regions, waiting, _NO_FRAME
 
     def latest(self) -> Site | None:
         """Where the user's latest frame stands, if it has been there before."""
         return None if self._frame is _NO_FRAME else self._in_frame.get(self._frame.f_lasti)
 
     def close(self) -> None:
-        self.root, self._frame = None, _NO_FRAME
+        self.root, self._frame, self._waiting = None, _NO_FRAME, {}
 
 
 def user_site() -> Site:

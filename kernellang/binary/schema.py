@@ -29,7 +29,7 @@ class _Tables(pydantic.BaseModel):
     name: str
     max_instructions: Annotated[int, pydantic.Field(strict=True, ge=1)]
     functions: list[tuple[str, list[_Count], list[_Count], _Count | None]]
-    sites: list[tuple[str, str, _Line | None, _Count | None, _Levels]]
+    sites: list[tuple[str, str, _Line | None, _Count | None, _Levels, list[tuple[str, str]]]]
     instructions: list[tuple[str, str, _Count, _Count]]
     buffers: list[tuple[_Shape, str, str, _Count, _Count | None, str, tuple[_Count, _Count] | None, _Count | None]]
 

@@ -71,6 +71,11 @@ def _ir_2(plain: Table, _: Others) -> Table:
     return plain
 
 
+def _sites_with_empty_column(plain: Table, _: Others) -> Table:
+    """Version 3 had no levels of the checks, and version 4 no profiler regions."""
+    return plain | {"sites": [[*row, []] for row in plain["sites"]]}
+
+
 def _pim_tilings_1(records: list[Table], others: Others) -> Table:
     """It had no summary of the products, and a share did not say which part of the matrices it is."""
     channels = others("interface")["machine"]["channels"]
@@ -167,7 +172,8 @@ _MIGRATIONS: dict[tuple[str, int], Callable[[Any, Others], Table]] = {
     ("interface", 1): _adding(hints=[]),
     ("ir", 1): _adding(functions=[], max_instructions=MAX_INSTRUCTIONS),
     ("ir", 2): _ir_2,
-    ("ir", 3): lambda plain, _: plain | {"sites": [[*row, []] for row in plain["sites"]]},
+    ("ir", 3): _sites_with_empty_column,
+    ("ir", 4): _sites_with_empty_column,
     ("model", 1): _model_1,
     ("model-stages", 1): _model_stages_1,
     ("map", 1): _adding(nodes=[]),

@@ -16,11 +16,11 @@ from kernellang.ir.functions import ZERO, Binding, Call, Invocation, Repeat, Ser
 from kernellang.ir.memory import Buffer, Index, View
 from kernellang.ir.ops import Instruction, Iota, Loop, Map, Op
 from kernellang.ir.program import Program
-from kernellang.ir.source import Site
+from kernellang.ir.source import Regions, Site
 from kernellang.ir.verify import after_pass
 
-SiteTable = dict[tuple[int, int, Site | None, Levels], Site]
-"""One site for each code object, offset, caller and levels of the checks."""
+SiteTable = dict[tuple[int, int, Site | None, Levels, Regions], Site]
+"""One site for each code object, offset, caller, levels of the checks and profiler regions."""
 
 
 class Callers:
@@ -38,7 +38,7 @@ class Callers:
         if new is None:
             caller, new = self.caller(site.caller), site
             if caller is not site.caller:
-                place = (site.offset, caller, site.levels)
+                place = (site.offset, caller, site.levels, site.regions)
                 new = self._table.setdefault((id(site.code), *place), Site(site.code, *place))
             self._moved[site] = new
         return new

@@ -18,9 +18,9 @@ from kernellang.ir.functions import ZERO, Binding, Call, Function, Invocation, R
 from kernellang.ir.memory import Buffer, Index, Space, View, retyped
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
-from kernellang.ir.source import Site, site_at
+from kernellang.ir.source import ProfilerRegion, Site, site_at
 
-VERSION = 4
+VERSION = 5
 
 # Each field, with the kind of value that it holds. A kind in brackets is a sequence of them.
 _OPS: dict[str, tuple[type[ops.Op], dict[str, Any]]] = {
@@ -83,7 +83,9 @@ class _Writer:
     def site(self, site: Site) -> int:
         caller = site.caller
         return self._place(
-            "sites", site, lambda: [site.file, site.code.co_name, site.line, caller and self.site(caller), site.levels]
+            "sites",
+            site,
+            lambda: [site.file, site.code.co_name, site.line, caller and self.site(caller), site.levels, site.regions],
         )
 
     def instruction(self, it: ops.Instruction) -> int:
@@ -164,8 +166,9 @@ class _Reader:
 
     def __init__(self, plain: dict[str, Any], constants: bytes) -> None:
         self.sites: list[Site] = []
-        for file, name, line, caller, levels in plain["sites"]:
-            self.sites.append(site_at(file, name, line, self.caller(caller), tuple(map(tuple, levels))))
+        for file, name, line, caller, levels, regions in plain["sites"]:
+            context = tuple(map(tuple, levels)), tuple(map(ProfilerRegion._make, regions))
+            self.sites.append(site_at(file, name, line, self.caller(caller), *context))
         self.buffers = [self._buffer(constants, *row) for row in plain["buffers"]]
         instructions = [
             ops.Instruction(name, engine, self.sites[site], core) for name, engine, site, core in plain["instructions"]

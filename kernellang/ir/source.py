@@ -9,6 +9,7 @@ import linecache
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
+from typing import NamedTuple
 
 from kernellang.errors import Finding, Levels, Note, Severity, short_path
 
@@ -17,17 +18,28 @@ _MODEL = "<model>"
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
+class ProfilerRegion(NamedTuple):
+    label: str
+    color: str
+
+
+Regions = tuple[ProfilerRegion, ...]
+"""Those that are open, the outermost first."""
+
+
 @dataclass(slots=True, eq=False)
 class Site:
     """A call in the user's code. `caller` leads out through helper functions to the kernel's own body.
 
     `levels` are those of the blocks of `kl.options` that were open in the kernel, in this function or in its callers.
+    So are the `regions` of the profile.
     """
 
     code: CodeType
     offset: int
     caller: Site | None = None
     levels: Levels = ()
+    regions: Regions = ()
 
     @property
     def file(self) -> str:
@@ -102,9 +114,11 @@ class Site:
         )
 
 
-def site_at(file: str, name: str, line: int, caller: Site | None = None, levels: Levels = ()) -> Site:
+def site_at(
+    file: str, name: str, line: int, caller: Site | None = None, levels: Levels = (), regions: Regions = ()
+) -> Site:
     """A site with no running code behind it."""
-    return Site(compile("", file, "exec").replace(co_name=name, co_firstlineno=line), -1, caller, levels)
+    return Site(compile("", file, "exec").replace(co_name=name, co_firstlineno=line), -1, caller, levels, regions)
 
 
 def node_site(name: str, number: int) -> Site:

@@ -124,6 +124,7 @@ from kernellang.language.grids import (
     tiles,
 )
 from kernellang.language.machine import is_hbm, is_on_chip, is_psum, is_sbuf, tile_size
+from kernellang.language.profiler_regions import profiler_region_close, profiler_region_open
 from kernellang.language.reductions import all, max, mean, min, prod, rms_norm, softmax, sum, var
 from kernellang.language.streams import NkiStreamBuffers, alloc_stream_buffers
 from kernellang.language.transfer import (
@@ -258,6 +259,8 @@ __all__ = [
     "prelu",
     "private_hbm",
     "prod",
+    "profiler_region_close",
+    "profiler_region_open",
     "program_id",
     "program_ndim",
     "psum",

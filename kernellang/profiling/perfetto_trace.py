@@ -62,7 +62,14 @@ class _TraceWriter:
 
     def timeline(self, timeline: Timeline, parent: int) -> None:
         begins = [
-            _begin(name, {"node": call.node, "source": " > ".join(map(str, call.frames))})
+            _begin(
+                name,
+                {
+                    "node": call.node,
+                    "source": " > ".join(map(str, call.frames)),
+                    "region": "|".join(each.label for each in call.regions),
+                },
+            )
             for name, call in timeline.activities
         ]
         for name, rows in timeline.by_track():

@@ -101,6 +101,11 @@ class Profile:
         return self.report.source
 
     @property
+    def regions(self) -> dict[str, float]:
+        """The seconds of each profiler region, with those inside it. A nested one is named "outer|inner"."""
+        return {cost.name: cost.seconds for cost in self.report.regions}
+
+    @property
     def timeline(self) -> Timeline | None:
         """When each engine and link works, as arrays."""
         return self.report.detail.timeline
@@ -125,6 +130,7 @@ class Profile:
             "cores": report.cores,
             "machine": dict(report.machine),
             "source": list(map(dataclasses.asdict, self.source)),
+            "regions": self.regions,
             "roofline": dataclasses.asdict(roofline) | position if roofline and position else None,
             "memory": {
                 name: {"peak_bytes": int(level.values.max()), "capacity_bytes": int(level.bound)}

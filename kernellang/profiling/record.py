@@ -5,6 +5,7 @@ It is plain data. Times are modelled seconds from the start of the call.
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from kernellang.callsite import is_ours
 from kernellang.errors import short_path
-from kernellang.ir.source import Site
+from kernellang.ir.source import Regions, Site
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -38,10 +39,11 @@ class Frame(NamedTuple):
 
 
 class CallStack(NamedTuple):
-    """The node of a model, if any, and the lines from the kernel's own body down to the instruction."""
+    """The node of a model, if any, the lines from the kernel's own body down to the instruction, and its regions."""
 
     node: str
     frames: tuple[Frame, ...]
+    regions: Regions = ()
 
     @property
     def is_generated(self) -> bool:
@@ -66,7 +68,15 @@ def _frame(code: CodeType, file: str, offset: int) -> Frame:
 
 def call_of(site: Site) -> CallStack:
     node, stack = site.node, [_frame(each.code, each.file, each.offset) for each in site.stack()]
-    return CallStack(node, tuple(reversed(stack[:-1] if node else stack)))
+    return CallStack(node, tuple(reversed(stack[:-1] if node else stack)), site.regions)
+
+
+def by_lines(charges: Mapping[CallStack, float]) -> dict[CallStack, float]:
+    """The charges with their regions left out, for advice about a line as a whole."""
+    sums: dict[CallStack, float] = collections.defaultdict(float)
+    for call, seconds in charges.items():
+        sums[call._replace(regions=())] += seconds
+    return dict(sums)
 
 
 class Activity(NamedTuple):

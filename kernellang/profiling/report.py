@@ -6,11 +6,12 @@ import collections
 import functools
 import linecache
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kernellang.profiling.by_region import RegionCost, region_costs, with_region_tracks
 from kernellang.profiling.phases import Phase
-from kernellang.profiling.record import CallStack, Detail, Frame
+from kernellang.profiling.record import CallStack, Detail, Frame, by_lines
 from kernellang.profiling.units import duration
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Report:
     phases: Sequence[Phase] = ()
     detail: Detail
     source: list[SourceCost]
+    regions: list[RegionCost]
     text: Mapping[str, Mapping[int, str]]
     advice: list[str]
 
@@ -85,8 +87,12 @@ def version() -> str:
 
 def report_of(profile: Profile, detail: Detail | None, **known: Any) -> Report:
     detail = detail or _plain_detail(profile)
-    source = _source_costs(detail.charges)
-    return Report(detail=detail, source=source, text=_text(source), advice=_advice(profile, detail), **known)
+    source, regions = _source_costs(detail.charges), region_costs(detail.charges)
+    if regions and detail.timeline:
+        detail = replace(detail, timeline=with_region_tracks(detail.timeline, regions))
+    return Report(
+        detail=detail, source=source, regions=regions, text=_text(source), advice=_advice(profile, detail), **known
+    )
 
 
 def _plain_detail(profile: Profile) -> Detail:
@@ -164,7 +170,6 @@ def _verdict(profile: Profile, detail: Detail, seconds: float) -> Iterator[str]:
     if len(profile.nodes) > 1:
         node = max(profile.nodes, key=profile.nodes.__getitem__)
         yield f"The costliest node is {node}, with {profile.nodes[node] / seconds:.0%} of the time."
-    elif calls := [call for call in detail.charges if call.frames]:
-        call = max(calls, key=detail.charges.__getitem__)
-        spent = detail.charges[call]
+    elif calls := [(call, spent) for call, spent in by_lines(detail.charges).items() if call.frames]:
+        call, spent = max(calls, key=lambda each: each[1])
         yield f"The costliest line is {call}, with {duration(spent)} or {spent / seconds:.0%} of the time."

@@ -17,7 +17,7 @@ from kernellang.ir.ops import Copy, Loop, Map, Matmul, Op, Reduce, Scan, Sort
 from kernellang.ir.program import Program
 from kernellang.ir.scalars import functions_in
 from kernellang.ir.source import Site
-from kernellang.profiling.record import Advice, CallStack, Integers, call_of
+from kernellang.profiling.record import Advice, CallStack, Integers, by_lines, call_of
 from kernellang.profiling.units import quantity
 
 
@@ -153,7 +153,7 @@ class Survey:
         parts: dict[tuple[CallStack, int, Buffer, Hashable, int], list[_Tiles]] = collections.defaultdict(list)
         self._loads: dict[tuple[CallStack, Buffer], list[tuple[int, Integers]]] = collections.defaultdict(list)
         for load, tiles in tally.loads.items():  # one line may have several sites
-            parts[call_at(load.site), *load[1:]].append(tiles)
+            parts[call_at(load.site)._replace(regions=()), *load[1:]].append(tiles)
         for (call, _, tensor, _, size), listed in parts.items():
             self._loads[call, tensor].append((size, (listed[0] if len(listed) == 1 else _Tiles.joined(listed)).counts))
         most = max((sum(len(counts) for _, counts in tiles) for tiles in self._loads.values()), default=0)
@@ -161,7 +161,7 @@ class Survey:
 
     def repeated_loads(self, charges: Mapping[CallStack, float], slack: float) -> list[Advice]:
         """`slack` is what the call would gain if its loads took no time."""
-        return best(self._repeated_loads(charges, slack))
+        return best(self._repeated_loads(by_lines(charges), slack))
 
     def _repeated_loads(self, charges: Mapping[CallStack, float], slack: float) -> Iterator[Advice]:
         by_call: collections.Counter[CallStack] = collections.Counter()  # one line may load several tensors

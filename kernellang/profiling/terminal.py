@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from kernellang.profiling.by_region import RegionCost, costliest
 from kernellang.profiling.record import Level, Roofline
 from kernellang.profiling.units import aligned, duration, microseconds, millijoules, printable, quantity
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 LINES_SHOWN = 12
 NODES_SHOWN = 10
+REGIONS_SHOWN = 20
 _BAR = 20
 _SOURCE_WIDTH = 64
 
@@ -55,6 +57,13 @@ def slowest_nodes(profile: Profile, most: int) -> list[tuple[str, float]]:
     return sorted(profile.nodes.items(), key=lambda item: -item[1])[:most]
 
 
+def slowest_regions(profile: Profile, most: int) -> tuple[str, list[RegionCost]]:
+    """A title, and the regions."""
+    regions = profile.report.regions
+    title = "regions" if len(regions) <= most else f"the costliest {most} of {len(regions):,} regions"
+    return title, costliest(regions, most)
+
+
 def _sections(profile: Profile, seconds: float) -> Iterator[list[str]]:
     report, whole = profile.report, seconds or 1
     rows = [("modelled time", microseconds(seconds))]
@@ -67,6 +76,13 @@ def _sections(profile: Profile, seconds: float) -> Iterator[list[str]]:
     if nodes := slowest_nodes(profile, NODES_SHOWN):
         costs = [(f"  {spent / whole:6.1%}", microseconds(spent), node) for node, spent in nodes]
         yield [f"the costliest {len(nodes)} of {len(profile.nodes):,} nodes", *aligned(costs, [1])]
+    title, regions = slowest_regions(profile, REGIONS_SHOWN)
+    if regions:
+        costs = [
+            (f"  {each.seconds / whole:6.1%}", duration(each.seconds), "  " * (len(each.labels) - 1) + each.labels[-1])
+            for each in regions
+        ]
+        yield [title, *aligned(costs, [1])]
     lines = [
         (
             f"  {spent / whole:6.1%}",

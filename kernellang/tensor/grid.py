@@ -143,7 +143,7 @@ class NkiGrid:
                 if dynamic is not None:
                     wrong_value("this grid already has a run-time key", "a view has one run-time index")
                 current("a grid").uses(_RUN_TIME_KEY)
-                if _is_column(value) and value is item:
+                if isinstance(value, NkiTensor) and value.size > 1 and value is item:
                     axis, dynamic = self._gathered(axis, value, is_first=number == self.untiled and not axes)
                 else:
                     axis, dynamic = self._at_run_time(axis, value, in_elements=value is not item)

@@ -115,12 +115,17 @@ def _template(builder: Builder, helper: Callable[..., Any], signature: Signature
     templates, variables = builder.launch.templates, free_variables(helper)
     if helper not in templates or not are_same(templates[helper][0], variables):
         templates[helper] = variables, {}, reads_offsets(helper)
-    (_, calls, by_offsets), starts, levels = templates[helper], tuple(signature.starts), builder.sites.levels
-    known: dict[Hashable, _Template | None] = calls.setdefault((signature.key, by_offsets and starts, levels), {})
+    (_, calls, by_offsets), starts = templates[helper], tuple(signature.starts)
+    context = builder.sites.levels, builder.sites.regions
+    known: dict[Hashable, _Template | None] = calls.setdefault((signature.key, by_offsets and starts, context), {})
     for key in (None, builder.core, (None, starts), (builder.core, starts)):
         if key in known and ((template := known[key]) is None or template.admits(signature)):
             return template
+    regions = builder.sites.regions, builder.sites.openings
     template = _trace(builder, helper, signature, site)
+    if builder.sites.regions != regions[0]:  # a call would have to open or close them
+        template = None
+        builder.sites.set_regions(*regions)
     core = template and template.core
     known[(core, starts) if core in known else core] = template
     return template

@@ -113,6 +113,7 @@ def _trace_core(call: KernelCall, builder: Builder, arguments: list[Buffer]) -> 
         with blocks_on(builder.sites, builder.launch.options):
             result = call.function(*args, **kwargs)
         refuse_open_loop(builder)
+        _refuse_open_region(builder)
         return replace_leaves(result, "the result", _result_checker(builder))
     except BaseException as failure:
         reserve.clear()
@@ -125,6 +126,13 @@ def _trace_core(call: KernelCall, builder: Builder, arguments: list[Buffer]) -> 
         builder.sites.close()
         for scope in builder.scopes:
             scope.open = False
+
+
+def _refuse_open_region(builder: Builder) -> None:
+    if builder.sites.regions:
+        message = f"the profiler region {builder.sites.regions[-1].label!r} is still open when the kernel returns"
+        advice = "call nl.profiler_region_close() on every path"
+        raise KernelError(builder.sites.openings[-1].finding("illegal-operand", message, advice))
 
 
 def _out_of_memory(builder: Builder, failure: MemoryError) -> NoReturn:

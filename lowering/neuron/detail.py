@@ -92,7 +92,7 @@ class ProfileBuilder:
         for call, seconds in charges.items():
             whole = sum(costs[call.node].values())
             for node, cost in costs[call.node].items() if whole else ():
-                result[CallStack(node, call.frames)] += seconds * cost / whole
+                result[call._replace(node=node)] += seconds * cost / whole
         return dict(result)
 
     def _of_core(self, name: str, core: int) -> str:

@@ -135,7 +135,7 @@ class Segmenter:
 
     def _place_of(self, site: Site | None) -> int:
         """The call stack without the node of a model, so that equal layers are alike."""
-        return self.number(site and call_of(site).frames)
+        return self.number(site and call_of(site)._replace(node=""))
 
     def _area(self, buffer: Buffer) -> int:
         is_allocated = buffer.space is SBUF and buffer.address is None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -64,7 +65,10 @@ class SourceMap:
         if len(calls) == 1:
             return next(iter(calls))
         self.ambiguous |= len(calls) > 1 and self._is_loaded
-        return CallStack(node, (Frame(origin.file, origin.line),) if origin else ())
+        shared = itertools.takewhile(
+            lambda each: len(set(each)) == 1, zip(*(call.regions for call in calls), strict=False)
+        )
+        return CallStack(node, (Frame(origin.file, origin.line),) if origin else (), tuple(each[0] for each in shared))
 
 
 def _nodes(image: Image) -> Iterator[str]:

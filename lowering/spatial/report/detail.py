@@ -107,7 +107,9 @@ class SpatialDetailBuilder:
         given = [*arguments, *((area.name, list(area.homes)) for area in areas if area.homes)]
         remarks = ["All cores run one stream. A step is charged to the line whose work was placed in it first."]
         if self._origins.ambiguous:
-            remarks.append("A binary keeps no callers: where several lines call a helper, none is charged with it.")
+            remarks.append(
+                "A binary keeps no callers: where several lines or regions call a helper, none is charged with it."
+            )
         return Detail(
             charges=self._charges,
             timeline=Timeline.of(self._slices(), _UNITS),
