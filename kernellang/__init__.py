@@ -11,9 +11,11 @@ from kernellang.interop.inference_session import InferenceSession
 from kernellang.interop.nki_alias import install_as_nki
 from kernellang.interop.to_pim import to_pim
 from kernellang.ir import dtypes as dtype
+from kernellang.profiling.report import version as _version
 from kernellang.runtime.cache import clear_cache
+from kernellang.runtime.dated_names import date_names as _date_names
 from kernellang.runtime.device_put import device_put
-from kernellang.runtime.inspection import check, trace
+from kernellang.runtime.inspection import check, nki_releases, trace
 from kernellang.runtime.kernel import execute, jit, simulate
 from kernellang.targets.device_array import DeviceArray
 from kernellang.targets.options import options
@@ -46,6 +48,7 @@ __all__ = [
     "language",
     "lnc",
     "load",
+    "nki_releases",
     "options",
     "profile",
     "simulate",
@@ -55,3 +58,12 @@ __all__ = [
     "trace",
     "typing",
 ]
+
+_date_names()
+
+
+def __getattr__(name: str) -> str:
+    """`__version__` comes from the package's metadata, which is slow to load."""
+    if name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _version()

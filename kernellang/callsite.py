@@ -47,6 +47,7 @@ class Sites:
         self.root: FrameType | None = None
         self.outer: Site | None = None
         self.levels: Levels = ()
+        self.blocks: dict[tuple[str, int], Levels] = {}  # by the file and line at which each was last entered
         self.regions: Regions = ()
         self.openings: tuple[Site, ...] = ()
         self._known: dict[tuple[int, Site | None, Levels, Regions], dict[int, Site]] = {}
@@ -83,6 +84,8 @@ class Sites:
     def enter_block(self, levels: Levels) -> None:
         self._outside.append(self.levels)
         self._switch(levels, self.regions)
+        if frame := next(iter(self._waiting), None):
+            self.blocks[frame.f_code.co_filename, frame.f_lineno] = levels
 
     def leave_block(self) -> None:
         self._switch(self._outside.pop(), self.regions)

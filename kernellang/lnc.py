@@ -7,18 +7,10 @@ from typing import Any
 from kernellang.isa import constants
 from kernellang.isa.cores import exchange, exchange_and_reduce, wait_for_cores
 from kernellang.isa.handle import NkiInstruction
-from kernellang.releases import Spelling
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import begin
 
 __all__ = ["core_barrier", "sendrecv", "sendrecv_compute"]
-
-_MODULE = Spelling(
-    what="nki.lnc",
-    instead="call the function of that name in nki.isa, and give sendrecv a pipe_id",
-    source="the release notes of NKI 0.8",
-    since="0.8",
-)
 
 
 def core_barrier(
@@ -26,7 +18,6 @@ def core_barrier(
 ) -> NkiInstruction:
     """As `nisa.core_barrier`."""
     builder = begin("lnc.core_barrier", "sync")
-    builder.uses(_MODULE)
     return wait_for_cores(builder, data, cores, engine)
 
 
@@ -41,7 +32,6 @@ def sendrecv(
 ) -> NkiInstruction:
     """As `nisa.sendrecv`, with messages paired in program order. `priority` (trn3) changes no modelled time."""
     builder = begin("lnc.sendrecv", "dma")
-    builder.uses(_MODULE)
     return exchange(builder, src, dst, send_to_rank, recv_from_rank, 0, dma_engine, priority)
 
 
@@ -56,5 +46,4 @@ def sendrecv_compute(
 ) -> NkiInstruction:
     """As `nisa.sendrecv_compute`."""
     builder = begin("lnc.sendrecv_compute", "dma")
-    builder.uses(_MODULE)
     return exchange_and_reduce(builder, src, dst, send_to_rank, recv_from_rank, reduce_op, priority)

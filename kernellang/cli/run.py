@@ -15,6 +15,7 @@ import typer
 import kernellang as kl
 from kernellang.cli.flags import SetFlag, TargetFlag, overrides
 from kernellang.interop.torch_xla_stand_in import install_torch_xla_stand_in
+from kernellang.targets.options import follow_release
 from kernellang.targets.selection import in_every_thread
 
 
@@ -23,12 +24,17 @@ def run(
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script that imports nki.")],
     target: TargetFlag = None,
     settings: SetFlag = None,
+    nki: Annotated[
+        str | None, typer.Option("--nki", metavar="RELEASE", help="Refuse what this release of NKI refuses, as 0.7.")
+    ] = None,
 ) -> None:
     """Run an NKI script on kernellang. Arguments that are not listed here, or follow --, go to the script."""
     # With neither flag, the script may still choose its target through NKI's environment variable.
     chosen = kl.target(target, **overrides(settings)) if target or settings else None
     if target:
         os.environ["KERNELLANG_TARGET"] = target  # for the processes that the script starts
+    if nki is not None:
+        follow_release(nki, "--nki")
     kl.install_as_nki()
     install_torch_xla_stand_in()
     sys.argv = [str(script), *context.args]

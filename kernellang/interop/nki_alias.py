@@ -11,9 +11,10 @@ from typing import Any
 
 from kernellang.callsite import user_site
 from kernellang.errors import KernelError
+from kernellang.releases import RELEASES
+from kernellang.targets.options import current_options
 
 _MODULES = {
-    "nki": "kernellang",
     "nki.language": "kernellang.language",
     "nki.isa": "kernellang.isa",
     "nki.isa.constants": "kernellang.isa.constants",
@@ -63,8 +64,23 @@ class _Finder:
         vars(logging).setdefault("OFF", logging.CRITICAL + 10)  # scripts count on neuronxcc to add this level
 
 
+class _Nki(types.ModuleType):
+    """The names of `kernellang`, with the version of NKI."""
+
+    def __init__(self) -> None:
+        super().__init__("nki")
+        vars(self).update(vars(sys.modules["kernellang"]), __name__="nki", __package__="nki")
+        self.__spec__ = importlib.machinery.ModuleSpec("nki", None, is_package=True)
+
+    @property
+    def __version__(self) -> str:
+        return f"{current_options().nki or RELEASES[-1]}.0"
+
+
 def install_as_nki() -> None:
     """From now on, in this process, `import nki`, `import neuronxcc.nki` and their submodules give kernellang's."""
+    if not isinstance(sys.modules.get("nki"), _Nki):
+        sys.modules["nki"] = _Nki()
     for alias, name in _MODULES.items():
         sys.modules[alias] = importlib.import_module(name)
     if _Finder not in sys.meta_path:

@@ -42,12 +42,6 @@ _GPSIMD_SWITCH = Spelling(
     source="the migration guide of NKI 0.3",
     until="0.2",
 )
-_REDUCING = Spelling(
-    what="nisa.sendrecv_compute",
-    instead="call nisa.sendrecv, and then nisa.tensor_tensor",
-    source="the release notes of NKI 0.7",
-    since="0.7",
-)
 
 
 def current_rules() -> Rules:
@@ -121,7 +115,6 @@ def sendrecv_compute(
     Both tensors are in SBUF, or both in private HBM.
     """
     builder = begin("nisa.sendrecv_compute", "dma")
-    builder.uses(_REDUCING)
     return exchange_and_reduce(builder, src, dst, send_to_rank, recv_from_rank, reduce_op, None)
 
 

@@ -20,7 +20,9 @@ from kernellang.tracing.builder import Builder, begin, current
 from kernellang.tracing.loops import close_loop, open_loop, take_eager_trip
 
 _ANYWHERE = (*ON_CHIP, *HBM)
-_WHILE = Spelling(what="`while register:`", instead="use nl.while_loop", source="NKI Loops", until="0.6")
+_WHILE = Spelling(
+    what="`while register:`", instead="use nl.while_loop", source="NKI Loops", until="0.6", front_end="parser"
+)
 
 
 class VirtualRegister(RunTimeInteger):

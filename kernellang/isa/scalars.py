@@ -22,7 +22,11 @@ from kernellang.tracing.builder import Builder, begin
 
 _GUIDE = "NKI Scalar Values"
 _SCALARS = Spelling(
-    what="a scalar", instead="compute in a tile, and nisa.register_load the result", source=_GUIDE, since="0.7"
+    what="a scalar",
+    instead="compute in a tile, and nisa.register_load the result",
+    source=_GUIDE,
+    since="0.7",
+    front_end="tracer",
 )
 _UNSIGNED = Spelling(what="a uint32 scalar", instead="load it from an int32 tile", source=_GUIDE, since="0.8")
 _COMPARED = Spelling(
@@ -31,7 +35,6 @@ _COMPARED = Spelling(
     source=_GUIDE,
     since="0.8",
 )
-_ALU = Spelling(what="nisa.scalar_alu", instead="write the operator", source="nki.isa.scalar_alu", since="0.8")
 _BOUND = Spelling(what="engine= on a scalar's load or store", instead="leave it out", source=_GUIDE, since="0.8")
 _AT_THE_EDGE = Spelling(
     what="scalar_load or scalar_store on a kernel's argument or result",
@@ -39,6 +42,7 @@ _AT_THE_EDGE = Spelling(
     source="nki.isa.scalar_load and nki.isa.scalar_store",
     since="0.7",
     until="0.7",
+    contested=True,  # 0.7's guide does it, and of 0.8 only the openings of two pages say otherwise
 )
 
 _TYPES = (int32, uint32, int64)
@@ -240,7 +244,6 @@ def scalar_alu(data1: NkiScalar | int, data2: NkiScalar | int, op: Any, name: st
     `minimum` or a comparison. int64 has the first three.
     """
     builder = begin("nisa.scalar_alu", "sync")
-    builder.uses(_ALU)
     return _apply(builder, operator(builder, "op", op, _ON_INTS), data1, data2)
 
 

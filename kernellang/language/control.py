@@ -23,16 +23,12 @@ from kernellang.tensor.tensor import DynamicSlice
 from kernellang.tracing.builder import Builder, begin, current, fail
 from kernellang.tracing.loops import close_loop, open_loop, take_eager_trip
 
-_DYNAMIC_RANGE = Spelling(what="nl.dynamic_range", instead="use nl.fori_loop", source="NKI Loops", until="0.6")
 _UNROLL = Spelling(what="fori_loop with unroll=", instead="leave it out", source="nki.language.fori_loop", since="0.8")
 _WHILE_ON_SCALARS = Spelling(
     what="while_loop with an int or a scalar as its condition",
     instead="give it a register, from nisa.register_alloc",
     source="nki.language.while_loop",
     since="0.8",
-)
-_IF_ELSE = Spelling(
-    what=BRANCH, instead="use an nl.fori_loop of 0 or 1 passes", source="nki.language.if_else", since="0.8"
 )
 
 
@@ -149,7 +145,6 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Virtu
     if stop is None:
         start, stop = 0, start
     builder = begin("nl.dynamic_range", "sync")
-    builder.uses(_DYNAMIC_RANGE)
     return _counted(builder, start, stop, step, VirtualRegister)
 
 
@@ -223,7 +218,6 @@ def if_else(cond: Any, then_fn: Callable[[], object], else_fn: Callable[[], obje
     if else_fn is not None:
         _need_function("else_fn", else_fn)
     builder = begin(BRANCH, "sync")
-    builder.uses(_IF_ELSE)
     if isinstance(cond, NkiScalar):
         value = _for_all_engines(builder, "cond", cond)
         if builder.launch.eager is None:

@@ -15,6 +15,7 @@ from kernellang.isa.operands import SBUF_ONLY, need_generation, number, read, ro
 from kernellang.isa.operators import ACTIVATIONS, BITWISE, bit_operand, constant_for, exact_for, need_integers
 from kernellang.isa.random import drop, seed_vector_engine
 from kernellang.releases import Spelling
+from kernellang.releases.forms import COLUMN_OPERAND, CONSTANT_EXPONENT
 from kernellang.tensor.grid import NkiGrid
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
@@ -22,12 +23,12 @@ from kernellang.tracing.builder import Builder, begin, fail
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _TENSORS = (NkiTensor, NkiGrid)  # `read` tells the user to add .data to a grid
-_LOG1P = Spelling(what="nl.log1p", instead="add 1, and take nl.log", source="the release notes of NKI 0.7", since="0.7")
 _BROADCASTING = Spelling(
     what="a function of two tiles that broadcasts more than a column",
     instead="expand them first with nl.broadcast_to",
     source="the release notes of NKI 0.3",
-    until="0.2",
+    since=None,
+    contested=True,
 )
 
 
@@ -103,6 +104,10 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
             return result
         first = data is views[0] and isinstance(x, NkiTensor)
         role, other = ("y", y) if first else ("x", x)
+        if len(views) == 2:
+            builder.uses(COLUMN_OPERAND)
+        elif name == "power" and first:
+            builder.uses(CONSTANT_EXPONENT)
         expr = intern((name, 0, 1) if first else (name, 1, 0))
         if name in BITWISE:
             need_integers(builder, name, result=result, tile=data)
@@ -123,7 +128,6 @@ def _unary(name: str, doc: str) -> Callable[..., NkiTensor]:
         builder = begin(label, engine)
         if name == "log1p":
             need_generation(builder, 4)
-            builder.uses(_LOG1P)
         source = read(builder, "x", x, SBUF_ONLY if engine == "gpsimd" else ON_CHIP)
         result = NkiTensor(source.shape, dtype or source.dtype)
         if name in BITWISE:

@@ -12,6 +12,7 @@ from kernellang.isa.elementwise import copy_tile, fill
 from kernellang.isa.gather import gather_rows
 from kernellang.isa.operands import DMA_REACH, SBUF_ONLY, as_rows, read, resolved, row_length, write
 from kernellang.isa.psum import multiply
+from kernellang.releases.forms import UNTRANSPOSED_MATMUL
 from kernellang.tensor.arguments import as_ints
 from kernellang.tensor.grid_data import GridData, fitted_to_partitions, in_grid_order
 from kernellang.tensor.memo import memoised
@@ -118,6 +119,7 @@ def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
     builder = begin("nl.matmul", "tensor")
     left, right = (as_rows(builder, read(builder, role, tile, SBUF_ONLY)) for role, tile in (("x", x), ("y", y)))
     if not transpose_x:
+        builder.uses(UNTRANSPOSED_MATMUL)
         builder.report(
             "unsupported",
             "NKI compiles this only with transpose_x=True",

@@ -19,6 +19,7 @@ from kernellang.older.indices import GridIndex, GridMask
 from kernellang.older.instance import GridInstance, running
 from kernellang.older.launch_grid import LaunchGrid
 from kernellang.older.tensor import OlderTensor, as_tile
+from kernellang.releases.forms import OLDER_API
 from kernellang.runtime.kernel import Kernel
 from kernellang.targets.selection import Target, current_target, with_wide_floats
 from kernellang.tensor.tensor import NkiTensor
@@ -113,6 +114,7 @@ def _launcher(function: Callable[..., Any], settings: KernelSettings) -> Callabl
 def _run_instances(function: Callable[..., Any], settings: KernelSettings, args: Any, kwargs: Any) -> Any:
     builder, grid = current("a kernel of the older API"), settings.grid
     builder.launch.older_api = True
+    builder.launch.uses(OLDER_API, builder.launch.site)
     instance = GridInstance(builder, grid.shape, grid.cores_axis, settings.places_tiles)
     arguments: dict[int, OlderTensor] = {}
 

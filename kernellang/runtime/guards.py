@@ -30,10 +30,11 @@ from typing import Any
 import numpy as np
 
 from kernellang.runtime.bytecode import names_in, parameter
-from kernellang.runtime.volatile import MACHINERY, is_library, is_volatile
+from kernellang.runtime.volatile import is_volatile
 from kernellang.targets.arrays import attributes, has_dict, is_mutable_array, to_numpy
 from kernellang.targets.device_array import DeviceArray
 from kernellang.tensor.records import NKIObject
+from kernellang.tracing.packages import MACHINERY, is_library
 from kernellang.tracing.signatures import are_same
 
 # With one of these, code can reach an attribute that it never spells out.

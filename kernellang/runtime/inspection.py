@@ -1,4 +1,4 @@
-"""`kl.trace` and `kl.check`: looking at a kernel without running it."""
+"""`kl.trace`, `kl.check` and `kl.nki_releases`: looking at a kernel without running it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from kernellang.collector import collector_paused
 from kernellang.errors import Finding, KernelError
 from kernellang.ir.program import Program
 from kernellang.progress import long_work, report
+from kernellang.releases import RELEASES
+from kernellang.releases.fit import ReleaseFit
 from kernellang.runtime.kernel import as_call
 from kernellang.targets import selection
 from kernellang.targets.options import current_options
@@ -60,3 +62,34 @@ def check(
         except KernelError as error:
             findings.append(error.finding)
     return findings
+
+
+@user_facing
+def nki_releases(
+    f: Callable[..., Any],
+    *args: Any,
+    target: selection.TargetLike | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> ReleaseFit:
+    """Which releases of NKI take `f(*args, **kwargs)`, and what the others refuse. Shapes can stand in for arrays.
+
+    The kernel is traced once for each release, and does not run. An error that all releases share is raised.
+    """
+    findings: dict[str, list[Finding]] = {}
+    with selection.for_kernels(selection.target(target)) as chosen, collector_paused(), long_work():
+        call, options = as_call(f, args, kwargs), current_options()
+        checks = tuple((code, level) for code, level in options.checks if code != "nki-release")
+        for release in RELEASES:
+            launch = start_launch(call, chosen, options._replace(nki=release, checks=checks), collect=True)
+            report(f"tracing {call.name} for NKI {release}")
+            try:
+                trace_call(call, launch)
+            except KernelError as error:
+                launch.findings.append(error.finding)
+            findings[release] = [
+                each for each in launch.findings if each.code == "nki-release" or each.severity == "error"
+            ]
+    for finding in findings[RELEASES[-1]]:
+        if finding.code != "nki-release" and all(finding in others for others in findings.values()):
+            raise KernelError(finding)
+    return ReleaseFit(findings)

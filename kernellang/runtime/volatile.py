@@ -21,14 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from kernellang.tracing.packages import is_library
 from kernellang.tracing.trees import is_written_in_c
-
-# Objects from these hold machinery, not settings, and lead to most of the process.
-MACHINERY = frozenset(
-    {"kernellang", "jax", "jaxlib", "numba", "_pytest", "pluggy", "hypothesis", "IPython", "ipykernel"}
-    | {"logging", "threading", "asyncio", "concurrent", "typing"}
-)
-_LIBRARIES = MACHINERY | {"numpy", "ml_dtypes", "torch", "scipy", "pytest", "pydantic", "pydantic_core"}
 
 # Modules of which every function and class reads something outside Python's objects.
 _MODULES = re.compile(
@@ -78,18 +72,6 @@ _TRANSPARENT = (
 _IMMUTABLE = re.compile(
     r"_?(datetime|decimal|struct|typing|abc|collections|jax|jaxlib|pydantic_core)\..*|torch\.(dtype|device|layout|[fi]info)"
 )
-
-
-def is_library(module: object) -> bool:
-    if not isinstance(module, str) or module.startswith("kernellang.cli"):
-        return False
-    package = module.partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in _LIBRARIES
-    # A user's file may have the name of a standard module, such as profile.py.
-    file = getattr(sys.modules.get(package), "__file__", None)
-    is_standard = file is None or file.startswith(os.path.dirname(os.__file__))
-    return package in sys.modules and is_standard
 
 
 def _package(module: str) -> str:

@@ -12,6 +12,7 @@ from kernellang.targets.options import Options
 CORES = "NEURON_LOGICAL_NC_CONFIG"
 PRECISE = "NKI_PRECISE_FP"
 TRANSPOSE_ON_TENSOR_ENGINE = "NKI_DMA_TRANSPOSE_AS_PE_TRANSPOSE"
+FRONT_END = "NKI_COMPILER_FRONTEND"
 
 _SWITCH = {"0": 0, "1": 1, "false": 0, "true": 1}
 # Whichever value these have, kernellang already does what it asks: see docs/nki-compatibility.md.
@@ -19,9 +20,14 @@ _WITHOUT_EFFECT = {
     "NKI_SIMULATOR": _SWITCH,
     "NKI_DEBUG_INFO": _SWITCH,
     "NKI_LNC1_SHARED_HBM": _SWITCH,
-    "NKI_COMPILER_FRONTEND": {"standard": 0, "custom": 1},
 }
-_VALUES = {CORES: {"1": 1, "2": 2}, PRECISE: _SWITCH, TRANSPOSE_ON_TENSOR_ENGINE: _SWITCH, **_WITHOUT_EFFECT}
+_VALUES = {
+    CORES: {"1": 1, "2": 2},
+    PRECISE: _SWITCH,
+    TRANSPOSE_ON_TENSOR_ENGINE: _SWITCH,
+    FRONT_END: {"standard": 0, "custom": 1},
+    **_WITHOUT_EFFECT,
+}
 _TRANSPOSE_BANK = 7
 
 
@@ -47,6 +53,10 @@ def keeps_narrow_floats_wide() -> bool:
 
 def transposes_on_tensor_engine() -> bool:
     return _read(TRANSPOSE_ON_TENSOR_ENGINE) == 1
+
+
+def chooses_parser() -> bool:
+    return _read(FRONT_END) == 1
 
 
 def rules_in_force(rules: Rules) -> Rules:

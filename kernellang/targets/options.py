@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import difflib
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -18,6 +19,8 @@ from kernellang.ir.functions import stored_ops
 from kernellang.ir.program import MAX_INSTRUCTIONS, Program
 from kernellang.ir.source import Site
 from kernellang.releases.spelling import release_named
+
+RELEASE_VARIABLE = "KERNELLANG_NKI"
 
 
 class Options(NamedTuple):
@@ -74,11 +77,21 @@ def announce(finding: Finding) -> None:
     warnings.warn_explicit(KernelWarning(finding), KernelWarning, finding.file or "<kernel>", finding.line or 0)
 
 
-_entered: ContextVar[tuple[Options, ...]] = ContextVar("kernellang options", default=(Options(),))
+_entered: ContextVar[tuple[Options, ...]] = ContextVar("kernellang options", default=())
 
 
 def current_options() -> Options:
-    return _entered.get()[-1]
+    return entered[-1] if (entered := _entered.get()) else _defaults(os.environ.get(RELEASE_VARIABLE))
+
+
+@functools.cache
+def _defaults(release: str | None) -> Options:
+    return Options(nki=release_named(release, RELEASE_VARIABLE) if release else None)
+
+
+def follow_release(name: str, flag: str) -> None:
+    """Chooses a release for every thread of this process, and for the processes that it starts."""
+    os.environ[RELEASE_VARIABLE] = release_named(name, flag)
 
 
 _traced: ContextVar[tuple[Sites, Options] | None] = ContextVar("kernellang traced lines", default=None)

@@ -134,6 +134,7 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
         buffer.number, buffer.form, buffer.summed = first + place, like.form, like.summed
         return tensor_of(buffer, builder.scope)
 
+    called.is_memoised = True  # type: ignore[attr-defined]
     return called
 
 

@@ -24,6 +24,7 @@ from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
 from kernellang.progress import remark
 from kernellang.releases import Spelling
+from kernellang.releases.authorship import is_inner_call
 from kernellang.tracing.folding.decoding import Decoder
 from kernellang.tracing.folding.encoding import Encoder, may_fold
 
@@ -127,8 +128,10 @@ class Builder:
 
     def uses(self, spelling: Spelling) -> None:
         """Notes that the user's line is written in a way that only some of NKI's releases take."""
-        if not self.launch.older_api:
-            self.launch.spellings.setdefault(spelling, self.site())
+        launch = self.launch
+        if spelling.what in launch.release_check.settled or launch.older_api or is_inner_call(self.sites.root):
+            return
+        launch.uses(spelling, self.site())
 
     def refuse_int64(self, role: str) -> NoReturn:
         advice = "use nl.int32: only DMA copies between int64 tensors, scalar_load and scalar_store take int64"

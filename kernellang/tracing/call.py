@@ -45,8 +45,8 @@ class KernelCall:
         self._uses: list[int] = []
         freezer = Freezer(self._array_key)
         keywords = tuple((name, freezer.freeze(value)) for name, value in kwargs.items()) if kwargs else ()
-        reserves_bank = environment.transposes_on_tensor_engine()
-        self.key: Hashable = (function, grid, reserves_bank, keywords, tuple(map(freezer.freeze, args)))
+        variables = environment.transposes_on_tensor_engine(), environment.chooses_parser()
+        self.key: Hashable = (function, grid, variables, keywords, tuple(map(freezer.freeze, args)))
         self.referenced, self.classes = freezer.referenced, freezer.classes
 
     @property

@@ -14,9 +14,10 @@ from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import Buffer
 from kernellang.ir.source import Site
 from kernellang.releases import Spelling
-from kernellang.targets.environment import rules_in_force
+from kernellang.targets.environment import chooses_parser, rules_in_force
 from kernellang.targets.machine import Exactness, Machine
 from kernellang.targets.options import Options
+from kernellang.tracing.release_check import ReleaseCheck
 
 if TYPE_CHECKING:
     from kernellang.tracing.eager import EagerSession
@@ -38,7 +39,7 @@ class LaunchState:
         self.configs: tuple[CompileConfig, SpecializationConfig] | None = None  # if `jit` was given any
         self.instructions_left = options.max_instructions
         self.findings: list[Finding] = []
-        self.spellings: dict[Spelling, Site] = {}
+        self.release_check = ReleaseCheck(options, chooses_parser())
         self.if_visible: dict[Buffer, tuple[Spelling, Site]] = {}  # used only if the tensor is an argument or a result
         self.files: list[Path] = []
         self.eager: EagerSession | None = None
@@ -76,6 +77,10 @@ class LaunchState:
         if rule not in self._reported:
             self._reported.add(rule)
             self.record(site.finding(code, message, help, *notes, severity=severity))
+
+    def uses(self, spelling: Spelling, site: Site) -> None:
+        if finding := self.release_check.judge(spelling, site):
+            self.record(finding)
 
     def record(self, finding: Finding) -> None:
         judged = self.options.judge(finding)

@@ -18,6 +18,7 @@ from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, Vi
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
+from kernellang.releases.forms import PRIVATE_RESULT
 from kernellang.targets import environment
 from kernellang.targets.options import Options, blocks_on
 from kernellang.targets.selection import Target
@@ -98,19 +99,22 @@ def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Tr
     result = _gather_outputs(program, _agreed_result(launch, results))
     for buffer in (*arguments, *(view.storage for view in program.returned)):
         if buffer in launch.if_visible:
-            launch.spellings.setdefault(*launch.if_visible[buffer])
+            launch.uses(*launch.if_visible[buffer])
+    if not launch.older_api:
+        for finding in launch.release_check.at_the_end(launch.site, [*call.args, *call.kwargs.values()]):
+            launch.record(finding)
     return Trace(after_pass(program), result)
 
 
 def _trace_core(call: KernelCall, builder: Builder, arguments: list[Buffer]) -> Any:
-    tensors = [tensor_of(buffer, builder.scope) for buffer in arguments]
+    launch, tensors = builder.launch, [tensor_of(buffer, builder.scope) for buffer in arguments]
     args, kwargs = call.substitute(lambda number, name: tensors[number])
     builder.sites.root = sys._getframe()
     reserve: list[bytes] = []
     token = active.set(builder)
     try:
         reserve.append(bytes(_RESERVE_BYTES))
-        with blocks_on(builder.sites, builder.launch.options):
+        with blocks_on(builder.sites, launch.options), launch.release_check.following(call.function, builder.sites):
             result = call.function(*args, **kwargs)
         refuse_open_loop(builder)
         _refuse_open_region(builder)
@@ -170,6 +174,8 @@ def _result_checker(builder: Builder) -> Callable[[Any, str], View | None]:
         if storage.core is not None and builder.launch.cores > 1:
             message = f"{path} is {storage.label}, in private_hbm, of which each core has its own"
             _bad_result(storage.site, message, "allocate it with buffer=nl.shared_hbm")
+        if storage.core is not None and not builder.launch.older_api:
+            builder.launch.uses(PRIVATE_RESULT, storage.site)
         if value.is_indirect():
             _bad_result(storage.site, f"{path} has a run-time index", "dma_copy it into a tensor and return that")
         return value

@@ -1,3 +1,4 @@
+import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -93,3 +94,19 @@ def test_pytest_runs_a_projects_nki_tests_unchanged(pytester, arguments, generat
 def test_pytest_without_the_flag_installs_nothing(pytester):
     pytester.makepyfile("import sys\ndef test_alone(): assert 'nki' not in sys.modules")
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_a_script_is_held_to_a_release_and_reads_its_version(tmp_path):
+    script = """
+import kernellang as kl
+print(nki.__version__, kl.__version__)
+nki.jit(lambda x: x.permute((1, 0)))(np.eye(4, dtype='f'))
+"""
+    done = run(tmp_path, script, "--nki", "0.4")
+    assert done.stdout == f"0.4.0 {importlib.metadata.version('kernellang')}\n"
+    assert done.stderr.startswith("error[nki-release]: NKI 0.4 refuses NkiTensor.permute")
+
+
+def test_pytest_follows_a_release(pytester):
+    pytester.makepyfile("import nki\ndef test(): assert nki.__version__ == '0.6.0'")
+    pytester.runpytest_subprocess("--kernellang-nki=0.6").assert_outcomes(passed=1)
