@@ -54,13 +54,14 @@ class Buffer:
     `is_weight` marks an argument that is the same in every call, and `bound` is its largest magnitude, if known.
     `unrounded` has a weight's float32 values, where the compiler rounded those to the buffer's type.
 
-    Three fields serve the trace alone, and stand here so that they are freed with the buffer. `summed` is the region of
-    a PSUM tile that matmuls have written, or None for all of it. `number` and `form` identify it to the loop folding.
+    Four fields serve the trace alone, and stand here so that they are freed with the buffer. `summed` is the region of
+    a PSUM tile that matmuls have written, or None for all of it, and `overwritten` what another engine has written of
+    that since. `number` and `form` identify it to the loop folding.
     """
 
     __slots__ = (
         "__weakref__", "address", "bound", "core", "data", "dtype", "form", "grain", "is_weight", "name", "number",
-        "punned", "shape", "site", "size", "space", "summed", "unrounded", "written",
+        "overwritten", "punned", "shape", "site", "size", "space", "summed", "unrounded", "written",
     )  # fmt: skip
 
     def __init__(
@@ -91,6 +92,7 @@ class Buffer:
         self.punned = False
         self.written = False
         self.summed: dict[int, int] | None = _NO_BYTES
+        self.overwritten = _NO_BYTES
         self.number = -1
         self.form: Hashable = None
 

@@ -10,8 +10,13 @@ from kernellang.ir import dtypes, ops
 from kernellang.ir.memory import View, sliced
 from kernellang.ir.scalars import Expr, intern
 from kernellang.isa.constants import reduce_cmd
-from kernellang.isa.operands import first_partition, has_size, member, scalar_or_column, write
-from kernellang.tensor.tensor import NkiTensor
+from kernellang.isa.operands import (
+    judged,
+    member,
+    scalar_or_column,
+    write,
+)
+from kernellang.isa.partitions import first_partition
 from kernellang.tracing.builder import Builder
 
 IDENTITY = {
@@ -45,13 +50,23 @@ def prepare(builder: Builder, held: View, command: reduce_cmd, function: str, in
         builder.map(held, 0, IDENTITY[function])
 
 
-def destination(builder: Builder, tensor: Any, command: Any) -> View:
-    """`dst`, for `map_and_reduce`. A kernel that wants only the reduction may give it free strides of 0."""
-    if command in _REDUCING and type(tensor) is NkiTensor and _discards(tensor) and tensor.size:
-        kept = (slice(None) if stride else slice(1) for stride in tensor.strides[1:])
-        write(builder, "dst", tensor[(slice(None), *kept)])
-        return tensor
-    return write(builder, "dst", tensor)
+def command_of(builder: Builder, value: Any) -> reduce_cmd:
+    return value if type(value) is reduce_cmd else member(builder, "reduce_cmd", value, reduce_cmd)
+
+
+def settings(command: reduce_cmd, result: Any) -> dict[str, Any]:
+    """What the table needs to know of a reduction. A kernel that wants only that may give `dst` free strides of 0."""
+    return {"reduce_cmd": command.name, "reduce_res": result, "discards": command in _REDUCING}
+
+
+def follow(builder: Builder, command: reduce_cmd, is_read: bool) -> None:
+    """An idle instruction may change the vector engine's accumulator. The scalar engine's stays."""
+    if builder.instruction.engine != "vector":
+        return
+    if command is not reduce_cmd.reduce:
+        builder.accumulator_lost = command is reduce_cmd.idle
+    if builder.accumulator_lost and (is_read or command is reduce_cmd.reduce):
+        judged(builder, "@accumulator", {}, is_lost=True)
 
 
 def _discards(dst: View) -> bool:
@@ -71,14 +86,14 @@ def map_and_reduce(
     dst: View,
     expr: Expr,
     operands: Sequence[ops.Operand],
-    command: Any,
+    command: reduce_cmd,
     function: str,
     result: Any,
     initial: Any = None,
     negate: bool = False,
 ) -> None:
     """`dst = expr(operands)`, with each row folded into its accumulator before narrowing, and that read out."""
-    command = member(builder, "reduce_cmd", command, reduce_cmd)
+    follow(builder, command, result is not None)
     if command is reduce_cmd.idle and result is None:
         builder.map(dst, expr, *operands)
         return
@@ -105,7 +120,7 @@ def map_and_reduce(
             builder.copy(dst, wide)
     if result is not None:
         column = write(builder, "reduce_res", result)
-        has_size(builder, "reduce_res", column, held.shape[0], 1, "it takes one value from each partition")
+        judged(builder, "@accumulator", {"reduce_res": column}, partitions=held.shape[0])
         builder.map(column, ("negative", 0) if negate else 0, held)
 
 

@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from kernellang.ir import ops
-from kernellang.ir.dtypes import float32
-from kernellang.ir.memory import PRIVATE_HBM, SBUF, Space, View
+from kernellang.ir.memory import View
 from kernellang.isa import constants
-from kernellang.isa.dma import check_priority
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
-    DMA_REACH,
-    SBUF_ONLY,
     choose_engine,
-    convertible,
-    illegal,
+    judged,
     member,
-    need_generation,
-    read,
-    resolved,
-    row_length,
-    same_dtype,
-    same_size,
-    write,
+    usable,
 )
-from kernellang.isa.operators import operator
+from kernellang.isa.operators import (
+    name_of,
+)
 from kernellang.releases import Spelling
 from kernellang.targets.environment import rules_in_force
 from kernellang.targets.machine import Rules
@@ -35,7 +25,6 @@ from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, active, begin
 
-_GPSIMD_DMA_MAX = 256
 _GPSIMD_SWITCH = Spelling(
     what="sendrecv with use_gpsimd_dma",
     instead="pass dma_engine=nisa.dma_engine.gpsimd_dma",
@@ -75,9 +64,8 @@ def core_barrier(
 
 
 def wait_for_cores(builder: Builder, data: NkiTensor, cores: Any, engine: constants.engine) -> NkiInstruction:
-    need_generation(builder, 3)
-    resolved(builder, "data", data)
-    choose_engine(builder, engine, ("gpsimd", "vector", "scalar", "tensor", "sync"))
+    usable(builder, "data", data)
+    judged(builder, "core_barrier", {}, named=choose_engine(builder, engine, ("gpsimd", "vector", "scalar", "tensor")))
     group = tuple(sorted({_launched(builder, core) for core in as_ints(cores, "a core")}))
     if builder.core in group:
         builder.emit(ops.Barrier(builder.instruction, group))
@@ -121,13 +109,9 @@ def sendrecv_compute(
 def exchange(
     builder: Builder, src: Any, dst: Any, send_to: Any, receive_from: Any, pipe: int, dma_engine: Any, priority: Any
 ) -> NkiInstruction:
-    source, target = _operands(builder, src, dst, SBUF_ONLY, priority)
-    if member(builder, "dma_engine", dma_engine, constants.dma_engine) is constants.dma_engine.gpsimd_dma:
-        if row_length(source) > _GPSIMD_DMA_MAX:
-            message = f"src has {row_length(source)} elements a partition, and gpsimd_dma moves {_GPSIMD_DMA_MAX}"
-            illegal(builder, message, "use dma_engine.dma")
-        if priority is not None:
-            illegal(builder, "gpsimd_dma takes no priority", "use dma_engine.dma, or leave priority= out")
+    by_gpsimd = member(builder, "dma_engine", dma_engine, constants.dma_engine) is constants.dma_engine.gpsimd_dma
+    tensors = {"src": src, "dst": dst}
+    source, target = judged(builder, "sendrecv", tensors, by_gpsimd=by_gpsimd, priority=priority, packed=True)
     out = builder.destination(target, target.shape)
     _send(builder, source, out, send_to, receive_from, pipe)
     builder.deliver(target, out)
@@ -137,27 +121,14 @@ def exchange(
 def exchange_and_reduce(
     builder: Builder, src: Any, dst: Any, send_to: Any, receive_from: Any, reduce_op: Any, priority: Any
 ) -> NkiInstruction:
-    function = operator(builder, "reduce_op", reduce_op, ("add", "maximum", "minimum"))
-    source, target = _operands(builder, src, dst, DMA_REACH, priority)
-    convertible(builder, "src", source.dtype, "the arithmetic", float32)
-    if source.storage.space is not target.storage.space or source.storage.space not in (SBUF, PRIVATE_HBM):
-        message = f"src is in {source.storage.space} and dst in {target.storage.space}"
-        illegal(builder, message, "both are in nl.sbuf, or both in nl.private_hbm")
+    function, tensors = name_of(reduce_op), {"src": src, "dst": dst}
+    source, target = judged(builder, "sendrecv_compute", tensors, reduce_op=function, priority=priority)
     if builder.launch.cores == 1:
         builder.fail("deadlock", "the launch has no other core", "launch it as kernel[2](...)")
     received = builder.scratch(source.shape, source.dtype)
     _send(builder, source, received, send_to, receive_from, 0)
     builder.map(target, (function, 0, 1), source, received)
     return ISSUED
-
-
-def _operands(builder: Builder, src: Any, dst: Any, spaces: Sequence[Space], priority: Any) -> tuple[View, View]:
-    need_generation(builder, 3)
-    source, target = read(builder, "src", src, spaces, True), write(builder, "dst", dst, spaces, True)
-    same_size(builder, "src", source, "dst", target)
-    same_dtype(builder, "src", source, "dst", target)
-    check_priority(builder, priority)
-    return source, target
 
 
 def _send(builder: Builder, source: View, out: View, send_to: Any, receive_from: Any, pipe: int) -> None:

@@ -5,37 +5,27 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
-import numpy as np
-
 from kernellang.ir import dtypes
 from kernellang.ir.memory import SBUF, View
 from kernellang.ir.scalars import FUNCTIONS, Expr, const, intern
 from kernellang.isa import constants
+from kernellang.isa.accumulators import command_of, map_and_reduce, settings
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
+    bit_operand,
     choose_engine,
-    convertible,
-    illegal,
-    need_generation,
-    not_both_in_psum,
+    judged,
     number,
-    reach_of,
-    read,
-    same_size,
     scalar_or_column,
-    write,
 )
 from kernellang.isa.operators import (
-    ARITHMETIC,
     BITWISE,
     COMPARISONS,
     UNARY,
     WORDS,
-    bit_operand,
-    check_unary,
     constant_for,
-    need_integers,
-    operator,
+    name_of,
+    optional_name,
     stage,
 )
 from kernellang.tensor.memo import memoised
@@ -43,10 +33,6 @@ from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
 _ANY_ENGINE = constants.engine.unknown
-_BINARY = {name: None for name in ARITHMETIC | BITWISE if FUNCTIONS[name].arity == 2}
-_FIRST_STAGE = ARITHMETIC | BITWISE | UNARY
-_ROLES = (("op0", "operand0"), ("op1", "operand1"))
-_SCALAR_ENGINE_STAGES = (("multiply",), ("add",), ("multiply", "add"))
 
 
 @memoised
@@ -60,18 +46,12 @@ def tensor_copy(
 ) -> NkiInstruction:
     """Copies between tiles: bit for bit if the dtypes are equal, else through float32. `dtype` is ignored."""
     builder = begin("nisa.tensor_copy", "vector")
-    chosen = choose_engine(builder, engine, ("vector", "scalar", "gpsimd"))
-    if chosen == "scalar":
-        need_generation(builder, 3, "tensor_copy on the scalar engine")
-    reach = reach_of(chosen)
-    copy_tile(builder, write(builder, "dst", dst, reach, True), read(builder, "src", src, reach, True))
+    copy_tile(builder, dst, src, choose_engine(builder, engine))
     return ISSUED
 
 
-def copy_tile(builder: Builder, dst: View, src: View) -> None:
-    same_size(builder, "dst", dst, "src", src)
-    convertible(builder, "dst", dst.dtype, "src", src.dtype)
-    builder.copy(dst, src)
+def copy_tile(builder: Builder, dst: View, src: View, named: str | None = None) -> None:
+    builder.copy(*judged(builder, "tensor_copy", {"dst": dst, "src": src}, named=named, packed=True))
 
 
 @memoised
@@ -80,26 +60,20 @@ def memset(
 ) -> NkiInstruction:
     """Fills a tile with a number. A tile of integers takes an int or 0.0, and an x4 type only 0."""
     builder = begin("nisa.memset", "vector")
-    target = write(builder, "dst", dst, reach_of(choose_engine(builder, engine, ("vector", "gpsimd"))), True)
-    if target.dtype.kind == "int" and isinstance(value, float | np.floating) and value != 0:
-        illegal(builder, f"the value {value!r} is a float, and dst is {target.dtype}", "write it as an int")
-    fill(builder, target, value)
+    fill(builder, dst, value, choose_engine(builder, engine, ("vector", "gpsimd")))
     return ISSUED
 
 
-def fill(builder: Builder, dst: View, value: Any) -> None:
-    dtype, given = dst.dtype, number(builder, "the value", value)
+def fill(builder: Builder, dst: View, value: Any, named: str | None = None) -> None:
+    given = number(builder, "the value", value)
+    (target,) = judged(builder, "memset", {"dst": dst}, value=value, named=named, packed=True)
+    dtype = target.dtype
     if dtype.kind in ("float", "bool"):
-        builder.map(dst, 0, given)
+        builder.map(target, 0, given)
         return
-    if dtype.host.names and given != 0:
-        builder.fail("illegal-operand", f"{dtype} can be filled only with 0", "fill a .view() of it as nl.uint8")
-    bits = 8 * dtype.itemsize
     if not isinstance(value, numbers.Integral):
         value = constant_for(dtypes.find_dtype(dtype.numpy) or dtype, given)
-    if not -(1 << bits - 1) <= int(value) < 1 << bits:
-        illegal(builder, f"the value {value} does not fit in {dtype}", "use a wider dtype")
-    builder.map(dst, 0, int(value) & 0xFFFFFFFF, compute=dtypes.uint32)
+    builder.map(target, 0, int(value) & 0xFFFFFFFF, compute=dtypes.uint32)
 
 
 @memoised
@@ -113,26 +87,22 @@ def tensor_tensor(
 ) -> NkiInstruction:
     """`dst = data1 op data2`, in float32. 32-bit integers in SBUF are exact, unless the vector engine is named."""
     builder = begin("nisa.tensor_tensor", "vector")
-    function = operator(builder, "op", op, _BINARY)
+    function = name_of(op)
     if function == "power":
         builder.instruction.engine = "gpsimd"
-    reach = reach_of(choose_engine(builder, engine, ("gpsimd",) if function == "power" else ("vector", "gpsimd")))
-    target = write(builder, "dst", dst, reach)
-    left, right = read(builder, "data1", data1, reach), read(builder, "data2", data2, reach)
-    combine(builder, target, function, left, right, may_be_exact=engine is not constants.engine.vector)
+    able = ("gpsimd",) if function == "power" else ("vector", "gpsimd")
+    combine(builder, dst, function, data1, data2, choose_engine(builder, engine, able))
     return ISSUED
 
 
-def combine(builder: Builder, dst: View, function: str, left: View, right: View, may_be_exact: bool = True) -> None:
-    same_size(builder, "data1", left, "data2", right)
-    same_size(builder, "dst", dst, "data1", left)
-    not_both_in_psum(builder, "data1", left, "data2", right)
+def combine(builder: Builder, dst: View, function: str, left: View, right: View, named: str | None = None) -> None:
+    tensors = {"dst": dst, "data1": left, "data2": right}
+    dst, left, right = judged(builder, "tensor_tensor", tensors, op=function, named=named)
     compute = dtypes.float32
     expr: Expr = (function, 0, 1)
     if function in BITWISE:
-        need_integers(builder, function, dst=dst, data1=left, data2=right)
         compute = dtypes.uint32
-    elif dst.dtype.kind == "int" and may_be_exact and _has_integer_form(function, dst, left, right):
+    elif dst.dtype.kind == "int" and named != "vector" and _has_integer_form(function, dst, left, right):
         builder.instruction.engine = "gpsimd"
         compute = left.dtype
         if left.dtype is not right.dtype:
@@ -175,45 +145,39 @@ def tensor_scalar(
     A stage whose op and operand are both None is left out.
     """
     builder = begin("nisa.tensor_scalar", "vector")
-    functions, stages = [], []
-    for roles, token, value, reverse in ((_ROLES[0], op0, operand0, reverse0), (_ROLES[1], op1, operand1, reverse1)):
-        if token is not None:
-            functions.append(operator(builder, roles[0], token, _FIRST_STAGE))
-            stages.append((roles[1], value, reverse))
-        elif value is not None:
-            builder.fail("illegal-operand", f"{roles[1]} is given without {roles[0]}", "give both, or neither")
-    functions = functions or ["copy"]
-    reach = reach_of(_tensor_scalar_engine(builder, engine, functions))
-    target, source = write(builder, "dst", dst, reach), read(builder, "data", data, reach)
-    same_size(builder, "dst", target, "data", source)
-    bitwise = functions[0] in BITWISE
-    if bitwise != (functions[-1] in BITWISE):
-        builder.fail("illegal-operand", "one op is bitwise and the other arithmetic", "use two instructions")
-    if bitwise:
-        need_integers(builder, functions[0], dst=target, data=source)
+    first, second = optional_name(op0), optional_name(op1)
+    if "power" in (first, second) or (first or second) == "rsqrt":
+        builder.instruction.engine = "gpsimd"
+    target, source = judged(
+        builder,
+        "tensor_scalar",
+        {"dst": dst, "data": data},
+        op0=first,
+        op1=second,
+        first=first or second or "copy",
+        operand0=operand0,
+        operand1=operand1,
+        named=choose_engine(builder, engine),
+    )
+    bitwise = (first or second) in BITWISE
     expr: Expr = 0
     operands: list[View | float] = [source]
-    for function, (role, value, reverse) in zip(functions, stages, strict=False):
+    for function, role, value, reverse in (
+        (first, "operand0", operand0, reverse0),
+        (second, "operand1", operand1, reverse1),
+    ):
+        if function is None:
+            continue
         expr = stage(function, expr, len(operands), reverse)
         if function in UNARY or function == "invert":
-            check_unary(builder, function, role, value)
-        elif bitwise:
-            operands.append(bit_operand(builder, role, value, source, function))
-        else:
-            operands.append(scalar_or_column(builder, role, value, source))
+            continue
+        operands.append(
+            bit_operand(builder, role, value, source, function)
+            if bitwise
+            else scalar_or_column(builder, role, value, source)
+        )
     builder.map(target, intern(expr), *operands, compute=dtypes.uint32 if bitwise else dtypes.float32)
     return ISSUED
-
-
-def _tensor_scalar_engine(builder: Builder, engine: Any, functions: list[str]) -> str:
-    if engine is _ANY_ENGINE:
-        if functions[0] == "rsqrt":
-            builder.instruction.engine = "gpsimd"
-        return builder.instruction.engine
-    allowed = ["gpsimd"] if functions[0] in ("rsqrt", "power") else ["vector"]
-    if functions[0] not in BITWISE and (builder.rules.generation != 3 or tuple(functions) in _SCALAR_ENGINE_STAGES):
-        allowed.append("scalar")
-    return choose_engine(builder, engine, allowed)
 
 
 @memoised
@@ -226,19 +190,34 @@ def scalar_tensor_tensor(
     operand1: NkiTensor,
     reverse0: bool = False,
     reverse1: bool = False,
+    reduce_cmd: constants.reduce_cmd | None = None,
+    reduce_op: Any = None,
+    reduce_res: NkiTensor | None = None,
     name: str | None = None,
     *,
     dtype: Any = None,
 ) -> NkiInstruction:
-    """`dst = (data op0 operand0) op1 operand1`, where `operand0` is a number or a column and `operand1` a tile."""
+    """`dst = (data op0 operand0) op1 operand1`, where `operand0` is a number or a column and `operand1` a tile.
+
+    Given any of `reduce_cmd`, `reduce_op` and `reduce_res`, it sums each row into the vector engine's accumulator, by
+    default with `reset_reduce`. Without them it leaves the accumulator as it is.
+    """
     builder = begin("nisa.scalar_tensor_tensor", "vector")
-    first, second = operator(builder, "op0", op0, ARITHMETIC), operator(builder, "op1", op1, ARITHMETIC)
-    target, source, other = write(builder, "dst", dst), read(builder, "data", data), read(builder, "operand1", operand1)
-    same_size(builder, "dst", target, "data", source)
-    same_size(builder, "data", source, "operand1", other)
-    not_both_in_psum(builder, "data", source, "operand1", other)
-    expr = stage(second, stage(first, 0, 1, reverse0), 2, reverse1)
-    builder.map(target, intern(expr), source, scalar_or_column(builder, "operand0", operand0, source, None), other)
+    first, second, command, reduction = name_of(op0), name_of(op1), None, {}
+    given = None if isinstance(reduce_cmd, str) and reduce_cmd not in constants.reduce_cmd.__members__ else reduce_cmd
+    if given is not None or reduce_op is not None or reduce_res is not None:  # up to NKI 0.6 a name came in its place
+        command = command_of(builder, given or constants.reduce_cmd.reset_reduce)
+        reduction = settings(command, reduce_res) | {"reduce_op": optional_name(reduce_op)}
+    tensors = {"dst": dst, "data": data, "operand1": operand1}
+    target, source, other = judged(
+        builder, "scalar_tensor_tensor", tensors, op0=first, op1=second, operand0=operand0, **reduction
+    )
+    expr = intern(stage(second, stage(first, 0, 1, reverse0), 2, reverse1))
+    operands = source, scalar_or_column(builder, "operand0", operand0, source), other
+    if command is None:
+        builder.map(target, expr, *operands)
+    else:
+        map_and_reduce(builder, target, expr, operands, command, "add", reduce_res)
     return ISSUED
 
 
@@ -246,7 +225,6 @@ def scalar_tensor_tensor(
 def reciprocal(dst: NkiTensor, data: NkiTensor, name: str | None = None) -> NkiInstruction:
     """`dst = 1 / data`."""
     builder = begin("nisa.reciprocal", "vector")
-    target, source = write(builder, "dst", dst), read(builder, "data", data)
-    same_size(builder, "dst", target, "data", source)
+    target, source = judged(builder, "reciprocal", {"dst": dst, "data": data})
     builder.map(target, ("reciprocal", 0), source)
     return ISSUED

@@ -6,32 +6,20 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from kernellang.ir import dtypes
 from kernellang.ir.memory import Index, View, broadcast, restrided, sliced
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
-    GPSIMD_GROUP,
-    QUADRANT,
-    SBUF_ONLY,
     as_rows,
-    has_dtype,
-    has_size,
-    illegal,
-    not_indexed,
-    partitions_from,
-    read,
-    row_length,
+    judged,
     run_time_integers,
-    same_dtype,
-    same_size,
     shared_indices,
-    write,
+    usable,
 )
+from kernellang.isa.partitions import GPSIMD_GROUP, QUADRANT, partitions_from, row_length
+from kernellang.isa.rules.selection import KEEP
 from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
-
-_KEEP = 255
 
 
 def picked(rows: View, indices: View, run: int = 1) -> View:
@@ -44,18 +32,13 @@ def picked(rows: View, indices: View, run: int = 1) -> View:
 
 def nc_n_gather(dst: NkiTensor, data: NkiTensor, indices: NkiTensor, name: str | None = None) -> NkiInstruction:
     """`dst[p, i] = data[p, indices[p, i]]`, with the free dimensions flattened."""
-    builder = begin("nisa.nc_n_gather", "gpsimd")
-    target, source = write(builder, "dst", dst, SBUF_ONLY, True), read(builder, "data", data, SBUF_ONLY, True)
-    same_dtype(builder, "dst", target, "data", source)
-    gather_rows(builder, target, source, indices)
+    gather_rows(begin("nisa.nc_n_gather", "gpsimd"), dst, data, indices)
     return ISSUED
 
 
 def gather_rows(builder: Builder, dst: View, src: View, indices: Any) -> None:
-    has_dtype(builder, "indices", read(builder, "indices", indices, SBUF_ONLY), (dtypes.uint32,))
+    dst, src, _ = judged(builder, "nc_n_gather", {"dst": dst, "data": src, "indices": indices}, packed=True)
     values = as_rows(builder, run_time_integers(builder, "indices", indices))
-    same_size(builder, "dst", dst, "indices", values)
-    has_size(builder, "data", src, dst.shape[0], row_length(src), "each partition gathers from its own row")
     builder.copy(dst, picked(as_rows(builder, src), values))
 
 
@@ -69,24 +52,11 @@ def local_gather(
 ) -> NkiInstruction:
     """Gathers runs along the rows. Each 16 partitions share one list of offsets: their rows of `index`, by column."""
     builder = begin("nisa.local_gather", "gpsimd")
-    target, source = (
-        write(builder, "dst", dst, SBUF_ONLY, True),
-        read(builder, "src_buffer", src_buffer, SBUF_ONLY, True),
-    )
-    has_dtype(builder, "index", read(builder, "index", index, SBUF_ONLY), (dtypes.uint16,))
-    same_dtype(builder, "dst", target, "src_buffer", source)
-    values, partitions = run_time_integers(builder, "index", index), source.shape[0]
-    if partitions % GPSIMD_GROUP or values.shape[0] != partitions:
-        message = f"src_buffer has {partitions} partitions and index has {values.shape[0]}"
-        builder.fail("illegal-operand", message, "both need the same multiple of 16")
-    run = as_int(num_elem_per_idx, "num_elem_per_idx")
-    held = GPSIMD_GROUP * row_length(values)
+    run, held = as_int(num_elem_per_idx, "num_elem_per_idx"), GPSIMD_GROUP * row_length(usable(builder, "index", index))
     count = held if num_valid_indices is None else as_int(num_valid_indices, "num_valid_indices")
-    if not 0 < run <= row_length(source) or count < 1:
-        builder.fail("illegal-operand", f"cannot gather {count} runs of {run}", "a run must fit in a row of src_buffer")
-    if run not in (1, 2, 4, 8, 16, 32) or count > 4096:
-        illegal(builder, f"cannot gather {count} runs of {run}", "use at most 4096 runs of 1, 2, 4, 8, 16 or 32")
-    has_size(builder, "dst", target, partitions, count * run, "it takes a run for each index")
+    tensors = {"dst": dst, "src_buffer": src_buffer, "index": index}
+    target, source, _ = judged(builder, "local_gather", tensors, run=run, count=count, packed=True)
+    values, partitions = run_time_integers(builder, "index", index), source.shape[0]
     rows = as_rows(builder, source)
     builder.copy(target, picked(rows, shared_indices(builder, "dst", values, GPSIMD_GROUP, (partitions, count)), run))
     return ISSUED
@@ -97,18 +67,12 @@ def nc_stream_shuffle(
 ) -> NkiInstruction:
     """Within each 32 partitions, partition i of `dst` takes partition `shuffle_mask[i]` of `src`; 255 leaves it."""
     builder = begin("nisa.nc_stream_shuffle", "vector")
-    target, source = write(builder, "dst", dst, packed=True), read(builder, "src", src, packed=True)
-    same_dtype(builder, "dst", target, "src", source)
-    has_size(builder, "dst", target, target.shape[0], row_length(source), "rows move whole")
     mask = as_ints(shuffle_mask, "an entry of shuffle_mask")
-    if len(mask) != QUADRANT or any(not 0 <= entry < QUADRANT and entry != _KEEP for entry in mask):
-        builder.fail("illegal-operand", f"shuffle_mask is {list(mask)}", "give 32 entries, each 0 to 31, or 255")
-    not_indexed(builder, "dst", target)
-    not_indexed(builder, "src", source)
+    target, source = judged(builder, "nc_stream_shuffle", {"dst": dst, "src": src}, mask=mask, packed=True)
     moves = [
         (row, row - row % QUADRANT + mask[row % QUADRANT])
         for row in range(target.shape[0])
-        if mask[row % QUADRANT] != _KEEP
+        if mask[row % QUADRANT] != KEEP
     ]
     if not moves:
         return ISSUED

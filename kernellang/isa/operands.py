@@ -1,19 +1,17 @@
-"""The operand rules that instructions share. Each function checks one operand and gives it in the IR's form."""
+"""How an instruction takes its operands: it has them judged by the table of rules, and gets them in the IR's form."""
 
 from __future__ import annotations
 
+import copy
 import enum
-import itertools
-import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from kernellang.errors import KernelError
-from kernellang.ir import dtypes, regions
-from kernellang.ir.dtypes import DType
+from kernellang.ir import dtypes
 from kernellang.ir.memory import (
     HBM,
     ON_CHIP,
@@ -25,13 +23,20 @@ from kernellang.ir.memory import (
     View,
     broadcast,
     extent,
-    is_nested,
     permuted,
     restrided,
     sliced,
 )
 from kernellang.isa.constants import dge_mode, matmul_perf_mode
 from kernellang.isa.constants import engine as Engine
+from kernellang.isa.operators import name_of
+from kernellang.isa.partitions import GPSIMD_GROUP, QUADRANT, row_length
+from kernellang.isa.psum_writes import note_overwritten
+from kernellang.isa.rules.access import WIDEST_STRIDE, WRITTEN
+from kernellang.isa.rules.constraints import unknown_operator, wrong_memory, wrong_size
+from kernellang.isa.rules.row import EVERY, Breach, OperandRule, Usage, lacking
+from kernellang.isa.rules.table import broken
+from kernellang.releases import Spelling
 from kernellang.tensor.arguments import as_int
 from kernellang.tensor.grid import NkiGrid, wrong_type
 from kernellang.tensor.run_time import RunTimeInteger
@@ -40,63 +45,151 @@ from kernellang.tensor.wide import refuse_int64
 from kernellang.tracing.builder import Builder
 
 SBUF_ONLY = (SBUF,)
-PSUM_ONLY = (PSUM,)
 DMA_REACH = (SBUF, *HBM)
-QUADRANT = 32  # partitions
-GPSIMD_GROUP = 16  # the partitions of one of gpsimd's processors
-_TARGET_OF_GENERATION = {2: "trn1", 3: "trn2", 4: "trn3"}
 # NKI's guides refuse a bare value for any enum, yet its own library gives these two that way.
 _GIVEN_BY_VALUE: dict[type, type] = {dge_mode: int, matmul_perf_mode: str}
 
 Member = TypeVar("Member", bound=enum.Enum)
 
 
+_MOST_VERDICTS = 1 << 15
+_SIMPLE = frozenset({str, type(None), bool, int, float, tuple})
+_Verdict = list[tuple[OperandRule, Breach, Spelling | None]]
+_verdicts: dict[Hashable, _Verdict] = {}
+
+
+def judged(builder: Builder, subject: str, tensors: dict[str, Any], **settings: Any) -> list[View]:
+    """Applies the table's rows for `subject`, and gives the `tensors` as views. `settings` are the other operands.
+
+    This runs for every instruction, so the verdict is kept under a key of all that a rule can depend on.
+    """
+    instruction, chip, is_older = builder.instruction, builder.rules, builder.launch.older_api
+    key = [
+        subject,
+        instruction.name,
+        instruction.engine,
+        is_older,
+        chip.name,
+        chip.generation,
+        chip.psum_banks,
+        chip.psum_bank_bytes,
+    ]
+    is_kept = is_plain = True
+    for role, value in (*tensors.items(), *settings.items()):
+        kind = type(value)
+        if kind in _SIMPLE and role not in tensors:
+            key += role, kind, value
+        elif kind is NkiTensor or isinstance(value, NkiTensor):
+            if not value.plain or not value.scope.open:
+                _admit(builder, role, value, settings.get("packed") is True)
+                if value.dynamic is not None:
+                    is_kept = is_plain = False
+            storage = value.storage
+            space = storage.space
+            key += role, value.shape, value.dtype, id(space), storage.address, storage.data is None
+            if not value.is_original:
+                key += value.strides, storage.shape, storage.dtype, value.offset if space in ON_CHIP else 0
+            if space is PSUM and storage.summed != {} and role in WRITTEN:
+                note_overwritten(builder, value)
+        elif kind is not View and role in tensors:
+            usable(builder, role, value)
+        else:
+            is_kept = False
+    if not is_plain:
+        tensors = {role: _fitted(builder, tensor) for role, tensor in tensors.items()}
+    views = [*tensors.values()] if is_plain else [_indexed(builder, *item) for item in tensors.items()]
+    verdict = _verdicts.get(tuple(key)) if is_kept else None
+    if verdict is None:
+        use = Usage(instruction.name, instruction.engine, chip, tensors | settings)
+        verdict = [(rule, breach, rule.spelling(breach)) for rule, breach in broken(subject, use, is_older)]
+        if is_kept:
+            if len(_verdicts) >= _MOST_VERDICTS:
+                _verdicts.clear()
+            _verdicts[tuple(key)] = verdict
+    for rule, breach, spelling in verdict:
+        if spelling is not None:
+            builder.uses(spelling)
+        elif rule.level == "stop":
+            builder.fail(rule.code, *breach)
+        else:
+            builder.report(rule.code, *breach, severity="error" if rule.level == "error" else "warning")
+    return views
+
+
+def _admit(builder: Builder, role: str, tensor: Any, packed: bool) -> None:
+    is_moved = packed and builder.instruction.engine in ("dma", "sync")
+    if usable(builder, role, tensor).dtype is dtypes.int64 and not is_moved:
+        refuse_int64(builder, role, tensor)
+
+
+def _fitted(builder: Builder, tensor: Any) -> Any:
+    """By default `.indirect()` counts its whole index tile, of which each group of partitions has only its own rows."""
+    dynamic = getattr(tensor, "dynamic", None)
+    if dynamic is None or dynamic.kind != "indirect" or tensor.shape[1] != dynamic.source.size:
+        return tensor
+    fitted = copy.copy(tensor)
+    fitted.shape = tensor.shape[0], min(_index_group(builder), dynamic.source.shape[0]) * row_length(dynamic.source)
+    return fitted
+
+
+def _index_group(builder: Builder) -> int:
+    return QUADRANT if builder.instruction.engine == "tensor" else GPSIMD_GROUP
+
+
 def need_generation(builder: Builder, generation: int, what: str = "this instruction") -> None:
     if builder.rules.generation < generation:
-        name = _TARGET_OF_GENERATION[generation]
-        message = f"{what} needs {name} or later, and the target is {builder.rules.name}"
-        builder.report("unsupported", message, f'launch inside kl.target("{name}"), or test nisa.get_nc_version()')
+        builder.report("unsupported", *lacking(builder.rules, generation, what))
 
 
 def illegal(builder: Builder, message: str, help: str) -> None:
     builder.report("illegal-operand", message, help)
 
 
-def read(builder: Builder, role: str, tensor: Any, spaces: Sequence[Space] = ON_CHIP, packed: bool = False) -> View:
-    """A tensor that the instruction reads. With `packed`, it only moves bits, and so takes the MX types too."""
-    if type(tensor) is not NkiTensor or not tensor.plain or not tensor.scope.open:
-        view = resolved(builder, role, tensor)
-        if view.dtype is dtypes.int64 and not (packed and builder.instruction.engine in ("dma", "sync")):
-            refuse_int64(builder, role, view)
-        if builder.instruction.engine not in ("dma", "sync") and view.storage.space in ON_CHIP:
-            _check_engine_access(builder, role, tensor)
-    else:
-        view = tensor
-    if view.storage.space not in spaces:
-        _refuse_memory(builder, role, view, spaces)
-    dtype = view.dtype
-    if dtype in dtypes.MICROSCALING:
-        if dtype.kind == "packed" and not packed:
-            advice = "only copies, .view() and the MX instructions take it"
-            builder.fail("illegal-operand", f"{role} is {dtype}, which has no arithmetic", advice)
-        if dtype is not view.storage.dtype and view.storage.space in ON_CHIP:  # else its allocation was checked
-            need_generation(builder, 4, dtype)
-    return view
+def _stop_at(builder: Builder, breach: Breach | None) -> None:
+    if breach is not None:
+        builder.fail("illegal-operand", *breach)
+
+
+def read(
+    builder: Builder,
+    role: str,
+    tensor: Any,
+    spaces: Sequence[Space] = ON_CHIP,
+    packed: bool = False,
+    writes: bool = False,
+) -> View:
+    """One tensor of a call that has no rows of its own. With `packed`, it only moves bits, and takes the MX types too.
+
+    It is judged by the rows of every instruction, which no plain tensor of an ordinary type and length can break.
+    """
+    if usable(builder, role, tensor).storage.space not in spaces:
+        illegal(builder, *wrong_memory(builder.instruction.engine, role, tensor, spaces))
+    storage = tensor.storage
+    is_short = storage.space not in ON_CHIP or storage.size <= WIDEST_STRIDE * storage.shape[0]
+    if (
+        tensor.plain
+        and is_short
+        and tensor.dtype not in dtypes.MICROSCALING
+        and not (writes and storage.data is not None)
+    ):
+        return tensor  # type: ignore[no-any-return]
+    return judged(builder, EVERY, {role: tensor}, packed=packed, writes=writes)[0]
 
 
 def write(builder: Builder, role: str, tensor: Any, spaces: Sequence[Space] = ON_CHIP, packed: bool = False) -> View:
-    """A tensor that the instruction writes."""
-    view = read(builder, role, tensor, spaces, packed)
-    if view.storage.data is not None:
-        builder.fail("illegal-operand", f"{role} is a constant", "copy it into a tensor of your own first")
-    if not tensor.plain and _repeats_an_address(view):
-        message = f"{role} has strides {tensor.strides} for shape {tensor.shape}, so it writes some elements twice"
-        builder.fail("illegal-operand", message, "only a source can be broadcast or overlap itself")
+    view = read(builder, role, tensor, spaces, packed, writes=True)
+    if view.storage.space is PSUM:
+        note_overwritten(builder, view)
     return view
 
 
 def resolved(builder: Builder, role: str, tensor: Any) -> View:
-    """The tensor as an IR view, with its run-time index if it has one."""
+    """The tensor as an IR view, with its run-time index if it has one. No rule is applied."""
+    return _indexed(builder, role, usable(builder, role, tensor))
+
+
+def usable(builder: Builder, role: str, tensor: Any) -> NkiTensor:
+    """Refuses what is no tensor, is empty, or cannot be used here."""
     if not isinstance(tensor, NkiTensor):
         advice = "allocate one with nl.ndarray, and mind the order: the destination comes first"
         if isinstance(tensor, np.ndarray):
@@ -117,13 +210,14 @@ def resolved(builder: Builder, role: str, tensor: Any) -> View:
     if 0 in tensor.shape:
         message = f"{role} is empty: its shape is {tensor.shape}"
         builder.fail("out-of-bounds", message, "skip the instruction where a tile or a core has nothing to do")
-    if tensor.dynamic is None:
+    return tensor
+
+
+def _indexed(builder: Builder, role: str, tensor: View) -> View:
+    dynamic: Dynamic | None = getattr(tensor, "dynamic", None)
+    if dynamic is None:
         return tensor
-    return _with_index(builder, role, tensor, tensor.dynamic)
-
-
-def _with_index(builder: Builder, role: str, tensor: NkiTensor, dynamic: Dynamic) -> View:
-    name, shape, strides = builder.instruction.name, tensor.shape, tensor.strides
+    shape, strides = tensor.shape, tensor.strides
     if isinstance(dynamic.source, RunTimeInteger):
         values = dynamic.source.as_offset(builder, f"the index of {role}", tensor.storage.space)
     else:
@@ -132,17 +226,11 @@ def _with_index(builder: Builder, role: str, tensor: NkiTensor, dynamic: Dynamic
         if values.size != 1:
             message = f"the scalar offset of {role} has shape {values.shape}"
             builder.fail("illegal-operand", message, "give one element, or use vector_offset for one per row")
-        if builder.instruction.engine not in ("dma", "sync") and name not in ("nisa.tensor_copy", "nl.copy"):
-            illegal(builder, f"{role} has a run-time offset", "only DMA and tensor_copy take one; copy it out first")
         values = restrided(values, shape, (0,) * len(shape))
     elif dynamic.kind == "vector":
         values = broadcast(down_columns(builder, role, values, 1, shape[0], (shape[0],)), shape)
     else:
-        need_generation(builder, 4, ".indirect()")
-        if builder.instruction.engine == "dma":
-            illegal(builder, f"{role} is an .indirect() view", "DMA gathers with vector_offset instead")
-        group = QUADRANT if builder.instruction.engine == "tensor" else GPSIMD_GROUP
-        values = shared_indices(builder, role, values, group, shape)
+        values = shared_indices(builder, role, values, _index_group(builder), shape)
     storage, size = tensor.storage, tensor.dtype.itemsize
     limit = dynamic.length
     if step := abs(dynamic.scale):
@@ -161,7 +249,7 @@ def run_time_integers(builder: Builder, role: str, source: Any) -> View:
     if isinstance(source, RunTimeInteger):
         return source.contents(builder, role)
     if isinstance(source, NkiTensor) and source.storage.space is not SBUF:
-        _refuse_memory(builder, role, source, SBUF_ONLY)
+        illegal(builder, *wrong_memory(builder.instruction.engine, role, source, SBUF_ONLY))
     view = resolved(builder, role, source)
     if view.dtype is dtypes.int64:
         refuse_int64(builder, role, view)
@@ -193,110 +281,20 @@ def shared_indices(builder: Builder, role: str, values: View, group: int, shape:
     return sliced(builder.source(broadcast(lists, (groups, group, count)), (groups * group, count)), 0, 0, shape[0])
 
 
-def first_partition(view: View) -> int:
-    storage = view.storage
-    return view.offset * view.dtype.itemsize // storage.partition_bytes + (storage.address or (0,))[0]
-
-
-def partitions_from(view: View) -> int:
-    """How many partitions its storage has from the view's first one on."""
-    storage = view.storage
-    return storage.shape[0] - view.offset * view.dtype.itemsize // storage.partition_bytes
-
-
-def _check_engine_access(builder: Builder, role: str, tensor: NkiTensor) -> None:
-    count, start = tensor.shape[0], first_partition(tensor)
-    if count > 1 and tensor.strides[0] * tensor.dtype.itemsize != tensor.storage.partition_bytes:
-        illegal(builder, f"{role} skips or repeats partitions", "an engine works on consecutive ones; use dma_copy")
-    step = 128 if count > 64 else 64 if count > 32 else 32
-    if start % step:
-        allowed = ", ".join(map(str, range(0, 128, step)))
-        message = f"{role} starts at partition {start}, and a tile of {count} partitions may start only at {allowed}"
-        illegal(builder, message, "move it with nisa.dma_copy or nisa.nc_stream_shuffle, or slice the free dimension")
-    if len(tensor.shape) > 5 and _free_dimensions(tensor.shape, tensor.strides) > 4:
-        illegal(builder, f"{role} has more than 4 free dimensions that cannot be merged", "loop over one of them")
-
-
-def _free_dimensions(shape: Shape, strides: Shape) -> int:
-    moving = [(size, stride) for size, stride in zip(shape[1:], strides[1:], strict=True) if size > 1]
-    return 1 + sum(outer[1] != size * stride for outer, (size, stride) in itertools.pairwise(moving))
-
-
-def _repeats_an_address(view: View) -> bool:
-    shape, strides = view.shape, view.strides
-    if view.index is not None:
-        shape = tuple(1 if step else size for size, step in zip(shape, view.index.values.strides, strict=True))
-    if is_nested(shape, strides):
-        return False
-    touched = regions.footprint(restrided(view, shape, strides), view.dtype.itemsize)
-    return regions.count(touched) < math.prod(shape)
-
-
-def _refuse_memory(builder: Builder, role: str, view: View, spaces: Sequence[Space]) -> None:
-    space = view.storage.space
-    allowed = " or ".join(dict.fromkeys("hbm" if each in HBM else str(each) for each in spaces))
-    if PSUM in spaces and len(spaces) == 1:
-        advice = "allocate it with buffer=nl.psum, and tensor_copy the result to SBUF"
-    elif space in HBM:
-        advice = "engines cannot see HBM: move the data with nisa.dma_copy, through a tile in nl.sbuf"
-    elif space is PSUM:
-        advice = f"the {builder.instruction.engine} engine cannot use PSUM here: go through SBUF with nisa.tensor_copy"
-    else:
-        advice = "between tiles, copy with nisa.tensor_copy"
-    illegal(builder, f"{role} is in {space}, and must be in {allowed}", advice)
-
-
-def row_length(view: View) -> int:
-    """The elements in each partition."""
-    return math.prod(view.shape[1:])
-
-
 def as_rows(builder: Builder, view: View) -> View:
     """The tile as [partitions, elements], for reading."""
     return builder.source(view, (view.shape[0], row_length(view)))
 
 
-def same_size(builder: Builder, role: str, view: View, other_role: str, other: View) -> None:
-    if view.shape != other.shape and (view.shape[0] != other.shape[0] or view.size != other.size):
-        builder.fail(
-            "illegal-operand",
-            f"{role} has shape {view.shape} and {other_role} has shape {other.shape}",
-            "they must agree in partitions and in elements per partition; only numbers and columns broadcast",
-        )
-
-
 def has_size(builder: Builder, role: str, view: View, partitions: int, elements: int, why: str) -> None:
-    if view.shape[0] != partitions or row_length(view) != elements:
-        builder.fail("illegal-operand", f"{role} has shape {view.shape}, and must be ({partitions}, {elements})", why)
+    _stop_at(builder, wrong_size(role, view, partitions, elements, why))
 
 
-def has_dtype(builder: Builder, role: str, view: View, allowed: Sequence[DType]) -> None:
-    if not any(view.dtype is dtype for dtype in allowed):
-        advice = "allocate it with that dtype, or convert it with nisa.tensor_copy"
-        illegal(builder, f"{role} is {view.dtype}, and must be {' or '.join(allowed)}", advice)
-
-
-def same_dtype(builder: Builder, role: str, view: View, other_role: str, other: View) -> None:
-    if view.dtype is not other.dtype:
-        convertible(builder, role, view.dtype, other_role, other.dtype)
-        message = f"{role} is {view.dtype} and {other_role} is {other.dtype}"
-        illegal(builder, message, "this instruction does not convert; convert with nisa.tensor_copy")
-
-
-def convertible(builder: Builder, role: str, dtype: DType, other_role: str, other: DType) -> None:
-    if dtype is not other and "packed" in (dtype.kind, other.kind):
-        advice = "an MX type is never converted; reinterpret it with .view()"
-        builder.fail("illegal-operand", f"{role} is {dtype} and {other_role} is {other}", advice)
-
-
-def not_indexed(builder: Builder, role: str, view: View) -> None:
-    if view.index is not None:
-        builder.fail("illegal-operand", f"{role} has a run-time index", "go through a tile of its own")
-
-
-def not_both_in_psum(builder: Builder, role: str, view: View, other_role: str, other: View) -> None:
-    if view.storage.space is PSUM and other.storage.space is PSUM:
-        illegal(builder, f"{role} and {other_role} are both in PSUM", "tensor_copy one of them to SBUF first")
+def operator(builder: Builder, role: str, token: Any, allowed: Collection[str]) -> str:
+    """The scalar function that a token names, for a call that has no rows of its own."""
+    name = name_of(token)
+    _stop_at(builder, unknown_operator(role, name, allowed))
+    return name
 
 
 def number(builder: Builder, role: str, value: Any) -> float:
@@ -322,17 +320,26 @@ def as_signed(bits: int) -> int:
     return (bits + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
-def scalar_or_column(
-    builder: Builder, role: str, value: Any, data: View, allowed: Sequence[DType] | None = (dtypes.float32,)
-) -> View | float:
+def scalar_or_column(builder: Builder, role: str, value: Any, data: View) -> View | float:
     """A number, or a tile with one element for each partition of `data`, broadcast along its rows."""
-    if not isinstance(value, NkiTensor):
-        return number(builder, role, value)
+    return _column(builder, role, value, data) if isinstance(value, NkiTensor) else number(builder, role, value)
+
+
+def _column(builder: Builder, role: str, value: NkiTensor, data: View) -> View:
     view = read(builder, role, value)
-    has_size(builder, role, view, data.shape[0], 1, "it is a number or a column; for two tiles use tensor_tensor")
-    if allowed is not None and view.dtype is not allowed[0]:
-        has_dtype(builder, role, view, allowed)
+    judged(builder, "@column", {"data": data, "column": view}, role=role)
     return broadcast(builder.source(view, view.shape), data.shape)
+
+
+def bit_operand(builder: Builder, role: str, value: Any, data: View, function: str) -> View | int:
+    """The integer or the column of integers that a bit operator takes."""
+    if isinstance(value, NkiTensor):
+        return _column(builder, role, value, data)
+    if not isinstance(value, numbers.Integral):
+        builder.fail(
+            "illegal-operand", f"nl.{function} takes an integer, and {role} is {value!r}", "write it as an int"
+        )
+    return word(builder, role, value) & 0xFFFFFFFF
 
 
 def member(builder: Builder, role: str, value: Any, kind: type[Member]) -> Member:
@@ -344,16 +351,11 @@ def member(builder: Builder, role: str, value: Any, kind: type[Member]) -> Membe
     builder.fail("illegal-operand", f"{role} cannot be {value!r}", f"use one of {names}")
 
 
-def choose_engine(builder: Builder, value: Any, allowed: Sequence[str]) -> str:
-    """Runs the instruction on the engine that the user named, if they named one."""
-    if value is not Engine.unknown:
-        name = member(builder, "engine", value, Engine).name
-        if name in allowed:
-            builder.instruction.engine = name
-        else:
-            illegal(builder, f"it cannot run on the {name} engine", f"use {' or '.join(allowed)}, or leave engine= out")
-    return builder.instruction.engine
-
-
-def reach_of(engine: str) -> Sequence[Space]:
-    return SBUF_ONLY if engine == "gpsimd" else ON_CHIP
+def choose_engine(builder: Builder, value: Any, able: Sequence[str] = ("vector", "scalar", "gpsimd")) -> str | None:
+    """The engine that the user named, if any, for the table to judge. The instruction runs there if it is `able`."""
+    if value is Engine.unknown:
+        return None
+    name = member(builder, "engine", value, Engine).name
+    if name in able:
+        builder.instruction.engine = name
+    return name

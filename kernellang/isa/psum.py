@@ -14,6 +14,8 @@ from __future__ import annotations
 from kernellang.ir import ops, regions
 from kernellang.ir.memory import Buffer, View, is_whole, retyped
 from kernellang.ir.scalars import const
+from kernellang.isa.operands import judged
+from kernellang.isa.psum_writes import restart_sum
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder
 
@@ -24,7 +26,9 @@ def multiply(
     """Emits the product, with `accumulate=None` settled for each element of `dst`."""
     storage, depth = dst.storage, tile.scope.depth
     fresh, in_later_loop = _note_summed(dst), builder.scope.depth > depth
-    implicit = accumulate is None
+    implicit, overwritten = accumulate is None, restart_sum(dst)
+    if (overwritten and (implicit or accumulate)) or (accumulate and fresh != {} and storage.written):
+        judged(builder, "@sum", {}, onto_other_data=True)
     if implicit:
         accumulate = fresh is not None or in_later_loop
         if accumulate and fresh != {}:
@@ -34,16 +38,8 @@ def multiply(
                 with builder.hoisted(depth):
                     for view in _parts(dst, fresh):
                         builder.map(view, 0, 0.0)
-    elif fresh != {}:
-        if accumulate and storage.written and builder.rules.generation < 4:
-            builder.report(
-                "unsafe-accumulate",
-                f"adds onto PSUM that no matmul wrote, which {builder.rules.name} leaves undefined",
-                "start the sum with accumulate=False, or leave accumulate out",
-                severity="warning",
-            )
-        if in_later_loop and not all(loop.trips for loop in builder.open_loops[depth:]):
-            _mark_unstarted(builder, dst, fresh, depth)
+    elif fresh != {} and in_later_loop and not all(loop.trips for loop in builder.open_loops[depth:]):
+        _mark_unstarted(builder, dst, fresh, depth)
     if storage in builder.unstarted:
         marks = _marks(builder.unstarted[storage], dst)
         if implicit:
@@ -60,6 +56,7 @@ def multiply(
 def note_transposed(builder: Builder, dst: View) -> None:
     """A transpose on the tensor engine is a matmul, and so starts a sum."""
     _note_summed(dst)
+    restart_sum(dst)
     if dst.storage in builder.unstarted:
         builder.map(_marks(builder.unstarted[dst.storage], dst), 0, 0.0)
 

@@ -16,25 +16,19 @@ from kernellang.ir.scalars import Expr, const
 from kernellang.isa import constants
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
-    SBUF_ONLY,
     choose_engine,
-    has_dtype,
-    has_size,
-    illegal,
-    need_generation,
-    reach_of,
-    read,
-    row_length,
-    same_dtype,
-    same_size,
+    judged,
     scalar_or_column,
-    write,
 )
-from kernellang.isa.operators import FLOATS, INTEGERS, WORDS, exact_for, need_integers
+from kernellang.isa.operators import (
+    exact_for,
+)
+from kernellang.isa.partitions import row_length
+from kernellang.isa.rules.selection import STATE_WORDS
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
-_STATE_WORDS = {"gpsimd": 6, "vector": 24}
+_GENERATORS = tuple(STATE_WORDS)
 
 
 def _scramble(builder: Builder, dst: View, expr: Expr, *operands: ops.Operand) -> View:
@@ -56,7 +50,7 @@ def _state(builder: Builder, partitions: int) -> View:
     engine, builder.draws_random_numbers = builder.instruction.engine, True
     name = f"the {engine} engine's random state"
     if name not in builder.engine_state:
-        words = _STATE_WORDS[engine]
+        words = STATE_WORDS[engine]
         state = builder.engine_state[name] = builder.scratch((builder.rules.partitions, words), uint32, name)
         with builder.hoisted(0):
             _seed(builder, state, 0x9E3779B9 * (builder.core * 32 + words) & 0xFFFFFFFF)
@@ -89,11 +83,7 @@ def uniform(builder: Builder, like: View, dtype: dtypes.DType = dtypes.float32) 
 def rng(dst: NkiTensor, engine: constants.engine = constants.engine.vector, name: str | None = None) -> NkiInstruction:
     """Fills a tile of integers with random bits."""
     builder = begin("nisa.rng", "vector")
-    chosen = choose_engine(builder, engine, ("vector", "gpsimd"))
-    if chosen == "gpsimd":
-        need_generation(builder, 3, "rng on the gpsimd engine")
-    target = write(builder, "dst", dst, reach_of(chosen))
-    need_integers(builder, "rng", dst=target)
+    (target,) = judged(builder, "rng", {"dst": dst}, named=choose_engine(builder, engine, _GENERATORS))
     builder.map(target, 0, _bits(builder, target), compute=uint32)
     return ISSUED
 
@@ -101,27 +91,21 @@ def rng(dst: NkiTensor, engine: constants.engine = constants.engine.vector, name
 def rand2(dst: NkiTensor, min: Any, max: Any, name: str | None = None) -> NkiInstruction:
     """Fills a tile with values uniform between `min` and `max`, each a number or a column (trn3)."""
     builder = begin("nisa.rand2", "vector")
-    need_generation(builder, 4)
-    target = write(builder, "dst", dst)
+    (target,) = judged(builder, "rand2", {"dst": dst}, min=min, max=max)
     low, high = scalar_or_column(builder, "min", min, target), scalar_or_column(builder, "max", max, target)
-    if isinstance(low, float) and isinstance(high, float) and not low < high:
-        illegal(builder, f"min is {low} and max is {high}", "min must be below max")
     builder.map(target, ("add", 1, ("multiply", 0, ("subtract", 2, 1))), uniform(builder, target), low, high)
     return ISSUED
 
 
 def dropout(dst: NkiTensor, data: NkiTensor, prob: Any, name: str | None = None) -> NkiInstruction:
     """Zeroes each element with probability `prob`, a number or a column. The others are not rescaled."""
-    builder = begin("nisa.dropout", "vector")
-    target, source = write(builder, "dst", dst), read(builder, "data", data)
-    same_dtype(builder, "dst", target, "data", source)
-    drop(builder, target, source, prob)
+    drop(begin("nisa.dropout", "vector"), dst, data, prob)
     return ISSUED
 
 
 def drop(builder: Builder, dst: View, src: View, prob: Any) -> None:
-    same_size(builder, "dst", dst, "data", src)
-    chance = scalar_or_column(builder, "prob", prob, src, (dtypes.float32,) if src.dtype in INTEGERS else FLOATS)
+    dst, src = judged(builder, "dropout", {"dst": dst, "data": src}, prob=prob)
+    chance = scalar_or_column(builder, "prob", prob, src)
     kept = builder.map(builder.scratch(src.shape, dtypes.uint8), ("less_equal", 1, 0), uniform(builder, src), chance)
     builder.map(dst, ("where", 0, 1, const(0)), kept, src, compute=exact_for(dst, src))
 
@@ -133,20 +117,10 @@ def set_rng_seed(src_seeds: NkiTensor, name: str | None = None) -> NkiInstructio
 
 
 def seed_vector_engine(builder: Builder, tile: Any) -> None:
-    seed = read(builder, "the seed", tile)
-    has_size(builder, "the seed", seed, 1, 1, "it is a tile of one element")
-    has_dtype(builder, "the seed", seed, (*WORDS, dtypes.float32))
+    (seed,) = judged(builder, "set_rng_seed", {"src_seeds": tile})
     bits = seed if seed.dtype.kind == "int" else tile.view(dtypes.UNSIGNED[seed.dtype.itemsize])
     state = _state(builder, builder.rules.partitions)
     _seed(builder, state, broadcast(builder.source(bits, (1, 1)), state.shape))
-
-
-def _state_for(builder: Builder, role: str, tile: View) -> View:
-    engine = builder.instruction.engine
-    need_generation(builder, 3 if engine == "gpsimd" else 4, f"the {engine} engine's random state")
-    has_size(builder, role, tile, tile.shape[0], _STATE_WORDS[engine], f"that is the state of the {engine} engine")
-    has_dtype(builder, role, tile, (uint32,))
-    return _state(builder, tile.shape[0])
 
 
 def rand_set_state(
@@ -154,9 +128,9 @@ def rand_set_state(
 ) -> NkiInstruction:
     """Sets an engine's generator: 6 words a partition on gpsimd (trn2 on), 24 on the vector engine (trn3)."""
     builder = begin("nisa.rand_set_state", "gpsimd")
-    choose_engine(builder, engine, ("gpsimd", "vector"))
-    source = read(builder, "src_seeds", src_seeds, SBUF_ONLY)
-    builder.copy(_state_for(builder, "src_seeds", source), source)
+    named = choose_engine(builder, engine, _GENERATORS)
+    (source,) = judged(builder, "rand_set_state", {"src_seeds": src_seeds}, named=named)
+    builder.copy(_state(builder, source.shape[0]), source)
     return ISSUED
 
 
@@ -165,6 +139,6 @@ def rand_get_state(
 ) -> NkiInstruction:
     """Stores an engine's generator, in the form that `rand_set_state` takes."""
     builder = begin("nisa.rand_get_state", "gpsimd")
-    target = write(builder, "dst", dst, reach_of(choose_engine(builder, engine, ("gpsimd", "vector"))))
-    builder.copy(target, _state_for(builder, "dst", target))
+    (target,) = judged(builder, "rand_get_state", {"dst": dst}, named=choose_engine(builder, engine, _GENERATORS))
+    builder.copy(target, _state(builder, target.shape[0]))
     return ISSUED

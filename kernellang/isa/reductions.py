@@ -11,31 +11,26 @@ from kernellang.ir.scalars import const, intern
 from kernellang.isa import accumulators, constants
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
-    SBUF_ONLY,
     as_rows,
-    has_dtype,
-    has_size,
-    illegal,
-    member,
-    not_both_in_psum,
-    read,
-    row_length,
-    same_size,
+    judged,
     scalar_or_column,
-    write,
+    usable,
 )
-from kernellang.isa.operators import ARITHMETIC, BITWISE, WORDS, check_unary, need_integers, operator, stage
+from kernellang.isa.operators import (
+    BITWISE,
+    FOLDS,
+    LOGICAL,
+    UNARY,
+    name_of,
+    stage,
+)
+from kernellang.isa.partitions import row_length
 from kernellang.tensor.arguments import as_axis, as_ints
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, kept_shape
 
-BN_STATS_MAX = 512
-_RESET_REDUCE, _LOAD_REDUCE = constants.reduce_cmd.reset_reduce, constants.reduce_cmd.load_reduce
-_FOLDS = ("add", "multiply", "maximum", "minimum")
-_LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
-_BEFORE_FOLD = ARITHMETIC | {"abs": None}
-_REDUCERS = (*_FOLDS, "subtract", *_LOGICAL, *_LOGICAL.values())
+_RESET_REDUCE = constants.reduce_cmd.reset_reduce
 
 
 @memoised
@@ -50,15 +45,11 @@ def tensor_reduce(
 ) -> NkiInstruction:
     """Folds the last free dimensions, which `axis` lists. `subtract` gives the first element less all the others."""
     builder = begin("nisa.tensor_reduce", "vector")
-    function = operator(builder, "op", op, _REDUCERS)
-    target, source = write(builder, "dst", dst), read(builder, "data", data)
-    axes = trailing_axes(builder, source, axis)
-    kept = math.prod(source.shape[1 : axes[0]])
-    has_size(builder, "dst", target, source.shape[0], kept, f"that is what axes {list(axes)} leave of {source.shape}")
+    function, axes = name_of(op), trailing_axes(builder, usable(builder, "data", data), axis)
+    tensors = {"dst": dst, "data": data}
+    target, source = judged(builder, "tensor_reduce", tensors, op=function, axes=axes, negate=bool(negate))
     if not negate:
         fold(builder, target, function, source, axes)
-    elif function in BITWISE:
-        builder.fail("illegal-operand", f"nl.{function} cannot be negated", "leave negate out")
     else:
         builder.map(target, ("negative", 0), fold(builder, builder.scratch(target.shape), function, source, axes))
     return ISSUED
@@ -69,24 +60,18 @@ def trailing_axes(builder: Builder, data: View, axis: Any) -> Shape:
     if rank == 2 and type(axis) is int and axis == 1:
         return (1,)
     axes = tuple(sorted(as_axis(each, rank, "axis") for each in as_ints(axis, "an axis")))
-    if 0 in axes:
-        advice = "transpose first, multiply by a column of ones, or use nisa.tensor_partition_reduce"
-        builder.fail("illegal-operand", "axis 0 lies across the partitions and cannot be reduced", advice)
-    if not axes or axes != tuple(range(rank - len(axes), rank)):
-        message = f"axes {list(axes)} are not the last dimensions of shape {data.shape}"
-        builder.fail("illegal-operand", message, "list every axis up to the last, or .permute() the view first")
+    judged(builder, "@axes", {}, axes=axes, shape=data.shape)
     return axes
 
 
 def fold(builder: Builder, dst: View, function: str, src: View, axes: Shape) -> View:
-    if function in _FOLDS:
+    if function in FOLDS:
         return builder.reduce(dst, function, src, axes)
     if function in BITWISE:
-        need_integers(builder, function, dst=dst, data=src)
         return builder.reduce(dst, function, src, axes, dtypes.uint32)
-    if function in _LOGICAL:
+    if function in LOGICAL:
         truths = builder.map(builder.scratch(src.shape, dtypes.uint8), ("not_equal", 0, const(0)), src)
-        return builder.map(dst, 0, builder.reduced(_LOGICAL[function], truths, axes, dtypes.uint32))
+        return builder.map(dst, 0, builder.reduced(LOGICAL[function], truths, axes, dtypes.uint32))
     if function == "average":
         count = src.size // math.prod(kept_shape(src.shape, axes))
         return builder.map(dst, ("divide", 0, 1), builder.reduced("add", src, axes), float(count))
@@ -98,12 +83,11 @@ def fold(builder: Builder, dst: View, function: str, src: View, axes: Shape) -> 
 
 
 def tensor_partition_reduce(dst: NkiTensor, op: Any, data: NkiTensor, name: str | None = None) -> NkiInstruction:
-    """Folds the partitions into one, with add, average, maximum, bitwise_or or bitwise_and."""
+    """Folds the partitions into the first one of `dst`, with add, average, maximum, or bitwise and, or or xor."""
     builder = begin("nisa.tensor_partition_reduce", "gpsimd")
-    function = operator(builder, "op", op, ("add", "average", "maximum", "bitwise_or", "bitwise_and"))
-    target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "data", data, SBUF_ONLY)
-    has_size(builder, "dst", target, 1, row_length(source), "the result is one partition")
-    fold(builder, target, function, source, (0,))
+    function = name_of(op)
+    target, source = judged(builder, "tensor_partition_reduce", {"dst": dst, "data": data}, op=function)
+    fold(builder, sliced(target, 0, 0, 1), function, source, (0,))
     return ISSUED
 
 
@@ -123,21 +107,24 @@ def tensor_scalar_reduce(
 ) -> NkiInstruction:
     """`dst = data op0 operand0`, with each row of that folded into the accumulators and read into `reduce_res`."""
     builder = begin("nisa.tensor_scalar_reduce", "vector")
-    function, reducer = operator(builder, "op0", op0, _BEFORE_FOLD), operator(builder, "reduce_op", reduce_op, _FOLDS)
-    target, source = accumulators.destination(builder, dst, reduce_cmd), read(builder, "data", data)
-    same_size(builder, "dst", target, "data", source)
-    if reverse0:
-        builder.report("unsupported", "NKI does not implement reverse0 here", "use tensor_scalar and tensor_reduce")
-    if reduce_init is not None and reduce_cmd is not _LOAD_REDUCE:
-        illegal(builder, "reduce_init is given without load_reduce", "pass reduce_cmd=nisa.reduce_cmd.load_reduce")
+    function, reducer, command = name_of(op0), name_of(reduce_op), accumulators.command_of(builder, reduce_cmd)
+    target, source = judged(
+        builder,
+        "tensor_scalar_reduce",
+        {"dst": dst, "data": data},
+        op0=function,
+        operand0=operand0,
+        reduce_op=reducer,
+        reverse0=bool(reverse0),
+        reduce_init=reduce_init,
+        **accumulators.settings(command, reduce_res),
+    )
     operands: list[View | float] = [source]
-    if function == "abs":
-        check_unary(builder, function, "operand0", operand0)
-    else:
+    if function not in UNARY:
         operands.append(scalar_or_column(builder, "operand0", operand0, source))
     expr = intern(stage(function, 0, 1, reverse0))
     accumulators.map_and_reduce(
-        builder, target, expr, operands, reduce_cmd, reducer, reduce_res, reduce_init, reduce_res_negate
+        builder, target, expr, operands, command, reducer, reduce_res, reduce_init, reduce_res_negate
     )
     return ISSUED
 
@@ -155,14 +142,11 @@ def tensor_tensor_scan(
 ) -> NkiInstruction:
     """Along each row, `s = (data0[i] op0 s) op1 data1[i]` in float32, from `s = initial`; `dst[i]` is each `s`."""
     builder = begin("nisa.tensor_tensor_scan", "vector")
-    inner, outer = operator(builder, "op0", op0, ARITHMETIC), operator(builder, "op1", op1, ARITHMETIC)
-    target, first, second = write(builder, "dst", dst), read(builder, "data0", data0), read(builder, "data1", data1)
-    same_size(builder, "data0", first, "data1", second)
-    same_size(builder, "dst", target, "data0", first)
-    not_both_in_psum(builder, "data0", first, "data1", second)
+    inner, outer, tensors = name_of(op0), name_of(op1), {"dst": dst, "data0": data0, "data1": data1}
+    target, first, second = judged(builder, "tensor_tensor_scan", tensors, op0=inner, op1=outer, initial=initial)
     first, second = as_rows(builder, first), as_rows(builder, second)
     column = sliced(first, 1, 0, 1)
-    start = scalar_or_column(builder, "initial", initial, column, None)
+    start = scalar_or_column(builder, "initial", initial, column)
     if not isinstance(start, View):
         start = builder.computed(column.shape, 0, start)
     out = builder.destination(target, first.shape)
@@ -193,15 +177,18 @@ def tensor_scalar_cumulative(
 ) -> NkiInstruction:
     """Along each row, `acc = (src[i] op0 imm0) op1 acc`, and `dst[i]` is each `acc`. `imm1` seeds `load_reduce`."""
     builder = begin("nisa.tensor_scalar_cumulative", "vector")
-    first, second = operator(builder, "op0", op0, ARITHMETIC), operator(builder, "op1", op1, (*_FOLDS, "subtract"))
-    target, source = write(builder, "dst", dst), read(builder, "src", src)
-    same_size(builder, "dst", target, "src", source)
-    narrow = [dtype for dtype in dtypes.DTYPES.values() if dtype.kind in ("float", "int") and dtype not in WORDS]
-    has_dtype(builder, "src", source, narrow)
-    has_dtype(builder, "dst", target, narrow)
-    command = member(builder, "reduce_cmd", reduce_cmd, constants.reduce_cmd)
-    if command.name in ("idle", "reset"):
-        builder.fail("illegal-operand", f"reduce_cmd is {command.name}", "use reset_reduce, reduce or load_reduce")
+    first, second, command = name_of(op0), name_of(op1), accumulators.command_of(builder, reduce_cmd)
+    target, source = judged(
+        builder,
+        "tensor_scalar_cumulative",
+        {"dst": dst, "src": src},
+        op0=first,
+        op1=second,
+        imm0=imm0,
+        imm1=imm1,
+        reduce_cmd=command.name,
+    )
+    accumulators.follow(builder, command, is_read=False)
     held = accumulators.lanes(builder, source)
     accumulators.prepare(builder, held, command, second, imm1)
     shape = (source.shape[0], row_length(source))
@@ -215,12 +202,9 @@ def tensor_scalar_cumulative(
 def bn_stats(dst: NkiTensor, data: NkiTensor, name: str | None = None) -> NkiInstruction:
     """Six values a row: count, mean and count times variance of its even positions, then of its odd ones."""
     builder = begin("nisa.bn_stats", "vector")
-    target, rows = write(builder, "dst", dst), as_rows(builder, read(builder, "data", data))
+    target, source = judged(builder, "bn_stats", {"dst": dst, "data": data})
+    rows = as_rows(builder, source)
     partitions, length = rows.shape
-    has_size(builder, "dst", target, partitions, 6, "it takes two triples of count, mean and count times variance")
-    if length > BN_STATS_MAX:
-        advice = "take the statistics of pieces, and merge them with nisa.bn_aggr"
-        illegal(builder, f"data has {length} elements a partition, and the limit is {BN_STATS_MAX}", advice)
     stats = builder.computed((partitions, 6), 0, 0.0)
     for parity in range(min(2, length)):
         part = sliced(rows, 1, parity, (length - parity + 1) // 2, 2)
@@ -236,11 +220,9 @@ def bn_stats(dst: NkiTensor, data: NkiTensor, name: str | None = None) -> NkiIns
 def bn_aggr(dst: NkiTensor, data: NkiTensor, name: str | None = None) -> NkiInstruction:
     """Merges the triples that `bn_stats` made into the mean and the variance of each row."""
     builder = begin("nisa.bn_aggr", "vector")
-    target, rows = write(builder, "dst", dst), as_rows(builder, read(builder, "data", data))
+    target, source = judged(builder, "bn_aggr", {"dst": dst, "data": data})
+    rows = as_rows(builder, source)
     partitions, length = rows.shape
-    has_size(builder, "dst", target, partitions, 2, "it takes a mean and a variance")
-    if length % 3:
-        builder.fail("illegal-operand", f"data has {length} elements a partition", "pass whole triples from bn_stats")
     counts, means, spreads = (sliced(rows, 1, place, length // 3, 3) for place in range(3))
     total, result = builder.reduced("add", counts, (1,)), builder.scratch((partitions, 2))
     weighted = builder.computed(counts.shape, ("multiply", 0, 1), counts, means)

@@ -12,8 +12,8 @@ import numpy as np
 from kernellang.ir.dtypes import DType, int32, int64, uint32
 from kernellang.ir.memory import HBM, ON_CHIP, Space, View
 from kernellang.isa import constants, integers
-from kernellang.isa.operands import DMA_REACH, illegal, member, read, resolved, write
-from kernellang.isa.operators import COMPARISONS, operator
+from kernellang.isa.operands import DMA_REACH, illegal, member, operator, read, resolved, write
+from kernellang.isa.operators import COMPARISONS
 from kernellang.releases import Spelling
 from kernellang.tensor import wide
 from kernellang.tensor.run_time import RunTimeInteger, RunTimeValue, value_now

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 from kernellang.ir import dtypes, ops
 from kernellang.ir.memory import View, broadcast, permuted, sliced
@@ -12,37 +11,21 @@ from kernellang.ir.scalars import const
 from kernellang.isa.gather import picked
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
-    GPSIMD_GROUP,
-    SBUF_ONLY,
     as_rows,
     as_signed,
     down_columns,
-    has_dtype,
-    has_size,
-    illegal,
-    need_generation,
-    not_indexed,
+    judged,
     number,
-    read,
-    row_length,
-    same_size,
+    usable,
     word,
-    write,
 )
+from kernellang.isa.partitions import GPSIMD_GROUP, row_length
 from kernellang.isa.reductions import running
 from kernellang.tensor.arguments import as_int
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
-_POSITION_TYPES = (dtypes.uint16, dtypes.uint32)
 _ABSENT = float(1 << 32)  # larger than any position, and saturates to all ones in either position type
-
-
-def _searched_rows(builder: Builder, role: str, data: Any) -> View:
-    rows = as_rows(builder, read(builder, role, data))
-    if not 8 <= rows.shape[1] <= 16384:
-        builder.fail("illegal-operand", f"{role} has {rows.shape[1]} elements a partition", "it takes 8 to 16384")
-    return rows
 
 
 def _largest(builder: Builder, rows: View, count: int) -> View:
@@ -54,19 +37,18 @@ def _largest(builder: Builder, rows: View, count: int) -> View:
 def max8(dst: NkiTensor, src: NkiTensor, name: str | None = None) -> NkiInstruction:
     """The eight largest values of each row, in descending order."""
     builder = begin("nisa.max8", "vector")
-    target, rows = write(builder, "dst", dst), _searched_rows(builder, "src", src)
-    has_size(builder, "dst", target, rows.shape[0], 8, "it takes eight values from each partition")
+    target, source = judged(builder, "max8", {"dst": dst, "src": src})
+    rows = as_rows(builder, source)
     builder.map(target, 0, picked(rows, _largest(builder, rows, 8)))
     return ISSUED
 
 
-def _match(builder: Builder, rows: View, vals: Any, order: Iterable[int]) -> tuple[View, View]:
+def _match(builder: Builder, rows: View, vals: View, order: Iterable[int]) -> tuple[View, View]:
     """Gives each value, in that order, the first position that holds it and is not taken.
 
     Returns those positions, and every position of `rows` with the taken ones set to `_ABSENT`.
     """
-    values = as_rows(builder, read(builder, "vals", vals))
-    has_size(builder, "vals", values, rows.shape[0], 8, "it holds eight values for each partition")
+    values = as_rows(builder, vals)
     shape, found = rows.shape, builder.scratch(values.shape)
     free = builder.computed(shape, 0, ops.Iota((0, 1), 0))
     absent_unless_equal = ("where", ("equal", 0, 1), 2, const(_ABSENT))
@@ -77,18 +59,11 @@ def _match(builder: Builder, rows: View, vals: Any, order: Iterable[int]) -> tup
     return found, free
 
 
-def _store_positions(builder: Builder, role: str, tile: Any, found: View) -> None:
-    target = write(builder, role, tile)
-    has_size(builder, role, target, found.shape[0], 8, "it takes eight positions from each partition")
-    has_dtype(builder, role, target, _POSITION_TYPES)
-    builder.copy(target, found)
-
-
 def nc_find_index8(dst: NkiTensor, data: NkiTensor, vals: NkiTensor, name: str | None = None) -> NkiInstruction:
     """The first positions of eight values in each row. A repeated value takes the next; a miss gives all ones."""
     builder = begin("nisa.nc_find_index8", "vector")
-    found, _ = _match(builder, _searched_rows(builder, "data", data), vals, range(8))
-    _store_positions(builder, "dst", dst, found)
+    target, source, values = judged(builder, "nc_find_index8", {"dst": dst, "data": data, "vals": vals})
+    builder.copy(target, _match(builder, as_rows(builder, source), values, range(8))[0])
     return ISSUED
 
 
@@ -102,12 +77,13 @@ def nc_match_replace8(
 ) -> NkiInstruction:
     """Copies `data` with one match of each of eight values replaced by `imm`. Values are taken last to first."""
     builder = begin("nisa.nc_match_replace8", "vector")
-    target, rows = write(builder, "dst", dst), _searched_rows(builder, "data", data)
-    same_size(builder, "dst", target, "data", rows)
-    found, free = _match(builder, rows, vals, reversed(range(8)))
+    tensors = {"dst": dst, "data": data, "vals": vals} | ({} if dst_idx is None else {"dst_idx": dst_idx})
+    target, source, values, *positions = judged(builder, "nc_match_replace8", tensors)
+    rows = as_rows(builder, source)
+    found, free = _match(builder, rows, values, reversed(range(8)))
     builder.map(target, ("where", ("equal", 0, const(_ABSENT)), 1, 2), free, number(builder, "imm", imm), rows)
-    if dst_idx is not None:
-        _store_positions(builder, "dst_idx", dst_idx, found)
+    if positions:
+        builder.copy(positions[0], found)
     return ISSUED
 
 
@@ -120,24 +96,13 @@ def topk(
     The rest of the results' last column is junk, and later columns are not written.
     """
     builder = begin("nisa.topk", "gpsimd")
-    values, positions = write(builder, "val_dst", val_dst, SBUF_ONLY), write(builder, "idx_dst", idx_dst, SBUF_ONLY)
-    source = read(builder, "src", src, SBUF_ONLY)
-    has_dtype(builder, "src", source, (dtypes.bfloat16,))
-    has_dtype(builder, "val_dst", values, (dtypes.bfloat16,))
-    has_dtype(builder, "idx_dst", positions, (dtypes.uint32,))
-    not_indexed(builder, "val_dst", values)
-    not_indexed(builder, "idx_dst", positions)
-    same_size(builder, "val_dst", values, "idx_dst", positions)
-    groups, width, count = source.shape[0] // GPSIMD_GROUP, row_length(source), row_length(values)
-    has_size(builder, "val_dst", values, source.shape[0], count, "it has the partitions of src")
-    if source.shape[0] % GPSIMD_GROUP or not count <= as_int(n, "n") <= GPSIMD_GROUP * width:
-        message = f"cannot take {count} of {n} values from src of shape {source.shape}"
-        builder.fail("illegal-operand", message, "src has a multiple of 16 partitions, each 16 holding n values")
     if isinstance(sorted, str | NkiTensor):
         builder.fail("illegal-operand", f"sorted is {sorted!r}", "give True or False, and a name as name=")
-    if not 8 <= n < 65536 or count > (8192 if sorted else 16384):
-        illegal(builder, f"cannot take {count} of {n} values", "n is 8 to 65535; K is at most 16384, or 8192 if sorted")
-    lists = down_columns(builder, "src", source, groups, int(n), (groups, int(n)))
+    count, length = row_length(usable(builder, "val_dst", val_dst)), as_int(n, "n")
+    tensors = {"val_dst": val_dst, "idx_dst": idx_dst, "src": src}
+    values, positions, source = judged(builder, "topk", tensors, k=count, n=length, sorted=bool(sorted))
+    groups = source.shape[0] // GPSIMD_GROUP
+    lists = down_columns(builder, "src", source, groups, length, (groups, length))
     chosen = _largest(builder, lists, count)
     if not sorted:
         chosen = _out_of_order(builder, chosen)
@@ -185,13 +150,8 @@ def nonzero_with_count(
 ) -> NkiInstruction:
     """In partitions 0, 16, ..., 112: the positions of nonzero elements, then padding, then their count (trn2 on)."""
     builder = begin("nisa.nonzero_with_count", "gpsimd")
-    need_generation(builder, 3)
-    target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "src", src, SBUF_ONLY)
-    has_dtype(builder, "src", source, (dtypes.float32, dtypes.int32))
-    has_dtype(builder, "dst", target, (dtypes.int32,))
-    not_indexed(builder, "dst", target)
+    target, source = judged(builder, "nonzero_with_count", {"dst": dst, "src": src})
     length, used = row_length(source), math.ceil(source.shape[0] / GPSIMD_GROUP)
-    has_size(builder, "dst", target, source.shape[0], length + 1, "it has one more element than src, for the count")
     shape = (used, length)
     rows = sliced(as_rows(builder, source), 0, 0, used, GPSIMD_GROUP)
     flags = builder.computed(shape, ("not_equal", 0, const(0)), rows)
@@ -214,12 +174,8 @@ def nonzero_with_count(
 def sequence_bounds(dst: NkiTensor, segment_ids: NkiTensor, name: str | None = None) -> NkiInstruction:
     """For each of n ids, where its run of equal ids starts and ends, as (1, 2, n). Id 0, padding, gives (n, -1)."""
     builder = begin("nisa.sequence_bounds", "gpsimd")
-    target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "segment_ids", segment_ids, SBUF_ONLY)
+    target, source = judged(builder, "sequence_bounds", {"dst": dst, "segment_ids": segment_ids})
     length = row_length(source)
-    has_size(builder, "segment_ids", source, 1, length, "it is one partition")
-    has_size(builder, "dst", target, 1, 2 * length, "it takes the starts, then the ends")
-    for role, view in (("dst", target), ("segment_ids", source)):
-        has_dtype(builder, role, view, (dtypes.float32, dtypes.int32))
     ids, bounds = as_rows(builder, source), builder.scratch((2, length))
     compute = dtypes.int32 if ids.dtype is dtypes.int32 else dtypes.float32
     # An end is a start seen from the other side: n less the start in the reversed row.

@@ -2,63 +2,70 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from kernellang.ir import dtypes, ops
-from kernellang.ir.memory import Shape, View, row_major
+from kernellang.ir.memory import Shape, View, broadcast, row_major
 from kernellang.ir.scalars import const, intern
 from kernellang.isa import constants
-from kernellang.isa.accumulators import map_and_reduce
+from kernellang.isa.accumulators import command_of, map_and_reduce, settings
 from kernellang.isa.handle import ISSUED, NkiInstruction
 from kernellang.isa.operands import (
-    SBUF_ONLY,
     as_signed,
-    has_dtype,
-    illegal,
-    need_generation,
-    not_both_in_psum,
+    judged,
     number,
-    read,
-    row_length,
-    same_dtype,
-    same_size,
     scalar_or_column,
     word,
-    write,
 )
-from kernellang.isa.operators import COMPARISONS, FLOATS, INTEGERS, WORDS, constant_for, exact_for, operator
+from kernellang.isa.operators import (
+    WORDS,
+    constant_for,
+    exact_for,
+    name_of,
+)
+from kernellang.isa.registers import integer_operand
+from kernellang.isa.rules.selection import LOWEST_FLOAT32
 from kernellang.tensor.arguments import as_ints
+from kernellang.tensor.run_time import RunTimeValue
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin
 
-LOWEST_FLOAT32 = float(np.finfo(np.float32).min)
 
-
-def _affine(builder: Builder, dst: View, pattern: Any, offset: Any, multiplier: Any) -> tuple[Shape, ops.Iota]:
+def _pattern(builder: Builder, pattern: Any) -> tuple[Shape, Shape]:
+    """The steps and the counts."""
     pairs = [as_ints(pair, "a step or a count") for pair in pattern] if isinstance(pattern, list | tuple) else []
     if not pairs or any(len(pair) != 2 or pair[1] < 1 for pair in pairs):
         builder.fail("illegal-operand", f"{pattern!r} is not a pattern", "write [[step, count], ...]")
-    if len(pairs) > 4:
-        illegal(builder, f"the pattern has {len(pairs)} pairs", "use at most 4")
     steps, counts = zip(*pairs, strict=True)
-    if math.prod(counts) != row_length(dst):
-        message = f"the pattern makes {math.prod(counts)} elements, and dst has {row_length(dst)} in each partition"
-        builder.fail("illegal-operand", message, "the counts multiply to the free size; partitions have no pair")
+    return steps, counts
+
+
+def _affine(
+    builder: Builder, shape: Shape, steps: Shape, offset: Any, multiplier: Any, integers: dtypes.DType = dtypes.int32
+) -> ops.Operand:
     strides = (word(builder, "channel_multiplier", multiplier), *(word(builder, "a step", step) for step in steps))
-    return (dst.shape[0], *counts), ops.Iota(strides, word(builder, "offset", offset))
+    if not isinstance(offset, RunTimeValue):
+        return ops.Iota(strides, word(builder, "offset", offset))
+    start = integer_operand(builder, "offset", offset)
+    assert isinstance(start, View)
+    return builder.computed(shape, ("add", 0, 1), ops.Iota(strides, 0), broadcast(start, shape), compute=integers)
 
 
 def iota(
-    dst: NkiTensor, pattern: Any, offset: int = 0, channel_multiplier: int = 0, name: str | None = None
+    dst: NkiTensor, pattern: Any, offset: Any = 0, channel_multiplier: int = 0, name: str | None = None
 ) -> NkiInstruction:
-    """Writes `offset + partition * channel_multiplier + sum(step * index)`, over `[step, count]` pairs."""
+    """Writes `offset + partition * channel_multiplier + sum(step * index)`, over `[step, count]` pairs.
+
+    `offset` is an int, a register or a scalar.
+    """
     builder = begin("nisa.iota", "gpsimd")
-    target = write(builder, "dst", dst, SBUF_ONLY)
-    shape, values = _affine(builder, target, pattern, offset, channel_multiplier)
-    builder.deliver(target, builder.map(builder.destination(target, shape), 0, values, compute=exact_for(target)))
+    steps, counts = _pattern(builder, pattern)
+    (target,) = judged(builder, "iota", {"dst": dst}, counts=counts)
+    shape, compute = (target.shape[0], *counts), exact_for(target)
+    values = _affine(builder, shape, steps, offset, channel_multiplier, compute if compute in WORDS else dtypes.int32)
+    builder.deliver(target, builder.map(builder.destination(target, shape), 0, values, compute=compute))
     return ISSUED
 
 
@@ -74,13 +81,17 @@ def affine_select(
 ) -> NkiInstruction:
     """Keeps `on_true_tile` where `cmp_op(value, 0)` holds for the value that `iota` would write there."""
     builder = begin("nisa.affine_select", "gpsimd")
-    if isinstance(on_false_value, NkiTensor) and not isinstance(on_true_tile, NkiTensor):  # NKI 0.2 had offset third
+    is_older = isinstance(on_false_value, NkiTensor) and not isinstance(on_true_tile, NkiTensor)
+    if is_older:  # NKI 0.2 had offset third
         later = (on_true_tile, on_false_value, cmp_op, offset or np.equal)
         offset, (channel_multiplier, on_true_tile, on_false_value, cmp_op) = channel_multiplier, later
-    comparison = operator(builder, "cmp_op", cmp_op, COMPARISONS)
-    target, source = write(builder, "dst", dst, SBUF_ONLY), read(builder, "on_true_tile", on_true_tile, SBUF_ONLY)
-    same_size(builder, "dst", target, "on_true_tile", source)
-    shape, values = _affine(builder, target, pattern, offset, channel_multiplier)
+    comparison, (steps, counts) = name_of(cmp_op), _pattern(builder, pattern)
+    tensors = {"dst": dst, "on_true_tile": on_true_tile}
+    target, source = judged(
+        builder, "affine_select", tensors, cmp_op=comparison, counts=counts, offset_comes_third=is_older
+    )
+    shape = (target.shape[0], *counts)
+    values = _affine(builder, shape, steps, offset, channel_multiplier)
     compute = exact_for(target, source)
     filler = constant_for(compute, number(builder, "on_false_value", on_false_value))
     if compute is dtypes.uint32:  # the comparison is signed
@@ -108,20 +119,26 @@ def range_select(
 ) -> NkiInstruction:
     """Keeps the elements whose `range_start + position` passes both bounds, and takes each row's maximum (trn2 on)."""
     builder = begin("nisa.range_select", "vector")
-    need_generation(builder, 3)
-    allowed = [each for each in COMPARISONS if each != "not_equal"]
-    first, second = operator(builder, "comp_op0", comp_op0, allowed), operator(builder, "comp_op1", comp_op1, allowed)
-    reducer = operator(builder, "reduce_op", reduce_op, ("maximum",))
-    target, source = write(builder, "dst", dst), read(builder, "on_true_tile", on_true_tile)
-    same_size(builder, "dst", target, "on_true_tile", source)
-    has_dtype(builder, "on_true_tile", source, FLOATS)
-    filler = number(builder, "on_false_value", on_false_value)
-    if not math.isclose(filler, LOWEST_FLOAT32, rel_tol=1e-7):
-        illegal(builder, f"on_false_value is {filler}", "the hardware fills with the lowest float32; leave it out")
+    first, second, reducer = name_of(comp_op0), name_of(comp_op1), name_of(reduce_op)
+    filler, start = number(builder, "on_false_value", on_false_value), word(builder, "range_start", range_start)
+    command = command_of(builder, reduce_cmd)
+    target, source = judged(
+        builder,
+        "range_select",
+        {"dst": dst, "on_true_tile": on_true_tile},
+        comp_op0=first,
+        comp_op1=second,
+        bound0=bound0,
+        bound1=bound1,
+        range_start=start,
+        on_false_value=filler,
+        reduce_op=reducer,
+        **settings(command, reduce_res),
+    )
     bounds = [scalar_or_column(builder, f"bound{i}", bound, source) for i, bound in enumerate((bound0, bound1))]
-    positions = ops.Iota((0, *row_major(target.shape[1:])), word(builder, "range_start", range_start))
+    positions = ops.Iota((0, *row_major(target.shape[1:])), start)
     expr = intern(("where", ("multiply", (first, 1, 2), (second, 1, 3)), 0, 4))
-    map_and_reduce(builder, target, expr, (source, positions, *bounds, filler), reduce_cmd, reducer, reduce_res)
+    map_and_reduce(builder, target, expr, (source, positions, *bounds, filler), command, reducer, reduce_res)
     return ISSUED
 
 
@@ -138,20 +155,14 @@ def select_reduce(
 ) -> NkiInstruction:
     """`on_true` where the predicate is set, else a number or a column, with an optional maximum of each row."""
     builder = begin("nisa.select_reduce", "vector")
-    reducer = operator(builder, "reduce_op", reduce_op, ("maximum",))
-    target, source, mask = (
-        write(builder, "dst", dst),
-        read(builder, "on_true", on_true),
-        read(builder, "predicate", predicate),
+    reducer, command = name_of(reduce_op), command_of(builder, reduce_cmd)
+    tensors = {"dst": dst, "on_true": on_true, "predicate": predicate}
+    target, source, mask = judged(
+        builder, "select_reduce", tensors, on_false=on_false, reduce_op=reducer, **settings(command, reduce_res)
     )
-    same_size(builder, "dst", target, "on_true", source)
-    same_size(builder, "on_true", source, "predicate", mask)
-    not_both_in_psum(builder, "on_true", source, "predicate", mask)
-    has_dtype(builder, "predicate", mask, [*(dtype for dtype in INTEGERS if dtype not in WORDS), dtypes.bool_])
-    has_dtype(builder, "on_true", source, [each for each in (*FLOATS, *INTEGERS) if each not in (*WORDS, "tfloat32")])
-    operands = (source, mask, scalar_or_column(builder, "on_false", on_false, source, None))
+    operands = (source, mask, scalar_or_column(builder, "on_false", on_false, source))
     expr = ("where", 1, 2, 0) if reverse_pred else ("where", 1, 0, 2)
-    map_and_reduce(builder, target, expr, operands, reduce_cmd, reducer, reduce_res)
+    map_and_reduce(builder, target, expr, operands, command, reducer, reduce_res)
     return ISSUED
 
 
@@ -160,17 +171,13 @@ def tensor_copy_predicated(
 ) -> NkiInstruction:
     """Writes `src`, a tile of the same dtype or a number, where the predicate is set, and leaves the rest."""
     builder = begin("nisa.tensor_copy_predicated", "vector")
-    target, mask = write(builder, "dst", dst), read(builder, "predicate", predicate)
-    same_size(builder, "dst", target, "predicate", mask)
-    has_dtype(builder, "predicate", mask, (*dtypes.UNSIGNED.values(), dtypes.bool_))
+    tensors, reverse = {"dst": dst, "predicate": predicate}, bool(reverse_pred)
     source: View | float
     if isinstance(src, NkiTensor):
-        source = read(builder, "src", src)
-        same_size(builder, "dst", target, "src", source)
-        same_dtype(builder, "dst", target, "src", source)
-        not_both_in_psum(builder, "src", source, "predicate", mask)
+        target, mask, source = judged(builder, "tensor_copy_predicated", tensors | {"src": src}, reverse_pred=reverse)
         compute = exact_for(target, source) if mask.dtype.kind != "float" else dtypes.float32
     else:
+        target, mask = judged(builder, "tensor_copy_predicated", tensors, src=src, reverse_pred=reverse)
         compute = exact_for(target) if mask.dtype.kind != "float" else dtypes.float32
         source = constant_for(compute, number(builder, "src", src))
     builder.map(

@@ -11,8 +11,17 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import ON_CHIP, View, broadcast
 from kernellang.ir.scalars import intern
 from kernellang.isa.elementwise import combine, copy_tile
-from kernellang.isa.operands import SBUF_ONLY, need_generation, number, read, row_length, same_size, scalar_or_column
-from kernellang.isa.operators import ACTIVATIONS, BITWISE, bit_operand, constant_for, exact_for, need_integers
+from kernellang.isa.operands import (
+    SBUF_ONLY,
+    bit_operand,
+    judged,
+    need_generation,
+    number,
+    read,
+    scalar_or_column,
+)
+from kernellang.isa.operators import ACTIVATIONS, BITWISE, DIVISIONS, constant_for, exact_for
+from kernellang.isa.partitions import row_length
 from kernellang.isa.random import drop, seed_vector_engine
 from kernellang.releases import Spelling
 from kernellang.releases.forms import COLUMN_OPERAND, CONSTANT_EXPONENT
@@ -89,9 +98,7 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
     @memoised
     def function(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
         builder = begin(label, "gpsimd" if name == "power" else "vector")
-        if name in ("abs_max", "abs_min"):
-            need_generation(builder, 4)
-        elif name in ("divide", "mod", "fmod"):
+        if name in DIVISIONS:
             advice = "multiply by nl.reciprocal(y), and for a remainder subtract y times nl.floor of that"
             builder.report("unsupported", "this runs here, but the hardware cannot divide", advice, severity="warning")
         views = _tiles(builder, x=x, y=y)
@@ -109,11 +116,11 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
         elif name == "power" and first:
             builder.uses(CONSTANT_EXPONENT)
         expr = intern((name, 0, 1) if first else (name, 1, 0))
+        judged(builder, "tensor_scalar", {"dst": result, "data": data}, op0=name, first=name, operand0=other)
         if name in BITWISE:
-            need_integers(builder, name, result=result, tile=data)
             builder.map(result, expr, data, bit_operand(builder, role, other, data, name), compute=dtypes.uint32)
         else:
-            builder.map(result, expr, data, scalar_or_column(builder, role, other, data, None))
+            builder.map(result, expr, data, scalar_or_column(builder, role, other, data))
         return result
 
     return _named(function, name, f"{doc} Each side is a tile, a column or a number.")
@@ -131,7 +138,7 @@ def _unary(name: str, doc: str) -> Callable[..., NkiTensor]:
         source = read(builder, "x", x, SBUF_ONLY if engine == "gpsimd" else ON_CHIP)
         result = NkiTensor(source.shape, dtype or source.dtype)
         if name in BITWISE:
-            need_integers(builder, name, result=result, x=source)
+            judged(builder, "tensor_scalar", {"dst": result, "data": source}, op0=name, first=name)
         builder.map(result, intern((name, 0)), source, compute=dtypes.uint32 if name in BITWISE else dtypes.float32)
         return result
 
@@ -227,8 +234,7 @@ def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
     builder = begin("nl.where", "vector")
     mask = read(builder, "condition", condition)
     tiles = {role: read(builder, role, value) for role, value in (("x", x), ("y", y)) if isinstance(value, NkiTensor)}
-    for role, view in tiles.items():
-        same_size(builder, "condition", mask, role, view)
+    judged(builder, "nl.where", {"condition": mask} | tiles)
     kinds = [view.dtype for view in tiles.values()] or [dtypes.float32]
     result = NkiTensor(mask.shape, dtype or promote(kinds[0], kinds[-1]))
     compute = exact_for(result, *tiles.values())

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from kernellang.errors import KernelAssertionError, KernelError
 from kernellang.ir.memory import HBM, ON_CHIP, SBUF, Shape, Space, row_major
-from kernellang.isa.dma import TRANSPOSES
+from kernellang.isa.rules.transfers import TRANSPOSE_AXES
 from kernellang.tensor.grid import GridElementOffset, NkiBlockGrid, NkiGrid, NkiTileGrid, wrong_type, wrong_value
 from kernellang.tensor.grid_axis import GridAxis
 from kernellang.tensor.grid_data import fitted_to_partitions
@@ -210,7 +210,7 @@ def transposed(grid: NkiGrid, order: Shape) -> tuple[GridAxis, ...]:
 def _check_transpose(order: Any, sizes: Sequence[int], space: Space, partitions: int) -> None:
     if type(order) is not tuple:
         wrong_type(f"transpose_axes is {order!r}", "write a tuple, as in (1, 0)")
-    if order != TRANSPOSES.get(len(sizes)):
+    if order != TRANSPOSE_AXES.get(len(sizes)):
         message = f"nisa.dma_transpose cannot turn shape {tuple(sizes)} by axes {order}"
         wrong_value(message, "the axes are (1, 0), (2, 1, 0) or (3, 1, 2, 0), by the rank")
     if space is not SBUF:

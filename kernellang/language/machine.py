@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from kernellang.ir.memory import HBM, ON_CHIP, PSUM, SBUF, Space
 from kernellang.isa.cores import current_rules
-from kernellang.isa.matmul import ARRAY_SIZE, MOVING_MAX
-from kernellang.isa.reductions import BN_STATS_MAX
+from kernellang.isa.rules.products import ARRAY_SIZE, MOVING_MAX
+from kernellang.isa.rules.reductions import BN_STATS_MAX
 
 
 class _TileSize:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kernellang.ir.memory import Shape, View, broadcast
-from kernellang.isa.operands import number, read, same_size
+from kernellang.isa.operands import judged, number, read
 from kernellang.isa.reductions import fold, trailing_axes
 from kernellang.language.elementwise import token
 from kernellang.releases import Spelling
@@ -117,7 +117,7 @@ def rms_norm(
     """`x * w / sqrt(sum(x * x) / n + epsilon)`, with the squares held in `compute_dtype` (default float32)."""
     builder, source, axes = _start("nl.rms_norm", x, axis)
     weight = read(builder, "w", w)
-    same_size(builder, "x", source, "w", weight)
+    judged(builder, "nl.rms_norm", {"x": source, "w": weight})
     squares = builder.map(builder.scratch(source.shape, as_dtype(compute_dtype or "float32")), ("square", 0), source)
     sums = builder.reduced("add", squares, axes)
     constants = number(builder, "n", n), number(builder, "epsilon", epsilon)

@@ -10,7 +10,8 @@ from kernellang.isa import matmul as tensor_engine
 from kernellang.isa.dma import transfer
 from kernellang.isa.elementwise import copy_tile, fill
 from kernellang.isa.gather import gather_rows
-from kernellang.isa.operands import DMA_REACH, SBUF_ONLY, as_rows, read, resolved, row_length, write
+from kernellang.isa.operands import DMA_REACH, SBUF_ONLY, as_rows, judged, read, resolved, write
+from kernellang.isa.partitions import row_length
 from kernellang.isa.psum import multiply
 from kernellang.releases.forms import UNTRANSPOSED_MATMUL
 from kernellang.tensor.arguments import as_ints
@@ -127,9 +128,8 @@ def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
             severity="warning",
         )
         left = permuted(left, (1, 0))
-    tensor_engine.check_inputs(builder, left, right)
     tile = NkiTensor((left.shape[1], right.shape[1]), dtypes.float32, PSUM)
-    tensor_engine.check_result(builder, tile, left, right)
+    judged(builder, "nc_matmul", {"dst": tile, "stationary": left, "moving": right})
     multiply(builder, tile, tile, left, right, False)
     return tile
 

@@ -15,7 +15,7 @@ from kernellang import isa as nisa
 from kernellang import language as nl
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Shape, Space
-from kernellang.isa.operands import first_partition
+from kernellang.isa.partitions import first_partition
 from kernellang.older.boxes import Box, boxes_of, conditions_of, whole_box
 from kernellang.older.declaration import BlockTile, Declaration, Write
 from kernellang.older.indices import GridIndex

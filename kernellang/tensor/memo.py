@@ -4,8 +4,9 @@ The second time that a line calls an instruction with one signature, the result 
 folding takes it. Later calls only supply their buffers' numbers and their offsets in HBM, and make no operations.
 
 A signature holds all that an operand rule may depend on: constants, shapes, strides, types, memories, offsets on chip,
-which operands share a buffer, and what matmuls have written in PSUM. A broken rule is reported once for its line in
-any case. An instruction that depends on anything else must not be `memoised`.
+which operands share a buffer, what matmuls and others have written in PSUM, and whether the accumulator is undefined. A
+broken rule is reported once for its line in any case. An instruction that depends on anything else must not be
+`memoised`.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ class _Recipe(NamedTuple):
     pick: Callable[[list[int]], Sequence[int]]
     shifts: list[int]
     fresh: list[tuple[int, int]]
-    written: list[tuple[int, Region | None]]
+    written: list[tuple[int, Region | None, Region]]
     result: Any
     tile: tuple[Buffer, int] | None
 
@@ -63,7 +64,7 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
             return instruction(*args, **kwargs)
         if builder.scope.ops:
             builder.fold()
-        key: list[Any] = [instruction, builder.sites.at(sys._getframe(1)), *kwargs]
+        key: list[Any] = [instruction, builder.sites.at(sys._getframe(1)), builder.accumulator_lost, *kwargs]
         buffers: list[Buffer] = []
         first = encoder.count
         sources = [0, first]
@@ -95,6 +96,7 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
                 if space is PSUM:
                     summed = buffer.summed
                     key += buffer.written, (summed and tuple(summed.items())) or summed is None
+                    key += buffer.overwritten.items()
                 buffers.append(buffer)
                 sources += number, 0
             elif kind in _EXACT or (kind is float and value) or isinstance(value, enum.Enum):
@@ -119,9 +121,9 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
         builder.allocations = 0
         for operand, place in fresh:
             buffers[operand].number = first + place
-        for operand, summed in written:
+        for operand, summed, overwritten in written:
             buffer = buffers[operand]
-            buffer.written, buffer.summed = True, summed
+            buffer.written, buffer.summed, buffer.overwritten = True, summed, overwritten
         encoder.count = first + leaf.fresh
         encoder.kinds.append(leaf)
         encoder.rows.append([*map(operator.add, pick(sources), shifts)])
@@ -146,7 +148,7 @@ def _record(
     builder: Builder, encoder: Encoder, run: Callable[[], Any], buffers: list[Buffer], starts: list[int]
 ) -> tuple[Any, Any]:
     """Runs the instruction, and gives its recipe and its result."""
-    first, states = encoder.count, len(builder.engine_state)
+    first, states = encoder.count, (len(builder.engine_state), builder.accumulator_lost)
     known, left = len(encoder.rows), builder.launch.instructions_left
     result = run()
     ops = builder.scope.ops
@@ -154,7 +156,7 @@ def _record(
     encoder.add(ops)
     ops.clear()
     is_single = stored and len(encoder.rows) == known + 1 and builder.launch.instructions_left == left - 1
-    if not is_single or len(builder.engine_state) != states:
+    if not is_single or (len(builder.engine_state), builder.accumulator_lost) != states:
         return _NEVER, result
     leaf, row = encoder.kinds[-1], encoder.rows[-1]
     assert isinstance(leaf, Leaf)
@@ -174,7 +176,7 @@ def _record(
         else:
             return _NEVER, result
     fresh = [(place, number - first) for number, place in places.items() if number >= first]
-    written = [(place, buffer.summed) for place, buffer in enumerate(buffers) if buffer in stored]
+    written = [(place, buffer.summed, buffer.overwritten) for place, buffer in enumerate(buffers) if buffer in stored]
     recipe = _Recipe(leaf, operator.itemgetter(*sources), shifts, fresh, written, result, None)
     if type(result) is not NkiTensor:
         return _NEVER if leaf.opaque else recipe, result

@@ -66,6 +66,7 @@ class Builder:
         self.placed: PlacedTiles | None = None
         self.unstarted: dict[Buffer, Buffer] = {}  # for a PSUM tile, where no matmul has come yet at run time
         self.engine_state: dict[str, View] = {}
+        self.accumulator_lost = False  # the vector engine's, since an instruction with reduce_cmd.idle
         self.open_loops: list[OpenLoop] = []
         self.eager_trips: collections.Counter[Hashable] = collections.Counter()
         self.pinned_order = 0

@@ -58,7 +58,7 @@ class _Template:
     """What a call adds to its caller's trace, in terms of `params`, which were traced at the byte offsets `starts`.
 
     `shared` are its new shared tensors with their constant contents, `states` the engines' accumulators that it uses,
-    and `summed` what matmuls have written of the PSUM tiles that outlive it.
+    and `summed` what matmuls, and then other engines, have written of the PSUM tiles that outlive it.
     """
 
     root: Site
@@ -69,7 +69,8 @@ class _Template:
     reach: dict[Buffer, Reach]
     shared: list[tuple[Buffer, Any]]
     states: dict[str, Buffer]
-    summed: dict[Buffer, Region | None]
+    summed: dict[Buffer, tuple[Region | None, Region]]
+    accumulator_lost: bool
     core: int | None
 
     def admits(self, signature: Signature) -> bool:
@@ -136,7 +137,8 @@ def _trace(caller: Builder, helper: Callable[..., Any], signature: Signature, si
     params = {buffer: buffer.alike(buffer.site, buffer.core) for buffer in signature.buffers}
     for buffer, param in params.items():
         param.written &= param.space is PSUM
-        param.summed = buffer.summed
+        param.summed, param.overwritten = buffer.summed, buffer.overwritten
+    builder.accumulator_lost = caller.accumulator_lost
     arguments = with_tensors(signature.tree, lambda x: tensor_onto(x, params[x.storage], 0, builder.scope))
     given, token = list(nodes(arguments)), active.set(builder)
     caller.scope.open, caller.scope.fault = False, _CAPTURED
@@ -176,7 +178,8 @@ def _trace(caller: Builder, helper: Callable[..., Any], signature: Signature, si
         reach=reach,
         shared=shared,
         states=states,
-        summed={buffer: buffer.summed for buffer in lasting if buffer.space is PSUM},
+        summed={buffer: (buffer.summed, buffer.overwritten) for buffer in lasting if buffer.space is PSUM},
+        accumulator_lost=builder.accumulator_lost,
         core=builder.core if builder.knows_its_core or any(isinstance(op, CONTROL) for op in body) else None,
     )
 
@@ -218,6 +221,8 @@ def _apply(builder: Builder, template: _Template, signature: Signature, site: Si
     substitution = Substitution(bound, builder.core, callers)
     builder.scope.ops += map(substitution.op, template.ops)
     builder.knows_its_core |= template.core is not None
-    for buffer, region in template.summed.items():
-        substitution.buffer(buffer)[0].summed = region
+    builder.accumulator_lost = template.accumulator_lost
+    for buffer, regions in template.summed.items():
+        tile = substitution.buffer(buffer)[0]
+        tile.summed, tile.overwritten = regions
     return with_tensors(template.result, lambda x: tensor_onto(x, *substitution.buffer(x.storage), builder.scope))

@@ -43,7 +43,7 @@ class Signature:
         self.starts: list[int] = []
         self._builder = builder
         self._records: dict[int, int] = {}
-        self._parts: list[Any] = []
+        self._parts: list[Any] = [builder.accumulator_lost]
         self._add(tree)
         self.key = tuple(self._parts)
 
@@ -89,6 +89,7 @@ class Signature:
             if space is PSUM:
                 summed = storage.summed
                 self._parts += storage.written, summed if summed is None else frozenset(summed.items())
+                self._parts.append(frozenset(storage.overwritten.items()))
         self._parts += number, tensor.shape, tensor.strides, tensor.dtype, start - self.starts[number]
 
 

@@ -11,6 +11,7 @@ from kernellang.ir import dtypes, regions
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, Buffer, View, is_contiguous
 from kernellang.ir.ops import Copy, Map, Matmul, Op, Reduce, Sort
 from kernellang.ir.scalars import functions_in
+from kernellang.isa.operators import GPSIMD_ACTIVATIONS
 from lowering.neuron.issues import Issue
 
 BROADCAST = "nl.broadcast_to"
@@ -21,7 +22,13 @@ _FILLS = ("nisa.memset", "nl.zeros", "nl.ones", "nl.full", "nl.zeros_like")
 _REDUCTIONS = ("nisa.tensor_reduce", "nl.sum", "nl.prod", "nl.max", "nl.min", "nl.mean", "nl.all")
 _TWO_TILES = ("nisa.tensor_tensor", "nisa.scalar_tensor_tensor", "nisa.tensor_copy_predicated", "nisa.select_reduce")
 _COMPOSITES = ("nl.var", "nl.softmax", "nl.rms_norm")
-_READ_OUT = ("nisa.activation", "nisa.activation_reduce", "nisa.activate2", "nisa.tensor_scalar_reduce")
+_READ_OUT = (
+    "nisa.activation",
+    "nisa.activation_reduce",
+    "nisa.activate2",
+    "nisa.tensor_scalar_reduce",
+    "nisa.scalar_tensor_tensor",
+)
 _MX_LANES = 4
 
 
@@ -144,7 +151,7 @@ def _two_tile_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> flo
     name, length, applied = issue.instruction.name, operands.length, _applied(issue)
     paired = operands.types == {dtypes.bfloat16} and operands.contiguous
     if name == "nisa.scalar_tensor_tensor":
-        return length if paired and applied == ["subtract", "multiply"] and length % 2 == 0 else 2 * length
+        return length if paired and applied[:2] == ["subtract", "multiply"] and length % 2 == 0 else 2 * length
     if operands.reads_psum:
         return length
     cycles = length if paired and applied in (["add"], ["subtract"], ["multiply"]) else 2 * length
@@ -159,7 +166,8 @@ def _gpsimd_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float
         return core.topk_cycles * _length(sort.src) + _length(sort.dst)
     if name in ("nisa.nc_n_gather", "nisa.local_gather", "nl.gather_flattened"):
         return core.gpsimd_start_cycles + max(map(_length, operands.outputs))
-    each = core.gpsimd_function_cycles if {"rsqrt", "power"} & {*_applied(issue)} else max(len(operands.streams), 1)
+    is_function = any(each == "power" or each in GPSIMD_ACTIVATIONS for each in _applied(issue))
+    each = core.gpsimd_function_cycles if is_function else max(len(operands.streams), 1)
     return core.gpsimd_start_cycles + each * operands.length
 
 

@@ -9,6 +9,7 @@ from backends.neuron.dma import engines_for, run_nanoseconds
 from backends.neuron.engines import DMA, FIRST_DMA_ENGINE, Work
 from kernellang.ir.memory import HBM, SBUF, SCRATCH, View, extent, is_message
 from kernellang.ir.ops import Copy
+from kernellang.isa.dma import ON_ENGINES
 from lowering.neuron.issues import Issue, corner
 
 TRANSPOSES = ("nisa.dma_transpose", "nl.load_transpose2d")
@@ -18,8 +19,9 @@ def transfer_work(core: NeuronCore, issue: Issue) -> tuple[Work, ...]:
     """One task for the instruction. A message is charged to its sender."""
     if any(is_message(view.storage) for view in issue.reads):
         return ()
-    transposes = issue.instruction.name in TRANSPOSES
-    parts = [_part(core, dst, src, transposes) for dst, src in _ends(issue)]
+    name = issue.instruction.name
+    most = int(name[len(ON_ENGINES) : -1]) if name.startswith(ON_ENGINES) else core.dma_engines
+    parts = [_part(core, dst, src, name in TRANSPOSES, most) for dst, src in _ends(issue)]
     if len(parts) < 2:
         return tuple(parts)
     return (
@@ -44,12 +46,14 @@ def _ends(issue: Issue) -> list[tuple[View, View]]:
     return [(dst, src) for dst in issue.writes[-1:] for src in sources or [dst] if src.size == dst.size]
 
 
-def _part(core: NeuronCore, dst: View, src: View, transposes: bool) -> Work:
+def _part(core: NeuronCore, dst: View, src: View, transposes: bool, most_engines: int) -> Work:
     width = max(dst.dtype.itemsize, src.dtype.itemsize)
     size = dst.size * width
     tiles = [view for view in (dst, src) if view.storage.space is SBUF]
     narrowest = min(tiles, key=_partitions, default=None)
     engines, share = engines_for(core, core.partitions if narrowest is None else _partitions(narrowest))
+    if 0 < most_engines < engines:
+        engines, share = most_engines, 1 / most_engines
     first = 0 if narrowest is None else corner(narrowest)[0] * core.dma_engines // core.partitions
     first = FIRST_DMA_ENGINE + min(first, core.dma_engines - engines)
     sides = [[src]] if transposes else [[dst, src]] if dst.shape == src.shape else [[dst], [src]]
