@@ -261,10 +261,6 @@ def _static(item: Any) -> int:
     return int(item)
 
 
-def _is_column(value: Any) -> bool:
-    return isinstance(value, NkiTensor) and value.size > 1
-
-
 def _check_index_tile(tile: NkiTensor) -> None:
     if tile.buffer is not SBUF or tile.dtype not in ("int32", "uint32"):
         wrong_type(f"a grid's key is {tile.dtype} in {tile.buffer}", "load it into an int32 or uint32 tile in SBUF")
