@@ -16,7 +16,7 @@ from kernellang.runtime.cache import clear_cache
 from kernellang.runtime.dated_names import date_names as _date_names
 from kernellang.runtime.device_put import device_put
 from kernellang.runtime.inspection import check, nki_releases, trace
-from kernellang.runtime.kernel import execute, jit, simulate
+from kernellang.runtime.kernel import Kernel, execute, jit, simulate
 from kernellang.targets.device_array import DeviceArray
 from kernellang.targets.options import options
 from kernellang.targets.selection import target
@@ -28,6 +28,7 @@ __all__ = [
     "DeviceArray",
     "Finding",
     "InferenceSession",
+    "Kernel",
     "KernelError",
     "KernelWarning",
     "autotune",

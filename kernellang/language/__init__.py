@@ -140,7 +140,7 @@ from kernellang.language.transfer import (
 )
 from kernellang.tensor.grid import GridElementOffset, NkiBlockGrid, NkiGrid, NkiTileGrid
 from kernellang.tensor.records import NKIObject
-from kernellang.tensor.tensor import NkiTensor
+from kernellang.tensor.tensor import DynamicSlice, NkiTensor
 
 ndarray = NkiTensor
 sbuf = MemoryRegion.sbuf
@@ -152,6 +152,7 @@ bool = bool_
 
 __all__ = [
     "DType",
+    "DynamicSlice",
     "GridElementOffset",
     "MemoryRegion",
     "NKIObject",

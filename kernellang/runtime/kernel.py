@@ -67,6 +67,12 @@ class Kernel:
         """As in NKI. Edges only limit reordering, and kernellang keeps program order, so the result is the same."""
         return self
 
+    def enable_address_rotation(self) -> Kernel:
+        """As in NKI before `CompileConfig`. These four steer AWS's compiler, and give the same kernel here."""
+        return self
+
+    disable_address_rotation = enable_core_barrier_checker = disable_core_barrier_checker = enable_address_rotation
+
     def __repr__(self) -> str:
         return f"<kernel {getattr(self, '__name__', self.func)}{'' if self.grid is None else [self.grid]}>"
 

@@ -76,5 +76,11 @@ def test_the_override_makes_another_config_a_warning():
         assert_array_equal(kernel(X), 2 * X)
 
 
+def test_the_methods_that_came_before_the_config_keep_the_kernel():
+    kernel = kl.jit(double).disable_address_rotation().enable_core_barrier_checker()
+    assert isinstance(kernel, kl.Kernel)
+    assert_array_equal(kernel(X), 2 * X)
+
+
 def test_execute_runs_a_kernel_or_a_plain_function():
     assert_array_equal([kl.execute(double, X), kl.execute(kl.jit(double), X, factor=3.0)], np.stack([2 * X, 3 * X]))
