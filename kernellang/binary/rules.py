@@ -59,7 +59,7 @@ def check_trace(trace: Trace, convention: CallingConvention, plan: PlannedModel 
 
 
 def _fits(program: Program, number: int, shape: Shape) -> bool:
-    return is_shape(shape) and math.prod(shape) == program.outputs[number].size
+    return is_shape(shape) and math.prod(shape) == math.prod(program.outputs[number].user_shape)
 
 
 def _check_model(trace: Trace, convention: CallingConvention, plan: PlannedModel) -> None:

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from kernellang.errors import Finding
-from kernellang.ir.memory import SCRATCH, View
+from kernellang.ir.memory import View
 from kernellang.ir.ops import BRANCH, Instruction
 
-DIVISOR = "divisor"
-"""The name of a scratch buffer that is read through an index, so that a divisor of zero stops the run."""
+# The names of scratch buffers that are read through an index only so that a wrong value stops the run.
+DIVISOR, PATTERN_COUNT, PATTERN_COUNTS, PATTERN_ADDRESS = "the divisor", "the count", "the counts", "the address"
+_GUARDS = {
+    DIVISOR: ("the divisor is 0", "divide inside nl.if_else(divisor != 0, ...)"),
+    PATTERN_COUNT: ("a pattern's count is {value}, and its tensors have room for 0 to {most}", "correct the count"),
+    PATTERN_COUNTS: ("the run-time counts of dst and src differ", "give both patterns the same count"),
+    PATTERN_ADDRESS: ("a run-time pattern reaches outside its tensor", "correct its strides, counts or offset"),
+}
 
 
 def index_out_of_range(instruction: Instruction, view: View, value: int) -> Finding:
     """`value` is the first of the indices of `view`, in row-major order, that is out of range."""
     assert view.index is not None
     storage = view.storage
-    if storage.space is SCRATCH and storage.name == DIVISOR:
-        message = f"{instruction.name}: on core {instruction.core}, the divisor is 0"
-        return instruction.site.finding("out-of-bounds", message, "divide inside nl.if_else(divisor != 0, ...)")
+    if storage.name in _GUARDS and not view.index.scale:
+        text, advice = _GUARDS[storage.name]
+        message = (
+            f"{instruction.name}: on core {instruction.core}, {text.format(value=value, most=view.index.limit - 1)}"
+        )
+        return instruction.site.finding("out-of-bounds", message, advice)
     shape = f", of shape {storage.user_shape}" if view.index.scale else ""
     return instruction.site.finding(
         "out-of-bounds",

@@ -121,6 +121,8 @@ class _Printer:
                 return f"barrier {list(op.cores)}"
             case ops.Exchange():
                 return f"{target}exchange {inputs} to {op.send_to} from {op.receive_from} on pipe {op.pipe}"
+            case ops.Loop() if op.is_branch:
+                return f"if {inputs}:"
             case ops.Loop():
                 return f"loop while {inputs}" + ("" if op.trips is None else f" ({op.trips} trips)") + ":"
         return f"{target}{type(op).__name__.lower()} {inputs}"

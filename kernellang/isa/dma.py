@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from kernellang.isa.patterns import first_element, indexed_sides
 from kernellang.ir import dtypes
 from kernellang.ir.memory import Index, View, permuted, sliced
 from kernellang.ir.scalars import Expr
@@ -24,7 +25,7 @@ from kernellang.isa.rules.transfers import TRANSPOSE_AXES
 from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.grid_data import GridData, in_grid_order, ready_to_transpose
 from kernellang.tensor.memo import memoised
-from kernellang.tensor.tensor import NkiTensor
+from kernellang.tensor.tensor import NkiTensor, RunTimePattern
 from kernellang.tensor.wide import halves, refuse_int64
 from kernellang.tracing.builder import Builder, begin
 
@@ -55,8 +56,9 @@ def dma_copy(
     builder = begin("nisa.dma_copy", "dma")
     if type(dst) is GridData or type(src) is GridData:
         dst, src = in_grid_order(dst, src)
-    if type(dst) is GridData or type(src) is GridData:
-        dst, src = in_grid_order(dst, src)
+    given = None
+    if RunTimePattern in (type(dst), type(src)) and dst_rmw_op is None:
+        given, dst, src = (dst, src), first_element(builder, "dst", dst), first_element(builder, "src", src)
     settings: dict[str, Any] = {}
     if priority is not None or oob_mode is not _ERROR or dge_mode is not _ANY_DGE or engine is not _ANY_ENGINE:
         if is_older := isinstance(priority, constants.oob_mode):  # before NKI 0.4 there was no priority
@@ -69,6 +71,8 @@ def dma_copy(
     if adds or not unique_indices:
         settings.update(adds=adds, dst_rmw_op=optional_name(dst_rmw_op), unique_indices=bool(unique_indices))
     target, source = judged(builder, "dma_copy", {"dst": dst, "src": src}, packed=not adds, **settings)
+    if given is not None:
+        target, source = indexed_sides(builder, *given, skips=bool(settings.get("skips")))
     if settings.get("skips"):
         target, source = _skipping(target), _skipping(source)
     if adds:
@@ -126,7 +130,6 @@ def dma_transpose(
 ) -> NkiInstruction:
     """Copies from HBM or SBUF to SBUF with the axes permuted: (1, 0), (2, 1, 0) or (3, 1, 2, 0), by rank."""
     builder = begin("nisa.dma_transpose", "dma")
-    dst, src, axes = ready_to_transpose(dst, src, axes)
     dst, src, axes = ready_to_transpose(dst, src, axes)
     if is_older := isinstance(priority, constants.dge_mode):  # before NKI 0.4 there was no priority
         priority, dge_mode, oob_mode = None, priority, _ERROR if dge_mode is _ANY_DGE else dge_mode

@@ -40,7 +40,7 @@ from kernellang.releases import Spelling
 from kernellang.tensor.arguments import as_int
 from kernellang.tensor.grid import NkiGrid, wrong_type
 from kernellang.tensor.run_time import RunTimeInteger
-from kernellang.tensor.tensor import Dynamic, NkiTensor
+from kernellang.tensor.tensor import Dynamic, NkiTensor, RunTimePattern
 from kernellang.tensor.wide import refuse_int64
 from kernellang.tracing.builder import Builder
 
@@ -191,6 +191,9 @@ def resolved(builder: Builder, role: str, tensor: Any) -> View:
 def usable(builder: Builder, role: str, tensor: Any) -> NkiTensor:
     """Refuses what is no tensor, is empty, or cannot be used here."""
     if not isinstance(tensor, NkiTensor):
+        if isinstance(tensor, RunTimePattern):
+            message = f"{role} has a run-time stride or count, which only a plain nisa.dma_copy takes here"
+            builder.fail("unsupported", message, "dma_copy it to or from a tile")
         advice = "allocate one with nl.ndarray, and mind the order: the destination comes first"
         if isinstance(tensor, np.ndarray):
             advice = "pass the array as an argument of the kernel, or wrap it in nl.shared_constant"

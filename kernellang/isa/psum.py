@@ -1,7 +1,7 @@
 """Sums in PSUM. With `accumulate=None`, the first matmul to an element overwrites it and later ones add.
 
-The trace knows which matmul is the first, except where a device loop decides it. There a scratch buffer marks the
-elements whose sum is yet to start:
+The trace knows which matmul is the first, except where a device loop or a branch decides it. There a scratch buffer
+marks the elements whose sum is yet to start:
 
     loop:                          unstarted = 1
         total = matmul      ->     loop:
@@ -32,7 +32,8 @@ def multiply(
     if implicit:
         accumulate = fresh is not None or in_later_loop
         if accumulate and fresh != {}:
-            if in_later_loop and (storage.written or storage.address):  # what it holds stays, if the loop does not run
+            in_branch = any(loop.instruction.name == ops.BRANCH for loop in builder.open_loops[depth:])
+            if in_branch or (in_later_loop and (storage.written or storage.address)):  # skipped, it changes nothing
                 _mark_unstarted(builder, dst, fresh, depth)
             else:
                 with builder.hoisted(depth):

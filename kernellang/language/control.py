@@ -117,8 +117,7 @@ def _counted(builder: Builder, start: Any, stop: Any, step: Any, kind: type[Virt
     first, end = _for_all_engines(builder, "start", start), _for_all_engines(builder, "stop", stop)
     if isinstance(step, RunTimeValue):
         message = f"{builder.instruction.name}: step is {step.describe()}, and must be a Python int"
-        advice = "loop in steps of 1, and multiply the index"
-        raise KernelAssertionError(builder.instruction.site.finding("traced-value", message, advice))
+        fail("traced-value", message, "loop in steps of 1, and multiply the index", error=KernelAssertionError)
     step = as_int(step, "step")
     if step < 1:
         builder.fail("illegal-operand", f"step is {step}", "a device loop counts up, by a positive int")
@@ -196,11 +195,8 @@ def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
 
     def update() -> None:
         if result is None:
-            message, advice = (
-                "nl.while_loop: body_fun returns None",
-                "return the next condition, such as r - 1",
-            )
-            raise KernelTypeError(builder.instruction.site.finding("illegal-operand", message, advice))
+            advice = "return the next condition, such as r - 1"
+            fail("illegal-operand", "nl.while_loop: body_fun returns None", advice, error=KernelTypeError)
         builder.map(condition, 0, _while_condition(builder, "what body_fun returns", result), compute=int32)
 
     for _ in _passes(builder, condition, None, update):

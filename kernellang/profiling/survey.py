@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kernellang.ir.analysis.branches import with_larger_arms
 from kernellang.ir.functions import Binding, Function, Invocation, Series
 from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import HBM, Buffer, Shape
@@ -83,7 +84,7 @@ class _Tally:
         self.loads = {load: _Tiles.joined(parts) for load, parts in self._parts.items()}
 
     def _follow(self, body: Sequence[Op], trips: int, in_loop: bool = False) -> None:
-        for op in body:
+        for op in with_larger_arms(body):
             if isinstance(op, Invocation):
                 has_table = any(len(table) > 1 for table, _ in op.series)
                 for each in op.calls() if has_table else [op]:

@@ -9,6 +9,7 @@ from typing import Any
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import ON_CHIP, Shape, View, extent, reshaped_strides
 from kernellang.tensor.arguments import as_int, as_ints
+from kernellang.tensor.run_time import RunTimeInteger
 from kernellang.tracing.builder import fail
 
 Pattern = tuple[Shape, Shape, int]
@@ -119,6 +120,32 @@ def access_pattern(view: View, pattern: Any, offset: Any, dtype: DType, gathers:
             f"on chip the first pair steps over partitions, so write [{row}, {shape[0]}]",
         )
     return shape, strides, start
+
+
+def has_run_time_entry(pattern: Any) -> bool:
+    try:
+        for stride, count in pattern if isinstance(pattern, list | tuple) else ():
+            if isinstance(stride, RunTimeInteger) or isinstance(count, RunTimeInteger):
+                return all(len(pair) == 2 for pair in pattern)
+    except (TypeError, ValueError):  # `access_pattern` says what is wrong with it
+        pass
+    return False
+
+
+def run_time_pairs(view: View, pattern: Any, dtype: DType) -> tuple[list[tuple[Any, Any]], list[tuple[int, int]]]:
+    """The pairs of a pattern with run-time entries, and the same with one position where a pair has such an entry."""
+
+    def entry(value: Any, what: str) -> Any:
+        return value if isinstance(value, RunTimeInteger) else as_int(value, what)
+
+    pairs = [(entry(stride, "a stride"), entry(count, "a count")) for stride, count in pattern]
+    if any(type(count) is int and count < 1 for _, count in pairs):
+        fail("illegal-operand", f"the pattern {pattern} has a count below 1", "counts are sizes")
+    (stride, count), row = pairs[0], view.storage.partition_bytes // dtype.itemsize
+    if view.storage.space in ON_CHIP and (type(stride) is not int or (type(count) is not int and stride != row)):
+        message = f"on chip the first pair steps over partitions, and its stride is {stride!r}"
+        fail("illegal-operand", message, f"write [{row}, count]")
+    return pairs, [pair if type(pair[0]) is type(pair[1]) is int else (0, 1) for pair in pairs]
 
 
 def overreach(view: View) -> str | None:

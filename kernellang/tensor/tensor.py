@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
 from kernellang.ir import regions
@@ -35,6 +36,24 @@ class DynamicSlice(NamedTuple):
 
     start: Any
     size: int
+
+
+@dataclass(frozen=True, eq=False)
+class RunTimePattern:
+    """What `.ap()` gives where a scalar or a register stands among the `pairs`. Only `nisa.dma_copy` takes it.
+
+    `fixed` is the same pattern with one position in each dimension that has such an entry.
+    """
+
+    fixed: NkiTensor
+    pairs: Sequence[tuple[Any, Any]]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", "buffer"):
+            return getattr(self.fixed, name)
+        if name.startswith("_") or not hasattr(NkiTensor, name):
+            raise AttributeError(name)
+        fail("unsupported", f"a pattern with a run-time stride or count has no .{name}", "pass it to nisa.dma_copy")
 
 
 class NkiTensor(View, RunTimeValue):
@@ -246,7 +265,7 @@ class NkiTensor(View, RunTimeValue):
 
     def ap(
         self,
-        pattern: Sequence[Sequence[int]],
+        pattern: Sequence[Sequence[Any]],
         offset: int | None = None,
         scalar_offset: Any = None,
         vector_offset: NkiTensor | None = None,
@@ -256,7 +275,10 @@ class NkiTensor(View, RunTimeValue):
         """A view by `[stride, count]` pairs over the flattened storage, `offset` elements on from this view's start.
 
         A scalar or vector offset adds its run-time value times the stride of this view's dimension `indirect_dim`.
+        For `nisa.dma_copy`, a stride or a count can be a scalar or a register.
         """
+        if geometry.has_run_time_entry(pattern):
+            return self._run_time_pattern(pattern, offset, scalar_offset, vector_offset, indirect_dim, dtype)  # type: ignore[return-value]
         new_dtype = self.dtype if dtype is None else as_dtype(dtype)
         _refuse_second_index(self.dynamic)
         dynamic = None
@@ -278,6 +300,14 @@ class NkiTensor(View, RunTimeValue):
             advice = "a pattern addresses the flattened storage: offset + sum(stride * index) must lie inside it"
             new.scope = Scope([], open=False, fault=current(".ap()").site().finding("out-of-bounds", reach, advice))
         return new
+
+    def _run_time_pattern(
+        self, pattern: Any, offset: Any, scalar_offset: Any, vector_offset: Any, indirect_dim: Any, dtype: Any
+    ) -> RunTimePattern:
+        if vector_offset is not None:
+            fail("unsupported", "a vector offset cannot go with a run-time stride or count", "go through a tile")
+        pairs, fixed = geometry.run_time_pairs(self, pattern, self.dtype if dtype is None else as_dtype(dtype))
+        return RunTimePattern(self.ap(fixed, offset, scalar_offset, None, indirect_dim, dtype), pairs)
 
     def view(self, dtype: Any) -> NkiTensor:
         """The same bits as another type. The last dimension grows or shrinks with the ratio of the sizes."""

@@ -54,7 +54,7 @@ def _level(op: ops.Op, options: Options) -> str | None:
 def _can_fault(op: ops.Op, options: Options) -> bool:
     if type(op) is ops.Copy:
         return op.index is not None and not op.index.skip and _level(op, options) != "off"
-    return type(op) is ops.Loop and op.trips is None
+    return type(op) is ops.Loop and op.trips is None and not (op.is_branch and len(op.conditions) == 1)
 
 
 def tells_host(program: Program, options: Options) -> bool:

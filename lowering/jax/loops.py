@@ -1,4 +1,4 @@
-"""A re-rolled body in JAX: its statements in order, and its loops as scans or while loops.
+"""A re-rolled body in JAX: its statements in order, and its loops as scans or while loops, and its branches as conds.
 
 Reverse mode needs a bound on every loop. So where the function is to be differentiated, a loop whose length varies
 is a scan over the most passes that it can make, with each pass under a `cond`.
@@ -141,7 +141,11 @@ class _Loop:
             assert carry.status is not None
             return conditions(carry).all() & (carry.passes < limit) & carry.status.running
 
-        if self._frame.memory.differentiable:
+        if node.runs[0].is_branch:
+            carry = lax.cond(conditions(self._start).all(), advance, lambda same: same, self._start)
+            if len(node.conditions) == 1:
+                return carry  # type: ignore[no-any-return]
+        elif self._frame.memory.differentiable:
             carry = self._in_stretches(goes_on, advance, limit)
         else:
             carry = lax.while_loop(goes_on, advance, self._start)

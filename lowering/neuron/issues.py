@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kernellang.ir.analysis.branches import with_larger_arms
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_message
 from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Op, Print
 
@@ -46,7 +47,7 @@ def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[TimedStep]:
     """The schedule, flat. A loop's body stands once, between its `Loop` and `PassEnd`, unless it never runs."""
     steps: list[TimedStep] = []
     ops: list[Op] = []
-    for op in schedule:
+    for op in with_larger_arms(schedule):
         if ops and (op.instruction is not ops[0].instruction or type(op) in (Loop, Barrier) or _sends(ops[-1])):
             steps.append(_issue(ops))
             ops = []

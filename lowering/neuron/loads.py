@@ -11,16 +11,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernellang.ir.memory import HBM, SBUF, Buffer
+from kernellang.ir.ops import BRANCH
 from lowering.neuron.issues import Issue, TimedStep
 
 
 def sink_loads(steps: Sequence[TimedStep]) -> list[TimedStep]:
-    """Only the loads of a new, unplaced tile from a tensor that nothing writes move, and not past a loop or barrier."""
+    """Only the loads of a new, unplaced tile from a tensor that nothing writes move, and not past control flow."""
     result: list[TimedStep] = []
     waiting: dict[Buffer, list[Issue]] = {}
     used: set[Buffer] = set()
     for step in steps:
-        if type(step) is not Issue:
+        if type(step) is not Issue or step.instruction.name == BRANCH:
             result += [load for loads in waiting.values() for load in loads]
             used.update(waiting)
             waiting.clear()

@@ -15,6 +15,7 @@ import numpy as np
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import DMA, ENGINES, INSTRUCTION, LATER_PASSES, LAUNCH, RELOAD, SPILL, SYNC
+from kernellang.ir.ops import BRANCH, Instruction
 from kernellang.profiling.profile import LineCost, Profile
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets import environment
@@ -90,12 +91,21 @@ def _in_cycles(nanoseconds: Mapping[Key, float], total: int) -> dict[Key, int]:
     return {key: stop - start for key, start, stop in zip(nanoseconds, marks, [*marks[1:], total], strict=True)}
 
 
-def _notes(timeline: NeuronTimeline, machine: NeuronCore) -> list[str]:
-    notes = [
+def _assumption(instruction: Instruction, machine: NeuronCore) -> str:
+    """How an instruction was counted whose work only a run decides."""
+    place = instruction.site
+    if instruction.name == BRANCH:
+        return f"The branch at {place} is counted as if its larger arm always ran."
+    if instruction.engine == "dma":
+        return f"The DMA at {place} has a run-time pattern, and is counted as a gather of its largest size."
+    return (
         f"The device loop at {place} has run-time bounds, and is counted as {machine.run_time_trips:,} pass(es): "
         "set kl.target(..., run_time_trips=N) for another number."
-        for place in dict.fromkeys(str(instruction.site) for instruction in timeline.unbounded)
-    ]
+    )
+
+
+def _notes(timeline: NeuronTimeline, machine: NeuronCore) -> list[str]:
+    notes = list(dict.fromkeys(_assumption(each, machine) for each in dict.fromkeys(timeline.unbounded)))
     if sampling := timeline.sampling:
         count = sampling.instructions
         notes.append(

@@ -17,8 +17,9 @@ from backends.neuron.engines import LATER_PASSES, LAUNCH, SYNC, Engines, Work
 from kernellang.checks.capacity import capacities
 from kernellang.ir.analysis.dependences import Accesses, Geometry
 from kernellang.ir.dtypes import float32
+from kernellang.ir.faults import PATTERN_ADDRESS
 from kernellang.ir.memory import HBM, ON_CHIP, SHARED_HBM, Buffer, is_whole
-from kernellang.ir.ops import Barrier, Instruction, Loop
+from kernellang.ir.ops import BRANCH, Barrier, Instruction, Loop
 from kernellang.ir.program import Program
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
@@ -71,6 +72,7 @@ class Tasks:
         self._kinds: dict[Hashable, tuple[Geometry, TileAllocator | None, int]] = {}
         self._placed: dict[TileAllocator | None, Accesses] = collections.defaultdict(lambda: Accesses(Geometry()))
         self._in_psum: set[Buffer] = set()
+        self._branches: dict[int, int] = {}  # the last of each core: no engine passes it before its condition is known
         self._carried: dict[Loop, list[Tracked]] = {}
         self._works: dict[Hashable, tuple[Work, ...]] = {}
         self._control = Work(SYNC, machine.sequencer_nanoseconds)
@@ -162,7 +164,7 @@ class Tasks:
     def _issue(self, issue: Issue, position: int) -> None:
         instruction, engines, tracked = issue.instruction, self.engines, self._tracked
         core, join, reads = instruction.core, engines.join, len(issue.reads)
-        after: set[int] = set()
+        after = {self._branches[core]} if core in self._branches else set()
         accessed = []
         shared = False
         alike: list[Hashable] = [instruction.name, instruction.engine, reads, *map(cost_class, issue.ops)]
@@ -192,6 +194,9 @@ class Tasks:
             self.origins[task], after = instruction, {task}
         if not works:
             task = join([NOTHING, *after])
+        if instruction.name == BRANCH:
+            self._branches[core] = task
+            self.unbounded.append(instruction)
         if shared:
             self._shared_users[core].append(task)
             self.shared_users.append(task)
@@ -214,6 +219,8 @@ class Tasks:
         if issue.instruction.engine == "sync":
             return (self._control,)
         if issue.instruction.engine == "dma":
+            if any(view.storage.name == PATTERN_ADDRESS for op in issue.ops for view in op.writes()):
+                self.unbounded.append(issue.instruction)
             return transfer_work(self._machine, issue)
         return compute_work(self._machine, issue, self._in_psum)
 

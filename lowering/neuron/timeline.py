@@ -79,8 +79,8 @@ class NeuronTimeline:
     "later passes"; `passes` says how often each task runs in all, so weight any sum with it.
 
     `peak_nanoseconds` is what a task's multiply-adds would take at the tensor engine's peak for their type. `sbuf` and
-    `psum` have an entry for each core. `spilled` names the tile of each spill and reload, and `unbounded` the loops
-    whose trips are not known before the run.
+    `psum` have an entry for each core. `spilled` names the tile of each spill and reload, and `unbounded` the loops,
+    branches and access patterns that only a run decides.
 
     With `sampling`, the rows are those of a reduced program, `passes` says for how many tasks each stands, and only
     `nanoseconds` is in the launch's own time.

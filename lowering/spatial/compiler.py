@@ -61,7 +61,7 @@ def compile_program(program: Program, chip: Chip, options: Options, hints: Seque
     _require_host_memory(given)
     unrolled = unroll(program, options.max_instructions)
     program = inline(program)
-    refusals = list(find_refusals(program.schedule))
+    refusals = list(find_refusals(program.schedule, unrolled.unsettled))
     unrolled = unrolled if refusals else unrolled._replace(ops=balance(program, unrolled.ops))
     refused = {instruction for instruction, _ in refusals}
     merged = merge_cores([op for op in unrolled.ops if op.instruction not in refused], cores)

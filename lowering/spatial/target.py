@@ -22,6 +22,7 @@ from kernellang.targets.selection import target
 from lowering.spatial.compiler import compile_program, host_tensors
 from lowering.spatial.layout.lanes import Array, require_whole_l2bs
 from lowering.spatial.passes.balance import balance
+from lowering.spatial.passes.refusals import is_packed_mx
 from lowering.spatial.passes.unroll import unroll
 from lowering.spatial.runtime import sections as binary
 from lowering.spatial.runtime.board import DramArray, SpatialBoard, refuse_nan
@@ -33,7 +34,7 @@ class SpatialDevice:
         self.name, self.board = name, SpatialBoard(chip)
 
     def put(self, array: Array, dtype: DType, name: str) -> DramArray:
-        if dtype.kind == "packed":
+        if is_packed_mx(dtype):
             raise KernelError(Finding(code="unsupported", message=f"{name} is {dtype}, and the chip has no MX formats"))
         refuse_nan(array, dtype, name)
         with self.board.lock:

@@ -213,6 +213,9 @@ class Definedness:
             return
         if loop.trips is None or loop.trips > _EXACT_PASSES:
             self.doubted.add(loop)
+        if loop.is_branch:
+            self._arm(loop, written)
+            return
         before, passes = take_pass(), 1
         while passes != loop.trips:
             after = take_pass()
@@ -224,6 +227,17 @@ class Definedness:
             if after == before:
                 return
             before = after
+
+    def _arm(self, arm: Loop, written: set[Buffer]) -> None:
+        """After an arm of a branch, an element is garbage only if it is so whether or not the arm runs."""
+        shadows = self.shadows
+        before, strays = {buffer: shadows.parts(buffer) for buffer in written}, dict(shadows.strays)
+        self._follow(arm.body)
+        for buffer, parts in before.items():
+            garbage = functools.reduce(regions.union, parts.values(), EMPTY)
+            shadows.replace(buffer, within(shadows.parts(buffer), garbage))
+            if shadows.strays.get(buffer) is not strays.get(buffer):
+                shadows.strays.pop(buffer, None)
 
     def _test(self, loop: Loop) -> None:
         for condition in loop.conditions:

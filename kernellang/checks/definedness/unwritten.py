@@ -22,7 +22,9 @@ def find_unwritten(program: Program, raced: Container[Buffer], flow: Definedness
     """A read of a `raced` buffer may come too early only because of its race, which is reported already."""
     flow = flow or follow(program)
     leaks = [
-        (label, "decides how long a device loop runs", loop.instruction.site.note("this is the loop"))
+        (label, "decides which branch runs", loop.instruction.site.note("this is the branch"))
+        if loop.is_branch
+        else (label, "decides how long a device loop runs", loop.instruction.site.note("this is the loop"))
         for loop, label in flow.loops.items()
     ]
     gaps: dict[object, Finding] = {}
@@ -66,7 +68,7 @@ def _too_few_scatters(flow: Definedness, buffer: Buffer, bounds: Region) -> Find
         return None
 
     def most_bytes(body: list[Op]) -> float:
-        loops = ((op.trips, most_bytes(op.body)) for op in body if type(op) is Loop)
+        loops = ((1 if op.is_branch else op.trips, most_bytes(op.body)) for op in body if type(op) is Loop)
         repeated = sum(each * (math.inf if trips is None else trips) for trips, each in loops if each)
         return repeated + EffectsByBuffer(body, [buffer])[buffer].scattered_bytes
 

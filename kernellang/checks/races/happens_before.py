@@ -135,9 +135,13 @@ class Conflict(NamedTuple):
 
 
 class HappensBefore:
-    """`ops` is the schedule without barriers, and with a few passes in place of each loop; `segments` goes with it."""
+    """`ops` is the schedule without barriers, and with a few passes in place of each loop; `segments` goes with it.
 
-    def __init__(self, schedule: list[Op], cores: int) -> None:
+    Only a run tells which branches are taken, so the accesses inside them are left out, unless `with_branches`.
+    """
+
+    def __init__(self, schedule: list[Op], cores: int, with_branches: bool = False) -> None:
+        self._with_branches, self._is_certain = with_branches, True
         self.ops: list[Op] = []
         self.segments: list[CoreSegment] = []
         self._now = [CoreSegment(core, [int(core == other) for other in range(cores)], 0) for core in range(cores)]
@@ -152,8 +156,11 @@ class HappensBefore:
                 self._meet(op.cores)
                 continue
             if type(op) is Loop:
-                for _ in range(_passes(op, len(now))):
+                outer = self._is_certain
+                self._is_certain &= self._with_branches or not op.is_branch
+                for _ in range(1 if op.is_branch else _passes(op, len(now))):
                     self._follow(op.body)
+                self._is_certain = outer
                 continue
             core = op.instruction.core
             position = len(ops)
@@ -175,6 +182,8 @@ class HappensBefore:
     def _touch(self, core: int, access: SharedAccess) -> None:
         segment, storage = self._now[core], access.view.storage
         if storage.space is not SCRATCH:
+            if not self._is_certain:
+                return
             use = segment.uses.get(storage)
             if use is None:
                 use = segment.uses[storage] = SegmentUse(segment)

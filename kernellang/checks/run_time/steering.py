@@ -69,7 +69,7 @@ class SteeringChecks:
         self._raced: set[Buffer] = set()
         self._reported: set[tuple[Buffer, str]] = set()  # by the check of the trace, with the severity
         self._exposed: set[Buffer] = set()
-        self._may_skip_order = False
+        self._may_skip_order = self._branches_matter = False
         steered = [op for op in stored_ops(program.schedule) if type(op) is Loop or steering_of(op)]
         try:
             if steered and options.wants(program, "illegal-operand"):
@@ -85,13 +85,16 @@ class SteeringChecks:
             program.inlined_operations = max(program.inlined_operations, len(self.program.schedule))
 
     def __bool__(self) -> bool:
-        return bool(self._watched or self._exposed or self._may_skip_order)
+        return bool(self._watched or self._exposed or self._may_skip_order or self._branches_matter)
 
     def _watch_races(self, steered: list[Op]) -> None:
         unsure = (op for op in steered if type(op) is Loop and op.trips is None)
         self._may_skip_order = any(map(_orders_cores, walk(unsure)))
+        if any(type(op) is Loop and op.is_branch for op in steered):
+            order = HappensBefore(self.program.schedule, len(self.program.cores), with_branches=True)
+            self._branches_matter = any(order.conflicts())
         indexed = self._indexed_in_conflicts()
-        if indexed or self._may_skip_order:
+        if indexed or self._may_skip_order or self._branches_matter:
             races = [(buffer, finding) for buffer, finding in find_races(self.program) if self._options.judge(finding)]
             self._reported = {(buffer, finding.severity) for buffer, finding in races if finding.code == "race"}
             tables = filter(None, map(_shared_table, indexed))
@@ -103,12 +106,12 @@ class SteeringChecks:
         program, cores = self.program, len(self.program.cores)
         if not (tables := {table for op in walk(program.schedule) for table in _shared_tables(op)}):
             return set()
-        order = HappensBefore(program.schedule, cores)
+        order = HappensBefore(program.schedule, cores, with_branches=True)
         conflicts = [conflict for conflict in order.conflicts() if conflict.buffer in tables]
         contested = {conflict.buffer for conflict in conflicts if _has_index(conflict)}
         self.program = inlined_where(program, lambda op: not contested.isdisjoint(buffers_used(op)))
         if self.program is not program:
-            order = HappensBefore(self.program.schedule, cores)
+            order = HappensBefore(self.program.schedule, cores, with_branches=True)
             conflicts = [conflict for conflict in order.conflicts() if conflict.buffer in contested]
         return indexed_in(order, conflicts)
 
@@ -162,7 +165,8 @@ class SteeringChecks:
         digest = hashlib.sha256(b"".join([event.tobytes() for event in events])).digest()
         if (known := self._known.get(digest)) is None:
             steps = list(self._as_run(self.program.schedule, iter(events)))
-            races, on_last_rows = self._races(steps) if self._raced or self._may_skip_order else ([], [])
+            may_race = self._raced or self._may_skip_order or self._branches_matter
+            races, on_last_rows = self._races(steps) if may_race else ([], [])
             unwritten = self._unwritten(steps, inputs(), outputs) if self._exposed else []
             if len(self._known) >= _REMEMBERED:
                 self._known = {}
@@ -216,7 +220,8 @@ class SteeringChecks:
     def _races_among(self, steps: list[Executed]) -> list[Finding]:
         program, warned = self.program, {buffer for buffer, _ in self._reported}
         skipped = self._may_skip_order and any(map(_orders_cores, walk(op for op, _ in steps if type(op) is Loop)))
-        if not skipped and not (self._raced and cores_overlap(steps, self._raced, warned, len(program.cores))):
+        is_open = skipped or self._branches_matter
+        if not is_open and not (self._raced and cores_overlap(steps, self._raced, warned, len(program.cores))):
             return []
         resolved = {op.instruction for op in self._watched if _shared_table(op)}
         races = find_races(program, self._filled_in(steps), resolved)

@@ -152,6 +152,6 @@ def operation_parts(op: Any) -> tuple[Hashable, View | None, Sequence[View]]:
         case ops.Print:
             return None, None, op.values
     if type(op) is LoopStart and type(op.loop) is ops.Loop:
-        return op.loop.trips, None, op.uses
+        return (op.loop.trips, op.loop.is_branch), None, op.uses
     assert type(op) is Forget, f"a schedule has no {type(op).__name__}"
     return None, op.dst, ()

@@ -132,7 +132,10 @@ def _notes(lowered: MappedProgram, steps: list[_DeviceCost]) -> list[str]:
         notes.append(f"the time is that of a call which passes {_listed(names)} as the same device array again")
     if lowered.recovery.has_integer_matmuls:
         notes.append("products of integers run on the host, since BF16 would round them")
-    if any(type(op) is Loop and op.trips is None for op, _ in counted(lowered.schedule)):
+    open_ended = [op for op, _ in counted(lowered.schedule) if type(op) is Loop and op.trips is None]
+    if any(op.is_branch for op in open_ended):
+        notes.append("a branch counts as if both of its arms ran")
+    if not all(op.is_branch for op in open_ended):
         notes.append("a device loop whose length is known only at run time counts as one pass")
     return notes
 

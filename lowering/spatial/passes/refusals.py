@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from kernellang.errors import KernelError
+from kernellang.ir.dtypes import DType, int64_half
 from kernellang.ir.memory import Buffer
-from kernellang.ir.ops import Instruction, Loop, Op, walk
+from kernellang.ir.ops import BRANCH, Instruction, Op, walk
 from lowering.spatial.layout.tasks import views_of
 
 _RANDOM = ("nisa.rng", "nisa.rand", "nisa.dropout", "nisa.set_rng_seed", "nl.rand", "nl.dropout")
@@ -18,18 +19,25 @@ _MICROSCALING = ("nisa.quantize_mx", "nisa.nc_matmul_mx")
 Refusal = tuple[Instruction, str]
 
 
-def find_refusals(schedule: Sequence[Op]) -> Iterator[Refusal]:
+def find_refusals(schedule: Sequence[Op], unsettled: Iterable[Instruction]) -> Iterator[Refusal]:
+    for each in unsettled:
+        needed = (
+            "the condition must follow from constants" if each.name == BRANCH else "a device loop needs constant bounds"
+        )
+        yield each, f"the chip has no branches, so {needed}"
     holds_nan = functools.cache(_holds_nan)
     for op in walk(schedule):
         name = op.instruction.name
-        if type(op) is Loop and op.trips is None:
-            yield op.instruction, "the chip has no branches, so a device loop needs constant bounds"
-        elif name.startswith(_RANDOM):
+        if name.startswith(_RANDOM):
             yield op.instruction, "the chip has no random number generator"
-        elif name in _MICROSCALING or any(view.dtype.kind == "packed" for view in views_of(op)):
+        elif name in _MICROSCALING or any(is_packed_mx(view.dtype) for view in views_of(op)):
             yield op.instruction, "the chip has no MX formats"
         elif any(holds_nan(view.storage) for view in op.reads()):
             yield op.instruction, "a constant array here holds NaN, and the chip has none"
+
+
+def is_packed_mx(dtype: DType) -> bool:
+    return dtype.kind == "packed" and dtype is not int64_half
 
 
 def _holds_nan(buffer: Buffer) -> bool:

@@ -1,0 +1,247 @@
+import jax
+import numpy as np
+import pytest
+
+import kernellang as kl
+import kernellang.isa as nisa
+import kernellang.language as nl
+from tests.tiles import integers, normal, refused, stored
+
+X = normal(8, 16)
+
+
+@pytest.fixture(params=["trn3", "jax", "pim", "eager"])
+def every_way(request):
+    with kl.options(eager=True) if request.param == "eager" else kl.target(request.param):
+        yield
+
+
+def flags(*values):
+    return np.array([values], np.int32)
+
+
+def flag(tensor, column=0):
+    return nisa.scalar_load(nl.load(tensor[:, nl.ds(column, 1)]))
+
+
+def step(tile, op, number):
+    return lambda: nisa.tensor_scalar(tile, tile, op, number)
+
+
+@kl.jit
+def nested(x, given):
+    tile = nl.load(x)
+
+    def otherwise():
+        nl.if_else(flag(given, 1) > 2, step(tile, nl.multiply, 3.0))
+        nl.fori_loop(0, flag(given, 1), lambda i: step(tile, nl.add, 1.0)())
+
+    nl.if_else(flag(given), lambda: nisa.tensor_tensor(tile, tile, tile, nl.multiply), otherwise)
+    return stored(tile)
+
+
+NESTED = [((-1, 5), X * X, 2 * X), ((0, 3), X * 3 + 3, X * 0 + 3), ((0, 1), X + 1, X * 0 + 1)]
+
+
+def test_one_arm_runs(every_way):
+    for given, expected, _ in NESTED:
+        np.testing.assert_allclose(nested(X, flags(*given)), expected, atol=1e-6)
+
+
+def test_a_gradient_follows_the_arm_that_ran():
+    with kl.options(max_trips=8):
+        gradient = jax.jit(jax.grad(lambda x, given: nested(x, given).sum()))
+        for given, _, expected in NESTED:
+            np.testing.assert_allclose(gradient(X, flags(*given)), expected, rtol=1e-6)
+
+
+def test_a_saved_binary_keeps_its_branches(tmp_path):
+    kl.compile(nested, X, flags(0, 0)).save(tmp_path / "kernel")
+    np.testing.assert_allclose(kl.load(tmp_path / "kernel")(X, flags(1, 0)), X * X)
+
+
+def test_a_python_condition_calls_only_its_arm():
+    called = []
+
+    @kl.jit
+    def kernel():
+        for condition in (True, 0, np.int32(-2)):
+            nl.if_else(condition, lambda: called.append("then"), lambda: called.append("else"))
+        nl.if_else(False, lambda: called.append("then"))
+
+    kernel()
+    assert called == ["then", "else", "then"]
+
+
+def test_a_while_loop_counts_the_steps_of_collatz(every_way):
+    @kl.jit
+    def collatz(start):
+        value, steps = nl.load(start), nl.zeros((1, 1), nl.int32)
+
+        def body(going):
+            n = nisa.scalar_load(value)
+            nl.if_else(n % 2, lambda: nisa.scalar_store(value, 3 * n + 1), lambda: nisa.scalar_store(value, n // 2))
+            nisa.scalar_store(steps, nisa.scalar_load(steps) + going)
+            return nisa.scalar_load(value) != 1
+
+        nl.while_loop(nisa.scalar_load(value) > 1, body)
+        return stored(steps)
+
+    assert [collatz(flags(start)).item() for start in (1, 6, 7)] == [0, 8, 16]
+
+
+@kl.jit
+def differences(x):
+    """The first pass has no earlier row, and the branch keeps it from reading one."""
+    total, earlier = nl.zeros((1, 16), nl.float32), nl.ndarray((1, 16), nl.float32)
+
+    def row(i):
+        tile = nl.load(x[nl.ds(i, 1)])
+        nl.if_else((i > 0) * (i % 3 != 1), lambda: nisa.tensor_tensor(total, total, nl.subtract(tile, earlier), nl.add))
+        nl.fori_loop(0, i // 4, lambda j: step(total, nl.add, 1.0)(), unroll=True)
+        nisa.tensor_copy(earlier, tile)
+
+    nl.fori_loop(0, 8, row, unroll=True)
+    return stored(total)
+
+
+@pytest.mark.parametrize("target", ["trn3", "jax", "spatial", "pim"])
+def test_conditions_and_bounds_that_follow_from_a_counter_run_on_every_target(target):
+    with kl.target(target):
+        result = differences(X)
+    np.testing.assert_allclose(result[0], sum(X[i] - X[i - 1] for i in (2, 3, 5, 6)) + 4, atol=1e-5)
+
+
+def test_spatial_refuses_a_branch_on_data():
+    with kl.target("spatial"), refused("unsupported", "no branches", at="nl.if_else"):
+        nested(X, flags(1, 1))
+
+
+@kl.jit
+def fills(x, given, both):
+    tile = nl.ndarray(x.shape, x.dtype)
+    nl.if_else(flag(given), lambda: nisa.dma_copy(tile, x), (lambda: nisa.memset(tile, 2.0)) if both else None)
+    return stored(tile)
+
+
+def test_a_tile_is_defined_by_the_arm_that_ran(every_target):
+    np.testing.assert_array_equal(fills(X, flags(0), True), np.full_like(X, 2))
+    np.testing.assert_array_equal(fills(X, flags(1), False), X)
+    with refused("uninitialized-read", "tile"):
+        fills(X, flags(0), False)
+
+
+def test_a_condition_that_nothing_wrote_is_found():
+    with refused("uninitialized-read", "decides which branch runs"):
+        kl.jit(lambda: nl.if_else(nisa.scalar_load(nl.ndarray((1, 1), nl.int32)), lambda: None))()
+
+
+def test_a_tile_does_not_outlive_its_arm():
+    @kl.jit
+    def kernel(x, given):
+        made = []
+        nl.if_else(flag(given), lambda: made.append(nl.load(x)))
+        return stored(made[0])
+
+    with refused("outside-kernel", "branch that has ended"):
+        kernel(X, flags(1))
+
+
+A = integers(-3, 4, 3, 8, 8, dtype=np.float32)
+
+
+@kl.jit
+def chosen_products(a, given):
+    tiles, total = [nl.load(each) for each in a], nl.ndarray((8, 8), nl.float32, nl.psum)
+    for column, tile in enumerate(tiles):
+        nl.if_else(flag(given, column), lambda tile=tile: nisa.nc_matmul(total, tile, tile))
+    return stored(total)
+
+
+def test_the_first_matmul_that_runs_starts_the_sum(every_way):
+    for given in [(1, 1, 1), (0, 1, 0), (0, 0, 1), (1, 0, 1)]:
+        expected = sum(each.T @ each for each, taken in zip(A, given, strict=True) if taken)
+        np.testing.assert_array_equal(chosen_products(A, flags(*given)), expected)
+
+
+def test_a_sum_that_no_arm_started_is_undefined():
+    with refused("uninitialized-read", "total"):
+        chosen_products(A, flags(0, 0, 0))
+
+
+def test_placed_tiles_share_memory_across_a_branch(every_way):
+    @kl.jit
+    def kernel(x, given):
+        first, second, third = (nl.ndarray(x.shape, x.dtype, address=(0, 0)) for _ in range(3))
+        nisa.dma_copy(first, x)
+        nl.if_else(flag(given), lambda: nisa.memset(second, 1.0), step(third, nl.multiply, 2.0))
+        return stored(third)
+
+    with kl.options(checks={"overwritten-tile": "off"}):
+        np.testing.assert_array_equal([kernel(X, flags(given)) for given in (1, 0)], [np.ones_like(X), X * 2])
+
+
+@kl.jit
+def elected(x, given):
+    """The cores whose flags are set store a tile of their own."""
+    out, core = nl.ndarray(x.shape, x.dtype, nl.shared_hbm), nl.program_id(0)
+
+    def store():
+        nl.store(out, nl.add(nl.load(x), float(core)))
+
+    nl.if_else(flag(given, core), store)
+    return out
+
+
+def test_cores_can_take_different_arms(every_way):
+    np.testing.assert_array_equal([elected[2](X, flags(1, 0)), elected[2](X, flags(0, 1))], [X, X + 1])
+
+
+def test_a_race_is_judged_by_the_arms_that_ran(every_target):
+    @kl.jit
+    def both_store(x, given):
+        out, tile = nl.ndarray(x.shape, x.dtype, nl.shared_hbm), nl.load(x)
+        nl.if_else(flag(given, nl.program_id(0)), step(tile, nl.add, 1.0))
+        nl.store(out, tile)
+        return out
+
+    with refused("race", at="nl.store"):
+        elected[2](X, flags(1, 1))
+    np.testing.assert_array_equal(both_store[2](X, flags(1, 1)), X + 1)
+    with refused("race", at="nl.store"):
+        both_store[2](X, flags(0, 1))
+
+
+def test_cores_take_an_arm_with_a_barrier_together(every_target):
+    @kl.jit
+    def swapped(x, given):
+        out, core = nl.ndarray(x.shape, x.dtype, nl.shared_hbm), nl.program_id(0)
+        tile = nl.load(x[nl.ds(4 * core, 4)])
+        nl.if_else(flag(given, core), lambda: nisa.sendrecv(nl.copy(tile), tile, 1 - core, 1 - core, 0))
+        nl.store(out[nl.ds(4 * core, 4)], tile)
+        return out
+
+    np.testing.assert_array_equal([swapped[2](X, flags(1, 1)), swapped[2](X, flags(0, 0))], [np.roll(X, 4, 0), X])
+    with refused("divergent-control-flow", "different branches", at="nl.if_else"):
+        swapped[2](X, flags(1, 0))
+
+
+def test_a_profile_counts_the_larger_arm_and_overlaps_the_cores():
+    def work(tile, steps):
+        return lambda: [step(tile, nl.add, 1.0)() for _ in range(steps)]
+
+    @kl.jit
+    def kernel(x, given, then_steps, else_steps):
+        out, core = nl.ndarray(x.shape, x.dtype, nl.shared_hbm), nl.program_id(0)
+        tile = nl.load(x[core])
+        nl.if_else(flag(given), work(tile, then_steps), work(tile, else_steps))
+        nl.store(out[core], tile)
+        return out
+
+    x = np.zeros((2, 128, 2048), np.float32)
+    short, long, both, two = (
+        kl.profile(kernel[cores], x[:cores], flags(1), *steps)
+        for cores, steps in [(1, (1, 0)), (1, (0, 40)), (1, (20, 40)), (2, (20, 40))]
+    )
+    assert both.seconds == long.seconds > 3 * short.seconds and two.seconds < 1.2 * both.seconds
+    assert any("larger arm" in note for note in both.notes)
