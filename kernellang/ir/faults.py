@@ -20,7 +20,7 @@ def index_out_of_range(instruction: Instruction, view: View, value: int) -> Find
     """`value` is the first of the indices of `view`, in row-major order, that is out of range."""
     assert view.index is not None
     storage = view.storage
-    if storage.name in _GUARDS and not view.index.scale:
+    if storage.name in _GUARDS:
         text, advice = _GUARDS[storage.name]
         message = (
             f"{instruction.name}: on core {instruction.core}, {text.format(value=value, most=view.index.limit - 1)}"

@@ -132,7 +132,7 @@ def _agreed(builder: Builder, first: View | int, second: View | int, most: int) 
 def _indexed(
     builder: Builder, view: View, axes: list[_Axis], shape: Shape, counts: dict[int, View], skips: bool = False
 ) -> View:
-    """A view whose index holds all that a run decides. Past a count it gives the first element, or with `skips` none."""
+    """A view whose index holds all that a run decides. Past a count it gives any element, or with `skips` none."""
     varying = [place for place, axis in enumerate(axes) if place in counts or isinstance(axis.stride, View)]
     if not varying:
         return view

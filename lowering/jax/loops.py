@@ -142,9 +142,9 @@ class _Loop:
             return conditions(carry).all() & (carry.passes < limit) & carry.status.running
 
         if node.runs[0].is_branch:
-            carry = lax.cond(conditions(self._start).all(), advance, lambda same: same, self._start)
+            carry: _Carry = lax.cond(conditions(self._start).all(), advance, lambda same: same, self._start)
             if len(node.conditions) == 1:
-                return carry  # type: ignore[no-any-return]
+                return carry
         elif self._frame.memory.differentiable:
             carry = self._in_stretches(goes_on, advance, limit)
         else:

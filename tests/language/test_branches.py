@@ -1,6 +1,11 @@
+import functools
+
+import hypothesis
 import jax
 import numpy as np
 import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
 
 import kernellang as kl
 import kernellang.isa as nisa
@@ -245,3 +250,76 @@ def test_a_profile_counts_the_larger_arm_and_overlaps_the_cores():
     )
     assert both.seconds == long.seconds > 3 * short.seconds and two.seconds < 1.2 * both.seconds
     assert any("larger arm" in note for note in both.notes)
+
+
+def statements(depth):
+    """Steps on two tiles and a sum in PSUM, inside branches, device loops and Python loops."""
+    simple = st.tuples(st.sampled_from(["add", "swap", "temporary", "matmul"]), st.integers(0, 1))
+    if not depth:
+        return st.lists(simple, max_size=2).map(tuple)
+    inner = statements(depth - 1)
+    branch = st.tuples(st.just("if"), st.integers(0, 3), inner, st.none() | inner)
+    loop = st.tuples(st.sampled_from(["fori_loop", "for"]), st.integers(0, 3), inner)
+    return st.lists(simple | branch | branch | loop, min_size=1, max_size=3).map(tuple)
+
+
+@kl.jit
+def steered(a, given, program):
+    core = nl.program_id(0)
+    out = nl.ndarray((nl.num_programs(), 3, 8, 8), a.dtype, nl.shared_hbm)
+    tiles, factor, total = [nl.load(a[0]), nl.load(a[1])], nl.load(a[2]), nl.ndarray((8, 8), a.dtype, nl.psum)
+
+    def run(body, index):
+        for kind, number, *bodies in body:
+            if kind == "if":
+                arms = [None if each is None else functools.partial(run, each, index) for each in bodies]
+                nl.if_else((flag(given[core : core + 1], number) + index) % 2, *arms)
+            elif kind == "fori_loop":
+                nl.fori_loop(0, number, functools.partial(run, bodies[0]))
+            elif kind == "for":
+                for each in range(number):
+                    run(bodies[0], each)
+            elif kind == "matmul":
+                nisa.nc_matmul(total, factor, tiles[number])
+            elif kind == "swap":
+                nisa.tensor_scalar(tiles[number], tiles[1 - number], nl.multiply, -1.0)
+            else:
+                nisa.tensor_tensor(
+                    tiles[number], tiles[number], nl.abs(factor) if kind == "temporary" else factor, nl.add
+                )
+
+    run((*program, ("matmul", 0)), 0)
+    for place, tile in enumerate((*tiles, nl.copy(total))):
+        nl.store(out[core, place], tile)
+    return out
+
+
+def in_python(body, given, index, state):
+    for kind, number, *bodies in body:
+        if kind == "if":
+            in_python(bodies[1 - (given[number] + index) % 2] or (), given, index, state)
+        elif kind in ("fori_loop", "for"):
+            for each in range(number):
+                in_python(bodies[0], given, each, state)
+        elif kind == "matmul":
+            state[2] += A[2].T @ state[number]
+        elif kind == "swap":
+            state[number] = -state[1 - number]
+        else:
+            state[number] += np.abs(A[2]) if kind == "temporary" else A[2]
+    return state
+
+
+@pytest.mark.parametrize(("target", "examples"), [("trn3", 25), ("jax", 5)])
+def test_random_nests_of_branches_and_loops_agree_with_python(target, examples):
+    @settings(max_examples=examples)
+    @hypothesis.given(statements(3), st.integers(0, 99), st.integers(1, 2))
+    def agrees(program, seed, cores):
+        given = integers(0, 2, cores, 4, seed=seed)
+        if "fori_loop" in repr(program):  # the cores must run the same device loops
+            given[:] = given[0]
+        expected = [in_python((*program, ("matmul", 0)), each, 0, A * [[[1]], [[1]], [[0]]]) for each in given]
+        np.testing.assert_array_equal(steered[cores](A, given, program), expected)
+
+    with kl.target(target):
+        agrees()
