@@ -18,7 +18,7 @@ CODES = {
     "capacity": "The tiles do not fit on the chip or the tensors in HBM (an error), or tiles would spill (a warning).",
     "overwritten-tile": "A hand-placed tile is read after another tile at the same address overwrote its data.",
     "unsafe-accumulate": "A matmul adds onto PSUM that no matmul wrote, which this generation leaves undefined.",
-    "divergent-control-flow": "The cores run different device loops, or one loop a different number of times.",
+    "divergent-control-flow": "The cores differ in their device loops, or in a branch that they must take together.",
     "too-many-trips": "A device loop ran past `max_trips`.",
     "too-many-instructions": "A trace grew past `max_instructions` (an error), or a loop only allocates (a warning).",
     "nan": "On request: an instruction made a NaN or an infinity from inputs that had none.",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernellang.errors import Finding
-from kernellang.ir.memory import View
+from kernellang.ir.memory import Shape, View
 from kernellang.ir.ops import BRANCH, Instruction
 
 # The names of scratch buffers that are read through an index only so that a wrong value stops the run.
@@ -20,17 +20,21 @@ def index_out_of_range(instruction: Instruction, view: View, value: int) -> Find
     """`value` is the first of the indices of `view`, in row-major order, that is out of range."""
     assert view.index is not None
     storage = view.storage
-    if storage.name in _GUARDS:
-        text, advice = _GUARDS[storage.name]
-        message = (
-            f"{instruction.name}: on core {instruction.core}, {text.format(value=value, most=view.index.limit - 1)}"
-        )
-        return instruction.site.finding("out-of-bounds", message, advice)
-    shape = f", of shape {storage.user_shape}" if view.index.scale else ""
+    shape = storage.user_shape if view.index.scale else None
+    message, advice = index_fault(storage.label, shape, value, view.index.limit)
     return instruction.site.finding(
-        "out-of-bounds",
-        f"{instruction.name}: on core {instruction.core}, index {value} is out of range for {storage.label}{shape}: "
-        f"this view takes 0 to {view.index.limit - 1}",
+        "out-of-bounds", f"{instruction.name}: on core {instruction.core}, {message}", advice
+    )
+
+
+def index_fault(label: str, shape: Shape | None, value: int, limit: int) -> tuple[str, str]:
+    """The message and the help for an index into the buffer of that label."""
+    if label in _GUARDS:
+        message, advice = _GUARDS[label]
+        return message.format(value=value, most=limit - 1), advice
+    subject = label if shape is None else f"{label}, of shape {shape}"
+    return (
+        f"index {value} is out of range for {subject}: this view takes 0 to {limit - 1}",
         "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip",
     )
 

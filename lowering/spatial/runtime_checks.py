@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from backends.spatial.chip import Chip
 from backends.spatial.formats import HALF, SINGLE
 from kernellang.errors import Finding, Levels
+from kernellang.ir.faults import index_fault
 from kernellang.ir.ops import Instruction
 from lowering.spatial.layout.dram import Homes, slot_homes, slot_length
 from lowering.spatial.layout.lanes import UNIT_ROWS
@@ -42,12 +43,8 @@ class Watch(NamedTuple):
     def finding(self, core: int, largest: int) -> Finding | None:
         if self.kind == "index":
             value = largest - (largest >> 31 << 32)
-            message = (
-                f"on core {core}, index {value} is out of range for {self.subject}: "
-                f"this view takes 0 to {self.limit - 1}"
-            )
-            advice = "correct the indices; a DMA can leave such rows out with oob_mode=nisa.oob_mode.skip"
-            return self._at("out-of-bounds", message, advice) if largest >= self.limit else None
+            message, advice = index_fault(self.subject, None, value, self.limit)
+            return self._at("out-of-bounds", f"on core {core}, {message}", advice) if largest >= self.limit else None
         magnitude = SINGLE.value(largest >> 1)
         if self.kind == "sum":
             message = "a sum overflows float32, and on this chip its infinity can have the wrong sign or hide a NaN"

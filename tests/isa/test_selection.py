@@ -210,3 +210,13 @@ def test_stream_shuffle_moves_rows_within_each_quadrant_in_place():
 def test_stream_shuffle_broadcasts_one_partition():
     result = on_tiles(lambda a: into((32, 12), nl.float32, nisa.nc_stream_shuffle, a, [0] * 32), X[:1])
     assert_array_equal(result, np.tile(X[:1], (32, 1)))
+
+
+def test_an_indirect_view_takes_every_offset_by_default():
+    x, index = normal(32, 64), np.arange(63, 31, -1, dtype=np.uint16).reshape(32, 1)
+
+    def body(tile, offsets):
+        identity = nl.shared_identity_matrix(32, nl.float32)
+        return into((32, 32), nl.float32, nisa.nc_matmul, identity, tile.indirect(offsets), buffer=nl.psum)
+
+    np.testing.assert_array_equal(on_tiles(body, x, index), x[:, :31:-1])
