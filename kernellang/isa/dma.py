@@ -6,7 +6,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from kernellang.isa.patterns import first_element, indexed_sides
 from kernellang.ir import dtypes
 from kernellang.ir.memory import Index, View, permuted, sliced
 from kernellang.ir.scalars import Expr
@@ -21,6 +20,7 @@ from kernellang.isa.operators import (
     name_of,
     optional_name,
 )
+from kernellang.isa.patterns import first_element, indexed_sides
 from kernellang.isa.rules.transfers import TRANSPOSE_AXES
 from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.grid_data import GridData, in_grid_order, ready_to_transpose

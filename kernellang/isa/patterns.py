@@ -13,13 +13,13 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from kernellang.isa.operands import DMA_REACH, read, usable, write
 from kernellang.ir.dtypes import int32
 from kernellang.ir.faults import PATTERN_ADDRESS, PATTERN_COUNT, PATTERN_COUNTS
 from kernellang.ir.memory import ON_CHIP, Index, Shape, View, broadcast, extent
 from kernellang.ir.ops import Iota, Operand
 from kernellang.ir.scalars import Expr, const
 from kernellang.isa.integers import guarded
+from kernellang.isa.operands import DMA_REACH, read, usable, write
 from kernellang.releases import Spelling
 from kernellang.tensor.tensor import NkiTensor, RunTimePattern
 from kernellang.tracing.builder import Builder
