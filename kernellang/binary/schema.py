@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from kernellang.ir.program import AwsCompiler
 from kernellang.ir.verify import FARTHEST
 from kernellang.targets.device import Hint
 
@@ -30,7 +31,8 @@ class _Tables(pydantic.BaseModel):
     max_instructions: Annotated[int, pydantic.Field(strict=True, ge=1)]
     functions: list[tuple[str, list[_Count], list[_Count], _Count | None]]
     sites: list[tuple[str, str, _Line | None, _Count | None, _Levels, list[tuple[str, str]]]]
-    instructions: list[tuple[str, str, _Count, _Count]]
+    instructions: list[tuple[str, str, _Count, _Count, str]]
+    compiler: AwsCompiler
     buffers: list[tuple[_Shape, str, str, _Count, _Count | None, str, tuple[_Count, _Count] | None, _Count | None]]
 
 

@@ -76,6 +76,11 @@ def _sites_with_empty_column(plain: Table, _: Others) -> Table:
     return plain | {"sites": [[*row, []] for row in plain["sites"]]}
 
 
+def _ir_5(plain: Table, _: Others) -> Table:
+    """It named neither the compiler nor the modes of the instructions."""
+    return plain | {"compiler": "current", "instructions": [[*row, ""] for row in plain["instructions"]]}
+
+
 def _pim_tilings_1(records: list[Table], others: Others) -> Table:
     """It had no summary of the products, and a share did not say which part of the matrices it is."""
     channels = others("interface")["machine"]["channels"]
@@ -174,6 +179,7 @@ _MIGRATIONS: dict[tuple[str, int], Callable[[Any, Others], Table]] = {
     ("ir", 2): _ir_2,
     ("ir", 3): _sites_with_empty_column,
     ("ir", 4): _sites_with_empty_column,
+    ("ir", 5): _ir_5,
     ("model", 1): _model_1,
     ("model-stages", 1): _model_stages_1,
     ("map", 1): _adding(nodes=[]),

@@ -76,7 +76,7 @@ class Substitution:
         old = op.instruction
         instruction = self._instructions.get(old)
         if instruction is None:
-            instruction = Instruction(old.name, old.engine, self.callers.moved(old.site), self.core)
+            instruction = Instruction(old.name, old.engine, self.callers.moved(old.site), self.core, old.mode)
             self._instructions[old] = instruction
         if type(op) is Call:
             return Call(

@@ -24,16 +24,21 @@ from kernellang.ir.scalars import Expr
 from kernellang.ir.source import Site
 
 BRANCH = "nl.if_else"
+NAMED_ENGINE = "named"
 
 
 @dataclass(slots=True, eq=False)
 class Instruction:
-    """One executed call of the language, such as `nisa.activation`. The operations that it became all point to it."""
+    """One executed call of the language, such as `nisa.activation`. The operations that it became all point to it.
+
+    `mode` changes only its time: `NAMED_ENGINE` if the kernel chose the engine, or the `dge_mode` that a DMA asks for.
+    """
 
     name: str
     engine: str
     site: Site
     core: int
+    mode: str = ""
 
     @property
     def node(self) -> str:

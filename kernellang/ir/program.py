@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from kernellang.ir.memory import Buffer, View
 from kernellang.ir.ops import Op
@@ -10,6 +11,7 @@ from kernellang.ir.printing import format_program
 from kernellang.ir.source import Site
 
 MAX_INSTRUCTIONS = 3_000_000
+AwsCompiler = Literal["current", "older", "older without its middle end"]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -27,6 +29,8 @@ class Program:
 
     A run takes an array for each of `arguments` and gives one for each of `outputs`: the returned buffers, and the
     arguments that are written. `returned` are the views as the kernel returned them.
+
+    `compiler` is the one of AWS's that would take the kernel. Only the timing model asks.
     """
 
     name: str
@@ -37,6 +41,7 @@ class Program:
     outputs: list[Buffer]
     returned: list[View]
     max_instructions: int = MAX_INSTRUCTIONS
+    compiler: AwsCompiler = "current"
     inlined: Program | None = field(default=None, init=False)
     inlined_operations: int = field(default=0, init=False)
 

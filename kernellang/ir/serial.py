@@ -20,7 +20,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
 from kernellang.ir.source import ProfilerRegion, Site, site_at
 
-VERSION = 5
+VERSION = 6
 
 # Each field, with the kind of value that it holds. A kind in brackets is a sequence of them.
 _OPS: dict[str, tuple[type[ops.Op], dict[str, Any]]] = {
@@ -89,7 +89,7 @@ class _Writer:
         )
 
     def instruction(self, it: ops.Instruction) -> int:
-        return self._place("instructions", it, lambda: [it.name, it.engine, self.site(it.site), it.core])
+        return self._place("instructions", it, lambda: [it.name, it.engine, self.site(it.site), it.core, it.mode])
 
     def buffer(self, buffer: Buffer) -> int:
         return self._place("buffers", buffer, functools.partial(self._buffer_row, buffer))
@@ -150,6 +150,7 @@ def to_plain(program: Program) -> tuple[dict[str, Any], bytes]:
         "name": program.name,
         "site": writer.site(program.site),
         "max_instructions": program.max_instructions,
+        "compiler": program.compiler,
         "arguments": [writer.buffer(buffer) for buffer in program.arguments],
         "outputs": [writer.buffer(buffer) for buffer in program.outputs],
         "returned": [writer.view(view) for view in program.returned],
@@ -171,7 +172,8 @@ class _Reader:
             self.sites.append(site_at(file, name, line, self.caller(caller), *context))
         self.buffers = [self._buffer(constants, *row) for row in plain["buffers"]]
         instructions = [
-            ops.Instruction(name, engine, self.sites[site], core) for name, engine, site, core in plain["instructions"]
+            ops.Instruction(name, engine, self.sites[site], *rest)
+            for name, engine, site, *rest in plain["instructions"]
         ]
         self.ops: list[ops.Op] = []
         self._rows, self._functions = plain["functions"], dict[int, Function]()
@@ -265,4 +267,5 @@ def from_plain(plain: dict[str, Any], constants: bytes) -> Program:
         outputs=[reader.buffers[place] for place in plain["outputs"]],
         returned=[reader.view(row) for row in plain["returned"]],
         max_instructions=plain["max_instructions"],
+        compiler=plain["compiler"],
     )

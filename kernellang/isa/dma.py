@@ -110,10 +110,13 @@ def _skips(builder: Builder, mode: Any) -> bool:
 
 
 def _modes(builder: Builder, priority: Any, oob_mode: Any, dge_mode: Any, lacks_priority: bool) -> dict[str, Any]:
+    mode = member(builder, "dge_mode", dge_mode, constants.dge_mode)
+    if mode is not _ANY_DGE:
+        builder.instruction.mode = mode.name
     return {
         "priority": priority,
         "skips": _skips(builder, oob_mode),
-        "dge_mode": member(builder, "dge_mode", dge_mode, constants.dge_mode).name,
+        "dge_mode": mode.name,
         "lacks_priority": lacks_priority,
     }
 

@@ -27,6 +27,7 @@ from kernellang.ir.memory import (
     restrided,
     sliced,
 )
+from kernellang.ir.ops import NAMED_ENGINE
 from kernellang.isa.constants import dge_mode, matmul_perf_mode
 from kernellang.isa.constants import engine as Engine
 from kernellang.isa.operators import name_of
@@ -360,5 +361,5 @@ def choose_engine(builder: Builder, value: Any, able: Sequence[str] = ("vector",
         return None
     name = member(builder, "engine", value, Engine).name
     if name in able:
-        builder.instruction.engine = name
+        builder.instruction.engine, builder.instruction.mode = name, NAMED_ENGINE
     return name

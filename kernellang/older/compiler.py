@@ -11,13 +11,13 @@ from kernellang.older.placement import psum, sbuf
 
 
 def skip_middle_end_transformations(func: Any = None, **kwargs: Any) -> Any:
-    """The kernel as it is: kernellang runs and times a kernel as it is written."""
-    return skip_middle_end_transformations if func is None else as_older_kernel(func)
+    """The kernel, timed without the rewrites of the older compiler's middle end. Its values stay the same."""
+    return skip_middle_end_transformations if func is None else as_older_kernel(func).changed(has_middle_end=False)
 
 
 def enable_stack_allocator(func: Any = None, log_level: int = 50, **kwargs: Any) -> Any:
     """The kernel as it is."""
-    return skip_middle_end_transformations(func)
+    return enable_stack_allocator if func is None else as_older_kernel(func)
 
 
 def force_auto_alloc(func: Any = None) -> Any:

@@ -34,6 +34,7 @@ class KernelSettings:
     grid: LaunchGrid = field(default_factory=LaunchGrid)
     is_simulated: bool = False
     places_tiles: bool = True
+    has_middle_end: bool = True
     cores: int | None = None
 
 
@@ -115,6 +116,7 @@ def _run_instances(function: Callable[..., Any], settings: KernelSettings, args:
     builder, grid = current("a kernel of the older API"), settings.grid
     builder.launch.older_api = True
     builder.launch.uses(OLDER_API, builder.launch.site)
+    builder.launch.compiler = "older" if settings.has_middle_end else "older without its middle end"
     instance = GridInstance(builder, grid.shape, grid.cores_axis, settings.places_tiles)
     arguments: dict[int, OlderTensor] = {}
 

@@ -12,6 +12,7 @@ from kernellang.compiler import CompileConfig, SpecializationConfig
 from kernellang.errors import Finding, KernelError, Note, Severity
 from kernellang.ir.inline import Inliner
 from kernellang.ir.memory import Buffer
+from kernellang.ir.program import AwsCompiler
 from kernellang.ir.source import Site
 from kernellang.releases import Spelling
 from kernellang.targets.environment import chooses_parser, rules_in_force
@@ -36,6 +37,7 @@ class LaunchState:
         self.options = options
         self.collect = collect
         self.older_api = False  # whether the kernel is written in `neuronxcc.nki`
+        self.compiler: AwsCompiler = "current"
         self.configs: tuple[CompileConfig, SpecializationConfig] | None = None  # if `jit` was given any
         self.instructions_left = options.max_instructions
         self.findings: list[Finding] = []

@@ -95,6 +95,7 @@ def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Tr
         outputs=[],
         returned=[],
         max_instructions=launch.options.max_instructions,
+        compiler=launch.compiler,
     )
     result = _gather_outputs(program, _agreed_result(launch, results))
     for buffer in (*arguments, *(view.storage for view in program.returned)):

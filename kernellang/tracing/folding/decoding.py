@@ -195,7 +195,7 @@ class Decoder:
             group = list(map(Substitution(bound, self._core, self._unmoved).op, leaf.ops))
         else:
             old, slots = leaf.ops[0].instruction, zip(buffers, item.numbers[1::2], strict=True)
-            instruction = ops.Instruction(old.name, old.engine, old.site, self._core)
+            instruction = ops.Instruction(old.name, old.engine, old.site, self._core, old.mode)
             group = [_rebuilt(op, instruction, slots) for op in leaf.ops]
         for op in ops.walk(group) if leaf.opaque else group:
             if isinstance(op, Invocation):

@@ -65,7 +65,7 @@ class Encoder:
         while start < end:
             op: Any = body[start]
             instruction, before, stop, opaque = op.instruction, self.count, start, False
-            key: list[Any] = [instruction.site, instruction.name, instruction.engine]
+            key: list[Any] = [instruction.site, instruction.name, instruction.engine, instruction.mode]
             numbers: Numbers = []
             while op.instruction is instruction:
                 kind = type(op)
