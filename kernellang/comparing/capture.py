@@ -123,7 +123,9 @@ def _final_values(
     carriers = [binding.carrier_for(array, buffer, buffer.name) for array, buffer in given]
     chosen.compile(dataclasses.replace(program, schedule=schedule), current_options())(carriers)
     for tile in tiles:
-        array = np.array(values[tile], tile.dtype.numpy).view(tile.dtype.host).view(CapturedTile)
+        array = (
+            np.array(values[tile], tile.dtype.numpy).view(tile.dtype.host).reshape(tile.user_shape).view(CapturedTile)
+        )
         array.core, array.file, array.line = tile.core, tile.site.file, tile.site.line
         yield from ((name, array) for name in names[tile] & wanted)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernellang.errors import KernelAssertionError, KernelTypeError
+from kernellang.errors import KernelAssertionError, KernelError, KernelTypeError
 from kernellang.ir.dtypes import int32
 from kernellang.ir.memory import View
 from kernellang.ir.ops import BRANCH
@@ -190,7 +190,13 @@ def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
     """`r = init`, then `while r != 0: r = body_fun(r)`, on the device. `r` is a scalar or a register."""
     _need_function("body_fun", body_fun)
     builder = begin("nl.while_loop", "sync")
-    condition = builder.computed((1, 1), 0, _while_condition(builder, "init", init), compute=int32)
+    try:
+        first = _while_condition(builder, "init", init)
+    except KernelError as error:
+        if error.code != "nki-release":
+            raise
+        raise KernelAssertionError(error.finding) from None  # as NKI 0.7 does
+    condition = builder.computed((1, 1), 0, first, compute=int32)
     result: Any = None
 
     def update() -> None:

@@ -115,6 +115,8 @@ def resident_memory(array: Any, buffer: Buffer, target: Target) -> Resident | No
 
 def carrier_for(array: Any, buffer: Buffer, label: str) -> arrays.Array:
     """A model's input or weight as its program takes it: in at most 32 bits, and in the buffer's shape."""
+    if buffer.dtype is int64_half:
+        return arrays.to_carrier(array, buffer.dtype)
     return arrays.to_carrier(narrowed(arrays.to_numpy(array), label).reshape(buffer.shape), buffer.dtype)
 
 

@@ -12,9 +12,10 @@ import collections
 from typing import NoReturn
 
 from kernellang.errors import KernelError
-from kernellang.ir.functions import CONTROL, buffers_of
+from kernellang.ir.analysis.branches import needs_other_cores
+from kernellang.ir.functions import buffers_of
 from kernellang.ir.memory import SCRATCH, Buffer, View, restrided, row_major
-from kernellang.ir.ops import Barrier, Copy, Exchange, Loop, Op, Print, walk
+from kernellang.ir.ops import Barrier, Copy, Exchange, Loop, Op, walk
 
 
 class Scheduler:
@@ -62,7 +63,7 @@ class Scheduler:
         while position < len(body):
             op = body[position]
             kind = type(op)
-            if kind is Barrier or (kind is Loop and not _is_one_cores_own(op)):
+            if kind is Barrier or (kind is Loop and needs_other_cores(op)):
                 break
             if awaited and (not overtaking or _touches(op, awaited)):
                 break
@@ -135,13 +136,6 @@ class Scheduler:
 
 _PAIRING = "every core must reach the same barriers and sendrecvs in the same order, whatever nl.program_id is"
 _SAME_LOOPS = "every core must run the same device loops with the same bounds; only Python loops may differ"
-
-
-def _is_one_cores_own(op: Op) -> bool:
-    """Whether no other core has to take part in it. The cores may differ in a branch that holds only such code."""
-    if type(op) is Loop:
-        return op.is_branch and all(map(_is_one_cores_own, op.body))
-    return type(op) is Print or not isinstance(op, CONTROL)
 
 
 def _are_alike(first: Loop, second: Loop) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable, Sequence
 
+from kernellang.ir.analysis.branches import needs_other_cores
 from kernellang.ir.functions import Binding, Function, Invocation, buffers_of, reaches
 from kernellang.ir.inline import Callers, Substitution
 from kernellang.ir.memory import SHARED_HBM, Buffer, View, is_whole
@@ -29,7 +30,8 @@ class UserKernel:
     def __call__(self, out: NkiTensor | Sequence[NkiTensor] = (), **arguments: NkiTensor) -> None:
         builder, program = current(self.__name__), self.program
         cores, has = len(program.cores), builder.launch.cores
-        if cores > has or (cores < has and any(type(op) is Loop for op in walk(program.schedule))):
+        has_loops = any(type(op) is Loop and needs_other_cores(op) for op in program.schedule)
+        if cores > has or (cores < has and has_loops):
             reason = "" if cores > has else ", and every core has to run its device loops"
             message = f"the kernel {program.name} is launched on {cores} core(s) in a model on {has}{reason}"
             fail("bad-launch", message, f"compile the model with cores={cores}")

@@ -206,6 +206,7 @@ def test_int64_tensors_pass_through_binaries_and_comparisons(tmp_path):
     assert_moved(kl.load(tmp_path / "kernel")(WIDE, row, log), log)
     tripled = kl.jit(lambda x: returned([a * 3 for a in scalars_of(x)]))
     assert kl.compare(tripled, WIDE[:1], reference=lambda x: x * 3, targets=["trn3", "jax"]).ok
+    assert kl.capture(tripled, WIDE[:1], names="out")["out"][0].tolist() == (WIDE[:1] * 3).tolist()
     assert not kl.compare(tripled, WIDE[:1] << 16, reference=lambda x: x * 3 + 1, targets=["trn3"]).ok
 
 
@@ -331,3 +332,35 @@ def test_nkis_own_exception_types_can_be_caught(misuse, kind):
     with pytest.raises(kind) as caught:
         kl.jit(misuse)()
     assert isinstance(caught.value, kl.KernelError) and caught.value.file == __file__
+
+
+def test_nki_07_refuses_a_scalar_in_while_loop_with_its_assertion():
+    with kl.options(nki="0.7"), pytest.raises(AssertionError, match="nki-release"):
+        kl.jit(lambda: nl.while_loop(scalar(), lambda r: 0))()
+
+
+def stores_into_its_result(x):
+    out = nl.ndarray((1, 1), nl.int32, nl.shared_hbm)
+    nisa.scalar_store(out, scalar())
+    return out
+
+
+@pytest.mark.parametrize(
+    ("kernel", "releases"),
+    [
+        (lambda x: nl.fori_loop(0, 2, lambda i: nisa.register_store(cell(), i)), ["0.6", "0.7", "0.8"]),
+        (lambda x: nl.fori_loop(0, 2, lambda i: i * 2 < 3), ["0.7", "0.8"]),
+        (lambda x: nisa.scalar_store(cell(), scalar() < 3), ["0.8"]),
+        (lambda x: returned([scalar(nl.uint32)]), ["0.8"]),
+        (lambda x: nisa.scalar_store(cell(), scalar(engine=VECTOR), VECTOR), ["0.8"]),
+        (lambda x: nisa.scalar_store(nl.ndarray((1, 1), nl.int32, nl.hbm), scalar()), ["0.7", "0.8"]),
+        (lambda x: nisa.scalar_store(cell(), nisa.scalar_load(x)), ["0.7"]),
+        (stores_into_its_result, ["0.7"]),
+    ],
+)
+def test_each_release_takes_its_own_forms(kernel, releases):
+    def takes(release):
+        with kl.options(nki=release):
+            return all(each.severity != "error" for each in kl.check(kl.jit(kernel), np.ones((1, 1), np.int32)))
+
+    assert [each for each in ("0.6", "0.7", "0.8") if takes(each)] == releases

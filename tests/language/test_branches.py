@@ -136,6 +136,11 @@ def test_a_tile_is_defined_by_the_arm_that_ran(every_target):
         fills(X, flags(0), False)
 
 
+def test_a_model_on_two_cores_calls_a_kernel_that_branches_on_one():
+    model = kl.compile(lambda x, given: fills(x + 1, given, True) * 2, X, flags(0), cores=2)
+    np.testing.assert_allclose([model(X, flags(0)), model(X, flags(1))], [np.full_like(X, 4), 2 * X + 2], atol=1e-6)
+
+
 def test_a_condition_that_nothing_wrote_is_found():
     with refused("uninitialized-read", "decides which branch runs"):
         kl.jit(lambda: nl.if_else(nisa.scalar_load(nl.ndarray((1, 1), nl.int32)), lambda: None))()

@@ -1,10 +1,18 @@
-"""Which arm of a branch an estimate counts, since only a run decides which is taken."""
+"""Branches: which of them a core can take alone, and which arm an estimate counts."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernellang.ir.ops import Instruction, Loop, Op, walk
+from kernellang.ir.functions import CONTROL
+from kernellang.ir.ops import Instruction, Loop, Op, Print, walk
+
+
+def needs_other_cores(op: Op) -> bool:
+    """Whether it is a barrier, a message or a device loop, or an arm that holds one. Cores may differ in other arms."""
+    if type(op) is Loop and op.is_branch:
+        return any(map(needs_other_cores, op.body))
+    return isinstance(op, CONTROL) and type(op) is not Print
 
 
 def with_larger_arms(body: Sequence[Op]) -> Sequence[Op]:
