@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import ON_CHIP, View, broadcast
+from kernellang.ir.memory import HBM, ON_CHIP, View, broadcast
 from kernellang.ir.scalars import intern
 from kernellang.isa.elementwise import combine, copy_tile
 from kernellang.isa.operands import (
@@ -18,6 +18,7 @@ from kernellang.isa.operands import (
     need_generation,
     number,
     read,
+    resolved,
     scalar_or_column,
 )
 from kernellang.isa.operators import ACTIVATIONS, BITWISE, DIVISIONS, constant_for, exact_for
@@ -74,6 +75,17 @@ def _tiles(builder: Builder, **operands: Any) -> list[View]:
     return views
 
 
+def _on_chip(builder: Builder, value: Any) -> Any:
+    """Kernels that were written against NKI's simulator pass a number as one element in HBM."""
+    if type(value) is not NkiTensor or value.storage.space not in HBM or value.size != 1:
+        return value
+    message = f"{value.describe()} is in HBM, which NKI's simulator takes and no engine can read"
+    builder.report("unsupported", message, "nl.load it first", severity="warning")
+    tile = NkiTensor((1, 1), value.dtype)
+    builder.copy(tile, resolved(builder, "an operand", value))
+    return tile
+
+
 def _broadcast(builder: Builder, left: View, right: View) -> list[View]:
     """Two tiles that only NumPy's broadcasting can pair, each copied out to their common shape."""
     lengths = row_length(left), row_length(right)
@@ -101,6 +113,7 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
         if name in DIVISIONS:
             advice = "multiply by nl.reciprocal(y), and for a remainder subtract y times nl.floor of that"
             builder.report("unsupported", "this runs here, but the hardware cannot divide", advice, severity="warning")
+        x, y = _on_chip(builder, x), _on_chip(builder, y)
         views = _tiles(builder, x=x, y=y)
         if len(views) == 2 and views[0].shape != views[1].shape:
             views = _broadcast(builder, *views)

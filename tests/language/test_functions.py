@@ -73,6 +73,15 @@ def test_tiles_broadcast_as_in_numpy_with_a_warning(every_target, shapes):
         assert_array_equal(on_tiles(lambda a, b: nl.subtract(a, b), x, y), x - y, strict=True)
 
 
+@pytest.mark.parametrize("target", ["trn2", "jax"])
+def test_one_element_in_hbm_serves_as_a_number_with_a_warning(target):
+    kernel = kl.jit(lambda x, limit: stored(nl.greater(nl.load(x), limit[1:, :1])))
+    with kl.target(target), pytest.warns(kl.KernelWarning) as seen:
+        assert_array_equal(kernel(X, Y[:2]), Y[1, 0] < X)
+        assert kl.profile(kernel, X, Y[:2], target="trn2").seconds > 0
+    assert any("nl.load it first" in str(each.message) for each in seen)
+
+
 def test_load_transpose2d_keeps_last_dimensions_of_one(every_target):
     assert_array_equal(kl.jit(lambda x: stored(nl.load_transpose2d(x)))(X[:, :, None]), X.T[:, :, None], strict=True)
 
