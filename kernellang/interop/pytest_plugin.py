@@ -7,6 +7,7 @@ import os
 import pytest
 
 import kernellang as kl
+from kernellang.interop.neuron_profile_stand_in import install_neuron_profile_stand_in
 from kernellang.interop.torch_xla_stand_in import install_torch_xla_stand_in
 from kernellang.targets.options import current_options, follow_release
 
@@ -56,6 +57,7 @@ def _install(name: str | None, release: str | None) -> None:
     except kl.KernelError as error:
         raise pytest.UsageError(f"{_FLAG}: {error.finding.message}; {error.finding.help}") from None
     kl.install_as_nki()
+    install_neuron_profile_stand_in()
     install_torch_xla_stand_in()
 
 

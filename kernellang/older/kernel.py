@@ -21,7 +21,7 @@ from kernellang.older.launch_grid import LaunchGrid
 from kernellang.older.tensor import OlderTensor, as_tile
 from kernellang.releases.forms import OLDER_API
 from kernellang.runtime.kernel import Kernel
-from kernellang.targets.selection import Target, current_target, with_wide_floats
+from kernellang.targets.selection import Target, chosen_target, current_target, with_wide_floats
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import MIXED_APIS, active, current, fail
 from kernellang.tracing.trees import named_arrays, replace_leaves
@@ -29,13 +29,17 @@ from kernellang.tracing.trees import named_arrays, replace_leaves
 
 @dataclass(frozen=True)
 class KernelSettings:
-    """A simulated kernel may return tiles. `cores` is given where an `nl.nc` axis has to run on fewer."""
+    """A simulated kernel may return tiles. `cores` is given where an `nl.nc` axis has to run on fewer.
+
+    `platform` is the target that the kernel was written for.
+    """
 
     grid: LaunchGrid = field(default_factory=LaunchGrid)
     is_simulated: bool = False
     places_tiles: bool = True
     has_middle_end: bool = True
     cores: int | None = None
+    platform: Target | None = None
 
 
 class OlderKernel(Kernel):
@@ -47,8 +51,17 @@ class OlderKernel(Kernel):
         super().__init__(_launcher(function, self.settings), cores)
         self.__wrapped__ = function
 
+    def remade(self, function: Callable[..., Any], settings: KernelSettings) -> OlderKernel:
+        """Another kernel that is launched in the same way."""
+        return OlderKernel(function, settings)
+
     def changed(self, **settings: Any) -> OlderKernel:
-        return OlderKernel(self.body, replace(self.settings, **settings))
+        return self.remade(self.body, replace(self.settings, **settings))
+
+    def platform(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes the kernel's own target the current one, unless the user has chosen any."""
+        own = self.settings.platform
+        return contextlib.nullcontext() if own is None or chosen_target() is not None else own
 
     @user_facing
     def __getitem__(self, grid: Any) -> OlderKernel:
@@ -60,7 +73,8 @@ class OlderKernel(Kernel):
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.get() is None:
-            with _simulator_target(args, kwargs) if self.settings.is_simulated else contextlib.nullcontext():
+            is_simulated = self.settings.is_simulated
+            with self.platform(), _simulator_target(args, kwargs) if is_simulated else contextlib.nullcontext():
                 return super().__call__(*args, **kwargs)
         if running.get() is None:
             fail(
@@ -74,7 +88,7 @@ class OlderKernel(Kernel):
 
     def __get__(self, instance: object, owner: type | None = None) -> OlderKernel:
         bind = getattr(self.body, "__get__", None)
-        return self if instance is None or bind is None else OlderKernel(bind(instance, owner), self.settings)
+        return self if instance is None or bind is None else self.remade(bind(instance, owner), self.settings)
 
     def __repr__(self) -> str:
         return f"<kernel {getattr(self, '__name__', self.body)}{list(self.settings.grid.shape) or ''}>"

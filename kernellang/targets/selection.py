@@ -97,6 +97,11 @@ def target(name: TargetLike | None = None, /, **overrides: Any) -> Target:
 
 def current_target() -> Target:
     """The innermost `with kl.target(...)`, else what the environment names at this moment, else trn3."""
+    return chosen_target() or _shipped("trn3")
+
+
+def chosen_target() -> Target | None:
+    """The current target, if the user has chosen one."""
     if entered := _entered.get():
         return entered[-1]
     if _defaults:
@@ -104,7 +109,7 @@ def current_target() -> Target:
     for variable in _VARIABLES:
         if name := os.environ.get(variable):
             return target(name) if name.lower().endswith(".toml") else _named_by(variable, name)
-    return _shipped("trn3")
+    return None
 
 
 def with_wide_floats(chosen: Target) -> Target:
