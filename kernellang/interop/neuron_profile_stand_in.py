@@ -57,7 +57,7 @@ def install_neuron_profile_stand_in() -> None:
 
     vars(redirecting)["redirects"] = _TOOL
     subprocess.Popen.__init__ = redirecting  # type: ignore[method-assign]
-    os.system = functools.wraps(system)(lambda command: system(_redirected(command, True)))  # type: ignore[assignment]
+    os.system = functools.wraps(system)(lambda command: system(_redirected(command, True)))
 
 
 def _refuse(code: str, message: str, advice: str) -> NoReturn:

@@ -119,7 +119,9 @@ def _finish(call: OlderCall, dst: OlderTensor, result: weakref.ref[Declaration],
         call.into(dst)
     else:
         call(declaration)
+        made_in, declaration.made_in = declaration.made_in, None  # the loop's pass may have ended since the assignment
         call.instance.at(site, copy, "the assignment", dst, OlderTensor(declaration), list(declaration.kept))
+        declaration.made_in = made_in
 
 
 def copy(name: str, dst: OlderTensor, value: Any, mask: Any, **options: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 from kernellang import isa as nisa
+from kernellang import language as nl
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import ON_CHIP, PSUM, Shape, Space
 from kernellang.ir.source import Site
@@ -16,6 +17,7 @@ from kernellang.tensor.tensor import NkiTensor
 
 Write = Literal["product", "zeros", "other"]
 Placer = Callable[[int], tuple[int, int]]
+_LONGEST_FILL = 8192
 
 
 class par_dim(int):
@@ -127,5 +129,13 @@ def fill(dst: NkiTensor, value: Any, engine: nisa.engine = nisa.engine.unknown) 
         value = int(value)
     if dst.buffer in ON_CHIP:
         nisa.memset(dst, value, engine)
-    else:
-        dst[...] = value
+        return
+    # Only a DMA reaches HBM. It reads one row of the value again and again.
+    rows = min(dst.shape[0], nl.tile_size.pmax)
+    is_dense = dst.ndim > 1 and dst.shape[-1] <= _LONGEST_FILL
+    nisa.memset(tile := NkiTensor((rows, dst.shape[-1] if is_dense else 1), dst.dtype), value)
+    free = [(int(is_dense and axis == dst.ndim - 1), dst.shape[axis]) for axis in range(1, dst.ndim)] or [(1, 1)]
+    for start in range(0, dst.shape[0], rows):
+        count = min(rows, dst.shape[0] - start)
+        part = dst if count == dst.shape[0] else dst[start : start + count]
+        nisa.dma_copy(part, tile.ap([(tile.strides[0], count), *free]))

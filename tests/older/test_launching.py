@@ -97,7 +97,7 @@ def test_a_benchmark_on_jax_names_the_machine_that_it_timed(platform, timer):
     assert f"modelled time on {timer}," in str(kernel.benchmark_result)
 
 
-@pytest.mark.parametrize("order", itertools.permutations([nki.jit, nki.benchmark, ncc.force_auto_alloc]))
+@pytest.mark.parametrize("order", [*itertools.permutations([nki.jit, nki.benchmark, ncc.force_auto_alloc])])
 @pytest.mark.parametrize("outermost", [ncc.skip_middle_end_transformations, ncc.enable_stack_allocator()])
 def test_decorators_stack_in_any_order_and_a_grid_reports_to_them(order, outermost):
     kernel = doubled_by_halves
