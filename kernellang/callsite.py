@@ -67,7 +67,8 @@ class Sites:
         caller = self.outer if parent is self.root else self.at(parent)
         sites = self._known.get((id(code), caller, self.levels, self.regions))
         if sites is None:
-            if is_ours(code.co_filename) or "__tracebackhide__" in frame.f_globals:  # as in pytest
+            is_hidden = "__tracebackhide__" in frame.f_globals  # as in pytest
+            if is_ours(code.co_filename) or is_hidden or frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
                 return caller
             sites = self._known[id(code), caller, self.levels, self.regions] = {}
         if not code.co_flags & _RESUMABLE:

@@ -15,7 +15,7 @@ import typer
 import kernellang as kl
 from kernellang.cli.flags import SetFlag, TargetFlag, overrides
 from kernellang.interop.neuron_profile_stand_in import install_neuron_profile_stand_in
-from kernellang.interop.torch_xla_stand_in import install_torch_xla_stand_in
+from kernellang.interop.torch_stand_ins import install_torch_stand_ins
 from kernellang.targets.options import follow_release
 from kernellang.targets.selection import in_every_thread
 
@@ -38,7 +38,7 @@ def run(
         follow_release(nki, "--nki")
     kl.install_as_nki()
     install_neuron_profile_stand_in()
-    install_torch_xla_stand_in()
+    install_torch_stand_ins()
     sys.argv = [str(script), *context.args]
     sys.path.insert(0, str(script.resolve().parent))
     try:

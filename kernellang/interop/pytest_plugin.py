@@ -8,7 +8,7 @@ import pytest
 
 import kernellang as kl
 from kernellang.interop.neuron_profile_stand_in import install_neuron_profile_stand_in
-from kernellang.interop.torch_xla_stand_in import install_torch_xla_stand_in
+from kernellang.interop.torch_stand_ins import install_torch_stand_ins
 from kernellang.targets.options import current_options, follow_release
 
 _FLAG = "--kernellang"
@@ -58,7 +58,7 @@ def _install(name: str | None, release: str | None) -> None:
         raise pytest.UsageError(f"{_FLAG}: {error.finding.message}; {error.finding.help}") from None
     kl.install_as_nki()
     install_neuron_profile_stand_in()
-    install_torch_xla_stand_in()
+    install_torch_stand_ins()
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:

@@ -79,6 +79,38 @@ print(y.to(xm.xla_device()).tolist())
     assert done.stdout == "[[1.0, 0.0, 0.0, 0.0]]\n" and "its device is the CPU" in done.stderr
 
 
+@pytest.mark.torch
+def test_a_bare_device_name_needs_no_import_and_is_announced_once(tmp_path):
+    done = run(tmp_path, "import torch\nfor _ in range(2): print(head(torch.eye(4).to('neuron'), 1).sum().item())")
+    assert done.stdout == "1.0\n1.0\n"
+    assert done.stderr == "kernellang: torch_neuronx is not installed, so its device is the CPU\n"
+
+
+def test_the_stand_ins_do_not_load_torch(tmp_path):
+    script = "import importlib.util, sys, torch_xla\nimportlib.util.find_spec('torch')\nprint('torch' in sys.modules)"
+    assert run(tmp_path, script).stdout == "False\n"
+
+
+@pytest.mark.torch
+def test_installed_packages_are_left_alone(tmp_path):
+    for package in ("torch_xla", "torch_neuronx"):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").touch()
+    script = """
+import importlib.util, torch
+print(importlib.util.find_spec("torch_neuronx.nki_hop"), torch.device("xla"), hasattr(torch, "neuron"))
+"""
+    done = run(tmp_path, script)
+    assert (done.stdout, done.stderr) == ("None xla False\n", "")
+
+
+@pytest.mark.torch
+def test_a_suite_written_for_torch_neuronx_passes(pytester):
+    pytester.makepyfile(test_suite=Path(__file__).with_name("stand_in_suite.py").read_text())
+    result = pytester.runpytest_subprocess("--kernellang=trn2")
+    assert result.ret == 0 and result.parseoutcomes().keys() <= {"passed", "warnings"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "generation"), [(["--kernellang", "suite"], 4), (["suite", "--kernellang=trn2"], 3)]
 )

@@ -1,0 +1,127 @@
+"""Makes torch take device names such as "neuron" and "xla:0" for the CPU, where their packages are not installed."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from kernellang.runtime.kernel import Kernel
+
+DEVICE = torch.device("cpu")
+"""What the names stand for. It equals any other CPU device, and only this object counts as the stand-ins' own."""
+
+_BACKENDS = {"neuron": "neuron", "xla": "openxla"}
+_RUN_USER_CODE = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_on_device: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that were made there or moved there
+
+
+class _DeviceNames(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Replaces the device among the arguments of any torch function. `on_use` is told each name that it replaces."""
+
+    names: tuple[str, ...] = ()
+    on_use: Callable[[str], None]
+
+    def is_ours(self, device: Any) -> bool:
+        if not isinstance(device, str):
+            return device is DEVICE
+        name, colon, index = device.partition(":")
+        if name not in self.names or (colon and not index.isdigit()):
+            return False
+        if not torch.compiler.is_compiling():
+            self.on_use(name)
+        return True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.device and self.is_ours(args[0] if args else kwargs.get("type", kwargs.get("device"))):
+            return DEVICE
+        if kwargs and self.is_ours(kwargs.get("device")):
+            return _on_the_device(func, args, {**kwargs, "device": DEVICE})
+        if func is torch.Tensor.to and len(args) > 1 and self.is_ours(args[1]):
+            return _on_the_device(func, (args[0], DEVICE, *args[2:]), kwargs)
+        if func is torch._C._nn._parse_to and args and self.is_ours(args[0]):
+            return func(DEVICE, *args[1:], **kwargs)
+        if not torch.compiler.is_compiling() and (func in _RUN_USER_CODE or type(func) is torch._ops.OpOverload):
+            with self:  # torch sets a mode aside while it handles a call
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+
+DEVICE_NAMES = _DeviceNames()
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(value)
+
+
+def _on_the_device(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A move to a real device copies, so a kernel that writes the result must leave the script's original as it is."""
+    result = func(*args, **kwargs)
+    if torch.compiler.is_compiling() or not _is_plain(result):
+        return result
+    if args and result is args[0] and result.untyped_storage() not in _on_device:
+        result = result.clone()
+    _on_device.add(result.untyped_storage())
+    return result
+
+
+def take_for_cpu(names: tuple[str, ...], on_use: Callable[[str], None]) -> None:
+    """From now on, in this thread and in those that are started later."""
+    DEVICE_NAMES.names, DEVICE_NAMES.on_use = names, on_use
+    DEVICE_NAMES.__enter__()
+    _enter_in_new_threads()
+    # These three look a name up without calling a function that a mode sees.
+    _cast_on_cpu()
+    torch.serialization.register_package(
+        90, lambda storage: None, lambda storage, location: storage if DEVICE_NAMES.is_ours(location) else None
+    )
+    if torch.distributed.is_available() and torch.distributed.is_gloo_available():
+        for name in _BACKENDS.keys() & names:
+            torch.distributed.Backend.register_backend(name, torch.distributed.ProcessGroupGloo, devices=["cpu"])
+
+
+def _enter_in_new_threads() -> None:
+    """Each thread has its own stack of modes."""
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_with_mode(thread: threading.Thread) -> None:
+        run = thread.run
+
+        def run_with_mode() -> None:
+            del thread.run
+            with DEVICE_NAMES:
+                run()
+
+        vars(thread)["run"] = run_with_mode
+        start(thread)
+
+    threading.Thread.start = start_with_mode  # type: ignore[method-assign, assignment]
+
+
+def _cast_on_cpu() -> None:
+    initialise = torch.autocast.__init__
+
+    @functools.wraps(initialise)
+    def on_cpu(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        initialise(self, "cpu" if DEVICE_NAMES.is_ours(device_type) else device_type, *args, **kwargs)
+
+    torch.autocast.__init__ = on_cpu
+
+
+def _run_as_captured(graph: Any, inputs: Any, **options: Any) -> Any:
+    return graph.forward
+
+
+def add_compile_backends(names: Collection[str]) -> None:
+    """They run the graphs that `torch.compile` captures. A kernel that is not wrapped runs between two graphs."""
+    for name in names:
+        if name in _BACKENDS and _BACKENDS[name] not in torch.compiler.list_backends(()):
+            torch._dynamo.register_backend(_run_as_captured, _BACKENDS[name])
+    for method in ("__call__", "__getitem__"):
+        setattr(Kernel, method, torch.compiler.disable(getattr(Kernel, method)))
