@@ -191,7 +191,7 @@ def _as_given(value: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _launch_as_one_node(identity: int, grid: Any, args: Any, kwargs: Any) -> Any:
+def _launch_as_one_node(identity: int, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _launch(identity, grid, _as_given(args), _as_given(kwargs))
 
 
@@ -206,7 +206,7 @@ class WrappedKernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         _register(self.__wrapped__)
-        return _launch_as_one_node(id(self.__wrapped__), self.grid, args, kwargs)
+        return _launch_as_one_node(id(self.__wrapped__), self.grid, *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"wrap_nki({self.__wrapped__!r})" + ("" if self.grid is None else f"[{self.grid}]")
