@@ -47,8 +47,18 @@ def run(
     except kl.KernelError:
         raise
     except Exception as error:
+        if type(error).__module__ == "torch._dynamo.exc":
+            _raise_finding_behind(error)
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
             frames = frames.tb_next
         traceback.print_exception(error.with_traceback(frames))
         raise typer.Exit(1) from None
+
+
+def _raise_finding_behind(error: BaseException | None) -> None:
+    """`torch.compile` reports a kernel's error as one of its own, with the diagnosis quoted on one line."""
+    while error is not None:
+        if isinstance(error, kl.KernelError):
+            raise error from None
+        error = error.__context__

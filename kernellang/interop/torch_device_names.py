@@ -15,7 +15,6 @@ from kernellang.runtime.kernel import Kernel
 DEVICE = torch.device("cpu")
 """What the names stand for. It equals any other CPU device, and only this object counts as the stand-ins' own."""
 
-_BACKENDS = {"neuron": "neuron", "xla": "openxla"}
 _RUN_USER_CODE = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _on_device: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that were made there or moved there
 
@@ -81,7 +80,7 @@ def take_for_cpu(names: tuple[str, ...], on_use: Callable[[str], None]) -> None:
         90, lambda storage: None, lambda storage, location: storage if DEVICE_NAMES.is_ours(location) else None
     )
     if torch.distributed.is_available() and torch.distributed.is_gloo_available():
-        for name in _BACKENDS.keys() & names:
+        for name in {"neuron", "xla"}.intersection(names):
             torch.distributed.Backend.register_backend(name, torch.distributed.ProcessGroupGloo, devices=["cpu"])
 
 
@@ -118,10 +117,9 @@ def _run_as_captured(graph: Any, inputs: Any, **options: Any) -> Any:
     return graph.forward
 
 
-def add_compile_backends(names: Collection[str]) -> None:
-    """They run the graphs that `torch.compile` captures. A kernel that is not wrapped runs between two graphs."""
-    for name in names:
-        if name in _BACKENDS and _BACKENDS[name] not in torch.compiler.list_backends(()):
-            torch._dynamo.register_backend(_run_as_captured, _BACKENDS[name])
-    for method in ("__call__", "__getitem__"):
-        setattr(Kernel, method, torch.compiler.disable(getattr(Kernel, method)))
+def prepare_torch_compile(names: Collection[str]) -> None:
+    """The backend "neuron" runs the graphs as they are captured. A kernel that is not wrapped runs between two."""
+    if "neuron" in names and "neuron" not in torch.compiler.list_backends(()):
+        torch._dynamo.register_backend(_run_as_captured, "neuron")
+    for name in ("__call__", "__getitem__"):
+        setattr(Kernel, name, torch.compiler.disable(getattr(Kernel, name)))

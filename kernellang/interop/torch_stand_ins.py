@@ -67,6 +67,7 @@ _CONTENTS: dict[str, dict[str, Any]] = {
         "step": contextlib.nullcontext,
     },
     "torch_xla.core": {},
+    "torch_xla.core.dynamo_bridge": {"extract_compiled_graph": _traced},  # for the backend "openxla"
     "torch_xla.core.xla_model": {
         "xla_device": _device,
         **dict.fromkeys(("mark_step", "wait_device_ops"), _nothing),
@@ -177,7 +178,7 @@ def _extend_torch() -> None:
     if "neuron" in names:
         vars(sys.modules["torch"]).setdefault("neuron", neuron := types.ModuleType("torch.neuron"))
         vars(neuron).update(_NEURON_DEVICE, __getattr__=functools.partial(_lacks, neuron.__name__))
-    _after_import("torch._dynamo", functools.partial(torch_device_names.add_compile_backends, names))
+    _after_import("torch._dynamo", functools.partial(torch_device_names.prepare_torch_compile, names))
 
 
 def install_torch_stand_ins() -> None:

@@ -71,10 +71,9 @@ def _added_by_type(total, left, right):  # type: ignore[no-untyped-def]
 
 
 @njit(inline="always")
-def _pair(factors: Any, first: int, moving: Any, row: int, column: int) -> Any:
-    """Two products of 8 bits or fewer, whose sum in either float type rounds to 11 bits as the exact one does."""
-    products = factors[first] * moving[row + first, column] + factors[first + 1] * moving[row + first + 1, column]
-    return _rounded(products, _LANE_BITS)
+def _in_lanes(left: Any, right: Any) -> Any:
+    """Two terms of 11 bits or fewer, whose sum in either float type rounds to 11 bits as the exact one does."""
+    return _rounded(left + right, _LANE_BITS)
 
 
 @njit(nogil=True)
@@ -86,22 +85,21 @@ def _sum_in_chains(out: Any, stationary: Any, moving: Any, lanes: int) -> None:
     for result in range(len(out)):
         sums[:] = 0
         for row in range(0, len(moving), 4):
-            total, own = sums[row // length], stationary[row : row + 4, result]
-            factors = own[0], own[1], own[2], own[3]
+            total = sums[row // length]
+            a, b, c, d = stationary[row : row + 4, result]
+            first, second, third, fourth = moving[row], moving[row + 1], moving[row + 2], moving[row + 3]
             if lanes == 1:
-                for column in range(columns):
-                    value = _added(total[column], factors[0], moving[row, column])
-                    value = _added(value, factors[1], moving[row + 1, column])
-                    value = _added(value, factors[2], moving[row + 2, column])
-                    total[column] = _added(value, factors[3], moving[row + 3, column])
+                for n in range(columns):
+                    value = _added(_added(total[n], a, first[n]), b, second[n])
+                    total[n] = _added(_added(value, c, third[n]), d, fourth[n])
             elif lanes == 2:
-                for column in range(columns):
-                    value = _added(total[column], _pair(factors, 0, moving, row, column), one)
-                    total[column] = _added(value, _pair(factors, 2, moving, row, column), one)
+                for n in range(columns):
+                    value = _added(total[n], _in_lanes(a * first[n], b * second[n]), one)
+                    total[n] = _added(value, _in_lanes(c * third[n], d * fourth[n]), one)
             else:
-                for column in range(columns):
-                    pairs = _pair(factors, 0, moving, row, column) + _pair(factors, 2, moving, row, column)
-                    total[column] = _added(total[column], _rounded(pairs, _LANE_BITS), one)
+                for n in range(columns):
+                    low, high = _in_lanes(a * first[n], b * second[n]), _in_lanes(c * third[n], d * fourth[n])
+                    total[n] = _added(total[n], _in_lanes(low, high), one)
         apart = 1
         while apart < chains:
             for chain in range(0, chains - apart, 2 * apart):

@@ -86,6 +86,15 @@ def test_a_bare_device_name_needs_no_import_and_is_announced_once(tmp_path):
     assert done.stderr == "kernellang: torch_neuronx is not installed, so its device is the CPU\n"
 
 
+@pytest.mark.torch
+def test_a_mistake_under_torch_compile_prints_its_diagnosis(tmp_path):
+    script = """
+import torch, torch_neuronx
+torch.compile(lambda x: torch_neuronx.wrap_nki(head)(x, 5), backend="neuron", fullgraph=True)(torch.eye(4))
+"""
+    assert run(tmp_path, script).stderr.splitlines()[1].startswith("error[out-of-bounds]: the slice 0:5")
+
+
 def test_the_stand_ins_do_not_load_torch(tmp_path):
     script = "import importlib.util, sys, torch_xla\nimportlib.util.find_spec('torch')\nprint('torch' in sys.modules)"
     assert run(tmp_path, script).stdout == "False\n"
