@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Collection
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kernellang.older.kernel import OlderKernel
 from kernellang.runtime.kernel import Kernel
 
 DEVICE = torch.device("cpu")
@@ -121,5 +123,5 @@ def prepare_torch_compile(names: Collection[str]) -> None:
     """The backend "neuron" runs the graphs as they are captured. A kernel that is not wrapped runs between two."""
     if "neuron" in names and "neuron" not in torch.compiler.list_backends(()):
         torch._dynamo.register_backend(_run_as_captured, "neuron")
-    for name in ("__call__", "__getitem__"):
-        setattr(Kernel, name, torch.compiler.disable(getattr(Kernel, name)))
+    for kind, name in itertools.product((OlderKernel, Kernel), ("__call__", "__getitem__")):
+        setattr(kind, name, torch.compiler.disable(getattr(kind, name)))

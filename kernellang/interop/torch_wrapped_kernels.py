@@ -19,6 +19,7 @@ import torch
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils._python_dispatch import _disable_current_modes
 
+from kernellang import older
 from kernellang.callsite import refuse, user_facing, user_site
 from kernellang.interop.torch_device_names import DEVICE_NAMES
 from kernellang.ir.dtypes import DTYPES
@@ -261,4 +262,4 @@ def _in_32_bits(function: Callable[..., Any], mutated: Collection[str]) -> Calla
 
 def nki_jit(func: Callable[..., Any] | None = None, **keywords: Any) -> Any:
     """The decorator of NKI's older API, bare or called. The kernel usually writes its results into its arguments."""
-    return jit(func, **keywords)
+    return older.jit(func, **keywords)

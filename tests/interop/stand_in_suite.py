@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import io
 
+import neuronxcc.nki.language as older
 import nki
 import nki.isa as nisa
 import nki.language as nl
@@ -211,6 +212,18 @@ def test_lists_of_tensors_records_and_nested_kernels():
 
 def test_a_bare_kernel_runs_between_graphs():
     assert_close(torch.compile(lambda x: scaled[2](x + 1)[0] + 1, backend="neuron")(X), 2 * X + 3)
+
+
+def test_nki_jit_takes_a_kernel_of_the_older_api():
+    def add_one(x, out):
+        row = older.program_id(0)
+        older.store(out[row : row + 1], older.load(x[row : row + 1]) + 1)
+
+    for kernel in (torch_neuronx.nki_jit(add_one), torch_neuronx.xla_impl.ops.nki_jit()(add_one)):
+        kernel[4](X.to("xla"), out := torch.zeros(4, 8, device="xla"))
+        assert_close(out, X + 1)
+    torch.compile(lambda x: kernel[4](2 * x, out), backend="neuron")(X)
+    assert_close(out, 2 * X + 1)
 
 
 def test_mistakes_are_reported_at_the_user_s_line():
