@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.generate import errors, instructions, operators, reference, releases, stages
+from docs.generate import errors, instructions, operand_rules, operators, reference, releases, stages
 
 FOLDER = Path(__file__).parents[1]
 MARK = "<!-- `python -m docs.generate` writes the rest of this page. -->"
@@ -14,6 +14,7 @@ PAGES: dict[str, Callable[[], list[str]]] = {
     "errors.md": errors.blocks,
     "instructions.md": instructions.blocks,
     "nki-releases.md": releases.blocks,
+    "operand-rules.md": operand_rules.blocks,
     "operators.md": operators.blocks,
     "reference.md": reference.blocks,
 }

@@ -117,6 +117,7 @@ def _modes(builder: Builder, priority: Any, oob_mode: Any, dge_mode: Any, lacks_
         "priority": priority,
         "skips": _skips(builder, oob_mode),
         "dge_mode": mode.name,
+        "dge_mode_is_int": type(dge_mode) is int,
         "lacks_priority": lacks_priority,
     }
 

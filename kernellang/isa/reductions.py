@@ -117,6 +117,7 @@ def tensor_scalar_reduce(
         reduce_op=reducer,
         reverse0=bool(reverse0),
         reduce_init=reduce_init,
+        negate=bool(reduce_res_negate),
         **accumulators.settings(command, reduce_res),
     )
     operands: list[View | float] = [source]

@@ -44,15 +44,13 @@ _GATHERED = {
     "tensor_scalar tensor_scalar_reduce tensor_reduce activation activate2": "data",
     "tensor_tensor": "data1",
     "tensor_copy_predicated": "predicate",
-    "nc_matmul": "stationary moving",
-    "nc_matmul_mx": "stationary moving stationary_scale moving_scale",
 }
 _NEVER_INDIRECT = (
     "reciprocal scalar_tensor_tensor tensor_tensor_scan tensor_partition_reduce bn_stats bn_aggr iota "
     "affine_select range_select select_reduce max8 nc_find_index8 nc_match_replace8 topk nonzero_with_count "
     "sequence_bounds nc_n_gather local_gather nc_transpose quantize_mx rng rand2 dropout rand_get_state rand_set_state"
 )
-_ON_CHIP_ONLY = f"{' '.join(_GATHERED)} {_NEVER_INDIRECT} nc_stream_shuffle set_rng_seed"
+_ON_CHIP_ONLY = f"{' '.join(_GATHERED)} {_NEVER_INDIRECT} nc_matmul nc_matmul_mx nc_stream_shuffle set_rng_seed"
 
 
 def _computes(use: Usage) -> bool:
@@ -284,6 +282,14 @@ ROWS = (
             "only DMA and tensor_copy take one; copy it out first",
         ),
     ),
+    taken(
+        EVERY,
+        NOTES,
+        "float8_e8m0fnu",
+        "keep MX scales in nl.uint8",
+        lambda use: any(view.dtype is dtypes.float8_e8m0fnu for view in use.tensors.values()),
+        since="0.5",
+    ),
     needs(4, EVERY, LANGUAGE, ".indirect()", _indirect),
     taken(EVERY, NOTES, "an .indirect() view", "gather with nisa.nc_n_gather or local_gather", _indirect, since="0.5"),
     error(
@@ -347,9 +353,10 @@ ROWS = (
 
 # These follow an instruction's own rows, so that they can count on its sizes.
 LATER_ROWS = (
-    *(error(names, ISA, _indirect_only(f"dst {roles}")) for names, roles in _GATHERED.items()),
+    *(error(names, ISA, _indirect_only(f"dst {role}")) for names, role in _GATHERED.items()),
     warning(f"memset {_NEVER_INDIRECT}", ISA, _indirect_only(""), through_nl=False),
-    *(warning(names, ISA, _scatter_follows(roles.split()[0])) for names, roles in _GATHERED.items()),
+    *(warning(names, ISA, _scatter_follows(role)) for names, role in _GATHERED.items()),
+    warning("nc_matmul nc_matmul_mx", ISA, _scatter_follows("stationary")),
     error(
         "tensor_copy tensor_scalar activation activate2",
         ISA,

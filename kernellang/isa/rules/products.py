@@ -459,6 +459,15 @@ _RESULTS = (
         lambda use: use.accumulate is not None,
         since="0.3",
     ),
+    taken(
+        "nc_matmul",
+        NOTES,
+        "a matmul of float8_e4m3fn",
+        "use nl.float8_e4m3",
+        lambda use: use.stationary.dtype is float8_e4m3fn or use.moving.dtype is float8_e4m3fn,
+        since="0.4",
+        contested=True,
+    ),
     warning(
         "@sum",
         ISA,

@@ -24,7 +24,7 @@ from kernellang.isa.rules.constraints import (
     where,
 )
 from kernellang.isa.rules.row import error, stop, taken, warning
-from kernellang.isa.rules.sources import BASE_PARTITIONS, COMMON, ISA, ISA_07, NOTES, OURS
+from kernellang.isa.rules.sources import BASE_PARTITIONS, COMMON, ISA, ISA_07, NOTES, OURS, STUBS
 
 BN_STATS_MAX = 512
 _BIT_FOLDS = tuple(LOGICAL.values())
@@ -135,6 +135,30 @@ ROWS = (
         "give it a column to write",
         lambda use: not isinstance(use.reduce_res, View),
         since="0.6",
+    ),
+    taken(
+        "tensor_scalar_reduce",
+        STUBS,
+        "tensor_scalar_reduce that continues or loads its accumulator",
+        "reduce each tile apart, and combine the columns",
+        lambda use: use.reduce_cmd != "reset_reduce",
+        since="0.4",
+    ),
+    taken(
+        "tensor_scalar_reduce",
+        STUBS,
+        "tensor_scalar_reduce with reduce_res_negate=",
+        "multiply the column by -1",
+        lambda use: use.negate,
+        since="0.6",
+    ),
+    taken(
+        "tensor_partition_reduce",
+        STUBS,
+        "a mean of partitions",
+        "add them, and multiply by the reciprocal of their number",
+        lambda use: use.op == "average",
+        since="0.5",
     ),
     stop("tensor_tensor_scan", ISA, equal_sizes("data0 data1 dst")),
     error("tensor_tensor_scan", ISA, not_both_in_psum("data0 data1")),

@@ -59,8 +59,9 @@ class OperandRule:
     """`subjects` are names of `nisa`, of `table.TOPICS`, or `EVERY`, with spaces between them.
 
     After a rule of level "stop" the instruction has no meaning, so no option lets the trace go on. One of level
-    "release" is a form that only the releases from `since` to `until` take. The others hold in each release, in the
-    older API if `older`, and for the functions of `nl` that become the instruction if `through_nl`.
+    "release" is a form that only the releases from `since` to `until` take, with `contested` as in a `Spelling`. The
+    others hold in each release, in the older API if `older`, and for the functions of `nl` that become the
+    instruction if `through_nl`.
     """
 
     level: Literal["stop", "error", "warning", "release"]
@@ -69,8 +70,9 @@ class OperandRule:
     constraint: Constraint
     code: str = "illegal-operand"
     generations: tuple[int, ...] = tuple(TARGET_OF_GENERATION)
-    since: str = RELEASES[0]
+    since: str | None = RELEASES[0]
     until: str | None = None
+    contested: bool = False
     older: bool = True
     through_nl: bool = True
 
@@ -78,7 +80,14 @@ class OperandRule:
         if self.level != "release":
             return None
         source = self.source.place
-        return Spelling(what=breach.message, instead=breach.help, source=source, since=self.since, until=self.until)
+        return Spelling(
+            what=breach.message,
+            instead=breach.help,
+            source=source,
+            since=self.since,
+            until=self.until,
+            contested=self.contested,
+        )
 
 
 stop = functools.partial(OperandRule, "stop")

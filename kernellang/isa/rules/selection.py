@@ -154,6 +154,7 @@ _PREDICATES = (
         "invert the predicate first",
         lambda use: use.reverse_pred and isinstance(use.src, View),
         until="0.6",
+        contested=True,
     ),
     taken(
         "tensor_copy_predicated",
@@ -162,6 +163,7 @@ _PREDICATES = (
         "write the number as an int or a float, as dst is",
         _other_kind,
         until="0.6",
+        contested=True,
     ),
 )
 

@@ -25,6 +25,7 @@ COMMON_07 = Citation("Common fields 0.7", "the page NKI ISA API Common Fields of
 OLDER_COMMON = Citation("Common fields 2.26", f"{_OLDER_SDK}/api/nki.api.shared.rst")
 OLDER_ERRORS = Citation("Errors 2.26", f"{_OLDER_SDK}/api/nki.errors.rst")
 NOTES = Citation("Release notes", f"{_SDK}:release-notes/components/nki.rst")
+STUBS = Citation("Signatures", "aws-neuron/aws-neuron-sdk:nki/api/nki/isa/__init__.py, compared between its tags")
 TRN1_GUIDE = Citation("Trainium guide", f"{_SDK}:nki/guides/architecture/trainium_inferentia2_arch.rst")
 TRN2_GUIDE = Citation("Trainium2 guide", f"{_SDK}:nki/guides/architecture/trainium2_arch.rst")
 PATTERN_GUIDE = Citation("Access patterns", f"{_SDK}:nki/deep-dives/nki-aps.rst")

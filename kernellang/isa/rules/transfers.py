@@ -22,7 +22,7 @@ from kernellang.isa.rules.constraints import (
     where,
 )
 from kernellang.isa.rules.row import Usage, error, needs, stop, taken, warning
-from kernellang.isa.rules.sources import COMMON, DGE_GUIDE, ISA, ISA_07, ISA_08, LIBRARY, NOTES, OURS, TRN2_GUIDE
+from kernellang.isa.rules.sources import COMMON, DGE_GUIDE, ISA, ISA_07, ISA_08, LIBRARY, NOTES, OURS, STUBS, TRN2_GUIDE
 
 TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 _MOVES, _EXCHANGES = "dma_copy dma_transpose", "sendrecv sendrecv_compute"
@@ -131,6 +131,16 @@ _MODES = (
         lambda use: use.lacks_priority,
         until="0.3",
     ),
+    taken(
+        _MOVES,
+        NOTES,
+        "a dge_mode given as an int",
+        "pass a member of nisa.dge_mode",
+        lambda use: use.dge_mode_is_int,
+        until="0.2",
+        contested=True,
+    ),
+    taken("dma_copy", STUBS, "dma_copy with engine=", "leave it out", lambda use: use.named is not None, since="0.3"),
     needs(3, _MOVES, ISA, "dge_mode.hwdge", _by_hardware),
     error(
         "dma_copy",
