@@ -17,7 +17,7 @@ CODES = {
     "unwritten-output": "Nothing writes some part of a returned tensor.",
     "capacity": "The tiles do not fit on the chip or the tensors in HBM (an error), or tiles would spill (a warning).",
     "overwritten-tile": "A hand-placed tile is read after another tile at the same address overwrote its data.",
-    "unsafe-accumulate": "A matmul adds onto PSUM that no matmul wrote, which this generation leaves undefined.",
+    "unsafe-accumulate": "A sum goes on from PSUM, or from an accumulator, whose contents the chip leaves undefined.",
     "divergent-control-flow": "The cores differ in their device loops, or in a branch that they must take together.",
     "too-many-trips": "A device loop ran past `max_trips`.",
     "too-many-instructions": "A trace grew past `max_instructions` (an error), or a loop only allocates (a warning).",

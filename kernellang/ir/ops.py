@@ -25,6 +25,7 @@ from kernellang.ir.source import Site
 
 BRANCH = "nl.if_else"
 NAMED_ENGINE = "named"
+ON_ENGINES = "@"
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +33,7 @@ class Instruction:
     """One executed call of the language, such as `nisa.activation`. The operations that it became all point to it.
 
     `mode` changes only its time: `NAMED_ENGINE` if the kernel chose the engine, or the `dge_mode` that a DMA asks for.
+    A DMA that is limited to some of its engines has `ON_ENGINES` and their number after that.
     """
 
     name: str

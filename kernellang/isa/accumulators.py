@@ -56,7 +56,7 @@ def command_of(builder: Builder, value: Any) -> reduce_cmd:
 
 def settings(command: reduce_cmd, result: Any) -> dict[str, Any]:
     """What the table needs to know of a reduction. A kernel that wants only that may give `dst` free strides of 0."""
-    return {"reduce_cmd": command.name, "reduce_res": result, "discards": command in _REDUCING}
+    return {"reduce_cmd": command._name_, "reduce_res": result, "discards": command in _REDUCING}
 
 
 def follow(builder: Builder, command: reduce_cmd, is_read: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernellang.ir import dtypes
 from kernellang.ir.memory import Index, View, permuted, sliced
+from kernellang.ir.ops import ON_ENGINES
 from kernellang.ir.scalars import Expr
 from kernellang.isa import constants
 from kernellang.isa.handle import ISSUED, NkiInstruction
@@ -30,8 +31,6 @@ from kernellang.tensor.wide import halves, refuse_int64
 from kernellang.tracing.builder import Builder, begin
 
 _ERROR, _ANY_DGE, _ANY_ENGINE = constants.oob_mode.error, constants.dge_mode.unknown, constants.engine.unknown
-ON_ENGINES = "nisa.dma_copy(dma_engines="
-"""How the name of a copy starts that is limited to some engines. A machine that times DMA reads their number there."""
 
 
 @memoised
@@ -80,7 +79,7 @@ def dma_copy(
         _accumulate(builder, target, [target, source], unique_indices)
         return ISSUED
     if dma_engines is not None:
-        builder.instruction.name = f"{ON_ENGINES}{settings['dma_engines']})"
+        builder.instruction.mode += f"{ON_ENGINES}{settings['dma_engines']}"
     _move(builder, target, source)
     return ISSUED
 

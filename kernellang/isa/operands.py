@@ -38,6 +38,7 @@ from kernellang.isa.rules.constraints import unknown_operator, wrong_memory, wro
 from kernellang.isa.rules.row import EVERY, Breach, OperandRule, Usage, lacking
 from kernellang.isa.rules.table import broken
 from kernellang.releases import Spelling
+from kernellang.targets.machine import Rules
 from kernellang.tensor.arguments import as_int
 from kernellang.tensor.grid import NkiGrid, wrong_type
 from kernellang.tensor.run_time import RunTimeInteger
@@ -56,7 +57,7 @@ Member = TypeVar("Member", bound=enum.Enum)
 _MOST_VERDICTS = 1 << 15
 _SIMPLE = frozenset({str, type(None), bool, int, float, tuple})
 _Verdict = list[tuple[OperandRule, Breach, Spelling | None]]
-_verdicts: dict[Hashable, _Verdict] = {}
+_verdicts: dict[Hashable, tuple[_Verdict, Rules]] = {}  # with the chip, so that its id stays its own
 
 
 def judged(builder: Builder, subject: str, tensors: dict[str, Any], **settings: Any) -> list[View]:
@@ -64,49 +65,45 @@ def judged(builder: Builder, subject: str, tensors: dict[str, Any], **settings: 
 
     This runs for every instruction, so the verdict is kept under a key of all that a rule can depend on.
     """
-    instruction, chip, is_older = builder.instruction, builder.rules, builder.launch.older_api
-    key = [
-        subject,
-        instruction.name,
-        instruction.engine,
-        is_older,
-        chip.name,
-        chip.generation,
-        chip.psum_banks,
-        chip.psum_bank_bytes,
-    ]
-    is_kept = is_plain = True
-    for role, value in (*tensors.items(), *settings.items()):
-        kind = type(value)
-        if kind in _SIMPLE and role not in tensors:
-            key += role, kind, value
-        elif kind is NkiTensor or isinstance(value, NkiTensor):
-            if not value.plain or not value.scope.open:
-                _admit(builder, role, value, settings.get("packed") is True)
-                if value.dynamic is not None:
-                    is_kept = is_plain = False
-            storage = value.storage
-            space = storage.space
-            key += role, value.shape, value.dtype, id(space), storage.address, storage.data is None
+    instruction, views, is_kept = builder.instruction, [*tensors.values()], True
+    kinds = [*map(type, settings.values())]
+    key = [subject, instruction.name, instruction.engine, builder.launch.older_api, id(builder.rules), *tensors]
+    key += settings
+    key += kinds
+    if _SIMPLE.issuperset(kinds):
+        key += settings.values()
+        operands = tensors
+    else:
+        key += [value for value in settings.values() if type(value) in _SIMPLE]
+        operands = tensors | {role: value for role, value in settings.items() if type(value) not in _SIMPLE}
+    for role, value in operands.items():
+        if type(value) is not NkiTensor or not value.plain or not value.scope.open:
+            if not isinstance(value, NkiTensor) and (type(value) is View or role not in tensors):
+                is_kept = False
+                continue
+            _admit(builder, role, value, settings.get("packed") is True)
+            is_kept = is_kept and value.dynamic is None
+        storage = value.storage
+        space = storage.space
+        if space is SBUF or space is PSUM:
+            key += value.shape, value.dtype, space is SBUF, storage.address
             if not value.is_original:
-                key += value.strides, storage.shape, storage.dtype, value.offset if space in ON_CHIP else 0
-            if space is PSUM and storage.summed != {} and role in WRITTEN:
+                key += value.strides, value.offset, storage.shape, storage.dtype
+            if space is PSUM and role in WRITTEN:
                 note_overwritten(builder, value)
-        elif kind is not View and role in tensors:
-            usable(builder, role, value)
         else:
-            is_kept = False
-    if not is_plain:
+            key += value.shape, value.dtype, id(space), storage.data is None, value.strides
+    if not is_kept:
         tensors = {role: _fitted(builder, tensor) for role, tensor in tensors.items()}
-    views = [*tensors.values()] if is_plain else [_indexed(builder, *item) for item in tensors.items()]
-    verdict = _verdicts.get(tuple(key)) if is_kept else None
-    if verdict is None:
-        use = Usage(instruction.name, instruction.engine, chip, tensors | settings)
-        verdict = [(rule, breach, rule.spelling(breach)) for rule, breach in broken(subject, use, is_older)]
-        if is_kept:
-            if len(_verdicts) >= _MOST_VERDICTS:
-                _verdicts.clear()
-            _verdicts[tuple(key)] = verdict
+        views = [_indexed(builder, role, tensor) for role, tensor in tensors.items()]
+        verdict = _verdict(builder, subject, tensors | settings)
+    elif (kept := _verdicts.get(tuple(key))) is not None:
+        verdict = kept[0]
+    else:
+        if len(_verdicts) >= _MOST_VERDICTS:
+            _verdicts.clear()
+        verdict = _verdict(builder, subject, tensors | settings)
+        _verdicts[tuple(key)] = verdict, builder.rules
     for rule, breach, spelling in verdict:
         if spelling is not None:
             builder.uses(spelling)
@@ -115,6 +112,11 @@ def judged(builder: Builder, subject: str, tensors: dict[str, Any], **settings: 
         else:
             builder.report(rule.code, *breach, severity="error" if rule.level == "error" else "warning")
     return views
+
+
+def _verdict(builder: Builder, subject: str, operands: dict[str, Any]) -> _Verdict:
+    use = Usage(builder.instruction.name, builder.instruction.engine, builder.rules, operands)
+    return [(rule, breach, rule.spelling(breach)) for rule, breach in broken(subject, use, builder.launch.older_api)]
 
 
 def _admit(builder: Builder, role: str, tensor: Any, packed: bool) -> None:
@@ -163,17 +165,14 @@ def read(
 
     It is judged by the rows of every instruction, which no plain tensor of an ordinary type and length can break.
     """
-    if usable(builder, role, tensor).storage.space not in spaces:
-        illegal(builder, *wrong_memory(builder.instruction.engine, role, tensor, spaces))
+    if type(tensor) is not NkiTensor or not tensor.plain or not tensor.scope.open:
+        usable(builder, role, tensor)
     storage = tensor.storage
-    is_short = storage.space not in ON_CHIP or storage.size <= WIDEST_STRIDE * storage.shape[0]
-    if (
-        tensor.plain
-        and is_short
-        and tensor.dtype not in dtypes.MICROSCALING
-        and not (writes and storage.data is not None)
-    ):
-        return tensor  # type: ignore[no-any-return]
+    if storage.space not in spaces:
+        illegal(builder, *wrong_memory(builder.instruction.engine, role, tensor, spaces))
+    if tensor.plain and tensor.dtype not in dtypes.MICROSCALING and not (writes and storage.data is not None):  # noqa: SIM102
+        if storage.size <= WIDEST_STRIDE * storage.shape[0] or storage.space not in ON_CHIP:
+            return tensor  # type: ignore[no-any-return]
     return judged(builder, EVERY, {role: tensor}, packed=packed, writes=writes)[0]
 
 
@@ -331,7 +330,9 @@ def scalar_or_column(builder: Builder, role: str, value: Any, data: View) -> Vie
 
 def _column(builder: Builder, role: str, value: NkiTensor, data: View) -> View:
     view = read(builder, role, value)
-    judged(builder, "@column", {"data": data, "column": view}, role=role)
+    both_start_at_zero = value.plain and getattr(data, "plain", False)
+    if value.shape != (data.shape[0], 1) or not both_start_at_zero:
+        judged(builder, "@column", {"data": data, "column": view}, role=role)
     return broadcast(builder.source(view, view.shape), data.shape)
 
 

@@ -167,7 +167,8 @@ class Tasks:
         after = {self._branches[core]} if core in self._branches else set()
         accessed = []
         shared = False
-        alike: list[Hashable] = [instruction.name, instruction.engine, reads, *map(cost_class, issue.ops)]
+        alike: list[Hashable] = [instruction.name, instruction.engine, instruction.mode, reads]
+        alike += map(cost_class, issue.ops)
         for number, view in enumerate(issue.views):
             buffer = view.storage
             if buffer.space is SHARED_HBM and buffer.written:

@@ -8,8 +8,7 @@ from backends.neuron.description import NeuronCore
 from backends.neuron.dma import engines_for, run_nanoseconds
 from backends.neuron.engines import DMA, FIRST_DMA_ENGINE, Work
 from kernellang.ir.memory import HBM, SBUF, SCRATCH, View, extent, is_message
-from kernellang.ir.ops import Copy
-from kernellang.isa.dma import ON_ENGINES
+from kernellang.ir.ops import ON_ENGINES, Copy
 from lowering.neuron.issues import Issue, corner
 
 TRANSPOSES = ("nisa.dma_transpose", "nl.load_transpose2d")
@@ -20,7 +19,7 @@ def transfer_work(core: NeuronCore, issue: Issue) -> tuple[Work, ...]:
     if any(is_message(view.storage) for view in issue.reads):
         return ()
     name = issue.instruction.name
-    most = int(name[len(ON_ENGINES) : -1]) if name.startswith(ON_ENGINES) else core.dma_engines
+    most = int(issue.instruction.mode.partition(ON_ENGINES)[2] or core.dma_engines)
     parts = [_part(core, dst, src, name in TRANSPOSES, most) for dst, src in _ends(issue)]
     if len(parts) < 2:
         return tuple(parts)

@@ -172,7 +172,7 @@ class Segmenter:
                 parts += self._function_kind(op.function), self.place(op.caller), op.count, *map(series, op.series)
                 continue
             if before is None or before.instruction is not instruction:
-                parts += instruction.name, instruction.engine, self.place(instruction.site)
+                parts += instruction.name, instruction.engine, instruction.mode, self.place(instruction.site)
             parts += cost_class(op), *map(view, op.reads()), *map(view, op.writes())
         return self.number(*parts, *map(_buffer_kind, order))
 
