@@ -77,14 +77,3 @@ x = np.random.default_rng(0).standard_normal((128, 64), np.float32)
 comparison = kl.compare(running_mean, x, 0.9, reference=reference, targets=["trn1", "trn3", "spatial"])
 print(comparison)
 comparison.assert_ok()
-
-# %% [markdown]
-# ## What does not carry over
-#
-# NKI's older API, `neuronxcc.nki`, is refused with a hint for porting.
-
-# %%
-try:
-    import neuronxcc.nki.language  # noqa: F401
-except kl.KernelError as error:
-    print(error)

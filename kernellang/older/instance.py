@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -80,3 +83,34 @@ def current_instance(name: str) -> GridInstance:
         advice = "call it from a function that neuronxcc.nki.jit decorates"
         refuse("outside-kernel", f"{name} was called outside a kernel", advice)
     fail("unsupported", f"{name} is from NKI's older API, and this kernel is written in the current one", MIXED_APIS)
+
+
+def check_calls_of(names: dict[str, Any], module: str) -> None:
+    """The older API ignores keywords that it does not know. Makes a module's functions report those that are slips."""
+    for name, function in list(names.items()):
+        if inspect.isfunction(function) and "kwargs" in inspect.signature(function).parameters:
+            names[name] = _checking(function, f"{module}.{name}")
+
+
+def _checking(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    parameters = inspect.signature(function).parameters
+    known, kinds = frozenset(parameters), [each.kind for each in parameters.values()]
+    most = kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return function
+    advice = "name the others" if "dst" in known else f"name any options, and write dst[...] = {name}(...)"
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > most:
+            current_instance(name)
+            fail("illegal-operand", f"the older {name} takes {most} arguments by position, not {len(args)}", advice)
+        for keyword in kwargs.keys() - known:
+            instance = current_instance(name)
+            if keyword == "dst":
+                fail("illegal-operand", f"the older {name} returns its result, and has no dst", advice)
+            for meant in difflib.get_close_matches(keyword, known, 1, 0.8):
+                instance.warn("illegal-operand", f"{name} ignores the keyword {keyword}", f"did you mean {meant}?")
+        return function(*args, **kwargs)
+
+    return checked

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from kernellang.isa import dge_mode, engine, get_nc_version, nc_version, oob_mode, reduce_cmd
 from kernellang.older.creation import memset
+from kernellang.older.instance import check_calls_of as _check_calls_of
 from kernellang.older.instructions import (
     activation,
     activation_reduce,
@@ -40,3 +41,5 @@ from kernellang.older.transfers import dma_copy, dma_transpose
 
 tensor_engine, vector_engine, scalar_engine = engine.tensor, engine.vector, engine.scalar
 gpsimd_engine, dma_engine, unknown_engine = engine.gpsimd, engine.dma, engine.unknown
+
+_check_calls_of(globals(), "nisa")

@@ -38,6 +38,7 @@ from kernellang.older.elementwise import binary as _binary
 from kernellang.older.elementwise import copy, where
 from kernellang.older.elementwise import unary as _unary
 from kernellang.older.indices import IndexGrids, arange, mgrid
+from kernellang.older.instance import check_calls_of as _check_calls_of
 from kernellang.older.instructions import gather_flattened
 from kernellang.older.launch_grid import nc, spmd_dim
 from kernellang.older.number_types import bfp16, finfo, fp32, static_cast, tfloat32
@@ -135,3 +136,6 @@ def gemm_grid() -> IndexGrids:
 def gemm_stationary_grid() -> IndexGrids:
     """The grid of a matmul's largest stationary tile."""
     return mgrid[0 : tile_size.pmax, 0 : tile_size.gemm_stationary_fmax]  # type: ignore[no-any-return]
+
+
+_check_calls_of(globals(), "nl")

@@ -192,7 +192,7 @@ def loop_reduce(
     site = instance.site()
     if site not in instance.variables:
         instance.variables[site] = site.variable() or ""
-    before = sys._getframe(1).f_locals.get(instance.variables[site])
+    before = sys._getframe(2).f_locals.get(instance.variables[site])  # past the check of the call
     if type(before) is OlderTensor and not (before.declaration.site is site and _is_first_pass(loop_indices)):
         before.declaration.made_in = None
         call, dtype_of_both = binary_call(name, function, before, tile, conditions)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernellang import isa as nisa
 from kernellang import language as nl
-from kernellang.ir.memory import SBUF
+from kernellang.ir.memory import PSUM, SBUF
 from kernellang.older import assignment
 from kernellang.older.boxes import conditions_of
 from kernellang.older.creation import full
@@ -78,7 +78,10 @@ def dma_copy(
     if dst_rmw_op is not None:
         options |= {"dst_rmw_op": current_operator(dst_rmw_op), "unique_indices": False}
     target = as_tile(dst, "dst") if as_tensor(dst, "dst").declaration.on_chip else dst
-    assignment.copy("nisa.dma_copy", target, as_tensor(src, "src"), mask, **options)
+    if PSUM in (target.buffer, as_tensor(src, "src").buffer):
+        message = "nisa.dma_copy cannot reach PSUM, so AWS's compiler refuses this"
+        target.declaration.instance.warn("illegal-operand", message, "go through SBUF, with nisa.tensor_copy")
+    assignment.copy("nisa.dma_copy", target, src, mask, **options)
 
 
 def _swapped(name: str, tile: OlderTensor, order: Sequence[int], mask: Any, run: Any) -> OlderCall:

@@ -34,3 +34,38 @@ def test_a_number_is_stored_in_hbm(shape):
         return out
 
     np.testing.assert_array_equal(threes(), np.full(shape, 3))
+
+
+@pytest.mark.parametrize(
+    ("slip", "severity", "words"),
+    [
+        (lambda out, tile: nisa.tensor_copy(dst=tile, src=tile), "error", "returns its result, and has no dst"),
+        (lambda out, tile: nisa.nc_matmul(tile, tile, tile), "error", "takes 2 arguments by position, not 3"),
+        (lambda out, tile: nisa.dma_copy(out, tile), "error", "takes 0 arguments by position"),
+        (lambda out, tile: nl.store(out, tile, masks=False), "warning", "ignores the keyword masks"),
+        (lambda out, tile: nisa.dma_copy(dst=out[:64], src=nisa.nc_matmul(tile, tile)), "warning", "cannot reach PSUM"),
+    ],
+)
+def test_a_slip_in_a_call_is_reported_at_its_line(slip, severity, words):
+    @nki.jit
+    def kernel(x):
+        out, tile = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm), nl.load(x, name="unknown, and no slip")
+        slip(out, tile)
+        nl.store(out, tile)
+        return out
+
+    (finding,) = kl.check(kernel, X)
+    assert (finding.severity, finding.line) == (severity, slip.__code__.co_firstlineno)
+    assert words in finding.message
+
+
+def test_loop_reduce_finds_the_tile_that_its_variable_named():
+    @nki.jit
+    def sum_of_halves(x):
+        out, total = nl.ndarray((128, 32), x.dtype, buffer=nl.shared_hbm), nl.zeros((128, 32), x.dtype)
+        for half in nl.affine_range(2):
+            total = nl.loop_reduce(nl.load(x[:, nl.ds(32 * half, 32)]), np.add, [half])
+        nl.store(out, total)
+        return out
+
+    np.testing.assert_array_equal(sum_of_halves(X), X[:, :32] + X[:, 32:])
