@@ -56,7 +56,7 @@ def dma_copy(
     if type(dst) is GridData or type(src) is GridData:
         dst, src = in_grid_order(dst, src)
     given = None
-    if RunTimePattern in (type(dst), type(src)) and dst_rmw_op is None:
+    if (isinstance(dst, RunTimePattern) or isinstance(src, RunTimePattern)) and dst_rmw_op is None:
         given, dst, src = (dst, src), first_element(builder, "dst", dst), first_element(builder, "src", src)
     settings: dict[str, Any] = {}
     if priority is not None or oob_mode is not _ERROR or dge_mode is not _ANY_DGE or engine is not _ANY_ENGINE:
