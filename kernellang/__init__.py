@@ -17,6 +17,8 @@ from kernellang.runtime.dated_names import date_names as _date_names
 from kernellang.runtime.device_put import device_put
 from kernellang.runtime.inspection import check, nki_releases, trace
 from kernellang.runtime.kernel import Kernel, execute, jit, simulate
+from kernellang.runtime.multi_rank import multi_rank_execute, multi_rank_simulate
+from kernellang.runtime.ranks import MultiRankExecutionError
 from kernellang.targets.device_array import DeviceArray
 from kernellang.targets.options import options
 from kernellang.targets.selection import target
@@ -31,6 +33,7 @@ __all__ = [
     "Kernel",
     "KernelError",
     "KernelWarning",
+    "MultiRankExecutionError",
     "autotune",
     "capture",
     "check",
@@ -49,6 +52,8 @@ __all__ = [
     "language",
     "lnc",
     "load",
+    "multi_rank_execute",
+    "multi_rank_simulate",
     "nki_releases",
     "options",
     "profile",

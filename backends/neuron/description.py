@@ -63,6 +63,16 @@ class NeuronCore(Description):
     dma_transpose_sbuf_share: Share
     hbm_bytes_per_nanosecond: Rate
 
+    chip_cores: Annotated[int, Field(ge=1, le=1024)]
+    server_chips: Annotated[int, Field(ge=1, le=1 << 20)]
+    collective_steps: Literal["ring", "mesh"]
+    collective_start_nanoseconds: Cost
+    collective_bytes_per_nanosecond: Rate
+    link_hop_nanoseconds: Cost
+    link_bytes_per_nanosecond: Rate
+    network_hop_nanoseconds: Cost
+    network_bytes_per_nanosecond: Rate
+
     spill_slack_share: Annotated[float, Field(ge=0, le=0.5)]
     launch_nanoseconds: Cost
     sequencer_nanoseconds: Cost

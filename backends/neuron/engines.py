@@ -8,8 +8,8 @@ from heapq import heappop, heappush
 
 from backends.neuron.description import NeuronCore
 
-ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma", "sync")
-TENSOR, VECTOR, SCALAR, GPSIMD, DMA, SYNC = range(len(ENGINES))
+ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma", "sync", "links")
+TENSOR, VECTOR, SCALAR, GPSIMD, DMA, SYNC, LINKS = range(len(ENGINES))
 NO_ENGINE = -1
 PURPOSES = ("instruction", "spill", "reload", "launch", "later passes")
 INSTRUCTION, SPILL, RELOAD, LAUNCH, LATER_PASSES = range(len(PURPOSES))
@@ -57,7 +57,7 @@ class Engines:
         self._awaited: list[int] = []
         clocks = (machine.vector_gigahertz, machine.scalar_gigahertz, machine.gpsimd_gigahertz)
         opening = [machine.dependence_cycles / clock for clock in clocks]
-        self.delays = (0.0, *opening, machine.dma_start_nanoseconds, 0.0, 0.0)  # the last is for NO_ENGINE
+        self.delays = (0.0, *opening, machine.dma_start_nanoseconds, 0.0, 0.0, 0.0)  # the last is for NO_ENGINE
 
     def add(self, work: Work, core: int, after: Iterable[int]) -> int:
         task, first, followers = len(self.works), self._first, self._followers

@@ -20,6 +20,7 @@ _MODULES = {
     "nl": nl,
     "nisa": nisa,
     "kl.lnc": kl.lnc,
+    "kl.collectives": kl.collectives,
     "kl.compiler": kl.compiler,
     "stdlib_kernels": stdlib_kernels,
 }

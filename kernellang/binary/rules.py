@@ -13,6 +13,7 @@ from kernellang.ir import ops
 from kernellang.ir.functions import Function, Invocation, count_instructions, functions_in
 from kernellang.ir.memory import Shape
 from kernellang.ir.program import Program
+from kernellang.ir.ranks.matching import has_collectives
 from kernellang.ir.verify import FARTHEST, are_whole, is_shape, verify
 from kernellang.runtime.convention import CallingConvention
 from kernellang.targets.container import require
@@ -42,6 +43,7 @@ def check_trace(trace: Trace, convention: CallingConvention, plan: PlannedModel 
     verify(program)
     if excess := excess_of_calls(program):
         raise ValueError(excess)
+    require(not has_collectives(program), "it holds a collective of several ranks")
     prints = (op.sink for op in ops.walk(program.schedule) if type(op) is ops.Print)
     require(
         all(isinstance(sink, ops.Printer) and isinstance(sink.label, str) for sink in prints),

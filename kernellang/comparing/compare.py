@@ -13,6 +13,7 @@ from typing import Any
 from kernellang.callsite import refuse, user_facing
 from kernellang.comparing import blame
 from kernellang.comparing.first_divergence import first_diverging_node
+from kernellang.comparing.ranks import on_ranks
 from kernellang.comparing.reference import Reference
 from kernellang.comparing.rows import RowBuilder
 from kernellang.comparing.subject import NoLaunch, Subject, TargetRun, require_values
@@ -22,6 +23,7 @@ from kernellang.compilation.models import compile_model
 from kernellang.errors import KernelError
 from kernellang.frontends.sources import import_source, is_module, is_onnx
 from kernellang.runtime.kernel import unbound
+from kernellang.runtime.ranks import PerRankInputs, inputs_of_ranks
 from kernellang.targets import arrays
 from kernellang.targets.selection import Target, TargetLike, Targets, as_targets
 from kernellang.targets.selection import target as find_target
@@ -40,6 +42,8 @@ def compare(
     atol: float | None = None,
     target: TargetLike | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    ranks: int | None = None,
+    per_rank_inputs: PerRankInputs | None = None,
 ) -> Comparison:
     """Runs `f(*args, **kwargs)` on each target, on copies, and compares its results and the arguments it changes.
 
@@ -49,6 +53,10 @@ def compare(
     only that the targets agree.
     By default the algorithm is judged apart from the rounding, and each element by its own scale. With `rtol`, an
     element is wrong if it is off by more than `atol + rtol * abs(expected)`. NaN matches only NaN.
+
+    ranks: a kernel on that many ranks, each with these arguments or with its `(args, kwargs)` pair of
+        `per_rank_inputs`. A reference then gets a list over the ranks for each argument that is not one constant. It
+        gives a list with each rank's result, or one result for all.
     """
     if target is not None and targets is not None:
         refuse("bad-option", "kl.compare is given both target= and targets=", "name them all in targets=")
@@ -60,7 +68,13 @@ def compare(
         refuse("unsupported", "kl.compare is given a result, and takes what computes one", advice)
     default = f.target if isinstance(f, Compiled) else None
     chosen = [find_target(target or default)] if targets is None else as_targets(targets)
-    subject, runs = _runs(f, args, dict(kwargs or {}), chosen)
+    if ranks is None and per_rank_inputs is None:
+        subject, runs = _runs(f, args, dict(kwargs or {}), chosen)
+    else:
+        inputs = inputs_of_ranks(ranks, per_rank_inputs, args, kwargs)
+        world = on_ranks(f, inputs, reference, are_separate=per_rank_inputs is not None)
+        subject = Subject(world.function, world.args, world.kwargs)
+        runs, reference = [_run_on(subject, each) for each in chosen], world.reference()
     for run in runs if target is not None or targets is not None else ():
         _require_target(run)
     rows, model = RowBuilder(subject, rtol, atol), runs[0].model

@@ -13,6 +13,7 @@ from kernellang.compilation.compiled import Compiled
 from kernellang.compilation.donation import Choices, as_choices, donated_groups
 from kernellang.compilation.models import compile_model
 from kernellang.frontends.sources import import_source
+from kernellang.ir.ranks.matching import has_collectives
 from kernellang.profiling.phases import Stopwatch
 from kernellang.progress import long_work, report
 from kernellang.runtime.constant_text import constant_text
@@ -21,6 +22,8 @@ from kernellang.runtime.host_device import device_of
 from kernellang.runtime.kernel import Kernel, as_call, unbound
 from kernellang.runtime.launch import prepare
 from kernellang.runtime.ports import Port
+from kernellang.runtime.process_group import world_size
+from kernellang.runtime.ranks import require_links
 from kernellang.targets import selection
 from kernellang.targets.device import Hint
 from kernellang.targets.options import current_options
@@ -60,8 +63,13 @@ def compile(
             refuse(
                 "bad-launch", f"cores is {cores}, and the kernel's brackets say {kernel.grid}", "give one of the two"
             )
-        call = _on_shapes(as_call(kernel if cores is None else kernel[cores], args, keywords))
-        return _compile_kernel(call, len(args) - len(sample), selection.for_kernels(chosen), donated, chosen_hints)
+        call = on_shapes(as_call(kernel if cores is None else kernel[cores], args, keywords))
+        bound, chosen = len(args) - len(sample), selection.for_kernels(chosen)
+        compiled = compile_kernel(call, chosen, world_size(), bound, donated, chosen_hints)
+        if has_collectives(compiled.trace.program):
+            message = f"a compiled kernel is one rank, and {call.name} has collectives of a torch.distributed group"
+            refuse("unsupported", message, "call the kernel itself")
+        return compiled
     watch = Stopwatch("front end")
     with long_work(watch.begin):
         report("front end")
@@ -73,17 +81,22 @@ def compile(
     return dataclasses.replace(model, phases=watch.phases())
 
 
-def _on_shapes(call: KernelCall) -> KernelCall:
+def on_shapes(call: KernelCall) -> KernelCall:
     """Each use of an array becomes a tensor of its own, even where the sample repeats one."""
     ports = [Port(shape, array.dtype) for (_, shape, _), array in zip(call.signatures(), call.arrays, strict=True)]
     args, keywords = call.substitute(lambda number, name: ports[number])
     return KernelCall(call.function, call.grid, tuple(args), keywords, takes_shapes=True)
 
 
-def _compile_kernel(
-    call: KernelCall, bound: int, target: selection.Target, donate: Choices, hints: Sequence[Hint]
+def compile_kernel(
+    call: KernelCall,
+    target: selection.Target,
+    ranks: int,
+    bound: int = 0,
+    donate: Choices = (),
+    hints: Sequence[Hint] = (),
 ) -> Compiled:
-    """The first `bound` arguments came from a partial, so a call does not give them by position."""
+    """For one of `ranks`. The first `bound` arguments came from a partial, so a call does not give them by position."""
     parameters = inspect.signature(call.function).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     names = call.positional_names()
@@ -91,7 +104,8 @@ def _compile_kernel(
     names += [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.name not in names]
     options, watch = current_options()._replace(eager=False), Stopwatch("tracing and checks")
     with target, long_work():
-        trace = prepare(call, target, options).trace
+        trace = prepare(call, target, options, ranks).trace
+        require_links(target, ranks if ranks > 1 and has_collectives(trace.program) else 1)
         groups = donated_groups(donate, names[bound:], [buffer.name for buffer in trace.program.arguments])
         watch.begin(phase := f"lowering for {target.name}")
         report(phase)

@@ -3,31 +3,59 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from kernellang.callsite import refuse, user_facing
-from kernellang.compilation.compile import compile
+from kernellang.checks.ranks import find_joint_faults
+from kernellang.compilation.compile import compile, compile_kernel, on_shapes
 from kernellang.compilation.compiled import Compiled
 from kernellang.errors import KernelError
 from kernellang.profiling.profile import Profile
 from kernellang.profiling.side_by_side import Profiles
 from kernellang.progress import long_work
-from kernellang.runtime.kernel import Kernel, unbound
+from kernellang.runtime.kernel import Kernel, as_call, unbound
+from kernellang.runtime.multi_rank import kernel_and_inputs
+from kernellang.runtime.process_group import world_size
+from kernellang.runtime.ranks import PerRankInputs, RankInputs, alike, failing_on, inputs_of_ranks, require_links
 from kernellang.targets.arrays import kind_of
-from kernellang.targets.selection import Target, TargetLike, Targets, as_targets, by_label, every_target
+from kernellang.targets.options import current_options
+from kernellang.targets.selection import Target, TargetLike, Targets, as_targets, by_label, every_target, for_kernels
+from kernellang.targets.selection import target as find_target
 from kernellang.tracing.trees import named_arrays
 
 _Keywords = Mapping[str, Any] | None
+_Profiler = Callable[[TargetLike | None, Any], Profile]
 
 
 @overload
-def profile(f: Any, *args: Any, target: TargetLike | None = None, kwargs: _Keywords = None) -> Profile: ...
+def profile(
+    f: Any,
+    *args: Any,
+    target: TargetLike | None = None,
+    kwargs: _Keywords = None,
+    ranks: int | None = None,
+    per_rank_inputs: PerRankInputs | None = None,
+) -> Profile: ...
 @overload
-def profile(f: Any, *args: Any, targets: Targets, kwargs: _Keywords = None) -> Profiles: ...
+def profile(
+    f: Any,
+    *args: Any,
+    targets: Targets,
+    kwargs: _Keywords = None,
+    ranks: int | None = None,
+    per_rank_inputs: PerRankInputs | None = None,
+) -> Profiles: ...
 @user_facing
 def profile(
-    f: Any, *args: Any, target: TargetLike | None = None, targets: Targets | None = None, kwargs: _Keywords = None
+    f: Any,
+    *args: Any,
+    target: TargetLike | None = None,
+    targets: Targets | None = None,
+    kwargs: _Keywords = None,
+    ranks: int | None = None,
+    per_rank_inputs: PerRankInputs | None = None,
 ) -> Profile | Profiles:
     """The modelled cost of one call of what `kl.compile` takes or gives. Nothing runs, so shapes will do.
 
@@ -35,17 +63,27 @@ def profile(
 
     targets: several machines, or "all", to get their profiles side by side and by name. A kernel that asks for more
         cores than a machine has is launched on all that it has, and its profile notes that.
+    ranks: a kernel on that many ranks, each with these arguments or with its `(args, kwargs)` pair of
+        `per_rank_inputs`. The profile is that of the slowest rank, with its collectives on the links.
     """
-    f, args, kwargs = as_given(f, args, kwargs)
+    profile_on: _Profiler
+    if ranks is None and per_rank_inputs is None and not (world_size() > 1 and isinstance(unbound(f)[0], Kernel)):
+        f, args, kwargs = as_given(f, args, kwargs)
+        profile_on = functools.partial(_profile_on, args=args, kwargs=kwargs)
+    else:
+        is_given = ranks is not None or per_rank_inputs is not None
+        inputs = inputs_of_ranks(ranks if is_given else world_size(), per_rank_inputs, args, kwargs)
+        f, inputs = kernel_and_inputs(f, inputs)
+        profile_on = functools.partial(_profile_of_ranks, inputs=inputs, is_given=is_given)
     if targets is None:
         with long_work():
-            return _profile_on(target, f, args, kwargs)
+            return profile_on(target, f)
     if target is not None:
         refuse("bad-machine", "both target and targets are given", "give one of the two")
     if isinstance(targets, str) and targets.strip().lower() == "all":
         targets = [each for each in every_target() if each.traits.has_timing_model]
     with long_work():
-        return _side_by_side(as_targets(targets), f, args, kwargs)
+        return _side_by_side(as_targets(targets), f, profile_on)
 
 
 def as_given(f: Any, args: Sequence[Any], kwargs: _Keywords) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -60,6 +98,31 @@ def _profile_on(target: TargetLike | None, f: Any, args: Sequence[Any], kwargs: 
     return profile_of_call(compile(f, *args, target=target, kwargs=kwargs), args, kwargs)
 
 
+def _profile_of_ranks(
+    target: TargetLike | None, kernel: Kernel, inputs: Sequence[RankInputs], is_given: bool
+) -> Profile:
+    """Ranks that trace alike are timed once. They reach each collective together, so none waits for another."""
+    chosen, options, count = for_kernels(find_target(target)), current_options(), len(inputs)
+    require_links(chosen, count if is_given else 1)
+    calls = [as_call(kernel, each.args, each.kwargs) for each in inputs]
+    classes, compiled = alike(calls), []
+    for members in classes:
+        with failing_on(members, count):
+            compiled.append(compile_kernel(on_shapes(calls[members[0]]), chosen, count))
+    programs = {rank: each.trace.program for members, each in zip(classes, compiled, strict=True) for rank in members}
+    for finding in find_joint_faults(dict(sorted(programs.items())), chosen.machine.rules, options):
+        options.report(finding)
+    profiles = [profile_of_call(each, (), {}) for each in compiled]
+    slowest, members = max(zip(profiles, classes, strict=True), key=lambda pair: pair[0].seconds or 0)
+    if len(classes) == 1:
+        return slowest
+    note = (
+        f"The {count} ranks run {len(classes)} different programs, and this is the slowest, that of rank {members[0]}. "
+        "The time that it would wait in a collective for another rank is not counted."
+    )
+    return dataclasses.replace(slowest, notes=[note, *slowest.notes])
+
+
 def profile_of_call(compiled: Compiled, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profile:
     """For a source that was compiled only to be profiled. A launch writes a kernel's device arrays in place."""
     if compiled.plan is None:
@@ -69,7 +132,7 @@ def profile_of_call(compiled: Compiled, args: Sequence[Any], kwargs: Mapping[str
     return compiled.profile(*args, **kwargs) if compiled.target.device and kinds - {"shape"} else compiled.profile()
 
 
-def _side_by_side(machines: Sequence[Target], f: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profiles:
+def _side_by_side(machines: Sequence[Target], f: Any, profile_on: _Profiler) -> Profiles:
     """A machine's refusal is recorded beside the others' profiles. If all refuse, the first refusal is raised."""
     profiles: dict[str, Profile] = {}
     failures: dict[str, KernelError] = {}
@@ -77,7 +140,7 @@ def _side_by_side(machines: Sequence[Target], f: Any, args: Sequence[Any], kwarg
     for label, chosen in by_label(machines).items():
         most = chosen.machine.max_cores
         try:
-            result = _profile_on(chosen, f.on_cores(most) if asked > most else f, args, kwargs)
+            result = profile_on(chosen, f.on_cores(most) if asked > most else f)
         except KernelError as error:
             failures[label] = error
             continue

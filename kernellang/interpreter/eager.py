@@ -20,9 +20,12 @@ from kernellang.targets.options import Options
 class EagerInterpreter:
     """No buffer is ever freed, since nothing says yet whether it will be used again."""
 
-    def __init__(self, inputs: Mapping[Buffer, Array], exactness: Exactness, options: Options) -> None:
-        self._slots = {buffer: Slot(flat_bits(array.copy(), buffer.dtype), True) for buffer, array in inputs.items()}
+    def __init__(self, exactness: Exactness, options: Options) -> None:
+        self._slots: dict[Buffer, Slot] = {}
         self._writer = StepWriter(self._slots, Pool(), exactness, options)
+
+    def give(self, inputs: Mapping[Buffer, Array]) -> None:
+        self._slots |= {buffer: Slot(flat_bits(array.copy(), buffer.dtype), True) for buffer, array in inputs.items()}
 
     def __call__(self, ops: Sequence[Op]) -> None:
         with np.errstate(all="ignore"):

@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
-from kernellang.errors import Finding
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kernellang.errors import Finding, Note
 from kernellang.ir.memory import Shape, View
 from kernellang.ir.ops import BRANCH, Instruction
+from kernellang.ir.source import Site
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class LoopOfRanks(Instruction):
+    """That of a device loop which holds a collective, and so stands for the loops of several ranks."""
+
+    sites: Mapping[int, Site]
+
 
 # The names of scratch buffers that are read through an index only so that a wrong value stops the run.
 DIVISOR, PATTERN_COUNT, PATTERN_COUNTS, PATTERN_ADDRESS = "the divisor", "the count", "the counts", "the address"
+CHUNK_SOURCE, CHUNK_SLOT, CHUNK_DESTINATION = "the end in src", "the end in a slot", "the end in dst"
 _GUARDS = {
+    **{
+        name: (
+            f"the metadata take a chunk to element {{value}}, and {room} has {{most}} elements",
+            "counts and displacements are in elements, not bytes",
+        )
+        for name, room in {
+            CHUNK_SOURCE: "src",
+            CHUNK_SLOT: "one sender's slot of dst",
+            CHUNK_DESTINATION: "dst",
+        }.items()
+    },
     DIVISOR: ("the divisor is 0", "divide inside nl.if_else(divisor != 0, ...)"),
     PATTERN_COUNT: ("a pattern's count is {value}, and its tensors have room for 0 to {most}", "correct the count"),
     PATTERN_COUNTS: ("the run-time counts of dst and src differ", "give both patterns the same count"),
@@ -48,6 +72,16 @@ def too_many_trips(instruction: Instruction, limit: int) -> Finding:
 
 
 def cores_diverge(instruction: Instruction) -> Finding:
+    if isinstance(instruction, LoopOfRanks):
+        message = "this device loop holds a collective, and ends on one rank or core while it goes on on another"
+        if instruction.name == BRANCH:
+            message = "this branch holds a collective, and one rank or core takes it while another does not"
+        advice = "every rank of a group must take the same path: agree on the condition first, with ncc.all_reduce"
+        lines: dict[tuple[str, int], list[int]] = {}
+        for rank, site in instruction.sites.items():
+            lines.setdefault((site.file, site.line), []).append(rank)
+        notes = [Note(f"ranks {ranks} are here", *line) for line, ranks in lines.items()]
+        return instruction.site.finding("deadlock", message, advice, *notes)
     if instruction.name == BRANCH:
         return instruction.site.finding(
             "divergent-control-flow",

@@ -7,8 +7,8 @@
 
 They mean what `inline` makes of them, and cost no modelled time. The rules, which `verify` holds:
 
-- A body has no barrier, exchange, device loop or print, and a device loop's body has no call. So a call belongs to one
-  core, that of its instruction. The cores that the body's instructions and buffers name do not count.
+- A body has no barrier, exchange, collective, device loop or print, and a device loop's body has no call. So a call
+  belongs to one core, that of its instruction. The cores that the body's instructions and buffers name do not count.
 - A parameter is a placeholder with the shape, type, memory and address of every buffer that is bound to it. A binding's
   offset is added to each view of the parameter. Offsets count bytes, and may be negative.
 - Every other buffer of a body is local: each call has a new one, which nothing outside the call sees.
@@ -24,12 +24,12 @@ from typing import NamedTuple, NoReturn
 
 from kernellang.ir.dtypes import uint8
 from kernellang.ir.memory import SCRATCH, Buffer, View, extent
-from kernellang.ir.ops import Barrier, Exchange, Instruction, Loop, Op, Print, walk
+from kernellang.ir.ops import Barrier, Collective, Exchange, Instruction, Loop, Op, Print, walk
 from kernellang.ir.source import Site, site_at
 
 ZERO = Buffer((0,), uint8, SCRATCH, site_at("<iota>", "iota", 0), None, "origin")
 """What is bound to the `origin` of an iota, outside any function. It has no elements."""
-CONTROL = (Barrier, Exchange, Loop, Print)
+CONTROL = (Barrier, Collective, Exchange, Loop, Print)
 """The operations that no function holds."""
 
 

@@ -265,6 +265,58 @@ class Exchange(Op):
         return Exchange(instruction, change(self.dst), change(self.src), self.send_to, self.receive_from, self.pipe)
 
 
+NOBODY = -1
+"""Stands in a ring of `Collective.groups` where it is open."""
+
+
+@dataclass(slots=True, eq=False)
+class Collective(Op):
+    """One step of this core and of the same core of every other rank in its group. `groups` has each rank once.
+
+    All ranks that trace alike share one program, and `kernellang.ir.ranks` links the ranks into one program without
+    collectives. So no target meets one, and its views may have any type. Each of `dsts` pairs with one of `srcs`.
+    Elements count in row-major order, with the axis `offset` first. For the member `i` of `n`, by `kind`:
+
+    - all_reduce: the fold of all members' sources by `function`. reduce_scatter: the `i`th of `n` chunks of that.
+    - all_gather: all their sources. all_to_all: the `i`th chunk of each.
+    - permute: the source of the member before it, in a ring. With a `function`, `srcs` has a second source for each
+      destination, and the two are combined first. A member after `NOBODY` receives nothing.
+    - all_gather_v, all_to_all_v: chunks of varying length between flat tensors. After the data, `srcs` has columns of
+      uint32: the counts and the starts of what is sent, the counts of what is received and, optionally, its starts.
+    - rank: the int32 numbers of the members `i - offset`, `i - offset - 1` and so on. place: `i` itself. These
+      two wait for nobody.
+    """
+
+    dsts: tuple[View, ...]
+    srcs: tuple[View, ...]
+    kind: str
+    groups: tuple[tuple[int, ...], ...]
+    function: str | None = None
+    offset: int = 0
+
+    @property
+    def communicates(self) -> bool:
+        return bool(self.srcs)
+
+    @property
+    def varies(self) -> bool:
+        return self.kind.endswith("_v")
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.varies and len(self.srcs) > 4
+
+    def reads(self) -> Sequence[View]:
+        return self.srcs
+
+    def writes(self) -> Sequence[View]:
+        return self.dsts
+
+    def copied(self, instruction: Instruction, change: Change) -> Collective:
+        dsts, srcs = tuple(map(change, self.dsts)), tuple(map(change, self.srcs))
+        return Collective(instruction, dsts, srcs, self.kind, self.groups, self.function, self.offset)
+
+
 @dataclass(slots=True, eq=False)
 class Loop(Op):
     """Runs `body` while its condition, a one-element int32 view that the body updates, is not zero.

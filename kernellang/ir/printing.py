@@ -121,6 +121,9 @@ class _Printer:
                 return f"barrier {list(op.cores)}"
             case ops.Exchange():
                 return f"{target}exchange {inputs} to {op.send_to} from {op.receive_from} on pipe {op.pipe}"
+            case ops.Collective():
+                details = [op.kind, op.function, inputs, op.offset and f"at {op.offset}"]
+                return f"{target}{' '.join(map(str, filter(None, details)))} among {list(map(list, op.groups))}"
             case ops.Loop() if op.is_branch:
                 return f"if {inputs}:"
             case ops.Loop():

@@ -45,6 +45,17 @@ _OPS: dict[str, tuple[type[ops.Op], dict[str, Any]]] = {
         ops.Exchange,
         {"dst": "view", "src": "view", "send_to": "count", "receive_from": "count", "pipe": "count"},
     ),
+    "collective": (
+        ops.Collective,
+        {
+            "dsts": ["view"],
+            "srcs": ["view"],
+            "kind": "text",
+            "groups": ["group"],
+            "function": "text",
+            "offset": "count",
+        },
+    ),
     "loop": (ops.Loop, {"conditions": ["view"], "body": "body", "trips": "count"}),
     "print": (ops.Print, {"values": ["view"], "sink": "printer"}),
     "call": (Call, {"function": "callee", "caller": "caller", "bindings": ["binding"]}),
@@ -64,7 +75,7 @@ def _same(value: Any) -> Any:
 
 
 class _Writer:
-    function = dtype = expr = count = staticmethod(_same)
+    function = dtype = expr = count = text = group = staticmethod(_same)
     flag = staticmethod(bool)
 
     def __init__(self) -> None:
@@ -163,6 +174,8 @@ def to_plain(program: Program) -> tuple[dict[str, Any], bytes]:
 class _Reader:
     dtype = staticmethod(DTYPES.__getitem__)
     flag = staticmethod(bool)
+    group = staticmethod(tuple)
+    text = staticmethod(_same)
     printer = staticmethod(ops.Printer)
 
     def __init__(self, plain: dict[str, Any], constants: bytes) -> None:

@@ -174,6 +174,10 @@ def _obeys_its_rule(op: ops.Op) -> bool:
         case ops.Sort():
             (rows, count), (_, length) = op.dst.shape, op.src.shape
             return rows == op.src.shape[0] and count <= length
+        case ops.Collective():
+            ranks = sorted(rank for group in op.groups for rank in group if rank != ops.NOBODY)
+            is_plain = all(view.index is None for view in (*op.srcs, *op.dsts))
+            return is_plain and bool(op.dsts) and ranks == list(range(len(ranks)))
         case ops.Loop():
             return bool(op.conditions) and all(each.size == 1 for each in op.conditions)
         case ops.Print():

@@ -51,6 +51,9 @@ _BINARY = """add bitwise_and bitwise_or bitwise_xor equal greater greater_equal 
     logical_or logical_xor maximum minimum multiply not_equal power right_shift subtract"""
 _COMPOSITES = "broadcast_to dropout gather_flattened matmul rand random_seed rms_norm softmax transpose where"
 _VIEWS = "broadcast expand_dim flatten_dims permute rearrange reshape_dim select slice squeeze_dim vector_select"
+_COLLECTIVES = """all_gather all_reduce all_to_all all_to_all_v collective_permute collective_permute_implicit
+    collective_permute_implicit_reduce reduce_scatter"""
+_RING_POSITION = "collective_permute_implicit_current_processing_rank_id"
 
 NAMES = (
     # The migration guide to 0.2 itself calls some of these, so they are contested.
@@ -104,6 +107,20 @@ NAMES = (
         "nki.lnc",
         "core_barrier sendrecv sendrecv_compute",
         "call the function of that name in nki.isa, and give sendrecv a pipe_id",
+    ),
+    _added("0.3", "nki.collectives", "all_to_all_v", "pad the chunks, and use all_to_all", source=_REFERENCE),
+    _added("0.4", "nki.collectives", _COLLECTIVES, _LEAVE_OUT, "priority", source=_REFERENCE),
+    _added("0.5", "nki.collectives", f"{_COLLECTIVES} {_RING_POSITION} rank_id", _LEAVE_OUT, "name", source=_REFERENCE),
+    _last_in("0.2", "nki.collectives", _RING_POSITION, _LEAVE_OUT, "num_channels", source=_REFERENCE),
+    _added("0.6", "nki.collectives", "all_gather_v", "pad the chunk, and use all_gather"),
+    _added(
+        "0.7",
+        "nki.collectives",
+        "all_gather_v_prepare all_gather_v_trigger all_to_all_v_prepare all_to_all_v_trigger",
+        "call the plain form in the trigger's place",
+    ),
+    _added(
+        "0.8", "nki.collectives", "self_index_in_replica_group", "look it up in a table by rank_id()", source=_REFERENCE
     ),
     # Each of these runs in AWS's simulator, and does not compile.
     _added(

@@ -68,6 +68,10 @@ def recording() -> Iterator[list[Launched]]:
             outer += launches
 
 
+def is_recording() -> bool:
+    return _launched.get() is not None
+
+
 def run_on_host(
     program: Program, executable: Executable, given: Sequence[Any], takes_jax: bool, kind: arrays.Kind
 ) -> list[Any]:

@@ -10,21 +10,25 @@ from contextvars import ContextVar
 from typing import Any
 
 from kernellang.callsite import refuse, user_site
-from kernellang.checks import find_faults
+from kernellang.checks.ranks import find_own_faults
 from kernellang.checks.run_time.checked import compile_checked
 from kernellang.collector import collector_paused
 from kernellang.ir.functions import stored_ops
 from kernellang.ir.ops import Matmul
 from kernellang.ir.program import Program
+from kernellang.ir.ranks.matching import has_collectives
 from kernellang.progress import long_work, report
 from kernellang.runtime import binding, cache, writes
 from kernellang.runtime.guards import Guards
 from kernellang.runtime.host_device import device_of
-from kernellang.targets import arrays
+from kernellang.runtime.process_group import GroupLaunch, world_size
+from kernellang.runtime.ranks import EveryRank, prepare_ranks, require_links
+from kernellang.targets import arrays, environment
+from kernellang.targets.machine import Executable
 from kernellang.targets.options import Options, announce, current_options
 from kernellang.targets.selection import Target, current_target, target
 from kernellang.tracing.call import KernelCall
-from kernellang.tracing.trace import start_launch, trace_call
+from kernellang.tracing.trace import kernel_site, start_launch, trace_call
 
 # Results are of the first of these kinds that is among the arguments.
 _RESULT_KINDS: tuple[arrays.Kind, ...] = ("tracer", "device", "torch", "jax")
@@ -46,20 +50,28 @@ def kernels_kept() -> Iterator[None]:
 def launch(call: KernelCall) -> Any:
     if intercept := binding.interceptor.get():
         return intercept(call, {})
+    ranks = 1 if type(call.function) is EveryRank else world_size()
     with long_work():
-        return _launch(call)
+        if ranks == 1:
+            return _launch(call)
+        with (group := GroupLaunch(call.name, kernel_site(call))).shown():
+            return _launch(call, ranks, group)
 
 
-def _launch(call: KernelCall) -> Any:
+def _launch(call: KernelCall, ranks: int = 1, group: GroupLaunch | None = None) -> Any:
     chosen, options = current_target(), current_options()
     kind = _result_kind(call)
-    entry = prepare(call, chosen, options)
+    entry = prepare(call, chosen, options, ranks)
     program, given = entry.trace.program, call.arrays
     changeable = [number for number, each in enumerate(call.kinds) if each != "jax" and kind != "tracer"]
     if pairs := writes.check_written(program, given, changeable):
         twins = {id(given[second]): id(given[first]) for first, second in reversed(pairs)}
-        return launch(KernelCall(call.function, call.grid, call.args, call.kwargs, twins))
-    if kind == "device":
+        call = KernelCall(call.function, call.grid, call.args, call.kwargs, twins)
+        return launch(call) if group is None else _launch(call, ranks, group)
+    if group is not None and has_collectives(program):
+        require_links(chosen, ranks)
+        outputs = _run_in_group(program, functools.partial(group.run, program, chosen, options), given, kind)
+    elif kind == "device":
         if entry.built is None:
             _report(f"running {program.name} for the first time", options)
             with collector_paused():
@@ -90,7 +102,25 @@ def _run_on_host(
         _report(f"running {program.name} for the first time", options)
         with collector_paused():
             executable = entry.executables[chosen] = compile_checked(chosen, program, options)
-    execute = functools.partial(binding.run_on_host, program, executable, given, chosen.traits.takes_jax, kind)
+    return _execute(program, executable, given, chosen.traits.takes_jax, kind)
+
+
+def _run_in_group(program: Program, executable: Executable, given: list[Any], kind: arrays.Kind) -> list[Any]:
+    if kind in ("tracer", "device") or binding.is_recording():
+        what = {"tracer": "JAX tracers", "device": "device arrays"}.get(kind, "kl.compare and kl.capture")
+        advice = (
+            "pass NumPy or torch arrays to a plain launch, or run the ranks in one process with kl.multi_rank_simulate"
+        )
+        refuse(
+            "unsupported", f"{what} do not reach the ranks in the other processes of a torch.distributed group", advice
+        )
+    return _execute(program, executable, given, False, kind)
+
+
+def _execute(
+    program: Program, executable: Executable, given: list[Any], takes_jax: bool, kind: arrays.Kind
+) -> list[Any]:
+    execute = functools.partial(binding.run_on_host, program, executable, given, takes_jax, kind)
     if kind != "torch":
         return execute()
     from kernellang.runtime.torch_autograd import without_gradient
@@ -102,16 +132,18 @@ def _multiplies(program: Program) -> bool:
     return Matmul in map(type, stored_ops(program.schedule))
 
 
-def prepare(call: KernelCall, chosen: Target, options: Options) -> cache.Entry:
-    """The checked trace of a call, from the cache if nothing that it depends on has changed."""
-    key = (call.key, chosen.key, options)
+def prepare(call: KernelCall, chosen: Target, options: Options, ranks: int = 1) -> cache.Entry:
+    """The checked trace of a call on one of `ranks`, from the cache if nothing that it depends on has changed."""
+    if type(call.function) is EveryRank:
+        return prepare_ranks(call, chosen, options, prepare)
+    key = (call.key, chosen.key, options, ranks > 1 and (ranks, environment.pairs_share_hbm()))
     entry = cache.find(key)
     if entry is not None:
         return entry
     if options.eager and "tracer" in call.kinds:
         advice = "call the kernel on arrays, outside jax.jit, grad and vmap"
         refuse("unsupported", "eager mode needs values, and JAX tracers have none", advice)
-    state = start_launch(call, chosen, options)
+    state = start_launch(call, chosen, options, ranks=ranks)
     call.signatures()  # the first copy of a record adds `__slotnames__` to its class, which the guards must not see
     roots = [call.function, *call.referenced]
     guards = Guards(roots, classes=call.classes)
@@ -119,7 +151,7 @@ def prepare(call: KernelCall, chosen: Target, options: Options) -> cache.Entry:
         _report(f"tracing {call.name}", options)
         trace = trace_call(call, state, eager=options.eager)
         _report(f"checking {call.name}", options)
-        for finding in find_faults(trace.program, state.rules, options):
+        for finding in find_own_faults(trace.program, state.rules, options):
             state.record(finding)
     for finding in state.findings:
         announce(finding)

@@ -10,6 +10,7 @@ from kernellang.targets.machine import Rules
 from kernellang.targets.options import Options
 
 CORES = "NEURON_LOGICAL_NC_CONFIG"
+PAIRS_SHARE_HBM = "NKI_LNC1_SHARED_HBM"
 PRECISE = "NKI_PRECISE_FP"
 TRANSPOSE_ON_TENSOR_ENGINE = "NKI_DMA_TRANSPOSE_AS_PE_TRANSPOSE"
 FRONT_END = "NKI_COMPILER_FRONTEND"
@@ -19,11 +20,11 @@ _SWITCH = {"0": 0, "1": 1, "false": 0, "true": 1}
 _WITHOUT_EFFECT = {
     "NKI_SIMULATOR": _SWITCH,
     "NKI_DEBUG_INFO": _SWITCH,
-    "NKI_LNC1_SHARED_HBM": _SWITCH,
 }
 _VALUES = {
     CORES: {"1": 1, "2": 2},
     PRECISE: _SWITCH,
+    PAIRS_SHARE_HBM: _SWITCH,
     TRANSPOSE_ON_TENSOR_ENGINE: _SWITCH,
     FRONT_END: {"standard": 0, "custom": 1},
     **_WITHOUT_EFFECT,
@@ -51,6 +52,11 @@ def keeps_narrow_floats_wide() -> bool:
     return _read(PRECISE) == 0
 
 
+def pairs_share_hbm() -> bool:
+    """Whether two ranks of one core each, on one stack of HBM, have one `shared_hbm`."""
+    return _read(PAIRS_SHARE_HBM) == 1
+
+
 def transposes_on_tensor_engine() -> bool:
     return _read(TRANSPOSE_ON_TENSOR_ENGINE) == 1
 
@@ -68,7 +74,7 @@ def rules_in_force(rules: Rules) -> Rules:
 
 def check_other_variables(options: Options) -> None:
     """Refuses a bad value of a variable that changes no trace, and warns of one that cannot be obeyed."""
-    for name in _WITHOUT_EFFECT:
+    for name in (*_WITHOUT_EFFECT, PAIRS_SHARE_HBM):
         _read(name)
     if os.environ.get("NKI_ARTIFACTS_DIR"):
         message = "NKI_ARTIFACTS_DIR is set, and kernellang writes no NEFF there"

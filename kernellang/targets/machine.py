@@ -82,6 +82,8 @@ class Traits:
     """It is a `DeviceMachine`, with memory and instructions of its own."""
     has_timing_model: bool = False
     """Its profiles give a time. Without a device, it is then a `TimedMachine`."""
+    has_links: bool = False
+    """It has links to others of its kind, and so runs a launch of several ranks. It is given their linked program."""
     has_own_checks: bool = False
     """It is a `CheckingMachine`, whose executables hold the checks of each run."""
     is_interpreter: bool = False

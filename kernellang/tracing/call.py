@@ -17,7 +17,7 @@ _NARROWER = {"float64": "float32", "uint64": "uint32"}
 
 
 class KernelCall:
-    """`arrays` holds each distinct array once, wherever it stands among the arguments.
+    """`arrays` holds each distinct array once, wherever it stands among the arguments. `uses` numbers each such place.
 
     An array that can change and is given twice is one tensor in the kernel, and so are those that `twins`
     pairs by id. A JAX array is a value, so each use of one is a tensor of its own. Only with `takes_shapes` does a
@@ -42,7 +42,7 @@ class KernelCall:
         self._takes_shapes = takes_shapes
         self._twins = twins or {}
         self._numbers: dict[int, int] = {}
-        self._uses: list[int] = []
+        self.uses: list[int] = []
         freezer = Freezer(self._array_key)
         keywords = tuple((name, freezer.freeze(value)) for name, value in kwargs.items()) if kwargs else ()
         variables = environment.transposes_on_tensor_engine(), environment.chooses_parser()
@@ -67,12 +67,12 @@ class KernelCall:
         if number == len(self.arrays):
             self.arrays.append(value)
             self.kinds.append(kind)
-        self._uses.append(number)
+        self.uses.append(number)
         return number, tuple(value.shape), value.dtype
 
     def substitute(self, replace: Callable[[int, str], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with `replace(number, name)` in place of `arrays[number]`."""
-        uses = iter(self._uses)
+        uses = iter(self.uses)
 
         def leaf(value: Any, path: str) -> Any:
             return None if self._kind(value) is None else replace(next(uses), path)

@@ -6,9 +6,7 @@ own, and the threads take turns: only one runs at a time, and core 0 runs in the
 
 from __future__ import annotations
 
-import contextvars
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,12 +19,10 @@ from kernellang.isa.operands import resolved
 from kernellang.targets.arrays import Array, to_carrier
 from kernellang.tensor.wide import halves
 from kernellang.tracing.builder import Builder
+from kernellang.tracing.eager_ranks import eager_rank
 from kernellang.tracing.launch_state import LaunchState
 from kernellang.tracing.schedule import Scheduler
-
-
-class _Abandoned(BaseException):
-    """Ends a core's thread after another core has failed."""
+from kernellang.tracing.turns import Turns
 
 
 class EagerSession:
@@ -34,46 +30,32 @@ class EagerSession:
         self, launch: LaunchState, cores: list[list[ops.Op]], arguments: list[Buffer], arrays: list[Any]
     ) -> None:
         inputs = {buffer: to_carrier(array, buffer.dtype) for buffer, array in zip(arguments, arrays, strict=True)}
-        self._step = EagerInterpreter(inputs, launch.exactness, launch.options)
+        self._step = EagerInterpreter(launch.exactness, launch.options)
+        self._rank, self._kernel = eager_rank.get(), launch.site
+        if self._rank is not None:
+            self._step = self._rank[0].step = self._rank[0].step or self._step
+        self._step.give(inputs)
         self._scheduler = Scheduler(cores)
         self.loops: list[list[tuple[ops.Instruction, int]]] = [[] for _ in cores]  # each with its passes
         self._executed = 0
-        self._unfinished = list(range(len(cores)))
+        self._turns = Turns(len(cores))
         self._wanted: dict[int, list[Array]] = {}
-        self._turn = 0
-        self._failure: BaseException | None = None
-        self._changed = threading.Condition()
 
     def trace(self, run: Callable[[int], Any]) -> list[Any]:
         """`run(core)` for each core."""
-        results: list[Any] = [None] * len(self._unfinished)
-
-        def take_part(core: int) -> None:
-            try:
-                self._await_turn(core)
-                results[core] = run(core)
-                self._unfinished.remove(core)
-                self._pass_turn()
-            except BaseException as failure:
-                with self._changed:
-                    self._failure = self._failure or failure
-                    self._changed.notify_all()
-
-        threads = [
-            threading.Thread(target=contextvars.copy_context().run, args=(take_part, core), daemon=True)
-            for core in self._unfinished[1:]
-        ]
-        for thread in threads:
-            thread.start()
-        take_part(0)
-        for thread in threads:
-            thread.join()
-        if self._failure is not None:
-            raise self._failure
+        results = self._turns.run(run, self._pass_turn)
         for same_loop in itertools.zip_longest(*self.loops):
             if len({loop and loop[1] for loop in same_loop}) > 1:
                 raise KernelError(cores_diverge(next(loop[0] for loop in same_loop if loop)))
+        if self._rank is not None:  # other ranks may wait for its last collectives
+            self._scheduler.finish()
+            self._catch_up()
         return results
+
+    def require_peers(self, builder: Builder) -> None:
+        if self._rank is None:
+            message = "eager mode does not reach the ranks in other processes"
+            builder.fail("unsupported", message, "run the ranks in one process, with kl.multi_rank_simulate")
 
     def value(self, builder: Builder, tensor: View) -> Array:
         """What the tensor holds at this point of the core's program."""
@@ -88,7 +70,7 @@ class EagerSession:
         self._catch_up()
         if not arrived:
             self._pass_turn()
-            self._await_turn(builder.core)
+            self._turns.wait_for(builder.core)
         del self._wanted[builder.core]
         return arrived[0]
 
@@ -97,22 +79,18 @@ class EagerSession:
         pending = self._scheduler.order[self._executed :]
         self._executed += len(pending)
         # The launch runs the whole trace afterwards, and the kernel's own prints belong to that run.
-        self._step([op for op in pending if not (type(op) is ops.Print and isinstance(op.sink, ops.Printer))])
+        own = (op for op in pending if not (type(op) is ops.Print and isinstance(op.sink, ops.Printer)))
+        for kind, run in itertools.groupby(own, lambda op: op if type(op) is ops.Collective else None):
+            if type(kind) is not ops.Collective or self._rank is None:
+                self._step(list(run))
+            else:
+                self._rank[0].perform(self._rank[1], kind, self._kernel)
 
     def _pass_turn(self) -> None:
-        while self._unfinished:
+        while self._turns.unfinished:
             self._catch_up()
-            ready = [core for core in self._unfinished if self._wanted.get(core, True)]
-            if ready:
-                with self._changed:
-                    self._turn = ready[0]
-                    self._changed.notify_all()
+            if ready := [core for core in self._turns.unfinished if self._wanted.get(core, True)]:
+                self._turns.give(ready[0])
                 return
             if not self._scheduler.overtake():
                 self._scheduler.raise_stuck()
-
-    def _await_turn(self, core: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._turn == core or self._failure is not None)
-        if self._failure is not None:
-            raise _Abandoned

@@ -32,6 +32,10 @@ class LaunchState:
     def __init__(self, site: Site, cores: int, machine: Machine, options: Options, collect: bool = False) -> None:
         self.site = site
         self.cores = cores
+        self.ranks = 1
+        self.unfinished: dict[
+            int, tuple[object, Finding]
+        ] = {}  # by core: a split collective, and its fault if it stays so
         self.rules = rules_in_force(machine.rules)
         self.exactness = Exactness.of(machine)
         self.options = options

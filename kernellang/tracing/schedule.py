@@ -3,19 +3,21 @@
     core 0: a; barrier; b
     core 1: c; barrier; d      ->      a; c; barrier; b; d
 
-The lowest core that can go on always does, so the order, and with it every result, is deterministic.
+The lowest core that can go on always does, so the order, and with it every result, is deterministic. The cores take
+turns at collectives, so that every rank has them in the same order, wherever its barriers stand.
 """
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Hashable
 from typing import NoReturn
 
 from kernellang.errors import KernelError
 from kernellang.ir.analysis.branches import needs_other_cores
 from kernellang.ir.functions import buffers_of
-from kernellang.ir.memory import SCRATCH, Buffer, View, restrided, row_major
-from kernellang.ir.ops import Barrier, Copy, Exchange, Loop, Op, walk
+from kernellang.ir.memory import SCRATCH, SHARED_HBM, Buffer, View, restrided, row_major
+from kernellang.ir.ops import Barrier, Collective, Copy, Exchange, Loop, Op, walk
 
 
 class Scheduler:
@@ -33,12 +35,12 @@ class Scheduler:
     def advance(self) -> None:
         """Orders all that can be ordered."""
         cores = range(len(self._cores))
-        while any(self._run(core) for core in cores) or any(self._meet(core) for core in cores):
+        while any(self._run(core) for core in cores) or any(self._meet(core) for core in cores) or self._collect():
             pass
 
     def overtake(self) -> bool:
         """Pipes progress independently, so where all cores are stuck, one may go past a receive it has no use for."""
-        return any(self._run(core, overtaking=True) for core in range(len(self._cores)))
+        return any(self._run(core, overtaking=True) for core in range(len(self._cores))) or self._collect(True)
 
     def finish(self) -> list[Op]:
         self.advance()
@@ -63,7 +65,7 @@ class Scheduler:
         while position < len(body):
             op = body[position]
             kind = type(op)
-            if kind is Barrier or (kind is Loop and needs_other_cores(op)):
+            if kind is Barrier or (kind is Loop and needs_other_cores(op)) or (kind is Collective and op.reads()):
                 break
             if awaited and (not overtaking or _touches(op, awaited)):
                 break
@@ -119,6 +121,17 @@ class Scheduler:
             self._positions[member] += 1
         return True
 
+    def _collect(self, overtaking: bool = False) -> bool:
+        """A collective on the same shared tensors is one operation of the rank, however many cores run its line."""
+        taken: dict[Hashable, Op] = {}
+        for core, awaited in enumerate(self._awaited):
+            op = self._next(core)
+            if type(op) is Collective and (not awaited or (overtaking and not _touches(op, awaited))):
+                taken.setdefault(_identity(op), op)
+                self._positions[core] += 1
+        self.order += taken.values()
+        return bool(taken)
+
     def raise_stuck(self) -> NoReturn:
         waits = {core: op for core in range(len(self._cores)) if (op := self._waits_at(core))}
         if not waits:
@@ -144,6 +157,8 @@ def _are_alike(first: Loop, second: Loop) -> bool:
 
 def _describe(op: Op | None) -> str:
     match op:
+        case Barrier() if op.instruction.name.startswith("ncc."):
+            return f"waits for the other cores in {op.instruction.name}, which is on shared_hbm"
         case Barrier():
             return f"waits at a barrier of cores {list(op.cores)}"
         case Exchange():
@@ -153,6 +168,14 @@ def _describe(op: Op | None) -> str:
         case Loop():
             return "enters a device loop" + ("" if op.trips is None else f" of {op.trips} trips")
     return "runs to its end without meeting it"
+
+
+def _identity(op: Collective) -> Hashable:
+    views = (*op.dsts, *op.srcs)
+    if any(view.storage.space is not SHARED_HBM for view in views):
+        return op
+    places = [(view.storage, view.dtype, view.shape, view.strides, view.offset) for view in views]
+    return op.kind, op.groups, op.function, op.offset, *places
 
 
 def _touches(op: Op, awaited: list[Exchange]) -> bool:

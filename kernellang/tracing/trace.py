@@ -53,7 +53,14 @@ class Trace:
     result: Any
 
 
-def start_launch(call: KernelCall, target: Target, options: Options, collect: bool = False) -> LaunchState:
+def kernel_site(call: KernelCall) -> Site:
+    code = getattr(inspect.unwrap(call.function), "__code__", None)
+    return user_site() if code is None else Site(code, -1)
+
+
+def start_launch(
+    call: KernelCall, target: Target, options: Options, collect: bool = False, ranks: int = 1
+) -> LaunchState:
     environment.check_other_variables(options)
     cores, limit = call.grid or 1, target.machine.max_cores
     if cores > limit:
@@ -61,9 +68,9 @@ def start_launch(call: KernelCall, target: Target, options: Options, collect: bo
         if cores == environment.default_cores():
             advice += f"; a launch without brackets follows {environment.CORES}, which is {cores}"
         refuse("too-many-cores", f"the launch asks for {cores} cores, and {target.name} has at most {limit}", advice)
-    code = getattr(inspect.unwrap(call.function), "__code__", None)
-    site = user_site() if code is None else Site(code, -1)
-    return LaunchState(site, cores, target.machine, options, collect)
+    launch = LaunchState(kernel_site(call), cores, target.machine, options, collect)
+    launch.ranks = ranks
+    return launch
 
 
 def _arguments(call: KernelCall, launch: LaunchState) -> list[Buffer]:
@@ -85,6 +92,8 @@ def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Tr
     else:
         results = [run(core) for core in range(launch.cores)]
     launch.check_pairing()
+    for _, finding in list(launch.unfinished.values())[:1]:
+        launch.record(finding)
     cores = [builder.finish() for builder in builders]
     program = Program(
         name=call.name,

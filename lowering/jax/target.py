@@ -17,7 +17,12 @@ from kernellang.targets.selection import target
 
 class JaxMachine:
     traits = Traits(
-        takes_calls=True, takes_jax=True, has_own_checks=True, compiles_each_shape=True, gains_from_cores=False
+        takes_calls=True,
+        has_links=True,
+        takes_jax=True,
+        has_own_checks=True,
+        compiles_each_shape=True,
+        gains_from_cores=False,
     )
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:

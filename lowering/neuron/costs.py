@@ -9,7 +9,7 @@ from backends.neuron.description import NeuronCore
 from backends.neuron.engines import ENGINES, GPSIMD, PSUM_PORT, SBUF_PORT, SCALAR, TENSOR, VECTOR, Work
 from kernellang.ir import dtypes, regions
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, Buffer, View, is_contiguous
-from kernellang.ir.ops import Copy, Map, Matmul, Op, Reduce, Sort
+from kernellang.ir.ops import Collective, Copy, Map, Matmul, Op, Reduce, Sort
 from kernellang.ir.scalars import functions_in
 from kernellang.isa.operators import GPSIMD_ACTIVATIONS
 from lowering.neuron.issues import Issue
@@ -61,6 +61,8 @@ def cost_class(op: Op) -> Hashable:
     """What an operation's cost depends on, apart from its views."""
     if type(op) is Map:
         return op.expr or _fills_with_zero(op)
+    if type(op) is Collective:
+        return op.kind, op.groups, op.dsts[0].storage.space.value
     return op.function if type(op) is Reduce else type(op).__name__
 
 

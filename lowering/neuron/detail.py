@@ -15,6 +15,7 @@ from backends.neuron.engines import (
     INSTRUCTION,
     LATER_PASSES,
     LAUNCH,
+    LINKS,
     PURPOSES,
     SCALAR,
     SYNC,
@@ -30,7 +31,7 @@ from kernellang.profiling.units import duration, quantity
 from lowering.neuron.timeline import NeuronTimeline
 from lowering.neuron.transfers import TRANSPOSES
 
-LABELS = ("tensor engine", "vector engine", "scalar engine", "gpsimd engine", "DMA", "control")
+LABELS = ("tensor engine", "vector engine", "scalar engine", "gpsimd engine", "DMA", "control", "collectives")
 LAUNCH_LABEL = "start-up and tear-down"
 _SKIPPED = "extrapolated"
 _TRAFFIC = ("DMA", "DMA issue", "HBM")
@@ -106,15 +107,16 @@ class ProfileBuilder:
             Activity(names.get(purpose, PURPOSES[purpose]) or self._kinds[kind].name, self._calls[kind])
             for kind, purpose in (divmod(each, len(PURPOSES)) for each in used.tolist())
         ]
-        track, start, end = timeline.core * len(LABELS) + timeline.engine, timeline.start.copy(), timeline.end.copy()
+        labels = LABELS if LINKS in timeline.engine else LABELS[:LINKS]
+        track, start, end = timeline.core * len(labels) + timeline.engine, timeline.start.copy(), timeline.end.copy()
         shown, skips = np.ones(len(start), bool), []
         for core, clock in enumerate(timeline.sampling.clocks if timeline.sampling else ()):
             mine = timeline.core == core
             shown[mine], start[mine], end[mine] = clock.spans(start[mine], end[mine])
-            skips += [(core * len(LABELS) + SYNC, len(activities), *span) for span in clock.skipped()]
+            skips += [(core * len(labels) + SYNC, len(activities), *span) for span in clock.skipped()]
         rows = np.vstack([np.column_stack([track, activity, start, end])[shown], *skips]).T
         return record.Timeline(
-            tracks=[self._of_core(label, core) for core in range(timeline.cores) for label in LABELS],
+            tracks=[self._of_core(label, core) for core in range(timeline.cores) for label in labels],
             activities=activities + [Activity(_SKIPPED, CallStack("", ()))] * bool(skips),
             track=rows[0].astype(np.int64),
             activity=rows[1].astype(np.int64),
@@ -171,6 +173,7 @@ class ProfileBuilder:
         yield from best(self._slow_transfers())
         yield from best(self._thin_products(survey))
         yield from best(self._short_instructions())
+        yield from best(self._small_collectives())
         yield from self._spills()
         yield from self._waits()
         yield from survey.idle_cores(self._machine.logical_cores, self._slack(*LABELS, "DMA issue"))
@@ -237,6 +240,16 @@ class ProfileBuilder:
                 f"{spent / self._seconds:.0%} of the time, most at {max(short)[1]}: use tiles with a longer free axis."
             )
             yield Advice(min(spent, self._slack(*LABELS[VECTOR : GPSIMD + 1])), text)
+
+    def _small_collectives(self) -> Iterator[Advice]:
+        start = self._machine.collective_start_nanoseconds
+        for _, call, charged, length, _ in self._on(LINKS):
+            if charged >= _MUCH * self._seconds and charged * 1e9 > 2 * length and start >= _POOR * length:
+                text = (
+                    f"The collectives at {call} spend {start / length:.0%} of their time starting: "
+                    "send more in each, with a larger tensor or a list of several."
+                )
+                yield Advice(min(charged * start / length, self._slack(LABELS[LINKS])), text)
 
     def _spills(self) -> Iterator[Advice]:
         timeline = self._timeline

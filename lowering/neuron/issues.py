@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from kernellang.ir.analysis.branches import with_larger_arms
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_message
-from kernellang.ir.ops import Barrier, Copy, Instruction, Loop, Op, Print
+from kernellang.ir.ops import Barrier, Collective, Copy, Instruction, Loop, Op, Print
 
 
 @dataclass(slots=True, eq=False)
@@ -62,7 +62,7 @@ def steps_of(schedule: Sequence[Op], run_time_trips: int) -> list[TimedStep]:
 
 
 def _sends(op: Op) -> bool:
-    return type(op) is Copy and is_message(op.dst.storage)
+    return type(op) is Collective or (type(op) is Copy and is_message(op.dst.storage))
 
 
 def _issue(ops: list[Op]) -> Issue:

@@ -51,7 +51,7 @@ def _busy_shares(timeline: NeuronTimeline, machine: NeuronCore) -> dict[str, flo
     busy = dict.fromkeys(LABELS[:SYNC], 0.0)
     for track in _tracks(timeline):
         if track[0] != SYNC:
-            busy[LABELS[track[0]]] = max(busy[LABELS[track[0]]], _busy_nanoseconds(timeline, track))
+            busy[LABELS[track[0]]] = max(busy.get(LABELS[track[0]], 0), _busy_nanoseconds(timeline, track))
     if machine.dma_issue_nanoseconds:
         transfers = np.bincount(timeline.core, timeline.passes * (timeline.engine == DMA))
         busy["DMA issue"] = float(transfers.max()) * machine.dma_issue_nanoseconds

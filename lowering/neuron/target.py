@@ -20,7 +20,9 @@ from lowering.neuron.timeline import NeuronTimeline, timeline_of
 
 
 class NeuronMachine:
-    traits = Traits(takes_calls=True, has_timing_model=True, is_interpreter=True, has_fitted_functions=True)
+    traits = Traits(
+        takes_calls=True, has_links=True, has_timing_model=True, is_interpreter=True, has_fitted_functions=True
+    )
 
     def __init__(self, name: str, overrides: Mapping[str, Any], origin: Path | None) -> None:
         self.description = core = describe(NeuronCore, FILES / f"{name}.toml", overrides, origin)

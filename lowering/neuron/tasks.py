@@ -19,10 +19,11 @@ from kernellang.ir.analysis.dependences import Accesses, Geometry
 from kernellang.ir.dtypes import float32
 from kernellang.ir.faults import PATTERN_ADDRESS
 from kernellang.ir.memory import HBM, ON_CHIP, SHARED_HBM, Buffer, is_whole
-from kernellang.ir.ops import BRANCH, Barrier, Instruction, Loop
+from kernellang.ir.ops import BRANCH, Barrier, Collective, Instruction, Loop
 from kernellang.ir.program import Program
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
+from lowering.neuron.collectives import link_work
 from lowering.neuron.costs import BROADCAST, compute_work, cost_class
 from lowering.neuron.issues import Issue, KeepAlive, PassEnd, TimedStep, steps_of
 from lowering.neuron.loads import sink_loads
@@ -219,6 +220,8 @@ class Tasks:
             return ()
         if issue.instruction.engine == "sync":
             return (self._control,)
+        if type(last := issue.ops[-1]) is Collective:
+            return (link_work(self._machine, last, len(self._barriers)),)
         if issue.instruction.engine == "dma":
             if any(view.storage.name == PATTERN_ADDRESS for op in issue.ops for view in op.writes()):
                 self.unbounded.append(issue.instruction)

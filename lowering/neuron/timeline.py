@@ -20,6 +20,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
+from lowering.neuron.collectives import as_timed
 from lowering.neuron.residency import TileAllocator
 from lowering.neuron.sampling.extrapolation import Clock, Moments
 from lowering.neuron.sampling.refinement import extrapolate
@@ -115,6 +116,7 @@ class NeuronTimeline:
 
 
 def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTimeline:
+    program = as_timed(program)
     estimate = extrapolate(program, machine, rules)
     if estimate is None:
         flat = dataclasses.replace(program, schedule=list(Inliner().expanded(program.schedule)))

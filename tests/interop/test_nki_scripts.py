@@ -55,10 +55,6 @@ def test_a_python_error_shows_only_the_users_frames(tmp_path):
     [
         ("import neuronxcc.nki.kernels", "nki-samples"),
         ("import nki.framework", "has no module nki.framework"),
-        (
-            "import nki.collectives as cc\nnki.jit(lambda: cc.all_reduce([], [], cc.ReplicaGroup([[0]]), nl.add))()",
-            "all_reduce",
-        ),
     ],
 )
 def test_what_stays_out_says_so(tmp_path, script, words):

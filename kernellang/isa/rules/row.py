@@ -56,7 +56,7 @@ class Constraint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class OperandRule:
-    """`subjects` are names of `nisa`, of `table.TOPICS`, or `EVERY`, with spaces between them.
+    """`subjects` are names of `nisa` or `ncc.`, of `table.TOPICS`, or `EVERY`, with spaces between them.
 
     After a rule of level "stop" the instruction has no meaning, so no option lets the trace go on. One of level
     "release" is a form that only the releases from `since` to `until` take, with `contested` as in a `Spelling`. The

@@ -36,4 +36,10 @@ BASE_PARTITIONS = Citation(
     "that error of AWS's compiler, and aws-neuron/nki-library@d2ad3a5:src/nkilib_src/nkilib/core/embeddings/rope.py",
 )
 LIBRARY = Citation("Library", "aws-neuron/nki-library@d2ad3a5:src/nkilib_src/nkilib/core")
+COLLECTIVES = Citation("Collectives 0.7", "the reference pages of nki.collectives in the Neuron 2.33 documentation")
+COLLECTIVES_GUIDE = Citation("Collectives guide", f"{_SDK}:neuron-runtime/about/collectives.rst")
+COLLECTIVES_LIBRARY = Citation(
+    "Library's collectives",
+    "aws-neuron/nki-library@d2ad3a5:test/integration/nkilib/experimental/collectives/test_collectives.py",
+)
 OURS = Citation("kernellang", "NKI does not say what the form means, or kernellang cannot express it")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from kernellang.isa.rules import access, arithmetic, products, reductions, selection, transfers
+from kernellang.isa.rules import access, arithmetic, collectives, products, reductions, selection, transfers
 from kernellang.isa.rules.row import EVERY, Breach, OperandRule, Usage
 
 RULES: tuple[OperandRule, ...] = (
@@ -14,6 +14,7 @@ RULES: tuple[OperandRule, ...] = (
     *selection.ROWS,
     *products.ROWS,
     *transfers.ROWS,
+    *collectives.ROWS,
     *access.LATER_ROWS,
 )
 """Rows are applied in this order, so each can count on the rows of level "stop" ahead of it."""

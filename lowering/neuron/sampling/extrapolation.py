@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from backends.neuron.description import NeuronCore
-from backends.neuron.engines import DMA
+from backends.neuron.engines import DMA, LINKS
 from kernellang.ir.ops import Barrier
 from kernellang.profiling.record import Floats, Integers
 from lowering.neuron.sampling.contexts import Mask, reach
@@ -117,7 +117,7 @@ class Extrapolation:
     def _of_intervals(self) -> Iterator[tuple[int | None, float]]:
         plan, rows, machine = self.plan, self._rows, self._machine
         transfers = rows.engine == DMA
-        loads = [(rows.end - rows.start) * (rows.engine == engine) for engine in range(DMA)]
+        loads = [(rows.end - rows.start) * (rows.engine == engine) for engine in (*range(DMA), LINKS)]
         loads += (
             transfers * machine.dma_issue_nanoseconds,
             rows.nanoseconds * rows.dma_engines / machine.dma_engines,
