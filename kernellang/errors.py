@@ -97,6 +97,10 @@ class KernelIndexError(KernelError, IndexError):
     """A coordinate outside a grid."""
 
 
+class KernelAttributeError(KernelError, AttributeError):
+    """A grid was asked for what only a tensor has."""
+
+
 class KernelAssertionError(KernelError, AssertionError):
     """A mistake for which NKI documents an `AssertionError`."""
 

@@ -44,9 +44,9 @@ def full(shape: Any, fill_value: Any, dtype: Any, buffer: Space = SBUF, name: st
 
 
 def zeros_like(x: NkiTensor, dtype: Any = None, buffer: Space | None = None, name: str | None = "") -> NkiTensor:
-    """`empty_like`, filled with zeros."""
+    """Zeros with the shape of `x`, and by default its dtype. They are in SBUF unless `buffer` says otherwise."""
     resolved(begin("nl.zeros_like", "vector"), "x", x)
-    return _filled("nl.zeros_like", x.shape, 0, dtype or x.dtype, buffer or x.buffer, name)
+    return _filled("nl.zeros_like", x.shape, 0, dtype or x.dtype, buffer or SBUF, name)
 
 
 def rand(shape: Any, dtype: Any, buffer: Space = SBUF, name: str | None = "") -> NkiTensor:

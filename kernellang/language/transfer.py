@@ -15,6 +15,7 @@ from kernellang.isa.partitions import row_length
 from kernellang.isa.psum import multiply
 from kernellang.releases.forms import UNTRANSPOSED_MATMUL
 from kernellang.tensor.arguments import as_ints
+from kernellang.tensor.grid import NkiGrid
 from kernellang.tensor.grid_data import GridData, fitted_to_partitions, in_grid_order
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
@@ -48,6 +49,8 @@ def assign(dst: NkiTensor, value: Any) -> None:
     """`tensor[key] = value`: a memset, a copy between tiles, or a DMA."""
     on_chip = dst.storage.space in ON_CHIP and getattr(value, "buffer", PSUM) in ON_CHIP
     builder = begin("assignment", "vector" if on_chip else "dma")
+    if isinstance(value, NkiGrid):
+        resolved(builder, "the value", value)
     dst, value = in_grid_order(dst, value)
     reach = ON_CHIP if on_chip or not isinstance(value, NkiTensor) else DMA_REACH
     target = write(builder, "the destination", dst, reach, True)

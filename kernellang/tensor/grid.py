@@ -6,9 +6,9 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from kernellang.errors import KernelIndexError, KernelTypeError, KernelValueError
+from kernellang.errors import KernelAttributeError, KernelIndexError, KernelTypeError, KernelValueError
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import ON_CHIP, SBUF, Shape, Space
 from kernellang.releases import Spelling
@@ -143,7 +143,7 @@ class NkiGrid:
                 if dynamic is not None:
                     wrong_value("this grid already has a run-time key", "a view has one run-time index")
                 current("a grid").uses(_RUN_TIME_KEY)
-                if isinstance(value, NkiTensor) and value.size > 1 and value is item:
+                if isinstance(value, NkiTensor) and value.size > 1 and type(item) is not GridElementOffset:
                     axis, dynamic = self._gathered(axis, value, is_first=number == self.untiled and not axes)
                 else:
                     axis, dynamic = self._at_run_time(axis, value, in_elements=value is not item)
@@ -231,6 +231,14 @@ class NkiGrid:
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         wrong_type("a grid cannot be assigned to", "write to grid[key].data with an instruction, such as nisa.dma_copy")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name.startswith("_") or not hasattr(NkiTensor, name):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            message = f"{self!r} has no {name}"
+            fail("illegal-operand", message, f"that is a tensor's: write .data.{name}", error=KernelAttributeError)
 
     def __repr__(self) -> str:
         kind = "block" if isinstance(self, NkiBlockGrid) else "tile"

@@ -82,6 +82,10 @@ def test_one_element_in_hbm_serves_as_a_number_with_a_warning(target):
     assert any("nl.load it first" in str(each.message) for each in seen)
 
 
+def test_zeros_like_a_tensor_in_hbm_is_a_tile():
+    assert_array_equal(kl.jit(lambda x: stored(nl.add(nl.zeros_like(x), 1.0)))(X), np.ones_like(X))
+
+
 def test_load_transpose2d_keeps_last_dimensions_of_one(every_target):
     assert_array_equal(kl.jit(lambda x: stored(nl.load_transpose2d(x)))(X[:, :, None]), X.T[:, :, None], strict=True)
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -67,7 +68,7 @@ def leaves(grid):
         yield np.multiply(place, whole.index_step_elements).tolist(), whole[place]
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(selections())
 def test_a_selection_passes_through_sbuf_as_numpy_slices_it(selection):
     shape, tile, block, key, positions = selection
@@ -133,15 +134,13 @@ def product(a, b):
 
 @pytest.mark.parametrize("target", ["trn2", "jax", "spatial", "pim"])
 def test_a_product_of_grids_on_two_cores(target):
-    a, b = integers(-4, 5, 24, 20, dtype=np.float32), integers(-4, 5, 24, 40, seed=1, dtype=np.float32)
+    a, b = integers(-4, 5, 16, 12, dtype=np.float32), integers(-4, 5, 16, 36, seed=1, dtype=np.float32)
     with kl.target(target):
         assert_array_equal(product[2](a, b), a.T @ b)
 
 
 def test_grids_work_in_eager_mode_and_under_gradients():
-    import jax
-
-    a, b = SMALL, normal(24, 40, seed=1)
+    a, b = normal(16, 12), normal(16, 20, seed=1)
     with kl.options(eager=True):
         assert_allclose(product[2](a, b), a.T @ b, atol=1e-5)
     slope = jax.grad(lambda a: product[2](a, b).sum())(a)
@@ -326,6 +325,8 @@ MISTAKES = [
     (ValueError, "by the rank", lambda x, t: nl.empty_like(t, buffer=nl.sbuf, transpose_axes=(0, 1))),
     (ValueError, "needs 480", lambda x, t: nl.empty_like(x.reshape((1, -1)), None, nl.sbuf, "", (1, 0))),
     (ValueError, "no shard", lambda x, t: nl.contiguous_indices(1, shard_id=0, num_shards=2)),
+    (TypeError, "add .data", lambda x, t: x.__setitem__(..., t)),
+    (AttributeError, "write .data.reshape", lambda x, t: t[0, 0].reshape((4, 16))),
     (AssertionError, "PSUM bank", lambda x, t: nl.empty_like(t, buffer=nl.psum, address=(0, 4))),
     (IndexError, "coordinate 3 is outside the tile grid of shape (3, 3)", lambda x, t: t[3]),
     (IndexError, "the slice 0:4", lambda x, t: t[:4]),

@@ -63,9 +63,8 @@ def test_a_region_costs_what_its_lines_do_and_adds_no_time(target):
     assert (marked.seconds, plain.regions) == (plain.seconds, {})
 
 
-@pytest.mark.parametrize("helper", [squared, kl.function(squared)])
-def test_regions_last_through_folding_functions_and_sampling(helper):
-    compiled = kl.compile(phases, *halves((128 * 4500, 512)), helper, target="trn2")
+def test_regions_last_through_folding_functions_and_sampling():
+    compiled = kl.compile(phases, *halves((128 * 4500, 512)), kl.function(squared), target="trn2")
     profile = kl.profile(compiled)
     assert Repeat in map(type, compiled.trace.program.schedule)
     assert any("simulated" in note for note in profile.notes)

@@ -20,7 +20,7 @@ def double(x, factor=2.0):
     [
         {"compile_config": TUNED, "specialization_config": SpecializationConfig()},
         {"compile_config": CompileConfig(allocation=Allocation.LINEAR, scheduling=True, opt_level=OptLevel.O2)},
-        {"compile_config": None, "enable_cache": True, "mode": "trace"},
+        {"enable_cache": True, "mode": "trace"},
     ],
 )
 def test_no_keyword_changes_a_result_or_a_time(keywords):
