@@ -78,6 +78,15 @@ def boxes_of(conditions: Sequence[GridIndex], shape: Shape) -> list[Box] | None:
     return None if boxes == [whole_box(shape)] else boxes
 
 
+def cut_along(boxes: list[Box], axes: Sequence[int]) -> list[Box]:
+    """The same positions, in boxes that have one position on each of those axes."""
+
+    def parts(axis: int, span: tuple[int, int]) -> list[tuple[int, int]]:
+        return [(at, at + 1) for at in range(*span)] if axis in axes else [span]
+
+    return [part for box in boxes for part in itertools.product(*itertools.starmap(parts, enumerate(box)))]
+
+
 def _cut(kept: Table, box: Box) -> Iterator[Box]:
     """Along the first axis, each run of equal slices is cut alike."""
     if kept.all():

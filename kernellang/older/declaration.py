@@ -35,8 +35,11 @@ class BlockTile:
         self.is_filled = fill is not None
         self.writes: dict[Hashable, tuple[NkiTensor, Write]] = {}
 
+    def is_covered_by(self, written: NkiTensor) -> bool:
+        return written.size == self.tile.size and written.dtype is self.tile.dtype and written.dynamic is None
+
     def note(self, view: NkiTensor, kind: Write) -> None:
-        if view is self.tile:
+        if self.is_covered_by(view):
             self.writes.clear()
         key = view.offset, view.shape, view.strides
         self.writes.pop(key, None)
@@ -51,7 +54,7 @@ class BlockTile:
         """Whether a matmul can add to the view in PSUM, which works only on what matmuls have written."""
         key, is_latest = (view.offset, view.shape, view.strides), True
         for other_key, (other, kind) in reversed(self.writes.items()):
-            covers = other is self.tile or other_key == key
+            covers = other_key == key or self.is_covered_by(other)
             if not covers and not view.overlaps(other):
                 continue
             if kind != "product":

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, NoReturn
 from kernellang import isa as nisa
 from kernellang import language as nl
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Shape, Space
-from kernellang.isa.partitions import first_partition
-from kernellang.older.boxes import Box, boxes_of, conditions_of, whole_box
+from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Shape, Space, View
+from kernellang.isa.partitions import first_partition, free_axes, start_step
+from kernellang.older.boxes import Box, boxes_of, conditions_of, cut_along, whole_box
 from kernellang.older.declaration import BlockTile, Declaration, Write
 from kernellang.older.indices import GridIndex
 from kernellang.older.instance import current_instance
@@ -25,6 +25,7 @@ from kernellang.older.tensor import OlderTensor
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import fail
 
+_MOST_FREE_AXES = 4
 Axes = Sequence[int | None]
 """For each axis of an operand, the instruction's axis that it follows, or None if a mask leaves it whole."""
 
@@ -161,6 +162,8 @@ class OlderCall:
         self.into(dst)
 
     def _emit_all(self, dst: Use | None) -> None:
+        if dst is not None and len(self.shape) > 1 + _MOST_FREE_AXES and not self.is_dma:
+            self._loop_over_extra_axes(dst)
         if self.boxes is None:
             self._emit(dst, None)
             return
@@ -168,6 +171,17 @@ class OlderCall:
             self._prepare_for_boxes(dst)
         for box in self.boxes:
             self._emit(dst, box)
+
+    def _loop_over_extra_axes(self, dst: Use) -> None:
+        """An engine steps through a few free axes only. The shortest of the others become instructions of their own."""
+        uses = [dst, *(each for each in self.operands if type(each) is Use)]
+        patterns = (View(None, use.tensor.element, use.tensor.shape, use.tensor.strides, 0) for use in uses)  # type: ignore[arg-type]
+        if max(len(free_axes(pattern)) for pattern in patterns) > _MOST_FREE_AXES and (dst.axes is not None or dst.tensor.shape == self.shape):
+            kept = [axis for axis in dst.axes or range(len(self.shape)) if axis and axis not in self.whole_axes]
+            long = [axis for axis in kept if self.shape[axis] > 1]
+            extra = sum(size > 1 for size in self.shape[1:]) - _MOST_FREE_AXES
+            looped = sorted(long, key=self.shape.__getitem__)[:extra]
+            self.boxes = cut_along([whole_box(self.shape)] if self.boxes is None else self.boxes, looped)
 
     def splits_results(self) -> bool:
         """Whether elements that are needed together lie in different boxes."""
@@ -213,7 +227,7 @@ class OlderCall:
         for number, each in enumerate(self.operands):
             if type(each) is Use:
                 view = self._aligned(each, box, later)
-                if view.storage.space is SBUF and not each.is_written:
+                if view.storage.space is SBUF and not each.is_written and (each.axes is None or None not in each.axes):
                     starts[number] = 0 if view.plain else first_partition(view)
                 each = view
             elif type(each) is GridIndex and box is not None:
@@ -250,8 +264,7 @@ class OlderCall:
 
 
 def _is_aligned(view: NkiTensor) -> bool:
-    count = view.shape[0]
-    return not first_partition(view) % (128 if count > 64 else 64 if count > 32 else 32)
+    return not first_partition(view) % start_step(view.shape[0])
 
 
 def _move(dst: NkiTensor, src: NkiTensor) -> None:
@@ -281,7 +294,7 @@ def lowered(
     block, view = located(tensor, box, held_as)
     if declaration.on_chip:
         if block.fill is not None:
-            declaration.settle(block, write is not None and view is block.tile)
+            declaration.settle(block, write is not None and block.is_covered_by(view))
         if write is not None:
             block.note(view, write)
         elif not strides[0] and view.shape[0] > 1:

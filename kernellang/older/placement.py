@@ -38,13 +38,10 @@ class DirectAllocator:
 def _slot(index: Shape, counts: Any, name: str) -> int:
     """The row-major number of the block's index modulo `counts`."""
     sizes = as_ints(counts, f"a count in {name}")
-    if sizes and (len(sizes) != len(index) or min(sizes) < 1) and set(sizes) != {1}:
-        message = f"{name} is {sizes}, and the tensor has {len(index)} block dimension(s)"
-        fail("illegal-operand", message, "give a positive count for each dimension before nl.par_dim")
-    slot = 0
-    for position, size in zip(index, sizes, strict=False):
-        slot = slot * size + position % size
-    return slot
+    if min(sizes, default=1) < 1:
+        fail("illegal-operand", f"{name} is {sizes}", "give a positive count for each dimension before nl.par_dim")
+    places = enumerate(zip(index, sizes, strict=False))
+    return sum(position % size * math.prod(sizes[axis + 1 :]) for axis, (position, size) in places)
 
 
 class _Allocators:
