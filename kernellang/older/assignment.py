@@ -14,6 +14,7 @@ from kernellang.ir.source import Site
 from kernellang.older.boxes import aligned, conditions_of
 from kernellang.older.declaration import Declaration, fill
 from kernellang.older.emission import OlderCall, Use, in_sbuf, lowered, refuse_shapes
+from kernellang.older.independence import note_overwrite
 from kernellang.older.indices import GridIndex, GridMask
 from kernellang.older.instance import current_instance
 from kernellang.older.number_types import is_number
@@ -139,6 +140,8 @@ def copy(name: str, dst: OlderTensor, value: Any, mask: Any, **options: Any) -> 
         name, dst.shape, mask, functools.partial(transfer, **options) if is_dma else nisa.tensor_copy, source
     )
     call.is_dma = is_dma
+    if "dst_rmw_op" not in options:
+        note_overwrite(dst, call.boxes)
     call.now(dst)
 
 
@@ -196,6 +199,7 @@ def _fill(name: str, dst: OlderTensor, value: Any, mask: Any) -> None:
     dst = dst.without_repeats() if dst.ndim else dst.rearranged((), (1,))
     call = OlderCall(name, dst.shape, mask, fill, value)
     call.is_dma = dst.buffer not in ON_CHIP
+    note_overwrite(dst, call.boxes)
     if value == 0 and dst.buffer is PSUM:
         if call.boxes is None and is_whole(dst) and dst.declaration.producer is None:
             dst.declaration.restart(dst.offset * dst.itemsize // dst.declaration.block_bytes)

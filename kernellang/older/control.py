@@ -23,20 +23,20 @@ def static_range(start: int, stop: int | None = None, step: int = 1, **kwargs: A
 class ScopedRange:
     """What `nl.affine_range` and `nl.sequential_range` give. Every pass runs in order, with an int for its index."""
 
-    def __init__(self, *args: int, **kwargs: Any) -> None:
-        self.passes = static_range(*args, **kwargs)
+    def __init__(self, passes: range, is_independent: bool) -> None:
+        self.passes = passes
+        self.is_independent = is_independent
 
     def __len__(self) -> int:
         return len(self.passes)
 
     def __reversed__(self) -> ScopedRange:
-        backwards = self.passes[::-1]
-        return ScopedRange(backwards.start, backwards.stop, backwards.step)
+        return ScopedRange(self.passes[::-1], self.is_independent)
 
     def __iter__(self) -> Iterator[int]:
-        passes = current_instance("this loop").passes
+        passes, loop = current_instance("this loop").passes, object()
         for index in self.passes:
-            passes.append(this := LoopPass(self.passes.start))
+            passes.append(this := LoopPass(loop, self.passes.start, self.is_independent))
             try:
                 yield index
             finally:
@@ -46,12 +46,12 @@ class ScopedRange:
 
 def affine_range(*args: int, **kwargs: Any) -> ScopedRange:
     """A loop whose passes are independent, sums aside. A tensor that is made in a pass ends with it."""
-    return ScopedRange(*args, **kwargs)
+    return ScopedRange(static_range(*args, **kwargs), is_independent=True)
 
 
 def sequential_range(*args: int, **kwargs: Any) -> ScopedRange:
     """A loop whose passes may depend on each other. A tensor that is made in a pass ends with it."""
-    return ScopedRange(*args, **kwargs)
+    return ScopedRange(static_range(*args, **kwargs), is_independent=False)
 
 
 def ds(start: Any, size: int) -> slice:
@@ -75,7 +75,9 @@ def _axis(name: str, axis: Any) -> int:
 
 def program_id(axis: int) -> int:
     """This instance's position along an axis of the launch grid."""
-    return current_instance("nl.program_id").position[_axis("nl.program_id", axis)]
+    instance = current_instance("nl.program_id")
+    instance.knows_its_position = True
+    return instance.position[_axis("nl.program_id", axis)]
 
 
 def num_programs(axes: Any = None) -> int:

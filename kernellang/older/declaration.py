@@ -12,7 +12,7 @@ from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import ON_CHIP, PSUM, Shape, Space
 from kernellang.ir.source import Site
 from kernellang.older.indices import GridIndex
-from kernellang.older.instance import GridInstance
+from kernellang.older.instance import GridInstance, LoopPass
 from kernellang.tensor.tensor import NkiTensor
 
 Write = Literal["product", "zeros", "other"]
@@ -89,6 +89,7 @@ class Declaration:
         self.placer: Placer | None = None
         self.blocks: dict[int, BlockTile] = {}
         self.version = 0  # counts the writes
+        self.overwrites: dict[Hashable, tuple[Shape, tuple[LoopPass, ...], Site]] = {}  # by whom, of each view
         self.producer: Any = None
         self.kept: list[GridIndex] = []
         self.spread: dict[Hashable, NkiTensor] = {}  # rows that were broadcast over the partitions since the last write

@@ -238,6 +238,8 @@ def _operator(function: str, reverse: bool = False) -> Callable[[OlderTensor, An
     def method(self: OlderTensor, other: Any) -> Any:
         if function == "add" and type(other) is GridIndex:
             return TilePlusGrid(self, other)
+        if function in COMPARISONS and type(other) is GridIndex:
+            return NotImplemented  # the grid then says why this is no mask
         if function in ("equal", "not_equal") and not (is_number(other) or isinstance(other, OlderTensor | GridIndex)):
             return NotImplemented
         if (

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 from kernellang import isa as nisa
 from kernellang import language as nl
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Shape, Space, View
+from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, Shape, Space, View
 from kernellang.isa.partitions import first_partition, free_axes, start_step
 from kernellang.older.boxes import Box, boxes_of, conditions_of, cut_along, whole_box
 from kernellang.older.declaration import BlockTile, Declaration, Write
@@ -176,7 +176,8 @@ class OlderCall:
         """An engine steps through a few free axes only. The shortest of the others become instructions of their own."""
         uses = [dst, *(each for each in self.operands if type(each) is Use)]
         patterns = (View(None, use.tensor.element, use.tensor.shape, use.tensor.strides, 0) for use in uses)  # type: ignore[arg-type]
-        if max(len(free_axes(pattern)) for pattern in patterns) > _MOST_FREE_AXES and (dst.axes is not None or dst.tensor.shape == self.shape):
+        is_too_many = max(len(free_axes(pattern)) for pattern in patterns) > _MOST_FREE_AXES
+        if is_too_many and (dst.axes is not None or dst.tensor.shape == self.shape):
             kept = [axis for axis in dst.axes or range(len(self.shape)) if axis and axis not in self.whole_axes]
             long = [axis for axis in kept if self.shape[axis] > 1]
             extra = sum(size > 1 for size in self.shape[1:]) - _MOST_FREE_AXES
@@ -299,8 +300,6 @@ def lowered(
             block.note(view, write)
         elif not strides[0] and view.shape[0] > 1:
             return _spread(declaration, view)
-    elif write is not None and declaration.instance.grid:
-        _note_store(declaration, view)
     if write is not None:
         declaration.changed()
     return view
@@ -368,18 +367,6 @@ def _spread(declaration: Declaration, view: NkiTensor) -> NkiTensor:
             rows if rows.shape == view.shape else rows.ap(list(zip(strides, view.shape, strict=True)))
         )
     return declaration.spread[key]
-
-
-def _note_store(declaration: Declaration, view: NkiTensor) -> None:
-    instance = declaration.instance
-    if declaration.space is SHARED_HBM or declaration.is_argument:
-        key = declaration, view.offset, view.shape, view.strides
-        position, site = instance.stores.setdefault(key, (instance.position, instance.site()))
-        if position != instance.position and not view.is_indirect():
-            both = f"instances {list(position)} and {list(instance.position)}"
-            message = f"{both} of the launch grid write the same part of {declaration.label}"
-            advice = "index it by nl.program_id; AWS's compiler may run the instances in any order"
-            instance.warn("race", message, advice, site.note("the first writes here"))
 
 
 def in_sbuf(view: Any) -> Any:

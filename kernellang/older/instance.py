@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -25,7 +25,9 @@ Result = TypeVar("Result")
 class LoopPass:
     """One pass of `nl.affine_range` or `nl.sequential_range`. The tensors that are made in it end with it."""
 
+    loop: object
     first: int
+    is_independent: bool
     open: bool = True
 
 
@@ -41,12 +43,12 @@ class GridInstance:
         self.cores_axis = cores_axis
         self.places_tiles = places_tiles
         self.position: Shape = ()
+        self.knows_its_position = False  # until then, all instances do the same
         self.pending: Callable[[], None] | None = None
         self.passes: list[LoopPass] = []
         self.in_hbm: dict[tuple[Site, int], Any] = {}  # what instances share, by the line and the count of its calls
         self.calls: Counter[Site] = Counter()
         self.variables: dict[Site, str] = {}
-        self.stores: dict[Hashable, tuple[Shape, Site]] = {}
 
     def site(self) -> Site:
         return self.builder.sites.at(sys._getframe(2)) or self.builder.launch.site

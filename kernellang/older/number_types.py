@@ -64,8 +64,8 @@ def finfo(dtype: Any) -> Any:
 
 def static_cast(input_data: Any, dtype: Any) -> Any:
     """On the host: an array or a number as another type. As tfloat32 it stays a float32."""
-    wanted = np.float32 if dtype is tfloat32 else dtypes.DTYPES[dtype].host if dtype in tuple(dtypes.DTYPES) else dtype
-    return np.asarray(input_data).astype(wanted)[()]
+    known = dtypes.tfloat32 if dtype is tfloat32 else dtypes.find_dtype(dtype)
+    return np.asarray(input_data).astype(dtype if known is None else known.host)[()]
 
 
 class fp32:

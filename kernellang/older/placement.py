@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from kernellang.ir.memory import PSUM, SBUF, Shape, Space
 from kernellang.tensor.arguments import as_ints
 from kernellang.tracing.builder import fail
 
-AddressOfBlock = Callable[[Shape, int, int], Sequence[int]]
+AddressOfBlock = Callable[..., Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class DirectAllocator:
     def place(self, shape: Shape, blocks: int, itemsize: int, number: int) -> tuple[int, int]:
         assert self.address is not None
         index = tuple(map(int, np.unravel_index(number, shape[:blocks]))) if blocks else ()
-        given = as_ints(self.address(index, shape[blocks], math.prod(shape[blocks + 1 :]) * itemsize), "an address")
+        named = {"idx": index, "pdim_size": shape[blocks], "fdim_size": math.prod(shape[blocks + 1 :]) * itemsize}
+        takes_names = named.keys() <= inspect.signature(self.address).parameters.keys()
+        given = as_ints(self.address(**named) if takes_names else self.address(*named.values()), "an address")
         if len(given) != (3 if self.space is PSUM else 2):
             wanted = "(bank, partition, byte)" if self.space is PSUM else "(partition, byte)"
             fail("illegal-operand", f"the allocation function gives {given}", f"in {self.space} it returns {wanted}")

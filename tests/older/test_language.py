@@ -122,6 +122,11 @@ def test_types_promote_as_published(left, right, expected):
     assert on_tiles(body)(X).dtype == expected
 
 
+@pytest.mark.parametrize("dtype", [nl.bfloat16, "bfloat16"])
+def test_static_cast_on_the_host(dtype):
+    assert nl.static_cast(np.array([257.0]), dtype).dtype == nl.bfloat16 and nl.static_cast(257, dtype) == 256
+
+
 def test_an_assigned_call_is_one_instruction():
     @nki.jit
     def kernel(x):
@@ -170,7 +175,11 @@ def test_products_add_in_psum_with_no_other_instruction(start, is_named):
         return nl.copy(total, dtype=nl.float32)
 
     np.testing.assert_allclose(on_tiles(body)(X, Y).reshape(16, 16), 3 * X.T @ Y, atol=1e-5)
-    assert instructions(on_tiles(body), X, Y) == {"dma_copy": 3, "nc_matmul": 3 + (start == "assigned"), "tensor_copy": 1}
+    assert instructions(on_tiles(body), X, Y) == {
+        "dma_copy": 3,
+        "nc_matmul": 3 + (start == "assigned"),
+        "tensor_copy": 1,
+    }
 
 
 def test_plain_assignment_restarts_a_sum_and_other_values_are_added_to():
@@ -272,8 +281,12 @@ def test_inputs_on_different_partitions_are_brought_together():
 
 def test_placed_blocks_share_their_slots():
     def body(x):
-        blocks = nl.ndarray((4, nl.par_dim(8), 4), nl.float32, buffer=ncc.sbuf.mod_alloc(base_addr=64, num_free_tiles=(2,)))
-        both = nl.ndarray((8, 8), nl.float32, buffer=ncc.sbuf.alloc(lambda index, partitions, size: (0, 64)))
+        blocks = nl.ndarray(
+            (4, nl.par_dim(8), 4), nl.float32, buffer=ncc.sbuf.mod_alloc(base_addr=64, num_free_tiles=(2,))
+        )
+        both = nl.ndarray(
+            (8, 8), nl.float32, buffer=ncc.sbuf.alloc(lambda fdim_size, pdim_size, idx: (0, 2 * fdim_size))
+        )
         for i in range(4):
             blocks[i] = x[:, nl.ds(4 * i, 4)]
         return both if keeps_addresses else blocks[0]

@@ -55,7 +55,7 @@ MISTAKES = [
     (lambda x, t: 1 if P < 4 else 2, "traced-value", "cannot test"),
     (lambda x, t: nl.exp(t, mask=P < 4 and F < 4), "traced-value", "cannot test"),
     (lambda x, t: nl.exp(t, mask=t > 0), "illegal-operand", "a tile is not a mask"),
-    (lambda x, t: nl.exp(t, mask=P < t), "illegal-operand", "compares grids and ints"),
+    (lambda x, t: nl.exp(t, mask=t > P), "illegal-operand", "compares grids and ints"),
     (lambda x, t: nl.exp(t, mask=P), "illegal-operand", "is not a mask"),
     (lambda x, t: nl.exp(t, mask=nl.arange(4)[:, None] < 2), "illegal-operand", "does not fit"),
     (lambda x, t: nl.where(P < 4, t, 0.0), "illegal-operand", "not a mask"),
@@ -162,8 +162,28 @@ def test_arguments_that_may_be_written():
 
 
 def test_instances_that_write_the_same_place():
-    (finding,) = kl.check(kernel_of(lambda x, t: None)[2], X)
+    assert not kl.check(kernel_of(lambda x, t: None)[2], X)
+    (finding,) = kl.check(kernel_of(lambda x, t: t.__iadd__(nl.program_id(0)))[2], X)
     assert (finding.code, finding.severity) == ("race", "warning") and "nl.store(out" in line_of(finding)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "is_reported"),
+    [
+        (nl.affine_range, nl.affine_range, True),
+        (nl.sequential_range, nl.affine_range, False),
+        (range, nl.affine_range, False),
+        (nl.affine_range, range, True),
+    ],
+)
+def test_passes_that_write_the_same_place(outer, inner, is_reported):
+    def body(x, tile):
+        scratch = nl.ndarray((2, 8, 16), nl.float32, buffer=nl.hbm)
+        for _ in outer(2):
+            for j in inner(2):
+                nl.store(scratch[j], tile)
+
+    assert [finding.code for finding in kl.check(kernel_of(body), X)] == ["race"] * is_reported
 
 
 def test_a_tile_is_no_result_outside_the_simulator():
