@@ -1,7 +1,7 @@
 """Makes each name of `releases.names` tell the trace when a user's line calls it.
 
-The name is replaced by a wrapper, once, as the package is imported. That of a memoised instruction goes inside the
-memo, so a long trace does not pass through it.
+As the package is imported, the name is replaced by a wrapper. A memoised instruction has a wrapper already, and is
+only told its spelling, so the commonest calls get no further frame.
 """
 
 from __future__ import annotations
@@ -15,9 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kernellang.releases import Spelling
-from kernellang.releases.authorship import PUBLIC_CODE, is_judged
+from kernellang.releases.authorship import PUBLIC_CODE
 from kernellang.releases.names import NAMES, OWNERS
-from kernellang.tensor.memo import memoised
 from kernellang.tracing.builder import active
 
 
@@ -34,28 +33,26 @@ def date_names() -> None:
         old = vars(owners[owner])[name]
         if isinstance(old, property):
             assert old.fget is not None
-            setattr(owners[owner], name, property(_noting(old.fget, by_keyword, 1)))
-            continue
-        is_memoised = getattr(old, "is_memoised", False)
-        new = memoised(_noting(old.__wrapped__, by_keyword, 2)) if is_memoised else _noting(old, by_keyword, 1)
-        functools.update_wrapper(new, old)
-        for home in (owners[owner], sys.modules[old.__module__]):  # pickle looks for it in the second
-            if vars(home).get(name) is old:
-                setattr(home, name, new)
+            setattr(owners[owner], name, property(_noting(old.fget, by_keyword)))
+        elif hasattr(old, "spellings") and [*by_keyword] == [""]:
+            old.spellings.append(by_keyword[""])
+        else:
+            new = _noting(old, by_keyword)
+            for home in (owners[owner], sys.modules[old.__module__]):  # pickle looks for it in the second
+                if vars(home).get(name) is old:
+                    setattr(home, name, new)
 
 
-def _noting(function: Callable[..., Any], by_keyword: dict[str, Spelling], depth: int) -> Callable[..., Any]:
-    """The keyword "" stands for the name itself. The user's frame is `depth` frames up."""
-    labels = frozenset(spelling.what for spelling in by_keyword.values())
+def _noting(function: Callable[..., Any], by_keyword: dict[str, Spelling]) -> Callable[..., Any]:
+    """The keyword "" stands for the name itself."""
+    pairs = tuple(by_keyword.items())
 
     @functools.wraps(function)
     def noted(*args: Any, **kwargs: Any) -> Any:
-        builder = active.get()
-        is_open = builder is not None and not labels <= builder.launch.release_check.settled
-        if builder and is_open and is_judged(sys._getframe(depth).f_code.co_filename):
-            for keyword, spelling in by_keyword.items():
-                if not keyword or keyword in kwargs:
-                    builder.uses(spelling)
+        if (builder := active.get()) is not None:
+            for keyword, spelling in pairs:
+                if spelling.what not in builder.settled and (not keyword or keyword in kwargs):
+                    builder.is_called_as(spelling, sys._getframe(1))
         return function(*args, **kwargs)
 
     return noted

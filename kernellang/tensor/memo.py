@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import PSUM, SBUF, Buffer
 from kernellang.ir.regions import Region
+from kernellang.releases import Spelling
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tracing.builder import Builder, active
 from kernellang.tracing.folding.encoding import IOTA, Encoder, Leaf
@@ -53,12 +54,20 @@ class _Recipe(NamedTuple):
 
 
 def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """This runs for every instruction of a long trace, so it calls little."""
+    """This runs for every instruction of a long trace, so it calls little.
+
+    The result's `spellings` are those of the instruction's name, which `runtime.dated_names` fills in.
+    """
+    spellings: list[Spelling] = []
 
     @functools.wraps(instruction)
     def called(*args: Any, **kwargs: Any) -> Any:
         builder = active.get()
-        if builder is None or (encoder := builder.encoder) is None:
+        if builder is None:
+            return instruction(*args, **kwargs)
+        if spellings and spellings[0].what not in builder.settled:
+            builder.is_called_as(spellings[0], sys._getframe(1))
+        if (encoder := builder.encoder) is None:
             return instruction(*args, **kwargs)
         if builder.open_loops or builder.placed or builder.unstarted:
             return instruction(*args, **kwargs)
@@ -136,7 +145,7 @@ def memoised(instruction: Callable[Parameters, Result]) -> Callable[Parameters, 
         buffer.number, buffer.form, buffer.summed = first + place, like.form, like.summed
         return tensor_of(buffer, builder.scope)
 
-    called.is_memoised = True  # type: ignore[attr-defined]
+    called.spellings = spellings  # type: ignore[attr-defined]
     return called
 
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kernellang.callsite import Sites, refuse
@@ -24,7 +25,7 @@ from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
 from kernellang.progress import remark
 from kernellang.releases import Spelling
-from kernellang.releases.authorship import is_inner_call
+from kernellang.releases.authorship import is_inner_call, is_judged
 from kernellang.tracing.folding.decoding import Decoder
 from kernellang.tracing.folding.encoding import Encoder, may_fold
 
@@ -57,6 +58,7 @@ class Builder:
     def __init__(self, launch: LaunchState, core: int, caller: Builder | None = None) -> None:
         self.launch = launch
         self.rules = launch.rules
+        self.settled = launch.release_check.settled
         self.core = core
         self.caller = caller
         self.sites: Sites = Sites() if caller is None else caller.sites
@@ -129,10 +131,16 @@ class Builder:
 
     def uses(self, spelling: Spelling) -> None:
         """Notes that the user's line is written in a way that only some of NKI's releases take."""
-        launch = self.launch
-        if spelling.what in launch.release_check.settled or launch.older_api or is_inner_call(self.sites.root):
-            return
-        launch.uses(spelling, self.site())
+        if spelling.what not in self.settled and self._matters(spelling) and not is_inner_call(self.sites.root):
+            self.launch.uses(spelling, self.site())
+
+    def is_called_as(self, spelling: Spelling, caller: FrameType) -> None:
+        """As `uses`, for the name by which the frame `caller` has called a function."""
+        if self._matters(spelling) and is_judged(caller.f_code.co_filename):
+            self.launch.uses(spelling, self.site())
+
+    def _matters(self, spelling: Spelling) -> bool:
+        return self.launch.release_check.matters(spelling) and not self.launch.older_api
 
     def refuse_int64(self, role: str) -> NoReturn:
         advice = "use nl.int32: only DMA copies between int64 tensors, scalar_load and scalar_store take int64"

@@ -33,20 +33,27 @@ class ReleaseCheck:
         self._reported: set[Hashable] = set()
         self._unparsed: list[tuple[subset.Construct, Site]] = []
 
+    def matters(self, spelling: Spelling) -> bool:
+        """Whether a use of it can lead to a finding. If not, it is settled."""
+        if spelling.contested if self._release is None else self._release in spelling.releases(self._parser_chosen):
+            self.settled.add(spelling.what)
+        return spelling.what not in self.settled
+
     def judge(self, spelling: Spelling, site: Site) -> Finding | None:
         """The error, the first time that a line uses what the chosen release refuses."""
-        taking = spelling.releases(self._parser_chosen)
-        if self._release in taking or (self._release is None and spelling.contested):
-            self.settled.add(spelling.what)
-        elif not is_judged(site.file) or site.node or self._options.level(CODE, site) == "off":
-            pass
-        elif self._release is None:
-            self.settled.add(spelling.what)
-            self._first_uses.setdefault(spelling, site)
-        elif self._is_new(spelling.what, site):
-            message = f"NKI {self._release} refuses {spelling.what}, which is in {span(taking)}"
-            return site.finding(CODE, message, spelling.instead)
-        return None
+        if not self.matters(spelling) or not is_judged(site.file) or site.node:
+            return None
+        if self._release is None:
+            if self._options.level(CODE, site) != "off":
+                self.settled.add(spelling.what)
+                self._first_uses[spelling] = site
+            return None
+        if not self._is_new(spelling.what, site):
+            return None
+        taking = span(spelling.releases(self._parser_chosen))
+        return site.finding(
+            CODE, f"NKI {self._release} refuses {spelling.what}, which is in {taking}", spelling.instead
+        )
 
     def _is_new(self, what: str, site: Site) -> bool:
         known = len(self._reported)
