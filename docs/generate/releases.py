@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import sys
 from collections.abc import Iterator
 
@@ -26,7 +28,12 @@ def _spellings() -> Iterator[tuple[str, Spelling]]:
     for row in NAMES:
         names, keywords = ", ".join(f"`{name}`" for name in row.names), " or ".join(f"`{k}=`" for k in row.keywords)
         yield f"Of `{row.owner}`: {names}{keywords and f', with {keywords}'}", row.spelling(row.names[0])
-    yield from ((each.what, each) for each in sorted(set(_forms()), key=lambda each: each.what))
+    alike = collections.defaultdict(list)
+    for each in sorted(set(_forms()), key=lambda each: each.what):
+        owner, _, keyword = each.what.rpartition(" with ") if each.what.endswith("=") else ("", "", each.what)
+        alike[dataclasses.replace(each, what=owner or each.what)].append(keyword)
+    for each, keywords in alike.items():
+        yield each.what + (f" with {' or '.join(keywords)}" if keywords != [each.what] else ""), each
 
 
 def _order(row: tuple[str, Spelling]) -> list[int]:

@@ -17,6 +17,7 @@ from kernellang.ir.scalars import const
 from kernellang.isa.registers import VirtualRegister, integer_operand, is_while_test
 from kernellang.isa.scalars import NkiScalar
 from kernellang.releases import Spelling
+from kernellang.releases.forms import RUN_TIME_WINDOW
 from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.run_time import RunTimeValue
 from kernellang.tensor.tensor import DynamicSlice
@@ -71,6 +72,7 @@ def ds(start: Any, size: int) -> Any:
     size = as_int(size, "size")
     if type(start) is not int:
         if isinstance(start, RunTimeValue):
+            current("nl.ds").uses(RUN_TIME_WINDOW)
             return DynamicSlice(start, size)
         start = as_int(start, "start")
     if start < 0 or size < 0:

@@ -28,8 +28,10 @@ class ReleaseFit:
         return "\n".join(lines)
 
     def _reasons(self, release: str) -> list[str]:
-        lines = (
-            f"  {short_path(each.file or '')}:{each.line}: {each.message.replace(f'NKI {release}', 'it')}; {each.help}"
-            for each in self.findings[release]
-        )
+        lines = []
+        for each in self.findings[release]:
+            reason = each.message.replace(f"the parser of NKI {release}", "its parser").replace(
+                f"NKI {release} r", "it r"
+            )
+            lines.append(f"  {short_path(each.file or '')}:{each.line}: {reason}; {each.help}")
         return list(dict.fromkeys(lines))

@@ -42,3 +42,18 @@ UNTRANSPOSED_MATMUL = Spelling(
     since=None,
     contested=True,
 )
+
+RUN_TIME_WINDOW = Spelling(
+    what="nl.ds with a run-time start",
+    instead="give the start to .ap() as scalar_offset=",
+    source="the release notes of 0.7",
+    since="0.7",
+    contested=True,  # the guide of 0.6 indexes with a loop's register
+)
+WIDE_ARGUMENT = Spelling(
+    what="an int64 argument",
+    instead="convert it to int32",
+    source="the release notes of 0.7",
+    since="0.7",
+    contested=True,  # torch narrows it on its way to the device
+)

@@ -1,7 +1,7 @@
 """The Python that NKI's parser does not take. Up to 0.6 a release reads a kernel's source, and does not run it.
 
 AWS publishes no full list. This one is that of the parser of 0.2 (leanprover/KLR@7ccd18c1: interop/klr/gather.c and
-KLR/NKI/Simplify.lean) and of the migration guide to 0.3, less `in` and `is None`, which AWS's library uses.
+KLR/NKI/Simplify.lean) and of the migration guide to 0.3, less `in` and most of `is`, which AWS's library uses.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Construct(NamedTuple):
 
 def _compares_identity(node: ast.Compare) -> bool:
     pairs = zip(node.ops, node.comparators, strict=True)
-    return any(isinstance(op, ast.Is | ast.IsNot) and ast.unparse(right) != "None" for op, right in pairs)
+    return any(isinstance(op, ast.Is | ast.IsNot) and ast.unparse(right) in ("True", "False") for op, right in pairs)
 
 
 def _has_other_key(node: ast.Dict) -> bool:
@@ -75,7 +75,7 @@ CONSTRUCTS = (
     ),
     Construct("`*` or `**` in a call", "write each argument out", (ast.Call,), _unpacks),
     Construct("a dict key that is no string", "use strings, or a list", (ast.Dict,), _has_other_key),
-    Construct("`is`, other than with `None`", "use `==` or `!=`", (ast.Compare,), _compares_identity, RELEASES[1:]),
+    Construct("`is True` or `is False`", "use `==` or `!=`", (ast.Compare,), _compares_identity, RELEASES[1:]),
     Construct("`*args` or `**kwargs`", "name each parameter", (ast.arguments,), lambda node: node.vararg or node.kwarg),
     Construct("a positional-only parameter", "leave out the `/`", (ast.arguments,), lambda node: node.posonlyargs),
     Construct(

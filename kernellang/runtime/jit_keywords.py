@@ -24,7 +24,9 @@ _SPELLINGS = {
         until="0.2",
     ),
     **{
-        name: Spelling(what=f"jit with {name}=", instead="leave it out", source="nki.jit of NKI 0.7", until="0.6")
+        name: Spelling(
+            what=f"jit with {name}=", instead="leave it out", source="runs of 0.7.0b1", until="0.6", contested=True
+        )
         for name in _IGNORED
     },
     **{

@@ -14,11 +14,12 @@ import numpy as np
 from kernellang.callsite import is_ours, refuse, user_site
 from kernellang.errors import KernelError
 from kernellang.ir import ops
+from kernellang.ir.dtypes import int64_half
 from kernellang.ir.memory import HBM, PRIVATE_HBM, SHARED_HBM, Buffer, Shape, View, is_whole
 from kernellang.ir.program import Program
 from kernellang.ir.source import Site
 from kernellang.ir.verify import after_pass
-from kernellang.releases.forms import PRIVATE_RESULT
+from kernellang.releases.forms import PRIVATE_RESULT, WIDE_ARGUMENT
 from kernellang.targets import environment
 from kernellang.targets.options import Options, blocks_on
 from kernellang.targets.selection import Target
@@ -81,6 +82,8 @@ def _arguments(call: KernelCall, launch: LaunchState) -> list[Buffer]:
 def trace_call(call: KernelCall, launch: LaunchState, eager: bool = False) -> Trace:
     arguments = _arguments(call, launch)
     launch.take_arguments(arguments)
+    if any(buffer.dtype is int64_half for buffer in arguments):
+        launch.uses(WIDE_ARGUMENT, launch.site)
     builders = [Builder(launch, core) for core in range(launch.cores)]
 
     def run(core: int) -> Any:

@@ -45,7 +45,7 @@ def kernel_of(body, folder):
         "(y := 1)",
         "max(*x.shape)",
         "y = {0: 1}",
-        "y = x.buffer is nl.sbuf",
+        "y = x.ndim is True",
     ],
 )
 def test_a_parser_warns_and_the_tracer_does_not(body, tmp_path):

@@ -180,7 +180,7 @@ class Definedness:
         """Garbage that goes with every index is taken to be wherever one can lead. All else there is taken as good."""
         reach = windows(op.dst)
         mask = self._read(op, op.src)
-        if mask is not None or reach.storage not in self.shadows.good:
+        if mask is not None or self.shadows.parts(reach.storage):
             self.doubted.add(op)
         if mask is None and steering is _GOOD:
             self._store(op, reach, None)
