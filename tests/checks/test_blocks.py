@@ -177,7 +177,7 @@ def test_a_silenced_race_hides_no_other_on_its_tensor(level):
 def test_a_silenced_peak_hides_no_lower_one():
     def kernel(x):
         with block("capacity"):
-            nl.zeros((128, 1 << 17), nl.float32)
+            nl.zeros((128, 65000), nl.float32)
             for tile in [nl.zeros((128, 1 << 14), nl.float32) for _ in range(8)]:
                 nl.exp(tile[:, :1])
         for tile in [nl.zeros((128, 1 << 14), nl.float32) for _ in range(5)]:

@@ -92,7 +92,12 @@ def call_pattern(body: Sequence[Op]) -> CallPattern | None:
         if site is None or node is None:
             return site
         nodes[node] = None
-        return number(node), number(node.node), *((each.code, each.offset) for each in site.stack() if each is not node)
+        return (
+            number(node),
+            number(node.node),
+            site.levels,
+            *((each.code, each.offset) for each in site.stack() if each is not node),
+        )
 
     parts: list[Hashable] = []
     for op in body:
