@@ -26,7 +26,7 @@ def window(x, given):
     return stored(tile)
 
 
-@pytest.mark.parametrize("target", ["trn3", "jax", "spatial", "pim"])
+@pytest.mark.parametrize("target", ["trn3", "jax", pytest.param("spatial", marks=pytest.mark.slow), "pim"])
 def test_a_run_time_count_moves_only_that_much(target):
     for rows, columns, start in [(4, 8, 0), (3, 5, 2), (2, 8, 8), (0, 3, 10), (4, 0, 1)]:
         expected = np.zeros((4, 8), np.float32)

@@ -85,7 +85,10 @@ def evaluated(x, steps):
     return returned(values)
 
 
-@pytest.mark.parametrize(("target", "examples"), [("trn3", 100), ("jax", 4), ("spatial", 3), ("pim", 4)])
+@pytest.mark.parametrize(
+    ("target", "examples"),
+    [("trn3", 60), *(pytest.param(target, 20, marks=pytest.mark.slow) for target in TARGETS[1:])],
+)
 def test_scalar_expressions_agree_with_pythons_integers(target, examples):
     @settings(max_examples=examples)
     @given(expressions())

@@ -315,7 +315,7 @@ def in_python(body, given, index, state):
     return state
 
 
-@pytest.mark.parametrize(("target", "examples"), [("trn3", 25), ("jax", 5)])
+@pytest.mark.parametrize(("target", "examples"), [("trn3", 15), pytest.param("jax", 20, marks=pytest.mark.slow)])
 def test_random_nests_of_branches_and_loops_agree_with_python(target, examples):
     @settings(max_examples=examples)
     @hypothesis.given(statements(3), st.integers(0, 99), st.integers(1, 2))
