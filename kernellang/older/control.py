@@ -34,9 +34,10 @@ class ScopedRange:
         return ScopedRange(self.passes[::-1], self.is_independent)
 
     def __iter__(self) -> Iterator[int]:
-        passes, loop = current_instance("this loop").passes, object()
+        instance = current_instance("this loop")
+        passes, loop, place = instance.passes, object(), instance.place(instance.site())
         for index in self.passes:
-            passes.append(this := LoopPass(loop, self.passes.start, self.is_independent))
+            passes.append(this := LoopPass(loop, self.passes.start, self.is_independent, place))
             try:
                 yield index
             finally:

@@ -72,7 +72,9 @@ def ndarray(shape: Any, dtype: Any, buffer: Any = None, name: str = "", **kwargs
     declaration = Declaration(instance, site, sizes, element, space, blocks)
     declaration.name = name or ""
     if isinstance(buffer, DirectAllocator) and buffer.address is not None and instance.places_tiles:
-        declaration.placer = functools.partial(buffer.place, sizes, blocks, element.itemsize)
+        # Kernels advance an address counter in a loop's body, and count on that happening only once.
+        first = instance.allocators.setdefault(instance.place(site), buffer)
+        declaration.placer = functools.partial(first.place, sizes, blocks, element.itemsize)
     return OlderTensor(declaration)
 
 

@@ -7,9 +7,9 @@ import functools
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from kernellang.callsite import refuse
@@ -23,11 +23,16 @@ Result = TypeVar("Result")
 
 @dataclass(slots=True, eq=False)
 class LoopPass:
-    """One pass of `nl.affine_range` or `nl.sequential_range`. The tensors that are made in it end with it."""
+    """One pass of `nl.affine_range` or `nl.sequential_range`. The tensors that are made in it end with it.
+
+    `loop` is one run of the loop, and `place` is the same for all the runs that AWS's compiler traced as one.
+    """
 
     loop: object
     first: int
     is_independent: bool
+    place: Hashable
+    calls: dict[Site, int] = field(default_factory=dict)
     open: bool = True
 
 
@@ -48,10 +53,18 @@ class GridInstance:
         self.passes: list[LoopPass] = []
         self.in_hbm: dict[tuple[Site, int], Any] = {}  # what instances share, by the line and the count of its calls
         self.calls: Counter[Site] = Counter()
+        self.outside_loops: dict[Site, int] = {}
+        self.allocators: dict[Hashable, Any] = {}  # by place
         self.variables: dict[Site, str] = {}
 
     def site(self) -> Site:
         return self.builder.sites.at(sys._getframe(2)) or self.builder.launch.site
+
+    def place(self, site: Site) -> Hashable:
+        """Names a call as AWS's compiler saw it, which traced the body of a loop, and of the kernel, only once."""
+        outer, calls = (self.passes[-1].place, self.passes[-1].calls) if self.passes else (None, self.outside_loops)
+        calls[site] = count = calls.get(site, 0) + 1
+        return outer, site, count
 
     def flush(self) -> None:
         if (pending := self.pending) is not None:

@@ -145,6 +145,7 @@ def _run_instances(function: Callable[..., Any], settings: KernelSettings, args:
     try:
         for instance.position in grid.positions(builder.core if builder.launch.cores > 1 else None):
             instance.calls.clear()
+            instance.outside_loops.clear()
             given = function(*replace_leaves(args, "", older), **replace_leaves(kwargs, "", older))
             instance.flush()
             if given is not None:

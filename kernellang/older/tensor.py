@@ -142,10 +142,36 @@ class OlderTensor(annotated_tensor):
             key = tuple(key) if type(key) is IndexGrids else (key,)
         for item in key:
             if type(item) is not int and type(item) is not slice:
-                return self._index_in_full(key)
+                plain = self._by_plain_grids(key) if len(key) == len(self.shape) else None
+                return self._index_in_full(key) if plain is None else plain
         if len(key) > len(self.shape):
             self._refuse_key(key)
         return self._sliced(key)
+
+    def _by_plain_grids(self, key: tuple[Any, ...]) -> OlderTensor | None:
+        """The commonest key, quickly: ints and affine grids of two axes, all in bounds. Any other gives None."""
+        if self.overhangs or self.limits or self.dynamic:
+            return None
+        rows = columns = 1
+        offset, down, across, partitions = self.offset, 0, 0, self.blocks if self.declaration.on_chip else None
+        for axis, (item, size, stride) in enumerate(zip(key, self.shape, self.strides, strict=True)):
+            if type(item) is int and 0 <= item < size:
+                offset += item * stride
+                continue
+            if type(item) is not GridIndex or len(item.shape) != 2 or item.table is not None:
+                return None
+            (height, width), (row_step, column_step) = item.shape, item.steps
+            low, high = item.extremes()
+            if low < 0 or high >= size or (1 not in (height, rows) and height != rows):
+                return None
+            if 1 not in (width, columns) and width != columns:
+                return None
+            row_step, column_step = row_step * (height > 1), column_step * (width > 1)
+            if partitions is not None and (axis < partitions or (column_step if axis == partitions else row_step)):
+                return None
+            rows, columns = rows if height == 1 else height, columns if width == 1 else width
+            offset, down, across = offset + item.start * stride, down + row_step * stride, across + column_step * stride
+        return self._derive((rows, columns), (down, across), offset)
 
     def _refuse_key(self, key: Sequence[Any]) -> NoReturn:
         fail("out-of-bounds", f"{self.describe()} is given {len(key)} indices", "give one for each dimension")

@@ -297,6 +297,22 @@ def test_placed_blocks_share_their_slots():
     np.testing.assert_array_equal(ncc.force_auto_alloc(on_tiles(body))(X), X[:, :4])
 
 
+def test_an_address_counter_advances_once_in_a_loop():
+    def body(x):
+        address = 0
+        for _ in nl.sequential_range(3):
+            tiles = []
+            for _ in nl.static_range(2):
+                tiles.append(nl.ndarray(x.shape, x.dtype, buffer=ncc.sbuf.mod_alloc(base_addr=address)))
+                address += 100_000
+            tiles[0][...] = x * 3
+            tiles[1][...] = x
+            x[...] = tiles[0] - tiles[1]
+        return x
+
+    np.testing.assert_allclose(on_tiles(body)(X), 8 * X, rtol=1e-6)
+
+
 @nki.jit
 def positions(x):
     out = nl.ndarray((nl.num_programs(0), nl.num_programs(1), 1, 1), nl.int32, buffer=nl.shared_hbm)
