@@ -113,6 +113,7 @@ def _checking(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     most = kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
     if inspect.Parameter.VAR_POSITIONAL in kinds:
         return function
+    needed = [key for key, each in parameters.items() if each.default is each.empty and key != "kwargs"]
     advice = "name the others" if "dst" in known else f"name any options, and write dst[...] = {name}(...)"
 
     @functools.wraps(function)
@@ -126,6 +127,10 @@ def _checking(function: Callable[..., Any], name: str) -> Callable[..., Any]:
                 fail("illegal-operand", f"the older {name} returns its result, and has no dst", advice)
             for meant in difflib.get_close_matches(keyword, known, 1, 0.8):
                 instance.warn("illegal-operand", f"{name} ignores the keyword {keyword}", f"did you mean {meant}?")
+        for key in needed[len(args) :]:
+            if key not in kwargs:
+                current_instance(name)
+                fail("illegal-operand", f"the older {name} is given no {key}", f"it needs {', '.join(needed)}")
         return function(*args, **kwargs)
 
     return checked

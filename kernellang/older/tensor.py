@@ -423,6 +423,10 @@ class OlderTensor(annotated_tensor):
                 return self.rearranged(axes, shape)
         return None
 
+    def as_tile(self) -> OlderTensor:
+        """The view as an instruction takes it, with no block dimension left."""
+        return as_tile(self, "the tensor")
+
     def assert_shape(self, shape: Any) -> OlderTensor:
         if as_ints(shape, "a size") != self.shape:
             fail("illegal-operand", f"{self.describe()} was expected to have shape {tuple(shape)}", "correct either")

@@ -79,7 +79,7 @@ def dma_copy(
         options |= {"dst_rmw_op": current_operator(dst_rmw_op), "unique_indices": False}
     target = as_tile(dst, "dst") if as_tensor(dst, "dst").declaration.on_chip else dst
     if PSUM in (target.buffer, as_tensor(src, "src").buffer):
-        message = "nisa.dma_copy cannot reach PSUM, so AWS's compiler refuses this"
+        message = "nisa.dma_copy cannot reach PSUM, so AWS's compiler may refuse this"
         target.declaration.instance.warn("illegal-operand", message, "go through SBUF, with nisa.tensor_copy")
     assignment.copy("nisa.dma_copy", target, src, mask, **options)
 

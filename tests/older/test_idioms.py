@@ -42,6 +42,7 @@ def test_a_number_is_stored_in_hbm(shape):
         (lambda out, tile: nisa.tensor_copy(dst=tile, src=tile), "error", "returns its result, and has no dst"),
         (lambda out, tile: nisa.nc_matmul(tile, tile, tile), "error", "takes 2 arguments by position, not 3"),
         (lambda out, tile: nisa.dma_copy(out, tile), "error", "takes 0 arguments by position"),
+        (lambda out, tile: nisa.iota(tile, pattern=[[1, 64]]), "error", "is given no dtype"),
         (lambda out, tile: nl.store(out, tile, masks=False), "warning", "ignores the keyword masks"),
         (lambda out, tile: nisa.dma_copy(dst=out[:64], src=nisa.nc_matmul(tile, tile)), "warning", "cannot reach PSUM"),
     ],
@@ -69,3 +70,14 @@ def test_loop_reduce_finds_the_tile_that_its_variable_named():
         return out
 
     np.testing.assert_array_equal(sum_of_halves(X), X[:, :32] + X[:, 32:])
+
+
+def test_a_column_of_a_tile_gathers_elements_of_a_vector():
+    @nki.jit
+    def gather(values, places):
+        out = nl.ndarray((128, 1), values.dtype, buffer=nl.shared_hbm)
+        nl.store(out, nl.load(values[1, nl.load(places)[:, 1].as_tile()]))
+        return out
+
+    values, places = X.reshape(2, -1, 1), np.random.default_rng(0).integers(4096, size=(128, 2), dtype=np.uint32)
+    np.testing.assert_array_equal(gather(values, places), values[1, places[:, 1]])
