@@ -23,6 +23,7 @@ _PACKAGES = tuple(os.path.join(_ROOT, package, "") for package in ("kernellang",
 # The kernels of the commands (the demo, the examples of `explain`) count as a user's.
 _COMMANDS = os.path.join(_ROOT, "kernellang", "cli", "")
 _NO_FRAME = object()
+_our_code: dict[int, object] = {}  # by id, which is quicker to hash. Several such frames lie under every instruction.
 _PRECALL = opcode.opmap.get("PRECALL")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -64,11 +65,16 @@ class Sites:
         if self._waiting and (waiting := self._waiting.get(frame)) and waiting[0] == frame.f_lasti:
             return waiting[1]
         parent, code = frame.f_back, frame.f_code
+        if id(code) in _our_code:
+            return self.at(parent)
         caller = self.outer if parent is self.root else self.at(parent)
         sites = self._known.get((id(code), caller, self.levels, self.regions))
         if sites is None:
             is_hidden = "__tracebackhide__" in frame.f_globals  # as in pytest
-            if is_ours(code.co_filename) or is_hidden or frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            if is_ours(code.co_filename):
+                _our_code[id(code)] = code
+                return caller
+            if is_hidden or frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
                 return caller
             sites = self._known[id(code), caller, self.levels, self.regions] = {}
         if not code.co_flags & _RESUMABLE:
