@@ -28,6 +28,7 @@ IDENTITY = {
     "abs_max": 0.0,
     "abs_min": math.inf,
 }
+_NO_REDUCTION = {"reduce_cmd": "idle"}
 _REDUCING = (reduce_cmd.reduce, reduce_cmd.reset_reduce, reduce_cmd.load_reduce)
 
 
@@ -56,7 +57,9 @@ def command_of(builder: Builder, value: Any) -> reduce_cmd:
 
 def settings(command: reduce_cmd, result: Any) -> dict[str, Any]:
     """What the table needs to know of a reduction. A kernel that wants only that may give `dst` free strides of 0."""
-    return {"reduce_cmd": command._name_, "reduce_res": result, "discards": command in _REDUCING}
+    if command is reduce_cmd.idle and result is None:
+        return _NO_REDUCTION
+    return {"reduce_cmd": command.name, "reduce_res": result, "discards": command in _REDUCING}
 
 
 def follow(builder: Builder, command: reduce_cmd, is_read: bool) -> None:

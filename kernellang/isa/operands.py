@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import itertools
 import numbers
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, TypeVar
@@ -55,7 +56,8 @@ Member = TypeVar("Member", bound=enum.Enum)
 
 
 _MOST_VERDICTS = 1 << 15
-_SIMPLE = frozenset({str, type(None), bool, int, float, tuple})
+_facts: dict[Hashable, int] = {}
+_fresh_facts = itertools.count(1)
 _Verdict = list[tuple[OperandRule, Breach, Spelling | None]]
 _verdicts: dict[Hashable, tuple[_Verdict, Rules]] = {}  # with the chip, so that its id stays its own
 
@@ -65,34 +67,29 @@ def judged(builder: Builder, subject: str, tensors: dict[str, Any], **settings: 
 
     This runs for every instruction, so the verdict is kept under a key of all that a rule can depend on.
     """
-    instruction, views, is_kept = builder.instruction, [*tensors.values()], True
-    kinds = [*map(type, settings.values())]
-    key = [subject, instruction.name, instruction.engine, builder.launch.older_api, id(builder.rules), *tensors]
-    key += settings
-    key += kinds
-    if _SIMPLE.issuperset(kinds):
-        key += settings.values()
-        operands = tensors
-    else:
-        key += [value for value in settings.values() if type(value) in _SIMPLE]
-        operands = tensors | {role: value for role, value in settings.items() if type(value) not in _SIMPLE}
-    for role, value in operands.items():
-        if type(value) is not NkiTensor or not value.plain or not value.scope.open:
-            if not isinstance(value, NkiTensor) and (type(value) is View or role not in tensors):
-                is_kept = False
-                continue
-            _admit(builder, role, value, settings.get("packed") is True)
-            is_kept = is_kept and value.dynamic is None
-        storage = value.storage
-        space = storage.space
-        if space is SBUF or space is PSUM:
-            key += value.shape, value.dtype, space is SBUF, storage.address
-            if not value.is_original:
-                key += value.strides, value.offset, storage.shape, storage.dtype
-            if space is PSUM and role in WRITTEN:
-                note_overwritten(builder, value)
+    instruction, is_kept = builder.instruction, True
+    key = [subject, instruction.name, instruction.engine, builder.launch.older_api, id(builder.rules), *settings]
+    for role, value in tensors.items():
+        if type(value) is not NkiTensor or not (facts := value.facts) or not value.scope.open:
+            facts = 0 if type(value) is View else _facts_of(builder, role, value, settings.get("packed") is True)
+            is_kept = is_kept and facts != 0
+        if facts < 0 and role in WRITTEN and instruction.engine != "tensor":
+            note_overwritten(builder, value)
+        key += role, facts
+    for value in settings.values():
+        if value is None or (kind := type(value)) is str or kind is bool:
+            key.append(value)
+        elif kind is NkiTensor and value.facts and value.scope.open:
+            key += kind, value.facts
+        elif kind is float or kind is int or kind is tuple or isinstance(value, np.number):
+            key += kind, value
+        elif isinstance(value, NkiTensor):
+            facts = _facts_of(builder, next(role for role in settings if settings[role] is value), value, False)
+            is_kept = is_kept and facts != 0
+            key += kind, facts
         else:
-            key += value.shape, value.dtype, id(space), storage.data is None, value.strides
+            is_kept = False
+    views = [*tensors.values()]
     if not is_kept:
         tensors = {role: _fitted(builder, tensor) for role, tensor in tensors.items()}
         views = [_indexed(builder, role, tensor) for role, tensor in tensors.items()]
@@ -102,6 +99,7 @@ def judged(builder: Builder, subject: str, tensors: dict[str, Any], **settings: 
     else:
         if len(_verdicts) >= _MOST_VERDICTS:
             _verdicts.clear()
+            _facts.clear()
         verdict = _verdict(builder, subject, tensors | settings)
         _verdicts[tuple(key)] = verdict, builder.rules
     for rule, breach, spelling in verdict:
@@ -119,10 +117,30 @@ def _verdict(builder: Builder, subject: str, operands: dict[str, Any]) -> _Verdi
     return [(rule, breach, rule.spelling(breach)) for rule, breach in broken(subject, use, builder.launch.older_api)]
 
 
-def _admit(builder: Builder, role: str, tensor: Any, packed: bool) -> None:
-    is_moved = packed and builder.instruction.engine in ("dma", "sync")
-    if usable(builder, role, tensor).dtype is dtypes.int64 and not is_moved:
-        refuse_int64(builder, role, tensor)
+def _facts_of(builder: Builder, role: str, tensor: Any, packed: bool) -> int:
+    """A number that tensors share if no rule can tell them apart, or 0 for one whose verdict is not kept.
+
+    The tensor keeps it. It is negative for a tile in PSUM.
+    """
+    if type(tensor) is not NkiTensor or not tensor.plain or not tensor.scope.open:
+        is_int64 = usable(builder, role, tensor).dtype is dtypes.int64
+        if is_int64 and not (packed and builder.instruction.engine in ("dma", "sync")):
+            refuse_int64(builder, role, tensor)
+        if tensor.dynamic is not None or is_int64:
+            return 0
+    storage = tensor.storage
+    space = storage.space
+    if space is not SBUF and space is not PSUM:
+        seen: Hashable = tensor.shape, tensor.dtype, id(space), tensor.strides, storage.data is None
+    elif tensor.is_original:
+        seen = tensor.shape, tensor.dtype, id(space), storage.address
+    else:
+        layout = tensor.strides, tensor.offset, storage.shape, storage.dtype
+        seen = tensor.shape, tensor.dtype, id(space), storage.address, layout
+    facts = tensor.facts = _facts.get(seen) or _facts.setdefault(
+        seen, next(_fresh_facts) * (-1 if space is PSUM else 1)
+    )
+    return facts
 
 
 def _fitted(builder: Builder, tensor: Any) -> Any:

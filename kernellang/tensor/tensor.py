@@ -64,8 +64,9 @@ class NkiTensor(View, RunTimeValue):
 
     # `plain` is set where the operand rules that depend on the view alone are known to hold.
     # `is_original` marks the tensor that an allocation gave, and no view of it.
+    # `facts` is a number for all that an operand rule can see of it, once an instruction has taken it, and 0 before.
     # `optional` is set only on a tensor that stands where None could: see `__bool__`.
-    __slots__ = ("dynamic", "is_original", "optional", "plain", "scope")
+    __slots__ = ("dynamic", "facts", "is_original", "optional", "plain", "scope")
     optional: bool
 
     def __init__(
@@ -84,6 +85,7 @@ class NkiTensor(View, RunTimeValue):
         self.index = None
         self.scope = scope
         self.is_original = True
+        self.facts = 0
         self.dynamic: Dynamic | None = None
         self.plain = storage.size > 0 and (storage.address is None or storage.address[0] == 0)
         if storage.dtype is int64_half:
@@ -101,6 +103,7 @@ class NkiTensor(View, RunTimeValue):
         new.index = None
         new.scope = self.scope
         new.is_original = False
+        new.facts = 0
         new.dynamic = self.dynamic
         new.plain = plain and len(shape) <= 5  # more may break the rule of four free dimensions
         return new
