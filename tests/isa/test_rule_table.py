@@ -3,13 +3,17 @@
 import functools
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import kernellang as kl
+import kernellang.collectives as ncc
+import kernellang.language as nl
 from kernellang.isa import operands
-from kernellang.isa.rules import table
+from kernellang.isa.rules import collectives, table
 from kernellang.releases import RELEASES
-from tests.isa.rule_examples import CALLS, DATED, FUNCTIONS, RIGHT, WRONG
+from tests.collectives.test_faults import MISTAKES, PAIR
+from tests.isa.rule_examples import CALLS, DATED, FUNCTIONS, RIGHT, WRONG, hbm
 
 
 def cases(examples):
@@ -20,23 +24,29 @@ def cases(examples):
     ]
 
 
-@functools.cache
-def outcome(key, change, release=None):
-    """The rows that fire for that call, and the findings that the user gets."""
-    name, _, target = key.partition(" ")
+def checked(kernel, *args, **settings):
+    """The rows that fire in the kernel, and the findings that the user gets."""
     fired = []
-
-    def kernel():
-        FUNCTIONS[name](**(CALLS[name]() | change()))
 
     def noting(*args):
         found = table.broken(*args)
         fired.extend(found)
         return found
 
+    with mock.patch.multiple(operands, broken=noting, _verdicts={}):
+        return fired, kl.check(kernel, *args, **settings)
+
+
+@functools.cache
+def outcome(key, change, release=None):
+    name, _, target = key.partition(" ")
+
+    def kernel():
+        FUNCTIONS[name](**(CALLS[name]() | change()))
+
     cores = 2 if name in ("core_barrier", "sendrecv", "sendrecv_compute") and target != "trn1" else 1
-    with mock.patch.multiple(operands, broken=noting, _verdicts={}), kl.options(nki=release):
-        return fired, kl.check(kl.jit(kernel)[cores], target=target or "trn3")
+    with kl.options(nki=release):
+        return checked(kl.jit(kernel)[cores], target=target or "trn3")
 
 
 def rules_broken(key, change):
@@ -72,9 +82,26 @@ def test_a_dated_form_is_refused_by_a_release_that_lacks_it_and_by_no_other(key,
 def test_every_row_has_an_example_that_fires_it():
     examples = cases(WRONG) + cases(DATED)
     fired = {rule for example in examples for rule, _ in outcome(*example.values)[0]}
-    assert not [(rule.subjects, rule.constraint.text) for rule in table.RULES if rule not in fired]
+    assert not [(rule.subjects, rule.constraint.text) for rule in {*table.RULES} - {*collectives.ROWS} - fired]
 
 
-def test_every_subject_is_an_instruction_or_a_topic():
+def test_every_row_of_the_collectives_has_an_example_that_fires_it(monkeypatch):
+    """Their right calls, and what the user is told, are in tests/collectives."""
+    monkeypatch.setenv("NKI_LNC1_SHARED_HBM", "1")
+    calls = [
+        lambda x: ncc.all_reduce([x], [hbm()], PAIR, nl.add, priority=4),
+        lambda x: ncc.all_gather_v([hbm()], [hbm()], PAIR, hbm(3, 2, dtype=nl.int32)),
+        lambda x: ncc.all_to_all_v_prepare([hbm()], [hbm()], PAIR, hbm(3, 2, dtype=nl.uint32)),
+        lambda x: ncc.all_to_all_v([hbm()], [hbm()], PAIR, hbm(3, 2)),
+        lambda x: ncc.all_to_all_v([hbm()], [hbm()], PAIR, hbm(2, 3, 2, dtype=nl.uint32)[ncc.rank_id()]),
+        lambda x: ncc.collective_permute([hbm()], [hbm()], [(0, 1)]),
+    ]
+    outcomes = [checked(call, np.ones((32, 16), np.float32), ranks=2) for call in calls]
+    outcomes += [checked(call, ranks=2, target="trn2") for call in MISTAKES.values()]
+    fired = {rule for rows, _ in outcomes for rule, _ in rows}
+    assert not [(rule.subjects, rule.constraint.text) for rule in {*collectives.ROWS} - fired]
+
+
+def test_every_subject_is_a_function_or_a_topic():
     subjects = {subject.removeprefix("nl.") for rule in table.RULES for subject in rule.subjects.split()}
-    assert subjects == {*CALLS, *table.TOPICS}
+    assert subjects - {f"ncc.{name}" for name in dir(ncc)} == {*CALLS, *table.TOPICS}

@@ -213,10 +213,10 @@ def test_stream_shuffle_broadcasts_one_partition():
 
 
 def test_an_indirect_view_takes_every_offset_by_default():
-    x, index = normal(32, 64), np.arange(63, 31, -1, dtype=np.uint16).reshape(32, 1)
+    x, index = normal(32, 64, dtype=np.float16), np.arange(63, 31, -1, dtype=np.uint16).reshape(32, 1)
 
     def body(tile, offsets):
-        identity = nl.shared_identity_matrix(32, nl.float32)
+        identity = nl.shared_identity_matrix(32, nl.float16)
         return into((32, 32), nl.float32, nisa.nc_matmul, identity, tile.indirect(offsets), buffer=nl.psum)
 
     np.testing.assert_array_equal(on_tiles(body, x, index), x[:, :31:-1])
