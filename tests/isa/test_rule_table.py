@@ -90,6 +90,7 @@ def test_every_row_of_the_collectives_has_an_example_that_fires_it(monkeypatch):
     monkeypatch.setenv("NKI_LNC1_SHARED_HBM", "1")
     calls = [
         lambda x: ncc.all_reduce([x], [hbm()], PAIR, nl.add, priority=4),
+        lambda x: ncc.all_reduce([nl.ndarray(x.shape, x.dtype, nl.shared_hbm)], [hbm()], PAIR, nl.add),
         lambda x: ncc.all_gather_v([hbm()], [hbm()], PAIR, hbm(3, 2, dtype=nl.int32)),
         lambda x: ncc.all_to_all_v_prepare([hbm()], [hbm()], PAIR, hbm(3, 2, dtype=nl.uint32)),
         lambda x: ncc.all_to_all_v([hbm()], [hbm()], PAIR, hbm(3, 2)),
