@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 
 from kernellang.older.kernel import OlderKernel
 from kernellang.runtime.kernel import Kernel
@@ -17,7 +18,7 @@ from kernellang.runtime.kernel import Kernel
 DEVICE = torch.device("cpu")
 """What the names stand for. It equals any other CPU device, and only this object counts as the stand-ins' own."""
 
-_RUN_USER_CODE = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _on_device: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that were made there or moved there
 
 
@@ -47,13 +48,17 @@ class _DeviceNames(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return _on_the_device(func, (args[0], DEVICE, *args[2:]), kwargs)
         if func is torch._C._nn._parse_to and args and self.is_ours(args[0]):
             return func(DEVICE, *args[1:], **kwargs)
-        if not torch.compiler.is_compiling() and (func in _RUN_USER_CODE or type(func) is torch._ops.OpOverload):
+        if not torch.compiler.is_compiling() and _runs_user_code(func):
             with self:  # torch sets a mode aside while it handles a call
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         return func(*args, **kwargs)
 
 
 DEVICE_NAMES = _DeviceNames()
+
+
+def _runs_user_code(func: Any) -> bool:
+    return func in _BACKWARD_PASSES or (type(func) is torch._ops.OpOverload and func.name() in OPDEFS)
 
 
 def _is_plain(value: Any) -> bool:

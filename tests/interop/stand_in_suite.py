@@ -9,6 +9,7 @@ import neuronxcc.nki.language as older
 import nki
 import nki.isa as nisa
 import nki.language as nl
+import numpy as np
 import pytest
 import torch
 import torch_neuronx
@@ -97,6 +98,17 @@ def test_the_names_hold_in_threads_under_autocast_and_in_torch_load():
         assert (X @ torch.ones(8, 2)).dtype is torch.bfloat16
     torch.save(X, file := io.BytesIO())
     assert_close(torch.load(io.BytesIO(file.getvalue()), map_location="neuron:0"), X)
+
+
+def test_the_names_hold_in_any_custom_operator_and_under_kl_compile():
+    @torch.library.custom_op("suite::shifted", mutates_args=())
+    def shifted(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.ones(1, device="neuron")
+
+    assert_close(shifted(X), X + 1)
+    layer = torch.nn.Linear(8, 2).to("neuron").requires_grad_(False)
+    compiled = kl.compile(lambda x: layer(x.to("neuron")) + torch.ones(2, device="xla"), X)
+    assert_close(torch.tensor(np.asarray(compiled(X))), layer(X) + 1)
 
 
 def test_other_names_are_left_to_torch():

@@ -1,6 +1,8 @@
 """`bit_exact=True`, against the chip's order of sums in exact fractions."""
 
 import math
+import subprocess
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,12 +11,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from typer.testing import CliRunner
 
 import kernellang as kl
 import kernellang.isa as nisa
 import kernellang.language as nl
-from kernellang.cli.main import app
+import kernellang.older.language as ol
+from kernellang import older
 from kernellang.ir.functions import Call, Repeat, stored_ops
 from tests.tiles import integers, into, normal, on_tiles, refused, stored
 
@@ -224,6 +226,26 @@ def test_each_matmul_s_total_is_added_to_psum_through_calls_and_repeats(dtype, f
         assert_same_bits(tiled(A, B, dtype), summed_in_psum(dtype.numpy))
 
 
+def test_the_older_api_s_sums_in_psum():
+    @older.jit
+    def kernel(a, b):
+        out, sums = ol.ndarray((2, 4), nl.float32, buffer=ol.shared_hbm), ol.zeros((2, 4), nl.float32, buffer=ol.psum)
+        for k in range(0, 512, 128):
+            sums += ol.matmul(ol.load(a[k : k + 128]), ol.load(b[k : k + 128]), transpose_x=True)
+        ol.store(out, ol.copy(sums))
+        return out
+
+    with EXACT:
+        assert_same_bits(kernel(A, B), summed_in_psum())
+        assert_same_bits(older.simulate_kernel(kernel, A, B), summed_in_psum())
+
+
+def test_each_rank_has_it():
+    with EXACT:
+        results = kl.multi_rank_simulate(tiled, world_size=2, per_rank_inputs=[((A, B), {})] * 2)
+    assert_same_bits(results, [summed_in_psum()] * 2)
+
+
 def test_eager_values_and_cached_traces_follow_the_target():
     plain, seen = tiled(A, B), []
     with EXACT:
@@ -264,10 +286,10 @@ def test_compare_allows_for_the_rounded_pairs_and_still_finds_a_fault():
     assert not kl.compare(run, a, b, target=EXACT, reference=lambda a, b: np.einsum("plm,pln->mn", a[1:], b[1:])).ok
 
 
-def test_the_command_line_sets_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("kernellang.install_as_nki", lambda: None)
+def test_the_command_line_sets_it(tmp_path):
     (tmp_path / "script.py").write_text("import kernellang as kl\nprint(kl.target().traits.is_bit_exact)")
-    assert CliRunner().invoke(app, ["run", str(tmp_path / "script.py"), "--set", "bit_exact=true"]).stdout == "True\n"
+    command = [sys.executable, "-m", "kernellang", "run", tmp_path / "script.py", "--set", "bit_exact=true"]
+    assert subprocess.check_output(command, text=True) == "True\n"
 
 
 def test_jax_tracers_say_that_it_does_not_apply():
