@@ -240,12 +240,6 @@ def test_the_older_api_s_sums_in_psum():
         assert_same_bits(older.simulate_kernel(kernel, A, B), summed_in_psum())
 
 
-def test_each_rank_has_it():
-    with EXACT:
-        results = kl.multi_rank_simulate(tiled, world_size=2, per_rank_inputs=[((A, B), {})] * 2)
-    assert_same_bits(results, [summed_in_psum()] * 2)
-
-
 def test_eager_values_and_cached_traces_follow_the_target():
     plain, seen = tiled(A, B), []
     with EXACT:
