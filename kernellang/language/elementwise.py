@@ -94,7 +94,7 @@ def _broadcast(builder: Builder, left: View, right: View) -> list[View]:
     if any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(left.shape, right.shape, strict=True)):
         return [left, right]
     builder.uses(_BROADCASTING)
-    message = f"shapes {left.shape} and {right.shape} broadcast here and in NKI's simulator, but not in its compiler"
+    message = f"shapes {left.shape} and {right.shape} broadcast here, but NKI's compiler takes only a column"
     builder.report("unsupported", message, _BROADCASTING.instead, severity="warning")
     shape, views = tuple(map(builtins.max, left.shape, right.shape)), list[View]()
     for view in (left, right):
