@@ -30,7 +30,7 @@ from stdlib_kernels.long_rows import apply_and_sum
 from stdlib_kernels.output import result_tensor
 from stdlib_kernels.overlap import reads_first
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, has_one_stream, my_box, tiles
-from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, store, transposed_pieces
+from stdlib_kernels.transfers import SHORTEST_TRANSPOSE, load, load_operand, store, transposed, transposed_pieces
 from stdlib_kernels.views import broadcast, move_axis
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -251,8 +251,7 @@ def _transposed(weights: Tensor) -> list[Tensor]:
     whole = width - width % PARTITIONS
     if has_one_stream() or height < SHORTEST_TRANSPOSE or not whole:
         return transposed_pieces(weights)
-    turned = nl.ndarray((PARTITIONS, whole // PARTITIONS, height), weights.dtype)
-    nisa.dma_transpose(turned, weights[:, :whole].reshape_dim(1, (-1, PARTITIONS)))
+    turned = transposed(weights[:, :whole].reshape_dim(1, (-1, PARTITIONS)))
     pieces = [turned[:, number] for number in range(turned.shape[1])]
     return pieces if whole == width else [*pieces, *transposed_pieces(weights[:, whole:])]
 

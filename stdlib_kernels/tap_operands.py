@@ -12,7 +12,7 @@ from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.phases import by_phases, has_few_phases, space_to_depth
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, has_one_stream, tiles
 from stdlib_kernels.transfers import load
-from stdlib_kernels.views import move_axis
+from stdlib_kernels.views import merged_sizes, move_axis
 from stdlib_kernels.window_geometry import SPATIAL_BAND, Axis
 from stdlib_kernels.windows import Ranges, Window, WindowWalk, as_slices, cover, largest_box
 
@@ -95,7 +95,10 @@ def _pixels(window: Window, block: Ranges, taps: Ranges) -> Iterable[Tensor]:
     """The moving operands of a bundle: the channels under each tap, by the outputs."""
     views, dtype = [window.under(block, tap) for tap in single_taps(taps)], window.tile.dtype
     if not _stacks(len(window.tile)) or len(views) == 1:
-        return (_stack([view], dtype) for view in views) if has_one_stream() else views
+        if has_one_stream():
+            return (_stack([view], dtype) for view in views)
+        # A matmul takes three free dimensions, and several images of three axes have four.
+        return (nl.copy(view) if len(merged_sizes([view], range(1, view.ndim))) > 3 else view for view in views)
     if has_one_stream():  # tap by tap, which keeps a channel in its PE
         return [_stack(views, dtype)]
     # One DMA stacks them channel by channel. It moves whole rows, and leaves a short stride to the tensor engine.

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,11 +20,14 @@ from stdlib_kernels.phases import has_few_phases, phased_weights
 from stdlib_kernels.tap_operands import MOVING_WIDTH, Loaded, Operands, plan_operands, single_taps
 from stdlib_kernels.tiling import PARTITIONS, WIDTH, ceil_div, has_one_stream, length, tiles
 from stdlib_kernels.transfers import load
+from stdlib_kernels.views import merged_sizes
 from stdlib_kernels.window_geometry import Axis
 from stdlib_kernels.windows import Ranges, WindowWalk, as_slices
 
 _WORTH_TURNING = 16
 """From this many products in a sum, a stationary operand of few pixels saves more than turning the result costs."""
+_WORTH_AN_INSTRUCTION = 32
+"""With fewer elements than this, an instruction on the vector engine takes its least time all the same."""
 
 
 class Ending(NamedTuple):
@@ -131,7 +136,18 @@ def _scale_block(
         columns = load(w[(slice(None), *as_slices(box))], nl.float32, len(box)) if weights is None else weights
         weights = columns if len(sweep.tap_boxes) == 1 else None
         for number, tap in enumerate(single_taps(box)):
-            shifted = window.under(block, tap)
-            nisa.scalar_tensor_tensor(total, shifted, nl.multiply, columns[:, number], nl.add, total)
+            for shifted, part in _planes(window.under(block, tap), total):
+                nisa.scalar_tensor_tensor(part, shifted, nl.multiply, columns[:, number], nl.add, part)
     target.finish(sweep, block, total, was_filled=True)
     return weights
+
+
+def _planes(view: Tensor, total: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """Pieces of two free dimensions, which is all that `scalar_tensor_tensor` takes, each with its part of `total`."""
+    sizes = merged_sizes([view], range(1, view.ndim))
+    if len(sizes) <= 2:
+        return [(view, total)]
+    if math.prod(sizes[-2:]) < _WORTH_AN_INSTRUCTION:
+        return [(nl.copy(view), total)]
+    view, total = (each.reshape((len(view), *sizes)) for each in (view, total))
+    return [(view[:, *index], total[:, *index]) for index in itertools.product(*map(range, sizes[:-2]))]

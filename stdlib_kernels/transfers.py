@@ -17,6 +17,8 @@ from stdlib_kernels.views import fastest_axis, merged_sizes, strided
 SHORTEST_TRANSPOSE = 32
 """A transpose of shorter runs gains nothing over a strided DMA."""
 WORDS = (nl.int32, nl.uint32)
+_CARRIER = nl.bfloat16
+"""DMA transposes no type of one byte. This one holds every value of each."""
 _TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 
 
@@ -44,12 +46,19 @@ def load_into(tile: Tensor, block: Tensor) -> None:
         nisa.dma_copy(tile.view(block.dtype) if _differ_in_sign(tile, block) else tile, block)
         return
     block, rows = turned
-    # A transposing DMA does not convert, and reads one run of partitions.
-    staged = tile if tile.dtype == block.dtype and tile.is_contiguous() else nl.ndarray(tile.shape, block.dtype)
-    height, *widths = block.shape[rows - 1 :]
-    for run, index in enumerate(itertools.product(*map(range, block.shape[: rows - 1]))):
-        target = staged[nl.ds(run * height, height)].reshape((height, *widths))
-        nisa.dma_transpose(target, block[index].permute(_TRANSPOSE_AXES[target.ndim]))
+    # A transposing DMA does not convert, reads one run of partitions, and cannot start at just any column.
+    is_whole = tile.is_contiguous() and tile.strides[0] * len(tile) == tile.size
+    staged = tile if tile.dtype == block.dtype and is_whole else nl.ndarray(tile.shape, block.dtype)
+    if block.dtype.itemsize == 1:
+        for box, span in spans(block.shape[rows:], PARTITIONS):
+            piece = nl.ndarray((length(span), len(tile)), _CARRIER)
+            nisa.dma_copy(piece, _rows_last(block, rows)[box])
+            nisa.tensor_copy(flat(staged)[:, span], transposed(piece))
+    else:
+        height, *widths = block.shape[rows - 1 :]
+        for run, index in enumerate(itertools.product(*map(range, block.shape[: rows - 1]))):
+            target = staged[nl.ds(run * height, height)].reshape((height, *widths))
+            nisa.dma_transpose(target, block[index].permute(_TRANSPOSE_AXES[target.ndim]))
     if staged is not tile:
         nisa.tensor_copy(tile.view(block.dtype) if _differ_in_sign(tile, block) else tile, staged)
 
@@ -66,20 +75,27 @@ def store(block: Tensor, tile: Tensor) -> None:
         return
     block, rows = turned
     tile = flat(tile)
-    block = block.permute([*range(rows, block.ndim), *range(rows)])
+    block = _rows_last(block, rows)
     for box, span in spans(block.shape[:-rows], PARTITIONS):
-        piece = nl.ndarray((length(span), tile.shape[0]), tile.dtype)
-        nisa.dma_transpose(piece, tile[:, span])
-        nisa.dma_copy(block[box], piece)
+        nisa.dma_copy(block[box], transposed(tile[:, span]))
+
+
+def transposed(tile: Tensor) -> Tensor:
+    """A new tile with the axes of one of two or three dimensions in reverse."""
+    if tile.dtype.itemsize == 1:
+        return nl.copy(transposed(nl.copy(tile, _CARRIER)), tile.dtype)
+    turned = nl.ndarray(tile.shape[::-1], tile.dtype)
+    nisa.dma_transpose(turned, tile)
+    return turned
 
 
 def transposed_pieces(tile: Tensor) -> list[Tensor]:
     """The rows turned onto the partitions, 128 elements at a time, as a product that contracts them needs."""
-    pieces = []
-    for span in tiles(tile.shape[1], PARTITIONS):
-        pieces.append(nl.ndarray((length(span), tile.shape[0]), tile.dtype))
-        nisa.dma_transpose(pieces[-1], tile[:, span])
-    return pieces
+    return [transposed(tile[:, span]) for span in tiles(tile.shape[1], PARTITIONS)]
+
+
+def _rows_last(block: Tensor, rows: int) -> Tensor:
+    return block.permute([*range(rows, block.ndim), *range(rows)])
 
 
 def flat(tile: Tensor) -> Tensor:
