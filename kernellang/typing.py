@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+from kernellang.callsite import refuse
 
 
 class _ShapeOnly(NamedTuple):
@@ -28,4 +30,10 @@ class mutable_tensor(tensor):
     """Annotates an argument that the kernel writes."""
 
 
-__all__ = ["mutable_tensor", "tensor"]
+def scalar(tile: Any) -> NoReturn:
+    """In the older API, a tile as the bound or the condition of a Python loop. kernellang lacks such loops."""
+    advice = "port the loop to nl.fori_loop or nl.while_loop of the current API, or give it a constant length"
+    refuse("unsupported", "the older API's loops on the device, through nt.scalar, do not run here", advice)
+
+
+__all__ = ["mutable_tensor", "scalar", "tensor"]

@@ -32,6 +32,13 @@ _OLDER_MODULES = {
     "neuronxcc.nki.compiler": "kernellang.older.compiler",
     "neuronxcc.nki.typing": "kernellang.typing",
 }
+# Undocumented modules from which AWS's samples take a few names.
+_INNER_MODULES = {
+    "neuronxcc.nki.language.constants": "kernellang.older.language",
+    "neuronxcc.nki.isa.neuron_isa": "kernellang.older.isa",
+    "neuronxcc.nki.compiler.backends.neuron.tensor": "kernellang.older.language",
+    "neuronxcc.nki.compiler.backends.neuron.indexing": "kernellang.older.language",
+}
 
 
 class MissingModule(KernelError, ImportError):
@@ -59,7 +66,8 @@ class _Finder:
 
     @staticmethod
     def exec_module(module: types.ModuleType) -> None:
-        sys.modules.update({alias: importlib.import_module(name) for alias, name in _OLDER_MODULES.items()})
+        for alias, name in (_OLDER_MODULES | _INNER_MODULES).items():
+            sys.modules[alias] = importlib.import_module(name)
         vars(module)["nki"] = sys.modules["neuronxcc.nki"]
         vars(logging).setdefault("OFF", logging.CRITICAL + 10)  # scripts count on neuronxcc to add this level
 

@@ -43,6 +43,8 @@ def kept_of(value: Any) -> list[GridIndex]:
     """The mask of the instruction that made the value, over the value's axes."""
     if type(value) is not OlderTensor or not value.declaration.kept or not is_whole(value):
         return []
+    if waiting_call(value) is None:
+        value.declaration.instance.flush()  # what waits may write to it
     return [condition.reshaped(value.shape) for condition in value.declaration.kept]
 
 
@@ -66,6 +68,8 @@ def assign(dst: OlderTensor, value: Any) -> None:
     dst = as_tile(dst, "the destination") if dst.declaration.on_chip else as_tensor(dst, "the destination")
     if not is_number(value):
         declaration = as_tensor(value, "the value").declaration
+        if declaration.fill is not None:
+            instance.flush()  # what waits may write to it
         if (
             declaration.fill is not None
             and not declaration.blocks

@@ -13,7 +13,7 @@ def note_overwrite(dst: OlderTensor, boxes: list[Box] | None) -> None:
     instance = declaration.instance
     if declaration.on_chip or dst.dynamic is not None or boxes == [] or not (instance.passes or instance.grid):
         return
-    key = dst.offset, dst.shape, dst.strides, boxes and tuple(boxes)
+    key = dst.offset, dst.shape, dst.strides, tuple(boxes or ())
     before = declaration.overwrites.get(key)
     declaration.overwrites[key] = instance.position, tuple(instance.passes), instance.site()
     if before is None:

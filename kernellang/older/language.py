@@ -37,11 +37,11 @@ from kernellang.older.declaration import par_dim
 from kernellang.older.elementwise import binary as _binary
 from kernellang.older.elementwise import copy, where
 from kernellang.older.elementwise import unary as _unary
-from kernellang.older.indices import IndexGrids, arange, mgrid
+from kernellang.older.indices import GridIndex, IndexGrids, arange, mgrid
 from kernellang.older.instance import check_calls_of as _check_calls_of
 from kernellang.older.instructions import gather_flattened
 from kernellang.older.launch_grid import nc, spmd_dim
-from kernellang.older.number_types import bfp16, finfo, fp32, static_cast, tfloat32
+from kernellang.older.number_types import bfp16, finfo, fp32, sizeinbytes, static_cast, tfloat32
 from kernellang.older.products import matmul, transpose
 from kernellang.older.reductions import all, all_reduce, loop_reduce, mean, rms_norm, softmax, var
 from kernellang.older.reductions import reducing as _reducing
@@ -60,6 +60,7 @@ bfloat16 = np.dtype(ml_dtypes.bfloat16)
 float8_e4m3 = np.dtype(ml_dtypes.float8_e4m3)
 float8_e5m2 = np.dtype(ml_dtypes.float8_e5m2)
 float32r = tfloat32
+local_tile, TileIndex = OlderTensor, GridIndex  # kernels import these from AWS's compiler, for annotations
 
 add = _binary("add")
 subtract = _binary("subtract")

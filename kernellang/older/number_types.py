@@ -62,6 +62,11 @@ def finfo(dtype: Any) -> Any:
     return ml_dtypes.finfo(element_type(dtype).numpy)
 
 
+def sizeinbytes(dtype: Any) -> int:
+    """The bytes of one element."""
+    return element_type(dtype).itemsize
+
+
 def static_cast(input_data: Any, dtype: Any) -> Any:
     """On the host: an array or a number as another type. As tfloat32 it stays a float32."""
     known = dtypes.tfloat32 if dtype is tfloat32 else dtypes.find_dtype(dtype)

@@ -176,3 +176,88 @@ def test_ragged_matmul_over_a_launch_grid(rows, depth, columns, is_transposed, t
     a, b = numbered((rows, depth)), numbered((depth, columns))
     with kl.target(target):
         np.testing.assert_array_equal(kernel[-(-rows // 32), -(-columns // 32)](a, b), a @ b)
+
+
+class OnNumpy:
+    """The calls that `run_statements` makes. A masked result is a masked array, and assigning it keeps the rest."""
+
+    def new(self, value, in_psum):
+        return np.full((4, 4), value, np.float32)
+
+    def add(self, x, y, rows):
+        return np.ma.array(x + y, mask=np.broadcast_to(np.arange(4)[:, None] >= rows, x.shape))
+
+    def product(self, x, y):
+        return x.T @ y
+
+    def assign(self, dst, key, value):
+        dst[key] = np.where(np.ma.getmaskarray(value), dst[key], np.ma.getdata(value))
+
+    def add_to(self, dst, key, value):
+        dst[key] += np.ma.filled(value, 0)
+
+
+class OnTiles:
+    def new(self, value, in_psum):
+        return nl.full((4, 4), value, nl.float32, buffer=nl.psum if in_psum else nl.sbuf)
+
+    def add(self, x, y, rows):
+        return nl.add(x, y, mask=nl.arange(4)[:, None] < rows)
+
+    def product(self, x, y):
+        return nisa.nc_matmul(x, y)
+
+    def assign(self, dst, key, value):
+        dst[key] = value
+
+    def add_to(self, dst, key, value):
+        dst[key] += value
+
+
+def run_statements(calls, tiles, statements):
+    """`held` keeps some results alive, so that they count as named."""
+    held = []
+    for verb, source, dst, first, second, half, number, is_named in statements:
+        key = (slice(None), [slice(None), slice(0, 2), slice(2, 4)][half])
+        if verb == "rebind":
+            tiles[dst] = calls.new(number, is_named) if source == "new" else tiles[first] * 1.0
+            continue
+        value = {
+            "new": lambda: calls.new(number, is_named)[key],  # noqa: B023
+            "number": lambda: np.float32(number),  # noqa: B023
+            "view": lambda: tiles[first][key],  # noqa: B023
+            "sum": lambda: calls.add(tiles[first][key], tiles[second][key], 4 - number),  # noqa: B023
+            "product": lambda: calls.product(tiles[first], tiles[second][key]),  # noqa: B023
+        }[source]()
+        held = [value] if is_named else []
+        getattr(calls, verb)(tiles[dst], key, value)
+        del value
+    return tiles, held
+
+
+TILE = st.integers(0, 3)
+STATEMENT = st.tuples(
+    st.sampled_from(["assign", "assign", "add_to", "add_to", "rebind"]),
+    st.sampled_from(["new", "number", "view", "sum", "product", "product"]),
+    *(TILE, TILE, TILE, st.integers(0, 2), st.sampled_from([0, 0, 1, 2]), st.booleans()),
+)
+
+
+@settings(max_examples=80)
+@given(st.lists(STATEMENT, min_size=2, max_size=8), TARGETS)
+def test_instructions_that_wait_and_tiles_that_fill_late_keep_program_order(statements, target):
+    def start(calls, x):
+        return [x, calls.new(0, True), calls.new(0, False), calls.new(1, False)]
+
+    @nki.jit
+    def kernel(x):
+        out = nl.ndarray((4, 4, 4), nl.float32, buffer=nl.shared_hbm)
+        for number, tile in enumerate(run_statements(OnTiles(), start(OnTiles(), nl.load(x)), statements)[0]):
+            nl.store(out[number], tile)
+        return out
+
+    x = numbered((4, 4)) / 8
+    with kl.target(target):
+        got = kernel(x)
+    expected = run_statements(OnNumpy(), start(OnNumpy(), x), statements)[0]
+    np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5 * np.abs(expected).max())

@@ -409,3 +409,15 @@ def test_long_loops_fold():
     x = RANDOM.standard_normal((4001, 4), np.float32)
     assert len(kl.trace(kernel, x).schedule) < 20
     np.testing.assert_array_equal(kernel(x), 2 * x)
+
+
+def test_a_write_that_waits_is_seen_by_the_next_copy():
+    def body(x):
+        late, masked, both = nl.zeros(x.shape, x.dtype), nl.exp(x, mask=False), nl.ndarray((8, 2, 16), x.dtype)
+        late[...] = x + 1
+        both[:, 0] = late
+        masked[...] = x + 2
+        both[:, 1] = masked
+        return both
+
+    np.testing.assert_array_equal(on_tiles(body)(X), np.stack([X + 1, X + 2], 1))
