@@ -71,6 +71,7 @@ NAMES = (
     ),
     _added("0.3", "nl", "shared_identity_matrix", "use the tile that it returns", "dst", source=_REFERENCE),
     _added("0.3", "nisa", "sendrecv", _LEAVE_OUT, "dma_engine"),
+    _added("0.3", "nisa", "dma_compute", _LEAVE_OUT, "unique_indices"),
     _added("0.3", "nisa", "register_move", "write imm=, or pass it by position", "src"),
     _last_in("0.2", "nisa", "register_move", "write src=", "imm", source="the migration guide to 0.3"),
     _added(
@@ -83,6 +84,7 @@ NAMES = (
     _added("0.5", "nisa", "get_nc_sub_version", "test nisa.get_nc_version() alone", source=_REFERENCE),
     _added("0.5", "NkiTensor", _VIEWS, "index or reshape the tensor, or give the view as an .ap() pattern"),
     _added("0.5", "NkiTensor", "is_contiguous is_indirect", "work it out from how the view was made"),
+    _added("0.5", "NkiTensor", "reinterpret_cast", "write .view()", source=_REFERENCE),
     _added("0.6", "nl", "fori_loop", "write `for i in nl.dynamic_range(...)`"),
     _added("0.6", "nl", "while_loop", "write `while register:`"),
     _last_in("0.6", "nl", "dynamic_range", "use nl.fori_loop", source="the release notes of 0.7", front_end="parser"),

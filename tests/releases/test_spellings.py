@@ -55,6 +55,7 @@ LINES = {
     "one that calls a newer method": (lambda t: nl.expand_dims(t, 1), "0.3", "0.8"),
     "a property": (lambda t: nl.tile_size.sbuf_fmax, "0.4", "0.8"),
     "its older name": (lambda t: nl.tile_size.psum_fmax, "0.2", "0.8"),
+    "an operator of trn3": (lambda t: nl.abs_max(t, t), "0.4", "0.8"),
     "a method": (lambda t: t.reshape_dim(1, (2, 4)), "0.5", "0.8"),
     "a name in a variable": (lambda t: getattr(nl, "fori" + "_loop")(0, 2, lambda i: None), "0.6", "0.8"),
     "a branch not taken": (lambda t: t.ndim > 2 and nl.log1p(t), "0.2", "0.8"),
