@@ -137,7 +137,7 @@ _MODES = (
         "a dge_mode given as an int",
         "pass a member of nisa.dge_mode",
         lambda use: use.dge_mode_is_int,
-        until="0.2",
+        until="0.3",  # whose notes refuse it, and whose library does it
         contested=True,
     ),
     taken("dma_copy", STUBS, "dma_copy with engine=", "leave it out", lambda use: use.named is not None, since="0.3"),
