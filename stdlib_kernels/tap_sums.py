@@ -147,7 +147,7 @@ def _planes(view: Tensor, total: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
     sizes = merged_sizes([view], range(1, view.ndim))
     if len(sizes) <= 2:
         return [(view, total)]
-    if math.prod(sizes[-2:]) < _WORTH_AN_INSTRUCTION:
+    if math.prod(sizes[-2:]) < _WORTH_AN_INSTRUCTION or has_one_stream():  # there a copy costs next to nothing
         return [(nl.copy(view), total)]
     view, total = (each.reshape((len(view), *sizes)) for each in (view, total))
     return [(view[:, *index], total[:, *index]) for index in itertools.product(*map(range, sizes[:-2]))]

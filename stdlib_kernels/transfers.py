@@ -12,7 +12,7 @@ import kernellang.isa as nisa
 import kernellang.language as nl
 from stdlib_kernels.arguments import Tensor
 from stdlib_kernels.tiling import PARTITIONS, has_one_stream, length, spans, tiles
-from stdlib_kernels.views import fastest_axis, merged_sizes, strided
+from stdlib_kernels.views import fastest_axis, merged_sizes, move_axis, strided
 
 SHORTEST_TRANSPOSE = 32
 """A transpose of shorter runs gains nothing over a strided DMA."""
@@ -50,10 +50,7 @@ def load_into(tile: Tensor, block: Tensor) -> None:
     is_whole = tile.is_contiguous() and tile.strides[0] * len(tile) == tile.size
     staged = tile if tile.dtype == block.dtype and is_whole else nl.ndarray(tile.shape, block.dtype)
     if block.dtype.itemsize == 1:
-        for box, span in spans(block.shape[rows:], PARTITIONS):
-            piece = nl.ndarray((length(span), len(tile)), _CARRIER)
-            nisa.dma_copy(piece, _rows_last(block, rows)[box])
-            nisa.tensor_copy(flat(staged)[:, span], transposed(piece))
+        _load_bytes(flat(staged), _rows_last(block, rows), block.ndim - rows)
     else:
         height, *widths = block.shape[rows - 1 :]
         for run, index in enumerate(itertools.product(*map(range, block.shape[: rows - 1]))):
@@ -61,6 +58,19 @@ def load_into(tile: Tensor, block: Tensor) -> None:
             nisa.dma_transpose(target, block[index].permute(_TRANSPOSE_AXES[target.ndim]))
     if staged is not tile:
         nisa.tensor_copy(tile.view(block.dtype) if _differ_in_sign(tile, block) else tile, staged)
+
+
+def _load_bytes(tile: Tensor, turned: Tensor, columns: int) -> None:
+    """`turned` is the block with its `columns` free axes first. It is widened as it is loaded, and turned on chip."""
+    if columns == 1 and not len(turned) % PARTITIONS:
+        stacked = nl.ndarray((PARTITIONS, len(turned) // PARTITIONS, len(tile)), _CARRIER)
+        nisa.dma_copy(stacked, move_axis(turned.reshape_dim(0, (-1, PARTITIONS)), 1, 0))
+        nisa.tensor_copy(tile, transposed(stacked))
+        return
+    for box, span in spans(turned.shape[:columns], PARTITIONS):
+        piece = nl.ndarray((length(span), len(tile)), _CARRIER)
+        nisa.dma_copy(piece, turned[box])
+        nisa.tensor_copy(tile[:, span], transposed(piece))
 
 
 def store(block: Tensor, tile: Tensor) -> None:

@@ -9,7 +9,7 @@ from tests.tiles import integers, normal
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.bool_])
-@pytest.mark.parametrize(("shape", "axes"), [((200, 150), (1, 0)), ((3, 70, 130), (2, 0, 1))])
+@pytest.mark.parametrize(("shape", "axes"), [((200, 150), (1, 0)), ((256, 150), (1, 0)), ((3, 70, 130), (2, 0, 1))])
 def test_bytes_are_transposed_although_dma_transposes_none(shape, axes, dtype):
     x = integers(-128, 128, *shape).astype(dtype)
     assert np.array_equal(library.transpose(x, axes), x.transpose(axes))
