@@ -19,6 +19,7 @@ from kernellang.ir.inline import inline
 from kernellang.ir.memory import SCRATCH, Buffer
 from kernellang.ir.ops import Instruction, Loop, Op, Print
 from kernellang.ir.program import Program
+from kernellang.ir.ranks.linking import own_name
 from kernellang.runtime import binding
 from kernellang.runtime.kernel import unbound
 from kernellang.targets import arrays
@@ -105,7 +106,7 @@ def _final_values(
     first, last = lifetimes(program.schedule)
     variable = functools.cache(lambda site: site.variable())
     names = {
-        buffer: {buffer.name, variable(buffer.site)} - {"", None}
+        buffer: {own_name(buffer), variable(buffer.site)} - {"", None}
         for buffer in first
         if buffer.space is not SCRATCH and buffer.size and buffer not in program.arguments
     }

@@ -16,6 +16,7 @@ import itertools
 import json
 import sys
 import time
+import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -95,23 +96,29 @@ class GroupLaunch:
         self._ending = _DONE
         self._site = next(op for op in walk(program.schedule) if type(op) is Collective and op.srcs).instruction.site
         try:
-            self._store.set(_key("peers", rank), json.dumps(sorted(peers)))
-            try:
-                leader, *others = self._members(peers)
-                parts = [*_as_stored(program), *map(_as_bytes, inputs)]
-                if rank == leader:
-                    findings, *outputs = self._lead(parts, others, chosen, options)
-                else:
-                    self._put(_key("launch", rank), parts)
-                    findings, *outputs = self._take(_key("result", rank), leader)
-            finally:
-                for name in ("peers", "launch"):
-                    self._store.set(_key(name, rank), "")
+            findings, *outputs = self._meet(peers, [*_as_stored(program), *map(_as_bytes, inputs)], chosen, options)
         except sys.modules["torch.distributed"].DistError as error:
             self._give_up(f"the process that holds the group's store has ended ({first_line(error)})")
         for plain in json.loads(findings):
             announce(Finding(**plain | {"notes": tuple(Note(*note) for note in plain["notes"])}))
         return [_as_array(*pair).copy() for pair in zip(outputs, program.outputs, strict=True)]
+
+    def _meet(self, peers: set[int], parts: list[bytes], chosen: Target, options: Options) -> list[bytes]:
+        """A ticket pairs a result with its launch, since that of a launch which was given up may still come."""
+        rank, ticket = self._rank, uuid.uuid4().bytes
+        try:
+            self._store.set(_key("peers", rank), json.dumps(sorted(peers)))
+            leader, *others = self._members(peers)
+            if rank == leader:
+                return self._lead(parts, others, chosen, options)
+            self._put(_key("launch", rank), [ticket, *parts])
+            while (result := self._take(_key("result", rank), leader))[0] != ticket:
+                pass
+            return result[1:]
+        except BaseException:
+            for name in ("peers", "launch"):
+                self._store.set(_key(name, rank), "")
+            raise
 
     def _members(self, peers: set[int]) -> list[int]:
         """The ranks that this one meets, and those that they meet."""
@@ -133,6 +140,7 @@ class GroupLaunch:
     def _lead(self, own: list[bytes], others: list[int], chosen: Target, options: Options) -> list[bytes]:
         """Every rank gets every finding, and then its outputs."""
         launches = {self._rank: own} | {rank: self._take(_key("launch", rank), rank) for rank in others}
+        tickets = {rank: launches[rank].pop(0) for rank in others}
         for rank in launches:  # before any can come back with its next launch
             self._store.set(_key("peers", rank), "")
         outputs: dict[int, list[Array]] = {}
@@ -148,7 +156,7 @@ class GroupLaunch:
         findings = [each.message.finding for each in caught if isinstance(each.message, KernelWarning)] + errors
         text = json.dumps([{name: getattr(each, name) for name in _OF_A_FINDING} for each in findings]).encode()
         for rank in others:
-            self._put(_key("result", rank), [text, *map(_as_bytes, outputs.get(rank, ()))])
+            self._put(_key("result", rank), [tickets[rank], text, *map(_as_bytes, outputs.get(rank, ()))])
         for rank in others:  # this process may hold the store, and end
             self._await(rank, lambda rank=rank: not self._read(_key("result", rank)) or None)
         return [text, *map(_as_bytes, outputs.get(self._rank, ()))]

@@ -292,7 +292,11 @@ class NkiTensor(View, RunTimeValue):
                 message = f"a step along indirect_dim is not a whole number of {new_dtype} elements"
                 fail("illegal-operand", message, "index a dimension with a larger stride")
             if scalar_offset is not None:
-                dynamic = Dynamic("scalar", scalar_offset, scale, self.shape[axis])
+                # Only the stride counts, so a dimension of size 1 stands for another that has the same.
+                alike = (
+                    size for size, step in zip(self.shape, self.strides, strict=True) if step == self.strides[axis]
+                )
+                dynamic = Dynamic("scalar", scalar_offset, scale, max(alike))
             if vector_offset is not None:
                 _refuse_second_index(dynamic)
                 dynamic = self._row_index(axis, vector_offset, scale)

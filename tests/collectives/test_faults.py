@@ -163,7 +163,10 @@ def test_a_fault_of_a_value_counts_where_only_another_rank_returns_it():
 
     small, large = np.ones((4, 4), np.float32), np.full((4, 4), 1000, np.float32)
     kl.multi_rank_simulate(kernel, world_size=2, per_rank_inputs=[((large, True), {}), ((small, False), {})])
-    with pytest.warns(kl.KernelWarning, match="out-of-domain.*of rank 0"), kl.options(checks={"out-of-domain": "warn"}):
+    with (
+        pytest.warns(kl.KernelWarning, match="out-of-domain.*rank 0's tile"),
+        kl.options(checks={"out-of-domain": "warn"}),
+    ):
         kl.multi_rank_simulate(kernel, world_size=2, per_rank_inputs=[((large, False), {}), ((small, True), {})])
 
 
@@ -305,3 +308,8 @@ def test_each_rank_writes_its_own_argument_even_if_they_are_given_one():
     assert_array_equal(xs, expected)
     with pytest.warns(kl.KernelWarning, match="both write one array"):
         assert_array_equal(run(kernel, xs[:1] * 2), [3 * expected[0]] * 2)
+
+
+def test_a_compiled_model_refuses_ranks():
+    with pytest.raises(kl.KernelError, match="a compiled model is one rank"):
+        kl.compile(lambda *xs: run(summed, xs, PAIR), *shards(2))

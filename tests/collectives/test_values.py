@@ -287,3 +287,33 @@ def test_compare_takes_a_reference_over_the_ranks():
     assert not kl.compare(summed, per_rank_inputs=given, reference=lambda xs: [sum(xs)] * 3 + [sum(xs[1:])])
     assert kl.compare(summed, xs[0], everyone(2), ranks=2, reference=lambda x: 2 * x)
     assert not kl.compare(summed, xs[0], everyone(2), ranks=2, reference=xs[0])
+
+
+def test_capture_gives_a_tile_of_each_rank():
+    def kernel(x):
+        tile = nl.ndarray(x.shape, x.dtype, name="received")
+        ncc.collective_permute_implicit([[nl.load(x)]], [[tile]], everyone(2))
+        return given_back(tile)
+
+    xs = shards(2)
+    assert_array_equal(kl.capture(lambda *xs: run(kernel, xs), *xs, names="received")["received"], xs[::-1])
+
+
+def test_ranks_that_take_the_same_arm_meet_in_it():
+    def kernel(x, flag):
+        tile, result = nl.load(x), nl.ndarray(x.shape, x.dtype)
+        arms = (lambda op=op: ncc.all_reduce([tile], [result], everyone(2), op) and None for op in (nl.add, nl.maximum))
+        nl.if_else(nisa.scalar_load(nl.load(flag)), *arms)
+        return given_back(result)
+
+    xs = shards(2)
+    for flag, expected in ((1, sum(xs)), (0, np.maximum(*xs))):
+        assert_array_equal(run(kernel, xs, np.full((1, 1), flag, np.int32))[0], expected)
+
+
+def test_a_rank_indexes_by_the_stride_of_a_dimension_of_size_one():
+    def kernel(x):
+        return given_back(x.reshape((4, 2, 1, 6)).ap([[12, 4], [1, 6]], scalar_offset=ncc.rank_id(), indirect_dim=2))
+
+    (x,) = shards(1)
+    assert_array_equal(run(kernel, [x, x]), [x[0::2], x[1::2]])

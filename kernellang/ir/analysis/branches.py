@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernellang.ir.functions import CONTROL
-from kernellang.ir.ops import Instruction, Loop, Op, Print, walk
+from kernellang.ir.ops import Collective, Instruction, Loop, Op, Print, walk
 
 
 def needs_other_cores(op: Op) -> bool:
     """Whether it is a barrier, a message or a device loop, or an arm that holds one. Cores may differ in other arms."""
     if type(op) is Loop and op.is_branch:
         return any(map(needs_other_cores, op.body))
+    if type(op) is Collective:
+        return op.communicates
     return isinstance(op, CONTROL) and type(op) is not Print
 
 

@@ -6,8 +6,9 @@ Each rank gets buffers of its own, and the ranks take turns on the same cores. T
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from kernellang.ir.faults import LoopOfRanks
 from kernellang.ir.inline import Callers, Substitution
@@ -17,6 +18,8 @@ from kernellang.ir.program import Program
 from kernellang.ir.ranks.matching import JointLoop, MatchedStep, Meeting, Stretch, match
 from kernellang.ir.ranks.messages import performed, ring_positions
 from kernellang.ir.verify import after_pass
+
+Operation = TypeVar("Operation", bound=Op)
 
 
 class Linked(NamedTuple):
@@ -61,6 +64,11 @@ def link(
     return Linked(after_pass(program), {rank: [places[each] for each in own] for rank, own in made.items()})
 
 
+def own_name(buffer: Buffer) -> str:
+    """Its name without the rank that linking put in front."""
+    return re.sub(r"^rank \d+'s ", "", buffer.name)
+
+
 def _shared_argument(users: list[tuple[_RankCopier, Buffer]], schedule: list[Op]) -> Buffer:
     (copier, owned), *others = sorted(users, key=lambda user: not user[1].written)
     argument = copier.buffer(owned)[0]
@@ -77,20 +85,21 @@ def _shared_argument(users: list[tuple[_RankCopier, Buffer]], schedule: list[Op]
 
 
 def _linked(steps: Sequence[MatchedStep], copiers: Mapping[int, _RankCopier]) -> Iterator[Op]:
+    joints: dict[Instruction, Instruction] = {}
     for step in steps:
         if isinstance(step, Stretch):
             yield from copiers[step.rank].body(step.ops)
         elif isinstance(step, Meeting):
-            members = {rank: copiers[rank].collective(op) for rank, op in step.members.items()}
+            members = {rank: copiers[rank].shell(op) for rank, op in step.members.items()}
             for half in performed(members, step.group):
                 yield from half
         elif isinstance(step, JointLoop):
-            first = next(iter(step.members.values()))
+            loops = [copiers[rank].shell(loop) for rank, loop in step.members.items()]
             sites = {rank: loop.instruction.site for rank, loop in step.members.items()}
-            own = first.instruction
-            conditions = [copiers[rank].view(each) for rank, loop in step.members.items() for each in loop.conditions]
-            instruction = LoopOfRanks(own.name, own.engine, own.site, own.core, sites=sites)
-            yield Loop(instruction, tuple(conditions), list(_linked(step.body, copiers)), first.trips)
+            own = loops[0].instruction  # which the arms of one branch have in common
+            joint = joints.setdefault(own, LoopOfRanks(own.name, own.engine, own.site, own.core, sites=sites))
+            conditions = tuple(each for loop in loops for each in loop.conditions)
+            yield Loop(joint, conditions, list(_linked(step.body, copiers)), loops[0].trips)
         else:
             yield step
 
@@ -107,23 +116,23 @@ class _RankCopier(Substitution):
             new = old.alike(old.site, old.core)
             if old.space is not SCRATCH:
                 label = old.name or self._labels.get(old.site) or self._labels.setdefault(old.site, old.label)
-                new.name = f"{label} of rank {self._rank}"
+                new.name = f"rank {self._rank}'s {label}"
             self.bound[old] = new, 0
         return self.bound[old]
 
-    def collective(self, op: Collective) -> Collective:
-        return op.copied(op.instruction, self.view)
+    def shell(self, op: Operation) -> Operation:
+        """A copy of the operation. That of a loop has no body."""
+        self.core = op.instruction.core
+        return cast(Operation, self.op(dataclasses.replace(op, body=[]) if type(op) is Loop else op))
 
     def body(self, ops: Sequence[Op]) -> Iterator[Op]:
         for op in ops:
-            self.core = op.instruction.core
-            if type(op) is Collective:
-                yield from ring_positions(self.collective(op), self._rank)
-            elif type(op) is Loop:
-                yield Loop(op.instruction, tuple(map(self.view, op.conditions)), list(self.body(op.body)), op.trips)
-            elif type(op) is Print and isinstance(op.sink, Printer):
-                yield Print(
-                    op.instruction, tuple(map(self.view, op.values)), Printer(f"rank {self._rank}: {op.sink.label}")
-                )
-            else:
-                yield self.op(op)
+            copy = self.shell(op)
+            if type(copy) is Collective:
+                yield from ring_positions(copy, self._rank)
+                continue
+            if type(op) is Loop and type(copy) is Loop:
+                copy.body = list(self.body(op.body))
+            elif type(copy) is Print and isinstance(copy.sink, Printer):
+                copy.sink = Printer(f"rank {self._rank}: {copy.sink.label}")
+            yield copy
