@@ -1,6 +1,7 @@
 """Modelled collectives against AWS's published nccom-test tables, and what more ranks cost to check and profile.
 
-Run `python -m benchmarks.collectives`. The tables are in aws-neuron/aws-neuron-sdk:tools/neuron-sys-tools/nccom-test.rst.
+Run `python -m benchmarks.collectives`. The tables are in
+aws-neuron/aws-neuron-sdk:tools/neuron-sys-tools/nccom-test.rst.
 """
 
 import time

@@ -11,7 +11,7 @@ CODES = {
     "bad-argument": "An argument cannot be given to a kernel, or cannot take what the kernel writes to it.",
     "bad-result": "A kernel returns something that cannot leave the device, or cores or tuning candidates disagree.",
     "shared-mismatch": "The cores do not agree on their shared_hbm allocations.",
-    "deadlock": "A core waits at a barrier or a sendrecv that the other core never reaches.",
+    "deadlock": "A core or a rank waits at a barrier, a sendrecv or a collective that another never reaches.",
     "race": "Two cores touch the same shared bytes, one of them writing, with nothing to order them.",
     "uninitialized-read": "Data that nothing wrote reaches a result.",
     "unwritten-output": "Nothing writes some part of a returned tensor.",

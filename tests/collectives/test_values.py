@@ -317,3 +317,25 @@ def test_a_rank_indexes_by_the_stride_of_a_dimension_of_size_one():
 
     (x,) = shards(1)
     assert_array_equal(run(kernel, [x, x]), [x[0::2], x[1::2]])
+
+
+def test_ranks_of_different_shapes_and_barriers_meet_core_by_core():
+    @kl.jit
+    def kernel(x, barriers):
+        out, core = nl.ndarray((2, 6), x.dtype, buffer=nl.shared_hbm), nl.program_id(0)
+        mine, theirs = nl.load(x[len(x) - 1 - core :][:1]), nl.ndarray((1, 6), x.dtype)
+        for _ in range(2):
+            ncc.all_reduce([mine], [mine], everyone(2), nl.add)
+            for _ in range(barriers):
+                nisa.core_barrier(out, (0, 1))
+        nisa.sendrecv(mine, theirs, 1 - core, 1 - core, 0)
+        ncc.all_reduce([theirs], [theirs], everyone(2), nl.maximum)
+        nl.store(out[core : core + 1], theirs)
+        return out
+
+    short, long = shards(1, (3, 6))[0], shards(2)[1]
+    given = [((short, 0), {}), ((long, 1), {})]
+    assert kl.check(kernel[2], per_rank_inputs=given) == []
+    assert "2 different programs" in kl.profile(kernel[2], per_rank_inputs=given).notes[0]
+    for result in kl.multi_rank_simulate(kernel[2], world_size=2, per_rank_inputs=given):
+        assert_array_equal(result, 2 * (short[-2:] + long[-2:]))

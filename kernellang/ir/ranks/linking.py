@@ -123,7 +123,8 @@ class _RankCopier(Substitution):
     def shell(self, op: Operation) -> Operation:
         """A copy of the operation. That of a loop has no body."""
         self.core = op.instruction.core
-        return cast(Operation, self.op(dataclasses.replace(op, body=[]) if type(op) is Loop else op))
+        bare: Op = op
+        return cast(Operation, self.op(dataclasses.replace(bare, body=[]) if type(bare) is Loop else bare))
 
     def body(self, ops: Sequence[Op]) -> Iterator[Op]:
         for op in ops:
