@@ -174,6 +174,8 @@ WRONG = {
         lambda: dict(dst=column().broadcast(1, 16)),
         lambda: dict(data=offset(tile(32, 32))),
         lambda: dict(data=indirect()),
+    ],
+    "reciprocal trn2": [
         lambda: alike("dst data", lambda: of(uint8, 1, 65536)),
         lambda: dict(dst=tile(32, 2), data=of(uint8, 32, 2, 32768)[:, :, 0]),
     ],
@@ -611,6 +613,8 @@ RIGHT = {
         lambda: dict(data=at(96)),
         lambda: dict(data=ragged(4)),
         lambda: dict(dst=tile(32, 2, 2, 2, 2, 1), data=column().broadcast(1, 16)),
+    ],
+    "reciprocal trn2": [
         lambda: alike("dst data", lambda: of(uint8, 1, 65535)),
         lambda: dict(dst=tile(32, 2), data=of(uint8, 32, 2, 32767)[:, :, 0]),
     ],

@@ -37,6 +37,7 @@ WRITTEN = ("dst", "reduce_res", "val_dst", "idx_dst", "dst_idx", "dst_scale")
 """The roles that an instruction writes. Any other is written if the setting `writes` is true."""
 _ONLY_COLUMNS = "it is a number or a column; for two tiles use tensor_tensor"
 _MOST_ELEMENTS, WIDEST_STRIDE = (1 << 16) - 1, (1 << 15) - 1
+_SIXTEEN_BIT_FIELDS = (2, 3)  # The guide is trn1's, AWS's library keeps to it on trn2, and nothing is known of trn3.
 
 # The input, beside `dst`, that can be an `.indirect()` view.
 _GATHERED = {
@@ -261,6 +262,7 @@ ROWS = (
             _too_long,
             "an instruction holds a size in 16 bits: work on pieces of at most 65,535 elements",
         ),
+        generations=_SIXTEEN_BIT_FIELDS,
     ),
     warning(
         EVERY,
@@ -271,6 +273,7 @@ ROWS = (
             _too_wide,
             "an instruction holds a stride in 16 signed bits: loop over that dimension",
         ),
+        generations=_SIXTEEN_BIT_FIELDS,
     ),
     error(
         EVERY,
