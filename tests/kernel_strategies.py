@@ -73,11 +73,20 @@ def predicated(dst, left, right, choice):
     nisa.tensor_copy_predicated(dst, nl.copy(right, dst.dtype), nl.greater(right, 0.0, nl.uint8), bool(choice % 2))
 
 
+def on_tensor_engine(tile):
+    """It writes a byte into each 16 bits."""
+    step = 2 if tile.dtype.itemsize == 1 else 1
+    turned = nl.ndarray((tile.size // len(tile), step * len(tile)), tile.dtype, buffer=nl.psum)[:, ::step]
+    nisa.nc_transpose(turned, tile)
+    return nl.copy(turned)
+
+
 def there_and_back(dst, left, right, choice):
-    turned = nl.ndarray(dst.shape[::-1], left.dtype, buffer=nl.psum)
-    nisa.nc_transpose(turned, left)
-    back = nl.ndarray(dst.shape, left.dtype)
-    nisa.dma_transpose(back, reversed_view(nl.copy(turned)))
+    turned = reversed_view(on_tensor_engine(left))
+    if left.dtype.itemsize == 1:  # DMA transposes no bytes
+        back = on_tensor_engine(turned)
+    else:
+        nisa.dma_transpose(back := nl.ndarray(dst.shape, left.dtype), turned)
     nisa.tensor_copy(dst, back)
 
 
