@@ -49,7 +49,11 @@ def load(src: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Old
 
 def store(dst: Any, value: Any, *, mask: Any = None, **kwargs: Any) -> None:
     """Copies a tile to HBM, with broadcasting, or fills HBM with a number."""
-    assignment.copy("nl.store", _in_hbm("nl.store", "dst", dst), value, mask, **_modes(kwargs))
+    target = _in_hbm("nl.store", "dst", dst)
+    if type(value) is OlderTensor and not value.declaration.on_chip:
+        message = "nl.store: the value is in HBM, so AWS's compiler may refuse this"
+        target.declaration.instance.warn("illegal-operand", message, "load it first, or call nisa.dma_copy")
+    assignment.copy("nl.store", target, value, mask, **_modes(kwargs))
 
 
 def _added(dst: OlderTensor, value: Any) -> Any:

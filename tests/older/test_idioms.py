@@ -43,6 +43,7 @@ def test_a_number_is_stored_in_hbm(shape):
         (lambda out, tile: nisa.nc_matmul(tile, tile, tile), "error", "takes 2 arguments by position, not 3"),
         (lambda out, tile: nisa.dma_copy(out, tile), "error", "takes 0 arguments by position"),
         (lambda out, tile: nisa.iota(tile, pattern=[[1, 64]]), "error", "is given no dtype"),
+        (lambda out, tile: nl.store(out, nl.shared_constant(X)), "warning", "the value is in HBM"),
         (lambda out, tile: nl.store(out, tile, masks=False), "warning", "ignores the keyword masks"),
         (lambda out, tile: nisa.dma_copy(dst=out[:64], src=nisa.nc_matmul(tile, tile)), "warning", "cannot reach PSUM"),
     ],
@@ -81,3 +82,32 @@ def test_a_column_of_a_tile_gathers_elements_of_a_vector():
 
     values, places = X.reshape(2, -1, 1), np.random.default_rng(0).integers(4096, size=(128, 2), dtype=np.uint32)
     np.testing.assert_array_equal(gather(values, places), values[1, places[:, 1]])
+
+
+@pytest.mark.parametrize("pools_by_grids", [False, True])
+def test_a_convolution_with_pooling_as_the_courses_set_it(pools_by_grids, every_target):
+    @nki.compiler.skip_middle_end_transformations
+    @nki.jit
+    def kernel(image, filters, bias):
+        out = nl.ndarray((16, 3, 2), image.dtype, buffer=nl.hbm)
+        pixels = nl.ndarray((2, nl.par_dim(8), 8, 6), image.dtype)
+        weights, column = nl.load(filters), nl.ndarray((16, 1), bias.dtype)
+        nisa.dma_copy(src=bias, dst=column)
+        sums = nl.zeros((16, 6, 4), nl.float32, buffer=nl.psum)
+        for block in nl.affine_range(2):
+            pixels[block] = nl.load(image[nl.ds(8 * block, 8)])
+            for i in nl.affine_range(3):
+                for j in nl.affine_range(3):
+                    tap = nisa.tensor_copy(nisa.nc_transpose(weights[:, nl.ds(8 * block, 8), i, j]))
+                    sums += nisa.nc_matmul(tap, pixels[block, :, i : i + 6, j : j + 4])
+        p, y, dy, x, dx = nl.mgrid[0:16, 0:3, 0:2, 0:2, 0:2]
+        windows = sums[p, 2 * y + dy, 2 * x + dx] if pools_by_grids else sums.reshape((16, 3, 2, 2, 2))
+        nl.store(out, nisa.tensor_reduce(np.max, windows, axis=[2, 4]) + column)
+        return out
+
+    random = np.random.default_rng(1)
+    shapes = (16, 8, 6), (16, 16, 3, 3), (16,)
+    image, filters, bias = (random.integers(-9, 9, shape).astype(np.float32) for shape in shapes)
+    sums = np.einsum("cyxij,fcij->fyx", np.lib.stride_tricks.sliding_window_view(image, (3, 3), (1, 2)), filters)
+    expected = sums.reshape(16, 3, 2, 2, 2).max(axis=(2, 4)) + bias[:, None, None]
+    np.testing.assert_array_equal(kernel(image, filters, bias), expected)
