@@ -35,6 +35,12 @@ class NeuronCore(Description):
     gpsimd_gigahertz: Rate
     least_cycles: Cost
     dependence_cycles: Cost
+    opening_cycles: Cost
+    throttled_share: Share
+    throttle_release_share: Share
+    throttle_window_nanoseconds: Annotated[float, Field(ge=1, le=1e9)]
+    table_load_nanoseconds: Cost
+    two_tile_speedup: Rate
     float32_matmul_factor: Rate
     float32_transpose_factor: Rate
     vector_copy_speedup: Rate
@@ -55,6 +61,7 @@ class NeuronCore(Description):
     dma_bytes_per_nanosecond: Rate
     dma_start_nanoseconds: Cost
     dma_issue_nanoseconds: Cost
+    dma_static_issue_share: Annotated[float, Field(ge=0, le=1)]
     dma_least_run_bytes: Bytes
     dma_short_run_bytes: Bytes
     dma_full_run_bytes: Bytes
@@ -74,6 +81,7 @@ class NeuronCore(Description):
     network_bytes_per_nanosecond: Rate
 
     spill_slack_share: Annotated[float, Field(ge=0, le=0.5)]
+    hoisting_share: Annotated[float, Field(ge=0, le=1)]
     launch_nanoseconds: Cost
     sequencer_nanoseconds: Cost
     run_time_trips: Annotated[int, Field(ge=0, le=1 << 32)]

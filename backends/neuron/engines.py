@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
+from backends.neuron.activation_tables import ANY_SET
 from backends.neuron.description import NeuronCore
+from backends.neuron.throttle import Throttle
 
 ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma", "sync", "links")
 TENSOR, VECTOR, SCALAR, GPSIMD, DMA, SYNC, LINKS = range(len(ENGINES))
@@ -21,7 +23,9 @@ class Work:
     """What a task takes and does. Tasks that are alike share one.
 
     `units` are what it holds beside its engine: a memory's shared port, or some of the DMA engines.
-    `peak_nanoseconds` is what its multiply-adds would take on a full array.
+    `peak_nanoseconds` is what its multiply-adds would take on a full array, and `rows_share` how much of the array's
+    depth it uses. `tables` are the sets of activation tables that will do.
+    A transfer holds its queue for `issue_nanoseconds`.
     """
 
     engine: int
@@ -32,6 +36,9 @@ class Work:
     multiply_adds: int = 0
     peak_nanoseconds: float = 0.0
     purpose: int = INSTRUCTION
+    rows_share: float = 1.0
+    tables: int = 0
+    issue_nanoseconds: float = 0.0
 
     @property
     def dma_engines(self) -> int:
@@ -42,13 +49,17 @@ _JOIN = Work(NO_ENGINE, 0.0)
 
 
 class Engines:
-    """The engines of all cores. Tasks are numbered as they are added, and `drain` gives them their times."""
+    """The engines of all cores. Tasks are numbered as they are added, and `drain` gives them their times.
+
+    `penalties` are what throttling and table loads add to the tasks that they hit.
+    """
 
     def __init__(self, machine: NeuronCore, cores: int) -> None:
         self.works: list[Work] = []
         self.cores: list[int] = []
         self.starts: list[float] = []
         self.ends: list[float] = []
+        self.penalties: dict[int, float] = {}
         self.now = 0.0
         self._machine = machine
         self._core_count = cores
@@ -58,6 +69,10 @@ class Engines:
         clocks = (machine.vector_gigahertz, machine.scalar_gigahertz, machine.gpsimd_gigahertz)
         opening = [machine.dependence_cycles / clock for clock in clocks]
         self.delays = (0.0, *opening, machine.dma_start_nanoseconds, 0.0, 0.0, 0.0)  # the last is for NO_ENGINE
+        held = min(machine.opening_cycles, machine.dependence_cycles)
+        self._openings = {engine: held / clock for engine, clock in zip((VECTOR, SCALAR, GPSIMD), clocks, strict=True)}
+        self._throttles = [Throttle(machine) for _ in range(cores)]
+        self._tables = [ANY_SET] * cores  # the launch loads the first set
 
     def add(self, work: Work, core: int, after: Iterable[int]) -> int:
         task, first, followers = len(self.works), self._first, self._followers
@@ -76,11 +91,24 @@ class Engines:
         """A task that ends when the last of these does."""
         return tasks[0] if len(tasks) == 1 else self.add(_JOIN, 0, tasks)
 
+    def _penalty(self, task: int, start: float) -> float:
+        work, core, penalty = self.works[task], self.cores[task], 0.0
+        if work.engine == TENSOR:
+            penalty = self._throttles[core].stretched(start, work.nanoseconds, work.rows_share) - work.nanoseconds
+        elif self._tables[core] & work.tables:  # the compiler picks a set that serves as many in a row as it can
+            self._tables[core] &= work.tables
+        else:
+            self._tables[core], penalty = work.tables, self._machine.table_load_nanoseconds
+        if penalty:
+            self.penalties[task] = penalty
+        return penalty
+
     def drain(self) -> None:
         """Runs all that was added since the last call. `now` is then the end of it, and later tasks start there."""
         works, cores = self.works[self._first :], self.cores[self._first :]
         followers, awaited, delays, count = self._followers, self._awaited, self.delays, len(works)
-        issue, hbm_rate = self._machine.dma_issue_nanoseconds, self._machine.hbm_bytes_per_nanosecond
+        hbm_rate, openings = self._machine.hbm_bytes_per_nanosecond, self._openings
+        throttles = self._machine.throttled_share < 1
         now = hbm_free = self.now
         ready, starts, ends = [now] * count, [now] * count, [now] * count
         queues: list[list[int]] = [[] for _ in range(self._core_count * len(ENGINES))]
@@ -97,19 +125,23 @@ class Engines:
                     continue
                 task = heappop(queues[queue])
                 work = works[task]
+                length = work.nanoseconds and work.nanoseconds + openings.get(work.engine, 0.0)
             else:
                 work = works[task]
+                length = work.nanoseconds
                 if work.engine != NO_ENGINE:
                     queue = cores[task] * len(ENGINES) + work.engine
                     if occupied[queue]:
                         heappush(queues[queue], task)
                         continue
                     occupied[queue] = True
-            start, end = now, now + work.nanoseconds
+            if length and (work.tables or (throttles and work.engine == TENSOR)):
+                length += self._penalty(self._first + task, now)
+            start, end = now, now + length
             if held := work.units:
                 free = units[cores[task]]
                 start = max(now, *free[held.start : held.stop])
-                end = start + work.nanoseconds
+                end = start + length
                 if work.hbm_bytes:
                     # A transfer that waits for its own engines does not hold HBM meanwhile.
                     hbm_free = max(hbm_free, now) + work.hbm_bytes / hbm_rate
@@ -117,7 +149,8 @@ class Engines:
                 free[held.start : held.stop] = [end] * len(held)
             if work.engine != NO_ENGINE:
                 # The DMA queue prepares the next transfer while the engines move this one.
-                heappush(events, (max(start, now + issue) if work.engine == DMA else end, count + queue))
+                freed = max(start, now + work.issue_nanoseconds) if work.engine == DMA else end
+                heappush(events, (freed, count + queue))
             starts[task], ends[task] = start, end
             for follower in followers[task]:
                 if end > ready[follower]:

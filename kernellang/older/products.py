@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from kernellang.older.number_types import promoted
 from kernellang.older.tensor import OlderTensor, as_tile
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import fail
+
+_VECTOR_SIDE = 32
 
 
 class ProductCall(OlderCall):
@@ -151,7 +154,12 @@ def matmul(x: Any, y: Any, *, transpose_x: bool = False, mask: Any = None, **kwa
 
 
 def _swap(engine: nisa.engine, dst: NkiTensor, data: NkiTensor) -> None:
-    if engine is nisa.engine.vector:
+    if engine is nisa.engine.vector and data.ndim == 2 and max(data.shape) > _VECTOR_SIDE:
+        for top, left in itertools.product(*(range(0, size, _VECTOR_SIDE) for size in data.shape)):
+            rows = slice(top, min(top + _VECTOR_SIDE, data.shape[0]))
+            columns = slice(left, min(left + _VECTOR_SIDE, data.shape[1]))
+            nisa.nc_transpose(dst[columns, rows], data[rows, columns], engine)
+    elif engine is nisa.engine.vector:
         nisa.nc_transpose(dst, data, engine)
     elif dst.buffer is PSUM:
         nisa.nc_transpose(dst, in_sbuf(data), nisa.engine.tensor)
@@ -209,7 +217,7 @@ def transpose(x: Any, *, dtype: Any = None, mask: Any = None, **kwargs: Any) -> 
 def nc_transpose(
     data: Any, *, mask: Any = None, dtype: Any = None, engine: nisa.engine = nisa.engine.unknown, **kwargs: Any
 ) -> OlderTensor:
-    """Up to 128x128 on the tensor engine, into PSUM; or with `engine=nisa.vector_engine` up to 32x32."""
+    """Up to 128x128 on the tensor engine, into PSUM; or with `engine=nisa.vector_engine` in pieces of 32x32."""
     return _transpose("nisa.nc_transpose", data, dtype, mask, engine)
 
 

@@ -49,6 +49,9 @@ class Profile:
     resident matrices take of the fullest device. `notes` are in words.
     There `busy` is a share of `seconds`.
 
+    `seconds_range` is where nine in ten measured kernels with the same limit would lie. `outside_evidence` names what
+    the call has that no measured kernel had: the range may then not hold.
+
     A target may give `detail`, which makes the timeline and all else that the views draw. `kl.profile` adds `subject`.
     """
 
@@ -73,6 +76,8 @@ class Profile:
     gpr_additions: int | None = None
     memory_share: float | None = None
     notes: list[str] = field(default_factory=list)
+    seconds_range: tuple[float, float] | None = None
+    outside_evidence: list[str] = field(default_factory=list)
     detail: InitVar[Callable[[Program], Detail] | None] = None
     subject: InitVar[ProfiledProgram | None] = None
 

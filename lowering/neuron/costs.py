@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 
+from backends.neuron.activation_tables import sets_with
 from backends.neuron.description import NeuronCore
 from backends.neuron.engines import ENGINES, GPSIMD, PSUM_PORT, SBUF_PORT, SCALAR, TENSOR, VECTOR, Work
 from kernellang.ir import dtypes, regions
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, Buffer, View, is_contiguous
 from kernellang.ir.ops import Collective, Copy, Map, Matmul, Op, Reduce, Sort
-from kernellang.ir.scalars import functions_in
+from kernellang.ir.scalars import Expr, functions_in
 from kernellang.isa.operators import GPSIMD_ACTIVATIONS
 from lowering.neuron.issues import Issue
 
@@ -29,6 +31,7 @@ _READ_OUT = (
     "nisa.tensor_scalar_reduce",
     "nisa.scalar_tensor_tensor",
 )
+_DIVIDING = ("nisa.tensor_tensor", "nisa.tensor_scalar", "nisa.scalar_tensor_tensor", "nl.divide")
 _MX_LANES = 4
 
 
@@ -44,10 +47,11 @@ def compute_work(core: NeuronCore, issue: Issue, in_psum: Collection[Buffer]) ->
         cycles = _gpsimd_cycles(core, issue, operands)
     else:
         cycles = _stream_cycles(core, issue, operands) * _stride_factor(core, operands.tiles)
-        cycles = max(cycles, core.least_cycles)
+        cycles = max(cycles, core.least_cycles) + _reciprocal_cycles(core, issue)
         if issue.instruction.name in _READ_OUT and len({view.storage for view in operands.outputs}) > 1:
             cycles += core.least_cycles
-    return (engine_work(core, engine, cycles, operands.uses_sbuf, operands.uses_psum),)
+    tables = sets_with(_applied(issue)) if engine == SCALAR else 0
+    return (engine_work(core, engine, cycles, operands.uses_sbuf, operands.uses_psum, tables=tables),)
 
 
 def engine_work(core: NeuronCore, engine: int, cycles: float, uses_sbuf: bool, uses_psum: bool, **more: int) -> Work:
@@ -117,6 +121,33 @@ def _applied(issue: Issue) -> list[str]:
     return maps + [op.function for op in issue.ops if type(op) is Reduce]
 
 
+def _reciprocal_cycles(core: NeuronCore, issue: Issue) -> float:
+    """No engine divides, so a division by a tile first takes the reciprocal of each distinct divisor."""
+    cycles = 0.0
+    for op in issue.ops if issue.instruction.name in _DIVIDING else ():
+        if type(op) is Map:
+            for divisor in (op.operands[place] for place in _divisors(op.expr)):
+                if isinstance(divisor, View):
+                    distinct = zip(divisor.shape[1:], divisor.strides[1:], strict=True)
+                    count = math.prod(size for size, stride in distinct if stride)
+                    cycles += max(count * core.reciprocal_cycles, core.least_cycles)
+    return cycles
+
+
+def _divisors(expr: Expr) -> Iterator[int]:
+    """The operands that are divided by. A divisor that is itself computed stands for its first operand."""
+    if isinstance(expr, int) or expr[0] == "const":
+        return
+    if expr[0] == "divide":
+        divisor = expr[2]
+        while not isinstance(divisor, int) and divisor[0] != "const":
+            divisor = divisor[1]
+        if isinstance(divisor, int):
+            yield divisor
+    for argument in expr[1:]:
+        yield from _divisors(argument)
+
+
 def _stream_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float:
     """The vector and scalar engines take an element of each partition in a cycle, but for these cases."""
     name, length, first = issue.instruction.name, operands.length, issue.ops[0]
@@ -142,23 +173,25 @@ def _stream_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float
         return length * each[name]
     if name in _TWO_TILES or (name.startswith("nl.") and len(operands.streams) > 1):
         return _two_tile_cycles(core, issue, operands) if operands.inputs[1:] else length
-    if halves and (name in _COPIES or name.startswith("nl.")):
+    if halves and (name in _COPIES or name.startswith("nl.")) and (operands.contiguous or not operands.uses_psum):
         fastest = operands.contiguous and not operands.uses_psum
         return length / (core.vector_copy_speedup if fastest else core.vector_speedup)
     return length
 
 
 def _two_tile_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float:
-    """Two tiles from SBUF take turns at its port, unless they are bfloat16 and go through it in pairs."""
+    """Two tiles from SBUF take turns at its port, unless it is twice as wide or they are bfloat16 and go in pairs."""
     name, length, applied = issue.instruction.name, operands.length, _applied(issue)
     paired = operands.types == {dtypes.bfloat16} and operands.contiguous
     if name == "nisa.scalar_tensor_tensor":
-        return length if paired and applied[:2] == ["subtract", "multiply"] and length % 2 == 0 else 2 * length
+        is_fast = paired and applied[:2] == ["subtract", "multiply"] and length % 2 == 0
+        return length if is_fast else 2 * length / core.two_tile_speedup
     if operands.reads_psum:
         return length
     cycles = length if paired and applied in (["add"], ["subtract"], ["multiply"]) else 2 * length
-    is_arithmetic = name == "nisa.tensor_tensor" or name.startswith("nl.")
-    return cycles / core.vector_speedup if is_arithmetic and operands.types <= {*_HALVES} else cycles
+    if name != "nisa.tensor_tensor" and not name.startswith("nl."):
+        return cycles
+    return cycles / core.vector_speedup if operands.types <= {*_HALVES} else cycles / core.two_tile_speedup
 
 
 def _gpsimd_cycles(core: NeuronCore, issue: Issue, operands: _Operands) -> float:
@@ -186,14 +219,22 @@ def _tensor_work(core: NeuronCore, issue: Issue, operands: _Operands) -> tuple[W
     column = factor / core.tensor_gigahertz
     slowed = 1 if product is None or transposes else _stride_factor(core, [product.moving])
     nanoseconds = max(columns * slowed, min(core.least_cycles, rows)) * column
-    if name == BROADCAST:
-        if operands.stays_in_psum:
-            return (Work(TENSOR, nanoseconds),)
-        return Work(TENSOR, nanoseconds), engine_work(core, SCALAR, max(columns, core.least_cycles), True, True)
-    if transposes or product is None:
-        return (Work(TENSOR, nanoseconds),)
+    share = (1 if name == BROADCAST else min(sources[0].shape[0], core.partitions)) / core.partitions
+    work = Work(TENSOR, nanoseconds, rows_share=share)
+    if name == BROADCAST and not operands.stays_in_psum:
+        return work, engine_work(core, SCALAR, max(columns, core.least_cycles), True, True)
+    if name == BROADCAST or transposes or product is None:
+        return (work,)
     depth = product.stationary.shape[0]
     lanes = _MX_LANES if name == "nisa.nc_matmul_mx" else -(-depth // core.partitions)
     multiply_adds = depth * rows * columns
     peak = multiply_adds / (lanes * core.partitions**2) * column
-    return (Work(TENSOR, nanoseconds, multiply_adds=multiply_adds, peak_nanoseconds=peak),)
+    return (dataclasses.replace(work, multiply_adds=multiply_adds, peak_nanoseconds=peak),)
+
+
+def transpose_work(core: NeuronCore, result: View) -> tuple[Work, Work]:
+    """Makes that tile from 32-bit values on the tensor engine, and copies it out of PSUM."""
+    columns = _length(result)
+    cycles = max(columns, min(core.least_cycles, result.shape[0])) * core.float32_transpose_factor
+    transpose = Work(TENSOR, cycles / core.tensor_gigahertz, rows_share=min(columns / core.partitions, 1))
+    return transpose, engine_work(core, VECTOR, max(columns, core.least_cycles), True, True)

@@ -7,7 +7,8 @@ performs, such as copies between placed tiles that are the same memory. Those dr
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from kernellang.ir.analysis.branches import with_larger_arms
 from kernellang.ir.memory import SCRATCH, Buffer, View, is_message
@@ -23,6 +24,10 @@ class Issue:
     reads: Sequence[View]
     writes: Sequence[View]
     views: Sequence[View]
+
+    def changed(self, **fields: Any) -> Issue:
+        """The same work, by an instruction with those fields changed."""
+        return replace(self, instruction=replace(self.instruction, **fields))
 
 
 @dataclass(slots=True, eq=False)

@@ -25,7 +25,7 @@ def sink_loads(steps: Sequence[TimedStep]) -> list[TimedStep]:
             result += [load for loads in waiting.values() for load in loads]
             used.update(waiting)
             waiting.clear()
-        elif _is_load(step) and step.writes[0].storage not in used:
+        elif is_load(step) and step.writes[0].storage not in used:
             waiting.setdefault(step.writes[0].storage, []).append(step)
             continue
         else:
@@ -37,7 +37,7 @@ def sink_loads(steps: Sequence[TimedStep]) -> list[TimedStep]:
     return result + [load for loads in waiting.values() for load in loads]
 
 
-def _is_load(issue: Issue) -> bool:
+def is_load(issue: Issue) -> bool:
     if len(issue.reads) != 1 or len(issue.writes) != 1:
         return False
     source, tile = issue.reads[0].storage, issue.writes[0].storage

@@ -8,22 +8,24 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
 
 from backends.neuron.description import NeuronCore
-from backends.neuron.engines import DMA, ENGINES, INSTRUCTION, LATER_PASSES, LAUNCH, RELOAD, SPILL, SYNC
+from backends.neuron.engines import DMA, ENGINES, INSTRUCTION, LATER_PASSES, LAUNCH, RELOAD, SCALAR, SPILL, SYNC, TENSOR
 from kernellang.ir.ops import BRANCH, Instruction
 from kernellang.profiling.profile import LineCost, Profile
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets import environment
 from lowering.neuron.detail import LABELS, LAUNCH_LABEL, ProfileBuilder
+from lowering.neuron.evidence import outside_evidence, seconds_range
 from lowering.neuron.timeline import NeuronTimeline
 from lowering.neuron.transfers import TRANSPOSES
 
 _TILES_NAMED = 3
+_WORTH_A_NOTE = 0.05
 
 Key = TypeVar("Key", bound=Hashable)
 _Track = tuple[int, Integers, Floats]  # an engine of one core, its tasks by start, and when it is done with each
@@ -53,8 +55,7 @@ def _busy_shares(timeline: NeuronTimeline, machine: NeuronCore) -> dict[str, flo
         if track[0] != SYNC:
             busy[LABELS[track[0]]] = max(busy.get(LABELS[track[0]], 0), _busy_nanoseconds(timeline, track))
     if machine.dma_issue_nanoseconds:
-        transfers = np.bincount(timeline.core, timeline.passes * (timeline.engine == DMA))
-        busy["DMA issue"] = float(transfers.max()) * machine.dma_issue_nanoseconds
+        busy["DMA issue"] = float(np.bincount(timeline.core, timeline.passes * timeline.issue_nanoseconds).max())
     busy["HBM"] = float(timeline.hbm_bytes @ timeline.passes) / machine.hbm_bytes_per_nanosecond
     return {name: min(time / (timeline.nanoseconds or 1), 1.0) for name, time in busy.items()}
 
@@ -119,7 +120,26 @@ def _notes(timeline: NeuronTimeline, machine: NeuronCore) -> list[str]:
         notes.append(f"The tiles do not fit on chip: spills and reloads move {moved:,.0f} bytes, most often {names}.")
     if environment.transposes_on_tensor_engine() and any(each.name in TRANSPOSES for each in timeline.instructions):
         notes.append(f"{environment.TRANSPOSE_ON_TENSOR_ENGINE} is set, yet each dma_transpose is timed as a DMA.")
-    return notes
+    return [*notes, *_mechanism_notes(timeline, machine)]
+
+
+def _mechanism_notes(timeline: NeuronTimeline, machine: NeuronCore) -> Iterator[str]:
+    """What the model did that the kernel does not say."""
+    for name, instructions in timeline.rewrites.items():
+        places = list(dict.fromkeys(map(str, dict.fromkeys(each.site for each in instructions))))
+        where = ", ".join(places[:_TILES_NAMED]) + ", ..." * (len(places) > _TILES_NAMED)
+        yield f"The older compiler is modelled as {name}: {len(instructions):,} instruction(s) at {where}."
+    lost = timeline.penalties * timeline.passes / (timeline.cores * timeline.nanoseconds or 1)
+    if (share := lost[timeline.engine == TENSOR].sum()) >= _WORTH_A_NOTE:
+        yield (
+            f"Throttling holds the tensor engine for {share:.0%} of the time: it runs at {machine.throttled_share:.0%} "
+            "of its rate after a pause, and while matmuls use few of its rows."
+        )
+    if (share := lost[timeline.engine == SCALAR].sum()) >= _WORTH_A_NOTE:
+        yield (
+            f"Loading activation tables holds the scalar engine for {share:.0%} of the time: "
+            "the kernel alternates between functions of different sets."
+        )
 
 
 def _by_activity(timeline: NeuronTimeline, working: Floats, waiting: Floats) -> dict[str, float]:
@@ -159,6 +179,7 @@ def profile(timeline: NeuronTimeline, machine: NeuronCore) -> Profile:
     ranked = _by_activity(timeline, working, waiting)
     lines, nodes = _by_source(timeline, working + waiting)
     busy = _busy_shares(timeline, machine)
+    limit = max(busy, key=busy.__getitem__) if any(busy.values()) else None
     totals = Profile(
         target=machine.base,
         seconds=timeline.nanoseconds * 1e-9,
@@ -166,7 +187,9 @@ def profile(timeline: NeuronTimeline, machine: NeuronCore) -> Profile:
         breakdown=_in_cycles(ranked, cycles) if ranked else {},
         lines=[LineCost(file=file, line=line, cycles=n) for (file, line), n in _in_cycles(lines, cycles).items()],
         busy=busy,
-        limit=max(busy, key=busy.__getitem__) if any(busy.values()) else None,
+        limit=limit,
+        seconds_range=seconds_range(timeline.nanoseconds * 1e-9, limit),
+        outside_evidence=outside_evidence(timeline, machine, limit),
         peak_share=float(timeline.peak_nanoseconds @ timeline.passes) / (timeline.cores * timeline.nanoseconds or 1),
         nodes=dict(nodes) if len(nodes) > 1 else {},
         notes=_notes(timeline, machine),

@@ -27,6 +27,7 @@ from lowering.neuron.collectives import link_work
 from lowering.neuron.costs import BROADCAST, compute_work, cost_class
 from lowering.neuron.issues import Issue, KeepAlive, PassEnd, TimedStep, steps_of
 from lowering.neuron.loads import sink_loads
+from lowering.neuron.middle_end import rewritten
 from lowering.neuron.residency import NOTHING, Move, TileAllocator, Tracked
 from lowering.neuron.transfers import transfer_work
 
@@ -46,13 +47,14 @@ class TaskRows(NamedTuple):
     hbm_bytes: Integers
     multiply_adds: Integers
     peak_nanoseconds: Floats
+    issue_nanoseconds: Floats
 
 
 class Tasks:
     """Times the program as it is made.
 
     `origins` has the instruction of each task that is more than a join, and `passes` how often a range of tasks runs.
-    `shared_users` are the tasks that barriers order.
+    `shared_users` are the tasks that barriers order, and `rewrites` what each pass of the older compiler touched.
     """
 
     def __init__(self, program: Program, machine: NeuronCore, rules: Rules) -> None:
@@ -79,7 +81,11 @@ class Tasks:
         self._control = Work(SYNC, machine.sequencer_nanoseconds)
         self._barriers = [NOTHING for _ in cores]
         self._shared_users: list[list[int]] = [[] for _ in cores]  # since the core's last barrier
-        steps = sink_loads(steps_of(program.schedule, machine.run_time_trips))
+        steps = steps_of(program.schedule, machine.run_time_trips)
+        self.rewrites: dict[str, list[Instruction]] = {}
+        if program.compiler == "older":
+            steps, self.rewrites = rewritten(steps, machine)
+        steps = sink_loads(steps)
         self._find_uses(steps)
         self._leave_broadcasts_in_psum(steps)
         self._pause(machine.launch_nanoseconds, LAUNCH, Instruction("launch", "sync", program.site, 0))

@@ -83,6 +83,10 @@ class NeuronTimeline:
     `psum` have an entry for each core. `spilled` names the tile of each spill and reload, and `unbounded` the loops,
     branches and access patterns that only a run decides.
 
+    `issue_nanoseconds` is how long a transfer holds its queue. `penalties` are the part of a task's time that is lost
+    to throttling on the tensor engine, or to a table load on the scalar engine. `rewrites` has the instructions that
+    each pass of the older compiler touched.
+
     With `sampling`, the rows are those of a reduced program, `passes` says for how many tasks each stands, and only
     `nanoseconds` is in the launch's own time.
     """
@@ -100,11 +104,14 @@ class NeuronTimeline:
     hbm_bytes: Integers
     multiply_adds: Integers
     peak_nanoseconds: Floats
+    issue_nanoseconds: Floats
+    penalties: Floats
     instructions: list[Instruction]
     sbuf: list[HeldBytes]
     psum: list[HeldBytes]
     spilled: list[Buffer]
     unbounded: list[Instruction]
+    rewrites: dict[str, list[Instruction]]
     sampling: SampleSummary | None = None
 
     def spills_by_site(self) -> dict[Site, float]:
@@ -138,7 +145,8 @@ def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTi
 def _timeline(tasks: Tasks, machine: NeuronCore) -> NeuronTimeline:
     engines, rows, cores = tasks.engines, tasks.rows, sorted({core for core, _ in tasks.memories})
     starts, ends = np.array(engines.starts), np.array(engines.ends)
-    passes = np.ones(len(starts))
+    passes, penalties = np.ones(len(starts)), np.zeros(len(starts))
+    penalties[list(engines.penalties)] = list(engines.penalties.values())
     for first, stop, trips in tasks.passes:
         passes[first:stop] *= trips
 
@@ -162,6 +170,9 @@ def _timeline(tasks: Tasks, machine: NeuronCore) -> NeuronTimeline:
         hbm_bytes=rows.hbm_bytes,
         multiply_adds=rows.multiply_adds,
         peak_nanoseconds=rows.peak_nanoseconds,
+        issue_nanoseconds=rows.issue_nanoseconds,
+        penalties=penalties[rows.task],
+        rewrites=tasks.rewrites,
         instructions=list(tasks.origins.values()),
         sbuf=[held(tasks.memories[core, SBUF]) for core in cores],
         psum=[held(tasks.memories[core, PSUM]) for core in cores],

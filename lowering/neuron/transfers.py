@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from backends.neuron.description import NeuronCore
 from backends.neuron.dma import engines_for, run_nanoseconds
-from backends.neuron.engines import DMA, FIRST_DMA_ENGINE, Work
+from backends.neuron.engines import DMA, FIRST_DMA_ENGINE, GPSIMD, Work
 from kernellang.ir.memory import HBM, SBUF, SCRATCH, View, extent, is_message
 from kernellang.ir.ops import ON_ENGINES, Copy
+from lowering.neuron.costs import transpose_work
 from lowering.neuron.issues import Issue, corner
 
 TRANSPOSES = ("nisa.dma_transpose", "nl.load_transpose2d")
+MERGED = "merged"
+"""The mode of a transfer that an earlier instruction issues."""
+THROUGH_PSUM = "through PSUM"
+"""The mode of a transposing load that leaves the transpose to the tensor engine."""
 
 
 def transfer_work(core: NeuronCore, issue: Issue) -> tuple[Work, ...]:
-    """One task for the instruction. A message is charged to its sender."""
+    """One task for the transfer, among those that its mode gives other engines. A message is charged to its sender."""
     if any(is_message(view.storage) for view in issue.reads):
         return ()
     name = issue.instruction.name
-    most = int(issue.instruction.mode.partition(ON_ENGINES)[2] or core.dma_engines)
+    mode, _, engines = issue.instruction.mode.partition(ON_ENGINES)
+    most = int(engines or core.dma_engines)
     parts = [_part(core, dst, src, name in TRANSPOSES, most) for dst, src in _ends(issue)]
-    if len(parts) < 2:
-        return tuple(parts)
-    return (
-        Work(
-            DMA,
-            sum(part.nanoseconds for part in parts),
-            range(min(part.units.start for part in parts), max(part.units.stop for part in parts)),
-            moved_bytes=sum(part.moved_bytes for part in parts),
-            hbm_bytes=sum(part.hbm_bytes for part in parts),
-        ),
+    if not parts:
+        return ()
+    work = Work(
+        DMA,
+        sum(part.nanoseconds for part in parts),
+        range(min(part.units.start for part in parts), max(part.units.stop for part in parts)),
+        moved_bytes=sum(part.moved_bytes for part in parts),
+        hbm_bytes=sum(part.hbm_bytes for part in parts),
     )
+    if mode == "swdge":
+        return Work(GPSIMD, core.dma_issue_nanoseconds), work
+    share = {"none": core.dma_static_issue_share, MERGED: 0}.get(mode, 1)
+    work = dataclasses.replace(work, issue_nanoseconds=share * core.dma_issue_nanoseconds)
+    return (work, *transpose_work(core, issue.writes[0])) if mode == THROUGH_PSUM else (work,)
 
 
 def _ends(issue: Issue) -> list[tuple[View, View]]:
@@ -87,4 +97,5 @@ def spill_work(core: NeuronCore, partitions: int, length: int, purpose: int) -> 
     engines, share = engines_for(core, partitions)
     units, size = range(FIRST_DMA_ENGINE, FIRST_DMA_ENGINE + engines), partitions * length
     nanoseconds = partitions * share * run_nanoseconds(core, length)
-    return Work(DMA, nanoseconds, units, moved_bytes=size, hbm_bytes=size, purpose=purpose)
+    issue = core.dma_issue_nanoseconds
+    return Work(DMA, nanoseconds, units, moved_bytes=size, hbm_bytes=size, purpose=purpose, issue_nanoseconds=issue)

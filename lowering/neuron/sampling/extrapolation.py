@@ -119,7 +119,7 @@ class Extrapolation:
         transfers = rows.engine == DMA
         loads = [(rows.end - rows.start) * (rows.engine == engine) for engine in (*range(DMA), LINKS)]
         loads += (
-            transfers * machine.dma_issue_nanoseconds,
+            rows.issue_nanoseconds,
             rows.nanoseconds * rows.dma_engines / machine.dma_engines,
         )
         busy = np.stack([np.bincount(self._position, load, plan.count) for load in loads])

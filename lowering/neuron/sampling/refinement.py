@@ -30,6 +30,10 @@ def extrapolate(program: Program, machine: NeuronCore, rules: Rules) -> Extrapol
     count = count_instructions(program.schedule)
     if count <= machine.exact_instructions or not has_calls(program.schedule):
         return None
+    if program.compiler == "older":  # its hoisting reaches past any context
+        if count <= program.max_instructions:
+            return None
+        program = dataclasses.replace(program, compiler="older without its middle end")
     outline, efforts, tried = Outline(program, capacities(rules)[0]), dict[int | None, int](), -1
     limit = max(program.max_instructions, machine.exact_instructions)
     while (plan := SamplePlan(outline, efforts)).instructions <= (limit if count > limit else _WORTHWHILE * count):

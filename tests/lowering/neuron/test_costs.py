@@ -50,6 +50,12 @@ FORMULAS = [
     ("trn1", VECTOR, 512, lambda: nisa.tensor_copy(b16(), b16())),
     ("trn2", VECTOR, 128, lambda: nisa.tensor_copy(b16(), b16())),
     ("trn2", VECTOR, 256, lambda: nisa.tensor_copy(b16(), b16(1024)[:, ::2])),
+    ("trn2", VECTOR, 256, lambda: nisa.tensor_copy(b16(), psum(512, nl.bfloat16))),
+    ("trn2", VECTOR, 512, lambda: nisa.tensor_copy(b16(), psum(1024, nl.bfloat16)[:, ::2])),
+    ("trn2", VECTOR, 512, lambda: nisa.tensor_tensor(f32(), f32(), f32(), nl.add)),
+    ("trn1", VECTOR, 4096 + 1024, lambda: nl.divide(f32(), f32())),
+    ("trn1", VECTOR, 64 + 512, lambda: nl.divide(f32(), f32(1))),
+    ("trn1", VECTOR, 512, lambda: nl.divide(f32(), 3.0)),
     ("trn1", VECTOR, 1024, lambda: nisa.tensor_copy(f32(), f32(4096)[:, ::8])),
     ("trn1", VECTOR, 600, lambda: nisa.tensor_copy(f32(8), f32()[:, nl.ds(nisa.register_alloc(), 8)])),
     ("trn1", VECTOR, 512, lambda: nisa.tensor_scalar(f32(), f32(), nl.add, f32(1))),
@@ -101,24 +107,38 @@ def test_one_line_costs_what_each_of_its_calls_does():
         for source, value in ((b16(), 0.0), (b16(), 1.0), (f32(), 0.0), (psum(), 0.0)):
             nisa.memset(source, value)
 
-    assert duration(timeline(kernel), "nisa.memset") * 1.12 == pytest.approx(256 + 3 * 512)
+    assert duration(timeline(kernel, dependence_cycles=0), "nisa.memset") * 1.12 == pytest.approx(256 + 3 * 512)
 
 
-def loading(*shape, key=(), dtype=nl.float32, target="trn1", load=nl.load):
+def test_a_busy_engine_cannot_hide_the_cycles_that_open_an_access():
+    def kernel():
+        for _ in range(5):
+            nisa.memset(f32(), 1.0)
+
+    assert duration(timeline(kernel), "nisa.memset") * 1.12 == pytest.approx(5 * 512 + 4 * 60)
+
+
+def loading(*shape, key=(), dtype=nl.float32, target="trn1", load=nl.load, **overrides):
     def kernel(x):
         load(x[key])
 
-    timed = timeline(kernel, shaped(*shape, dtype=dtype), target=target)
+    timed = timeline(kernel, shaped(*shape, dtype=dtype), target=target, **overrides)
     return timed.end[-1] - timed.start[-1]
 
 
-def test_the_load_that_aws_timed_on_one_dma_engine_takes_as_long():
-    assert loading(4, 4096, dtype=nl.bfloat16, target="trn2") == pytest.approx(1416, rel=0.01)
+def test_the_load_that_aws_timed_on_one_dma_engine_takes_as_long_at_aws_s_rate():
+    assert loading(4, 4096, dtype=nl.bfloat16, target="trn2", dma_bytes_per_nanosecond=23) == pytest.approx(
+        1416, rel=0.01
+    )
 
 
-@pytest.mark.parametrize(("target", "gigabytes_a_second"), [("trn1", 272), ("trn2", 368), ("trn3", 528)])
+@pytest.mark.parametrize(("target", "gigabytes_a_second"), [("trn1", 272), ("trn3", 528)])
 def test_long_rows_on_all_partitions_reach_the_published_rate(target, gigabytes_a_second):
     assert 128 * 4096 / loading(128, 1024, target=target) == pytest.approx(gigabytes_a_second)
+
+
+def test_long_rows_reach_the_rate_that_was_measured_on_trn2():
+    assert 128 * 4096 / loading(128, 1024, target="trn2") == pytest.approx(413, rel=0.01)
 
 
 def test_a_transfer_on_few_partitions_uses_few_engines():
@@ -128,7 +148,7 @@ def test_a_transfer_on_few_partitions_uses_few_engines():
 def test_short_runs_waste_the_dma_engines():
     whole = loading(128, 1024)
     assert whole < loading(128, 2, 1024, key=(..., slice(512))) < loading(128, 4, 1024, key=(..., slice(256)))
-    assert loading(128, 2048, key=(..., slice(None, None, 2))) > 100 * whole
+    assert loading(128, 2048, key=(..., slice(None, None, 2))) > 50 * whole
     assert loading(128, 8, 128) == whole
 
 

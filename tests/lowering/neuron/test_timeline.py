@@ -95,7 +95,8 @@ def test_narrow_transfers_overlap_only_on_different_partitions():
         for number in range(4):
             nisa.dma_copy(data[step * number : step * number + 2], x[:2])
 
-    apart, together = (timeline(kernel, shaped(2, WIDE), step).nanoseconds - DMA_START for step in (32, 2))
+    timed = (timeline(kernel, shaped(2, WIDE), step, dma_issue_nanoseconds=0) for step in (32, 2))
+    apart, together = (each.nanoseconds - DMA_START for each in timed)
     assert (apart, together) == pytest.approx((TRANSFER / 4, TRANSFER))
 
 
@@ -177,7 +178,7 @@ def test_two_cores_share_the_bandwidth_of_hbm():
         for cores in (1, 2)
     )
     size = 20 * 128 * 4 * WIDE
-    assert (one, two) == pytest.approx((size / 368, 2 * size / 400), rel=0.05)
+    assert (one, two) == pytest.approx((size / 400, 2 * size / 400), rel=0.05)
 
 
 def test_a_barrier_holds_back_the_shared_accesses_after_it():
