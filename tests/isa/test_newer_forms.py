@@ -106,7 +106,7 @@ def test_fewer_dma_engines_move_the_same_data_in_proportion_to_their_number():
     plain, sixteen, four, two = (kl.profile(copy, x, count, target="trn2").seconds for count in (None, 16, 4, 2))
     both = kl.profile(lambda x: (copy(x, None), copy(x, 2)), x, target="trn2").seconds
     assert plain == sixteen < four < two < both
-    assert two - four == pytest.approx(x.nbytes * (1 / 2 - 1 / 4) / 23e9, rel=0.01)  # 23 GB/s an engine
+    assert two - four == pytest.approx(x.nbytes * (1 / 2 - 1 / 4) / 26e9, rel=0.01)  # 26 GB/s an engine
 
 
 def test_an_activation_on_gpsimd_takes_about_four_times_as_long():

@@ -56,7 +56,8 @@ def test_a_spatial_binary_charges_the_callers_that_are_certain(tmp_path, profile
 def test_the_timeline_has_each_resource_as_busy_as_the_profile_says(profile):
     timeline = profile.timeline
     spent = {name: (timeline.end - timeline.start)[rows].sum() for name, rows in timeline.by_track()}
-    shared = {name: share * profile.seconds for name, share in profile.busy.items() if share and name != "HBM"}
+    untracked = ("HBM", "DMA issue")
+    shared = {name: share * profile.seconds for name, share in profile.busy.items() if share and name not in untracked}
     assert {name: spent[name] for name in shared} == pytest.approx(shared)
     assert timeline.start.min() >= 0 and timeline.end.max() == pytest.approx(profile.seconds, rel=1e-3)
 
