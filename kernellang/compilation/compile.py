@@ -63,7 +63,7 @@ def compile(
             refuse(
                 "bad-launch", f"cores is {cores}, and the kernel's brackets say {kernel.grid}", "give one of the two"
             )
-        call = on_shapes(as_call(kernel if cores is None else kernel[cores], args, keywords))
+        call = on_shapes(as_call(kernel if cores is None else kernel.on_cores(cores), args, keywords))
         bound, chosen = len(args) - len(sample), selection.for_kernels(chosen)
         compiled = compile_kernel(call, chosen, world_size(), bound, donated, chosen_hints)
         if has_collectives(compiled.trace.program):

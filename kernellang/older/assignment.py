@@ -53,8 +53,10 @@ def destination_for(call: OlderCall, dst: OlderTensor) -> OlderTensor | None:
     shape = call.result[0]
     if dst.shape != shape and 0 in dst.strides[1:]:
         dst = dst.without_repeats()
-    if dst.size != math.prod(shape) or dst.shape[0] != shape[0] or dst.dynamic or not call.accepts(dst):
+    if dst.size != math.prod(shape) or dst.shape[0] != shape[0] or dst.dynamic or dst.limits or not call.accepts(dst):
         return None
+    if call.held_as and any(operand is dst.declaration for operand, _ in call.versions):
+        return None  # reading it may make its tile, in the declared type
     if any(size > 1 and not stride for size, stride in zip(dst.shape, dst.strides, strict=True)):
         return None
     fitted = dst.fitted(shape)
@@ -70,13 +72,8 @@ def assign(dst: OlderTensor, value: Any) -> None:
         declaration = as_tensor(value, "the value").declaration
         if declaration.fill is not None:
             instance.flush()  # what waits may write to it
-        if (
-            declaration.fill is not None
-            and not declaration.blocks
-            and value.element is declaration.dtype
-            and _fits(value, dst)
-        ):
-            value = declaration.dtype.numpy.type(declaration.fill)
+            if not declaration.blocks and _is_only_a_fill(value, dst):
+                value = declaration.fill
     call = waiting_call(value)
     if call is not None and call.fold_into is not None:
         instance.pending = None
@@ -88,10 +85,17 @@ def assign(dst: OlderTensor, value: Any) -> None:
         copy("the assignment", dst, value, kept_of(value))
 
 
-def _fits(value: OlderTensor, dst: OlderTensor) -> bool:
-    return (
-        not value.overhangs and not value.blocks and (value.size == dst.size or value.repeated(dst.shape) is not None)
+def _is_only_a_fill(value: OlderTensor, dst: OlderTensor) -> bool:
+    """Whether copying a tile that only has its initial value is the same as a memset of `dst`."""
+    declaration = value.declaration
+    if value.overhangs or value.limits or value.blocks or value.element is not declaration.dtype:
+        return False
+    is_exact = (
+        declaration.fill == 0
+        or value.element is dst.element
+        or (value.element is dtypes.float32 and dst.element.kind == "float")
     )
+    return is_exact and (value.size == dst.size or value.repeated(dst.shape) is not None)
 
 
 def _is_same_view(one: OlderTensor, other: OlderTensor) -> bool:
@@ -144,9 +148,9 @@ def copy(name: str, dst: OlderTensor, value: Any, mask: Any, **options: Any) -> 
         name, dst.shape, mask, functools.partial(transfer, **options) if is_dma else nisa.tensor_copy, source
     )
     call.is_dma = is_dma
+    call.now(dst)
     if "dst_rmw_op" not in options:
         note_overwrite(dst, call.boxes)
-    call.now(dst)
 
 
 def pair(
@@ -178,7 +182,9 @@ def pair(
     for each in (shape, dst.shape, source.shape):
         if (fitted := dst.fitted(each)) is not None and (other := source.fitted(each)) is not None:
             return fitted, other, [condition.reshaped(each) for condition in conditions]
-    if any(condition.varying() for condition in conditions) or dst.overhangs or source.overhangs:
+    if any(condition.varying() for condition in conditions) or any(
+        each.overhangs or each.limits for each in (dst, source)
+    ):
         advice = "index both with the same grids"
         fail("unsupported", f"{name}: a mask cannot pair shapes {dst.shape} and {source.shape}", advice)
     return dst, source, [each.moved([None] * each.ndim, dst.shape) for each in conditions]
@@ -203,7 +209,6 @@ def _fill(name: str, dst: OlderTensor, value: Any, mask: Any) -> None:
     dst = dst.without_repeats() if dst.ndim else dst.rearranged((), (1,))
     call = OlderCall(name, dst.shape, mask, fill, value)
     call.is_dma = dst.buffer not in ON_CHIP
-    note_overwrite(dst, call.boxes)
     if value == 0 and dst.buffer is PSUM:
         if call.boxes is None and is_whole(dst) and dst.declaration.producer is None:
             dst.declaration.restart(dst.offset * dst.itemsize // dst.declaration.block_bytes)
@@ -211,6 +216,7 @@ def _fill(name: str, dst: OlderTensor, value: Any, mask: Any) -> None:
             return
         call.kind = "zeros"
     call.now(dst)
+    note_overwrite(dst, call.boxes)
 
 
 def contents(tensor: OlderTensor) -> NkiTensor:

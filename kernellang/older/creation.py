@@ -10,7 +10,7 @@ import numpy as np
 from kernellang import isa as nisa
 from kernellang import language as nl
 from kernellang.ir import dtypes
-from kernellang.ir.memory import ON_CHIP, SBUF, Shape
+from kernellang.ir.memory import ON_CHIP, SBUF, SHARED_HBM, Shape
 from kernellang.ir.source import Site
 from kernellang.older.declaration import BlockTile, Declaration, fill, par_dim
 from kernellang.older.emission import OlderCall, in_sbuf
@@ -56,11 +56,14 @@ def ndarray(shape: Any, dtype: Any, buffer: Any = None, name: str = "", **kwargs
     site, element = instance.site(), element_type(dtype)
     space = buffer.space if isinstance(buffer, DirectAllocator) else as_space(SBUF if buffer is None else buffer)
     if space not in ON_CHIP:
-        tensor = _in_hbm(instance, site, NkiTensor, as_ints(shape, "a size"), element, space, name)
-        if (tensor.shape, tensor.element) != (as_ints(shape, "a size"), element):
+        arguments = as_ints(shape, "a size"), element, space, name
+        tensor = _in_hbm(instance, site, NkiTensor, *arguments)
+        if (tensor.shape, tensor.element) == arguments[:2]:
+            return tensor
+        if space is SHARED_HBM:
             message = f"the instances of the launch grid give {tensor.describe()} different shapes or types"
             fail("shared-mismatch", message, "they share it, so allocate it alike in each")
-        return tensor
+        return wrapped(instance, instance.at(site, NkiTensor, *arguments))
     sizes, blocks = tile_shape(shape)
     if sizes[blocks] > (limit := instance.builder.rules.partitions):
         message = f"a tile of shape {sizes} needs {sizes[blocks]} partitions, and {space} has {limit}"
@@ -129,7 +132,7 @@ def memset(
     call = OlderCall("nisa.memset", tile_shape(shape)[0], mask, fill, value, engine)
     if value == 0:
         call.kind = "zeros"
-    return call.value(element_type(dtype))
+    return call.value(element_type(dtype), None if value == 0 else dtype)
 
 
 def rand(shape: Any, dtype: Any = np.float32, **kwargs: Any) -> OlderTensor:

@@ -6,16 +6,18 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
+import numpy as np
+
 from kernellang import isa as nisa
 from kernellang import language as nl
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import ON_CHIP, PSUM, Shape, Space
 from kernellang.ir.source import Site
-from kernellang.older.indices import GridIndex
+from kernellang.older.indices import GridIndex, Table
 from kernellang.older.instance import GridInstance, LoopPass
 from kernellang.tensor.tensor import NkiTensor
 
-Write = Literal["product", "zeros", "other"]
+Write = Literal["product", "zeros", "some elements", "other"]
 Placer = Callable[[int], tuple[int, int]]
 _LONGEST_FILL = 8192
 
@@ -45,10 +47,17 @@ class BlockTile:
         self.writes.pop(key, None)
         self.writes[key] = view, kind
 
-    def has_written(self, view: NkiTensor) -> bool:
+    def written_in(self, view: NkiTensor) -> bool | Table:
+        """Whether the view's elements have been written: one answer for all, or else one for each."""
         if self.is_filled or (view.offset, view.shape, view.strides) in self.writes:
             return True
-        return any(view.overlaps(other) for other, _ in self.writes.values())
+        others = [other for other, _ in self.writes.values() if view.overlaps(other)]
+        if not others:
+            return False
+        if any(self.is_covered_by(other) or other.dtype is not view.dtype or other.dynamic for other in others):
+            return True
+        own, *places = (GridIndex(each.shape, each.offset, each.strides).values() for each in (view, *others))
+        return np.isin(own, np.concatenate([each.ravel() for each in places]))
 
     def sum_in(self, view: NkiTensor) -> Literal["goes on", "starts", "cannot"]:
         """Whether a matmul can add to the view in PSUM, which works only on what matmuls have written."""
@@ -84,7 +93,7 @@ class Declaration:
         self.block_bytes = math.prod(shape[block_rank:]) * dtype.itemsize
         self.made_in = instance.passes[-1] if instance.passes else None
         self.name = ""
-        self.is_argument = False
+        self.is_argument = self.is_product = False
         self.fill: Any = None
         self.placer: Placer | None = None
         self.blocks: dict[int, BlockTile] = {}
@@ -124,6 +133,7 @@ class Declaration:
 
     def changed(self) -> None:
         self.version += 1
+        self.is_product = False
         self.kept = []
         self.spread.clear()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +16,11 @@ from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import PSUM, Shape
 from kernellang.isa.operators import ACTIVATIONS, BITWISE, COMPARISONS, WORDS
-from kernellang.older.assignment import kept_of
-from kernellang.older.boxes import aligned
-from kernellang.older.emission import OlderCall, converted, in_sbuf, into_sbuf, refuse_shapes
-from kernellang.older.indices import GridIndex
+from kernellang.older import assignment
+from kernellang.older.assignment import kept_of, pair
+from kernellang.older.boxes import aligned, whole_box
+from kernellang.older.emission import OlderCall, converted, in_sbuf, into_sbuf, located, refuse_shapes
+from kernellang.older.indices import GridIndex, tabulated
 from kernellang.older.instance import current_instance
 from kernellang.older.number_types import is_number, promoted, type_of_number
 from kernellang.older.tensor import OlderTensor, TilePlusGrid, as_tile
@@ -97,17 +99,39 @@ def _column(view: Any) -> NkiTensor | None:
     return view if view.size == view.shape[0] else view.ap([(view.strides[0], view.shape[0]), (1, 1)])  # type: ignore[no-any-return]
 
 
+def _as_bits(view: Any, dtype: DType) -> Any:
+    """An integer tile or number in a type that is at least as wide. A cast would saturate where the signs differ."""
+    if type(view) is not NkiTensor:
+        return int(view) if float(view).is_integer() else float(view)
+    if view.dtype.itemsize < dtype.itemsize or view.dtype is dtypes.bool_:
+        view = converted(view, dtypes.int32 if dtype is dtypes.uint32 and view.dtype.numpy.kind == "i" else dtype)
+    return view if view.dtype is dtype else view.view(dtype)
+
+
+def _working_type(dst: NkiTensor, *operands: Any) -> DType:
+    """The type in which a bitwise function works: that of `dst` if it has all the bits."""
+    widest = max((each.dtype for each in operands if type(each) is NkiTensor), key=lambda each: each.itemsize)
+    if dst.dtype.kind == "int" and dst.dtype.itemsize >= widest.itemsize:
+        return dst.dtype
+    return widest if widest.itemsize == 4 else dtypes.int32
+
+
 def combine(function: str, engine: nisa.engine, dst: NkiTensor, left: Any, right: Any) -> None:
     """`dst = left op right`: by `tensor_scalar` where a side is a number or a column, and else by `tensor_tensor`."""
     op = getattr(nl, function)
     if function in BITWISE:
-        left, right = converted(left, dst.dtype), converted(right, dst.dtype)
+        if (dtype := _working_type(dst, left, right)) is not dst.dtype:
+            combine(function, engine, wide := NkiTensor(dst.shape, dtype), left, right)
+            nisa.tensor_copy(dst, wide)
+            return
+        left, right = _as_bits(left, dtype), _as_bits(right, dtype)
     elif function == "power" or engine is nisa.engine.gpsimd:
         left, right = in_sbuf(left), in_sbuf(right)
     if type(left) is not NkiTensor or type(right) is not NkiTensor:
         data, number = (left, right) if type(left) is NkiTensor else (right, left)
-        number = int(number) if function in BITWISE and number == int(number) else float(number)
-        nisa.tensor_scalar(dst, data, op, number, data is right, engine=engine)
+        nisa.tensor_scalar(
+            dst, data, op, number if function in BITWISE else float(number), data is right, engine=engine
+        )
         return
     is_exact = function in BITWISE or (left.dtype in WORDS and right.dtype in WORDS)
     if dst.size > dst.shape[0] and not is_exact and engine is nisa.engine.unknown:
@@ -118,12 +142,16 @@ def combine(function: str, engine: nisa.engine, dst: NkiTensor, left: Any, right
     nisa.tensor_tensor(dst, left, in_sbuf(right) if left.storage.space is PSUM else right, op, engine)
 
 
+def _promoted(*values: Any) -> DType:
+    return promoted(*[each.element if type(each) is OlderTensor else type_of_number(each) for each in values])
+
+
 def binary_call(
     name: str, function: str, x: Any, y: Any, mask: Any, engine: nisa.engine = nisa.engine.unknown
 ) -> tuple[OlderCall, DType]:
     """The instruction, and the type of its result."""
     shape, (left, right) = broadcast(name, (tile_or_number(x, "x"), tile_or_number(y, "y")))
-    dtype = promoted(*(each.element if type(each) is OlderTensor else type_of_number(each) for each in (left, right)))
+    dtype = _promoted(left, right)
     if dtype is dtypes.bool_:
         function = _LOGICAL.get(function, function)
     if function in COMPARISONS or function in _LOGICAL.values():
@@ -138,7 +166,7 @@ def binary_call(
                 f"{name} works on integers, not {dtype}",
                 "reinterpret the tile with .view(nl.uint32)",
             )
-        dtype = tiles[0]
+        dtype = max(tiles, key=lambda each: each.itemsize)
     call = OlderCall(name, shape, mask, functools.partial(combine, function, engine), left, right)
     return into_sbuf(call) if function == "power" or engine is nisa.engine.gpsimd else call, dtype
 
@@ -162,8 +190,10 @@ def _apply(function: str, dst: NkiTensor, x: NkiTensor) -> None:
         nisa.tensor_scalar(dst, x, nl.multiply, -1.0)
     elif function == "reciprocal":
         nisa.reciprocal(dst, x)
+    elif function == "invert" and dst.dtype is x.dtype:
+        nisa.tensor_scalar(dst, x, nl.invert)
     elif function == "invert":
-        nisa.tensor_scalar(dst, converted(x, dst.dtype), nl.invert)
+        nisa.tensor_copy(dst, nl.invert(x))
     elif function == "rsqrt":
         nisa.tensor_scalar(dst, in_sbuf(x), nl.rsqrt)
     else:
@@ -201,7 +231,11 @@ def where(condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None
     shape, operands = broadcast(
         "nl.where", (as_tile(condition, "condition"), tile_or_number(x, "x"), tile_or_number(y, "y"))
     )
-    types = [each.element for each in operands[1:] if type(each) is OlderTensor] or list(map(type_of_number, (x, y)))
+    types = [each.element for each in operands[1:] if type(each) is OlderTensor]
+    if not any(each.kind == "float" for each in types):
+        types += [
+            type_of_number(each) for each in (x, y) if is_number(each) and not (types and float(each).is_integer())
+        ]
     call = OlderCall("nl.where", shape, mask, lambda dtype, chosen, x, y: nl.where(chosen, x, y, dtype), *operands)
     call.makes_tile = True
     return call.value(functools.reduce(promoted, types), dtype)
@@ -232,6 +266,25 @@ def update(name: str, function: str, dst: OlderTensor, value: Any, mask: list[Gr
         call.now(dst)
     else:
         dst[...] = call.value(dst.element)
+
+
+def accumulate(name: str, function: str, dst: OlderTensor, value: OlderTensor, mask: list[GridIndex]) -> None:
+    """`dst = dst op value` where `dst` has been written, and `dst = value` elsewhere."""
+    dst, value, mask = pair(name, as_tile(dst, "the destination"), value, mask, False)
+    probe = OlderCall(name, dst.shape, list(mask), print, dst)
+    boxes = [whole_box(dst.shape)] if probe.boxes is None else probe.boxes
+    places = (probe.instance.at(probe.site, located, dst, box) for box in boxes)
+    answers = [block.written_in(view) for block, view in places]
+    if all(answer is True for answer in answers) or (dst.shape != value.shape and any(map(np.any, answers))):
+        update(name, function, dst, value, mask)
+    elif not any(map(np.any, answers)):
+        assignment.copy(name, dst, value, mask)
+    else:
+        written = np.zeros(dst.shape, np.int8)
+        for box, answer in zip(boxes, answers, strict=True):
+            written[tuple(itertools.starmap(slice, box))] = answer
+        update(name, function, dst, value, [*mask, tabulated(dst.shape, written - 1)])
+        assignment.copy(name, dst, value, [*mask, tabulated(dst.shape, -written)])
 
 
 def _operator(function: str, reverse: bool = False) -> Callable[[OlderTensor, Any], Any]:
@@ -266,9 +319,14 @@ def _in_place(function: str) -> Callable[[OlderTensor, Any], OlderTensor]:
     return method
 
 
-def _floor_divide(self: OlderTensor, other: Any) -> OlderTensor:
-    dtype = promoted(self.element, other.element if type(other) is OlderTensor else type_of_number(other))
-    return unary("floor")(binary("divide")(self, other, dtypes.float32), dtype=dtype)
+def _floor_divide(x: Any, y: Any) -> OlderTensor:
+    quotient = binary("divide")(x, y, dtypes.float32)
+    return unary("floor")(quotient, dtype=_promoted(x, y))
+
+
+def _floor_divide_in_place(self: OlderTensor, other: Any) -> OlderTensor:
+    self[...] = _floor_divide(self, other)
+    return self
 
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "mod": "mod", "pow": "power"}
@@ -287,7 +345,10 @@ _METHODS: dict[str, Any] = {
     "__neg__": unary("negative"),
     "__abs__": unary("abs"),
     "__invert__": unary("invert"),
+    "__pos__": copy,
     "__floordiv__": _floor_divide,
+    "__rfloordiv__": lambda self, other: _floor_divide(other, self),
+    "__ifloordiv__": _floor_divide_in_place,
     "astype": lambda self, dtype: copy(self, dtype=dtype),
 }
 for _name, _method in _METHODS.items():

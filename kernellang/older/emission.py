@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from kernellang import isa as nisa
 from kernellang import language as nl
 from kernellang.ir.dtypes import DType
@@ -18,7 +20,7 @@ from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, Shape, Space, View
 from kernellang.isa.partitions import first_partition, free_axes, start_step
 from kernellang.older.boxes import Box, boxes_of, conditions_of, cut_along, whole_box
 from kernellang.older.declaration import BlockTile, Declaration, Write
-from kernellang.older.indices import GridIndex
+from kernellang.older.indices import GridIndex, tabulated
 from kernellang.older.instance import current_instance
 from kernellang.older.number_types import element_type
 from kernellang.older.tensor import OlderTensor
@@ -28,6 +30,8 @@ from kernellang.tracing.builder import fail
 _MOST_FREE_AXES = 4
 Axes = Sequence[int | None]
 """For each axis of an operand, the instruction's axis that it follows, or None if a mask leaves it whole."""
+Later = list[tuple[NkiTensor, NkiTensor]]
+"""The destination and the source of each copy that is to follow the instruction."""
 
 
 class Use(NamedTuple):
@@ -48,12 +52,13 @@ class OlderCall:
 
     An operand is a tensor of that shape, a `Use`, a `GridIndex` or a constant. Attributes that callers may set:
     `result`, the result's shape and axes; `space`, its memory; `accepts`, whether it can be written straight into a
-    view; `is_dma`, if partitions need no alignment; `makes_tile`, if `run` is given a dtype and returns a new tile.
+    view; `is_dma`, if partitions need no alignment; `makes_tile`, if `run` is given a dtype and returns a new tile;
+    `shares_sums`, if it shares the engine's accumulators with other instructions.
     """
 
     kind: Write = "other"
     space: Space = SBUF
-    is_dma = makes_tile = is_typed = False
+    is_dma = makes_tile = is_typed = shares_sums = False
     aligns_inputs = True
     whole_axes: Shape = ()
     held_as: DType | None = None
@@ -86,14 +91,7 @@ class OlderCall:
 
     def check_bounds(self, use: Use) -> None:
         for box in [whole_box(self.shape)] if self.boxes is None else self.boxes:
-            for index, size, axis in use.tensor.overhangs:
-                low, high = index.within(projected(box, use)).extremes()
-                if low < 0 or high >= size:
-                    label = use.tensor.declaration.label
-                    message = (
-                        f"{self.name}: dimension {axis} of {label} has size {size}, and is indexed from {low} to {high}"
-                    )
-                    fail("out-of-bounds", message, "correct the index, or hide the rest with mask=(index < size)")
+            _check_bounds(self.name, use.tensor, projected(box, use))
 
     def kept(self) -> list[GridIndex]:
         """The conditions under which an element of the result is written."""
@@ -103,9 +101,15 @@ class OlderCall:
         if not self.boxes:
             return conditions_of(False, shape)
         places = [axes.index(axis) if axis in axes else None for axis in range(len(self.shape))]
-        return [
-            each.moved(places, shape) for each in self.conditions if None not in map(places.__getitem__, each.varying())
-        ]
+        stays = [{places[axis] is not None for axis in each.varying()} for each in self.conditions]
+        if {True, False} not in stays:
+            return [
+                each.moved(places, shape) for each, own in zip(self.conditions, stays, strict=True) if False not in own
+            ]
+        written = np.full(shape, -1)
+        for box in self.boxes:
+            written[tuple(slice(None) if axis is None else slice(*box[axis]) for axis in axes)] = 0
+        return [tabulated(shape, written)]
 
     def value(self, default: DType, dtype: Any = None) -> OlderTensor:
         """The result. The instruction waits until the next one, in case it is assigned."""
@@ -136,7 +140,7 @@ class OlderCall:
             self.instance.at(self.site, self._adopt, declaration)
         else:
             self.into(OlderTensor(declaration))
-        declaration.kept = kept
+        declaration.kept, declaration.is_product = kept, self.kind == "product"
 
     def _adopt(self, declaration: Declaration) -> None:
         tile = self.run(declaration.dtype, *self._inputs(None, []))
@@ -155,6 +159,9 @@ class OlderCall:
     def now(self, dst: OlderTensor | None) -> None:
         """For an instruction that names its destination."""
         if dst is not None:
+            if dst.limits:
+                self.conditions = [*self.conditions, *dst.limits]
+                self.boxes = boxes_of(self.conditions, self.shape)
             if dst.overhangs:
                 self.check_bounds(Use(dst, self.result[1]))
             if (producer := dst.declaration.producer) is not None:
@@ -206,24 +213,24 @@ class OlderCall:
                 if (tensor.offset, tensor.strides, use.axes) != (written.offset, written.strides, dst.axes):
                     copy = OlderTensor(Declaration(self.instance, self.site, tensor.shape, tensor.element, SBUF))
                     for box in self.boxes:
-                        source = self._view(use, box)
+                        source = self._aligned(use, box, []) if tensor.buffer is PSUM else self._view(use, box)
                         _move(self._view(Use(copy, use.axes, True), box), source)
                     self.operands[number] = use._replace(tensor=copy)
 
     def _emit(self, dst: Use | None, box: Box | None) -> None:
-        later: list[tuple[NkiTensor, NkiTensor]] = []
+        later: Later = []
         operands = self._inputs(box, later)
         if dst is None:
             self.run(*operands)
         elif self.makes_tile:
             tile = self.run(dst.tensor.element, *operands)
-            _move(self._view(dst, box), tile)
+            _move(self._view(dst, box) if dst.tensor.buffer is SBUF else self._aligned(dst, box, later), tile)
         else:
             self.run(self._aligned(dst, box, later), *operands)
         for view, tile in later:
-            nisa.dma_copy(view, tile)
+            _move(view, tile)
 
-    def _inputs(self, box: Box | None, later: list[tuple[NkiTensor, NkiTensor]]) -> list[Any]:
+    def _inputs(self, box: Box | None, later: Later) -> list[Any]:
         operands, starts = list[Any](), {}
         for number, each in enumerate(self.operands):
             if type(each) is Use:
@@ -239,21 +246,43 @@ class OlderCall:
                 operands[number] = nl.copy(operands[number])
         return operands
 
-    def _aligned(self, use: Use, box: Box | None, later: list[tuple[NkiTensor, NkiTensor]]) -> NkiTensor:
+    def _aligned(self, use: Use, box: Box | None, later: Later) -> NkiTensor:
         """An engine starts only at certain partitions, so other views go through a tile of their own, by DMA."""
         view = self._view(use, box)
-        if self.is_dma or view.plain or view.storage.space is not SBUF or _is_aligned(view):
+        if view.plain or view.storage.space not in ((PSUM,) if self.is_dma else ON_CHIP) or is_aligned(view):
             return view
         if box is None or not projected(box, use)[0][0]:
+            if view.buffer is PSUM:
+                return view
             message = f"{self.name}: an operand starts at partition {first_partition(view)}, which may not compile"
             self.instance.warn(
                 "illegal-operand", message, "engines start at partition 0, 32, 64 or 96: move it with nisa.dma_copy"
             )
+        elif self.shares_sums:
+            message = f"{self.name} cannot carry sums between calls if its mask starts at partition {box[0][0]}"
+            fail("unsupported", message, "hide the elements with nisa.affine_select, or reduce in one call")
         tile = NkiTensor(view.shape, view.dtype)
+        if view.buffer is PSUM:
+            return self._through_sbuf(use, view, tile, later)
         nisa.dma_copy(tile, view)
         if use.is_written:
             later.append((view, tile))
         return tile
+
+    def _through_sbuf(self, use: Use, view: NkiTensor, tile: NkiTensor, later: Later) -> NkiTensor:
+        """No DMA reaches PSUM, so the view is first copied to SBUF together with the partitions before it."""
+        skipped, step = view.offset * view.dtype.itemsize // view.storage.partition_bytes, view.strides[0]
+        pattern = [(step, skipped + view.shape[0]), *zip(view.strides[1:], view.shape[1:], strict=True)]
+        block, _ = located(use.tensor, None if self.boxes is None else projected(self.boxes[0], use))
+        taller = block.tile.ap(pattern, view.offset - skipped * step, dtype=view.dtype)
+        held = nl.copy(taller)
+        nisa.dma_copy(tile, held[skipped:])
+        if not use.is_written:
+            return tile
+        block.note(taller, "other")
+        result = tile if self.space is SBUF else NkiTensor(view.shape, view.dtype, PSUM)
+        later += [(tile, result)] * (result is not tile) + [(held[skipped:], tile), (taller, held)]
+        return result
 
     def _view(self, use: Use, box: Box | None) -> NkiTensor:
         return lowered(
@@ -264,12 +293,21 @@ class OlderCall:
         )
 
 
-def _is_aligned(view: NkiTensor) -> bool:
+def _check_bounds(name: str, tensor: OlderTensor, box: Box) -> None:
+    for index, size, axis in tensor.overhangs:
+        low, high = index.within(box).extremes()
+        if low < 0 or high >= size:
+            label = tensor.declaration.label
+            message = f"{name}: dimension {axis} of {label} has size {size}, and is indexed from {low} to {high}"
+            fail("out-of-bounds", message, "correct the index, or hide the rest with mask=(index < size)")
+
+
+def is_aligned(view: NkiTensor) -> bool:
     return not first_partition(view) % start_step(view.shape[0])
 
 
 def _move(dst: NkiTensor, src: NkiTensor) -> None:
-    if all(view.buffer in ON_CHIP and _is_aligned(view) for view in (dst, src)) or PSUM in (dst.buffer, src.buffer):
+    if all(view.buffer in ON_CHIP and is_aligned(view) for view in (dst, src)) or PSUM in (dst.buffer, src.buffer):
         nisa.tensor_copy(dst, src)
     else:
         nisa.dma_copy(dst, src)
@@ -295,7 +333,7 @@ def lowered(
     block, view = located(tensor, box, held_as)
     if declaration.on_chip:
         if block.fill is not None:
-            declaration.settle(block, write is not None and block.is_covered_by(view))
+            declaration.settle(block, write not in (None, "some elements") and block.is_covered_by(view))
         if write is not None:
             block.note(view, write)
         elif not strides[0] and view.shape[0] > 1:
@@ -339,7 +377,9 @@ def located(tensor: OlderTensor, box: Box | None, held_as: DType | None = None) 
             return block, tile
         return block, tile.ap(list(zip(strides, shape, strict=True)), offset, dtype=dtype)
     rows = dynamic.tile.shape[0]
-    index = in_sbuf(lowered(dynamic.tile, (box[0], (0, 1)) if box is not None and rows > 1 else None))
+    used = (box[0] if box is not None and rows > 1 else (0, rows)), (0, 1)
+    _check_bounds("an index", dynamic.tile, used)
+    index = in_sbuf(lowered(dynamic.tile, used))
     steps = [(dynamic.scale, dynamic.length)]
     if declaration.on_chip:
         steps.insert(0, (strides[0], 1))
@@ -355,7 +395,7 @@ def _spread(declaration: Declaration, view: NkiTensor) -> NkiTensor:
     if key not in declaration.spread or declaration.placer is not None:
         sizes = (1, *(size if stride else 1 for size, stride in zip(view.shape[1:], view.strides[1:], strict=True)))
         row = view.ap(list(zip(view.strides, sizes, strict=True)))
-        if not _is_aligned(row) and row.buffer is SBUF:
+        if not is_aligned(row) and row.buffer is SBUF:
             nisa.dma_copy(moved := NkiTensor(sizes, row.dtype), row)
             row = moved
         rows = nl.broadcast_to(row, (view.shape[0], *sizes[1:]))

@@ -172,6 +172,7 @@ class GridIndex:
 
     __radd__, __rmul__ = __add__, __mul__
     __truediv__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __pow__ = __and__ = __or__ = __rand__ = __ror__ = _refuse
+    __xor__ = __lshift__ = __rshift__ = _refuse
 
     def _difference(self, other: Any) -> GridIndex:
         if type(other) is not GridIndex and _whole(other) is None:
@@ -275,9 +276,21 @@ class GridMask:
     __setitem__ = GridIndex.__setitem__
 
     def _refuse(self, other: Any) -> NoReturn:
-        fail("illegal-operand", "a mask has no arithmetic", "join masks with &, or select with nisa.affine_select")
+        fail("illegal-operand", "a mask has no arithmetic", "join masks with & or |, or select with nisa.affine_select")
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __xor__ = __rxor__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, GridMask | numbers.Number):
+            self._refuse(other)
+        return NotImplemented
+
+    def __getitem__(self, key: Any) -> GridMask:
+        conditions = tuple(condition[key] for condition in together(self.conditions))
+        return GridMask(conditions, self.equality and (self.equality[0][key], self.equality[1]))
+
+    __hash__ = object.__hash__
+    __iter__ = _refuse_python("loop over")
 
     def __repr__(self) -> str:
         return f"<mask of shape {self.shape}>"

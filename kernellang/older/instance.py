@@ -55,7 +55,7 @@ class GridInstance:
         self.calls: Counter[Site] = Counter()
         self.outside_loops: dict[Site, int] = {}
         self.allocators: dict[Hashable, Any] = {}  # by place
-        self.variables: dict[Site, str] = {}
+        self.reductions: dict[Site, Any] = {}  # the state of each line that calls `nl.loop_reduce`
 
     def site(self) -> Site:
         return self.builder.sites.at(sys._getframe(2)) or self.builder.launch.site

@@ -58,6 +58,13 @@ def _by_rows_into(call: OlderCall, *free: int) -> OlderCall:
     return call
 
 
+def _with_accumulators(call: OlderCall, command: nisa.reduce_cmd, reduce_res: Any) -> OlderCall:
+    if command is not _IDLE or reduce_res is not None:
+        call.whole_axes = tuple(range(1, len(call.shape)))
+        call.shares_sums = command is not nisa.reduce_cmd.reset_reduce or reduce_res is None
+    return call
+
+
 def activation(
     op: Any,
     data: Any,
@@ -80,8 +87,7 @@ def activation(
 
     columns = _column(name, "bias", bias, tile), _column(name, "scale", scale, tile)
     call = OlderCall(name, tile.shape, mask, run, tile, *columns, _column(name, "reduce_res", reduce_res, tile, True))
-    call.whole_axes = () if reduce_cmd is _IDLE else tuple(range(1, tile.ndim))
-    return call.value(tile.element, dtype)
+    return _with_accumulators(call, reduce_cmd, reduce_res).value(tile.element, dtype)
 
 
 def activation_reduce(op: Any, data: Any, *, reduce_op: Any, reduce_res: Any, **kwargs: Any) -> OlderTensor:
@@ -278,7 +284,9 @@ def tensor_copy_predicated(
             chosen, reverse = nl.logical_not(chosen, dtypes.uint8), False
         nisa.tensor_copy_predicated(dst, value, _predicate(in_sbuf(chosen)), reverse)
 
-    OlderCall(name, shape, mask, run, source, chosen).now(target)
+    call = OlderCall(name, shape, mask, run, source, chosen)
+    call.kind = "some elements"
+    call.now(target)
 
 
 def _predicate(view: NkiTensor) -> NkiTensor:
@@ -380,6 +388,7 @@ def nc_stream_shuffle(src: Any, dst: Any, shuffle_mask: Sequence[int], *, mask: 
     call = OlderCall(
         "nisa.nc_stream_shuffle", target.shape, mask, nisa.nc_stream_shuffle, Use(source, axes), list(shuffle_mask)
     )
+    call.kind = "some elements"
     call.now(target)
 
 
@@ -395,7 +404,7 @@ def _pattern(name: str, index: GridIndex) -> dict[str, Any]:
 def iota(expr: Any, dtype: Any, *, mask: Any = None, **kwargs: Any) -> OlderTensor:
     """A tile with the values of an index grid, or of an int."""
     if type(expr) is not GridIndex:
-        if not is_number(expr) or expr != int(expr):
+        if not is_number(expr) or not float(expr).is_integer():
             fail("illegal-operand", f"nisa.iota cannot take {expr!r}", "give an expression of nl.arange and ints")
         expr = GridIndex((1, 1), int(expr), (0, 0))
     index = expr if expr.ndim > 1 else expr[:, None]
@@ -469,7 +478,7 @@ def range_select(
     positions = GridIndex(tile.shape, int(range_start), (0, *row_major(tile.shape[1:])))
     call = OlderCall(name, tile.shape, mask, run, tile, *columns, positions)
     call.whole_axes = tuple(range(1, tile.ndim))
-    return call.value(tile.element, dtype)
+    return _with_accumulators(call, reduce_cmd, reduce_res).value(tile.element, dtype)
 
 
 def select_reduce(
@@ -497,6 +506,4 @@ def select_reduce(
         )
 
     columns = _column(name, "on_false", on_false, tile), _column(name, "reduce_res", reduce_res, tile, True)
-    call = OlderCall(name, shape, mask, run, chosen, tile, *columns)
-    call.whole_axes = () if reduce_cmd is _IDLE else tuple(range(1, len(shape)))
-    call.now(target)
+    _with_accumulators(OlderCall(name, shape, mask, run, chosen, tile, *columns), reduce_cmd, reduce_res).now(target)

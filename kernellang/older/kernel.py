@@ -68,7 +68,10 @@ class OlderKernel(Kernel):
         return self.changed(grid=LaunchGrid.of(grid), cores=None)
 
     def on_cores(self, cores: int) -> Kernel:
-        return self.changed(cores=1)
+        own = self.settings.grid.cores
+        if cores not in range(1, own + 1):
+            refuse("bad-launch", f"{self!r} uses {own} core(s), not {cores}", "spread an axis of its grid with nl.nc")
+        return self.changed(cores=None if cores == own else 1)
 
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

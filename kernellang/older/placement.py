@@ -53,6 +53,8 @@ class _Allocators:
 
     def alloc(self, func: AddressOfBlock) -> DirectAllocator:
         """Places each block where `func(idx, pdim_size, fdim_size)` says. `fdim_size` counts bytes."""
+        if not callable(func):
+            fail("illegal-operand", f"alloc takes a function, not {func!r}", "for an address, use mod_alloc")
         return DirectAllocator(self._space, func)
 
     def auto_alloc(self) -> DirectAllocator:
@@ -61,6 +63,7 @@ class _Allocators:
 
 
 def _modulo(base_partition: int, num_par_tiles: Any, base_addr: int, num_free_tiles: Any) -> AddressOfBlock:
+    as_ints((base_partition, base_addr), "an address")
     return lambda index, partitions, size: (
         base_partition + _slot(index, num_par_tiles, "num_par_tiles") * partitions,
         base_addr + _slot(index, num_free_tiles, "num_free_tiles") * size,

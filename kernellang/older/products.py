@@ -13,8 +13,8 @@ from kernellang.ir import dtypes
 from kernellang.ir.memory import PSUM
 from kernellang.older.assignment import destination_for, kept_of, waiting_call
 from kernellang.older.boxes import aligned, conditions_of
-from kernellang.older.elementwise import update
-from kernellang.older.emission import OlderCall, Use, converted, in_sbuf, located, projected, row_length
+from kernellang.older.elementwise import accumulate, update
+from kernellang.older.emission import OlderCall, Use, converted, in_sbuf, is_aligned, located, projected, row_length
 from kernellang.older.indices import GridIndex, GridMask
 from kernellang.older.instance import current_instance
 from kernellang.older.number_types import promoted
@@ -70,7 +70,7 @@ class ProductCall(OlderCall):
         states = set()
         for box in [None] if self.boxes is None else self.boxes:
             block, view = self.instance.at(self.site, located, dst, box and projected(box, use), self.held_as)
-            states.add(block.sum_in(view) if not block.fill else "cannot")
+            states.add(block.sum_in(view) if not block.fill and (view.plain or is_aligned(view)) else "cannot")
         if "cannot" in states or len(states) > 1 or self.transposed_type:
             return False
         self.instance.pending = None
@@ -229,7 +229,11 @@ def _add_in_place(self: OlderTensor, value: Any) -> OlderTensor:
             producer(dst.declaration)
         if (target := destination_for(call, dst)) is not None and call.add_to(target):
             return self
-    update("+=", "add", dst, value, kept_of(value))
+    kept = kept_of(value)
+    is_product = type(value) is OlderTensor and (
+        value.declaration.is_product or isinstance(value.declaration.producer, ProductCall)
+    )
+    (accumulate if is_product and dst.buffer is PSUM else update)("+=", "add", dst, value, kept)
     return self
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from kernellang import isa as nisa
@@ -13,11 +13,11 @@ from kernellang import language as nl
 from kernellang.ir import dtypes
 from kernellang.ir.memory import Shape
 from kernellang.older import assignment
-from kernellang.older.boxes import conditions_of, whole_box
+from kernellang.older.boxes import conditions_of
 from kernellang.older.creation import full
-from kernellang.older.elementwise import binary_call, broadcast, operator_name, update
-from kernellang.older.emission import OlderCall, Use, in_sbuf, into_sbuf, located, projected
-from kernellang.older.indices import GridIndex
+from kernellang.older.declaration import Declaration
+from kernellang.older.elementwise import accumulate, binary_call, broadcast, operator_name
+from kernellang.older.emission import OlderCall, in_sbuf, into_sbuf
 from kernellang.older.instance import current_instance
 from kernellang.older.tensor import OlderTensor, as_tile
 from kernellang.tensor.arguments import as_axis, as_ints
@@ -61,14 +61,18 @@ def reduce(
     def run(dst: NkiTensor, view: NkiTensor, last: list[int]) -> None:
         nisa.tensor_reduce(dst, getattr(nl, function), view, last, negate)
 
-    call = _reduction(name, tile, axes, mask, keepdims, run)
-    if call.boxes is not None and len(call.boxes) > 1 and function in _IDENTITIES and call.splits_results():
-        padded = full(tile.shape, _IDENTITIES[function], dtypes.float32)
-        assignment.copy(name, padded, tile, call.conditions)
-        call = _reduction(
-            name, padded, axes, [each for each in call.conditions if not set(each.varying()) & set(axes)], keepdims, run
-        )
+    call = _padded(function, tile, mask, lambda tile, mask: _reduction(name, tile, axes, mask, keepdims, run))
     return call.value(tile.element, dtype)
+
+
+def _padded(function: str, tile: OlderTensor, mask: Any, make: Callable[[OlderTensor, Any], OlderCall]) -> OlderCall:
+    """Where the mask cuts the elements of one result apart, the hidden ones are replaced by the identity."""
+    call = make(tile, mask)
+    if call.boxes is None or function not in _IDENTITIES or not call.splits_results():
+        return call
+    padded = full(tile.shape, _IDENTITIES[function], dtypes.float32)
+    assignment.copy(call.name, padded, tile, call.conditions)
+    return make(padded, [each.moved(call.result[1] or (), tile.shape) for each in call.kept()])
 
 
 def reducing(name: str, function: str) -> Callable[..., OlderTensor]:
@@ -166,16 +170,27 @@ def tensor_reduce(
 
 def tensor_partition_reduce(op: Any, data: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any) -> OlderTensor:
     """Folds the partitions into one."""
-    tile, function = as_tile(data, "data"), getattr(nl, operator_name(op))
-    call = OlderCall(
-        "nisa.tensor_partition_reduce",
-        tile.shape,
-        mask,
-        lambda dst, x: nisa.tensor_partition_reduce(dst, function, in_sbuf(x)),
-        tile,
-    )
-    call.result = (1, *tile.shape[1:]), (None, *range(1, tile.ndim))
-    return into_sbuf(call).value(tile.element, dtype)
+    tile, function = as_tile(data, "data"), operator_name(op)
+
+    def run(dst: NkiTensor, view: NkiTensor) -> None:
+        nisa.tensor_partition_reduce(dst, getattr(nl, function), in_sbuf(view))
+
+    def make(tile: OlderTensor, mask: Any) -> OlderCall:
+        call = OlderCall("nisa.tensor_partition_reduce", tile.shape, mask, run, tile)
+        call.result = (1, *tile.shape[1:]), (None, *range(1, tile.ndim))
+        return into_sbuf(call)
+
+    return _padded(function, tile, mask, make).value(tile.element, dtype)
+
+
+@dataclass
+class _LoopReduction:
+    """What a line that calls `loop_reduce` last gave its `variable`, and the loop indices at which it starts anew."""
+
+    variable: str | None
+    total: Declaration | None = None
+    first: Shape | None = None
+    is_assigned: bool = False
 
 
 def loop_reduce(
@@ -189,43 +204,28 @@ def loop_reduce(
     if function not in ("add", "maximum", "minimum"):
         fail("illegal-operand", f"{name} cannot take nl.{function}", "use np.add, np.max or np.min")
     instance, conditions = current_instance(name), conditions_of(mask, tile.shape) + assignment.kept_of(tile)
-    site = instance.site()
-    if site not in instance.variables:
-        instance.variables[site] = site.variable() or ""
-    before = sys._getframe(2).f_locals.get(instance.variables[site])  # past the check of the call
-    if type(before) is OlderTensor and not (before.declaration.site is site and _is_first_pass(loop_indices)):
-        before.declaration.made_in = None
-        call, dtype_of_both = binary_call(name, function, before, tile, conditions)
-        result = call.value(dtype_of_both, dtype)
-        if conditions:
-            instance.pending = None
-            update(name, function, before, tile, conditions)
-            return before
-    else:
-        call = OlderCall(name, tile.shape, conditions, nisa.tensor_copy, tile)
-        call.fold_into = functools.partial(_fold, function, tile, conditions)
+    site, indices = instance.site(), as_ints(loop_indices, "a loop index")
+    line = instance.reductions.get(site) or instance.reductions.setdefault(site, _LoopReduction(site.variable()))
+    before = sys._getframe(2).f_locals.get(line.variable)  # past the check of the call
+    is_own = type(before) is OlderTensor and before.declaration is line.total
+
+    def fold_into(dst: OlderTensor) -> None:
+        line.is_assigned = True
+        accumulate(name, function, dst, tile, conditions)
+
+    if type(before) is not OlderTensor or (is_own and (line.is_assigned or indices == line.first)):
+        call = OlderCall(name, tile.shape, list(conditions), nisa.tensor_copy, tile)
+        call.fold_into, line.first = fold_into, indices
         result = call.value(tile.element, dtype)
-    result.declaration.made_in = None
-    return result
-
-
-def _is_first_pass(loop_indices: Any) -> bool:
-    starts = {0, *(each.first for each in current_instance("nl.loop_reduce").passes)}
-    return set(as_ints(loop_indices, "a loop index")) <= starts
-
-
-def _fold(function: str, x: OlderTensor, conditions: list[GridIndex], dst: OlderTensor) -> None:
-    probe = OlderCall(
-        "nl.loop_reduce", dst.shape, [each.reshaped(dst.shape) for each in conditions if x.size == dst.size], print, dst
-    )
-    if probe.boxes == []:
-        return
-    box = projected((probe.boxes or [whole_box(dst.shape)])[0], Use(dst))
-    block, view = probe.instance.at(probe.site, located, dst, box)
-    if block.has_written(view):
-        update("nl.loop_reduce", function, dst, x, list(conditions))
     else:
-        assignment.copy("nl.loop_reduce", dst, x, list(conditions))
+        before.declaration.made_in, line.first = None, line.first if is_own else None
+        if is_own or conditions:
+            accumulate(name, function, result := before, tile, conditions)
+        else:
+            call, dtype_of_both = binary_call(name, function, before, tile, None)
+            result = call.value(dtype_of_both, dtype)
+    result.declaration.made_in, line.total, line.is_assigned = None, result.declaration, False
+    return result
 
 
 def all_reduce(

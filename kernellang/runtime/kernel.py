@@ -42,7 +42,7 @@ class Kernel:
         return Kernel(self.func, int(grid))
 
     def on_cores(self, cores: int) -> Kernel:
-        """The same work on a machine that has only that many cores."""
+        """The same work on that many cores."""
         return self[cores]
 
     @user_facing

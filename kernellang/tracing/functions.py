@@ -98,6 +98,8 @@ def function(helper: Callable[Parameters, Result]) -> Callable[Parameters, Resul
         builder = active.get()
         if builder is None or builder.launch.eager is not None or builder.open_loops or builder.pinned_order:
             return helper(*args, **kwargs)
+        if builder.in_older_code:  # its tiles are made at their first use, which may be inside the helper
+            return helper(*args, **kwargs)
         site = begin(getattr(helper, "__name__", "function"), "sync").instruction.site
         try:
             signature = None if site is builder.launch.site else Signature(builder, (args, kwargs))

@@ -82,7 +82,7 @@ class Job:
         if type(settings.get("precision")) is int:  # as the command line reads it
             settings["precision"] = str(settings["precision"])
         if isinstance(source, Kernel) and "cores" in settings:
-            source = source[settings.pop("cores")]
+            source = source.on_cores(settings.pop("cores"))
         compiled = compile(source, *args, target=target, kwargs=kwargs, **settings)
         return profile_of_call(compiled, *replace_leaves((args, kwargs), "", as_profiled))
 
