@@ -12,6 +12,7 @@ from kernellang.interop.nki_alias import install_as_nki
 from kernellang.interop.to_pim import to_pim
 from kernellang.ir import dtypes as dtype
 from kernellang.profiling.report import version as _version
+from kernellang.recording.recording import record
 from kernellang.runtime.cache import clear_cache
 from kernellang.runtime.dated_names import date_names as _date_names
 from kernellang.runtime.device_put import device_put
@@ -57,6 +58,7 @@ __all__ = [
     "nki_releases",
     "options",
     "profile",
+    "record",
     "simulate",
     "sweep",
     "target",

@@ -108,6 +108,13 @@ class KernelAssertionError(KernelError, AssertionError):
 class KernelWarning(_Diagnosis, UserWarning):
     """Something that runs but is probably not meant. Has the same attributes as `KernelError`."""
 
+    def __init__(self, finding: Finding | str) -> None:
+        """pytest-xdist makes a worker's warning anew from its text."""
+        if isinstance(finding, str):
+            code, _, message = finding.removeprefix("warning[").partition("]: ")
+            finding = Finding(code=code, message=message, severity="warning")
+        super().__init__(finding)
+
 
 KernelError.__module__ = KernelWarning.__module__ = "kernellang"
 

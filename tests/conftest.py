@@ -41,7 +41,9 @@ def _folding(request):
 @pytest.fixture(autouse=True)
 def _default_target(monkeypatch):
     monkeypatch.delenv("KERNELLANG_TARGET", raising=False)
-    for name in [name for name in os.environ if name.startswith(("NKI_", "NEURON_", "KERNELLANG_NKI"))]:
+    for name in [
+        name for name in os.environ if name.startswith(("NKI_", "NEURON_", "KERNELLANG_NKI", "KERNELLANG_OPTIONS"))
+    ]:
         monkeypatch.delenv(name)
 
 

@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -21,6 +22,7 @@ from kernellang.cli.explain import explain
 from kernellang.cli.generate import generate
 from kernellang.cli.inspect import inspect
 from kernellang.cli.run import run
+from kernellang.cli.run_arguments import RunCommand
 from kernellang.cli.sweep import sweep
 from kernellang.errors import Finding, KernelError
 from kernellang.files import NO_ROOM, writing
@@ -48,9 +50,12 @@ def _without_our_line() -> Iterator[None]:
         raise
 
 
-_PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_PASSES_FLAGS_ON: dict[str, Any] = {
+    "cls": RunCommand,
+    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+}
 for _command in (demo, run, compile, inspect, emulate, generate, estimate, sweep, explain):
-    app.command(context_settings=_PASSES_FLAGS_ON if _command is run else None)(_without_our_line()(_command))
+    app.command(**(_PASSES_FLAGS_ON if _command is run else {}))(_without_our_line()(_command))
 
 
 @contextlib.contextmanager

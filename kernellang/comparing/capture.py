@@ -20,6 +20,7 @@ from kernellang.ir.memory import SCRATCH, Buffer
 from kernellang.ir.ops import Instruction, Loop, Op, Print
 from kernellang.ir.program import Program
 from kernellang.ir.ranks.linking import own_name
+from kernellang.recording.scope import own_launches
 from kernellang.runtime import binding
 from kernellang.runtime.kernel import unbound
 from kernellang.targets import arrays
@@ -46,6 +47,7 @@ class CapturedTile(np.ndarray[Any, Any]):
 
 
 @user_facing
+@own_launches("kl.capture")
 def capture(
     f: Callable[..., Any],
     *args: Any,

@@ -22,6 +22,7 @@ from kernellang.compilation.compiled import Compiled
 from kernellang.compilation.models import compile_model
 from kernellang.errors import KernelError
 from kernellang.frontends.sources import import_source, is_module, is_onnx
+from kernellang.recording.scope import own_launches
 from kernellang.runtime.kernel import unbound
 from kernellang.runtime.ranks import PerRankInputs, inputs_of_ranks
 from kernellang.targets import arrays
@@ -33,6 +34,7 @@ _NO_REFERENCE = "No reference was given, so this tests only that the targets agr
 
 
 @user_facing
+@own_launches("kl.compare")
 def compare(
     f: Any,
     *args: Any,

@@ -24,14 +24,17 @@ from kernellang.frontends.imported import Imported
 from kernellang.frontends.model import PlannedModel
 from kernellang.ir.memory import Buffer
 from kernellang.profiling.phases import Phase, Stopwatch
-from kernellang.profiling.profile import Profile, ProfiledProgram
+from kernellang.profiling.profile import Profile
 from kernellang.progress import long_work, report
+from kernellang.recording.scope import is_anyone_recording
 from kernellang.runtime import binding, writes
 from kernellang.runtime.convention import CallingConvention
 from kernellang.runtime.host_device import device_of
+from kernellang.runtime.timing.calls import CallTimer, RankCall
+from kernellang.runtime.timing.recorded import recorded
 from kernellang.targets import arrays
 from kernellang.targets.container import read_sections, write_sections
-from kernellang.targets.device import DeviceProgram, Hint, Placement, Section, require_cores
+from kernellang.targets.device import DeviceProgram, Hint, Placement, Section
 from kernellang.targets.options import Options
 from kernellang.targets.selection import Target, TargetLike
 from kernellang.targets.selection import target as find_target
@@ -103,7 +106,11 @@ class Compiled:
     def run_named(self, named: Mapping[str, Any]) -> Any:
         """The call, with each array given by its name in the program."""
         self.convention.check_call(named)
-        return self._run_kernel(named) if self._model_runner is None else self._model_runner(named)
+        run = self._model_runner or self._run_kernel
+        if not is_anyone_recording():
+            return run(named)
+        with recorded(self.convention.name, self.target, [self._as_timed(named)], self.timer, lambda: self.timer):
+            return run(named)
 
     def _run_kernel(self, named: Mapping[str, Any]) -> Any:
         program, donated = self.trace.program, self.convention.donated
@@ -144,24 +151,31 @@ class Compiled:
 
     @user_facing
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """With the arguments of a call, it includes what the device would first do to them, such as laying them out."""
-        require_cores(self.trace.program, self.target.name, self.target.machine.max_cores)
-        given = self.convention.sample(args, kwargs)
-        watch, program = Stopwatch("timing model"), self.trace.program
-        inputs = [self._as_profiled(given.get(buffer.name), buffer) for buffer in program.arguments]
-        donated = [number for number, each in enumerate(program.arguments) if each.name in self.convention.donated]
-        with long_work():
-            report(f"timing {program.name} on {self.target.name}")
-            profile = self.built.profile(inputs, donated)
-        machine = self.target.machine.description.model_dump(mode="json")
-        subject = ProfiledProgram(self.target.accepted_form(program), machine, (*self.phases, *watch.phases()))
-        return dataclasses.replace(profile, target=self.target.name, subject=subject)
+        """With the arguments of a call, it includes what the device would first do to them, such as laying them out.
 
-    def _as_profiled(self, array: Any, buffer: Buffer) -> Any:
-        """None for a shape, which does not say where its array will be."""
-        if arrays.kind_of(array) in (None, "shape"):
-            return None
-        return binding.resident_memory(array, buffer, self.target) or array
+        With real arrays, it counts device loops, branches and transfers as they would run.
+        """
+        return self.timer.profile([self._as_timed(self.convention.sample(args, kwargs))])
+
+    @functools.cached_property
+    def timer(self) -> CallTimer:
+        program = self.trace.program
+        return CallTimer([program], self.target, self.options, {program: self.built}, self.phases)
+
+    def _as_timed(self, named: Mapping[str, Any]) -> RankCall:
+        program = self.trace.program
+        given = [named.get(buffer.name) for buffer in program.arguments]
+        donated = [number for number, each in enumerate(program.arguments) if each.name in self.convention.donated]
+        if (plan := self.plan) is None:
+            return RankCall.of(program, given, donated)
+
+        def values(buffer: Buffer) -> arrays.Array | None:
+            if buffer.name not in self.convention.inputs:
+                return binding.carrier_for(plan.weights[buffer.name], buffer, f"the weight {buffer.name}")
+            array = named.get(buffer.name)
+            return binding.carrier_for(array, buffer, f"argument {buffer.name}") if arrays.has_values(array) else None
+
+        return RankCall(given, values, donated)
 
     @user_facing
     def for_target(self, target: TargetLike) -> Compiled:

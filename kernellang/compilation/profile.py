@@ -19,6 +19,7 @@ from kernellang.runtime.kernel import Kernel, as_call, unbound
 from kernellang.runtime.multi_rank import kernel_and_inputs
 from kernellang.runtime.process_group import world_size
 from kernellang.runtime.ranks import PerRankInputs, RankInputs, alike, failing_on, inputs_of_ranks, require_links
+from kernellang.runtime.timing.calls import CallTimer, RankCall
 from kernellang.targets.arrays import kind_of
 from kernellang.targets.options import current_options
 from kernellang.targets.selection import Target, TargetLike, Targets, as_targets, by_label, every_target, for_kernels
@@ -57,8 +58,9 @@ def profile(
     ranks: int | None = None,
     per_rank_inputs: PerRankInputs | None = None,
 ) -> Profile | Profiles:
-    """The modelled cost of one call of what `kl.compile` takes or gives. Nothing runs, so shapes will do.
+    """The modelled cost of one call of what `kl.compile` takes or gives. Shapes will do for arrays.
 
+    With real arrays, device loops, branches and transfers of run-time size count as they would run. No array changes.
     On PIM, a matrix that is given as a host array is laid out in every call, and one given as a shape is resident.
 
     targets: several machines, or "all", to get their profiles side by side and by name. A kernel that asks for more
@@ -101,7 +103,6 @@ def _profile_on(target: TargetLike | None, f: Any, args: Sequence[Any], kwargs: 
 def _profile_of_ranks(
     target: TargetLike | None, kernel: Kernel, inputs: Sequence[RankInputs], is_given: bool
 ) -> Profile:
-    """Ranks that trace alike are timed once. They reach each collective together, so none waits for another."""
     chosen, options, count = for_kernels(find_target(target)), current_options(), len(inputs)
     require_links(chosen, count if is_given else 1)
     calls = [as_call(kernel, each.args, each.kwargs) for each in inputs]
@@ -112,15 +113,10 @@ def _profile_of_ranks(
     programs = {rank: each.trace.program for members, each in zip(classes, compiled, strict=True) for rank in members}
     for finding in find_joint_faults(dict(sorted(programs.items())), chosen.machine.rules, options):
         options.report(finding)
-    profiles = [profile_of_call(each, (), {}) for each in compiled]
-    slowest, members = max(zip(profiles, classes, strict=True), key=lambda pair: pair[0].seconds or 0)
-    if len(classes) == 1:
-        return slowest
-    note = (
-        f"The {count} ranks run {len(classes)} different programs, and this is the slowest, that of rank {members[0]}. "
-        "The time that it would wait in a collective for another rank is not counted."
-    )
-    return dataclasses.replace(slowest, notes=[note, *slowest.notes])
+    ordered, built = [programs[rank] for rank in range(count)], {each.trace.program: each.built for each in compiled}
+    timer = CallTimer(ordered[: None if is_given else 1], chosen, options, built, compiled[0].phases, count)
+    by_use = ([call.arrays[number] for number in call.uses] for call in calls)
+    return timer.profile(list(map(RankCall.of, timer.programs, by_use)))
 
 
 def profile_of_call(compiled: Compiled, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profile:
@@ -129,7 +125,8 @@ def profile_of_call(compiled: Compiled, args: Sequence[Any], kwargs: Mapping[str
         written = [buffer.name for buffer in compiled.trace.program.arguments if buffer.written]
         compiled = dataclasses.replace(compiled, convention=dataclasses.replace(compiled.convention, donated=written))
     kinds = {kind_of(array) for array in named_arrays((args, kwargs), "").values()}
-    return compiled.profile(*args, **kwargs) if compiled.target.device and kinds - {"shape"} else compiled.profile()
+    is_given_arrays = (compiled.target.device or compiled.timer.reads_values) and kinds - {"shape"}
+    return compiled.profile(*args, **kwargs) if is_given_arrays else compiled.profile()
 
 
 def _side_by_side(machines: Sequence[Target], f: Any, profile_on: _Profiler) -> Profiles:

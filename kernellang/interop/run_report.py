@@ -7,11 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from kernellang.compilation.compiled import Compiled
 from kernellang.profiling.profile import Profile
 from kernellang.profiling.units import aligned
+from kernellang.targets.arrays import valueless
 from kernellang.targets.device_array import DeviceArray
 
 _TOTALS = (
@@ -43,8 +42,8 @@ class RunReport:
 
     def add(self, program: Compiled, arguments: Mapping[str, Any]) -> None:
         self.programs.append(program)
-        self._from_host[program] = {  # stand-ins that hold no memory
-            name: np.broadcast_to(np.zeros((), port.dtype), port.shape)
+        self._from_host[program] = {
+            name: valueless(port.shape, port.dtype)
             for name, port in program.convention.inputs.items()
             if name in arguments and not isinstance(arguments[name], DeviceArray)
         }

@@ -30,7 +30,8 @@ class Program:
     A run takes an array for each of `arguments` and gives one for each of `outputs`: the returned buffers, and the
     arguments that are written. `returned` are the views as the kernel returned them.
 
-    `compiler` is the one of AWS's that would take the kernel. Only the timing model asks.
+    `compiler` is the one of AWS's that would take the kernel. Only the timing model asks. With `is_as_run`, the
+    schedule has the passes, arms and sizes of one run, and serves only to be timed.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Program:
     returned: list[View]
     max_instructions: int = MAX_INSTRUCTIONS
     compiler: AwsCompiler = "current"
+    is_as_run: bool = False
     inlined: Program | None = field(default=None, init=False)
     inlined_operations: int = field(default=0, init=False)
 

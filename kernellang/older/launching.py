@@ -105,9 +105,9 @@ class BenchmarkedKernel(OlderKernel):
         self._report.result = None
         kernel, arrays = OlderKernel(self.body, self.settings), named_arrays((args, kwargs), "").values()
         with self.platform():
-            result = None if "shape" in map(kind_of, arrays) else kernel(*args, **kwargs)
             timer = current_target() if current_target().traits.has_timing_model else self.settings.platform or "trn3"
-            timed = modelled_profile(kernel, *args, target=timer, kwargs=kwargs)
+            timed = modelled_profile(kernel, *args, target=timer, kwargs=kwargs)  # before they change
+            result = None if "shape" in map(kind_of, arrays) else kernel(*args, **kwargs)
         self._report.record(getattr(self, "__name__", "the kernel"), timed)
         return result
 

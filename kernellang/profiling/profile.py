@@ -17,6 +17,8 @@ from kernellang.profiling.record import Detail, Level, Roofline, Timeline
 from kernellang.profiling.report import Report, SourceCost, report_of, version
 from kernellang.profiling.terminal import profile_text
 
+VIEWS = (".html", ".htm", ".pftrace", ".perfetto-trace", ".json")
+
 
 class ProfiledProgram(NamedTuple):
     """The program as its target takes it, the parameters of its machine, and how long it took to compile."""
@@ -169,7 +171,7 @@ def write_view(
     path: PathLike, template: str, profiles: Sequence[Profile], as_dict: Callable[[], Any], /, **shown: Any
 ) -> None:
     """The view that the name asks for. Those that need a large library import it only now."""
-    match checked_suffix(path, (".html", ".htm", ".pftrace", ".perfetto-trace", ".json"), "a profile", "unsupported"):
+    match checked_suffix(path, VIEWS, "a profile", "unsupported"):
         case ".html" | ".htm":
             from kernellang.profiling.page import render
 

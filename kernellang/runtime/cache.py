@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from kernellang.ir.functions import Repeat, stored_ops
+from kernellang.ir.program import Program
 from kernellang.runtime.guards import Guards
 from kernellang.targets.device import DeviceProgram
 from kernellang.targets.machine import Executable
@@ -28,6 +29,7 @@ class Entry:
     executables: dict[Target, Executable] = field(default_factory=dict)
     built: DeviceProgram | None = None  # once it has met device arrays
     in_models: Executable | None = None  # what stands for it in the jaxpr of a model
+    ranks: Sequence[tuple[Program, Sequence[int]]] = ()  # that it links, with the places of their arguments
 
     @property
     def operations(self) -> int:

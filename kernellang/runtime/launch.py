@@ -18,11 +18,14 @@ from kernellang.ir.ops import Matmul
 from kernellang.ir.program import Program
 from kernellang.ir.ranks.matching import has_collectives
 from kernellang.progress import long_work, report
+from kernellang.recording.scope import is_anyone_recording
 from kernellang.runtime import binding, cache, writes
 from kernellang.runtime.guards import Guards
 from kernellang.runtime.host_device import device_of
 from kernellang.runtime.process_group import GroupLaunch, world_size
 from kernellang.runtime.ranks import EveryRank, prepare_ranks, require_links
+from kernellang.runtime.timing.calls import CallTimer, RankCall
+from kernellang.runtime.timing.recorded import recorded
 from kernellang.targets import arrays, environment
 from kernellang.targets.machine import Executable
 from kernellang.targets.options import Options, announce, current_options
@@ -33,6 +36,7 @@ from kernellang.tracing.trace import kernel_site, start_launch, trace_call
 # Results are of the first of these kinds that is among the arguments.
 _RESULT_KINDS: tuple[arrays.Kind, ...] = ("tracer", "device", "torch", "jax")
 _USE_ARRAYS = "call it on arrays, outside jax.jit, grad and vmap"
+_UNRECORDED = contextlib.nullcontext()
 _log = logging.getLogger("kernellang.cache")
 _kept: ContextVar[bool] = ContextVar("kernellang kernels kept", default=False)
 
@@ -71,18 +75,35 @@ def _launch(call: KernelCall, ranks: int = 1, group: GroupLaunch | None = None) 
         twins = {id(given[second]): id(given[first]) for first, second in reversed(pairs)}
         call = KernelCall(call.function, call.grid, call.args, call.kwargs, twins)
         return launch(call) if group is None else _launch(call, ranks, group)
-    if group is not None and has_collectives(program):
-        require_links(chosen, ranks)
-        outputs = _run_in_group(program, functools.partial(group.run, program, chosen, options), given, kind)
-    elif kind == "device":
-        if entry.built is None:
-            _report(f"running {program.name} for the first time", options)
-            with collector_paused():
-                entry.built = device_of(chosen).build(program, options, ())
-        outputs = binding.run_on_device(program, entry.built, chosen, given, changeable)
-    else:
-        outputs = _run_on_host(entry, chosen, options, given, kind)
+    with _recorded(entry, chosen, options, given, changeable, ranks) if is_anyone_recording() else _UNRECORDED:
+        if group is not None and has_collectives(program):
+            require_links(chosen, ranks)
+            outputs = _run_in_group(program, functools.partial(group.run, program, chosen, options), given, kind)
+        elif kind == "device":
+            if entry.built is None:
+                _report(f"running {program.name} for the first time", options)
+                with collector_paused():
+                    entry.built = device_of(chosen).build(program, options, ())
+            outputs = binding.run_on_device(program, entry.built, chosen, given, changeable)
+        else:
+            outputs = _run_on_host(entry, chosen, options, given, kind)
     return binding.fill_result(entry.trace, chosen, given, outputs)
+
+
+def _recorded(
+    entry: cache.Entry, chosen: Target, options: Options, given: list[Any], changeable: list[int], world: int
+) -> contextlib.AbstractContextManager[None]:
+    if _kept.get():  # it is a part of a model that is being compiled
+        return _UNRECORDED
+    program = entry.trace.program
+    donated = [number for number in changeable if program.arguments[number].written]
+    calls = [RankCall.of(each, [given[place] for place in places]) for each, places in entry.ranks]
+    programs = [each for each, _ in entry.ranks] or [program]
+
+    def timer() -> CallTimer:
+        return CallTimer(programs, chosen, options, {program: entry.built} if entry.built else {}, world=world)
+
+    return recorded(program.name, chosen, calls or [RankCall.of(program, given, donated)], program, timer)
 
 
 def _run_on_host(

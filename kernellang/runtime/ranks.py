@@ -144,7 +144,9 @@ def prepare_ranks(world: KernelCall, chosen: Target, options: Options, prepare: 
         _warn_of_shared_writes(programs, places, options)
         linked = checked_link(programs, chosen, options, dict(enumerate(places)), len(world.arrays))
         results = [_renumbered(trace.result, linked.outputs[rank]) for rank, trace in enumerate(traces)]
-        entry = cache.Entry(Trace(linked.program, results), Guards([]))
+        entry = cache.Entry(
+            Trace(linked.program, results), Guards([]), ranks=list(zip(programs.values(), places, strict=True))
+        )
         if not options.eager:
             cache.keep(key, entry)
     return entry

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -36,6 +37,19 @@ def kind_of(value: Any) -> Kind | None:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return "shape" if value.is_meta else "torch"
     return "shape" if _is_only_a_shape(value) else None
+
+
+class _Valueless(np.ndarray[Any, Any]):
+    pass
+
+
+def valueless(shape: Sequence[int], dtype: Any) -> Array:
+    """What a profile takes for an array on the host. It holds no memory, and nothing follows its values."""
+    return np.broadcast_to(np.zeros((), dtype), shape).view(_Valueless)
+
+
+def has_values(value: Any) -> bool:
+    return kind_of(value) not in (None, "shape", "tracer") and type(value) is not _Valueless
 
 
 def _is_only_a_shape(value: Any) -> bool:

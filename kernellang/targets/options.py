@@ -8,7 +8,7 @@ import difflib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from kernellang.ir.source import Site
 from kernellang.releases.spelling import release_named
 
 RELEASE_VARIABLE = "KERNELLANG_NKI"
+OPTIONS_VARIABLE = "KERNELLANG_OPTIONS"
 
 
 class Options(NamedTuple):
@@ -81,12 +82,33 @@ _entered: ContextVar[tuple[Options, ...]] = ContextVar("kernellang options", def
 
 
 def current_options() -> Options:
-    return entered[-1] if (entered := _entered.get()) else _defaults(os.environ.get(RELEASE_VARIABLE))
+    if entered := _entered.get():
+        return entered[-1]
+    return _defaults(os.environ.get(RELEASE_VARIABLE), os.environ.get(OPTIONS_VARIABLE, ""))
 
 
 @functools.cache
-def _defaults(release: str | None) -> Options:
-    return Options(nki=release_named(release, RELEASE_VARIABLE) if release else None)
+def _defaults(release: str | None, listed: str) -> Options:
+    """`listed` is such as "eager,nan=error,race=warn". Of two levels for one code, the later holds."""
+    words = [word.strip() for word in listed.split(",") if word.strip()]
+    levels = dict(_code_and_level(word, OPTIONS_VARIABLE) for word in words if word != "eager")
+    chosen = release_named(release, RELEASE_VARIABLE) if release else None
+    return Options(eager="eager" in words, checks=_merged((), levels), nki=chosen)
+
+
+def _code_and_level(text: str, source: str) -> tuple[str, str]:
+    code, _, level = (part.strip() for part in text.partition("="))
+    if level not in LEVELS:
+        refuse("bad-option", f"{source} has {text!r}", "give CODE=LEVEL, where the level is error, warn or off")
+    require_code(code)
+    return code, level
+
+
+def follow_flags(checks: Iterable[str], nan: bool, eager: bool, flag: str) -> None:
+    """As `follow_release`, for other options. Each of `checks` is a CODE=LEVEL that came with `flag`."""
+    levels = ["=".join(_code_and_level(each, flag)) for text in checks for each in text.split(",")]
+    if words := ["eager"] * eager + ["nan=error"] * nan + levels:
+        os.environ[OPTIONS_VARIABLE] = ",".join(filter(None, [os.environ.get(OPTIONS_VARIABLE), *words]))
 
 
 def follow_release(name: str, flag: str) -> None:

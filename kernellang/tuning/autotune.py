@@ -19,6 +19,7 @@ from kernellang.compilation.profile import profile
 from kernellang.errors import KernelError, KernelWarning
 from kernellang.profiling.units import aligned, microseconds
 from kernellang.progress import progress_bar
+from kernellang.recording.scope import own_launches
 from kernellang.runtime.kernel import Kernel, as_call
 from kernellang.targets import arrays, selection
 from kernellang.targets.options import current_options
@@ -56,6 +57,7 @@ class TunedKernel(Kernel):
 
 
 @user_facing
+@own_launches("kl.autotune")
 def autotune(
     kernel: Callable[..., Any],
     space: Mapping[str, Sequence[Any]],

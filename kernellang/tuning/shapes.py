@@ -48,8 +48,8 @@ def _shape_type(array: Any) -> type[Port]:
 
 
 def as_profiled(leaf: Any, path: str) -> Any:
-    """A host array again for each that was shrunk. It takes no memory, and a profile reads no values."""
-    return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if isinstance(leaf, _HostShape) else None
+    """A host array again for each that was shrunk."""
+    return arrays.valueless(leaf.shape, leaf.dtype) if isinstance(leaf, _HostShape) else None
 
 
 def _host_dtype(array: Any) -> np.dtype[Any]:

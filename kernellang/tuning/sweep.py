@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kernellang.callsite import refuse, user_facing
 from kernellang.files import PathLike, as_path, checked_suffix, require_writable
 from kernellang.progress import progress_bar
+from kernellang.recording.scope import own_launches
 from kernellang.targets import arrays
 from kernellang.targets.selection import TargetLike
 from kernellang.tuning.grid import points_of
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 
 @user_facing
+@own_launches("kl.sweep")
 def sweep(
     f: Any,
     *args: Any,

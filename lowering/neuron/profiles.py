@@ -101,7 +101,7 @@ def _assumption(instruction: Instruction, machine: NeuronCore) -> str:
         return f"The DMA at {place} has a run-time pattern, and is counted as a gather of its largest size."
     return (
         f"The device loop at {place} has run-time bounds, and is counted as {machine.run_time_trips:,} pass(es): "
-        "set kl.target(..., run_time_trips=N) for another number."
+        "give real arrays, or set kl.target(..., run_time_trips=N)."
     )
 
 

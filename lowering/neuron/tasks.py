@@ -90,6 +90,8 @@ class Tasks:
         self._leave_broadcasts_in_psum(steps)
         self._pause(machine.launch_nanoseconds, LAUNCH, Instruction("launch", "sync", program.site, 0))
         self._follow(steps)
+        if program.is_as_run:
+            self.unbounded.clear()
         self.origins.update((task, instruction) for task, instruction, _ in self.moves)
 
     @functools.cached_property

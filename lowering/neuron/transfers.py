@@ -89,7 +89,13 @@ def _run(views: Sequence[View]) -> int:
     for axis in sorted(axes, key=views[0].strides.__getitem__):
         if all(view.strides[axis] == run for view in views):
             run *= shape[axis]
-    return min([run, *(view.size // _partitions(view) for view in views if view.storage.space is SBUF)])
+    return min([run, *(view.size // _partitions_used(view) for view in views if view.storage.space is SBUF)])
+
+
+def _partitions_used(view: View) -> int:
+    """Fewer than it spans, if it steps over some."""
+    steps_over = view.strides[0] * view.dtype.itemsize > view.storage.partition_bytes
+    return view.shape[0] if steps_over else _partitions(view)
 
 
 def spill_work(core: NeuronCore, partitions: int, length: int, purpose: int) -> Work:

@@ -18,14 +18,18 @@ def needs_other_cores(op: Op) -> bool:
 
 
 def with_larger_arms(body: Sequence[Op]) -> Sequence[Op]:
-    """The body with each branch replaced by the code of the arm that writes more elements. It enters no loop."""
+    """The body with each branch replaced by the code of the arm that writes more elements. It enters no loop.
+
+    An arm that is known to make no pass is never chosen.
+    """
     arms: dict[Instruction, list[Loop]] = {}
     for op in body:
         if type(op) is Loop and op.is_branch:
             arms.setdefault(op.instruction, []).append(op)
     if not arms:
         return body
-    larger = {max(both, key=_elements_written) for both in arms.values()}
+    possible = ([arm for arm in both if arm.trips != 0] for both in arms.values())
+    larger = {max(both, key=_elements_written) for both in possible if both}
     result: list[Op] = []
     for op in body:
         if type(op) is not Loop or not op.is_branch:

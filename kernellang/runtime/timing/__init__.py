@@ -1,0 +1,1 @@
+"""The profile of a call of traced programs, and how a launch reaches the open recordings."""
