@@ -13,7 +13,7 @@ from kernellang.callsite import user_facing
 from kernellang.files import PathLike
 from kernellang.profiling.profile import Profile, write_view
 from kernellang.profiling.report import version
-from kernellang.profiling.units import aligned, microseconds, printable
+from kernellang.profiling.units import aligned, duration, microseconds, printable
 from kernellang.recording import scope
 
 MOST_LAUNCHES = 40
@@ -185,13 +185,15 @@ class Recording:
                     "target": profile.target,
                     "calls": f"{row.times:,}",
                     "modelled time": microseconds(call.seconds),
+                    "likely on the chip": " to ".join(map(duration, profile.seconds_range or ())),
                     "share": f"{row.seconds / whole:.1%}",
                     "limited by": f"{limit}, busy {profile.busy[limit]:.0%}" if limit in profile.busy else limit,
                     "line": row.launch.place,
                     "test": row.launch.test,
                 }
             )
-        idle = [name for name, usual in (("calls", "1"), ("test", "")) if all(each[name] == usual for each in table)]
+        usual = {"calls": "1", "likely on the chip": "", "test": ""}
+        idle = [name for name, cell in usual.items() if all(each[name] == cell for each in table)]
         return [{name: cell for name, cell in each.items() if name not in idle} for each in table]
 
     def remarks(self, rows: list[LaunchRow], most: int) -> Iterator[str]:
@@ -201,13 +203,15 @@ class Recording:
         if left := len(self.launches) - sum(row.times for row in rows):
             share = 1 - sum(row.seconds for row in rows) / (self.seconds or 1)
             yield f"The table leaves out {left:,} cheaper launch{'es' * (left > 1)}, with {share:.1%} of the time."
+        if unmeasured := dict.fromkeys(each for row in rows for each in row.launch.call.profile.outside_evidence):
+            yield f"Outside all measurements, so that a range may not hold: {', '.join(unmeasured)}."
         omitted = self.not_profiled
         yield from (f"Not profiled: {each}." for each in omitted[:most])
         if len(omitted) > most:
             yield f"Not profiled: the launches of {len(omitted) - most:,} more lines."
 
     def is_figure(self, heading: str) -> bool:
-        return heading in ("#", "calls", "modelled time", "share")
+        return heading in ("#", "calls", "modelled time", "likely on the chip", "share")
 
     def to_dict(self) -> dict[str, Any]:
         """Each of `launches` gives the place of its profile among `profiles`."""

@@ -38,7 +38,8 @@ def test_each_launch_has_the_profile_that_kl_profile_gives(target):
         double(SMALL)
         expected = [kl.profile(double, each).seconds for each in (SMALL, wide, SMALL)]
     assert [each.seconds for each in recording.profiles] == expected and recording.seconds == sum(expected)
-    heading, columns, *rows = str(recording).splitlines()
+    heading, columns, *lines = str(recording).splitlines()
+    rows = [line for line in lines if "double" in line]
     assert heading.startswith("3 launches") and "modelled time" in columns and len(rows) == 3
     assert all(target in row and "test_recording.py:" in row for row in rows) and "float32[8x16]" in rows[1]
 
@@ -212,7 +213,7 @@ def test_many_equal_launches_share_a_profile_and_a_row(tmp_path):
     recording.save(tmp_path / "many.html")
     few, many = ((tmp_path / name).stat().st_size for name in ("few.html", "many.html"))
     assert len(recording.profiles) == 550 and len(set(map(id, recording.profiles))) == 2
-    assert grown < 100 * 500 and many < few + 100 and len(str(recording).splitlines()) == 5
+    assert grown < 100 * 500 and many < few + 100 and str(recording).count("double") == 2
 
 
 def test_a_long_table_keeps_the_costliest_rows_and_says_what_it_leaves_out():
