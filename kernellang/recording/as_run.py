@@ -41,11 +41,11 @@ _MOST_NOTES = 6
 
 def as_run(program: Program, parts: Sequence[BodyPart], path: RunPath) -> tuple[Program, list[str]]:
     """The program, which may be timed but not run, and the notes of its profile. `parts` are those of its schedule."""
-    specialiser = _Specialiser(program)
-    schedule = list(specialiser.body(parts, path, _MOST_OPERATIONS))
+    writer = _PathWriter(program)
+    schedule = list(writer.body(parts, path, _MOST_OPERATIONS))
     notes = _notes(parts, path) + [
         f"The passes of the device loop at {place} differ in too many ways to time each: similar ones count as one."
-        for place in specialiser.grouped
+        for place in writer.grouped
     ]
     if all(_is_whole(decision, outcome) for decision, outcome in zip(decisions_in(parts), path, strict=True)):
         schedule = program.schedule  # which still has its calls, and so can be sampled
@@ -56,7 +56,7 @@ def _is_whole(decision: Decision, outcome: Moved | Passes) -> bool:
     return not isinstance(decision, DecidedLoop) and outcome == Moved(decision.shape)
 
 
-class _Specialiser:
+class _PathWriter:
     def __init__(self, program: Program) -> None:
         self._program = program
         self.grouped: dict[str, None] = {}
