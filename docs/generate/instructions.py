@@ -99,6 +99,8 @@ _ARGUMENTS: dict[str, Callable[[_Operands], tuple[Any, ...]]] = {
     "sequence_bounds": lambda t: (t.new(2 * COLUMNS, rows=1), t.given(rows=1)),
     "set_rng_seed": lambda t: (t.scalar(),),
     "tensor_copy": lambda t: (t.new(), t.given()),
+    "tensor_copy_dynamic_dst": lambda t: (t.new()[:, nl.ds(nisa.register_alloc(0), COLUMNS)], t.given()),
+    "tensor_copy_dynamic_src": lambda t: (t.new(), t.given()[:, nl.ds(nisa.register_alloc(0), COLUMNS)]),
     "tensor_copy_predicated": lambda t: (t.new(), t.given(), t.given(dtype=nl.uint8)),
     "tensor_partition_reduce": lambda t: (t.new(rows=1), nl.add, t.given()),
     "tensor_reduce": lambda t: (t.new(1), nl.add, t.given(), 1),

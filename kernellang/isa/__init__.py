@@ -11,6 +11,8 @@ from kernellang.isa.elementwise import (
     reciprocal,
     scalar_tensor_tensor,
     tensor_copy,
+    tensor_copy_dynamic_dst,
+    tensor_copy_dynamic_src,
     tensor_scalar,
     tensor_tensor,
 )
@@ -101,6 +103,8 @@ __all__ = [
     "sequence_bounds",
     "set_rng_seed",
     "tensor_copy",
+    "tensor_copy_dynamic_dst",
+    "tensor_copy_dynamic_src",
     "tensor_copy_predicated",
     "tensor_engine",
     "tensor_partition_reduce",

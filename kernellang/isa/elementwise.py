@@ -50,6 +50,20 @@ def tensor_copy(
     return ISSUED
 
 
+def tensor_copy_dynamic_src(
+    dst: NkiTensor, src: NkiTensor, engine: constants.engine = _ANY_ENGINE, name: str | None = None
+) -> NkiInstruction:
+    """Up to NKI 0.3, the name of `tensor_copy` from a view with a run-time index."""
+    return tensor_copy(dst, src, engine, name)
+
+
+def tensor_copy_dynamic_dst(
+    dst: NkiTensor, src: NkiTensor, engine: constants.engine = _ANY_ENGINE, name: str | None = None
+) -> NkiInstruction:
+    """Up to NKI 0.3, the name of `tensor_copy` to a view with a run-time index."""
+    return tensor_copy(dst, src, engine, name)
+
+
 def copy_tile(builder: Builder, dst: View, src: View, named: str | None = None) -> None:
     builder.copy(*judged(builder, "tensor_copy", {"dst": dst, "src": src}, named=named, packed=True))
 

@@ -64,7 +64,7 @@ def nc_matmul(
         left, right = as_rows(builder, left), as_rows(builder, right)
     if is_transpose and not accumulate and builder.rules.generation >= 3:
         _route(builder, target, left, right)
-        note_transposed(builder, target)
+        note_transposed(builder, dst, target)
     else:
         adds = False if is_transpose and accumulate is None else accumulate
         multiply(builder, dst, target, left, right, adds, lanes=left.shape[0] // depth)
@@ -107,8 +107,8 @@ def nc_transpose(
     return ISSUED
 
 
-def transpose(builder: Builder, dst: View, src: View, named: str | None = None) -> None:
-    dst, src = judged(builder, "nc_transpose", {"dst": dst, "data": src}, named=named, packed=True)
+def transpose(builder: Builder, tile: NkiTensor, src: View, named: str | None = None) -> None:
+    dst, src = judged(builder, "nc_transpose", {"dst": tile, "data": src}, named=named, packed=True)
     on_tensor, partitions, length = builder.instruction.engine == "tensor", src.shape[0], row_length(src)
     multiplies = on_tensor and builder.rules.generation == 2 and src.dtype.kind == "float"
     rows = as_rows(builder, src)
@@ -120,4 +120,4 @@ def transpose(builder: Builder, dst: View, src: View, named: str | None = None) 
     else:
         builder.copy(dst, permuted(rows, (1, 0)))
     if on_tensor:
-        note_transposed(builder, dst)
+        note_transposed(builder, tile, dst)

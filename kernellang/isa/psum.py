@@ -32,14 +32,13 @@ def multiply(
     if implicit:
         accumulate = fresh is not None or in_later_loop
         if accumulate and fresh != {}:
-            in_branch = any(loop.instruction.name == ops.BRANCH for loop in builder.open_loops[depth:])
-            if in_branch or (in_later_loop and (storage.written or storage.address)):  # skipped, it changes nothing
+            if _may_be_skipped(builder, depth) or (in_later_loop and (storage.written or storage.address)):
                 _mark_unstarted(builder, dst, fresh, depth)
             else:
                 with builder.hoisted(depth):
                     for view in _parts(dst, fresh):
                         builder.map(view, 0, 0.0)
-    elif fresh != {} and in_later_loop and not all(loop.trips for loop in builder.open_loops[depth:]):
+    elif fresh != {} and _may_be_skipped(builder, depth):
         _mark_unstarted(builder, dst, fresh, depth)
     if storage in builder.unstarted:
         marks = _marks(builder.unstarted[storage], dst)
@@ -54,12 +53,18 @@ def multiply(
     builder.deliver(dst, out)
 
 
-def note_transposed(builder: Builder, dst: View) -> None:
+def note_transposed(builder: Builder, tile: NkiTensor, dst: View) -> None:
     """A transpose on the tensor engine is a matmul, and so starts a sum."""
-    _note_summed(dst)
+    if (fresh := _note_summed(dst)) != {} and _may_be_skipped(builder, tile.scope.depth):
+        _mark_unstarted(builder, dst, fresh, tile.scope.depth)
     restart_sum(dst)
     if dst.storage in builder.unstarted:
         builder.map(_marks(builder.unstarted[dst.storage], dst), 0, 0.0)
+
+
+def _may_be_skipped(builder: Builder, depth: int) -> bool:
+    """Whether the instruction is in a branch, or a loop that may make no pass, which was opened after that depth."""
+    return bool(builder.open_loops) and not all(loop.trips for loop in builder.open_loops[depth:])
 
 
 def _note_summed(dst: View) -> regions.Region | None:

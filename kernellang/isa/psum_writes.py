@@ -12,6 +12,8 @@ def note_overwritten(builder: Builder, dst: View) -> None:
     if storage.summed == {} or builder.rules.generation >= 4 or builder.instruction.engine == "tensor":
         return
     if dst.index is None and getattr(dst, "dynamic", None) is None:
+        for loop in builder.open_loops:
+            loop.overwritten.setdefault(storage, storage.overwritten)
         storage.overwritten = regions.union(storage.overwritten, regions.footprint(dst, 1))
 
 

@@ -23,6 +23,12 @@ _ANYWHERE = (*ON_CHIP, *HBM)
 _WHILE = Spelling(
     what="`while register:`", instead="use nl.while_loop", source="NKI Loops", until="0.6", front_end="parser"
 )
+_WRITTEN_INDEX = Spelling(
+    what="writing to a loop's index",
+    instead="it does not end the loop: copy it into a register of your own, or loop on a condition",
+    source="the release notes of 0.4",
+    until="0.3",
+)
 
 
 class VirtualRegister(RunTimeInteger):
@@ -102,6 +108,13 @@ def register_of(builder: Builder, role: str, value: Any) -> View:
     return value.contents(builder, role)
 
 
+def _written(builder: Builder, register: Any) -> View:
+    view = register_of(builder, "dst", register)
+    if view.storage in builder.loop_indices:
+        builder.uses(_WRITTEN_INDEX)
+    return view
+
+
 def integer_operand(builder: Builder, role: str, value: Any) -> View | int:
     """A register, a scalar of 32 bits, or a number that fits one."""
     if isinstance(value, RunTimeInteger):
@@ -128,7 +141,7 @@ def register_move(dst: VirtualRegister, src: Any = None, *, imm: int | None = No
     """Sets a register from an int or another register. `imm` is NKI 0.2's name for `src`."""
     builder = begin("nisa.register_move", "sync")
     value = integer_operand(builder, "src", imm if src is None else src)
-    builder.map(register_of(builder, "dst", dst), 0, value, compute=dtypes.int32)
+    builder.map(_written(builder, dst), 0, value, compute=dtypes.int32)
     return ISSUED
 
 
@@ -147,7 +160,7 @@ def register_load(dst: VirtualRegister, src: NkiTensor) -> NkiInstruction:
     """Sets a register from a tensor of one element."""
     builder = begin("nisa.register_load", "sync")
     source = read(builder, "src", src, _ANYWHERE)
-    _move(builder, "src", source, register_of(builder, "dst", dst), source)
+    _move(builder, "src", source, _written(builder, dst), source)
     return ISSUED
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import numbers
 import operator as python_operator
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 
+from kernellang.callsite import is_ours
 from kernellang.ir.dtypes import DType, int32, int64, uint32
 from kernellang.ir.memory import HBM, ON_CHIP, Space, View
 from kernellang.isa import constants, integers
@@ -140,11 +143,16 @@ class NkiScalar(RunTimeInteger):
             illegal(builder, message, "leave engine= out of its nisa.scalar_load")
 
     def __bool__(self) -> bool:
+        self.refuse_test(sys._getframe(1))
+
+    def refuse_test(self, frame: FrameType) -> NoReturn:
+        if is_ours(frame.f_code.co_filename):  # it stands for an int, as in a slice
+            self.__index__()
         advice = "branch with nl.if_else, loop with nl.while_loop, and take a minimum or maximum with nisa.scalar_alu"
         self.refuse_python("test", advice)
 
     def __index__(self) -> NoReturn:
-        advice = "loop with nl.fori_loop, and slice with nl.ds(start, size); shapes and sizes must be Python ints"
+        advice = "slice with nl.ds(start, size) or scalar_offset=, and loop with nl.fori_loop; a size is a Python int"
         self.refuse_python("make a number of", advice)
 
     def _refuse_operator(self, *others: Any) -> NoReturn:
@@ -157,7 +165,7 @@ class NkiScalar(RunTimeInteger):
         return self
 
     __hash__ = object.__hash__
-    __int__ = __float__ = __index__
+    __int__ = __float__ = __round__ = __index__
     __add__, __radd__ = _method("add"), _method("add", True)
     __sub__, __rsub__ = _method("subtract"), _method("subtract", True)
     __mul__, __rmul__ = _method("multiply"), _method("multiply", True)

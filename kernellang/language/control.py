@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernellang.errors import KernelAssertionError, KernelError, KernelTypeError
-from kernellang.ir.dtypes import int32
+from kernellang.ir.dtypes import int32, uint32
 from kernellang.ir.memory import View
 from kernellang.ir.ops import BRANCH
 from kernellang.ir.scalars import const
@@ -40,7 +41,7 @@ class LoopVariable(NkiScalar, VirtualRegister):
 
     def __bool__(self) -> bool:
         frame = sys._getframe(1)
-        return self.test_in_while(frame) if is_while_test(frame) else NkiScalar.__bool__(self)
+        return self.test_in_while(frame) if is_while_test(frame) else self.refuse_test(frame)
 
 
 def program_id(axis: int = 0) -> int:
@@ -115,8 +116,16 @@ def _for_all_engines(builder: Builder, role: str, value: Any) -> View | int:
     return integer_operand(builder, role, value)
 
 
+def _bound(builder: Builder, role: str, value: Any) -> View | int:
+    """The counter is signed, so an unsigned bound beyond it counts as the largest."""
+    bound = _for_all_engines(builder, role, value)
+    if isinstance(bound, View) and bound.dtype is uint32:
+        return builder.computed((1, 1), ("minimum", 0, 1), bound, (1 << 31) - 1, compute=uint32)
+    return bound
+
+
 def _counted(builder: Builder, start: Any, stop: Any, step: Any, kind: type[VirtualRegister]) -> Iterator[Any]:
-    first, end = _for_all_engines(builder, "start", start), _for_all_engines(builder, "stop", stop)
+    first, end = _bound(builder, "start", start), _bound(builder, "stop", stop)
     if isinstance(step, RunTimeValue):
         message = f"{builder.instruction.name}: step is {step.describe()}, and must be a Python int"
         fail("traced-value", message, "loop in steps of 1, and multiply the index", error=KernelAssertionError)
@@ -137,6 +146,7 @@ def _counted(builder: Builder, start: Any, stop: Any, step: Any, kind: type[Virt
 
     for _ in _passes(builder, condition, trips, update):
         index = kind(builder)
+        builder.loop_indices.add(index.cell.storage)
         builder.copy(index.cell, counter)
         yield index
 
@@ -149,9 +159,38 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Virtu
     return _counted(builder, start, stop, step, VirtualRegister)
 
 
-def _need_function(role: str, body: Any) -> None:
+def _need_function(role: str, body: Any, *given: str) -> None:
     if not callable(body):
         fail("illegal-operand", f"{role} must be a function, not {body!r}", "pass it without calling it")
+    try:
+        inspect.signature(body, follow_wrapped=False).bind(*given)
+    except ValueError:  # a built-in function may have no signature
+        pass
+    except TypeError:
+        message = f"{role} cannot be called with {given[0] + ' alone' if given else 'no argument'}"
+        advice = "take other values from the enclosing function, and hand results on in tiles"
+        fail("illegal-operand", message, advice, error=KernelTypeError)
+
+
+def _trace_pass(builder: Builder, body: Callable[[Any], Any], value: VirtualRegister) -> Any:
+    """A scalar that the body assigns anew through `nonlocal` would start every pass with its first value."""
+    instruction, before = builder.instruction, _outer_scalars(body)
+    result = body(value)
+    for name, scalar in _outer_scalars(body).items():
+        if before.get(name, scalar) is not scalar:
+            message = f"{instruction.name}: the body is traced once, so no later pass sees what it assigns to {name}"
+            advice = "compute it from the index, or keep it in a tile with nisa.scalar_store and nisa.scalar_load"
+            builder.launch.report(instruction.site, "traced-value", message, advice, severity="warning")
+    return result
+
+
+def _outer_scalars(body: Any) -> dict[str, NkiScalar]:
+    values = {}
+    if inspect.isfunction(body):
+        for name, cell in zip(body.__code__.co_freevars, body.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it is not assigned yet
+                values[name] = cell.cell_contents
+    return {name: value for name, value in values.items() if isinstance(value, NkiScalar)}
 
 
 def fori_loop(
@@ -162,7 +201,7 @@ def fori_loop(
     `i` is a scalar, unless one bound is a register and the other is no scalar: then it is a register. `unroll` is a
     hint to AWS's compiler, and True needs bounds that are known before the run.
     """
-    _need_function("body_fun", body_fun)
+    _need_function("body_fun", body_fun, "the index")
     builder = begin("nl.fori_loop", "sync")
     varying = [bound for bound in (lower, upper) if isinstance(bound, RunTimeValue)]
     if unroll is not None:
@@ -175,7 +214,7 @@ def fori_loop(
     for index in _counted(builder, lower, upper, step, LoopVariable if is_scalar else VirtualRegister):
         if is_scalar:
             index.is_static = bool(unroll)
-        body_fun(index)
+        _trace_pass(builder, body_fun, index)
 
 
 def _while_condition(builder: Builder, role: str, value: Any) -> View | int:
@@ -190,7 +229,7 @@ def _while_condition(builder: Builder, role: str, value: Any) -> View | int:
 
 def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
     """`r = init`, then `while r != 0: r = body_fun(r)`, on the device. `r` is a scalar or a register."""
-    _need_function("body_fun", body_fun)
+    _need_function("body_fun", body_fun, "the condition")
     builder = begin("nl.while_loop", "sync")
     try:
         first = _while_condition(builder, "init", init)
@@ -210,7 +249,7 @@ def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
     for _ in _passes(builder, condition, None, update):
         value = VirtualRegister(builder) if type(init) is VirtualRegister else LoopVariable(builder)
         builder.copy(value.cell, condition)
-        result = body_fun(value)
+        result = _trace_pass(builder, body_fun, value)
 
 
 def if_else(cond: Any, then_fn: Callable[[], object], else_fn: Callable[[], object] | None = None) -> None:
@@ -227,6 +266,7 @@ def if_else(cond: Any, then_fn: Callable[[], object], else_fn: Callable[[], obje
         if builder.launch.eager is None:
             _branch(builder, value, {"not_equal": then_fn} | ({} if else_fn is None else {"equal": else_fn}))
             return
+        _branch(builder, value, {"not_equal": lambda: None})  # so that the checks see what decides
         cond = builder.launch.eager.value(builder, cond.cell).item()
     elif not isinstance(cond, int | np.integer | np.bool_):
         given = cond.describe() if isinstance(cond, RunTimeValue) else repr(cond)

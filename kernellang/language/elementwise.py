@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import HBM, ON_CHIP, View, broadcast
+from kernellang.ir.memory import HBM, ON_CHIP, PSUM, View, broadcast
 from kernellang.ir.scalars import intern
 from kernellang.isa.elementwise import combine, copy_tile
 from kernellang.isa.operands import (
@@ -25,8 +25,9 @@ from kernellang.isa.operators import ACTIVATIONS, BITWISE, DIVISIONS, constant_f
 from kernellang.isa.partitions import row_length
 from kernellang.isa.random import drop, seed_vector_engine
 from kernellang.releases import Spelling
-from kernellang.releases.forms import COLUMN_OPERAND, CONSTANT_EXPONENT
+from kernellang.releases.forms import COLUMN_OPERAND, CONSTANT_EXPONENT, RSQRT_OF_PSUM
 from kernellang.tensor.grid import NkiGrid
+from kernellang.tensor.grid_data import laid_out_like
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import Builder, begin, fail
@@ -76,13 +77,20 @@ def _tiles(builder: Builder, **operands: Any) -> list[View]:
 
 
 def _on_chip(builder: Builder, value: Any) -> Any:
-    """Kernels that were written against NKI's simulator pass a number as one element in HBM."""
-    if type(value) is not NkiTensor or value.storage.space not in HBM or value.size != 1:
+    """Kernels that were written against NKI's simulator pass one element in HBM, or a column reshaped into a row."""
+    if type(value) is not NkiTensor:
         return value
-    message = f"{value.describe()} is in HBM, which NKI's simulator takes and no engine can read"
-    builder.report("unsupported", message, "nl.load it first", severity="warning")
-    tile = NkiTensor((1, 1), value.dtype)
-    builder.copy(tile, resolved(builder, "an operand", value))
+    if not value.scope.open and (misfit := builder.misfits.get(value)) and isinstance(misfit.real, NkiTensor):
+        source, misfit.is_settled = misfit.real, True
+        what, advice = "is reshaped across the partitions", "turn it with nisa.nc_transpose"
+    elif value.storage.space in HBM and value.size == 1:
+        source, what, advice = value, "is in HBM", "nl.load it first"
+    else:
+        return value
+    message = f"{value.describe()} {what}, which NKI's simulator takes and no engine can read"
+    builder.report("unsupported", message, advice, severity="warning")
+    tile = NkiTensor((1, 1) if source is value else value.shape, value.dtype)
+    builder.copy(tile, resolved(builder, "an operand", source))
     return tile
 
 
@@ -121,7 +129,7 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
         result = NkiTensor(data.shape, dtype or promote(views[0].dtype, views[-1].dtype))
         if len(views) == 2 and (row_length(data) == 1 or builtins.min(map(row_length, views)) > 1):
             combine(builder, result, name, views[0], views[1])
-            return result
+            return laid_out_like(result, x, y)
         first = data is views[0] and isinstance(x, NkiTensor)
         role, other = ("y", y) if first else ("x", x)
         if len(views) == 2:
@@ -134,7 +142,7 @@ def _binary(name: str, doc: str) -> Callable[..., NkiTensor]:
             builder.map(result, expr, data, bit_operand(builder, role, other, data, name), compute=dtypes.uint32)
         else:
             builder.map(result, expr, data, scalar_or_column(builder, role, other, data))
-        return result
+        return laid_out_like(result, x, y)
 
     return _named(function, name, f"{doc} Each side is a tile, a column or a number.")
 
@@ -148,12 +156,15 @@ def _unary(name: str, doc: str) -> Callable[..., NkiTensor]:
         builder = begin(label, engine)
         if name == "log1p":
             need_generation(builder, 4)
-        source = read(builder, "x", x, SBUF_ONLY if engine == "gpsimd" else ON_CHIP)
+        elif name == "rsqrt" and getattr(x, "buffer", None) is PSUM:
+            builder.uses(RSQRT_OF_PSUM)
+            builder.instruction.engine = "scalar"
+        source = read(builder, "x", x, SBUF_ONLY if builder.instruction.engine == "gpsimd" else ON_CHIP)
         result = NkiTensor(source.shape, dtype or source.dtype)
         if name in BITWISE:
             judged(builder, "tensor_scalar", {"dst": result, "data": source}, op0=name, first=name)
         builder.map(result, intern((name, 0)), source, compute=dtypes.uint32 if name in BITWISE else dtypes.float32)
-        return result
+        return laid_out_like(result, x)
 
     return _named(function, name, doc)
 
@@ -238,7 +249,7 @@ def copy(x: NkiTensor, dtype: Any = None) -> NkiTensor:
     source = read(builder, "x", x, packed=True)
     result = NkiTensor(source.shape, dtype or source.dtype)
     copy_tile(builder, result, source)
-    return result
+    return laid_out_like(result, x)
 
 
 @memoised

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from kernellang.errors import KernelAssertionError, KernelError
+from kernellang.errors import Finding, KernelAssertionError, KernelError
 from kernellang.ir.memory import HBM, ON_CHIP, SBUF, Shape, Space, row_major
 from kernellang.isa.rules.transfers import TRANSPOSE_AXES
 from kernellang.tensor.grid import GridElementOffset, NkiBlockGrid, NkiGrid, NkiTileGrid, wrong_type, wrong_value
 from kernellang.tensor.grid_axis import GridAxis
-from kernellang.tensor.grid_data import fitted_to_partitions
+from kernellang.tensor.grid_data import fitted_to_partitions, laid_out_like
 from kernellang.tensor.run_time import RunTimeValue
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import current
@@ -84,10 +84,10 @@ def empty_like(
         return _allocated(type(x), axes, x.untiled, dtype or x.dtype, space, name, address)
     if transpose_axes is not None:
         _check_transpose(transpose_axes, x.shape, space, partitions)
-        shape = tuple(x.shape[axis] for axis in transpose_axes)
-    else:
-        shape = (fitted_to_partitions(x, partitions) if space in ON_CHIP else x).shape
-    return _storage(shape, dtype or x.dtype, space, name, address)
+        return _storage(tuple(x.shape[axis] for axis in transpose_axes), dtype or x.dtype, space, name, address)
+    if space not in ON_CHIP:
+        return _storage(x.shape, dtype or x.dtype, space, name, address)
+    return laid_out_like(_storage(fitted_to_partitions(x, partitions).shape, dtype or x.dtype, space, name, address), x)
 
 
 def grid_element_offset(offset: Any) -> GridElementOffset:
@@ -175,8 +175,28 @@ def _tiled(function: str, source: Any, tile_shape: Any) -> tuple[NkiTensor, tupl
     if source.buffer in ON_CHIP and len(tile_shape) != source.ndim:
         advice = "on chip, a tile has every dimension of its source, since the first lies across the partitions"
         wrong_value(f"{function}: shape {source.shape} in {source.buffer} cannot have tiles of {tile_shape}", advice)
+    if (fault := source.scope.fault) is not None:
+        return _tiled(function, _folded(function, source, tile_shape, fault), tile_shape)
     axes = tuple(map(GridAxis.dense, source.shape, sizes, source.strides))
     return _first_element(source), axes, source.ndim - len(tile_shape)
+
+
+def _folded(function: str, tile: NkiTensor, tile_shape: Shape, fault: Finding) -> NkiGrid:
+    """NKI's reference tiles an `nl.ndarray` with more rows than partitions. It becomes what `alloc_tiles` gives."""
+    builder = current(function)
+    misfit = builder.misfits.get(tile)
+    if misfit is None or isinstance(misfit.real, NkiTensor) or not misfit.scope.open:
+        raise KernelError(fault)
+    if not misfit.is_settled:
+        message = f"{fault.message}, so its rows of tiles are laid side by side here"
+        advice = "allocate it with nl.alloc_tiles, nl.alloc_blocks or nl.empty_like of a grid"
+        builder.launch.report(tile.storage.site, "unsupported", message, advice, severity="warning")
+        with builder.hoisted(misfit.scope.depth):
+            axes, _ = _planned(function, tile_shape, tile.shape)
+            misfit.real = _allocated(NkiTileGrid, axes, 0, tile.dtype, tile.buffer, tile.name, None)
+        misfit.is_settled = True
+    grid: NkiGrid = misfit.real
+    return grid
 
 
 def _first_element(tensor: NkiTensor) -> NkiTensor:

@@ -16,7 +16,7 @@ from kernellang.isa.psum import multiply
 from kernellang.releases.forms import UNTRANSPOSED_MATMUL
 from kernellang.tensor.arguments import as_ints
 from kernellang.tensor.grid import NkiGrid
-from kernellang.tensor.grid_data import GridData, fitted_to_partitions, in_grid_order
+from kernellang.tensor.grid_data import GridData, fitted_to_partitions, in_grid_order, laid_out_like
 from kernellang.tensor.memo import memoised
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import begin
@@ -26,12 +26,11 @@ from kernellang.tracing.builder import begin
 def load(src: NkiTensor, dtype: Any = None) -> NkiTensor:
     """Copies from HBM into a new SBUF tile."""
     builder = begin("nl.load", "dma")
-    if type(src) is GridData:
-        src = fitted_to_partitions(src, builder.rules.partitions)
-    source = read(builder, "src", src, HBM, True)
+    is_grid = type(src) is GridData
+    source = read(builder, "src", fitted_to_partitions(src, builder.rules.partitions) if is_grid else src, HBM, True)
     tile = NkiTensor(source.shape if len(source.shape) > 1 else (*source.shape, 1), dtype or source.dtype)
     transfer(builder, tile, source)
-    return tile
+    return laid_out_like(tile, src) if is_grid else tile
 
 
 @memoised

@@ -18,6 +18,12 @@ OLDER_API = Spelling(
     since=None,
     contested=True,  # it is no fault to write for the older compiler
 )
+RSQRT_OF_PSUM = Spelling(
+    what="nl.rsqrt of a tile in PSUM",
+    instead="copy it to SBUF first, or pass nl.rsqrt to nisa.activation",
+    source="the release notes of 0.5",
+    until="0.4",
+)
 
 # AWS's simulator runs the next three, so they are contested.
 _KNOWN_ISSUES = "the known issues of 0.3 to 0.7"

@@ -74,6 +74,13 @@ NAMES = (
     _added("0.3", "nisa", "dma_compute", _LEAVE_OUT, "unique_indices"),
     _added("0.3", "nisa", "register_move", "write imm=, or pass it by position", "src"),
     _last_in("0.2", "nisa", "register_move", "write src=", "imm", source="the migration guide to 0.3"),
+    _last_in(
+        "0.3",
+        "nisa",
+        "tensor_copy_dynamic_dst tensor_copy_dynamic_src",
+        "write nisa.tensor_copy",
+        source="the release notes of 0.4",
+    ),
     _added(
         "0.4",
         "nl.tile_size",

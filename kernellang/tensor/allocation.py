@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from kernellang.errors import Finding
 from kernellang.ir.dtypes import MICROSCALING, DType, float32, uint32
 from kernellang.ir.memory import ON_CHIP, PSUM, SBUF, SHARED_HBM, Buffer
 from kernellang.ir.ops import Instruction, Map
@@ -13,6 +14,13 @@ from kernellang.tracing.aliasing import PlacedTiles
 from kernellang.tracing.builder import Builder, fail
 
 _ENDLESS_ALLOCATIONS = 1_000_000
+
+
+class TooTallError(Exception):
+    """A tile has more rows than the chip has partitions."""
+
+    def __init__(self, storage: Buffer, fault: Finding) -> None:
+        self.storage, self.fault = storage, fault
 
 
 def allocate(
@@ -40,7 +48,8 @@ def allocate(
         if shape[0] > builder.rules.partitions:
             limit = builder.rules.partitions
             message = f"a tile of shape {shape} needs {shape[0]} partitions, and {space} has {limit}"
-            fail("illegal-operand", message, f"loop over dimension 0 in tiles of at most nl.tile_size.pmax ({limit})")
+            advice = f"loop over dimension 0 in tiles of at most nl.tile_size.pmax ({limit})"
+            raise TooTallError(buffer, site.finding("illegal-operand", message, advice))
         if builder.rules.generation < 4 and dtype in MICROSCALING:
             message = f"{dtype} needs trn3 or later, and the target is {builder.rules.name}"
             advice = 'launch inside kl.target("trn3"), or use nl.float8_e4m3'

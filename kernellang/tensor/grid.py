@@ -229,6 +229,12 @@ class NkiGrid:
             wrong_type(f"{self!r} has no coordinate left to loop over", "loop over nl.tiles(block), or over .data")
         return (self[position] for position in range(self.shape[0]))
 
+    def _refuse_operator(self, *others: Any) -> NoReturn:
+        wrong_type(f"{self!r} has no operators", "pass its .data to an instruction, or to a function such as nl.add")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __neg__ = _refuse_operator
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse_operator
+
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         wrong_type("a grid cannot be assigned to", "write to grid[key].data with an instruction, such as nisa.dma_copy")
 

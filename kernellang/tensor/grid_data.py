@@ -35,6 +35,14 @@ def as_grid_data(tensor: NkiTensor, element_shape: Shape, stacked: int, rows: in
     return data
 
 
+def laid_out_like(tile: NkiTensor, *sources: Any) -> NkiTensor:
+    """A new tile that was made element by element from a grid's rows of tiles holds such rows too."""
+    for source in sources:
+        if type(source) is GridData and source.size == tile.size and source.rows == tile.shape[0]:
+            return as_grid_data(tile, source.element_shape, source.stacked, source.rows)
+    return tile
+
+
 def in_grid_order(*operands: Any) -> Sequence[Any]:
     """The operands of a DMA, viewed so that row-major order takes each tile of a grid to the same tile."""
     if GridData not in map(type, operands):

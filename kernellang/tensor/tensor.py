@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
+from kernellang.callsite import is_ours
+from kernellang.errors import Finding, KernelError
 from kernellang.ir import regions
 from kernellang.ir.dtypes import DType, int64, int64_half
 from kernellang.ir.memory import HBM, ON_CHIP, SBUF, Buffer, Shape, Space, View, is_contiguous, retyped, row_major
 from kernellang.ir.printing import format_slices
 from kernellang.tensor import geometry
-from kernellang.tensor.allocation import allocate
+from kernellang.tensor.allocation import TooTallError, allocate
 from kernellang.tensor.arguments import as_axis, as_dtype, as_int, as_ints
 from kernellang.tensor.run_time import RunTimeValue, value_now
-from kernellang.tracing.builder import Scope, active, current, fail
+from kernellang.tracing.builder import Builder, Misfit, Scope, active, current, fail
 
 
 class Dynamic(NamedTuple):
@@ -74,7 +76,18 @@ class NkiTensor(View, RunTimeValue):
     ) -> None:
         builder = active.get() or current("nl.ndarray")
         site = builder.sites.at(sys._getframe(1)) or builder.launch.site
-        self._cover(allocate(builder, site, shape, dtype, buffer, name, address), builder.scope)
+        try:
+            self._cover(allocate(builder, site, shape, dtype, buffer, name, address), builder.scope)
+        except TooTallError as error:
+            if address is not None or is_ours(sys._getframe(1).f_code.co_filename):
+                raise KernelError(error.fault) from None
+            self._cover(error.storage, builder.scope)
+            self._as_misfit(builder, error.fault)  # until it is tiled as a grid
+
+    def _as_misfit(self, builder: Builder, fault: Finding, real: NkiTensor | None = None) -> NkiTensor:
+        builder.misfits[self] = Misfit(fault, self.scope, real)
+        self.scope = Scope([], open=False, fault=fault)
+        return self
 
     def _cover(self, storage: Buffer, scope: Scope) -> None:
         self.storage = storage
@@ -335,8 +348,19 @@ class NkiTensor(View, RunTimeValue):
         sizes = geometry.infer_sizes((shape, *more) if more else shape, self.size, "the tensor")
         pinned = self._pinned()
         if pinned and sizes[0] != self.shape[0]:
-            self._refuse_first_axis("reshape")
+            return self._turned(sizes)
         return self._derive(sizes, geometry.restride(self, sizes, pinned), self.offset, self.plain)
+
+    def _turned(self, sizes: Shape) -> NkiTensor:
+        """A column as a row, or a row as a column. Only the `nl` functions of two tiles take it."""
+        try:
+            self._refuse_first_axis("reshape")
+        except KernelError as error:
+            is_vector = len(sizes) == 2 and 1 in sizes and sizes == self.shape[::-1]
+            if not is_vector or self.storage.space not in ON_CHIP or not self.scope.open:
+                raise
+            turned = self._derive(sizes, self.strides[::-1], self.offset)
+            return turned._as_misfit(current(".reshape()"), error.finding, self)
 
     def reshape_dim(self, dim: int, shape: Sequence[int]) -> NkiTensor:
         """Splits one dimension. One size may be -1."""

@@ -52,6 +52,19 @@ class Scope:
     fault: Finding | None = None
 
 
+@dataclass(slots=True, eq=False)
+class Misfit:
+    """A tile that no chip can hold, made in `scope`. One use of it has a meaning, and settles it; any other is `fault`.
+
+    `real` is what holds its elements: the tile that it was reshaped from, or the grid that it has become.
+    """
+
+    fault: Finding
+    scope: Scope
+    real: Any = None
+    is_settled: bool = False
+
+
 class Builder:
     """With a `caller`, it traces the body of a `kl.function`."""
 
@@ -67,9 +80,11 @@ class Builder:
         self.instruction = ops.Instruction("kernel", "sync", launch.site, core)
         self.placed: PlacedTiles | None = None
         self.unstarted: dict[Buffer, Buffer] = {}  # for a PSUM tile, where no matmul has come yet at run time
+        self.misfits: dict[View, Misfit] = {}
         self.engine_state: dict[str, View] = {}
         self.accumulator_lost = False  # the vector engine's, since an instruction with reduce_cmd.idle
         self.open_loops: list[OpenLoop] = []
+        self.loop_indices: set[Buffer] = set()
         self.eager_trips: collections.Counter[Hashable] = collections.Counter()
         self.pinned_order = 0
         self.folds = True
@@ -91,6 +106,9 @@ class Builder:
 
     def finish(self, lasting: Iterable[Buffer] = ()) -> list[ops.Op]:
         """The trace. Of the buffers on chip, only `lasting` keep their identity in it."""
+        for misfit in self.misfits.values():
+            if not misfit.is_settled:
+                raise KernelError(misfit.fault)
         if self.encoder is not None or len(self.scope.ops) >= FOLD_EVERY:
             self.fold()
         if self.encoder is None:

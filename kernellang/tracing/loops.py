@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 
 from kernellang.errors import KernelError
-from kernellang.ir import ops
+from kernellang.ir import ops, regions
 from kernellang.ir.faults import too_many_trips
-from kernellang.ir.memory import View
+from kernellang.ir.memory import Buffer, View
 from kernellang.tracing.builder import Builder, Scope
 
 
 @dataclass(eq=False)
 class OpenLoop:
-    """`frame` and `line` identify a `while register:` statement, whose second test closes the loop."""
+    """`frame` and `line` identify a `while register:` statement, whose second test closes the loop.
+
+    `accumulator_lost`, and `overwritten` for the sums in PSUM that the body writes over, are the state before it.
+    """
 
     instruction: ops.Instruction
     condition: View
     trips: int | None
+    accumulator_lost: bool
+    overwritten: dict[Buffer, regions.Region] = field(default_factory=dict)
     frame: FrameType | None = None
     line: int | None = None
 
@@ -27,7 +32,7 @@ class OpenLoop:
 def open_loop(builder: Builder, condition: View, trips: int | None = None) -> OpenLoop:
     if builder.pinned_order:
         builder.report("unsupported", "a device loop or branch cannot stand inside nl.no_reorder()", "move it outside")
-    loop = OpenLoop(builder.instruction, condition, trips)
+    loop = OpenLoop(builder.instruction, condition, trips, builder.accumulator_lost)
     builder.open_loops.append(loop)
     builder.scope = Scope([], len(builder.scopes))
     builder.scopes.append(builder.scope)
@@ -39,6 +44,10 @@ def close_loop(builder: Builder, loop: OpenLoop) -> None:
         refuse_open_loop(builder)
     if builder.placed is not None:
         builder.placed.leave_loop(may_not_run=not loop.trips)
+    if loop.instruction.name == ops.BRANCH:  # what an arm spoils is not spoilt in the other, nor for certain after it
+        builder.accumulator_lost &= loop.accumulator_lost
+        for tile, before in loop.overwritten.items():
+            tile.overwritten = regions.intersect(before, tile.overwritten)
     builder.open_loops.pop()
     body = builder.scopes.pop()
     body.open = False

@@ -5,7 +5,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 
 import kernellang as kl
 import kernellang.isa as nisa
@@ -19,7 +19,7 @@ from kernellang.targets.machine import Exactness
 from kernellang.targets.options import Options
 from tests.checks.findings import lines_of, only
 from tests.checks.test_run_time import BIG, column, found
-from tests.interpreter.nests import nests
+from tests.interpreter.nests import Nest, nests
 from tests.tiles import into, normal, stored
 
 pytestmark = pytest.mark.usefixtures("fold_everything")
@@ -36,6 +36,7 @@ def outcome(function, *args):
 
 @settings(max_examples=40)
 @given(nests() | nests(("count", "grow", "sine", "iota", "load")) | nests(("gather", "scatter", "select", "store")))
+@example(Nest(("grow", "gather", "scatter"), nl.bfloat16, 1, False, 0))  # its indices leave their tables
 def test_random_nests_give_the_values_and_findings_of_their_inlined_form(nest):
     program, inputs = nest.trace(), nest.inputs()
     expected = outcome(compile_checked(kl.target("trn3"), inline(program), WARNING), inputs)

@@ -328,3 +328,131 @@ def test_random_nests_of_branches_and_loops_agree_with_python(target, examples):
 
     with kl.target(target):
         agrees()
+
+
+LEFT, RIGHT = normal(8, 4), normal(8, 16, seed=1)
+
+
+def sum_of_products(x, y):
+    return nl.load(x), nl.load(y), nl.ndarray((4, 16), nl.float32, nl.psum)
+
+
+@pytest.mark.parametrize("taken", [0, 1])
+def test_a_transpose_starts_a_sum_only_if_its_arm_runs(every_target, taken):
+    @kl.jit
+    def kernel(x, y, given):
+        left, right, total = sum_of_products(x, y)
+        nl.if_else(flag(given), lambda: nisa.nc_transpose(total, nl.ones((16, 4), nl.float32)))
+        nisa.nc_matmul(total, left, right)
+        return stored(total)
+
+    np.testing.assert_allclose(kernel(LEFT, RIGHT, flags(taken)), LEFT.T @ RIGHT + taken, atol=1e-5)
+
+
+def test_a_sum_whose_loop_makes_no_pass_stays_unwritten():
+    @kl.jit
+    def kernel(x, y, given):
+        left, right, total = sum_of_products(x, y)
+        nl.fori_loop(0, flag(given), lambda i: nisa.nc_matmul(total, left, right))
+        return stored(total)
+
+    np.testing.assert_allclose(kernel(LEFT, RIGHT, flags(3)), 3 * LEFT.T @ RIGHT, atol=1e-5)
+    with refused("uninitialized-read"):
+        kernel(LEFT, RIGHT, flags(0))
+
+
+def test_what_one_arm_does_to_a_sum_or_an_accumulator_is_no_fault_of_the_other():
+    def kernel(x, y, given, spoils):
+        (left, right, total), rows = sum_of_products(x, y), nl.ndarray((8, 1), nl.float32)
+
+        def reduce(command):
+            nisa.tensor_scalar_reduce(nl.empty_like(right), right, nl.add, 0.0, nl.add, rows, reduce_cmd=command)
+
+        def spoil():
+            nisa.tensor_scalar(total, total, nl.multiply, 2.0)
+            nisa.select_reduce(nl.empty_like(right), nl.ones(right.shape, nl.uint8), right, 0.0)
+
+        def go_on():
+            if spoils:
+                spoil()
+            nisa.nc_matmul(total, left, right)
+            reduce(nisa.reduce_cmd.reduce)
+
+        nisa.nc_matmul(total, left, right)
+        reduce(nisa.reduce_cmd.reset_reduce)
+        nl.if_else(flag(given), spoil, go_on)
+        return stored(total), stored(rows)
+
+    with kl.target("trn2"):
+        assert kl.check(kernel, LEFT, RIGHT, flags(0), False) == []
+        assert [each.code for each in kl.check(kernel, LEFT, RIGHT, flags(0), True)] == ["unsafe-accumulate"] * 2
+
+
+def test_eager_mode_reports_a_never_written_condition():
+    @kl.jit
+    def kernel(x):
+        tile = nl.load(x)
+        nl.if_else(nisa.scalar_load(nl.ndarray((1, 1), nl.int32)), step(tile, nl.add, 1.0))
+        return stored(tile)
+
+    with kl.options(eager=True), refused("uninitialized-read", "which branch"):
+        kernel(X)
+
+
+def test_a_block_that_only_warns_hides_no_fault_of_an_arm():
+    @kl.jit
+    def kernel(x, given):
+        with kl.options(checks={"uninitialized-read": "warn"}):
+            padding = nl.copy(nl.ndarray(x.shape, x.dtype))
+        tile = nl.ndarray(x.shape, x.dtype)
+        nl.if_else(flag(given), lambda: nisa.dma_copy(tile, x))
+        return stored(padding), stored(nl.exp(tile))
+
+    with pytest.warns(kl.KernelWarning) as caught:
+        np.testing.assert_allclose(kernel(X, flags(1))[1], np.exp(X), rtol=1e-6)
+        assert len(caught) == 1
+        with refused("uninitialized-read", at="nl.exp(tile)"):
+            kernel(X, flags(0))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda: nl.if_else(True, lambda carried: None),
+        lambda: nl.fori_loop(0, 2, lambda i, carried: None),
+        lambda: nl.while_loop(1, lambda: 0),
+    ],
+)
+def test_a_callback_with_other_parameters_is_refused(line):
+    with refused("illegal-operand", "cannot be called with", at="lambda: nl."):
+        kl.jit(line)()
+
+
+def test_a_scalar_that_a_body_assigns_anew_is_a_warning():
+    def kernel(x, given):
+        start = flag(given)
+
+        def body(i):
+            nonlocal start
+            nl.load(x[:, nl.ds(start, 4)])
+            start = start + 4
+
+        nl.fori_loop(0, 3, body)
+
+    (finding,) = kl.check(kernel, X, flags(0))
+    assert (finding.code, finding.severity) == ("traced-value", "warning") and "assigns to start" in finding.message
+
+
+def test_an_unsigned_bound_is_never_negative(every_target):
+    @kl.jit
+    def passes(given):
+        count = nl.zeros((1, 1), nl.float32)
+        nl.fori_loop(flag(given), 3, lambda i: step(count, nl.add, 1.0)())
+        return stored(count)
+
+    assert [passes(np.uint32([[first]])).item() for first in (1, 2**32 - 1)] == [2, 0]
+
+
+def test_a_slice_with_a_scalar_points_to_ds():
+    with refused("traced-value", "nl.ds(", at="x[:, i : i + 1]"):
+        kl.jit(lambda x: nl.fori_loop(0, 2, lambda i: x[:, i : i + 1]))(X)

@@ -188,3 +188,22 @@ def test_a_beginners_mistake_gets_advice_that_fits_it(mistake, advice):
 
     with pytest.raises(kl.KernelError, match=advice):
         kernel(np.ones((4, 4), np.float32))
+
+
+def test_a_column_that_is_reshaped_into_a_row_is_read_when_it_is_used_with_a_warning(every_target):
+    def differences(column):
+        row = column.reshape((1, -1))
+        nisa.tensor_scalar(column, column, nl.multiply, 2.0)
+        return nl.subtract(column, row)
+
+    with pytest.warns(kl.KernelWarning) as caught:
+        assert_allclose(on_tiles(differences, X[:, :1]), 2 * (X[:, :1] - X[:, 0]), atol=1e-6)
+    assert "reshaped across the partitions" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda row: None, lambda row: nisa.memset(row, 0.0), lambda row: nl.add(row[:, :2], 1)]
+)
+def test_any_other_use_of_such_a_row_is_refused_at_the_reshape(use):
+    with refused("illegal-operand", "across the partitions", at="reshape"):
+        kl.jit(lambda x: use(nl.load(x).reshape((1, -1))))(X[:, :1])

@@ -346,3 +346,46 @@ def test_a_misused_grid_is_an_error_of_the_kind_that_nki_documents(kind, words, 
 def test_a_grid_cannot_be_returned():
     with refused("bad-result", "return its .data"):
         kl.jit(lambda x: nl.tiles(x, tile_shape=(8, 8)))(SMALL)
+
+
+@pytest.mark.parametrize("function", [nl.copy, nl.abs, lambda t: nl.maximum(0.0, t), lambda t: nl.maximum(t, t)])
+def test_what_is_made_from_rows_of_tiles_is_stored_tile_by_tile(function):
+    @kl.jit
+    def kernel(x):
+        out = like(x)
+        nl.store(out, function(nl.load(nl.tiles(x, tile_shape=(128, 8)).data)))
+        return out
+
+    x = np.abs(normal(256, 16))
+    assert_array_equal(kernel(x), x)
+
+
+def test_a_tile_with_too_many_rows_serves_as_a_grid_with_a_warning():
+    @kl.jit
+    def kernel(x):
+        tall, out = nl.ndarray(x.shape, x.dtype), like(x)
+        block = nl.blocks(tall, tile_shape=(128, 8), block_shape=(2, 2))
+        nisa.dma_copy(block.data, nl.tiles(x, tile_shape=(128, 8)).data)
+        corner = nl.tiles(tall, tile_shape=(128, 4))[1, 3].data
+        nisa.tensor_scalar(corner, corner, nl.multiply, 2.0)
+        nisa.dma_copy(out, block.data)
+        return out
+
+    x = normal(256, 16)
+    expected = x.copy()
+    expected[128:, 12:] *= 2
+    with pytest.warns(kl.KernelWarning, match="needs 256 partitions"):
+        assert_array_equal(kernel(x), expected)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda t: None, lambda t: nl.exp(t[:128]), lambda t: nl.tiles(t[1:], tile_shape=(128, 8))]
+)
+def test_any_other_use_of_such_a_tile_is_refused_at_its_allocation(use):
+    with refused("illegal-operand", "needs 256 partitions", at="nl.ndarray"):
+        kl.jit(lambda: use(nl.ndarray((256, 8), nl.float32)))()
+
+
+def test_a_grid_has_no_operators():
+    with refused("illegal-operand", ".data", at="2 * "):
+        inside(lambda x: 2 * nl.tiles(x, tile_shape=(8, 8))[0, 0], SMALL)

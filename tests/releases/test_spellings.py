@@ -11,7 +11,7 @@ import stdlib_kernels
 from kernellang import older
 from kernellang.releases import RELEASES
 from tests.checks.findings import codes, lines_of, only
-from tests.tiles import refused
+from tests.tiles import refused, stored
 
 X = np.arange(128 * 8, dtype=np.float32).reshape(128, 8) / 64
 
@@ -67,6 +67,9 @@ LINES = {
     "a removed keyword of a DMA": (lambda t: nisa.dma_copy(t, t, dst_rmw_op=nl.add), "0.2", "0.2"),
     "a scalar": (lambda t: scalar() + 1, "0.7", "0.8"),
     "a branch": (lambda t: nl.if_else(scalar(), lambda: None), "0.8", "0.8"),
+    "a removed instruction": (lambda t: nisa.tensor_copy_dynamic_src(t, t), "0.2", "0.3"),
+    "a written index": (lambda t: [nisa.register_move(i, 9) for i in nl.dynamic_range(2)], "0.2", "0.3"),
+    "rsqrt of PSUM": (lambda t: nl.rsqrt(nl.transpose(t)), "0.3", "0.4"),
     "dynamic_range": (old_loop, "0.2", "0.6"),
     "while": (old_while, "0.2", "0.6"),
     "the library": (lambda t: stdlib_kernels.softmax(nl.shared_constant(X)), "0.2", "0.8"),
@@ -95,6 +98,17 @@ def test_a_launch_stops_at_the_line_and_says_what_to_write():
         kernel(X)
     with kl.options(nki="0.7", checks={"nki-release": "warn"}), pytest.warns(kl.KernelWarning, match="fori_loop"):
         kernel(X)
+
+
+def test_removed_forms_still_compute():
+    @kl.jit
+    def kernel(x):
+        roots, picked = nl.rsqrt(nl.transpose(nl.load(x))), nl.ndarray((8, 2), x.dtype)
+        nisa.tensor_copy_dynamic_src(picked, roots[:, nl.ds(nisa.register_alloc(5), 2)])
+        nisa.tensor_copy_dynamic_dst(roots[:, nl.ds(nisa.register_alloc(1), 2)], picked)
+        return stored(roots)
+
+    np.testing.assert_allclose(kernel(X + 1)[:, 1:3], (X[5:7].T + 1) ** -0.5, rtol=1e-6)
 
 
 def test_a_private_result_is_refused_at_its_allocation_and_raises_no_alarm_by_default():

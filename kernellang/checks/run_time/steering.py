@@ -15,7 +15,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -69,6 +69,7 @@ class SteeringChecks:
         self._raced: set[Buffer] = set()
         self._reported: set[tuple[Buffer, str]] = set()  # by the check of the trace, with the severity
         self._exposed: set[Buffer] = set()
+        self._told: set[Hashable] = set()  # the never-written data that the check of the trace has warned of
         self._may_skip_order = self._branches_matter = False
         steered = [op for op in stored_ops(program.schedule) if type(op) is Loop or steering_of(op)]
         try:
@@ -122,8 +123,12 @@ class SteeringChecks:
         if not in_calls and not maybe_unwritten(schedule, self.program.arguments, self.program.outputs):
             return
         flow = follow(self.program, self._options)
-        if not flow.doubted or any(map(self._options.judge, find_unwritten(self.program, (), flow))):
+        if not flow.doubted:
             return
+        told = list(filter(None, map(self._options.judge, find_unwritten(self.program, (), flow))))
+        if any(each.severity == "error" or not each.levels for each in told):  # a block's warning hides no other line
+            return
+        self._told = set(map(_place, told))
         steers = calls_to(schedule, steering_of)
         program = inlined_where(self.program, lambda op: steers(op) or reads_unwritten(op.function))
         exposed = maybe_unwritten(program.schedule, program.arguments, program.outputs)
@@ -239,10 +244,12 @@ class SteeringChecks:
         message = f"{changed[0].label} depends on memory that nothing wrote in this run"
         as_run = dataclasses.replace(program, schedule=self._filled_in(steps))
         found = find_unwritten(as_run, (), follow(as_run, self._options))
+        if not found:
+            advice = "fill what may stay unwritten, with nisa.memset"
+            return [changed[0].site.finding("uninitialized-read", message, advice)]
         note = "; the indices, conditions or loop lengths of this run decide that"
-        return [dataclasses.replace(each, message=each.message + note) for each in found] or [
-            changed[0].site.finding("uninitialized-read", message, "fill what may stay unwritten, with nisa.memset")
-        ]
+        new = (each for each in found if _place(each) not in self._told)
+        return [dataclasses.replace(each, message=each.message + note) for each in new]
 
     @functools.cached_property
     def _plain(self) -> Executable:
@@ -262,6 +269,10 @@ class SteeringChecks:
             fills[first[buffer]].append(Map(instruction, buffer.whole(), 0, (value,), compute))
         schedule = [each for position, op in enumerate(program.schedule) for each in (*fills.get(position, ()), op)]
         return interpreted(with_schedule(program, schedule), skipping(self._options), self._exactness)
+
+
+def _place(finding: Finding) -> Hashable:
+    return finding.code, finding.file, finding.line, finding.levels
 
 
 def _as_warnings(findings: list[Finding]) -> list[Finding]:
