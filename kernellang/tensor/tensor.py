@@ -70,6 +70,7 @@ class NkiTensor(View, RunTimeValue):
     # `optional` is set only on a tensor that stands where None could: see `__bool__`.
     __slots__ = ("dynamic", "facts", "is_original", "optional", "plain", "scope")
     optional: bool
+    scope: Scope
 
     def __init__(
         self, shape: Any, dtype: Any, buffer: Space = SBUF, name: str | None = "", address: Sequence[int] | None = None

@@ -280,6 +280,7 @@ def test_compare_allows_for_the_rounded_pairs_and_still_finds_a_fault():
     assert not kl.compare(run, a, b, target=EXACT, reference=lambda a, b: np.einsum("plm,pln->mn", a[1:], b[1:])).ok
 
 
+@pytest.mark.slow
 def test_the_command_line_sets_it(tmp_path):
     (tmp_path / "script.py").write_text("import kernellang as kl\nprint(kl.target().traits.is_bit_exact)")
     command = [sys.executable, "-m", "kernellang", "run", tmp_path / "script.py", "--set", "bit_exact=true"]

@@ -35,6 +35,7 @@ def test_a_run_time_count_moves_only_that_much(target):
             np.testing.assert_array_equal(window(X, numbers(rows, columns, start)), expected)
 
 
+@pytest.mark.slow
 def test_a_gradient_reaches_only_what_was_moved():
     expected = np.zeros_like(X)
     expected[2:5, :5] = 1

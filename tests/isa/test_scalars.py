@@ -101,7 +101,7 @@ def test_scalar_expressions_agree_with_pythons_integers(target, examples):
         agrees()
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [TARGETS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in TARGETS[1:])])
 @pytest.mark.parametrize(
     ("dtype", "pairs"),
     [

@@ -15,7 +15,7 @@ from tests.tiles import integers, normal, refused, stored
 X = normal(8, 16)
 
 
-@pytest.fixture(params=["trn3", "jax", "pim", "eager"])
+@pytest.fixture(params=["trn3", "jax", pytest.param("pim", marks=pytest.mark.slow), "eager"])
 def every_way(request):
     with kl.options(eager=True) if request.param == "eager" else kl.target(request.param):
         yield
@@ -136,6 +136,7 @@ def test_a_tile_is_defined_by_the_arm_that_ran(every_target):
         fills(X, flags(0), False)
 
 
+@pytest.mark.slow
 def test_a_model_on_two_cores_calls_a_kernel_that_branches_on_one():
     model = kl.compile(lambda x, given: fills(x + 1, given, True) * 2, X, flags(0), cores=2)
     np.testing.assert_allclose([model(X, flags(0)), model(X, flags(1))], [np.full_like(X, 4), 2 * X + 2], atol=1e-6)
