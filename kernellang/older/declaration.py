@@ -17,7 +17,7 @@ from kernellang.older.indices import GridIndex, Table
 from kernellang.older.instance import GridInstance, LoopPass
 from kernellang.tensor.tensor import NkiTensor
 
-Write = Literal["product", "zeros", "some elements", "other"]
+Write = Literal["product", "zeros", "some elements", "restored", "other"]
 Placer = Callable[[int], tuple[int, int]]
 _LONGEST_FILL = 8192
 
@@ -29,38 +29,52 @@ class par_dim(int):
 class BlockTile:
     """A tile and the views that have been written in it, the latest last. `fill` is a value that it is yet to get."""
 
-    __slots__ = ("fill", "is_filled", "tile", "writes")
+    __slots__ = ("_written", "fill", "has_only_products", "is_filled", "tile", "writes")
 
     def __init__(self, tile: NkiTensor, fill: Any) -> None:
         self.tile = tile
         self.fill = fill
         self.is_filled = fill is not None
+        self.has_only_products = True
         self.writes: dict[Hashable, tuple[NkiTensor, Write]] = {}
+        self._written: Table | None = None  # a flag for each element, from the first question about them on
 
     def is_covered_by(self, written: NkiTensor) -> bool:
         return written.size == self.tile.size and written.dtype is self.tile.dtype and written.dynamic is None
 
     def note(self, view: NkiTensor, kind: Write) -> None:
+        if kind == "restored":  # it gets back what it held, which may be nothing
+            self._flags(view)
+        elif self._written is not None:
+            self._flags(view)[...] = True
         if self.is_covered_by(view):
             self.writes.clear()
+            self.has_only_products = True
+        self.has_only_products &= kind == "product"
         key = view.offset, view.shape, view.strides
         self.writes.pop(key, None)
         self.writes[key] = view, kind
 
+    def _flags(self, view: NkiTensor) -> Table:
+        """Those of the view's elements. A view of another type, or at a run-time index, stands for the whole tile."""
+        if self._written is None:
+            self._written = np.zeros(self.tile.size, bool)
+            for other, _ in self.writes.values():
+                self._flags(other)[...] = True
+        if view.dtype.itemsize != self.tile.dtype.itemsize or view.dynamic is not None:
+            return self._written
+        return np.ndarray(view.shape, bool, self._written.data, view.offset, view.strides)
+
     def written_in(self, view: NkiTensor) -> bool | Table:
         """Whether the view's elements have been written: one answer for all, or else one for each."""
-        if self.is_filled or (view.offset, view.shape, view.strides) in self.writes:
+        if self.is_filled or (flags := self._flags(view)).all():
             return True
-        others = [other for other, _ in self.writes.values() if view.overlaps(other)]
-        if not others:
-            return False
-        if any(self.is_covered_by(other) or other.dtype is not view.dtype or other.dynamic for other in others):
-            return True
-        own, *places = (GridIndex(each.shape, each.offset, each.strides).values() for each in (view, *others))
-        return np.isin(own, np.concatenate([each.ravel() for each in places]))
+        return flags.copy() if flags.any() and flags.shape == view.shape else bool(flags.any())
 
     def sum_in(self, view: NkiTensor) -> Literal["goes on", "starts", "cannot"]:
         """Whether a matmul can add to the view in PSUM, which works only on what matmuls have written."""
+        if self.has_only_products:
+            return "goes on"
         key, is_latest = (view.offset, view.shape, view.strides), True
         for other_key, (other, kind) in reversed(self.writes.items()):
             covers = other_key == key or self.is_covered_by(other)

@@ -134,6 +134,13 @@ def combine(function: str, engine: nisa.engine, dst: NkiTensor, left: Any, right
         )
         return
     is_exact = function in BITWISE or (left.dtype in WORDS and right.dtype in WORDS)
+    if is_exact and function in ("add", "subtract", "multiply") and engine is nisa.engine.unknown:
+        # Only the gpsimd engine keeps all 32 bits, and it cannot reach PSUM.
+        left, right = in_sbuf(left), in_sbuf(right)
+        if dst.buffer is PSUM and dst.dtype in WORDS:
+            nisa.tensor_tensor(exact := NkiTensor(dst.shape, dst.dtype), left, right, op)
+            nisa.tensor_copy(dst, exact)
+            return
     if dst.size > dst.shape[0] and not is_exact and engine is nisa.engine.unknown:
         for data, other in ((left, right), (right, left)):
             if (column := _column(other)) is not None:

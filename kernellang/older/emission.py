@@ -279,7 +279,7 @@ class OlderCall:
         nisa.dma_copy(tile, held[skipped:])
         if not use.is_written:
             return tile
-        block.note(taller, "other")
+        block.note(taller, "restored")
         result = tile if self.space is SBUF else NkiTensor(view.shape, view.dtype, PSUM)
         later += [(tile, result)] * (result is not tile) + [(held[skipped:], tile), (taller, held)]
         return result

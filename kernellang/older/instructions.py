@@ -83,6 +83,8 @@ def activation(
     function, reducer = current_operator(op), current_operator(reduce_op, "reduce_op")
 
     def run(dst: NkiTensor, view: NkiTensor, bias: Any, scale: Any, sums: Any) -> None:
+        if is_number(bias) and nisa.get_nc_version() < nisa.nc_version.gen3:  # it then has to be a column
+            bias = nl.full((view.shape[0], 1), bias, dtypes.float32)
         nisa.activation(dst, function, view, bias, scale, reducer, sums, reduce_cmd)
 
     columns = _column(name, "bias", bias, tile), _column(name, "scale", scale, tile)
@@ -90,11 +92,21 @@ def activation(
     return _with_accumulators(call, reduce_cmd, reduce_res).value(tile.element, dtype)
 
 
-def activation_reduce(op: Any, data: Any, *, reduce_op: Any, reduce_res: Any, **kwargs: Any) -> OlderTensor:
+def activation_reduce(
+    op: Any,
+    data: Any,
+    *,
+    reduce_op: Any,
+    reduce_res: Any,
+    bias: Any = None,
+    scale: Any = 1.0,
+    mask: Any = None,
+    dtype: Any = None,
+    **kwargs: Any,
+) -> OlderTensor:
     """`activation`, with the sum of each row of the result in `reduce_res`."""
-    return activation(
-        op, data, reduce_op=reduce_op, reduce_res=reduce_res, **kwargs | {"reduce_cmd": nisa.reduce_cmd.reset_reduce}
-    )
+    sums = {"reduce_op": reduce_op, "reduce_res": reduce_res, "reduce_cmd": nisa.reduce_cmd.reset_reduce}
+    return activation(op, data, bias=bias, scale=scale, mask=mask, dtype=dtype, **sums)
 
 
 def tensor_tensor(
@@ -108,9 +120,9 @@ def tensor_tensor(
     **kwargs: Any,
 ) -> OlderTensor:
     """`data1 op data2`. Free dimensions broadcast, and the types promote."""
-    name, tiles = "nisa.tensor_tensor", (as_tile(data1, "data1"), as_tile(data2, "data2"))
-    _same_partitions(name, *tiles)
-    call, promoted_type = binary_call(name, operator_name(op), *tiles, mask, engine)
+    name = "nisa.tensor_tensor"
+    _, (left, right) = _tiles(name, data1=as_tile(data1, "data1"), data2=as_tile(data2, "data2"))
+    call, promoted_type = binary_call(name, operator_name(op), left, right, mask, engine)
     return call.value(promoted_type, dtype)
 
 
@@ -171,9 +183,14 @@ def tensor_scalar_reduce(
 
 
 def _tiles(name: str, **values: Any) -> tuple[Shape, list[Any]]:
-    tiles = [tile_or_number(value, role) for role, value in values.items()]
-    _same_partitions(name, *tiles)
-    return broadcast(name, tiles)
+    """The operands under one shape. Rows of equal length pair up even where their shapes do not broadcast."""
+    first, *others = (tile_or_number(value, role) for role, value in values.items())
+    _same_partitions(name, first, *others)
+    for number, tile in enumerate(others):
+        is_alike = type(tile) is OlderTensor and (tile.size, tile.ndim) == (first.size, first.ndim)
+        if is_alike and 1 not in tile.shape[1:] and (fitted := tile.fitted(first.shape)) is not None:
+            others[number] = fitted
+    return broadcast(name, [first, *others])
 
 
 def scalar_tensor_tensor(

@@ -18,6 +18,11 @@ _BY_RANGE = (dtypes.uint8, dtypes.int8, dtypes.uint16, dtypes.int16, dtypes.uint
 
 
 def element_type(spec: Any) -> DType:
+    return _element_type(spec) if isinstance(spec, np.dtype | type) else as_dtype(spec)
+
+
+@functools.cache
+def _element_type(spec: Any) -> DType:
     return dtypes.tfloat32 if isinstance(spec, np.dtype) and spec == tfloat32 else as_dtype(spec)
 
 

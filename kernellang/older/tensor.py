@@ -139,7 +139,7 @@ class OlderTensor(annotated_tensor):
                 new = self._derive(self.shape, self.strides, self.offset, self.blocks)
                 new.overhangs, new.limits = self.overhangs, (*self.limits, *conditions_of(key, self.shape))
                 return new
-            key = tuple(key) if type(key) is IndexGrids else (key,)
+            key = () if key is ... else tuple(key) if type(key) is IndexGrids else (key,)
         for item in key:
             if type(item) is not int and type(item) is not slice:
                 plain = self._by_plain_grids(key) if len(key) == len(self.shape) else None

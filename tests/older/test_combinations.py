@@ -43,11 +43,24 @@ def sevens(shape=(16, 16), buffer=nl.sbuf):
         (lambda i, u: nl.full(u.shape, -2, nl.int8) & u, UNSIGNED & 0xFFFFFFFE),
         (lambda i, u: nl.invert(u.view(nl.uint8), dtype=nl.int32), ~UNSIGNED.view(np.uint8)),
         (lambda i, u: nl.where(i > 0, i & 7, 0.5), np.where(SIGNED > 0, SIGNED & 7, 0.5)),
+        (lambda i, u: nl.transpose(i) + nl.transpose(i), 2 * SIGNED.T),
+        (lambda i, u: nl.zeros(i.shape, i.dtype, nl.psum).__iadd__(i).__iadd__(i), 2 * SIGNED),
         (lambda i, u: 20 // +((i & 7) + 1), 20 // ((SIGNED & 7) + 1)),
     ],
 )
 def test_integers_are_cast_only_after_the_function(body, expected):
     np.testing.assert_array_equal(run(body, SIGNED, UNSIGNED), expected)
+
+
+def test_an_instruction_pairs_rows_of_equal_length():
+    result = run(lambda x, y: nisa.tensor_tensor(x.reshape((16, 2, 8)), y.reshape((16, 4, 4)), np.add))
+    np.testing.assert_array_equal(result, (X + Y).reshape(16, 2, 8))
+
+
+def test_a_bias_may_be_a_number_on_trn1():
+    with kl.target("trn1"):
+        result = nki.jit(lambda x: stored(nisa.activation(nl.relu, nl.load(x), bias=2)))(X)
+    np.testing.assert_array_equal(result, np.maximum(X + 2, 0))
 
 
 def test_floor_division_in_place_reaches_every_view():
@@ -179,6 +192,13 @@ def assigned_with_a_growing_mask(x):
     return t
 
 
+def assigned_in_psum_from_the_last_partitions_on(x):
+    t = nl.ndarray(x.shape, x.dtype, nl.psum)
+    for k in nl.affine_range(4):
+        t[...] = nl.loop_reduce(x, np.add, [k], mask=12 - 4 * k <= P)
+    return t
+
+
 def named_with_a_growing_mask(x):
     for k in nl.affine_range(5):
         total = nl.loop_reduce(x, np.add, [k], mask=4 * k > F)
@@ -193,6 +213,7 @@ def named_with_a_growing_mask(x):
         (declared_outside_both_loops, 6 * X + 7),
         (named_and_then_assigned, 3 * X + 7),
         (assigned_with_a_growing_mask, X * (4 - COLUMN // 4)),
+        (assigned_in_psum_from_the_last_partitions_on, X * (1 + ROW // 4)),
         (named_with_a_growing_mask, X * (4 - COLUMN // 4)),
     ],
 )
