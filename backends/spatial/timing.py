@@ -201,3 +201,19 @@ def time_program(program: Iterable[isa.Instruction], chip: Chip) -> ProgramTimin
     for instruction in program:
         timeline.add(instruction)
     return timeline.finish()
+
+
+class _Unpowered(TimingModel):
+    """Leaves out the supply, which takes the longest to follow and decides no cycle."""
+
+    def _advance(self, end: int, amps: float) -> float:
+        self.cycle = max(self.cycle, end)
+        return self._state.volts
+
+
+def count_cycles(program: Iterable[isa.Instruction], chip: Chip) -> int:
+    """The `cycles` of `time_program`, and nothing else."""
+    timeline = _Unpowered(chip)
+    for instruction in program:
+        timeline.add(instruction)
+    return timeline.finish().cycles

@@ -13,7 +13,7 @@ import jinja2
 import numpy as np
 
 from kernellang.errors import short_path
-from kernellang.profiling import charts, terminal, units
+from kernellang.profiling import before_after, charts, terminal, units
 from kernellang.profiling.record import CallStack, Frame, Timeline
 from kernellang.profiling.report import SourceCost, version
 
@@ -58,7 +58,7 @@ def source_files(profiles: Sequence[Profile]) -> Iterator[SourceFile]:
         lines = [
             SourceLine(
                 number,
-                units.printable(str(Frame(file, number))),
+                line_key(file, number),
                 text[number][:_LINE_LENGTH] + "..." * (len(text[number]) > _LINE_LENGTH),
                 [each.get(Frame(file, number)) for each in costs],
                 number > before + 1,
@@ -68,14 +68,17 @@ def source_files(profiles: Sequence[Profile]) -> Iterator[SourceFile]:
         yield SourceFile(short_path(file), Frame(file, 0).in_library, lines)
 
 
+def line_key(file: str, line: int) -> str:
+    """How the page's script names a line."""
+    return units.printable(str(Frame(file, line)))
+
+
 def _packed(values: Any, dtype: str) -> str:
     return base64.b64encode(np.asarray(values).astype(dtype).tobytes()).decode()
 
 
-def timeline_data(profile: Profile, most: int) -> dict[str, Any]:
+def timeline_data(timeline: Timeline, seconds: float, most: int) -> dict[str, Any]:
     """What timeline.js draws. Where `joined` slices are one, it has their longest's activity, and their `fill`."""
-    timeline = profile.timeline
-    assert timeline is not None
     joined, tracks = max(math.ceil(len(timeline.start) / most), 1), []
     by_track = dict(timeline.by_track())
     for name, rows in by_track.items():
@@ -95,7 +98,7 @@ def timeline_data(profile: Profile, most: int) -> dict[str, Any]:
                 "fill": _packed(np.ceil(255 * np.minimum(fill, 1)), "u1"),
             }
         )
-    return {"seconds": profile.seconds, "joined": joined, "tracks": tracks, **_activities(timeline)}
+    return {"seconds": seconds, "joined": joined, "tracks": tracks, **_activities(timeline)}
 
 
 def _group(name: str, call: CallStack) -> str:
@@ -146,9 +149,10 @@ def _templates() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(duration=units.duration, quantity=units.quantity, percent="{:.1%}".format)
-    environment.filters.update(grouped="{:,}".format)
+    environment.filters.update(grouped="{:,}".format, signed=before_after.signed)
     environment.globals.update(charts=charts, terminal=terminal, version=version(), most_slices=MOST_SLICES)
-    environment.globals.update(source_files=source_files, timeline_data=timeline_data)
+    environment.globals.update(source_files=source_files, timeline_data=timeline_data, rows_compared=before_after.ROWS_SHOWN)
+    environment.globals.update(line_key=line_key)
     return environment
 
 

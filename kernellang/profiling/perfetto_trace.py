@@ -102,8 +102,8 @@ def trace_of(profiles: Iterable[Profile]) -> bytes:
         if profile.seconds is not None:
             whole = [(report.name or "call", profile.seconds)]
             call = writer.in_turn(f"{profile.target}: the call (modelled time)", "call", whole, report.machine)
-            if detail.timeline:
-                writer.timeline(detail.timeline, call)
+            for timeline in filter(None, (profile.causes.path, detail.timeline, detail.banks)):
+                writer.timeline(timeline, call)
             for level in detail.levels:
                 writer.counter(level, call)
         if detail.uploads:

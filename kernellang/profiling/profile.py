@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import Any, NamedTuple
 
-from kernellang.callsite import user_facing
+from kernellang.callsite import refuse, user_facing
 from kernellang.files import PathLike, checked_suffix, write_atomically
 from kernellang.ir.program import Program
+from kernellang.profiling.before_after import BeforeAfter, Side
+from kernellang.profiling.holdings import Holding, holdings, tenants
 from kernellang.profiling.phases import Phase
-from kernellang.profiling.record import Detail, Level, Roofline, Timeline
-from kernellang.profiling.report import Report, SourceCost, report_of, version
+from kernellang.profiling.record import Causes, Detail, Frame, Level, Roofline, Timeline
+from kernellang.profiling.report import Report, SourceCost, report_of, savings_of, verdict_of, version
 from kernellang.profiling.terminal import profile_text
 
 VIEWS = (".html", ".htm", ".pftrace", ".perfetto-trace", ".json")
@@ -88,19 +91,53 @@ class Profile:
         vars(self).update(detail=detail, subject=subject)
 
     @functools.cached_property
-    def report(self) -> Report:
-        """All that the views show. It is worked out on first use, so the fields above cost nothing more."""
+    def _detail(self) -> Detail | None:
         detail, subject = vars(self)["detail"], vars(self)["subject"]
-        if subject is None:
+        return detail(subject.program) if detail and subject else None
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """What the views show of this one run. It is worked out on first use, so the fields above cost nothing more."""
+        if (subject := vars(self)["subject"]) is None:
             return report_of(self, None)
         program, machine, phases = subject
         known = {"name": program.name, "cores": len(program.cores), "machine": machine, "phases": phases}
-        return report_of(self, detail and detail(program), **known)
+        return report_of(self, self._detail, **known)
+
+    @functools.cached_property
+    def causes(self) -> Causes:
+        """What the views show of further runs of the model, which take place on first use."""
+        return self._detail.causes() if self._detail and self._detail.causes else Causes()
+
+    @property
+    def savings(self) -> dict[str, float]:
+        """The seconds that each sentence of `advice` promises. It is empty if nothing could save a tenth."""
+        return savings_of([*self.causes.advice, *self.report.detail.advice], self.seconds or 0)
 
     @property
     def advice(self) -> list[str]:
         """A sentence or two: what could save the most time or, if nothing could save a tenth, where the time goes."""
-        return self.report.advice
+        return list(self.savings or verdict_of(self, self.seconds)) if self.seconds else []
+
+    @property
+    def holders(self) -> dict[str, list[Holding]]:
+        """For each resource, the lines that hold it and for how long. The limit and its longest holder come first."""
+        return self.report.holders
+
+    @property
+    def without(self) -> dict[str, float]:
+        """For each resource that is used, the call's seconds when the model runs again with that resource free."""
+        return dict(self.causes.without)
+
+    @property
+    def critical_path(self) -> list[Holding]:
+        """The chain of work and waits that sets the time, summed by line and resource, as the path first meets them."""
+        return holdings(self.causes.on_path)
+
+    @property
+    def psum_banks(self) -> Timeline | None:
+        """A track for each bank, and a slice for each tile that holds it, with the tile's name and allocating line."""
+        return self.report.detail.banks
 
     @property
     def source(self) -> list[SourceCost]:
@@ -131,12 +168,14 @@ class Profile:
         """The fields, and the report without its timeline and wall time, stamped with the version and the machine."""
         report, roofline = self.report, self.roofline
         position = roofline and {name: getattr(roofline, name) for name in ("intensity", "share", "bound")}
-        return dataclasses.asdict(self) | {
+        return self._compared() | {
             "version": version(),
-            "name": report.name,
             "cores": report.cores,
             "machine": dict(report.machine),
-            "source": list(map(dataclasses.asdict, self.source)),
+            "holders": {name: list(map(dataclasses.asdict, each)) for name, each in self.holders.items()},
+            "without": self.without,
+            "critical_path": list(map(dataclasses.asdict, self.critical_path)),
+            "psum_banks": [each._asdict() for each in tenants(self.psum_banks)] if self.psum_banks else [],
             "regions": self.regions,
             "roofline": dataclasses.asdict(roofline) | position if roofline and position else None,
             "memory": {
@@ -145,7 +184,25 @@ class Profile:
             },
             "counts": {title: dict(counts) for title, counts in report.detail.counts.items()},
             "advice": list(self.advice),
+            "savings": self.savings,
         }
+
+    def _compared(self) -> dict[str, Any]:
+        """The part of `to_dict` that `against` reads."""
+        text = self.report.line_text
+        source = [dataclasses.asdict(each) | {"text": text(Frame(each.file, each.line))} for each in self.source]
+        return dataclasses.asdict(self) | {"name": self.report.name, "source": source}
+
+    @user_facing
+    def against(self, before: Profile | PathLike) -> BeforeAfter:
+        """This profile beside an earlier one, by line. That is a profile, or the `.json` that its `save` wrote."""
+        after = Side.of(self._compared())
+        if isinstance(before, Profile):
+            return BeforeAfter(Side.of(before._compared()), after, {"before": before, "after": self})
+        if not isinstance(before, str | os.PathLike):
+            message = f"a profile cannot be set against a value of type {type(before).__name__}"
+            refuse("unsupported", message, "give one profile, or the name of a .json file that its save has written")
+        return BeforeAfter(Side.read(before), after, {"after": self})
 
     @user_facing
     def save(self, path: PathLike) -> None:
@@ -164,7 +221,7 @@ class Profile:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes the finished report, since a trace holds code and cannot be pickled."""
-        return vars(self) | {"report": self.report, "detail": None, "subject": None}
+        return vars(self) | {"report": self.report, "causes": self.causes} | dict.fromkeys(("detail", "_detail", "subject"))
 
 
 def write_view(

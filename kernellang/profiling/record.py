@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple
@@ -22,6 +22,8 @@ from kernellang.ir.source import Regions, Site
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
+
+CRITICAL_PATH = "critical path"
 
 _LIBRARY = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "stdlib_kernels", "")
 
@@ -54,9 +56,12 @@ class CallStack(NamedTuple):
         if self.is_generated:
             return f"node {self.node}"
         inner = [str(frame) for frame in self.frames[-1:]]
-        outer = (
-            [f"node {self.node}"] if self.node else [str(frame) for frame in self.frames[:-1] if not frame.in_library]
-        )
+        callers = [
+            f"line {frame.line}" if frame.file == self.frames[-1].file else str(frame)
+            for frame in self.frames[:-1]
+            if not frame.in_library
+        ]
+        outer = [f"node {self.node}"] if self.node else callers
         return f"{inner[0]} (from {outer[-1]})" if inner and outer else "".join(inner + outer)
 
 
@@ -188,10 +193,33 @@ class Picture:
 
 
 class Advice(NamedTuple):
-    """`seconds` is about the most that following it could save."""
+    """If it `is_tried`, the model ran with the change, and saved `seconds`. Otherwise that is the most it could save."""
 
     seconds: float
     text: str
+    is_tried: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Causes:
+    """What takes further runs of the model to know. `without` has the call's seconds with each resource free.
+
+    `path` is the critical path, on one track. The names of its activities are the resources, or what is waited for.
+    `on_path` divides the call's seconds among them, in the order in which the path first meets them.
+    """
+
+    without: Mapping[str, float] = field(default_factory=dict)
+    path: Timeline | None = None
+    on_path: Mapping[Activity, float] = field(default_factory=dict)
+    advice: Sequence[Advice] = ()
+
+    @classmethod
+    def along(cls, steps: Sequence[tuple[Activity, float, float]], without: Mapping[str, float]) -> Causes:
+        """From each step of the critical path, in order, with its start and end."""
+        on_path: dict[Activity, float] = collections.defaultdict(float)
+        for activity, start, end in steps:
+            on_path[activity] += end - start
+        return cls(without=without, path=Timeline.of((CRITICAL_PATH, *step) for step in steps), on_path=dict(on_path))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -200,6 +228,10 @@ class Detail:
 
     `counts` are tables of the machine's own, by title. `remarks` say how to read the timeline and the charges.
     `basis` says what a comparison with another kind of machine must allow for.
+
+    `holders` has the seconds for which each call holds each resource, where the timeline's tracks do not say that.
+    `banks` has a track for each bank of PSUM, whose name ends in its number, and a slice for each tile that holds it.
+    `causes` is called at most once, when a view needs it.
     """
 
     charges: Mapping[CallStack, float] = field(default_factory=dict)
@@ -212,3 +244,6 @@ class Detail:
     advice: Sequence[Advice] = ()
     remarks: Sequence[str] = ()
     basis: str = ""
+    holders: Mapping[str, Mapping[CallStack, float]] = field(default_factory=dict)
+    banks: Timeline | None = None
+    causes: Callable[[], Causes] | None = None

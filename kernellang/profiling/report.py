@@ -1,4 +1,4 @@
-"""A profile with all that its views show: the target's detail, the cost of each line, and the advice."""
+"""A profile with all that its views show: the target's detail, the cost of each line, and the choice of advice."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernellang.profiling.by_region import RegionCost, region_costs, with_region_tracks
+from kernellang.profiling.holdings import Holding, holders_of
 from kernellang.profiling.phases import Phase
-from kernellang.profiling.record import CallStack, Detail, Frame, by_lines
+from kernellang.profiling.record import Advice, CallStack, Detail, Frame, by_lines
 from kernellang.profiling.units import duration
 
 if TYPE_CHECKING:
     from kernellang.profiling.profile import Profile
 
-_WORTHWHILE = 0.1
+WORTHWHILE = 0.1
 """The share of the time that advice must stand to save."""
 _SENTENCES = 2
 _SATURATED = 0.7
@@ -55,7 +56,7 @@ class Report:
     source: list[SourceCost]
     regions: list[RegionCost]
     text: Mapping[str, Mapping[int, str]]
-    advice: list[str]
+    holders: dict[str, list[Holding]]
 
     def line_text(self, frame: Frame) -> str:
         return self.text.get(frame.file, {}).get(frame.line, "").strip()
@@ -86,13 +87,12 @@ def version() -> str:
 
 
 def report_of(profile: Profile, detail: Detail | None, **known: Any) -> Report:
-    detail = detail or _plain_detail(profile)
+    detail = replace(detail, causes=None) if detail else _plain_detail(profile)
+    holders = holders_of(detail, profile.busy)
     source, regions = _source_costs(detail.charges), region_costs(detail.charges)
     if regions and detail.timeline:
         detail = replace(detail, timeline=with_region_tracks(detail.timeline, regions))
-    return Report(
-        detail=detail, source=source, regions=regions, text=_text(source), advice=_advice(profile, detail), **known
-    )
+    return Report(detail=detail, source=source, regions=regions, text=_text(source), holders=holders, **known)
 
 
 def _plain_detail(profile: Profile) -> Detail:
@@ -144,16 +144,18 @@ def _around(lines: Sequence[str], line: int) -> range:
     return range(first, last + 1)
 
 
-def _advice(profile: Profile, detail: Detail) -> list[str]:
-    """What could save the most or, if nothing could save much, where the time goes."""
-    if not profile.seconds:
-        return []
-    ranked = sorted(detail.advice, key=lambda advice: -advice.seconds)
-    found = [advice.text for advice in ranked if advice.seconds >= _WORTHWHILE * profile.seconds]
-    return found[:_SENTENCES] or list(_verdict(profile, detail, profile.seconds))
+def savings_of(advice: Sequence[Advice], seconds: float) -> dict[str, float]:
+    """The sentences that save the most, with their seconds. What the model has tried goes before what is a bound."""
+    found = {}
+    for saved, text, is_tried in sorted(advice, key=lambda each: (not each.is_tried, -each.seconds)):
+        if seconds and saved >= WORTHWHILE * seconds and len(found) < _SENTENCES:
+            gain = f"{duration(saved)}, or {saved / seconds:.0%}"
+            found[f"{text} In the model that saves {gain}." if is_tried else f"{text} At most that saves {gain}."] = saved
+    return found
 
 
-def _verdict(profile: Profile, detail: Detail, seconds: float) -> Iterator[str]:
+def verdict_of(profile: Profile, seconds: float) -> Iterator[str]:
+    """Where the time goes."""
     if profile.limit in profile.busy:
         assert profile.limit is not None
         share = profile.busy[profile.limit]
@@ -170,6 +172,6 @@ def _verdict(profile: Profile, detail: Detail, seconds: float) -> Iterator[str]:
     if len(profile.nodes) > 1:
         node = max(profile.nodes, key=profile.nodes.__getitem__)
         yield f"The costliest node is {node}, with {profile.nodes[node] / seconds:.0%} of the time."
-    elif calls := [(call, spent) for call, spent in by_lines(detail.charges).items() if call.frames]:
+    elif calls := [(call, spent) for call, spent in by_lines(profile.report.detail.charges).items() if call.frames]:
         call, spent = max(calls, key=lambda each: each[1])
         yield f"The costliest line is {call}, with {duration(spent)} or {spent / seconds:.0%} of the time."

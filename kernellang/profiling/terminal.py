@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from kernellang.profiling.by_region import RegionCost, costliest
-from kernellang.profiling.record import Level, Roofline
+from kernellang.profiling.holdings import Holding, Tenant, longest, tenants
+from kernellang.profiling.record import Frame, Level, Roofline
 from kernellang.profiling.units import aligned, duration, microseconds, millijoules, printable, quantity
 
 if TYPE_CHECKING:
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 LINES_SHOWN = 12
 NODES_SHOWN = 10
 REGIONS_SHOWN = 20
+HOLDERS_SHOWN = 5
+STEPS_SHOWN = 8
+TENANTS_SHOWN = 4
 _BAR = 20
 _SOURCE_WIDTH = 64
 
@@ -66,6 +70,56 @@ def slowest_regions(profile: Profile, most: int) -> tuple[str, list[RegionCost]]
     return title, costliest(regions, most)
 
 
+def _some(shown: int, count: int) -> str:
+    return f" (the longest {shown} of {count:,})" * (shown < count)
+
+
+def limit_holders(profile: Profile, most: int) -> tuple[str, list[Holding]]:
+    """A title, and those that hold the limit the longest."""
+    found = profile.holders.get(profile.limit or "", [])
+    return f"what holds the {profile.limit}{_some(most, len(found))}", found[:most]
+
+
+def path_steps(profile: Profile, most: int) -> tuple[str, list[Holding]]:
+    """A title, and the longest parts of the critical path."""
+    found = profile.critical_path
+    shown = longest(found, most)
+    return f"the critical path{_some(len(shown), len(found))}", shown
+
+
+def bank_tenants(profile: Profile, most: int) -> tuple[str, list[Tenant]]:
+    """A title, and the tiles that hold PSUM the longest."""
+    found = tenants(profile.psum_banks) if profile.psum_banks else []
+    return f"tiles in PSUM{_some(most, len(found))}", found[:most]
+
+
+def source_of(profile: Profile, holding: Holding) -> str:
+    return profile.report.line_text(Frame(holding.file, holding.line))
+
+
+def without_text(profile: Profile, resource: str) -> str:
+    """The call's time with the resource free, and what that saves."""
+    if resource not in profile.causes.without or not profile.seconds:
+        return ""
+    seconds = profile.causes.without[resource]
+    change = round(100 * (seconds / profile.seconds - 1))
+    return f"{duration(seconds)} ({change:+}%)" if change else f"{duration(seconds)} (same)"
+
+
+def _holding_rows(profile: Profile, found: list[Holding], with_resource: bool) -> list[str]:
+    rows = [
+        (
+            f"  {each.seconds / (profile.seconds or 1):6.1%}",
+            duration(each.seconds),
+            *[each.resource] * with_resource,
+            each.place,
+            source_of(profile, each)[:_SOURCE_WIDTH],
+        )
+        for each in found
+    ]
+    return aligned(rows, [1])
+
+
 def _sections(profile: Profile, seconds: float) -> Iterator[list[str]]:
     report, whole = profile.report, seconds or 1
     rows = [("modelled time", microseconds(seconds))]
@@ -73,8 +127,14 @@ def _sections(profile: Profile, seconds: float) -> Iterator[list[str]]:
     rows += [("device cycles", f"{profile.cycles:,}")] if profile.cycles is not None else []
     rows += [(f"  {name}", f"{cycles:,}") for name, cycles in profile.breakdown.items()]
     yield [printable(f"profile on {profile.target}"), *aligned([*rows, *figures(profile)])]
-    if busy := [(f"  {name}", f"{share:.0%}", "#" * round(share * _BAR)) for name, share in profile.busy.items()]:
-        yield ["busy", *aligned(busy, [1])]
+    if busy := [
+        (f"  {name}", f"{share:.0%}", "#" * round(share * _BAR), without_text(profile, name))
+        for name, share in profile.busy.items()
+    ]:
+        yield aligned([("busy", "", "", "time without it" * bool(profile.without)), *busy], [1])
+    title, held = limit_holders(profile, HOLDERS_SHOWN)
+    if held:
+        yield [printable(title), *_holding_rows(profile, held, False)]
     if nodes := slowest_nodes(profile, NODES_SHOWN):
         costs = [(f"  {spent / whole:6.1%}", microseconds(spent), node) for node, spent in nodes]
         yield [f"the costliest {len(nodes)} of {len(profile.nodes):,} nodes", *aligned(costs, [1])]
@@ -96,7 +156,14 @@ def _sections(profile: Profile, seconds: float) -> Iterator[list[str]]:
     ]
     if lines:
         yield ["the costliest lines, each with what it calls", *aligned(lines, [1])]
-    if sentences := [*profile.notes, *report.advice]:
+    title, steps = path_steps(profile, STEPS_SHOWN)
+    if steps:
+        yield [title, *_holding_rows(profile, steps, True)]
+    title, tiles = bank_tenants(profile, TENANTS_SHOWN)
+    if tiles:
+        stays = [(f"  {tile}", place, f"in bank {banks}", f"for {duration(stay)} each") for tile, place, banks, stay in tiles]
+        yield [title, *aligned(stays)]
+    if sentences := [*profile.notes, *profile.advice]:
         yield list(map(printable, sentences))
 
 

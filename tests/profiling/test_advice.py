@@ -22,7 +22,7 @@ def is_verdict(profile):
 
 def test_a_tile_that_is_loaded_16_times():
     advice = said(kl.profile(product, *halves((512, 2048), (512, 512)), target="trn1"))
-    assert "Each tile of rhs is loaded 16 times" in advice and f":{line_of(product, 'right =')})" in advice
+    assert "Each tile of rhs is loaded 16 times" in advice and f"(from line {line_of(product, 'right =')})" in advice
 
 
 @pytest.mark.parametrize(

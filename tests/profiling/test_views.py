@@ -44,7 +44,8 @@ def test_the_trace_keeps_wall_time_and_uploads_apart_from_the_call(tmp_path, pro
     groups, name = slices_in(tmp_path / "x.pftrace"), profile.target
     call = groups[f"{name}: the call (modelled time)"]
     assert call.pop("call") == [("product", 0, round(profile.seconds * 1e9))]
-    assert sum(map(len, call.values())) == len(profile.timeline.start)
+    shown = filter(None, (profile.timeline, profile.causes.path, profile.psum_banks))
+    assert sum(map(len, call.values())) == sum(len(each.start) for each in shown)
     phases = [phase for phase, _, _ in groups[f"{name}: compiler (wall time)"]["phases"]]
     assert phases == ["tracing and checks", f"lowering for {name}", "timing model"]
     uploads = groups[f"{name}: before the call (modelled time)"]["host transfers"]
@@ -155,6 +156,6 @@ def test_a_page_joins_slices_past_its_limit_and_keeps_their_busy_time(profiles):
         length, fill = (np.frombuffer(base64.b64decode(track[key]), dtype) for key, dtype in PACKED.items())
         return len(length), length @ (fill / 255)
 
-    whole, joined = (np.array([*map(busy, timeline_data(profiles["spatial"], n)["tracks"])]) for n in (10**6, 100))
+    whole, joined = (np.array([*map(busy, timeline_data(profiles["spatial"].timeline, 1, n)["tracks"])]) for n in (10**6, 100))
     assert joined[:, 0].sum() < 220 < whole[:, 0].sum()
     np.testing.assert_allclose(joined[:, 1], whole[:, 1], rtol=0.15)

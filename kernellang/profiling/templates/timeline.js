@@ -1,7 +1,7 @@
 "use strict";
 // Draws each timeline from the data beside its canvas (see page.py), and ties it to the source. Text is only ever text.
 
-const ROW = 24, AXIS = 22, FONT = "12px system-ui, sans-serif";
+const AXIS = 22, FONT = "12px system-ui, sans-serif";
 const tip = document.getElementById("tip");
 const colour = name => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const sourceRows = [...document.querySelectorAll("tr[data-line]")];
@@ -21,6 +21,8 @@ function duration(seconds, digits = 3) {
 class Timeline {
   constructor(section) {
     const data = JSON.parse(section.querySelector("script").textContent);
+    this.row = Number(section.dataset.row ?? 24);
+    this.group = section.parentElement;  // its timelines share one axis
     this.seconds = data.seconds || 1e-9;
     const { texts } = data, stacks = data.stacks.map(numbers => numbers.map(number => texts[number]));
     this.activities = data.activities.map(([shade, stack, name, node]) => (
@@ -35,18 +37,21 @@ class Timeline {
     }));
     [this.from, this.to, this.drag] = [0, this.seconds, null];
     this.canvas = section.querySelector("canvas");
-    this.canvas.style.height = `${this.height = AXIS + ROW * this.tracks.length}px`;
+    this.canvas.style.height = `${this.height = AXIS + this.row * this.tracks.length}px`;
     this.listen();
-    this.draw();
   }
+
+  get peers() { return timelines.filter(each => each.group === this.group); }
 
   timeAt(x) { return this.from + Math.min(Math.max((x - this.left) / this.width, 0), 1) * (this.to - this.from); }
 
   show(from, to) {
     const span = Math.min(Math.max(to - from, 1e-9), this.seconds);
-    this.from = Math.min(Math.max(from, 0), this.seconds - span);
-    this.to = this.from + span;
-    this.draw();
+    const first = Math.min(Math.max(from, 0), this.seconds - span);
+    for (const each of this.peers) {
+      [each.from, each.to] = [first, first + span];
+      each.draw();
+    }
   }
 
   draw() {
@@ -55,14 +60,14 @@ class Timeline {
     [canvas.width, canvas.height] = [canvas.clientWidth * ratio, this.height * ratio];
     context.scale(ratio, ratio);
     context.font = FONT;
-    const widest = Math.max(...this.tracks.map(track => context.measureText(track.name).width));
+    const widest = Math.max(...this.peers.flatMap(each => each.tracks).map(track => context.measureText(track.name).width));
     this.left = Math.ceil(Math.min(widest + 14, canvas.clientWidth / 3));
     this.width = canvas.clientWidth - this.left;
     this.drawAxis(context);
     const lit = this.activities.map(activity => chosenLine === null || activity.lines.includes(chosenLine));
     const shades = Array.from({ length: {{ charts.COLOURS }} }, (_, number) => colour(`c${number}`));
     const faded = colour("idle"), fills = this.activities.map((each, number) => lit[number] ? shades[each.shade] : faded);
-    this.tracks.forEach((track, row) => this.drawTrack(context, track, AXIS + row * ROW, fills, lit));
+    this.tracks.forEach((track, row) => this.drawTrack(context, track, AXIS + row * this.row, fills, lit));
     if (this.drag) {
       context.fillStyle = `${shades[0]}44`;
       context.fillRect(this.drag.from, AXIS, this.drag.to - this.drag.from, this.height);
@@ -98,22 +103,22 @@ class Timeline {
       covered = Math.max(covered, end);
     }
     context.fillStyle = colour("rule");
-    context.fillRect(0, top + ROW - 1, this.left + width, 1);
+    context.fillRect(0, top + this.row - 1, this.left + width, 1);
     context.fillStyle = colour("ink");
-    context.fillText(track.name, 0, top + 17, this.left - 8);
+    context.fillText(track.name, 0, top + (this.row + 10) / 2, this.left - 8);
     owner.forEach((slice, x) => {
       if (slice < 0) return;
-      const height = Math.max(Math.min(busy[x], 1) * (ROW - 5), 2);
+      const height = Math.max(Math.min(busy[x], 1) * this.row * 0.8, 2);
       const parts = slice !== owner[x - 1] && track.length[slice] * scale > 5;
       context.globalAlpha = parts ? 0.4 : 1;
       context.fillStyle = fills[track.activity[slice]];
-      context.fillRect(this.left + x, top + ROW - 1 - height, 1, height);
+      context.fillRect(this.left + x, top + this.row - 1 - height, 1, height);
     });
     context.globalAlpha = 1;
   }
 
   sliceAt({ offsetX, offsetY }) {
-    const track = this.tracks[Math.floor((offsetY - AXIS) / ROW)], slice = track?.owner[Math.floor(offsetX - this.left)];
+    const track = this.tracks[Math.floor((offsetY - AXIS) / this.row)], slice = track?.owner[Math.floor(offsetX - this.left)];
     if (!(slice >= 0)) return null;
     return { ...this.activities[track.activity[slice]], start: track.start[slice], length: track.length[slice] };
   }
@@ -145,7 +150,7 @@ class Timeline {
     on("click", event => {
       const lines = this.dragged ? null : this.sliceAt(event)?.lines;
       clearTimeout(this.pending);
-      if (lines?.length && event.detail < 2) this.pending = setTimeout(() => reveal(lines), 300);
+      if (lines?.length && event.detail < 2) this.pending = setTimeout(() => reveal(lines.at(-1), this.group), 300);
     });
     on("dblclick", () => { choose(null); this.show(0, this.seconds); });
     on("pointerleave", () => { tip.hidden = true; if (this.drag) { this.drag = null; this.draw(); } });
@@ -163,6 +168,7 @@ class Timeline {
 }
 
 const timelines = [...document.querySelectorAll(".timeline")].map(section => new Timeline(section));
+for (const timeline of timelines) timeline.draw();
 
 function choose(line) {
   chosenLine = line;
@@ -170,8 +176,10 @@ function choose(line) {
   for (const timeline of timelines) timeline.draw();
 }
 
-function reveal(lines) {
-  const row = sourceRows.find(row => row.dataset.line === lines.at(-1));
+// A page may show a file twice, as it was before and after: the rows beside the origin go first.
+function reveal(line, origin) {
+  const rows = sourceRows.filter(row => row.dataset.line === line);
+  const row = rows.find(row => origin.closest(".machine")?.contains(row)) ?? rows[0];
   if (!row) return;
   choose(row.dataset.line);
   row.closest("details").open = true;
@@ -185,4 +193,8 @@ for (const row of sourceRows.filter(row => row.querySelector(".heat"))) {
     const visible = timelines.find(timeline => timeline.canvas.checkVisibility());
     if (chosenLine) visible?.canvas.scrollIntoView({ block: "center", behavior: "smooth" });
   });
+}
+
+for (const row of document.querySelectorAll("[data-leads]")) {
+  row.addEventListener("click", () => String(getSelection()) || reveal(row.dataset.leads, row));
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from backends.pim.timing import Timing
 from kernellang.ir.ops import Barrier, Loop, Op
 from kernellang.ir.source import Site
 from kernellang.profiling.profile import Profile
-from kernellang.profiling.record import Activity, Advice, CallStack, Detail, Floats, Level, Roofline, Timeline, call_of
+from kernellang.profiling.record import Activity, Advice, CallStack, Causes, Detail, Floats, Level, Roofline, Timeline, call_of
 from kernellang.profiling.survey import best
 from kernellang.profiling.units import duration, quantity
 from lowering.pim.compiler import MappedProgram, working_rows_of
@@ -97,6 +98,9 @@ class PimDetailBuilder:
             charges[activity.call] += seconds
             on_host[activity.call] += seconds * (track == HOST)
         slices = ((part[0], part[1], start, end) for part, start, end in zip(parts, edges, edges[1:], strict=False))
+        spans = itertools.pairwise(edges.tolist())  # all take turns, so all is on the critical path
+        steps = [(Activity(track, each.call), *span) for (track, each, *_), span in zip(parts, spans, strict=True)]
+        without = {name: max(self._seconds * (1 - share), 0.0) for name, share in self._profile.busy.items() if share}
         commands = dict(collections.Counter(self._total.commands).most_common())
         return Detail(
             charges=dict(charges),
@@ -109,6 +113,7 @@ class PimDetailBuilder:
             if self._turns
             else {},
             advice=[*self._device_advice(), *self._host_advice(on_host)],
+            causes=lambda: Causes.along(steps, without),
             remarks=[
                 "Host and devices take turns. The timeline gathers a product's phases over all its vectors and passes, "
                 "and the host's work between two products by line."

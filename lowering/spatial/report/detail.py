@@ -15,13 +15,14 @@ from backends.spatial.routes import route_of
 from kernellang.ir.ops import walk
 from kernellang.ir.program import Program
 from kernellang.profiling.profile import Profile
-from kernellang.profiling.record import Activity, Advice, CallStack, Detail, Level, Roofline, Timeline, call_of
+from kernellang.profiling.record import Activity, Advice, CallStack, Causes, Detail, Level, Roofline, Timeline, call_of
 from kernellang.profiling.survey import Survey, best
 from kernellang.profiling.units import quantity
 from lowering.spatial.codegen import power_ramp
 from lowering.spatial.codegen.source_map import SourceMap
 from lowering.spatial.image import Image
 from lowering.spatial.layout.lanes import L2B_MABS, round_up
+from lowering.spatial.report.causes import charged_cycles, critical_path, cycles_without_links, cycles_without_unit
 from lowering.spatial.report.occupancy import memory_levels
 from lowering.spatial.report.pictures import layout_pictures
 from lowering.spatial.report.uploads import upload_seconds
@@ -46,7 +47,8 @@ class SpatialDetailBuilder:
         self._first, self._seconds = sum(each.timing.cycles for each in copies), profile.seconds or 0.0
         self._origins = SourceMap(image, program)
         self._calls = list(self._origins.calls)
-        spent = np.bincount(self._origins.numbers, self._timing.instruction_cycles, len(self._calls)) * self._cycle
+        charged = charged_cycles(image.instructions, self._timing, self._chip)
+        spent = np.bincount(self._origins.numbers, charged, len(self._calls)) * self._cycle
         self._charges = dict(zip(self._calls, spent.tolist(), strict=True))
         if copies:
             self._charges[CallStack(_RELAYOUT, ())] = self._first * self._cycle
@@ -105,7 +107,10 @@ class SpatialDetailBuilder:
             )
         arguments = [(area.name, area.paging.homes) for area in areas[: len(self._program.arguments)] if area.paging]
         given = [*arguments, *((area.name, list(area.homes)) for area in areas if area.homes)]
-        remarks = ["All cores run one stream. A step is charged to the line whose work was placed in it first."]
+        remarks = [
+            "All cores run one stream. A line is charged with its steps and transfers on the critical path, and a step "
+            "belongs to the line whose work was placed in it first."
+        ]
         if self._origins.ambiguous:
             remarks.append(
                 "A binary keeps no callers: where several lines or regions call a helper, none is charged with it."
@@ -119,8 +124,31 @@ class SpatialDetailBuilder:
             pictures=layout_pictures(self._image),
             advice=list(self._advice()),
             remarks=remarks,
+            causes=self._causes,
             basis="The time includes no launch cost. The peak is that of the whole chip.",
         )
+
+    def _causes(self) -> Causes:
+        program, chip, busy, cycle = self._image.instructions, self._chip, self._profile.busy, self._cycle
+        steps = [(Activity(_RELAYOUT, CallStack(_RELAYOUT, ())), 0.0, self._first * cycle)] * bool(self._first)
+        for position, first, stop in critical_path(program, self._timing, chip):
+            activity = Activity(self._resource(program[position]), self._calls[self._origins.numbers[position]])
+            start = steps.pop()[1] if steps and steps[-1][0] == activity else (self._first + first) * cycle
+            steps.append((activity, start, (self._first + stop) * cycle))
+        cycles = {unit: cycles_without_unit(program, chip, unit) for unit in self._timing.unit_cycles}
+        if links := [name for name in busy if name not in cycles]:
+            cycles |= dict.fromkeys(links, cycles_without_links(program, chip))
+        return Causes.along(steps, {name: (self._first + count) * cycle for name, count in cycles.items()})
+
+    def _resource(self, instruction: isa.Instruction) -> str:
+        """The busiest of those that it uses."""
+        if isinstance(instruction, isa.Transfer):
+            names = [f"{port} link" for port in route_of(instruction, self._chip).ports()]
+        else:
+            assert isinstance(instruction, isa.Step)
+            idle = power_ramp.COMMENT if instruction.comment == power_ramp.COMMENT else "idle"
+            names = list(map(power.activity, instruction.expressions)) or [idle]
+        return max(names, key=lambda name: self._profile.busy.get(name, 0))
 
     def _slices(self) -> Iterator[tuple[str, Activity, float, float]]:
         by_site = {op.instruction.site: op.instruction.name for op in walk(self._program.schedule)}

@@ -14,6 +14,7 @@ from kernellang.ir.inline import inline
 from kernellang.profiling.profile import LineCost, Profile
 from lowering.spatial.codegen import power_ramp
 from lowering.spatial.image import Image
+from lowering.spatial.report.causes import charged_cycles
 from lowering.spatial.report.detail import SpatialDetailBuilder
 
 
@@ -37,14 +38,15 @@ def profile(target: str, image: Image, executable: Executable, copies: Sequence[
     timing, chip = executable.timing, executable.chip
     breakdown: Counter[str] = Counter({power_ramp.COMMENT: 0})
     lines: Counter[tuple[str, int]] = Counter()
-    for instruction, cycles in zip(image.instructions, timing.instruction_cycles, strict=True):
+    charged = charged_cycles(image.instructions, timing, chip)
+    for instruction, cycles, charge in zip(image.instructions, timing.instruction_cycles, charged, strict=True):
         stalled = cycles - CYCLES if isinstance(instruction, isa.Step) and instruction.wait else 0
         breakdown[_activity(instruction)] += cycles - stalled
         breakdown["waiting for transfers"] += stalled
         if instruction.origin:
-            lines[instruction.origin.file, instruction.origin.line] += cycles
+            lines[instruction.origin.file, instruction.origin.line] += charge
     nodes: dict[str, float] = defaultdict(float)
-    costs = iter(timing.instruction_cycles)
+    costs = iter(charged)
     for node, length in image.nodes:
         nodes[node] += sum(itertools.islice(costs, min(length, len(image.instructions)))) / (chip.clock_mhz * 1e6)
     links = {f"{name} link": cycles for name, cycles in timing.link_cycles.items() if name.startswith("dram")}
