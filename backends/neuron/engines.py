@@ -39,6 +39,7 @@ class Work:
     rows_share: float = 1.0
     tables: int = 0
     issue_nanoseconds: float = 0.0
+    run_bytes: int = 0
 
     @property
     def dma_engines(self) -> int:
@@ -51,7 +52,8 @@ _JOIN = Work(NO_ENGINE, 0.0)
 class Engines:
     """The engines of all cores. Tasks are numbered as they are added, and `drain` gives them their times.
 
-    `penalties` are what throttling and table loads add to the tasks that they hit.
+    `penalties` are what throttling and table loads add to the tasks that they hit. `batches` keeps the graph of each
+    `drain`: its first task, and counted from there each task's followers and how many it waits for.
     """
 
     def __init__(self, machine: NeuronCore, cores: int) -> None:
@@ -60,6 +62,7 @@ class Engines:
         self.starts: list[float] = []
         self.ends: list[float] = []
         self.penalties: dict[int, float] = {}
+        self.batches: list[tuple[int, list[list[int]], list[int]]] = []
         self.now = 0.0
         self._machine = machine
         self._core_count = cores
@@ -103,10 +106,18 @@ class Engines:
             self.penalties[task] = penalty
         return penalty
 
+    def run(self, works: list[Work], cores: list[int], followers: list[list[int]], awaited: list[int]) -> None:
+        """Adds one of another's `batches` whole, and drains it."""
+        self.works += works
+        self.cores += cores
+        self._followers, self._awaited = followers, list(awaited)
+        self.drain()
+
     def drain(self) -> None:
         """Runs all that was added since the last call. `now` is then the end of it, and later tasks start there."""
         works, cores = self.works[self._first :], self.cores[self._first :]
         followers, awaited, delays, count = self._followers, self._awaited, self.delays, len(works)
+        self.batches.append((self._first, followers, list(awaited)))
         hbm_rate, openings = self._machine.hbm_bytes_per_nanosecond, self._openings
         throttles = self._machine.throttled_share < 1
         now = hbm_free = self.now

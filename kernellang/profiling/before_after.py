@@ -166,7 +166,9 @@ class BeforeAfter:
         times = f"{duration(before)} before and {duration(after)} after"
         if not (before and after and signed(after - before)):
             return times
-        return f"{times}: {max(before, after) / min(before, after):,.2f} times as {'fast' if after < before else 'slow'}"
+        return (
+            f"{times}: {max(before, after) / min(before, after):,.2f} times as {'fast' if after < before else 'slow'}"
+        )
 
     def resources(self) -> list[tuple[str, float, float]]:
         """The busy seconds of each before and after, the busiest first."""

@@ -151,7 +151,9 @@ def _templates() -> jinja2.Environment:
     environment.filters.update(duration=units.duration, quantity=units.quantity, percent="{:.1%}".format)
     environment.filters.update(grouped="{:,}".format, signed=before_after.signed)
     environment.globals.update(charts=charts, terminal=terminal, version=version(), most_slices=MOST_SLICES)
-    environment.globals.update(source_files=source_files, timeline_data=timeline_data, rows_compared=before_after.ROWS_SHOWN)
+    environment.globals.update(
+        source_files=source_files, timeline_data=timeline_data, rows_compared=before_after.ROWS_SHOWN
+    )
     environment.globals.update(line_key=line_key)
     return environment
 

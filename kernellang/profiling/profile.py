@@ -221,7 +221,11 @@ class Profile:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes the finished report, since a trace holds code and cannot be pickled."""
-        return vars(self) | {"report": self.report, "causes": self.causes} | dict.fromkeys(("detail", "_detail", "subject"))
+        return (
+            vars(self)
+            | {"report": self.report, "causes": self.causes}
+            | dict.fromkeys(("detail", "_detail", "subject"))
+        )
 
 
 def write_view(

@@ -76,6 +76,16 @@ def call_of(site: Site) -> CallStack:
     return CallStack(node, tuple(reversed(stack[:-1] if node else stack)), site.regions)
 
 
+def listed_places(calls: Iterable[CallStack]) -> str:
+    """As in `a.py:3, line 4 and b.py:9`, in the source's order."""
+    places, named = [], ""
+    for call in sorted(set(calls), key=lambda call: call.frames):
+        file = f"{short_path(call.frames[-1].file)}:" if call.frames else ""
+        places.append(str(call).replace(file, "line ", 1) if file and file == named else str(call))
+        named = file
+    return " and ".join(filter(None, (", ".join(places[:-1]), *places[-1:])))
+
+
 def by_lines(charges: Mapping[CallStack, float]) -> dict[CallStack, float]:
     """The charges with their regions left out, for advice about a line as a whole."""
     sums: dict[CallStack, float] = collections.defaultdict(float)
@@ -193,7 +203,7 @@ class Picture:
 
 
 class Advice(NamedTuple):
-    """If it `is_tried`, the model ran with the change, and saved `seconds`. Otherwise that is the most it could save."""
+    """If it `is_tried`, the model ran with the change, and saved `seconds`. Otherwise that is an upper bound."""
 
     seconds: float
     text: str

@@ -146,11 +146,11 @@ def _around(lines: Sequence[str], line: int) -> range:
 
 def savings_of(advice: Sequence[Advice], seconds: float) -> dict[str, float]:
     """The sentences that save the most, with their seconds. What the model has tried goes before what is a bound."""
-    found = {}
+    found: dict[str, float] = {}
     for saved, text, is_tried in sorted(advice, key=lambda each: (not each.is_tried, -each.seconds)):
         if seconds and saved >= WORTHWHILE * seconds and len(found) < _SENTENCES:
             gain = f"{duration(saved)}, or {saved / seconds:.0%}"
-            found[f"{text} In the model that saves {gain}." if is_tried else f"{text} At most that saves {gain}."] = saved
+            found[f"{text} {'In the model' if is_tried else 'At most'} that saves {gain}."] = saved
     return found
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,20 @@ def operations_of(op: Op) -> int:
         case Scan():
             return 2 * op.dst.size
     return 0
+
+
+class Reload(NamedTuple):
+    """A call loads `moved` bytes of a tensor, where `needed` would bring each tile to each core once."""
+
+    call: CallStack
+    tensor: str
+    moved: int
+    needed: int
+
+    def finding(self, moved: float) -> str:
+        times = round(moved / self.needed, 1)
+        often = f"{times:,.0f} times" if times.is_integer() else f"{times:,.1f} times on average"
+        return f"Each tile of {self.tensor} is loaded {often} at {self.call}, {quantity(moved, 'B')} in all"
 
 
 class _Load(NamedTuple):
@@ -160,25 +174,33 @@ class Survey:
         most = max((sum(len(counts) for _, counts in tiles) for tiles in self._loads.values()), default=0)
         self.loops = tally.gathers_in_loop or most > self._cores
 
-    def repeated_loads(self, charges: Mapping[CallStack, float], slack: float) -> list[Advice]:
-        """`slack` is what the call would gain if its loads took no time."""
-        return best(self._repeated_loads(by_lines(charges), slack))
-
-    def _repeated_loads(self, charges: Mapping[CallStack, float], slack: float) -> Iterator[Advice]:
-        by_call: collections.Counter[CallStack] = collections.Counter()  # one line may load several tensors
-        for (call, _), tiles in self._loads.items():
-            by_call[call] += sum(size * int(counts.sum()) for size, counts in tiles)
+    def reloads(self) -> dict[CallStack, Reload]:
+        """The calls that load their tiles at least twice on average. One that loads several tensors names the worst."""
+        parts: dict[CallStack, list[Reload]] = collections.defaultdict(list)
         for (call, tensor), tiles in self._loads.items():
             moved = sum(size * int(counts.sum()) for size, counts in tiles)
-            needed = sum(size * len(counts) for size, counts in tiles)
-            if moved >= 2 * needed > 0 and not call.is_generated:
-                times = {count for _, counts in tiles for count in counts.tolist()}
-                often = f"{times.pop():,} times" if len(times) == 1 else f"{moved / needed:,.1f} times on average"
-                text = (
-                    f"Each tile of {tensor.label} is loaded {often} at {call}, {quantity(moved, 'B')} in all: "
-                    "hoist the load out of its loop, or do more work for each tile that is on chip."
-                )
-                yield Advice(min(slack, charges.get(call, 0) * (moved - needed) / by_call[call]), text)
+            parts[call].append(Reload(call, tensor.label, moved, sum(size * len(counts) for size, counts in tiles)))
+        whole = (
+            max(listed, key=lambda each: each.moved - each.needed)._replace(
+                moved=sum(each.moved for each in listed), needed=sum(each.needed for each in listed)
+            )
+            for listed in parts.values()
+        )
+        return {each.call: each for each in whole if each.moved >= 2 * each.needed > 0 and not each.call.is_generated}
+
+    def repeated_loads(self, charges: Mapping[CallStack, float], slack: float) -> list[Advice]:
+        """`slack` is what the call would gain if its loads took no time."""
+        charged, cure = (
+            by_lines(charges),
+            "hoist the load out of its loop, or do more work for each tile that is on chip",
+        )
+        return best(
+            Advice(
+                min(slack, charged.get(call, 0) * (1 - each.needed / each.moved)),
+                f"{each.finding(each.moved)}: {cure}.",
+            )
+            for call, each in self.reloads().items()
+        )
 
     def thin_product(self, call: CallStack, full: Shape) -> str | None:
         """The call's usual matmul, if its K, M or N is below `full` by choice: not because a tensor is that thin."""

@@ -1,54 +1,46 @@
-"""A NeuronCore's timeline as the record that the views draw, with the advice that its figures support."""
+"""A NeuronCore's timeline as the record that the views draw."""
 
 from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from backends.neuron.description import NeuronCore
-from backends.neuron.engines import (
-    DMA,
-    GPSIMD,
-    INSTRUCTION,
-    LATER_PASSES,
-    LAUNCH,
-    LINKS,
-    PURPOSES,
-    SCALAR,
-    SYNC,
-    TENSOR,
-    VECTOR,
-)
+from backends.neuron.engines import DMA, INSTRUCTION, LATER_PASSES, LAUNCH, LINKS, PURPOSES, SYNC, TENSOR
+from kernellang.collector import collector_paused
 from kernellang.ir.program import Program
 from kernellang.profiling import record
 from kernellang.profiling.profile import Profile
-from kernellang.profiling.record import Activity, Advice, CallStack, Detail, Floats, Level, Roofline, call_of
-from kernellang.profiling.survey import Survey, best
-from kernellang.profiling.units import duration, quantity
+from kernellang.profiling.record import Activity, CallStack, Causes, Detail, Floats, Integers, Level, Roofline, call_of
+from kernellang.profiling.survey import Survey
+from kernellang.profiling.units import duration
+from lowering.neuron.advice import Adviser
+from lowering.neuron.banks import bank_stays
+from lowering.neuron.charges import LABELS, LAUNCH_LABEL, held_nanoseconds
+from lowering.neuron.critical_path import critical_path
+from lowering.neuron.replay import Replay
+from lowering.neuron.sampling.contexts import Mask
 from lowering.neuron.timeline import NeuronTimeline
-from lowering.neuron.transfers import TRANSPOSES
 
-LABELS = ("tensor engine", "vector engine", "scalar engine", "gpsimd engine", "DMA", "control", "collectives")
-LAUNCH_LABEL = "start-up and tear-down"
 _SKIPPED = "extrapolated"
-_TRAFFIC = ("DMA", "DMA issue", "HBM")
-_POOR = 0.6
-"""A unit that gets no more than this of its rate is poorly used."""
-_MUCH = 0.25
-"""From this share of the time on, start-up or waiting is worth advice."""
 
 
 class ProfileBuilder:
-    """`working` and `waiting` are the nanoseconds charged to each task."""
+    """`charged` has the nanoseconds of each task."""
 
     def __init__(
-        self, timeline: NeuronTimeline, machine: NeuronCore, working: Floats, waiting: Floats, profile: Profile
+        self,
+        timeline: NeuronTimeline,
+        machine: NeuronCore,
+        charged: Floats,
+        profile: Profile,
+        replay: Callable[[], Replay],
     ):
         self._timeline, self._machine, self._profile = timeline, machine, profile
-        self._charged, self._waiting = (working + waiting) * 1e-9, waiting * 1e-9
+        self._charged, self._replay = charged * 1e-9, replay
         self._seconds, self._launch = timeline.nanoseconds * 1e-9, machine.launch_nanoseconds * 1e-9
         kinds: dict[Activity, int] = {}  # each core has sites of its own, which are one kind
         kind_of = functools.cache(lambda name, site: kinds.setdefault(Activity(name, call_of(site)), len(kinds)))
@@ -58,37 +50,35 @@ class ProfileBuilder:
 
     def detail(self, program: Program) -> Detail:
         survey, timeline = Survey(program), self._timeline
-        remarks = ["Each moment is charged to the busiest engine then at work, so what it hides costs nothing."]
+        remarks = ["Each moment is charged to the busiest resource then at work, so what it hides costs nothing."]
         if (timeline.purpose == LATER_PASSES).any():
             remarks.append("A device loop shows its first pass, and then one slice for all the later ones.")
         if timeline.sampling:
             remarks.append(f'A slice "{_SKIPPED}" stands for work that was not simulated.')
         return Detail(
-            charges=self._charges(),
+            charges=self._by_call(self._charged),
             timeline=self._slices(),
             levels=list(self._levels()),
             roofline=self._roofline(survey),
-            advice=list(self._advice(survey)),
+            holders={
+                name: self._by_call(each * 1e-9) for name, each in held_nanoseconds(timeline, self._machine).items()
+            },
+            banks=self._banks(),
+            causes=lambda: self._causes(program, survey),
             remarks=remarks,
             basis=f"The time includes {duration(self._launch)} of start-up and tear-down. "
             "The peak is that of the cores launched.",
         )
 
-    def _sums(self, values: Floats) -> Floats:
-        return np.bincount(self._kind, values, len(self._kinds)).astype(np.float64)
-
     def _by_call(self, values: Floats) -> dict[CallStack, float]:
-        sums: dict[CallStack, float] = collections.defaultdict(float)
-        for call, value in zip(self._calls, self._sums(values).tolist(), strict=True):
-            sums[call] += value
-        return dict(sums)
-
-    def _charges(self) -> dict[CallStack, float]:
         """A node that was not simulated has the lines of the nodes that stand for it, in their proportions."""
-        charges, sampling = self._by_call(self._charged), self._timeline.sampling
+        charges: dict[CallStack, float] = collections.defaultdict(float)
+        for call, value in zip(self._calls, np.bincount(self._kind, values, len(self._kinds)).tolist(), strict=True):
+            charges[call] += value
+        sampling = self._timeline.sampling
         if not (sampling and sampling.nodes):
-            return charges
-        costs = sampling.by_node(self._timeline.instructions, self._charged)
+            return dict(charges)
+        costs = sampling.by_node(self._timeline.instructions, values)
         result: dict[CallStack, float] = collections.defaultdict(float)
         for call, seconds in charges.items():
             whole = sum(costs[call.node].values())
@@ -99,6 +89,14 @@ class ProfileBuilder:
     def _of_core(self, name: str, core: int) -> str:
         return f"core {core}: {name}" if self._timeline.cores > 1 else name
 
+    def _in_launch(self, cores: Integers, start: Floats, end: Floats) -> tuple[Mask, Floats, Floats]:
+        """Which of these simulated spans the launch's timeline shows, and their nanoseconds there."""
+        shown, start, end = np.ones(len(start), bool), start.copy(), end.copy()
+        for core, clock in enumerate(self._timeline.sampling.clocks if self._timeline.sampling else ()):
+            mine = cores == core
+            shown[mine], start[mine], end[mine] = clock.spans(start[mine], end[mine])
+        return shown, start, end
+
     def _slices(self) -> record.Timeline:
         timeline = self._timeline
         used, activity = np.unique(self._kind * len(PURPOSES) + timeline.purpose, return_inverse=True)
@@ -108,11 +106,9 @@ class ProfileBuilder:
             for kind, purpose in (divmod(each, len(PURPOSES)) for each in used.tolist())
         ]
         labels = LABELS if LINKS in timeline.engine else LABELS[:LINKS]
-        track, start, end = timeline.core * len(labels) + timeline.engine, timeline.start.copy(), timeline.end.copy()
-        shown, skips = np.ones(len(start), bool), []
+        track, skips = timeline.core * len(labels) + timeline.engine, []
+        shown, start, end = self._in_launch(timeline.core, timeline.start, timeline.end)
         for core, clock in enumerate(timeline.sampling.clocks if timeline.sampling else ()):
-            mine = timeline.core == core
-            shown[mine], start[mine], end[mine] = clock.spans(start[mine], end[mine])
             skips += [(core * len(labels) + SYNC, len(activities), *span) for span in clock.skipped()]
         rows = np.vstack([np.column_stack([track, activity, start, end])[shown], *skips]).T
         return record.Timeline(
@@ -161,116 +157,55 @@ class ProfileBuilder:
             bandwidth=bandwidth * 1e9,
         )
 
-    def _slack(self, *relieved: str) -> float:
-        """What the call could gain if these took no time, before the next busiest resource would limit it."""
-        others = (share for name, share in self._profile.busy.items() if name not in relieved)
-        return self._seconds * (1 - max(others, default=0)) - self._launch
-
-    def _advice(self, survey: Survey) -> Iterator[Advice]:
-        timeline, own = self._timeline, self._timeline.purpose == INSTRUCTION
-        loads = self._by_call(self._charged * (own & (timeline.engine == DMA)))
-        yield from survey.repeated_loads(loads, self._slack(*_TRAFFIC))
-        yield from best(self._slow_transfers())
-        yield from best(self._thin_products(survey))
-        yield from best(self._short_instructions())
-        yield from best(self._small_collectives())
-        yield from self._spills()
-        yield from self._waits()
-        yield from survey.idle_cores(self._machine.logical_cores, self._slack(*LABELS, "DMA issue"))
-        if self._launch >= _MUCH * self._seconds > 0:
-            text = f"Start-up and tear-down take {self._launch / self._seconds:.0%} of the time"
-            yield Advice(self._launch, f"{text}: give a launch more work, or call this kernel from a larger one.")
-
-    def _on(self, engine: int, *columns: Floats) -> Iterator[tuple[int, CallStack, float, float, list[float]]]:
-        """For each kind of instruction on an engine: its call, its charge, its mean nanoseconds, and more means."""
-        timeline = self._timeline
-        chosen = (timeline.engine == engine) & (timeline.purpose == INSTRUCTION)
-        counts, charged = self._sums(timeline.passes * chosen), self._sums(self._charged * chosen)
-        sums = [self._sums(each * timeline.passes * chosen) for each in (timeline.end - timeline.start, *columns)]
-        for kind in np.flatnonzero(charged).tolist():
-            if not self._calls[kind].is_generated:
-                length, *means = (float(each[kind] / counts[kind]) for each in sums)
-                yield kind, self._calls[kind], float(charged[kind]), length, means
-
-    def _slow_transfers(self) -> Iterator[Advice]:
-        timeline, machine = self._timeline, self._machine
-        columns = (timeline.moved_bytes.astype(np.float64), timeline.dma_engines.astype(np.float64))
-        for kind, call, charged, length, (size, engines) in self._on(DMA, *columns):
-            ideal = size / (machine.dma_engines * machine.dma_bytes_per_nanosecond)
-            issue = machine.dma_issue_nanoseconds
-            reached = ideal / (max(length, issue) or 1)
-            if not 0 < reached <= _POOR or self._kinds[kind].name in TRANSPOSES:
-                continue
-            if length < issue:
-                cause = f"each moves {quantity(size, 'B')} and takes {duration(issue * 1e-9)} to issue"
-                cure = "move more in each transfer"
-            elif engines <= _POOR * machine.dma_engines:
-                cause = f"each spans so few partitions that it uses {engines:.0f} of the {machine.dma_engines} engines"
-                cure = f"spread the tile over all {machine.partitions} partitions"
-            else:
-                cause = "their contiguous runs are short"
-                cure = f"move {quantity(machine.dma_full_run_bytes, 'B')} or more in a row for each partition"
-            text = f"The transfers at {call} reach {reached:.0%} of DMA's rate, as {cause}: {cure}."
-            yield Advice(min(charged * (1 - reached), self._slack("DMA", "DMA issue")), text)
-
-    def _thin_products(self, survey: Survey) -> Iterator[Advice]:
-        side = self._machine.partitions
-        for _, call, charged, length, (peak,) in self._on(TENSOR, self._timeline.peak_nanoseconds):
-            shape = survey.thin_product(call, (side, side, round(self._machine.least_cycles)))
-            if shape and 0 < peak <= _POOR * length:
-                text = (
-                    f"The matmul at {call} uses {peak / length:.0%} of the tensor engine, with {shape}: "
-                    f"make K and M {side}, and N long."
-                )
-                yield Advice(min(charged * (1 - peak / length), self._slack(LABELS[TENSOR])), text)
-
-    def _short_instructions(self) -> Iterator[Advice]:
-        """The lines of one loop are short together, so they count together."""
-        machine = self._machine
-        short = [
-            (charged, call)
-            for engine, clock in ((VECTOR, machine.vector_gigahertz), (SCALAR, machine.scalar_gigahertz))
-            for _, call, charged, length, _ in self._on(engine)
-            if length * clock < machine.least_cycles + 1
+    def _banks(self) -> record.Timeline | None:
+        timeline, call_at = self._timeline, functools.cache(call_of)
+        stays = [(core, *stay) for core, held in enumerate(timeline.psum) for stay in bank_stays(held, self._machine)]
+        if not stays:
+            return None
+        cores, _, _, starts, ends = zip(*stays, strict=True)
+        spans = zip(*self._in_launch(np.array(cores), np.array(starts), np.array(ends)), strict=True)
+        names = [
+            [self._of_core(f"PSUM bank {bank}", core) for bank in range(self._machine.psum_banks)]
+            for core in range(timeline.cores)
         ]
-        if short:
-            spent = sum(charged for charged, _ in short)
-            text = (
-                f"Instructions that do no more than the least of {machine.least_cycles:.0f} cycles take "
-                f"{spent / self._seconds:.0%} of the time, most at {max(short)[1]}: use tiles with a longer free axis."
-            )
-            yield Advice(min(spent, self._slack(*LABELS[VECTOR : GPSIMD + 1])), text)
+        slices = [
+            (names[core][bank], Activity(tile.label, call_at(tile.site)), start * 1e-9, end * 1e-9)
+            for (core, bank, tile, *_), (shown, start, end) in zip(stays, spans, strict=True)
+            if shown
+        ]
+        return record.Timeline.of(slices, [name for each in names for name in each]) if slices else None
 
-    def _small_collectives(self) -> Iterator[Advice]:
-        start = self._machine.collective_start_nanoseconds
-        for _, call, charged, length, _ in self._on(LINKS):
-            if charged >= _MUCH * self._seconds and charged * 1e9 > 2 * length and start >= _POOR * length:
-                text = (
-                    f"The collectives at {call} spend {start / length:.0%} of their time starting: "
-                    "send more in each, with a larger tensor or a list of several."
-                )
-                yield Advice(min(charged * start / length, self._slack(LABELS[LINKS])), text)
-
-    def _spills(self) -> Iterator[Advice]:
-        timeline = self._timeline
-        spent = float(self._charged @ ((timeline.purpose != INSTRUCTION) & (timeline.engine != SYNC)))
-        if spent and timeline.spilled:
-            counts = timeline.spills_by_site()
-            tile = max(timeline.spilled, key=lambda tile: counts[tile.site] * tile.nbytes)
-            text = (
-                f"Spills take {spent / self._seconds:.0%} of the time, most for {tile.label} at {call_of(tile.site)}: "
-                f"keep fewer tiles alive at once, so that they fit in {str(tile.space).upper()}."
+    def _causes(self, program: Program, survey: Survey) -> Causes:
+        with collector_paused():
+            replay = self._replay()
+            path, on_path = self._critical_path(replay)
+            adviser = Adviser(replay, self._timeline, self._kind, self._kinds, on_path)
+            return Causes(
+                without={name: replay.without(name) for name, share in self._profile.busy.items() if share},
+                path=path,
+                on_path=on_path,
+                advice=list(adviser.advice(program, survey)),
             )
-            yield Advice(spent, text)
 
-    def _waits(self) -> Iterator[Advice]:
-        """The first load and the last store of any kernel are waited for."""
-        waits = self._by_call(self._waiting)
-        call, spent = max(waits, key=waits.__getitem__), sum(waits.values())
-        avoidable = spent - 2 * self._machine.dma_start_nanoseconds * 1e-9
-        if avoidable >= _MUCH * self._seconds > 0 and not call.is_generated and self._profile.limit != "DMA issue":
-            text = (
-                f"No engine works for {spent / self._seconds:.0%} of the time, mostly while {call} waits to start: "
-                "use larger tiles, and a new tile in each pass of a Python loop, so that passes can overlap."
-            )
-            yield Advice(min(avoidable, self._slack()), text)
+    def _critical_path(self, replay: Replay) -> tuple[record.Timeline | None, dict[Activity, float]]:
+        """A part counts for all the passes and the tasks that its own stands for."""
+        timeline, parts = self._timeline, critical_path(replay.tasks.engines)
+        if not parts:
+            return None, {}
+        row_of = {task: row for row, task in enumerate(replay.tasks.origins)}
+        rows = np.array([row_of[part.task] for part in parts])
+        start, end = np.array([(part.start, part.end) for part in parts]).T
+        lengths = (end - start) * (timeline.passes * (timeline.purpose != LATER_PASSES))[rows]
+        lengths *= self._seconds / (lengths.sum() or 1)
+        activities = [
+            Activity(part.label, self._calls[kind]) for part, kind in zip(parts, self._kind[rows].tolist(), strict=True)
+        ]
+        on_path, labels = dict.fromkeys(activities, 0.0), np.array([part.label for part in parts])
+        for label in dict.fromkeys(labels.tolist()):
+            spent = self._by_call(np.bincount(rows, lengths * (labels == label), len(self._kind)).astype(np.float64))
+            on_path |= {Activity(label, call): seconds for call, seconds in spent.items() if seconds}
+        spans = zip(activities, *self._in_launch(timeline.core[rows], start, end), strict=True)
+        slices = (
+            (record.CRITICAL_PATH, each, first * 1e-9, last * 1e-9) for each, shown, first, last in spans if shown
+        )
+        return record.Timeline.of(slices), on_path

@@ -1,26 +1,34 @@
-"""What `kl.profile` shows of a timeline.
-
-Engines work side by side, so to divide the time each moment is charged to one task: that of the busiest engine which
-is at work then or, if none is, the task that starts next. Work that is hidden behind a busier engine's costs nothing.
-"""
+"""What `kl.profile` shows of a timeline."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
 
 from backends.neuron.description import NeuronCore
-from backends.neuron.engines import DMA, ENGINES, INSTRUCTION, LATER_PASSES, LAUNCH, RELOAD, SCALAR, SPILL, SYNC, TENSOR
+from backends.neuron.engines import DMA, INSTRUCTION, LAUNCH, RELOAD, SCALAR, SPILL, TENSOR
 from kernellang.ir.ops import BRANCH, Instruction
 from kernellang.profiling.profile import LineCost, Profile
-from kernellang.profiling.record import Floats, Integers
+from kernellang.profiling.record import Floats
 from kernellang.targets import environment
-from lowering.neuron.detail import LABELS, LAUNCH_LABEL, ProfileBuilder
+from lowering.neuron.charges import (
+    DMA_WAIT_LABEL,
+    ISSUE_LABEL,
+    LABELS,
+    LAUNCH_LABEL,
+    RESULT_WAIT_LABEL,
+    SPILL_LABEL,
+    TaskCharges,
+    charges_of,
+    held_nanoseconds,
+)
+from lowering.neuron.detail import ProfileBuilder
 from lowering.neuron.evidence import outside_evidence, seconds_range
+from lowering.neuron.replay import Replay
 from lowering.neuron.timeline import NeuronTimeline
 from lowering.neuron.transfers import TRANSPOSES
 
@@ -28,61 +36,6 @@ _TILES_NAMED = 3
 _WORTH_A_NOTE = 0.05
 
 Key = TypeVar("Key", bound=Hashable)
-_Track = tuple[int, Integers, Floats]  # an engine of one core, its tasks by start, and when it is done with each
-
-
-def _tracks(timeline: NeuronTimeline) -> list[_Track]:
-    tracks = []
-    for core in range(timeline.cores):
-        for engine in range(len(ENGINES)):
-            rows = np.flatnonzero((timeline.core == core) & (timeline.engine == engine))
-            rows = rows[np.argsort(timeline.start[rows], kind="stable")]
-            if len(rows):
-                tracks.append((engine, rows, np.maximum.accumulate(timeline.end[rows])))
-    return tracks
-
-
-def _busy_nanoseconds(timeline: NeuronTimeline, track: _Track) -> float:
-    engine, rows, done = track
-    began = np.maximum(timeline.start[rows], np.concatenate([[0], done[:-1]]))
-    return 0.0 if engine == SYNC else float((done - began) @ timeline.passes[rows])
-
-
-def _busy_shares(timeline: NeuronTimeline, machine: NeuronCore) -> dict[str, float]:
-    """Of the whole time, on the core where each is busiest. DMA is busy while any of its engines is."""
-    busy = dict.fromkeys(LABELS[:SYNC], 0.0)
-    for track in _tracks(timeline):
-        if track[0] != SYNC:
-            busy[LABELS[track[0]]] = max(busy.get(LABELS[track[0]], 0), _busy_nanoseconds(timeline, track))
-    if machine.dma_issue_nanoseconds:
-        busy["DMA issue"] = float(np.bincount(timeline.core, timeline.passes * timeline.issue_nanoseconds).max())
-    busy["HBM"] = float(timeline.hbm_bytes @ timeline.passes) / machine.hbm_bytes_per_nanosecond
-    return {name: min(time / (timeline.nanoseconds or 1), 1.0) for name, time in busy.items()}
-
-
-def _charges(timeline: NeuronTimeline) -> tuple[Floats, Floats]:
-    """The nanoseconds charged to each task while it runs, and while all wait for it. They add up to the whole."""
-    edges = np.unique(np.concatenate([timeline.start, timeline.end]))
-    weights = timeline.passes * (timeline.purpose != LATER_PASSES)
-    moments, lengths = np.tile(edges[:-1], (timeline.cores, 1)), np.diff(edges)
-    drawn = timeline.sampling.moments if timeline.sampling else []
-    for each in drawn:
-        lengths[(each.start <= edges[:-1]) & (edges[:-1] < each.stop)] = 0
-    moments = np.hstack([moments, *(each.simulated for each in drawn)])
-    by_start = np.argsort(timeline.start, kind="stable")
-    following = np.searchsorted(timeline.start[by_start], moments.max(axis=0), "right")
-    owner, running = by_start[np.minimum(following, len(by_start) - 1)], np.zeros(len(following), bool)
-    for _, rows, done in sorted(_tracks(timeline), key=lambda track: _busy_nanoseconds(timeline, track)):
-        times = moments[timeline.core[rows[0]]]
-        oldest = np.minimum(np.searchsorted(done, times, "right"), len(rows) - 1)
-        at_work = (timeline.start[rows[oldest]] <= times) & (times < done[oldest])
-        owner[at_work] = rows[oldest[at_work]]
-        running |= at_work
-    lengths = lengths * weights[owner[: len(lengths)]]
-    lengths = np.concatenate([lengths, *(np.full(each.simulated.shape[1], each.length) for each in drawn)])
-    working, waiting = (np.bincount(owner, lengths * part, len(weights)) for part in (running, ~running))
-    scale = timeline.nanoseconds / (working.sum() + waiting.sum() or 1) if timeline.sampling else 1
-    return np.asarray(working * scale, float), np.asarray(waiting * scale, float)
 
 
 def _in_cycles(nanoseconds: Mapping[Key, float], total: int) -> dict[Key, int]:
@@ -142,15 +95,17 @@ def _mechanism_notes(timeline: NeuronTimeline, machine: NeuronCore) -> Iterator[
         )
 
 
-def _by_activity(timeline: NeuronTimeline, working: Floats, waiting: Floats) -> dict[str, float]:
+def _by_activity(timeline: NeuronTimeline, charges: TaskCharges) -> dict[str, float]:
     """Nanoseconds, the most first."""
+    working, issuing, waiting = charges
     spent = {
         label: working[(timeline.engine == engine) & (timeline.purpose == INSTRUCTION)].sum()
         for engine, label in enumerate(LABELS)
     }
-    spent["spills"] = working[np.isin(timeline.purpose, (SPILL, RELOAD))].sum()
-    spent["waiting for DMA to start"] = waiting[timeline.engine == DMA].sum()
-    spent["waiting for a result"] = waiting[timeline.engine != DMA].sum()
+    spent[ISSUE_LABEL] = issuing.sum()
+    spent[SPILL_LABEL] = working[np.isin(timeline.purpose, (SPILL, RELOAD))].sum()
+    spent[DMA_WAIT_LABEL] = waiting[timeline.engine == DMA].sum()
+    spent[RESULT_WAIT_LABEL] = waiting[timeline.engine != DMA].sum()
     spent[LAUNCH_LABEL] = working[timeline.purpose == LAUNCH].sum()
     return dict(sorted(((label, time) for label, time in spent.items() if time), key=lambda item: -item[1]))
 
@@ -173,13 +128,15 @@ def _by_source(timeline: NeuronTimeline, charged: Floats) -> tuple[dict[tuple[st
     return lines, nodes
 
 
-def profile(timeline: NeuronTimeline, machine: NeuronCore) -> Profile:
-    working, waiting = _charges(timeline)
-    cycles = round(timeline.nanoseconds * machine.tensor_gigahertz)
-    ranked = _by_activity(timeline, working, waiting)
-    lines, nodes = _by_source(timeline, working + waiting)
-    busy = _busy_shares(timeline, machine)
+def profile(timeline: NeuronTimeline, machine: NeuronCore, replay: Callable[[], Replay]) -> Profile:
+    """`replay` is called only for a view that needs further runs."""
+    held = held_nanoseconds(timeline, machine)
+    busy = {name: min(float(each.sum()) / (timeline.nanoseconds or 1), 1.0) for name, each in held.items()}
     limit = max(busy, key=busy.__getitem__) if any(busy.values()) else None
+    charges = charges_of(timeline, limit)
+    cycles = round(timeline.nanoseconds * machine.tensor_gigahertz)
+    ranked = _by_activity(timeline, charges)
+    lines, nodes = _by_source(timeline, charges.total)
     totals = Profile(
         target=machine.base,
         seconds=timeline.nanoseconds * 1e-9,
@@ -195,5 +152,5 @@ def profile(timeline: NeuronTimeline, machine: NeuronCore) -> Profile:
         notes=_notes(timeline, machine),
     )
     return dataclasses.replace(
-        totals, detail=lambda program: ProfileBuilder(timeline, machine, working, waiting, totals).detail(program)
+        totals, detail=lambda program: ProfileBuilder(timeline, machine, charges.total, totals, replay).detail(program)
     )

@@ -61,6 +61,7 @@ class TileAllocator:
         self.resident: dict[Tracked, None] = {}
         self.overwrites: set[tuple[Tracked, int]] = set()
         self.stays: list[tuple[int, int, int]] = []
+        self.tenants: list[Buffer] = []  # of each stay
         self._machine, self._core, self._engines, self._moves = machine, core, engines, moves
         self._size = self._room = capacity.room
         self._slack = 0
@@ -152,6 +153,7 @@ class TileAllocator:
                 tile.accesses = Accesses(tile.accesses.geometry)
         if tile.holder != NOTHING:
             self.stays.append((tile.holder, last, tile.area))
+            self.tenants.append(tile.buffer)
         tile.holder = NOTHING
 
     def _moved(self, tile: Tracked, purpose: int, after: list[int], instruction: Instruction) -> int:

@@ -16,6 +16,7 @@ from kernellang.targets.machine import Exactness, Executable, ProductRounding, R
 from kernellang.targets.machine_file import describe
 from kernellang.targets.options import Options
 from lowering.neuron import profiles
+from lowering.neuron.replay import Replay
 from lowering.neuron.timeline import NeuronTimeline, timeline_of
 
 
@@ -51,4 +52,6 @@ class NeuronMachine:
             return timeline_of(program, self.description, self.rules)
 
     def profile(self, program: Program) -> Profile:
-        return profiles.profile(self.timeline(program), self.description)
+        return profiles.profile(
+            self.timeline(program), self.description, lambda: Replay(program, self.description, self.rules)
+        )

@@ -62,6 +62,7 @@ class Tasks:
         self.engines = Engines(machine, len(cores))
         self.origins: dict[int, Instruction] = {}
         self.passes: list[tuple[int, int, int]] = []
+        self.examples: dict[Work, Issue] = {}  # an instruction that has this work
         self.moves: list[Move] = []
         self.shared_users: list[int] = []
         self.unbounded: list[Instruction] = []
@@ -198,6 +199,7 @@ class Tasks:
         works = self._works.get(key := tuple(alike))
         if works is None:
             works = self._works[key] = self._work(issue)
+            self.examples.update(dict.fromkeys(works, issue))
         first = len(engines.works)
         for work in works:
             task = engines.add(work, core, after)

@@ -22,7 +22,7 @@ from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
 from lowering.neuron.collectives import as_timed
 from lowering.neuron.residency import TileAllocator
-from lowering.neuron.sampling.extrapolation import Clock, Moments
+from lowering.neuron.sampling.extrapolation import Clock, Extrapolation, Moments
 from lowering.neuron.sampling.refinement import extrapolate
 from lowering.neuron.tasks import Tasks
 
@@ -31,12 +31,15 @@ from lowering.neuron.tasks import Tasks
 class HeldBytes:
     """The bytes of a memory that tiles hold from each of `times` on, of `bound` in all.
 
-    A tile holds whole quadrants of the partitions.
+    A tile holds whole quadrants of the partitions. Each stay has its tile, its arrival and its departure.
     """
 
     times: Floats
     bytes: Integers
     bound: int
+    tiles: list[Buffer]
+    arrivals: Floats
+    departures: Floats
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -122,13 +125,20 @@ class NeuronTimeline:
         return counts
 
 
-def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTimeline:
+def simulate(program: Program, machine: NeuronCore, rules: Rules) -> tuple[Tasks, Extrapolation | None]:
+    """The timed tasks of the program or, with an extrapolation, of its sample."""
     program = as_timed(program)
-    estimate = extrapolate(program, machine, rules)
+    if estimate := extrapolate(program, machine, rules):
+        return estimate.tasks, estimate
+    flat = dataclasses.replace(program, schedule=list(Inliner().expanded(program.schedule)))
+    return Tasks(flat, machine, rules), None
+
+
+def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTimeline:
+    tasks, estimate = simulate(program, machine, rules)
     if estimate is None:
-        flat = dataclasses.replace(program, schedule=list(Inliner().expanded(program.schedule)))
-        return _timeline(Tasks(flat, machine, rules), machine)
-    timeline, plan = _timeline(estimate.tasks, machine), estimate.plan
+        return _timeline(tasks, machine)
+    timeline, plan = _timeline(tasks, machine), estimate.plan
     sampling = SampleSummary(
         instructions=count_instructions(program.schedule),
         simulated=plan.instructions,
@@ -154,7 +164,8 @@ def _timeline(tasks: Tasks, machine: NeuronCore) -> NeuronTimeline:
         first, last, area = np.array(memory.stays, np.int64).reshape(-1, 3).T
         times, moment = np.unique(np.concatenate([starts[first], ends[last]]), return_inverse=True)
         changes = np.bincount(moment, np.concatenate([area, -area]) * (machine.partitions // QUADRANTS))
-        return HeldBytes(times, changes.cumsum().astype(np.int64), memory.capacity.size * machine.partitions)
+        bound = memory.capacity.size * machine.partitions
+        return HeldBytes(times, changes.cumsum().astype(np.int64), bound, memory.tenants, starts[first], ends[last])
 
     return NeuronTimeline(
         nanoseconds=engines.now,

@@ -36,6 +36,7 @@ def transfer_work(core: NeuronCore, issue: Issue) -> tuple[Work, ...]:
         range(min(part.units.start for part in parts), max(part.units.stop for part in parts)),
         moved_bytes=sum(part.moved_bytes for part in parts),
         hbm_bytes=sum(part.hbm_bytes for part in parts),
+        run_bytes=parts[0].run_bytes,
     )
     if mode == "swdge":
         return Work(GPSIMD, core.dma_issue_nanoseconds), work
@@ -73,7 +74,9 @@ def _part(core: NeuronCore, dst: View, src: View, transposes: bool, most_engines
     if transposes:
         nanoseconds /= core.dma_transpose_hbm_share if src.storage.space in HBM else core.dma_transpose_sbuf_share
     hbm_bytes = sum(view.size * view.dtype.itemsize for view in (dst, src) if view.storage.space in HBM)
-    return Work(DMA, nanoseconds, range(first, first + engines), moved_bytes=size, hbm_bytes=hbm_bytes)
+    return Work(
+        DMA, nanoseconds, range(first, first + engines), moved_bytes=size, hbm_bytes=hbm_bytes, run_bytes=length
+    )
 
 
 def _partitions(view: View) -> int:

@@ -156,6 +156,8 @@ def test_a_page_joins_slices_past_its_limit_and_keeps_their_busy_time(profiles):
         length, fill = (np.frombuffer(base64.b64decode(track[key]), dtype) for key, dtype in PACKED.items())
         return len(length), length @ (fill / 255)
 
-    whole, joined = (np.array([*map(busy, timeline_data(profiles["spatial"].timeline, 1, n)["tracks"])]) for n in (10**6, 100))
+    whole, joined = (
+        np.array([*map(busy, timeline_data(profiles["spatial"].timeline, 1, n)["tracks"])]) for n in (10**6, 100)
+    )
     assert joined[:, 0].sum() < 220 < whole[:, 0].sum()
     np.testing.assert_allclose(joined[:, 1], whole[:, 1], rtol=0.15)

@@ -86,6 +86,10 @@ class Extrapolation:
         for kind, doubt in itertools.chain(self._of_intervals(), self._of_early_tasks(), self._of_spills()):
             self.doubts[kind] += doubt
 
+    def of(self, tasks: Tasks) -> Extrapolation:
+        """From the same tasks with other times."""
+        return Extrapolation(self.plan, self._schedule, tasks, self._machine)
+
     def _positions(self, own: Integers) -> Integers:
         """The segment in which each task stands. A load has moved down from its own, to its tile's first use."""
         rows, positions = self._rows, own.copy()

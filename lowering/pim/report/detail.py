@@ -15,7 +15,18 @@ from backends.pim.timing import Timing
 from kernellang.ir.ops import Barrier, Loop, Op
 from kernellang.ir.source import Site
 from kernellang.profiling.profile import Profile
-from kernellang.profiling.record import Activity, Advice, CallStack, Causes, Detail, Floats, Level, Roofline, Timeline, call_of
+from kernellang.profiling.record import (
+    Activity,
+    Advice,
+    CallStack,
+    Causes,
+    Detail,
+    Floats,
+    Level,
+    Roofline,
+    Timeline,
+    call_of,
+)
 from kernellang.profiling.survey import best
 from kernellang.profiling.units import duration, quantity
 from lowering.pim.compiler import MappedProgram, working_rows_of
