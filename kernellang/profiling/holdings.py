@@ -11,7 +11,7 @@ import numpy as np
 
 from kernellang.profiling.record import Activity, CallStack, Detail, Frame, Timeline
 
-_NEGLIGIBLE = 0.001
+_NEGLIGIBLE = 0.005
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,10 @@ class Tenant(NamedTuple):
     place: str
     banks: str
     seconds: float
+
+    @property
+    def where(self) -> str:
+        return f"in bank{'s' * (not self.banks.isdigit())} {self.banks}"
 
 
 def holdings(spent: Mapping[Activity, float]) -> list[Holding]:

@@ -6,6 +6,7 @@ import base64
 import collections
 import functools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -132,6 +133,10 @@ def _activities(timeline: Timeline) -> dict[str, Any]:
     }
 
 
+def _without_folders(place: str) -> str:
+    return " (from ".join(map(os.path.basename, place.split(" (from ")))
+
+
 def _shown(value: Any) -> Any:
     """A string that is markup already has a type of its own."""
     return units.printable(value) if type(value) is str else value
@@ -149,7 +154,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(duration=units.duration, quantity=units.quantity, percent="{:.1%}".format)
-    environment.filters.update(grouped="{:,}".format, signed=before_after.signed)
+    environment.filters.update(grouped="{:,}".format, signed=before_after.signed, without_folders=_without_folders)
     environment.globals.update(charts=charts, terminal=terminal, version=version(), most_slices=MOST_SLICES)
     environment.globals.update(
         source_files=source_files, timeline_data=timeline_data, rows_compared=before_after.ROWS_SHOWN

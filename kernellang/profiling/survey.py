@@ -42,17 +42,18 @@ def operations_of(op: Op) -> int:
 
 
 class Reload(NamedTuple):
-    """A call loads `moved` bytes of a tensor, where `needed` would bring each tile to each core once."""
+    """A call loads `moved` bytes of a tensor and `others` of others. `needed` would bring each tile once to a core."""
 
     call: CallStack
     tensor: str
-    moved: int
+    moved: float
     needed: int
+    others: int
 
-    def finding(self, moved: float) -> str:
-        times = round(moved / self.needed, 1)
+    def __str__(self) -> str:
+        times = round(self.moved / self.needed, 1)
         often = f"{times:,.0f} times" if times.is_integer() else f"{times:,.1f} times on average"
-        return f"Each tile of {self.tensor} is loaded {often} at {self.call}, {quantity(moved, 'B')} in all"
+        return f"Each tile of {self.tensor} is loaded {often} at {self.call}, {quantity(self.moved, 'B')} in all"
 
 
 class _Load(NamedTuple):
@@ -175,32 +176,27 @@ class Survey:
         self.loops = tally.gathers_in_loop or most > self._cores
 
     def reloads(self) -> dict[CallStack, Reload]:
-        """The calls that load their tiles at least twice on average. One that loads several tensors names the worst."""
-        parts: dict[CallStack, list[Reload]] = collections.defaultdict(list)
-        for (call, tensor), tiles in self._loads.items():
-            moved = sum(size * int(counts.sum()) for size, counts in tiles)
-            parts[call].append(Reload(call, tensor.label, moved, sum(size * len(counts) for size, counts in tiles)))
-        whole = (
-            max(listed, key=lambda each: each.moved - each.needed)._replace(
-                moved=sum(each.moved for each in listed), needed=sum(each.needed for each in listed)
-            )
-            for listed in parts.values()
-        )
-        return {each.call: each for each in whole if each.moved >= 2 * each.needed > 0 and not each.call.is_generated}
+        """For each call, the tensor of which it wastes the most, if it loads its tiles at least twice on average."""
+        moved = {key: sum(size * int(counts.sum()) for size, counts in tiles) for key, tiles in self._loads.items()}
+        by_call: collections.Counter[CallStack] = collections.Counter()
+        for (call, _), size in moved.items():
+            by_call[call] += size
+        found = [
+            Reload(call, tensor.label, size, needed, by_call[call] - size)
+            for (call, tensor), size in moved.items()
+            if size >= 2 * (needed := sum(each * len(counts) for each, counts in self._loads[call, tensor])) > 0
+        ]
+        ranked = sorted(found, key=lambda each: each.moved - each.needed)
+        return {each.call: each for each in ranked if not each.call.is_generated}
 
     def repeated_loads(self, charges: Mapping[CallStack, float], slack: float) -> list[Advice]:
         """`slack` is what the call would gain if its loads took no time."""
-        charged, cure = (
-            by_lines(charges),
-            "hoist the load out of its loop, or do more work for each tile that is on chip",
-        )
-        return best(
-            Advice(
-                min(slack, charged.get(call, 0) * (1 - each.needed / each.moved)),
-                f"{each.finding(each.moved)}: {cure}.",
-            )
-            for call, each in self.reloads().items()
-        )
+        charged, found = by_lines(charges), []
+        for call, each in self.reloads().items():
+            wasted = charged.get(call, 0) * (each.moved - each.needed) / (each.moved + each.others)
+            text = f"{each}: hoist the load out of its loop, or do more work for each tile that is on chip."
+            found.append(Advice(min(slack, wasted), text))
+        return best(found)
 
     def thin_product(self, call: CallStack, full: Shape) -> str | None:
         """The call's usual matmul, if its K, M or N is below `full` by choice: not because a tensor is that thin."""

@@ -161,9 +161,7 @@ def _sections(profile: Profile, seconds: float) -> Iterator[list[str]]:
         yield [title, *_holding_rows(profile, steps, True)]
     title, tiles = bank_tenants(profile, TENANTS_SHOWN)
     if tiles:
-        stays = [
-            (f"  {tile}", place, f"in bank {banks}", f"for {duration(stay)} each") for tile, place, banks, stay in tiles
-        ]
+        stays = [(f"  {each.tile}", each.place, each.where, f"for {duration(each.seconds)} each") for each in tiles]
         yield [title, *aligned(stays)]
     if sentences := [*profile.notes, *profile.advice]:
         yield list(map(printable, sentences))

@@ -84,6 +84,10 @@ class _Line:
         return math.prod(self._shape[1:])
 
     @property
+    def stores(self) -> bool:
+        return any(view.storage.space in HBM for view in self.issue.writes)
+
+    @property
     def pitch(self) -> int:
         """The bytes from the start of one of a transfer's runs in HBM to that of the next."""
         view, run = next(view for view in self.issue.views if view.storage.space in HBM), self.work.run_bytes
@@ -138,6 +142,7 @@ class Adviser:
         groups = np.split(rows, np.flatnonzero(np.diff(keys[rows])) + 1) if len(rows) else []
         lines = filter(None, (self._line(plain[kinds[each[0]]], each) for each in groups))
         self._lines = sorted(lines, key=lambda line: -self._spent([line]))
+        self._loads = [line for line in self._on(DMA) if line.hbm_bytes and line.partitions and not line.stores]
 
     def _line(self, activity: Activity, rows: Integers) -> _Line | None:
         timeline, tasks = self._timeline, self._replay.tasks.rows.task[rows].tolist()
@@ -302,29 +307,23 @@ class Adviser:
 
     def _repeated_loads(self, survey: Survey) -> Iterator[_Remedy]:
         """The bytes that move are the timeline's, as the older compiler has hoisted some loads already."""
-        machine, reloads = self._machine, survey.reloads()
-        loads = [
-            line
-            for line in self._on(DMA)
-            if line.call in reloads and line.issue.reads[0].storage.space in HBM and line.partitions
-            if line.hbm_bytes >= 1.99 * reloads[line.call].needed
-        ]
-        for line in (line for line in loads[:2] if self._chosen([line])):
-            reload = reloads[line.call]
-            times, kept = line.hbm_bytes / reload.needed, reload.needed / self._timeline.cores
-            if kept <= _ROOM * machine.sbuf_bytes * line.partitions:
-                size = quantity(kept, "B")
-                cure = f"load each once, ahead of the loop that repeats it, which keeps at most {size} on chip"
+        for call, found in survey.reloads().items():
+            lines = [line for line in self._loads if line.call == call]
+            total = sum(line.hbm_bytes for line in lines)
+            reload = found._replace(moved=min(found.moved, total - found.others))
+            if round(times := reload.moved / reload.needed, 1) < 2 or not self._chosen(lines):
+                continue
+            kept, cure = reload.needed / self._timeline.cores, "load each once, ahead of the loop that repeats it"
+            if kept <= _ROOM * self._machine.sbuf_bytes * lines[0].partitions:
+                cure += f", which keeps at most {quantity(kept, 'B')} on chip"
             else:
                 times = min(times, _BLOCKING)
-                cure = (
-                    f"hoist it out of the loop that repeats it, or block that loop so a tile serves {times:.0f} passes"
-                )
+                cure += f", or block that loop so that a tile serves {times:.0f} passes"
 
-            def rarer(work: Work, times: float = times) -> Work:
-                return _scaled(work, 1 / times, hbm_bytes=round(work.hbm_bytes / times))
+            def rarer(work: Work, share: float = 1 - reload.moved * (1 - 1 / times) / total) -> Work:
+                return _scaled(work, share, hbm_bytes=round(work.hbm_bytes * share))
 
-            yield _Remedy(f"{reload.finding(line.hbm_bytes)}: {cure}.", self._changed([line], rarer))
+            yield _Remedy(f"{reload}: {cure}.", self._changed(lines, rarer))
 
     def _thin_products(self, survey: Survey) -> Iterator[_Remedy]:
         side = self._machine.partitions
@@ -420,13 +419,13 @@ class Adviser:
         if used >= most or not survey.loops:
             return
         shared = [line for line in self._lines if line.count > 1 or line.call.is_generated]
-        stores = [line for line in shared if line.work.engine == DMA and line.issue.writes[0].storage.space in HBM]
-        if not stores:
+        last = max((line for line in shared if line.stores), key=lambda line: max(line.tasks), default=None)
+        if last is None:
             return
         launch = f"nl.nc({most})" if program.compiler.startswith("older") else most
-        cure = f"divide the tiles stored at {stores[0].call} by nl.program_id(0), and launch with [{launch}]"
+        cure = f"divide the tiles stored at {last.call} by nl.program_id(0), and launch with [{launch}]"
         text = f"The launch uses {used} of the {most} cores"
         yield _Remedy(
-            f"{text}: {f'compile with cores={most}' if stores[0].call.node else cure}.",
+            f"{text}: {f'compile with cores={most}' if last.call.node else cure}.",
             self._changed(shared, functools.partial(_scaled, share=used / most)),
         )

@@ -19,7 +19,7 @@ from kernellang.profiling.survey import Survey
 from kernellang.profiling.units import duration
 from lowering.neuron.advice import Adviser
 from lowering.neuron.banks import bank_stays
-from lowering.neuron.charges import LABELS, LAUNCH_LABEL, held_nanoseconds
+from lowering.neuron.charges import ISSUE_LABEL, LABELS, LAUNCH_LABEL, held_nanoseconds
 from lowering.neuron.critical_path import critical_path
 from lowering.neuron.replay import Replay
 from lowering.neuron.sampling.contexts import Mask
@@ -105,12 +105,17 @@ class ProfileBuilder:
             Activity(names.get(purpose, PURPOSES[purpose]) or self._kinds[kind].name, self._calls[kind])
             for kind, purpose in (divmod(each, len(PURPOSES)) for each in used.tolist())
         ]
-        labels = LABELS if LINKS in timeline.engine else LABELS[:LINKS]
-        track, skips = timeline.core * len(labels) + timeline.engine, []
+        labels = [*(LABELS if LINKS in timeline.engine else LABELS[:LINKS]), ISSUE_LABEL]
+        track = timeline.core * len(labels) + timeline.engine
         shown, start, end = self._in_launch(timeline.core, timeline.start, timeline.end)
+        parts, skips = [np.column_stack([track, activity, start, end])[shown]], []
+        if self._profile.limit == ISSUE_LABEL:
+            queue, issued = (timeline.core + 1) * len(labels) - 1, start + timeline.issue_nanoseconds
+            columns = [queue, activity, start, np.minimum(issued, timeline.nanoseconds)]
+            parts.append(np.column_stack(columns)[shown & (issued > start)])
         for core, clock in enumerate(timeline.sampling.clocks if timeline.sampling else ()):
             skips += [(core * len(labels) + SYNC, len(activities), *span) for span in clock.skipped()]
-        rows = np.vstack([np.column_stack([track, activity, start, end])[shown], *skips]).T
+        rows = np.vstack([*parts, *skips]).T
         return record.Timeline(
             tracks=[self._of_core(label, core) for core in range(timeline.cores) for label in labels],
             activities=activities + [Activity(_SKIPPED, CallStack("", ()))] * bool(skips),

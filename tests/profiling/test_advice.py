@@ -94,7 +94,7 @@ def chain(x, width, passes):
 
 
 def test_passes_that_cannot_overlap_and_instructions_that_are_too_short():
-    assert "No engine works" in said(kl.profile(chain, *halves((128, 65536)), 512, 1, target="trn1"))
+    assert "refills a tile" in said(kl.profile(chain, *halves((128, 65536)), 512, 1, target="trn1"))
     assert "longer free axis" in said(kl.profile(chain, *halves((128, 32)), 8, 200, target="trn1"))
     assert "Start-up" in said(kl.profile(chain, *halves((128, 8)), 8, 1, target="trn1"))
 

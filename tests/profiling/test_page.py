@@ -11,6 +11,7 @@ import subprocess
 import pytest
 
 import kernellang as kl
+from kernellang.profiling.units import duration
 from tests.profiling.subjects import double, halves
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -79,8 +80,22 @@ def test_each_machines_page_draws_zooms_and_leads_to_the_source(tmp_path, profil
 
 def test_a_page_of_several_machines_draws_each_when_it_is_opened(tmp_path, profiles):
     script = """all("details.machine").forEach(each => each.open = true); await pause();
-    return [all(".machines td:first-child").map(e => e.textContent), all("canvas[data-shown]").length]"""
+    return [all(".machines td:first-child").map(e => e.textContent), all(".timeline:not(.path, .banks) canvas[data-shown]").length]"""
     assert in_browser(profiles, tmp_path, script) == [list(profiles), len(profiles)]
+
+
+def test_the_path_and_the_banks_zoom_with_the_timeline_and_the_limits_holder_leads_to_its_line(tmp_path, profiles):
+    script = """act("pointerdown", 400); act("pointermove", 600); act("pointerup", 600);
+    all(".holders tr")[0].click(); await pause();
+    const texts = selector => all(selector).map(e => e.textContent);
+    return {shown: all("canvas").map(e => e.dataset.shown), chosen: texts(".chosen .code"), tiles: texts(".banks .legend"),
+    first: texts("h2")[0], busy: texts(".busy td"), steps: texts(".steps .resource")}"""
+    profile = profiles["trn1"]
+    seen = in_browser(profile, tmp_path, script)
+    assert len(seen["shown"]) == 3 and len({*seen["shown"]}) == 1 and float(seen["shown"][0].split()[0]) > 0
+    assert seen["first"].startswith(f"What holds the {profile.limit}") and "nl.load" in seen["chosen"][0]
+    assert seen["tiles"] == ["total"] and profile.limit in seen["steps"]
+    assert any(each.startswith(duration(profile.without[profile.limit])) for each in seen["busy"])
 
 
 MARKUP = "</script></title><!--<img src=x onerror=problems.push(1)>{{ 7*7 }}&amp;'\"é"
@@ -99,6 +114,29 @@ def test_source_and_names_appear_as_text(tmp_path, target):
     seen = in_browser(kl.profile(kl.jit(kernel), {MARKUP: w}, x, target=target), tmp_path, script)
     assert seen["title"] == f"{MARKUP} on {target}" and line in seen["code"] and str(source) in seen["files"]
     assert seen["drawn"] and not seen["added"]
+
+
+def test_two_profiles_side_by_side_show_their_lines_as_text_and_draw_both(tmp_path):
+    lines, profiles = [f"return gemv(w, x) # {MARKUP}", f"return gemv(w, x=x) # {MARKUP}"], []
+    for number, line in enumerate(lines):
+        source = tmp_path / f"<i a='\">{number}.py"
+        source.write_text(f"from stdlib_kernels import gemv\ndef kernel(w, x):\n    {line}\n", "utf-8")
+        kernel = runpy.run_path(str(source))["kernel"]
+        kernel.__name__ = kernel.__qualname__ = MARKUP
+        profiles.append(kl.profile(kl.jit(kernel), *halves((128 << number, 128), (128,)), target="trn1"))
+    script = """all("details.machine").forEach(each => each.open = true); await pause();
+    return {title: document.title, code: all(".old code, .new code").map(e => e.textContent),
+    added: all("img, i[a]").length, drawn: all(".machine .banks canvas[data-shown]").length,
+    overflows: document.documentElement.scrollWidth > innerWidth}"""
+    change = profiles[1].against(profiles[0])
+    assert in_browser(change, tmp_path, script) == {
+        "title": f"{MARKUP} on trn1, before and after",
+        "code": [f"- {lines[0]}", f"+ {lines[1]}"],
+        "added": 0,
+        "drawn": 2,
+        "overflows": False,
+    }
+    assert all("<img" not in each._repr_html_() for each in (change, *profiles))
 
 
 def test_the_page_of_200000_instructions_is_small_and_opens(tmp_path):
