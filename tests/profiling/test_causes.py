@@ -38,9 +38,10 @@ def test_the_line_whose_transfers_fill_the_queue_comes_first():
     longest = max(profile.critical_path, key=lambda each: each.seconds)
     assert (longest.resource, longest.line) == ("DMA issue", load) and "DMA issue" in dict(profile.timeline.by_track())
     for view in (str(profile), profile._repr_html_()):
-        assert view.index("holds the DMA issue") < view.index("nl.load") < view.index("nisa.tensor_tensor")
+        assert view.index("holds the DMA issue") < view.index("nl.load") < view.index("@kl.jit")
 
 
+@pytest.mark.slow
 def test_on_the_spatial_chip_a_load_is_charged_with_the_steps_that_hide_behind_it():
     profile = kl.profile(product, *halves((512, 128), (512, 512)), target="spatial")
     assert profile.limit == "dram 0 link"
@@ -77,14 +78,17 @@ def test_the_critical_path_follows_a_chain_and_leaves_out_what_runs_beside_it():
 
 
 @pytest.mark.parametrize("resource", FREE)
-@pytest.mark.parametrize(("count", "trips", "exact"), [(40, None, 10**6), (8, 50, 10**6), (2000, None, 1000)])
-def test_without_a_resource_the_time_is_that_of_a_machine_where_it_is_free(resource, count, trips, exact):
+@pytest.mark.parametrize(
+    ("kernel", "shape", "more"),
+    [(summed, (40, 128, 256), ()), (summed, (8, 128, 256), (50,)), (double, (128 * 2000, 256), (128, 256))],
+)
+def test_without_a_resource_the_time_is_that_of_a_machine_where_it_is_free(resource, kernel, shape, more):
     slow = {"dma_issue_nanoseconds": 900 if resource == "DMA issue" else 100, "hbm_bytes_per_nanosecond": 100}
-    arguments = *halves((count, 128, 256)), trips
-    profile = kl.profile(summed, *arguments, target=kl.target("trn2", exact_instructions=exact, **slow))
-    free = kl.profile(summed, *arguments, target=kl.target("trn2", **slow | FREE[resource]))
-    assert (exact == 1000) == ("extrapolated" in " ".join(profile.notes)) and free.seconds < 0.95 * profile.seconds
-    assert profile.without[resource] == pytest.approx(free.seconds, rel=0.01 if exact == 1000 else 1e-4)
+    profile = kl.profile(kernel, *halves(shape), *more, target=kl.target("trn2", exact_instructions=1000, **slow))
+    free = kl.profile(kernel, *halves(shape), *more, target=kl.target("trn2", **slow | FREE[resource]))
+    is_sampled = "extrapolated" in " ".join(profile.notes)
+    assert is_sampled == (kernel is double) and free.seconds < 0.95 * profile.seconds
+    assert profile.without[resource] == pytest.approx(free.seconds, rel=0.01 if is_sampled else 1e-4)
     assert sum(each.seconds for each in profile.critical_path) == pytest.approx(profile.seconds)
 
 
@@ -102,6 +106,7 @@ def test_on_the_spatial_chip_a_free_unit_saves_at_most_its_steps_on_the_critical
     assert 0 < profile.seconds - profile.without["mau vector"] <= on_path * 1.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [10**6, 100])
 def test_a_models_causes_are_those_of_its_nodes(exact):
     def layers(x, w):

@@ -84,12 +84,12 @@ def test_a_page_of_several_machines_draws_each_when_it_is_opened(tmp_path, profi
     assert in_browser(profiles, tmp_path, script) == [list(profiles), len(profiles)]
 
 
-def test_the_path_and_the_banks_zoom_with_the_timeline_and_the_limits_holder_leads_to_its_line(tmp_path, profiles):
+def test_path_and_banks_zoom_together_and_a_holder_leads_to_its_line(tmp_path, profiles):
     script = """act("pointerdown", 400); act("pointermove", 600); act("pointerup", 600);
     all(".holders tr")[0].click(); await pause();
     const texts = selector => all(selector).map(e => e.textContent);
-    return {shown: all("canvas").map(e => e.dataset.shown), chosen: texts(".chosen .code"), tiles: texts(".banks .legend"),
-    first: texts("h2")[0], busy: texts(".busy td"), steps: texts(".steps .resource")}"""
+    return {shown: all("canvas").map(e => e.dataset.shown), chosen: texts(".chosen .code"),
+    tiles: texts(".banks .legend"), first: texts("h2")[0], busy: texts(".busy td"), steps: texts(".steps .resource")}"""
     profile = profiles["trn1"]
     seen = in_browser(profile, tmp_path, script)
     assert len(seen["shown"]) == 3 and len({*seen["shown"]}) == 1 and float(seen["shown"][0].split()[0]) > 0

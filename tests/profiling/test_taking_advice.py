@@ -14,6 +14,8 @@ import kernellang.language as nl
 from tests.profiling.subjects import halves
 from tests.tiles import stored
 
+pytestmark = pytest.mark.slow
+
 UNITS = {"B": 1, "KiB": 1024}
 
 
