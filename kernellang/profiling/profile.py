@@ -171,6 +171,7 @@ class Profile:
         return self._compared() | {
             "version": version(),
             "cores": report.cores,
+            "seconds_range": self.seconds_range and list(self.seconds_range),
             "machine": dict(report.machine),
             "holders": {name: list(map(dataclasses.asdict, each)) for name, each in self.holders.items()},
             "without": self.without,

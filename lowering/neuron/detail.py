@@ -26,6 +26,8 @@ from lowering.neuron.sampling.contexts import Mask
 from lowering.neuron.timeline import NeuronTimeline
 
 _SKIPPED = "extrapolated"
+_QUEUE_SHOWN = 0.5
+"""DMA issue has a track of its own where it is the limit, and this busy."""
 
 
 class ProfileBuilder:
@@ -109,7 +111,7 @@ class ProfileBuilder:
         track = timeline.core * len(labels) + timeline.engine
         shown, start, end = self._in_launch(timeline.core, timeline.start, timeline.end)
         parts, skips = [np.column_stack([track, activity, start, end])[shown]], []
-        if self._profile.limit == ISSUE_LABEL:
+        if self._profile.limit == ISSUE_LABEL and self._profile.busy[ISSUE_LABEL] >= _QUEUE_SHOWN:
             queue, issued = (timeline.core + 1) * len(labels) - 1, start + timeline.issue_nanoseconds
             columns = [queue, activity, start, np.minimum(issued, timeline.nanoseconds)]
             parts.append(np.column_stack(columns)[shown & (issued > start)])

@@ -80,7 +80,7 @@ def test_the_critical_path_follows_a_chain_and_leaves_out_what_runs_beside_it():
 @pytest.mark.parametrize("resource", FREE)
 @pytest.mark.parametrize(
     ("kernel", "shape", "more"),
-    [(summed, (40, 128, 256), ()), (summed, (8, 128, 256), (50,)), (double, (128 * 2000, 256), (128, 256))],
+    [(summed, (40, 128, 256), ()), (summed, (8, 128, 256), (50,)), (double, (128 * 6000, 256), (128, 256))],
 )
 def test_without_a_resource_the_time_is_that_of_a_machine_where_it_is_free(resource, kernel, shape, more):
     slow = {"dma_issue_nanoseconds": 900 if resource == "DMA issue" else 100, "hbm_bytes_per_nanosecond": 100}

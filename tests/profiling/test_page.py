@@ -80,7 +80,8 @@ def test_each_machines_page_draws_zooms_and_leads_to_the_source(tmp_path, profil
 
 def test_a_page_of_several_machines_draws_each_when_it_is_opened(tmp_path, profiles):
     script = """all("details.machine").forEach(each => each.open = true); await pause();
-    return [all(".machines td:first-child").map(e => e.textContent), all(".timeline:not(.path, .banks) canvas[data-shown]").length]"""
+    return [all(".machines td:first-child").map(e => e.textContent),
+    all(".timeline:not(.path, .banks) canvas[data-shown]").length]"""
     assert in_browser(profiles, tmp_path, script) == [list(profiles), len(profiles)]
 
 
