@@ -357,8 +357,8 @@ class Adviser:
             at_least = line.work.nanoseconds * clock < least + 1
             works |= self._joined(line, _BLOCKING, max(_BLOCKING * line.length / least, 1) if at_least else _BLOCKING)
         text = (
-            f"The instructions at {_places(lines)} have at most {max(line.length for line in lines)} elements in a "
-            f"partition, and none takes less than {least:.0f} cycles: use a {_BLOCKING} times longer free axis, so "
+            f"The instructions at {_places(lines)} have a free size of at most {max(line.length for line in lines)}, "
+            f"and none takes less than {least:.0f} cycles: use a {_BLOCKING} times longer free axis, so "
             f"that one does the work of {_BLOCKING}."
         )
         yield _Remedy(text, works)
@@ -416,9 +416,9 @@ class Adviser:
     def _idle_cores(self, program: Program, survey: Survey) -> Iterator[_Remedy]:
         """The cores share the tiles and HBM. What a core does only once, each must do, except in a model."""
         used, most = self._timeline.cores, self._machine.logical_cores
-        if used >= most or not survey.loops:
+        if used >= most:
             return
-        shared = [line for line in self._lines if line.count > 1 or line.call.is_generated]
+        shared = [line for line in self._lines if line.count > 1 or (line.call.is_generated and survey.loops)]
         last = max((line for line in shared if line.stores), key=lambda line: max(line.tasks), default=None)
         if last is None:
             return
