@@ -11,16 +11,16 @@ from lowering.neuron.timeline import NeuronTimeline
 
 ANY_LIMIT = "any limit"
 RATIOS = {
-    "tensor engine": (0.9, 1.4),
-    "vector engine": (0.9, 1.4),
-    "DMA": (0.9, 1.4),
-    ANY_LIMIT: (0.9, 1.4),
+    "tensor engine": (0.82, 1.4),
+    "vector engine": (0.94, 1.22),
+    "DMA": (0.8, 1.45),
+    ANY_LIMIT: (0.77, 1.37),
 }
 """Measured over modelled time, from the 5th percentile to the 95th, for the limits that ten or more kernels have.
 
 `python -m benchmarks.neuron_calibration` prints them. Each kernel was modelled without fitting to its problem.
 """
-MEASURED_LIMITS = ("tensor engine", "vector engine", "scalar engine", "DMA", "DMA issue")
+MEASURED_LIMITS = ("tensor engine", "vector engine", "DMA", "DMA issue")
 _UNTIMED_KEYS = {"precise", "bit_exact", "hbm_gibibytes", "run_time_trips", "exact_instructions"}
 
 

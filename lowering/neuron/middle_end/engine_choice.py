@@ -16,7 +16,7 @@ from lowering.neuron.costs import compute_work, cost_class
 from lowering.neuron.issues import Issue, TimedStep
 from lowering.neuron.middle_end.hoisting import Rewrite
 
-_AFFINE = ([], ["multiply"], ["add"], ["subtract"], ["multiply", "add"], ["multiply", "subtract"])
+_AFFINE = ("", "multiply", "add", "subtract", "multiply add", "multiply subtract")
 """What the scale and the bias of an activation can compute."""
 
 
@@ -51,5 +51,5 @@ def _is_open(issue: Issue) -> bool:
     it, op = issue.instruction, issue.ops[0]
     if it.mode or it.engine != "vector" or it.name not in ("nisa.tensor_copy", "nisa.tensor_scalar", "nl.copy"):
         return False
-    is_affine = type(op) is Copy or (type(op) is Map and functions_in(op.expr) in _AFFINE)
+    is_affine = type(op) is Copy or (type(op) is Map and " ".join(functions_in(op.expr)) in _AFFINE)
     return is_affine and all(view.dtype.kind == "float" and view.index is None for view in issue.views)

@@ -78,7 +78,7 @@ def test_work_that_overlaps_at_a_distance_is_not_misjudged(name):
 
 @pytest.mark.usefixtures("sparse")
 def test_causal_attention_is_sampled():
-    q, k = shaped(48, 1536, 128, dtype=nl.bfloat16), shaped(1, 1536, 128, dtype=nl.bfloat16)
+    q, k = shaped(96, 1536, 128, dtype=nl.bfloat16), shaped(1, 1536, 128, dtype=nl.bfloat16)
     program = kl.trace(stdlib_kernels.attention, q, k, k, kwargs={"causal": True}, target="trn2")
     assert assert_agrees(program).sampling
 
