@@ -87,8 +87,10 @@ class IndexedTransfer:
                 return _strided(view, shape if view.shape == self.shape else view.shape, strides[id(view)])
             if view.shape == self.shape:
                 return _cut(view, shape, moved.row_step)
-            if view.size != math.prod(self.shape) or view.shape[0] != self.shape[0]:
+            if view.size != math.prod(self.shape):
                 return view
+            if view.shape[0] != self.shape[0]:
+                return _cut(view, _filled(view.shape, math.prod(shape)), 1)
             return _cut(view, (shape[0], *_filled(view.shape[1:], math.prod(shape[1:]))), moved.row_step)
 
         is_whole = not strides and shape == self.shape
