@@ -237,7 +237,7 @@ def test_cores_take_an_arm_with_a_barrier_together(every_target):
         swapped[2](X, flags(1, 0))
 
 
-def test_a_profile_counts_the_larger_arm_and_overlaps_the_cores():
+def test_a_profile_from_shapes_counts_the_larger_arm_and_overlaps_the_cores():
     def work(tile, steps):
         return lambda: [step(tile, nl.add, 1.0)() for _ in range(steps)]
 
@@ -251,7 +251,7 @@ def test_a_profile_counts_the_larger_arm_and_overlaps_the_cores():
 
     x = np.zeros((2, 128, 2048), np.float32)
     short, long, both, two = (
-        kl.profile(kernel[cores], x[:cores], flags(1), *steps)
+        kl.profile(kernel[cores], x[:cores], jax.ShapeDtypeStruct(flags(1).shape, "int32"), *steps)
         for cores, steps in [(1, (1, 0)), (1, (0, 40)), (1, (20, 40)), (2, (20, 40))]
     )
     assert both.seconds == long.seconds > 3 * short.seconds and two.seconds < 1.2 * both.seconds
