@@ -253,20 +253,13 @@ def update(name: str, function: str, dst: OlderTensor, value: Any, mask: list[Gr
     dst, value = as_tile(dst, "the destination").without_repeats(), tile_or_number(value, "the value")
     if type(value) is OlderTensor:
         given = value
-        value = _fitted(given, dst.shape) if given.shape == dst.shape else _fitted(given.without_repeats(), dst.shape)
-        if (
-            value is None
-            and given.size == dst.size
-            and given.ndim != dst.ndim
-            and not mask
-            and given.shape[0] == dst.shape[0]
-        ):
-            OlderCall(name, dst.shape, None, functools.partial(combine, function, nisa.engine.unknown), dst, given).now(
-                dst
-            )
+        value = _fitted(given if given.shape == dst.shape else given.without_repeats(), dst.shape)
+        if value is None:  # equal counts still pair across ranks, though no view gives them one shape
+            if mask or given.ndim == dst.ndim or (given.size, given.shape[0]) != (dst.size, dst.shape[0]):
+                refuse_shapes(name, dst, given)
+            run = functools.partial(combine, function, nisa.engine.unknown)
+            OlderCall(name, dst.shape, None, run, dst, given).now(dst)
             return
-        if value is None:
-            refuse_shapes(name, dst, given)
         mask = [each.reshaped(dst.shape) if given.size == dst.size else aligned(each, dst.shape) for each in mask]
     call = binary_call(name, function, dst, value, mask)[0]
     if call.accepts(dst):
@@ -294,6 +287,11 @@ def accumulate(name: str, function: str, dst: OlderTensor, value: OlderTensor, m
         assignment.copy(name, dst, value, [*mask, tabulated(dst.shape, -written)])
 
 
+def _broadcasts_partitions(one: OlderTensor, other: OlderTensor) -> bool:
+    counts = {*one.shape[:1], *other.shape[:1]}
+    return len(counts) > 1 and 1 in counts and not (one.blocks or other.blocks)
+
+
 def _operator(function: str, reverse: bool = False) -> Callable[[OlderTensor, Any], Any]:
     def method(self: OlderTensor, other: Any) -> Any:
         if function == "add" and type(other) is GridIndex:
@@ -302,13 +300,7 @@ def _operator(function: str, reverse: bool = False) -> Callable[[OlderTensor, An
             return NotImplemented  # the grid then says why this is no mask
         if function in ("equal", "not_equal") and not (is_number(other) or isinstance(other, OlderTensor | GridIndex)):
             return NotImplemented
-        if (
-            type(other) is OlderTensor
-            and not other.blocks
-            and not self.blocks
-            and self.shape[:1] != other.shape[:1]
-            and 1 in (*self.shape[:1], *other.shape[:1])
-        ):
+        if type(other) is OlderTensor and _broadcasts_partitions(self, other):
             message = f"AWS's compiler does not let an operator broadcast shapes {self.shape} and {other.shape}"
             current_instance("an operator").warn("illegal-operand", message, f"call nl.{function}, or .broadcast_to")
         left, right = (other, self) if reverse else (self, other)

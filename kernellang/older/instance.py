@@ -131,6 +131,9 @@ def _checking(function: Callable[..., Any], name: str) -> Callable[..., Any]:
             if key not in kwargs:
                 current_instance(name)
                 fail("illegal-operand", f"the older {name} is given no {key}", f"it needs {', '.join(needed)}")
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if "name" in kwargs and (made := getattr(result, "declaration", None)) is not None and made.producer:
+            made.name = kwargs["name"] or ""
+        return result
 
     return checked

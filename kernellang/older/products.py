@@ -55,8 +55,7 @@ class ProductCall(OlderCall):
     def accepts(self, dst: OlderTensor) -> bool:
         if dst.buffer is not PSUM or dst.element.kind != "float" or dst.element is not dst.declaration.dtype:
             return False
-        block = dst.declaration.blocks.get(dst.offset * dst.itemsize // dst.declaration.block_bytes)
-        held = (self.held_as or dst.element) if block is None else block.tile.dtype
+        held = _held_type(dst, self.held_as)
         return held is (self.transposed_type or dtypes.float32)
 
     def product(self) -> OlderTensor:
@@ -78,6 +77,12 @@ class ProductCall(OlderCall):
         self.into(dst)
         self.options["accumulate"] = False
         return True
+
+
+def _held_type(dst: OlderTensor, held_as: dtypes.DType | None) -> dtypes.DType:
+    """The type of the tile behind `dst`, which is `held_as` if this use makes it."""
+    block = dst.declaration.blocks.get(dst.offset * dst.itemsize // dst.declaration.block_bytes)
+    return (held_as or dst.element) if block is None else block.tile.dtype
 
 
 def _multiply(options: dict[str, Any], dst: NkiTensor, left: NkiTensor, right: NkiTensor) -> None:
@@ -184,13 +189,7 @@ class TransposeCall(OlderCall):
         self.is_on_vector = engine is nisa.engine.vector
 
     def accepts(self, dst: OlderTensor) -> bool:
-        declaration = dst.declaration
-        block = declaration.blocks.get(dst.offset * dst.itemsize // declaration.block_bytes)
-        held = (
-            (self.held_as if dst.element.kind == "float" and self.held_as else dst.element)
-            if block is None
-            else block.tile.dtype
-        )
+        declaration, held = dst.declaration, _held_type(dst, self.held_as if dst.element.kind == "float" else None)
         return (
             held is self.written
             and dst.element is declaration.dtype

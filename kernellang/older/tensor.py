@@ -363,13 +363,10 @@ class OlderTensor(annotated_tensor):
                 fail("illegal-operand", message, "reshape the free dimensions only, or transpose it")
             blocks = next((axis for axis in places if type(given[axis]) is par_dim), places[0])
             sizes = sizes if len(sizes) > blocks + 1 else (*sizes, 1)
-        new = (
-            self.fitted(sizes)
-            if not blocks and not self.blocks
-            else None
-            if self.overhangs
-            else self._restrided(sizes, blocks)
-        )
+        if blocks or self.blocks:
+            new = None if self.overhangs else self._restrided(sizes, blocks)
+        else:
+            new = self.fitted(sizes)
         if new is None:
             message = f"no view of {self.describe()}, with strides {self.strides}, has shape {sizes}"
             fail("illegal-operand", message, "reshape the tensor before indexing it, or copy the view")

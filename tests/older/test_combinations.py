@@ -221,6 +221,11 @@ def test_loop_reduce_starts_each_element_in_its_own_first_pass(body, expected):
     np.testing.assert_array_equal(run(body), expected)
 
 
+def test_a_result_is_captured_by_the_name_that_its_instruction_gives():
+    kernel = nki.jit(lambda x: stored(nl.sum(nl.load(x), 1, name="sums")))
+    np.testing.assert_array_equal(kl.capture(kernel, X, names=["sums"])["sums"][0], X.sum(1, keepdims=True))
+
+
 def test_a_function_of_the_ir_is_a_plain_helper():
     @kl.function
     def add_to(total, x):
