@@ -158,7 +158,8 @@ def matmul(x: Any, y: Any, *, transpose_x: bool = False, mask: Any = None, **kwa
     return ProductCall("nl.matmul", left, right, mask).product()
 
 
-def _swap(engine: nisa.engine, dst: NkiTensor, data: NkiTensor) -> None:
+def _swap(engine: nisa.engine, declared: dtypes.DType, dst: NkiTensor, data: NkiTensor) -> None:
+    data = converted(data, declared)  # a product is held in float32
     if engine is nisa.engine.vector and data.ndim == 2 and max(data.shape) > _VECTOR_SIDE:
         for top, left in itertools.product(*(range(0, size, _VECTOR_SIDE) for size in data.shape)):
             rows = slice(top, min(top + _VECTOR_SIDE, data.shape[0]))
@@ -176,7 +177,7 @@ def _swap(engine: nisa.engine, dst: NkiTensor, data: NkiTensor) -> None:
 
 class TransposeCall(OlderCall):
     def __init__(self, name: str, data: OlderTensor, mask: Any, engine: nisa.engine) -> None:
-        super().__init__(name, data.shape, mask, functools.partial(_swap, engine), data)
+        super().__init__(name, data.shape, mask, functools.partial(_swap, engine, data.element), data)
         self.result = (row_length(data), data.shape[0]), (1 if data.ndim == 2 else None, 0)
         self.written = data.element
         if engine is not nisa.engine.vector:

@@ -145,6 +145,15 @@ def test_a_tile_in_psum_may_be_an_operand_of_what_is_assigned_to_it():
     np.testing.assert_array_equal(run(body)[:, ::-1], np.where(COLUMN <= ROW, X.T @ Y, (X.T @ Y)[:, ::-1]))
 
 
+def test_a_sum_in_sixteen_bits_is_transposed():
+    def body(x, y):
+        total = nl.zeros(x.shape, nl.float16, buffer=nl.psum)
+        total += nisa.nc_matmul(x, y)
+        return nl.transpose(total)
+
+    np.testing.assert_array_equal(run(body), Y.T @ X)
+
+
 def test_the_first_product_overwrites_a_bare_tile_even_if_it_was_named_long_before():
     def body(x, y):
         total, first, second = nl.ndarray(x.shape, x.dtype, nl.psum), nisa.nc_matmul(x, y), nisa.nc_matmul(y, y)
