@@ -46,6 +46,8 @@ class _DeviceNames(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return _on_the_device(func, args, {**kwargs, "device": DEVICE})
         if func is torch.Tensor.to and len(args) > 1 and self.is_ours(args[1]):
             return _on_the_device(func, (args[0], DEVICE, *args[2:]), kwargs)
+        if func is torch.Tensor.cpu or (func is torch.Tensor.to and _names_the_host(*args[1:], *kwargs.values())):
+            return _on_the_host(func(*args, **kwargs))
         if func is torch._C._nn._parse_to and args and self.is_ours(args[0]):
             return func(DEVICE, *args[1:], **kwargs)
         if not torch.compiler.is_compiling() and _runs_user_code(func):
@@ -74,6 +76,16 @@ def _on_the_device(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = result.clone()
     _on_device.add(result.untyped_storage())
     return result
+
+
+def _names_the_host(*arguments: Any) -> bool:
+    return any(isinstance(each, str | torch.device) and str(each) == "cpu" for each in arguments)
+
+
+def _on_the_host(tensor: Any) -> Any:
+    """A move back copies too, so its result must not see a kernel's later writes."""
+    is_shared = not torch.compiler.is_compiling() and _is_plain(tensor) and tensor.untyped_storage() in _on_device
+    return tensor.clone() if is_shared else tensor
 
 
 def take_for_cpu(names: tuple[str, ...], on_use: Callable[[str], None]) -> None:

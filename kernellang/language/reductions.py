@@ -20,6 +20,13 @@ _MEAN_OF_PARTITIONS = Spelling(
     source="the release notes of NKI 0.7",
     since="0.7",
 )
+_WHOLE_TILE = Spelling(
+    what="a reduction of nl over all axes",
+    instead="reduce the free axes, and then call nisa.tensor_partition_reduce",
+    source="the API reference",
+    since=None,
+    contested=True,
+)
 
 
 def _start(name: str, x: Any, axis: Any) -> tuple[Builder, View, Shape]:
@@ -29,8 +36,15 @@ def _start(name: str, x: Any, axis: Any) -> tuple[Builder, View, Shape]:
 
 
 def _reduce(name: str, function: str, x: Any, axis: Any, dtype: Any, keepdims: bool) -> NkiTensor:
-    builder, source, axes = _start(name, x, axis)
-    shape = kept_shape(source.shape, axes) if keepdims else source.shape[: axes[0]]
+    if isinstance(axis, tuple | list) and isinstance(x, NkiTensor) and as_ints(axis, "an axis") == (*range(x.ndim),):
+        builder, axes = begin(name, "gpsimd"), tuple(range(x.ndim))
+        source = read(builder, "x", x)
+        builder.uses(_WHOLE_TILE)
+        message = "axis 0 lies across the partitions, which only NKI's simulator reduces here"
+        builder.report("unsupported", message, _WHOLE_TILE.instead, severity="warning")
+    else:
+        builder, source, axes = _start(name, x, axis)
+    shape = kept_shape(source.shape, axes) if keepdims else source.shape[: axes[0]] or (1,)
     result = NkiTensor(shape if len(shape) > 1 else (*shape, 1), dtype or source.dtype)
     fold(builder, result, function, source, axes)
     return result

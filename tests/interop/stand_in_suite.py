@@ -111,6 +111,14 @@ def test_the_names_hold_in_any_custom_operator_and_under_kl_compile():
     assert_close(torch.tensor(np.asarray(compiled(X))), layer(X) + 1)
 
 
+@pytest.mark.parametrize("back", [lambda x: x.cpu(), lambda x: x.to("cpu"), lambda x: x.to(device=torch.device("cpu"))])
+def test_a_move_back_to_the_host_copies(back):
+    moved = X.to("neuron")
+    before = back(moved)
+    moved += 1
+    assert_close(before, X)
+
+
 def test_other_names_are_left_to_torch():
     assert X.to("meta").is_meta and X.to("cpu") is X
     with pytest.raises(RuntimeError, match="neuron:first"):

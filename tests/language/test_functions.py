@@ -207,3 +207,10 @@ def test_a_column_that_is_reshaped_into_a_row_is_read_when_it_is_used_with_a_war
 def test_any_other_use_of_such_a_row_is_refused_at_the_reshape(use):
     with refused("illegal-operand", "across the partitions", at="reshape"):
         kl.jit(lambda x: use(nl.load(x).reshape((1, -1))))(X[:, :1])
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "mean"])
+def test_a_reduction_over_all_axes_runs_with_a_warning(name):
+    with pytest.warns(kl.KernelWarning, match="across the partitions"):
+        result = on_tiles(lambda x: getattr(nl, name)(x, axis=(0, 1)), X)
+    assert_allclose(result, getattr(X, name)(keepdims=True), rtol=1e-5)
