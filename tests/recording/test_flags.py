@@ -109,4 +109,4 @@ def test_logarithm():
     assert "1 failed, 2 passed" in done.stdout and "error[nan]" in done.stdout, done.stdout + done.stderr
     rows = [line for line in done.stdout.partition("kernellang profile")[2].splitlines() if "float32[4x4]" in line]
     assert [row.split()[-1] for row in rows] == ["test_it.py::test_head[1]", "test_it.py::test_head[2]"]
-    assert not workers or (tmp_path / "run.html").read_text().count("<canvas") == 2
+    assert not workers or (tmp_path / "run.html").read_text().count('class="timelines"') == 2
