@@ -216,3 +216,19 @@ def test_a_collective_of_varying_length_moves_what_its_counts_say():
     with kl.options(checks={"unsupported": "off"}):
         assumed, whole, part = (kl.profile(exchange, each, ranks=2) for each in (shaped(full), full, little))
     assert part.seconds < whole.seconds == assumed.seconds
+
+
+def test_pim_counts_only_the_products_of_the_arms_that_ran():
+    @kl.jit
+    def kernel(vector, matrix, flags):
+        out = nl.ndarray((1, 16), nl.float32, buffer=nl.shared_hbm)
+
+        def product():
+            nl.store(out, nl.copy(nl.matmul(nl.load(vector), nl.load(matrix), transpose_x=True)))
+
+        nl.fori_loop(0, flags.shape[1], lambda place: nl.if_else(scalar(flags, place), product))
+        return out
+
+    vector, matrix = np.ones((128, 1), "bfloat16"), np.ones((128, 16), "bfloat16")
+    profile = kl.profile(kernel, vector, matrix, numbers(0, 1, 1, 0, 1), target="pim")
+    assert profile.device_multiply_adds == 3 * matrix.size and "held 3 of 5 times" in str(profile)
