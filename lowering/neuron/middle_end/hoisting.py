@@ -36,7 +36,7 @@ def _is_arithmetic(issue: Issue) -> bool:
 
 
 @dataclass
-class _Line:
+class _LineResults:
     """`tiles` are its latest results by what they hold, and `repeats` the later tiles that hold the same."""
 
     tiles: collections.OrderedDict[Hashable, Buffer] = field(default_factory=collections.OrderedDict)
@@ -58,10 +58,10 @@ def _hoisted(steps: Sequence[TimedStep], machine: NeuronCore, applies: Callable[
     return result, [issue.instruction for issue in originals]
 
 
-def _lines(steps: Sequence[TimedStep], room: float, applies: Callable[[Issue], bool]) -> list[_Line]:
+def _lines(steps: Sequence[TimedStep], room: float, applies: Callable[[Issue], bool]) -> list[_LineResults]:
     writers = collections.Counter(view.storage for step in steps if type(step) is Issue for view in step.writes)
     versions: collections.Counter[Buffer] = collections.Counter()
-    lines: dict[tuple[Site, int], _Line] = collections.defaultdict(_Line)
+    lines: dict[tuple[Site, int], _LineResults] = collections.defaultdict(_LineResults)
     for step in steps:
         if type(step) is not Issue:
             continue
