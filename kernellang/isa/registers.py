@@ -10,16 +10,15 @@ from types import CodeType, FrameType
 from typing import Any
 
 from kernellang.ir import dtypes
-from kernellang.ir.memory import HBM, ON_CHIP, View
+from kernellang.ir.memory import View
 from kernellang.isa.handle import ISSUED, NkiInstruction
-from kernellang.isa.operands import as_signed, illegal, read, resolved, word, write
+from kernellang.isa.operands import as_signed, illegal, judged, resolved, word
 from kernellang.releases import Spelling
 from kernellang.tensor.run_time import RunTimeInteger, RunTimeValue, value_now
 from kernellang.tensor.tensor import NkiTensor, tensor_of
 from kernellang.tracing.builder import Builder, begin, current
 from kernellang.tracing.loops import close_loop, open_loop, take_eager_trip
 
-_ANYWHERE = (*ON_CHIP, *HBM)
 _WHILE = Spelling(
     what="`while register:`", instead="use nl.while_loop", source="NKI Loops", until="0.6", front_end="parser"
 )
@@ -130,7 +129,7 @@ def register_alloc(x: int | VirtualRegister | NkiTensor | None = None) -> Virtua
     builder = begin("nisa.register_alloc", "sync")
     register = VirtualRegister(builder)
     if isinstance(x, NkiTensor):
-        source = read(builder, "x", x, _ANYWHERE)
+        (source,) = judged(builder, "register_load", {"x": x})
         _move(builder, "x", source, register.cell, source)
     elif x is not None:
         builder.map(register.cell, 0, integer_operand(builder, "x", x), compute=dtypes.int32)
@@ -159,7 +158,7 @@ def _move(builder: Builder, role: str, element: View, dst: View, src: View) -> N
 def register_load(dst: VirtualRegister, src: NkiTensor) -> NkiInstruction:
     """Sets a register from a tensor of one element."""
     builder = begin("nisa.register_load", "sync")
-    source = read(builder, "src", src, _ANYWHERE)
+    (source,) = judged(builder, "register_load", {"src": src})
     _move(builder, "src", source, _written(builder, dst), source)
     return ISSUED
 
@@ -167,6 +166,6 @@ def register_load(dst: VirtualRegister, src: NkiTensor) -> NkiInstruction:
 def register_store(dst: NkiTensor, src: VirtualRegister) -> NkiInstruction:
     """Writes a register to a tensor of one element."""
     builder = begin("nisa.register_store", "sync")
-    target = write(builder, "dst", dst, _ANYWHERE)
+    (target,) = judged(builder, "register_store", {"dst": dst})
     _move(builder, "dst", target, target, register_of(builder, "src", src))
     return ISSUED

@@ -138,6 +138,8 @@ CALLS = {
         two("dst", "on_true_tile") | alike("bound0 bound1", column) | dict(comp_op0=nl.less, comp_op1=nl.greater)
     ),
     "reciprocal": lambda: two("dst", "data"),
+    "register_load": lambda: dict(dst=nisa.register_alloc(), src=of(int32, 1, 1)),
+    "register_store": lambda: dict(dst=hbm(1, 1, dtype=int32), src=nisa.register_alloc(0)),
     "rms_norm": lambda: two("x", "w") | dict(axis=1, n=16),
     "rng": lambda: dict(dst=of(uint8)),
     "scalar_tensor_tensor": lambda: two("dst", "data", "operand1") | dict(op0=nl.add, operand0=1.0, op1=nl.add),
@@ -231,6 +233,8 @@ WRONG = {
         lambda: after_idle(reduce_cmd=reduce_cmd.reduce),
     ],
     "where": [lambda: dict(y=column()), lambda: dict(x=at(32))],
+    "register_load": [lambda: dict(src=psum(1, 1, dtype=int32))],
+    "register_store": [lambda: dict(dst=psum(1, 1, dtype=int32))],
     "rms_norm": [lambda: dict(w=column()), lambda: dict(w=at(32))],
     "tensor_scalar": [
         lambda: dict(op0=nl.exp),
@@ -243,6 +247,7 @@ WRONG = {
         lambda: dict(engine=TENSOR),
         lambda: dict(op0=nl.rsqrt, operand0=0.0, engine=VECTOR),
         lambda: dict(op0=nl.power, engine=VECTOR),
+        lambda: dict(op1=nl.power, operand1=2.0, engine=VECTOR),
         lambda: dict(op0=nl.power, data=psum()),
         lambda: dict(op0=nl.maximum, engine=GPSIMD),
         lambda: dict(engine=GPSIMD),
@@ -444,6 +449,7 @@ WRONG = {
         lambda: matmul_of(tile(), tile(32, 4097)),
         lambda: dict(moving=at(32)),
         lambda: matmul_of(of(fp8), of(fp8), fp8, is_transpose=True),
+        lambda: matmul_of(tile(), tile(), int32, is_transpose=True),
         lambda: dict(tile_size=(64, 128)),
         lambda: dict(tile_size=(64, 128), tile_position=(32, 0)),
         lambda: matmul_of(of(bf16), indirect(of(bf16)), tile_size=(64, 128), tile_position=(64, 0)),

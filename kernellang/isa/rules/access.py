@@ -191,6 +191,7 @@ ROWS = (
         TRN1_GUIDE,
         where("On the gpsimd engine", lambda use: use.engine == "gpsimd", in_memory("", SBUF)),
     ),
+    warning("register_load register_store", ISA, in_memory("", SBUF, *HBM)),
     error("dma_copy dma_transpose dma_compute", ISA, in_memory("", SBUF, *HBM), through_nl=False),
     stop(
         EVERY,

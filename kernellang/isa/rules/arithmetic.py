@@ -260,7 +260,7 @@ _TENSOR_SCALAR = (
     ),
     error("tensor_scalar", ISA, engines("vector", "scalar", "gpsimd")),
     error("tensor_scalar", COMMON, where("For `rsqrt`", lambda use: use.first == "rsqrt", engines("gpsimd", "scalar"))),
-    error("tensor_scalar", ISA, where("For `power`", lambda use: use.first == "power", engines("gpsimd", "scalar"))),
+    error("tensor_scalar", ISA, where("For `power`", _applies("power"), engines("gpsimd", "scalar"))),
     error(
         "tensor_scalar",
         ISA,
@@ -389,7 +389,7 @@ _ACTIVATIONS = (
         3,
         "activation",
         ISA,
-        "a bias that is a number, not a column,",
+        "a bias that is a number",
         lambda use: use.bias is not None and not isinstance(use.bias, View),
     ),
     needs(

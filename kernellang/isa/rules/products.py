@@ -345,6 +345,16 @@ _RESULTS = (
     needs(
         4, "nc_matmul", ISA, "a matmul into bfloat16", lambda use: not use.is_transpose and use.dst.dtype is bfloat16
     ),
+    warning(
+        "nc_matmul",
+        TRN2_GUIDE,
+        where(
+            "In a transpose of 16 or 32 bits into another type than float32",
+            lambda use: use.is_transpose and use.stationary.dtype.itemsize > 1 and use.dst.dtype is not float32,
+            equal_dtypes("dst stationary"),
+        ),
+        generations=(3, 4),
+    ),
     error(
         _MATMULS, ISA, where("But for a transpose", lambda use: not use.is_transpose, typed("dst", float32, bfloat16))
     ),
