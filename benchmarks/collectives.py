@@ -21,7 +21,7 @@ TABLES = [
     ("all_gather", 8, "trn2", 2, {KIB: 10.0, 64 * KIB: 11.31, 512 * KIB: 14.83}),
     ("all_gather", 32, "trn2", 2, {KIB: 6.16, 64 * KIB: 8.17, 512 * KIB: 23.16}),
     ("all_reduce", 16, "trn2", 2, {8 * KIB: 299.74, 2 * MIB: 686.32, 512 * MIB: 9689.51}),
-    ("all_reduce", 64, "trn1", 1, {KIB: 840, MIB: 1328, 32 * MIB: 2711, 1024 * MIB: 41806}),
+    ("all_reduce", 64, "trn1", 1, {8: 520, KIB: 840, MIB: 1328, 32 * MIB: 2711, 1024 * MIB: 41806}),
 ]
 
 

@@ -37,8 +37,12 @@ def collective_nanoseconds(
         if leaving := _leaving(kind, group, ranks):
             rate = min(rate, share * bandwidth / ranks / leaving)
     servers = len({rank // levels[1][0] for rank in group})
-    inside = 1 if kind == "permute" or machine.collective_steps == "mesh" else max(count // servers - 1, 1)
-    across = min(servers - 1, 1) if kind == "permute" else math.ceil(math.log2(servers))
+    if kind == "permute":
+        inside, across = 1, min(servers - 1, 1)
+    elif machine.collective_steps == "mesh":
+        inside, across = 1, math.ceil(math.log2(servers))
+    else:  # one ring through all the servers, as for the bytes
+        inside, across = count - servers, servers - 1
     latency = phases * (inside * machine.link_hop_nanoseconds + across * machine.network_hop_nanoseconds)
     return machine.collective_start_nanoseconds + (count > 1) * latency + sent / rate
 

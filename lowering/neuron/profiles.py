@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from backends.neuron.description import NeuronCore
-from backends.neuron.engines import DMA, INSTRUCTION, LAUNCH, RELOAD, SCALAR, SPILL, TENSOR
+from backends.neuron.engines import DMA, INSTRUCTION, LAUNCH, LINKS, RELOAD, SCALAR, SPILL, TENSOR
 from kernellang.ir.ops import BRANCH, Instruction
 from kernellang.profiling.profile import LineCost, Profile
 from kernellang.profiling.record import Floats
@@ -73,6 +73,11 @@ def _notes(timeline: NeuronTimeline, machine: NeuronCore) -> list[str]:
         notes.append(f"The tiles do not fit on chip: spills and reloads move {moved:,.0f} bytes, most often {names}.")
     if environment.transposes_on_tensor_engine() and any(each.name in TRANSPOSES for each in timeline.instructions):
         notes.append(f"{environment.TRANSPOSE_ON_TENSOR_ENGINE} is set, yet each dma_transpose is timed as a DMA.")
+    if (timeline.engine == LINKS).any():
+        notes.append(
+            "The times of collectives rest on a few published tables, and the likely range does not cover their "
+            "error. In some of those, a collective of up to 2 MiB took 0.3 to 0.8 ms longer than it does here."
+        )
     return [*notes, *_mechanism_notes(timeline, machine)]
 
 

@@ -43,6 +43,15 @@ def test_trn1_is_within_a_tenth_of_the_nccom_tables_that_it_is_fitted_to(name, r
     assert microseconds(name, size, everyone(ranks), "trn1") == pytest.approx(published, rel=0.1)
 
 
+def test_a_ring_has_a_step_for_the_ranks_of_every_server():
+    assert microseconds("all_reduce", 8, everyone(64), "trn1") == pytest.approx(520, rel=0.1)
+
+
+def test_a_profile_says_how_unsure_its_collectives_are():
+    several, one = (kl.profile(summed, shape(8, 8), everyone(ranks), ranks=ranks) for ranks in (2, 1))
+    assert any("published tables" in note for note in several.notes) and not one.notes
+
+
 def test_the_links_of_the_machine_file_limit_only_groups_that_leave_a_chip():
     slow, size = kl.target("trn2", link_bytes_per_nanosecond=8), 1 << 26
     assert microseconds("all_gather", size, everyone(4), slow, 2) == microseconds(
@@ -83,7 +92,7 @@ def test_a_sampled_profile_of_many_layers_keeps_its_collectives():
 
     given = [jax.ShapeDtypeStruct((rows, 2048), "bfloat16") for rows in (1024, 2048)]
     two, three, many = (kl.profile(kernel, *given, layers, ranks=4, target="trn2") for layers in (2, 3, 96))
-    assert "extrapolated" in many.notes[0] and not three.notes
+    assert "extrapolated" in many.notes[0] and "extrapolated" not in str(three)
     assert many.seconds == pytest.approx(two.seconds + 94 * (three.seconds - two.seconds), rel=0.01)
 
 
