@@ -102,7 +102,7 @@ def _stand_in(op: Collective, rank: View, tag: int) -> list[Op]:
     ops: list[Op] = []
     count = len(op.groups[0])
     for part, dst in enumerate(op.dsts):
-        shape = packed_shape(op, part)
+        shape = packed_shape([op], part)
         sent = new_message(instruction, shape, dst.dtype)
         ops += pack(op, part, restrided(sent, shape, row_major(shape)))
         if op.kind in ("reduce_scatter", "all_to_all", "all_to_all_v"):  # some rank receives each of the chunks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from kernellang.collectives.groups import Groups, ReplicaGroup, groups_of
@@ -9,6 +10,7 @@ from kernellang.collectives.operands import issue
 from kernellang.ir.dtypes import int32
 from kernellang.ir.memory import Index, View
 from kernellang.ir.ops import Collective
+from kernellang.isa.integers import divide
 from kernellang.isa.operands import judged
 from kernellang.isa.registers import VirtualRegister, integer_operand
 from kernellang.isa.scalars import NkiScalar
@@ -52,9 +54,12 @@ def collective_permute_implicit_current_processing_rank_id(
     if isinstance(steps, int):
         _ask(builder, register.cell, "rank", rings, steps)
     else:
-        ring = builder.scratch((1, max(map(len, rings)) + 1), int32, "the steps of the ring")
+        period = math.lcm(*map(len, rings))
+        ring = builder.scratch((1, period), int32, "the steps of the ring")
         _ask(builder, ring, "rank", rings)
-        builder.copy(register.cell, View(ring.storage, int32, (1, 1), (0, 0), 0, Index(steps, 1, ring.size)))
+        step = builder.scratch((1, 1), int32)
+        divide(builder, "fmod", step, steps, period, signed=True)
+        builder.copy(register.cell, View(ring.storage, int32, (1, 1), (0, 0), 0, Index(step, 1, period)))
     return register
 
 

@@ -21,6 +21,7 @@ class LoopOfRanks(Instruction):
 # The names of scratch buffers that are read through an index only so that a wrong value stops the run.
 DIVISOR, PATTERN_COUNT, PATTERN_COUNTS, PATTERN_ADDRESS = "the divisor", "the count", "the counts", "the address"
 CHUNK_SOURCE, CHUNK_SLOT, CHUNK_DESTINATION = "the end in src", "the end in a slot", "the end in dst"
+CHUNK_OVERLAP = "the chunks that overlap"
 _GUARDS = {
     **{
         name: (
@@ -33,6 +34,10 @@ _GUARDS = {
             CHUNK_DESTINATION: "dst",
         }.items()
     },
+    CHUNK_OVERLAP: (
+        "the metadata put the chunks of two senders on the same elements of dst",
+        "each displacement in row 3 must leave room for the count that its sender gives",
+    ),
     DIVISOR: ("the divisor is 0", "divide inside nl.if_else(divisor != 0, ...)"),
     PATTERN_COUNT: ("a pattern's count is {value}, and its tensors have room for 0 to {most}", "correct the count"),
     PATTERN_COUNTS: ("the run-time counts of dst and src differ", "give both patterns the same count"),
@@ -46,9 +51,7 @@ def index_out_of_range(instruction: Instruction, view: View, value: int) -> Find
     storage = view.storage
     shape = storage.user_shape if view.index.scale else None
     message, advice = index_fault(storage.label, shape, value, view.index.limit)
-    return instruction.site.finding(
-        "out-of-bounds", f"{instruction.name}: on core {instruction.core}, {message}", advice
-    )
+    return instruction.site.finding("out-of-bounds", f"{instruction.name}: on {instruction.place}, {message}", advice)
 
 
 def index_fault(label: str, shape: Shape | None, value: int, limit: int) -> tuple[str, str]:

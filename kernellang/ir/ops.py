@@ -47,6 +47,22 @@ class Instruction:
         """The node of a model that it is part of. Outside a model it is empty."""
         return self.site.node
 
+    @property
+    def place(self) -> str:
+        """Where it runs, for a finding."""
+        return f"core {self.core}"
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class RankInstruction(Instruction):
+    """One in a program that is linked from those of several ranks."""
+
+    rank: int
+
+    @property
+    def place(self) -> str:
+        return f"core {self.core} of rank {self.rank}"
+
 
 def scratch(instruction: Instruction, shape: Shape, name: str = "", dtype: DType = float32) -> View:
     """A new buffer, which a pass is about to write on behalf of that instruction."""

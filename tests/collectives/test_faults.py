@@ -50,6 +50,23 @@ def test_ranks_that_do_not_match_deadlock_with_each_ranks_line(other):
         kl.profile(choosing, per_rank_inputs=given)
 
 
+@pytest.mark.parametrize(
+    ("shape", "buffer", "dim", "words"), [((2, 2, 3), nl.sbuf, 1, "[2, 2, 3]"), ((2, 6), nl.private_hbm, 0, "on chip")]
+)
+def test_ranks_that_gather_equally_many_elements_in_other_layouts_deadlock(shape, buffer, dim, words):
+    def kernel(x, buffer):
+        result = nl.ndarray([size * (1 + (axis == dim)) for axis, size in enumerate(x.shape)], x.dtype, buffer)
+        ncc.all_gather([staged(x, buffer)], [result], everyone(2), dim)
+
+    error = failure(kernel, [((*shards(1, (2, 6)), nl.sbuf), {}), ((*shards(1, shape), buffer), {})])
+    assert error.code == "deadlock" and words in error.finding.message and "but rank 1" in error.finding.message
+
+
+def test_a_fault_of_the_run_names_its_rank(every_target):
+    error = failure(lambda table: given_back(table[ncc.rank_id()]), inputs(shards(3, (2, 4, 4))))
+    assert error.code == "out-of-bounds" and "of rank 2, index 2" in error.finding.message
+
+
 def test_ranks_that_trace_differently_meet_on_other_lines():
     first, second = shards(2)
     given = {1: ([second], {"choice": "also sum"}), 0: ((first, "sum"), {})}
@@ -230,6 +247,7 @@ MISTAKES = {
     "share one slot": lambda: split(lambda prepared: split(ncc.all_to_all_v_trigger)),
     "is spent": lambda: split(lambda prepared: [ncc.all_to_all_v_trigger(prepared) for _ in "12"]),
     "what all_gather_v_prepare returned": lambda: split(ncc.all_gather_v_trigger),
+    "destinations overlap": lambda: ncc.all_reduce([hbm(4, 4)] * 2, [hbm(6, 4)[1:5]] * 2, PAIR, nl.add),
     "priority= needs trn3": lambda: ncc.all_reduce([hbm(4, 4)], [hbm(4, 4)], PAIR, nl.add, priority=1),
 }
 

@@ -157,6 +157,21 @@ def test_a_reducing_ring_step_gives_the_predecessors_combination():
         assert_array_equal(result, np.maximum(*np.split(xs[rank - 1], 2)))
 
 
+@pytest.mark.parametrize("step", [0, 3, 7])
+def test_a_run_time_step_goes_round_each_ring_as_often_as_it_says(every_target, step):
+    rings = [[4, 0, 3], [2, 1]]
+
+    def kernel(table, steps):
+        group = ncc.ReplicaGroup(rings)
+        rank = ncc.collective_permute_implicit_current_processing_rank_id(nisa.scalar_load(steps), group)
+        return given_back(table[rank])
+
+    (table,) = shards(1, (5, 2, 3))
+    results = run(kernel, [table] * 5, np.array([[step]], np.int32))
+    for ring in rings:
+        assert_array_equal([results[rank] for rank in ring], table[np.roll(ring, step)])
+
+
 def test_a_rank_knows_its_number_and_its_place(every_target):
     def kernel(table):
         place = ncc.self_index_in_replica_group(ncc.ReplicaGroup.from_partition_op(4, ncc.rg_partition_op.mod, 2))
@@ -234,6 +249,27 @@ def test_a_chunk_that_does_not_fit_is_out_of_bounds(count, start, place, words):
     with pytest.raises(kl.KernelError, match=words) as raised:
         run_varying("all_to_all_v", shards(2, (3, 4)), [table, table * 0], 1, nl.sbuf, False, place is not None)
     assert raised.value.code == "out-of-bounds" and raised.value.file == __file__
+
+
+def test_a_chunk_arrives_whole_where_the_ranks_have_tensors_of_other_sizes(every_target):
+    def kernel(x, table, room):
+        dst = staged(nl.full((1, room), -1, x.dtype))
+        ncc.all_to_all_v([staged(x)], [dst], everyone(2), staged(table))
+        return given_back(dst)
+
+    xs = np.arange(9, dtype=np.float32), np.arange(10, 13, dtype=np.float32)
+    tables = np.array([[[1, 6], [0, 2], [0, 0]], [[2, 1], [0, 2], [0, 0]]], np.uint32)
+    given = [(each, {}) for each in zip(xs, tables, (4, 14), strict=True)]
+    first, second = kl.multi_rank_simulate(kernel, world_size=2, per_rank_inputs=given)
+    assert_array_equal(first, [[0, -1, 10, 11]])
+    assert_array_equal(second, [[2, 3, 4, 5, 6, 7, -1, 12, *[-1] * 6]])
+
+
+@pytest.mark.parametrize("places", [(0, 2), (2, 0), (4, 4)])
+def test_chunks_that_land_on_each_other_stop_the_rank_that_placed_them(every_target, places):
+    tables = [np.array([[3, 3], [0, 3], [0, 0], own], np.uint32) for own in ((3, 0), places)]
+    with pytest.raises(kl.KernelError, match="of rank 1, the metadata put the chunks of two senders"):
+        run_varying("all_to_all_v", shards(2, (3, 4)), tables, 1, nl.sbuf, False, True)
 
 
 def test_gradients_flow_through_collectives():

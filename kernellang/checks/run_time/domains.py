@@ -90,6 +90,6 @@ def _ranked_nan(op: Sort, values: Array) -> Fault | None:
     """A NaN comes last here, and in the fault's other result first."""
     if not np.isnan(values).any():
         return None
-    message = f"{op.instruction.name} on core {op.instruction.core} is given a NaN, whose rank the hardware leaves open"
+    message = f"{op.instruction.name} on {op.instruction.place} is given a NaN, whose rank the hardware leaves open"
     finding = op.instruction.site.finding("out-of-domain", message, "replace NaNs first", severity="warning")
     return Fault(finding, np.argsort(np.where(np.isnan(values), -np.inf, -values), 1, "stable")[:, : op.dst.shape[1]])

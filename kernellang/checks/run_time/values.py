@@ -50,7 +50,7 @@ def finding_at(op: Op, code: str, what: str, flags: Array, advice: str, severity
     where = ""
     if dst.storage.space is not SCRATCH:
         where = f", at element {list(first_of(flags))} of what it writes to {dst.storage.label}"
-    message = f"{instruction.name} on core {instruction.core} {what}{where}"
+    message = f"{instruction.name} on {instruction.place} {what}{where}"
     return instruction.site.finding(code, message, advice, severity=severity)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar, cast
 from kernellang.ir.faults import LoopOfRanks
 from kernellang.ir.inline import Callers, Substitution
 from kernellang.ir.memory import SCRATCH, Buffer
-from kernellang.ir.ops import Collective, Copy, Instruction, Loop, Op, Print, Printer
+from kernellang.ir.ops import Collective, Copy, Instruction, Loop, Op, Print, Printer, RankInstruction
 from kernellang.ir.program import Program
 from kernellang.ir.ranks.matching import JointLoop, MatchedStep, Meeting, Stretch, match
 from kernellang.ir.ranks.messages import performed, ring_positions
@@ -122,7 +122,12 @@ class _RankCopier(Substitution):
 
     def shell(self, op: Operation) -> Operation:
         """A copy of the operation. That of a loop has no body."""
-        self.core = op.instruction.core
+        old = op.instruction
+        self.core = old.core
+        if old not in self._instructions:
+            self._instructions[old] = RankInstruction(
+                old.name, old.engine, old.site, old.core, old.mode, rank=self._rank
+            )
         bare: Op = op
         return cast(Operation, self.op(dataclasses.replace(bare, body=[]) if type(bare) is Loop else bare))
 

@@ -77,9 +77,12 @@ def meeting_at(rank: int, waits: Mapping[int, object]) -> Meeting | None:
 
 
 def _signature(op: Collective) -> object:
+    """Along the first dimension tensors go as flat runs of elements, and along another their shapes matter."""
     views = (*op.srcs[: len(op.dsts)], *op.dsts)
-    sizes = [None if op.varies else (view.size, view.storage.space in ON_CHIP and view.shape[0]) for view in views]
-    return op.instruction.core, op.kind, op.function, op.offset, sizes, [view.dtype for view in views]
+    sizes = [
+        view.shape if op.offset else (view.size, view.storage.space in ON_CHIP and view.shape[0]) for view in views
+    ]
+    return op.instruction.core, op.kind, op.function, op.offset, op.varies or sizes, [view.dtype for view in views]
 
 
 class _Matcher:
@@ -192,6 +195,7 @@ def _state(rank: int, op: Op, names_core: bool) -> str:
         return f"entering a {'branch' if op.is_branch else 'device loop'}{passes} that holds a collective"
     assert type(op) is Collective
     sent = ", ".join(f"{view.dtype}{list(view.shape)}" for view in op.srcs[: len(op.dsts)])
+    sent += " on chip" * (op.dsts[0].storage.space in ON_CHIP)
     manner = f" by {op.function}" * bool(op.function) + f" along dimension {op.offset}" * bool(op.offset)
     group = [each for each in groups_by_rank(op.groups)[rank] if each != NOBODY]
     core = f" on core {op.instruction.core}" * names_core

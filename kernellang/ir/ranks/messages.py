@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType, float32, int32, uint32
-from kernellang.ir.faults import CHUNK_DESTINATION, CHUNK_SLOT, CHUNK_SOURCE
+from kernellang.ir.faults import CHUNK_DESTINATION, CHUNK_OVERLAP, CHUNK_SLOT, CHUNK_SOURCE
 from kernellang.ir.memory import (
     PRIVATE_HBM,
     Buffer,
@@ -57,7 +57,7 @@ def performed(members: Mapping[int, Collective], group: Group) -> tuple[list[Op]
     sends: list[Op] = []
     receives: list[Op] = []
     for part, src in enumerate(first.srcs[: len(first.dsts)]):
-        shape = max((packed_shape(op, part) for op in members.values()), key=math.prod)
+        shape = packed_shape(list(members.values()), part)
         size, message = math.prod(shape), new_message(instruction, shape, src.dtype, count)
         for place, rank in enumerate(group):
             if rank != NOBODY:
@@ -86,12 +86,13 @@ def new_message(instruction: Instruction, shape: Shape, dtype: DType, count: int
     return _at(buffer.whole(), (count, *shape))
 
 
-def packed_shape(op: Collective, part: int) -> Shape:
-    """That of what one rank sends. Chunks of varying length are padded to the longest that can be."""
-    src = op.srcs[part]
-    if not op.varies:
-        return _axis_first(op, src).shape
-    return op.srcs[1].size, src.size if op.has_offsets else min(src.size, op.dsts[0].size // op.srcs[3].size)
+def packed_shape(members: Sequence[Collective], part: int) -> Shape:
+    """That of what each sends. Chunks of varying length are padded to the longest that one has and another takes."""
+    first = members[0]
+    if not first.varies:
+        return _axis_first(first, first.srcs[part]).shape
+    room = max(op.dsts[0].size // (1 if op.has_offsets else op.srcs[3].size) for op in members)
+    return first.srcs[1].size, min(room, max(op.srcs[0].size for op in members))
 
 
 def pack(op: Collective, part: int, packed: View) -> list[Op]:
@@ -125,7 +126,8 @@ def unpack(op: Collective, part: int, share: View) -> list[Op]:
         ops = _bounded(instruction, counts, slot, CHUNK_SLOT)
         ops.append(Map(instruction, starts, 0, (Iota((slot, 0), 0),), int32))
     indexing, chunks = _chunks(instruction, dst, starts, counts, share.shape[1], CHUNK_DESTINATION)
-    return [*ops, *indexing, Copy(instruction, chunks, share)]
+    apart = _apart(instruction, starts, counts) if op.has_offsets and senders > 1 else []
+    return [*ops, *indexing, *apart, Copy(instruction, chunks, share)]
 
 
 def _at(message: View, shape: Shape, shift: int = 0) -> View:
@@ -172,6 +174,17 @@ def _chunks(
     ops.append(Map(instruction, places, ("where", ("less", 0, 1), ("add", 0, 2), const(-1)), operands, int32))
     index = Index(places, flat.strides[0], flat.size, skip=True)
     return ops, View(flat.storage, flat.dtype, shape, (0, 0), flat.offset, index)
+
+
+def _apart(instruction: Instruction, starts: View, counts: View) -> list[Op]:
+    """A fault where a chunk that is not empty starts inside another."""
+    shape = (counts.size, counts.size)
+    own, theirs = ([restrided(each, shape, strides) for each in (starts, counts)] for strides in ((1, 0), (0, 1)))
+    inside = ("where", ("less", 0, 2), const(0), ("less", 0, ("add", 2, 3)))
+    clashes = scratch(instruction, shape, dtype=int32)
+    test = ("where", 4, ("where", 1, inside, const(0)), const(0))
+    marking = Map(instruction, clashes, test, (*own, *theirs, Iota((1, -1), 0)), int32)
+    return [marking, *_bounded(instruction, clashes, 0, CHUNK_OVERLAP)]
 
 
 def _bounded(instruction: Instruction, values: View, most: int, guard: str) -> list[Op]:

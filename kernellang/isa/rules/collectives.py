@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable
 
+from kernellang.ir import regions
 from kernellang.ir.dtypes import int32, uint32
 from kernellang.ir.memory import HBM, SBUF, SHARED_HBM, Shape, View, is_contiguous
 from kernellang.isa.rules.constraints import forbid, operators, require, typed, unindexed
-from kernellang.isa.rules.row import Breach, Constraint, Usage, error, needs, stop, warning
+from kernellang.isa.rules.row import Breach, Constraint, Usage, error, stop, warning
 from kernellang.isa.rules.sources import COLLECTIVES, COLLECTIVES_GUIDE, COLLECTIVES_LIBRARY, OURS
+from kernellang.isa.rules.transfers import priority_rows
 
 MOST_CHANNELS = 4
 _CORES_OF_A_CHIP = 8
@@ -75,6 +76,13 @@ def _misfits(use: Usage, src: View, dst: View) -> Breach | None:
     message = f"a source has shape {src.shape}, so its destination must have {tuple(shape)}, and has {dst.shape}"
     return Breach(
         message, "allocate it like the source" if tuple(shape) == src.shape else f"each list has {use.members} ranks"
+    )
+
+
+def _destinations_overlap(use: Usage) -> bool:
+    return any(
+        first.storage is second.storage and regions.intersect(regions.footprint(first, 1), regions.footprint(second, 1))
+        for first, second in itertools.combinations(use.dsts, 2)
     )
 
 
@@ -171,19 +179,17 @@ _TENSORS = (
             "dma_copy it to a tensor of the kernel's own",
         ),
     ),
-    needs(4, _ALL, COLLECTIVES, "priority=", lambda use: use.priority is not None),
     error(
-        _ALL,
-        COLLECTIVES,
-        require(
-            "`priority` is 0 to 3.",
-            lambda use: (
-                use.priority is None or (isinstance(use.priority, numbers.Integral) and int(use.priority) in range(4))
-            ),
-            "priority is {priority!r}",
-            "use 0, 1, 2 or 3",
+        f"{_FIXED} {_RINGS}",
+        OURS,
+        forbid(
+            "No two destinations have an element in common.",
+            _destinations_overlap,
+            "two of its destinations overlap",
+            "give each source a destination of its own",
         ),
     ),
+    *priority_rows(_ALL, COLLECTIVES),
 )
 
 _SHAPES = (

@@ -21,8 +21,20 @@ from kernellang.isa.rules.constraints import (
     unconverted_mx,
     where,
 )
-from kernellang.isa.rules.row import Usage, error, needs, stop, taken, warning
-from kernellang.isa.rules.sources import COMMON, DGE_GUIDE, ISA, ISA_07, ISA_08, LIBRARY, NOTES, OURS, STUBS, TRN2_GUIDE
+from kernellang.isa.rules.row import OperandRule, Usage, error, needs, stop, taken, warning
+from kernellang.isa.rules.sources import (
+    COMMON,
+    DGE_GUIDE,
+    ISA,
+    ISA_07,
+    ISA_08,
+    LIBRARY,
+    NOTES,
+    OURS,
+    STUBS,
+    TRN2_GUIDE,
+    Citation,
+)
 
 TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 _MOVES, _EXCHANGES = "dma_copy dma_transpose", "sendrecv sendrecv_compute"
@@ -108,20 +120,19 @@ def _joins_hbm_and_sbuf(use: Usage) -> bool:
     )
 
 
+def priority_rows(subjects: str, source: Citation) -> tuple[OperandRule, ...]:
+    in_range = require(
+        "`priority` is 0 to 3.",
+        lambda use: use.priority is None or (isinstance(use.priority, numbers.Integral) and 0 <= int(use.priority) < 4),
+        "priority is {priority!r}",
+        "use 0, 1, 2 or 3",
+    )
+    is_given = needs(4, subjects, source, "priority=", lambda use: use.priority is not None)
+    return is_given, error(subjects, source, in_range)
+
+
 _MODES = (
-    needs(4, f"{_MOVES} {_EXCHANGES}", ISA, "priority=", lambda use: use.priority is not None),
-    error(
-        f"{_MOVES} {_EXCHANGES}",
-        ISA,
-        require(
-            "`priority` is 0 to 3.",
-            lambda use: (
-                use.priority is None or (isinstance(use.priority, numbers.Integral) and int(use.priority) in range(4))
-            ),
-            "priority is {priority!r}",
-            "use 0, 1, 2 or 3",
-        ),
-    ),
+    *priority_rows(f"{_MOVES} {_EXCHANGES}", ISA),
     taken(_MOVES, ISA, "a DMA with priority=", "leave it out", lambda use: use.priority is not None, since="0.4"),
     taken(
         _MOVES,
