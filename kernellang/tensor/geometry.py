@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernellang.ir.dtypes import DType
-from kernellang.ir.memory import ON_CHIP, Shape, View, extent, reshaped_strides
+from kernellang.ir.memory import ON_CHIP, Shape, View, extent, is_contiguous, reshaped_strides
 from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tensor.run_time import RunTimeInteger
-from kernellang.tracing.builder import fail
+from kernellang.tracing.builder import current, fail
 
 Pattern = tuple[Shape, Shape, int]
 
@@ -108,7 +108,10 @@ def access_pattern(view: View, pattern: Any, offset: Any, dtype: DType, gathers:
     if misaligned or ragged:
         message = f"{describe(view)}, does not divide into whole elements of {dtype}"
         fail("illegal-operand", message, f"its offset and its rows must be multiples of {dtype.itemsize} bytes")
-    start += 0 if offset is None else as_int(offset, "offset")
+    shift = 0 if offset is None else as_int(offset, "offset")
+    if on_chip and strides[0] % row and shape[0] > 1 and _counts_in_own_rows(view, dtype, shape, strides, shift):
+        strides, shift = (row, *strides[1:]), shift // strides[0] * row + shift % strides[0]
+    start += shift
     if gathers:
         strides = (0, *strides[1:])
     elif on_chip and shape[0] == 1:
@@ -120,6 +123,20 @@ def access_pattern(view: View, pattern: Any, offset: Any, dtype: DType, gathers:
             f"on chip the first pair steps over partitions, so write [{row}, {shape[0]}]",
         )
     return shape, strides, start
+
+
+def _counts_in_own_rows(view: View, dtype: DType, shape: Shape, strides: Shape, shift: int) -> bool:
+    """AWS's library gives a slice of a tile's columns the pattern of a whole tile of that shape. Its guides do not."""
+    length, (low, high) = math.prod(view.shape[1:]), extent(shape[1:], strides[1:])
+    is_dense = dtype is view.dtype and is_contiguous(view.shape[1:], view.strides[1:])
+    is_dense = is_dense and view.strides[0] * dtype.itemsize == view.storage.partition_bytes
+    if not is_dense or strides[0] != length or not 0 <= shift % length + low <= shift % length + high < length:
+        return False
+    builder = current(".ap()")
+    message = f"the pattern's first stride, {length}, counts in the rows of the view, and NKI's guides count in storage"
+    advice = f"write [{view.strides[0]}, {shape[0]}] as the first pair"
+    builder.launch.report(builder.site(), "illegal-operand", message, advice, severity="warning")
+    return True
 
 
 def has_run_time_entry(pattern: Any) -> bool:

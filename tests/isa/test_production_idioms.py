@@ -148,3 +148,15 @@ def test_a_register_can_be_allocated_from_one_element(every_target):
         return into((1, 1), nl.int32, nisa.register_store, nisa.register_alloc(tile[0, 2]))
 
     assert on_tiles(through_register, np.array([[5, 6, 7]], np.int32)) == 7
+
+
+def test_a_pattern_in_the_rows_of_a_slice_runs_with_a_warning():
+    @kl.jit
+    def kernel(x):
+        out = nl.ndarray((3, 2), x.dtype, buffer=nl.shared_hbm)
+        nisa.dma_copy(out, nl.load(x)[:, 5:].ap([[5, 3], [2, 2]], offset=6))
+        return out
+
+    x = np.arange(40, dtype=np.float32).reshape(4, 10)
+    with pytest.warns(kl.KernelWarning, match="counts in the rows of the view"):
+        np.testing.assert_array_equal(kernel(x), x[1:, 6:10:2])
