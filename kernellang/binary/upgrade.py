@@ -63,22 +63,16 @@ CONSTANT_PRINTERS = (constant_text, _FirstConstantPrinter())
 
 
 def _ir_2(plain: Table, _: Others) -> Table:
-    """A matmul did not give its lanes. For 8-bit floats they stay unknown, as it may have been a double_row one."""
+    """A site had no levels of the checks and no profiler regions, an instruction no mode, and a matmul no lanes.
+
+    The lanes of 8-bit floats stay unknown, as the matmul may have been a double_row one.
+    """
     for row in plain["ops"]:
         if row[0] == "matmul":
             is_mx, dtype = plain["instructions"][row[1]][0] == "nisa.nc_matmul_mx", row[3][1]
             row.append(4 if is_mx else 0 if str(dtype).startswith("float8") else 1)
-    return plain
-
-
-def _sites_with_empty_column(plain: Table, _: Others) -> Table:
-    """Version 3 had no levels of the checks, and version 4 no profiler regions."""
-    return plain | {"sites": [[*row, []] for row in plain["sites"]]}
-
-
-def _ir_5(plain: Table, _: Others) -> Table:
-    """It named neither the compiler nor the modes of the instructions."""
-    return plain | {"compiler": "current", "instructions": [[*row, ""] for row in plain["instructions"]]}
+    sites, instructions = [[*row, [], []] for row in plain["sites"]], [[*row, ""] for row in plain["instructions"]]
+    return plain | {"compiler": "current", "sites": sites, "instructions": instructions}
 
 
 def _pim_tilings_1(records: list[Table], others: Others) -> Table:
@@ -177,9 +171,6 @@ _MIGRATIONS: dict[tuple[str, int], Callable[[Any, Others], Table]] = {
     ("interface", 1): _adding(hints=[]),
     ("ir", 1): _adding(functions=[], max_instructions=MAX_INSTRUCTIONS),
     ("ir", 2): _ir_2,
-    ("ir", 3): _sites_with_empty_column,
-    ("ir", 4): _sites_with_empty_column,
-    ("ir", 5): _ir_5,
     ("model", 1): _model_1,
     ("model-stages", 1): _model_stages_1,
     ("map", 1): _adding(nodes=[]),

@@ -20,7 +20,7 @@ from kernellang.ir.program import Program
 from kernellang.ir.scalars import FUNCTIONS, Expr
 from kernellang.ir.source import ProfilerRegion, Site, site_at
 
-VERSION = 6
+VERSION = 3
 
 # Each field, with the kind of value that it holds. A kind in brackets is a sequence of them.
 _OPS: dict[str, tuple[type[ops.Op], dict[str, Any]]] = {

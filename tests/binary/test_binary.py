@@ -131,8 +131,8 @@ def test_any_truncation_or_altered_byte_is_refused(saved):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"ir": Section(7, b"")}, "section 'ir' has version 7"),
-        ({"ir": Section(6, b"text")}, "not a compiled kernel"),
+        ({"ir": Section(4, b"")}, "section 'ir' has version 4"),
+        ({"ir": Section(3, b"text")}, "not a compiled kernel"),
         ({"ir": Section(1, b"text")}, "'ir', of version 1, is damaged"),
         ({"ir-constants": Section(1, b"")}, "not a compiled kernel"),
         ({"interface": Section(2, b"[]")}, "not a compiled kernel"),

@@ -14,7 +14,7 @@ import kernellang.language as nl
 from tests.tiles import refused
 
 X = np.arange(128 * 8, dtype=np.float32).reshape(128, 8) / 64
-SAMPLE = Path(__file__).parents[1] / "binary" / "binaries" / "ir4-map4-spatial.klb"
+SAMPLE = Path(__file__).parents[1] / "binary" / "binaries" / "ir3-map4-spatial.klb"
 MACHINES = ["trn3", "jax", "spatial", "pim"]
 
 

@@ -254,7 +254,7 @@ def test_binaries_keep_the_setting_and_take_it_later(tmp_path):
     arguments, expected = mx_case()
     kl.compile(mx_product, *arguments, target=EXACT).save(tmp_path / "exact.klb")
     assert_same_bits(kl.load(tmp_path / "exact.klb")(*arguments), expected)
-    assert_same_bits(kl.load(BINARIES / "ir3-trn3.klb").for_target(EXACT)(*arguments), expected)
+    assert_same_bits(kl.load(BINARIES / "ir3-double-row-trn3.klb").for_target(EXACT)(*arguments), expected)
 
 
 def test_an_older_binary_that_may_hold_double_row_is_refused():

@@ -13,7 +13,7 @@ from tests.profiling.subjects import MACHINES, fetch, halves, line_of
 from tests.profiling.test_views import slices_in
 from tests.tiles import normal, refused, stored
 
-SAMPLE = Path(__file__).parents[1] / "binary" / "binaries" / "ir5-trn3.klb"
+SAMPLE = Path(__file__).parents[1] / "binary" / "binaries" / "ir3-regions-trn3.klb"
 X = normal(128, 64)
 
 

@@ -11,7 +11,7 @@ import kernellang.language as nl
 from kernellang import older
 from kernellang.ir.inline import inline
 
-SAMPLE = Path(__file__).parents[2] / "binary" / "binaries" / "ir6-trn2.klb"
+SAMPLE = Path(__file__).parents[2] / "binary" / "binaries" / "ir3-modes-trn2.klb"
 X = np.ones((128, 64), np.float32)
 
 
