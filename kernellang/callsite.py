@@ -74,7 +74,8 @@ class Sites:
             if is_ours(code.co_filename):
                 _our_code[id(code)] = code
                 return caller
-            if is_hidden or frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            module = frame.f_globals.get("__name__") or ""
+            if is_hidden or module == "torch._dynamo.eval_frame" or module.startswith("numpy."):
                 return caller
             sites = self._known[id(code), caller, self.levels, self.regions] = {}
         if not code.co_flags & _RESUMABLE:

@@ -80,6 +80,7 @@ def assign(dst: OlderTensor, value: Any) -> None:
         call.fold_into(dst)
     elif call is not None and (target := _straight(call, dst, value)) is not None:
         call.check_bounds(Use(target, call.result[1]))
+        dst.declaration.copied_axes = ()
         instance.pending = functools.partial(_finish, call, target, weakref.ref(value.declaration), instance.site())
     else:
         copy("the assignment", dst, value, kept_of(value))
@@ -157,6 +158,11 @@ def pair(
     name: str, dst: OlderTensor, source: OlderTensor, mask: Any, is_dma: bool
 ) -> tuple[OlderTensor, OlderTensor, list[GridIndex]]:
     """The two under one shape, and the mask's conditions over that. Without conditions, equal sizes will do."""
+    if dst.shape == source.shape and 0 in dst.strides[1:]:
+        narrow = dst.without_repeats()
+        if source.copied_axes() >= {axis for axis, size in enumerate(narrow.shape) if size != dst.shape[axis]}:
+            dst, source = narrow, source.rearranged(range(source.ndim), narrow.shape)
+            mask = [aligned(each, dst.shape) for each in mask] if type(mask) is list else mask
     if dst.shape != source.shape:
         dst, source = (each if each.ndim else each.rearranged((), (1,)) for each in (dst, source))
         if 0 in dst.strides[1:]:

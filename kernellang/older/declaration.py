@@ -115,6 +115,7 @@ class Declaration:
         self.overwrites: dict[Hashable, tuple[Shape, tuple[LoopPass, ...], Site]] = {}  # by whom, of each view
         self.producer: Any = None
         self.kept: list[GridIndex] = []
+        self.copied_axes: Shape = ()  # along which a result is known to repeat, until it is written again
         self.spread: dict[Hashable, NkiTensor] = {}  # rows that were broadcast over the partitions since the last write
 
     @property
@@ -148,7 +149,7 @@ class Declaration:
     def changed(self) -> None:
         self.version += 1
         self.is_product = False
-        self.kept = []
+        self.kept, self.copied_axes = [], ()
         self.spread.clear()
 
 

@@ -165,6 +165,8 @@ def binary_call(
         dtype = dtypes.bool_
     elif function == "divide" and dtype.kind != "float":
         dtype = dtypes.float32
+    elif function == "subtract" and dtype is dtypes.bool_:
+        dtype = dtypes.int32
     elif function in BITWISE and dtype.kind != "int":
         tiles = [each.element for each in (left, right) if type(each) is OlderTensor]
         if any(each.kind == "float" for each in tiles):
@@ -216,9 +218,10 @@ def unary(name: str) -> Callable[..., OlderTensor]:
             call.makes_tile = True
         else:
             call = OlderCall(f"nl.{name}", tile.shape, mask, functools.partial(_apply, own), tile)
-        return (into_sbuf(call) if own == "rsqrt" else call).value(
-            dtypes.bool_ if own == "logical_not" else tile.element, dtype
-        )
+        default = dtypes.bool_ if own == "logical_not" else tile.element
+        if own == "negative" and default is dtypes.bool_:
+            default = dtypes.int32
+        return (into_sbuf(call) if own == "rsqrt" else call).value(default, dtype)
 
     assert name in ACTIVATIONS or name in _COMPOSED or name in ("negative", "invert")
     return _named(function, name)
@@ -240,12 +243,15 @@ def where(condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None
     )
     types = [each.element for each in operands[1:] if type(each) is OlderTensor]
     if not any(each.kind == "float" for each in types):
-        types += [
-            type_of_number(each) for each in (x, y) if is_number(each) and not (types and float(each).is_integer())
-        ]
+        types += [type_of_number(each) for each in (x, y) if is_number(each) and not (types and _holds(types[0], each))]
     call = OlderCall("nl.where", shape, mask, lambda dtype, chosen, x, y: nl.where(chosen, x, y, dtype), *operands)
     call.makes_tile = True
     return call.value(functools.reduce(promoted, types), dtype)
+
+
+def _holds(integers: DType, number: Any) -> bool:
+    low, high = (0, 1) if integers is dtypes.bool_ else (np.iinfo(integers.numpy).min, np.iinfo(integers.numpy).max)
+    return float(number).is_integer() and bool(low <= number <= high)
 
 
 def update(name: str, function: str, dst: OlderTensor, value: Any, mask: list[GridIndex]) -> None:
@@ -253,7 +259,7 @@ def update(name: str, function: str, dst: OlderTensor, value: Any, mask: list[Gr
     dst, value = as_tile(dst, "the destination").without_repeats(), tile_or_number(value, "the value")
     if type(value) is OlderTensor:
         given = value
-        value = _fitted(given if given.shape == dst.shape else given.without_repeats(), dst.shape)
+        value = _fitted(given if given.shape == dst.shape else given.without_copies(), dst.shape)
         if value is None:  # equal counts still pair across ranks, though no view gives them one shape
             if mask or given.ndim == dst.ndim or (given.size, given.shape[0]) != (dst.size, dst.shape[0]):
                 refuse_shapes(name, dst, given)
@@ -328,6 +334,20 @@ def _floor_divide_in_place(self: OlderTensor, other: Any) -> OlderTensor:
     return self
 
 
+def _ufunc(self: OlderTensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    """An operator arrives here if a NumPy scalar is on its left. Other calls are the user's own."""
+    name = _NUMPY_NAMES.get(ufunc.__name__, ufunc.__name__)
+    if method == "__call__" and isinstance(inputs[0], np.generic | np.ndarray):
+        if name == "floor_divide":
+            return _floor_divide(*inputs)
+        if name in (*_ARITHMETIC.values(), *_ORDER.values()):
+            return _operator(name, reverse=True)(self, inputs[0])
+    current_instance(f"np.{ufunc.__name__}")
+    has_own = method == "__call__" and hasattr(getattr(nl, name, None), "operator")
+    advice = f"call nl.{name}" if has_own else "call a function of nl, such as nl.sum or nl.max"
+    fail("traced-value", f"NumPy cannot compute on {self.describe()}: its functions serve only as op=", advice)
+
+
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "mod": "mod", "pow": "power"}
 _ARITHMETIC |= {
     "and": "bitwise_and",
@@ -344,6 +364,7 @@ _METHODS: dict[str, Any] = {
     "__neg__": unary("negative"),
     "__abs__": unary("abs"),
     "__invert__": unary("invert"),
+    "__array_ufunc__": _ufunc,
     "__pos__": copy,
     "__floordiv__": _floor_divide,
     "__rfloordiv__": lambda self, other: _floor_divide(other, self),

@@ -58,7 +58,7 @@ class OlderCall:
 
     kind: Write = "other"
     space: Space = SBUF
-    is_dma = makes_tile = is_typed = shares_sums = False
+    is_dma = makes_tile = is_typed = is_random = shares_sums = False
     aligns_inputs = True
     whole_axes: Shape = ()
     held_as: DType | None = None
@@ -123,16 +123,27 @@ class OlderCall:
             self.instance, self.site, shape, default if dtype is None else element_type(dtype), self.space
         )
         declaration.producer, declaration.kept = self, self.kept()
+        declaration.copied_axes = self._copied_axes()
         self.instance.pending = pending = functools.partial(self, declaration)
         self._waiting = weakref.ref(pending)
         return OlderTensor(declaration)
+
+    def _copied_axes(self) -> Shape:
+        """An element-wise result repeats where all its operands do, as that of `nl.exp(t[i, 0])` with `nl.mgrid`."""
+        uses = [each for each in self.operands if type(each) is Use]
+        if not uses or not (0 in uses[0].tensor.strides or uses[0].tensor.declaration.copied_axes):
+            return ()
+        if self.result[1] is not None or self.whole_axes or self.is_random or GridIndex in map(type, self.operands):
+            return ()
+        axes = set(range(1, len(self.shape))).difference(*(each.varying() for each in self.conditions))
+        return tuple(axes.intersection(*(use.tensor.copied_axes() for use in uses if use.axes is None)))
 
     def is_waiting(self) -> bool:
         return self._waiting() is not None
 
     def __call__(self, declaration: Declaration) -> None:
         """Emits it into the tile that stands for its result."""
-        declaration.producer, kept = None, declaration.kept
+        declaration.producer, known = None, (declaration.kept, declaration.copied_axes)
         if any(operand.version != version for operand, version in self.versions):
             message = f"the result of {self.name} has been added to a sum, and its operands have changed since"
             fail("unsupported", message, "copy the result before adding it", self.site.note("it was computed here"))
@@ -140,7 +151,7 @@ class OlderCall:
             self.instance.at(self.site, self._adopt, declaration)
         else:
             self.into(OlderTensor(declaration))
-        declaration.kept, declaration.is_product = kept, self.kind == "product"
+        (declaration.kept, declaration.copied_axes), declaration.is_product = known, self.kind == "product"
 
     def _adopt(self, declaration: Declaration) -> None:
         tile = self.run(declaration.dtype, *self._inputs(None, []))

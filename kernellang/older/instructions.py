@@ -315,6 +315,7 @@ def dropout(data: Any, prob: Any, *, mask: Any = None, dtype: Any = None, **kwar
     call, own = _simple(
         "nisa.dropout", nisa.dropout, data, mask, _column("nisa.dropout", "prob", prob, as_tile(data, "data"))
     )
+    call.is_random = True
     return call.value(own, dtype)
 
 

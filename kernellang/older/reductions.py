@@ -62,7 +62,8 @@ def reduce(
         nisa.tensor_reduce(dst, getattr(nl, function), view, last, negate)
 
     call = _padded(function, tile, mask, lambda tile, mask: _reduction(name, tile, axes, mask, keepdims, run))
-    return call.value(tile.element, dtype)
+    is_count = function == "add" and tile.element is dtypes.bool_
+    return call.value(dtypes.int32 if is_count else tile.element, dtype)
 
 
 def _padded(function: str, tile: OlderTensor, mask: Any, make: Callable[[OlderTensor, Any], OlderCall]) -> OlderCall:

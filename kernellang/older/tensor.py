@@ -55,6 +55,11 @@ class TilePlusGrid:
 
     __radd__ = __add__
 
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(OlderTensor, name):
+            raise AttributeError(name)
+        _refuse_operand(self, "what is added to a tile")
+
 
 class OlderTensor(annotated_tensor):
     """`offset` and `strides` count elements of the whole declaration. The first `blocks` axes choose a block.
@@ -63,7 +68,6 @@ class OlderTensor(annotated_tensor):
     """
 
     __slots__ = ("blocks", "declaration", "dynamic", "element", "limits", "offset", "overhangs", "shape", "strides")
-    __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operator to this class
 
     # These are instructions, so the modules that define them put them here.
     _assign: ClassVar[Callable[[OlderTensor, Any], None]]
@@ -130,6 +134,19 @@ class OlderTensor(annotated_tensor):
             self.shape[0],
             *(size if stride else 1 for size, stride in zip(self.shape[1:], self.strides[1:], strict=True)),
         )
+        return self if shape == self.shape else self.rearranged(range(len(shape)), shape)
+
+    def copied_axes(self) -> set[int]:
+        """The free axes along which its elements are equal: it repeats, or was computed from views that do."""
+        declaration = self.declaration
+        is_whole = (self.shape, self.strides) == (declaration.shape, row_major(declaration.shape))
+        computed = declaration.copied_axes if is_whole and not self.offset else ()
+        return {axis for axis in range(1, self.ndim) if not self.strides[axis] or axis in computed}
+
+    def without_copies(self) -> OlderTensor:
+        """For reading: with size 1 on each of those axes."""
+        axes = self.copied_axes()
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
         return self if shape == self.shape else self.rearranged(range(len(shape)), shape)
 
     def __getitem__(self, key: Any) -> OlderTensor:
@@ -306,7 +323,7 @@ class OlderTensor(annotated_tensor):
 
     def _tile_index(self, items: list[Any], axes: list[int]) -> TileIndex:
         axis, item = axes[0], items[axes[0]]
-        tile = as_tile(item.tile if type(item) is TilePlusGrid else item, "an index").without_repeats()
+        tile = as_tile(item.tile if type(item) is TilePlusGrid else item, "an index").without_copies()
         if len(axes) > 1 or self.dynamic is not None:
             fail("illegal-operand", "a view takes one tile as an index", "combine the two into one index")
         if tile.size != tile.shape[0] or tile.element.kind != "int" or not tile.declaration.on_chip:

@@ -261,3 +261,69 @@ def test_a_number_of_cores_leaves_the_launch_grid_as_it_is():
     np.testing.assert_array_equal(kl.compile(doubled_by_rows[2], X, cores=1, target="trn2")(X), 2 * X)
     assert "error" not in str(kl.sweep(doubled_by_rows[nl.nc(2)], X, grid={"cores": [1, 2]}, target="trn2"))
     assert "bad-launch" in str(kl.sweep(doubled_by_rows[2], X, grid={"cores": [1, 2]}, target="trn2"))
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda x: nl.sum(x > 0, axis=1), (X > 0).sum(1, keepdims=True)),
+        (lambda x: nisa.tensor_reduce(np.add, x > 0, axis=1, mask=F <= P), np.tril(X > 0).sum(1, keepdims=True)),
+        (lambda x: (x > 0) - (x < 0), np.sign(X)),
+        (lambda x: -(x > 0), -1 * (X > 0)),
+        (lambda x: nl.where(x > 0, x.astype(nl.int8), 1000), np.where(X > 0, X, 1000)),
+        (lambda x: nl.where(x > 0, abs(x).astype(nl.uint8), -1), np.where(X > 0, X, -1)),
+        (lambda x: nl.where(x > 0, x > 4, 7), np.where(X > 0, X > 4, 7)),
+    ],
+)
+def test_a_result_that_bools_or_narrow_integers_cannot_hold_is_an_int32(body, expected):
+    result = run(body)
+    assert result.dtype == np.int32
+    np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda x, n: n - x, lambda x, n: n < x, lambda x, n: n == x, lambda x, n: n // (x * x + 1)]
+)
+def test_a_numpy_scalar_may_stand_left_of_an_operator(formula):
+    np.testing.assert_array_equal(run(lambda x: formula(x, np.float32(3))), formula(X, np.float32(3)))
+
+
+def test_a_column_may_be_loaded_computed_and_stored_through_an_index_of_mgrid():
+    @nki.jit
+    def kernel(x, order):
+        i, j = nl.mgrid[0:16, 0:16]
+        out, tile = nl.ndarray((12, 1), x.dtype, buffer=nl.shared_hbm), nl.load(x[nl.load(order[i, 0]), j])
+        column = nl.ndarray((16, 1), x.dtype)
+        column[i, 0] = tile[i, 3] * 2
+        column[i, 0] += nl.square(tile[i, 0], mask=i < 12) + 1
+        nl.store(out[i, 0], nl.maximum(column[i, 0], nl.load(x[i, 5])), mask=i < 12)
+        return out
+
+    order = np.arange(16, dtype=np.int32)[::-1, None].copy()
+    expected = np.maximum(X[::-1, 3] * 2 + X[::-1, 0] ** 2 + 1, X[:, 5])
+    np.testing.assert_array_equal(kernel(X, order), expected[:12, None])
+
+
+def overwritten(column, x):
+    column[...] = x + 1
+    return column
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda column, x: column + x,
+        lambda column, x: nisa.dropout(column, 0.5),
+        lambda column, x: nisa.affine_select(F <= P, column, 0.0),
+        lambda column, x: nisa.tensor_tensor_scan(column, column, 0.0, np.add, np.add),
+        lambda column, x: overwritten(column + 1, x),
+    ],
+)
+def test_different_values_cannot_be_written_to_one_column(value):
+    def body(x):
+        i, _ = nl.mgrid[0:16, 0:16]
+        x[i, 1] = value(x[i, 0], x)
+        return x
+
+    with pytest.raises(kl.KernelError, match="writes some elements twice"):
+        run(body)
