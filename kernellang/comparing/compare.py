@@ -23,7 +23,7 @@ from kernellang.compilation.models import compile_model
 from kernellang.errors import KernelError
 from kernellang.frontends.sources import import_source, is_module, is_onnx
 from kernellang.recording.scope import own_launches
-from kernellang.runtime.kernel import unbound
+from kernellang.runtime.kernel import target_for, unbound
 from kernellang.runtime.ranks import PerRankInputs, inputs_of_ranks
 from kernellang.targets import arrays
 from kernellang.targets.selection import Target, TargetLike, Targets, as_targets
@@ -68,7 +68,7 @@ def compare(
     if not callable(f) and not is_onnx(f) and named_arrays(f, ""):
         advice = "pass the kernel and its arguments, as in kl.compare(kernel, x, reference=expected)"
         refuse("unsupported", "kl.compare is given a result, and takes what computes one", advice)
-    default = f.target if isinstance(f, Compiled) else None
+    default = f.target if isinstance(f, Compiled) else target_for(f, None)
     chosen = [find_target(target or default)] if targets is None else as_targets(targets)
     if ranks is None and per_rank_inputs is None:
         subject, runs = _runs(f, args, dict(kwargs or {}), chosen)

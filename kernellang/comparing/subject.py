@@ -20,7 +20,7 @@ from kernellang.ir.program import Program
 from kernellang.runtime import binding, writes
 from kernellang.runtime.binding import Interceptor, Launched
 from kernellang.runtime.device_put import device_put
-from kernellang.runtime.kernel import Kernel
+from kernellang.runtime.kernel import Kernel, in_its_api
 from kernellang.runtime.launch import launch
 from kernellang.targets import arrays
 from kernellang.targets.arrays import Array
@@ -148,7 +148,7 @@ class Subject:
         except KernelError as error:
             if error.code != "outside-kernel" or is_program or launches:
                 raise
-            self.function = Kernel(function)  # it calls instructions itself, so it is a kernel without its decorator
+            self.function = in_its_api(function)  # it calls instructions itself, so it is an undecorated kernel
             return self.run(target, proceed)
         except (TypeError, AttributeError, IndexError) as problem:  # JAX code need not run on NumPy's arrays
             if launches or is_program:

@@ -19,7 +19,7 @@ from kernellang.progress import long_work, report
 from kernellang.runtime.constant_text import constant_text
 from kernellang.runtime.convention import CallingConvention, kernel_inputs
 from kernellang.runtime.host_device import device_of
-from kernellang.runtime.kernel import Kernel, as_call, unbound
+from kernellang.runtime.kernel import Kernel, as_call, target_for, unbound
 from kernellang.runtime.launch import prepare
 from kernellang.runtime.ports import Port
 from kernellang.runtime.process_group import world_size
@@ -52,6 +52,7 @@ def compile(
     """
     if isinstance(hints, Mapping | str) or not isinstance(hints, Iterable | None):
         refuse("bad-hint", f"hints is {hints!r}", "give a list of records")
+    target = target_for(source, target)
     chosen_hints, chosen, donated = list(map(as_hint, hints or ())), selection.target(target), as_choices(donate)
     if isinstance(source, Compiled):
         refuse("unsupported", f"{source!r} is compiled already", "call it, or move it with .for_target(kl.target(...))")

@@ -15,7 +15,7 @@ from kernellang.errors import KernelError
 from kernellang.profiling.profile import Profile
 from kernellang.profiling.side_by_side import Profiles
 from kernellang.progress import long_work
-from kernellang.runtime.kernel import Kernel, as_call, unbound
+from kernellang.runtime.kernel import Kernel, as_call, target_for, unbound
 from kernellang.runtime.multi_rank import kernel_and_inputs
 from kernellang.runtime.process_group import world_size
 from kernellang.runtime.ranks import PerRankInputs, RankInputs, alike, failing_on, inputs_of_ranks, require_links
@@ -103,7 +103,7 @@ def _profile_on(target: TargetLike | None, f: Any, args: Sequence[Any], kwargs: 
 def _profile_of_ranks(
     target: TargetLike | None, kernel: Kernel, inputs: Sequence[RankInputs], is_given: bool
 ) -> Profile:
-    chosen, options, count = for_kernels(find_target(target)), current_options(), len(inputs)
+    chosen, options, count = for_kernels(find_target(target_for(kernel, target))), current_options(), len(inputs)
     require_links(chosen, count if is_given else 1)
     calls = [as_call(kernel, each.args, each.kwargs) for each in inputs]
     classes, compiled = alike(calls), []

@@ -167,7 +167,7 @@ class _SampleCall:
         except KernelError as error:
             if error.code == "outside-kernel":
                 message = f"{self.name} calls instructions, so it is a kernel"
-                refuse("unsupported", message, "decorate the function with @kl.jit")
+                refuse("unsupported", message, "decorate it with @kl.jit, or in the older API with its @nki.jit")
             raise
         except Exception as problem:
             frames = traceback.extract_tb(problem.__traceback__)

@@ -88,7 +88,9 @@ class Site:
         notes = []
         for site in self.stack():
             first, line = site.code.co_firstlineno, site.line
-            spans = [(node.lineno, node.end_lineno) for node in _nodes(_text(site.file)) if isinstance(node, _LOOPS)]
+            spans = [
+                (node.lineno, node.end_lineno) for node in syntax_nodes(_text(site.file)) if isinstance(node, _LOOPS)
+            ]
             starts = [start for start, end in spans if first <= start <= line <= (end or start)]
             notes += [Note("inside this loop", site.file, start) for start in sorted(starts, reverse=True)]
         return list(dict.fromkeys(notes))
@@ -130,7 +132,7 @@ def _text(file: str) -> str:
     return "".join(linecache.getlines(file))
 
 
-def _nodes(source: str) -> Iterable[ast.AST]:
+def syntax_nodes(source: str) -> Iterable[ast.AST]:
     try:
         return ast.walk(ast.parse(source))
     except (SyntaxError, MemoryError):  # a notebook cell may hold more than Python, and a trace may have filled memory
@@ -164,7 +166,7 @@ def _destinations(source: str) -> dict[tuple[int | None, ...], str]:
             for pair in zip(target.elts, value.elts, strict=True):
                 unpack(*pair)
 
-    for node in _nodes(source):
+    for node in syntax_nodes(source):
         match node:
             case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target) | ast.NamedExpr(target=target):
                 unpack(target, node.value)

@@ -16,7 +16,7 @@ from kernellang.older.declaration import BlockTile, Declaration, fill, par_dim
 from kernellang.older.emission import OlderCall, in_sbuf
 from kernellang.older.instance import GridInstance, current_instance
 from kernellang.older.number_types import element_type, is_number
-from kernellang.older.placement import DirectAllocator
+from kernellang.older.placement import INITIAL_VALUE, DirectAllocator
 from kernellang.older.tensor import OlderTensor, as_tensor, as_tile
 from kernellang.tensor.arguments import as_ints, as_space
 from kernellang.tensor.tensor import NkiTensor
@@ -73,11 +73,12 @@ def ndarray(shape: Any, dtype: Any, buffer: Any = None, name: str = "", **kwargs
             f"add a block dimension, as in ({-(-sizes[blocks] // limit)}, nl.par_dim({limit}), ...)",
         )
     declaration = Declaration(instance, site, sizes, element, space, blocks)
-    declaration.name = name or ""
+    declaration.name, declaration.is_declared = name or "", True
     if isinstance(buffer, DirectAllocator) and buffer.address is not None and instance.places_tiles:
         # Kernels advance an address counter in a loop's body, and count on that happening only once.
         first = instance.allocators.setdefault(instance.place(site), buffer)
         declaration.placer = functools.partial(first.place, sizes, blocks, element.itemsize)
+        instance.placed_at = instance.placed_at or site
     return OlderTensor(declaration)
 
 
@@ -88,6 +89,8 @@ def full(shape: Any, fill_value: Any, dtype: Any, buffer: Any = None, name: str 
     tensor = ndarray(shape, dtype, buffer, name)
     if tensor.declaration.on_chip:
         tensor.declaration.fill = fill_value
+        if tensor.declaration.placer is not None:
+            tensor.declaration.instance.unplaced.setdefault(INITIAL_VALUE, tensor.declaration.site)
     else:
         advice = "make it with nl.ndarray, and fill it with nl.store(t, value=0)"
         tensor.declaration.instance.warn(

@@ -15,6 +15,7 @@ from kernellang.ir.memory import ON_CHIP, PSUM, Shape, Space
 from kernellang.ir.source import Site
 from kernellang.older.indices import GridIndex, Table
 from kernellang.older.instance import GridInstance, LoopPass
+from kernellang.older.placement import AUTOMATIC_TILE
 from kernellang.tensor.tensor import NkiTensor
 
 Write = Literal["product", "zeros", "some elements", "restored", "other"]
@@ -107,7 +108,7 @@ class Declaration:
         self.block_bytes = math.prod(shape[block_rank:]) * dtype.itemsize
         self.made_in = instance.passes[-1] if instance.passes else None
         self.name = ""
-        self.is_argument = self.is_product = False
+        self.is_argument = self.is_declared = self.is_product = False
         self.fill: Any = None
         self.placer: Placer | None = None
         self.blocks: dict[int, BlockTile] = {}
@@ -126,6 +127,8 @@ class Declaration:
         """`held_as` is the type of the tile, if this is its first use and that is not the declared one."""
         block = self.blocks.get(number)
         if block is None:
+            if self.is_declared and self.placer is None:
+                self.instance.unplaced.setdefault(AUTOMATIC_TILE, self.site)
             address = None if self.placer is None else self.placer(number)
             shape, dtype = self.shape[self.block_rank :], held_as or self.dtype
             tile = self.instance.at(self.site, NkiTensor, shape, dtype, self.space, self.name, address)

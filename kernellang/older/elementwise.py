@@ -21,8 +21,9 @@ from kernellang.older.assignment import kept_of, pair
 from kernellang.older.boxes import aligned, whole_box
 from kernellang.older.emission import OlderCall, converted, in_sbuf, into_sbuf, located, refuse_shapes
 from kernellang.older.indices import GridIndex, tabulated
-from kernellang.older.instance import current_instance
+from kernellang.older.instance import as_annotated, current_instance
 from kernellang.older.number_types import is_number, promoted, type_of_number
+from kernellang.older.placement import NO_BIAS
 from kernellang.older.tensor import OlderTensor, TilePlusGrid, as_tile
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import fail
@@ -218,6 +219,8 @@ def unary(name: str) -> Callable[..., OlderTensor]:
             call.makes_tile = True
         else:
             call = OlderCall(f"nl.{name}", tile.shape, mask, functools.partial(_apply, own), tile)
+            if own not in ("negative", "reciprocal", "invert", "rsqrt", "abs"):
+                call.instance.unplaced.setdefault(NO_BIAS, call.site)
         default = dtypes.bool_ if own == "logical_not" else tile.element
         if own == "negative" and default is dtypes.bool_:
             default = dtypes.int32
@@ -311,7 +314,7 @@ def _operator(function: str, reverse: bool = False) -> Callable[[OlderTensor, An
             current_instance("an operator").warn("illegal-operand", message, f"call nl.{function}, or .broadcast_to")
         left, right = (other, self) if reverse else (self, other)
         call, dtype = binary_call(f"nl.{function}", function, left, right, None)
-        return call.value(dtype)
+        return as_annotated(call.value(dtype))
 
     return method
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
 import functools
 import inspect
+import linecache
+import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, TypeVar
 
 from kernellang.callsite import refuse
 from kernellang.errors import Note
 from kernellang.ir.memory import Shape
-from kernellang.ir.source import Site
+from kernellang.ir.source import Site, syntax_nodes
 from kernellang.tracing.builder import MIXED_APIS, Builder, active, fail
 
 Result = TypeVar("Result")
@@ -55,6 +59,8 @@ class GridInstance:
         self.calls: Counter[Site] = Counter()
         self.outside_loops: dict[Site, int] = {}
         self.allocators: dict[Hashable, Any] = {}  # by place
+        self.placed_at: Site | None = None  # of a tile with an address
+        self.unplaced: dict[tuple[str, str], Site] = {}  # the first use of each thing that such a tile rules out
         self.reductions: dict[Site, Any] = {}  # the state of each line that calls `nl.loop_reduce`
 
     def site(self) -> Site:
@@ -134,6 +140,44 @@ def _checking(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         result = function(*args, **kwargs)
         if "name" in kwargs and (made := getattr(result, "declaration", None)) is not None and made.producer:
             made.name = kwargs["name"] or ""
-        return result
+        return as_annotated(result)
 
     return checked
+
+
+def as_annotated(result: Result) -> Result:
+    """Checks `t: nt.tensor[a, b] = call(...)`, where the user made this function's caller give that result."""
+    frame = sys._getframe(2)
+    sizes = _annotated_calls(frame.f_code).get(frame.f_lasti)
+    if sizes is None or (shape := getattr(result, "shape", None)) is None:
+        return result
+    try:  # Python itself does not evaluate the annotation of a local variable
+        expected = eval(sizes, frame.f_globals, frame.f_locals)
+        expected = tuple(map(operator.index, expected if isinstance(expected, tuple | list) else (expected,)))
+    except (NameError, AttributeError, LookupError, TypeError):
+        return result
+    if [size for size in expected if size != 1] != [size for size in shape if size != 1]:
+        message = f"the result has shape {shape} and is annotated as {expected}, so AWS's compiler refuses it"
+        current_instance("an annotation").warn("illegal-operand", message, "correct the annotation or the call")
+    return result
+
+
+@functools.lru_cache(maxsize=256)
+def _annotated_calls(code: CodeType) -> dict[int, CodeType]:
+    """The compiled sizes of each annotation, by the offsets at which the function computes the annotated value."""
+    annotated = _annotations("".join(linecache.getlines(code.co_filename)))
+    spans = enumerate(code.co_positions()) if annotated else ()
+    return {2 * number: annotated[span] for number, span in spans if span in annotated}
+
+
+@functools.lru_cache(maxsize=32)
+def _annotations(source: str) -> dict[tuple[int | None, ...], CodeType]:
+    found: dict[tuple[int | None, ...], CodeType] = {}
+    for node in syntax_nodes(source) if "tensor[" in source else ():
+        match node:
+            case ast.AnnAssign(annotation=ast.Subscript(value=kind, slice=sizes), value=ast.expr() as value):
+                is_plain = not any(isinstance(each, ast.Slice) for each in ast.walk(sizes))
+                if is_plain and ast.unparse(kind).rpartition(".")[2] == "tensor":
+                    span = value.lineno, value.end_lineno, value.col_offset, value.end_col_offset
+                    found[span] = compile(ast.Expression(sizes), "<annotation>", "eval")
+    return found

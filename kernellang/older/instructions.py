@@ -18,6 +18,7 @@ from kernellang.older.elementwise import binary_call, broadcast, current_operato
 from kernellang.older.emission import OlderCall, Use, by_rows, converted, in_sbuf, into_sbuf, row_length
 from kernellang.older.indices import GridIndex, GridMask, truth
 from kernellang.older.number_types import element_type, fp32, is_number, promoted
+from kernellang.older.placement import NO_BIAS
 from kernellang.older.tensor import OlderTensor, as_tile
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import fail
@@ -89,6 +90,8 @@ def activation(
 
     columns = _column(name, "bias", bias, tile), _column(name, "scale", scale, tile)
     call = OlderCall(name, tile.shape, mask, run, tile, *columns, _column(name, "reduce_res", reduce_res, tile, True))
+    if bias is None and function is not nl.copy:
+        call.instance.unplaced.setdefault(NO_BIAS, call.site)
     return _with_accumulators(call, reduce_cmd, reduce_res).value(tile.element, dtype)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,14 +13,16 @@ from kernellang import isa as nisa
 from kernellang import language as nl
 from kernellang.callsite import refuse, user_facing
 from kernellang.ir.dtypes import find_dtype, float16
+from kernellang.ir.source import Site
 from kernellang.older import assignment
 from kernellang.older.creation import wrapped
 from kernellang.older.indices import GridIndex, GridMask
 from kernellang.older.instance import GridInstance, running
 from kernellang.older.launch_grid import LaunchGrid
+from kernellang.older.placement import SCRATCH_IN_HBM
 from kernellang.older.tensor import OlderTensor, as_tile
 from kernellang.releases.forms import OLDER_API
-from kernellang.runtime.kernel import Kernel
+from kernellang.runtime.kernel import KERNELS_BY_PACKAGE, Kernel, with_defaults
 from kernellang.targets.selection import Target, chosen_target, current_target, with_wide_floats
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import MIXED_APIS, active, current, fail
@@ -57,6 +59,16 @@ class OlderKernel(Kernel):
 
     def changed(self, **settings: Any) -> OlderKernel:
         return self.remade(self.body, replace(self.settings, **settings))
+
+    def with_defaults(self, keywords: Mapping[str, Any]) -> OlderKernel:
+        return self.remade(with_defaults(self.body, keywords), self.settings)
+
+    def plain(self) -> OlderKernel:
+        return OlderKernel(self.body, self.settings)
+
+    @property
+    def written_for(self) -> Target | None:
+        return self.settings.platform
 
     def platform(self) -> contextlib.AbstractContextManager[Any]:
         """Makes the kernel's own target the current one, unless the user has chosen any."""
@@ -97,6 +109,9 @@ class OlderKernel(Kernel):
         return f"<kernel {getattr(self, '__name__', self.body)}{list(self.settings.grid.shape) or ''}>"
 
 
+KERNELS_BY_PACKAGE["kernellang.older"] = OlderKernel
+
+
 def _simulator_target(args: Any, kwargs: Any) -> Target:
     """AWS's simulator holds bfloat16 and 8-bit floats in float32, and rounds float16."""
     chosen = current_target()
@@ -108,6 +123,8 @@ def as_older_kernel(function: Any) -> OlderKernel:
     if isinstance(function, OlderKernel):
         return function
     if isinstance(function, Kernel):
+        if isinstance(plain := function.plain(), OlderKernel):
+            return plain
         refuse(
             "unsupported", f"{function!r} is a kernel of NKI's current API, and this takes one of the older", MIXED_APIS
         )
@@ -160,6 +177,8 @@ def _run_instances(function: Callable[..., Any], settings: KernelSettings, args:
                     fail("bad-result", message, "return the same whole tensors in HBM from each")
         if result is not None:
             _check_updates(function, instance, list(arguments.values()), returned or [])
+        if instance.placed_at is not None:
+            _check_placement(instance, instance.placed_at, returned or [])
         return result
     finally:
         running.reset(token)
@@ -193,6 +212,18 @@ def _output(settings: KernelSettings, value: Any, path: str) -> NkiTensor | None
     stored = instance.at(site, NkiTensor, view.shape, value.element, nl.shared_hbm)
     instance.at(site, lambda: nisa.dma_copy(stored, nl.copy(view)))
     return stored
+
+
+def _check_placement(instance: GridInstance, placed_at: Site, returned: list[Any]) -> None:
+    """With direct allocation, AWS's compiler allocates nothing itself."""
+    for declaration in instance.in_hbm.values():
+        is_constant = declaration.blocks[0].tile.storage.data is not None
+        if not is_constant and not any(view[0] is declaration for view in returned):
+            instance.unplaced.setdefault(SCRATCH_IN_HBM, declaration.site)
+    for (what, advice), site in instance.unplaced.items():
+        message = f"AWS's compiler may refuse {what} in a kernel with direct allocation"
+        note = placed_at.note("this tile has an address")
+        instance.builder.launch.report(site, "unsupported", message, advice, note, severity="warning")
 
 
 def _check_updates(function: Any, instance: GridInstance, arguments: list[OlderTensor], returned: list[Any]) -> None:

@@ -17,6 +17,13 @@ from kernellang.tracing.builder import fail
 
 AddressOfBlock = Callable[..., Sequence[int]]
 
+# What a kernel with direct allocation may not have, and the advice for each.
+AUTOMATIC_TILE = "a tile with no address", "give every tile an allocator as its buffer"
+INITIAL_VALUE = "an initial value", "make the tile with nl.ndarray, and fill it with t[...] = value"
+SCRATCH_IN_HBM = "a tensor in HBM that is no result", "return it, or keep the data on chip"
+NO_BIAS = "an activation with no bias", "call nisa.activation with an allocated column of zeros as bias="
+TRANSPOSE = "a transpose on the tensor engine", "call nisa.nc_matmul with an allocated identity matrix"
+
 
 @dataclass(frozen=True)
 class DirectAllocator:

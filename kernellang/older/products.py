@@ -18,6 +18,7 @@ from kernellang.older.emission import OlderCall, Use, converted, in_sbuf, is_ali
 from kernellang.older.indices import GridIndex, GridMask
 from kernellang.older.instance import current_instance
 from kernellang.older.number_types import promoted
+from kernellang.older.placement import TRANSPOSE
 from kernellang.older.tensor import OlderTensor, as_tile
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import fail
@@ -188,6 +189,8 @@ class TransposeCall(OlderCall):
         if self.space is PSUM and self.written is dtypes.float32:
             self.held_as = self.written
         self.is_on_vector = engine is nisa.engine.vector
+        if not self.is_on_vector:
+            self.instance.unplaced.setdefault(TRANSPOSE, self.site)
 
     def accepts(self, dst: OlderTensor) -> bool:
         declaration, held = dst.declaration, _held_type(dst, self.held_as if dst.element.kind == "float" else None)

@@ -13,7 +13,7 @@ from kernellang.ir.program import Program
 from kernellang.progress import long_work, report
 from kernellang.releases import RELEASES
 from kernellang.releases.fit import ReleaseFit
-from kernellang.runtime.kernel import as_call
+from kernellang.runtime.kernel import as_call, target_for
 from kernellang.runtime.process_group import world_size
 from kernellang.runtime.ranks import PerRankInputs, alike, inputs_of_ranks, require_links, said_of
 from kernellang.targets import selection
@@ -36,7 +36,7 @@ def trace(
     Tensors that cannot fit in HBM are the exception, since their trace might not end. With `ranks`, it is the
     one program that each of that many ranks runs.
     """
-    with selection.for_kernels(selection.target(target)) as chosen, collector_paused(), long_work():
+    with selection.for_kernels(selection.target(target_for(f, target))) as chosen, collector_paused(), long_work():
         call, count = as_call(f, args, kwargs), _count(ranks)
         require_links(chosen, ranks or 1)
         report(f"tracing {call.name}")
@@ -61,7 +61,7 @@ def check(
     is_given = ranks is not None or per_rank_inputs is not None
     inputs = inputs_of_ranks(ranks if is_given else world_size(), per_rank_inputs, args, kwargs)
     count, findings, programs = len(inputs), list[Finding](), dict[int, Program]()
-    with selection.for_kernels(selection.target(target)) as chosen, collector_paused(), long_work():
+    with selection.for_kernels(selection.target(target_for(f, target))) as chosen, collector_paused(), long_work():
         calls, options = [as_call(f, each.args, each.kwargs) for each in inputs], current_options()
         try:
             require_links(chosen, count if is_given else 1)
@@ -112,7 +112,7 @@ def nki_releases(
     The kernel is traced once for each release, and does not run. An error that all releases share is raised.
     """
     findings: dict[str, list[Finding]] = {}
-    with selection.for_kernels(selection.target(target)) as chosen, collector_paused(), long_work():
+    with selection.for_kernels(selection.target(target_for(f, target))) as chosen, collector_paused(), long_work():
         call, options = as_call(f, args, kwargs), current_options()
         checks = tuple((code, level) for code, level in options.checks if code != "nki-release")
         for release in RELEASES:

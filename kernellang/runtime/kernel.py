@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
@@ -11,7 +13,7 @@ from kernellang.callsite import refuse, user_facing
 from kernellang.runtime.jit_keywords import check_keywords, with_keywords
 from kernellang.runtime.launch import launch
 from kernellang.targets import environment
-from kernellang.targets.selection import current_target, for_kernels
+from kernellang.targets.selection import Target, TargetLike, chosen_target, current_target, for_kernels
 from kernellang.tracing.builder import active, current, fail
 from kernellang.tracing.call import KernelCall
 
@@ -31,6 +33,19 @@ class Kernel:
     def cores(self) -> int:
         """The logical cores that a launch would take now."""
         return self.grid or environment.default_cores() or 1
+
+    @property
+    def written_for(self) -> Target | None:
+        """The target that it runs on unless the user chooses one."""
+        return None
+
+    def with_defaults(self, keywords: Mapping[str, Any]) -> Kernel:
+        """A kernel that is launched in the same way, with these values for keywords that a call leaves out."""
+        return Kernel(with_defaults(self.func, keywords), self.grid)
+
+    def plain(self) -> Kernel:
+        """The kernel that does the work, without any report that comes with it."""
+        return self
 
     @user_facing
     def __getitem__(self, grid: Any) -> Kernel:
@@ -77,6 +92,11 @@ class Kernel:
         return f"<kernel {getattr(self, '__name__', self.func)}{'' if self.grid is None else [self.grid]}>"
 
 
+KERNELS_BY_PACKAGE: dict[str, Callable[[Callable[..., Any]], Kernel]] = {}
+"""For each other API that has been imported, what makes a kernel of a function that is written in it."""
+_OWN_PACKAGES = ("kernellang.language", "kernellang.isa")
+
+
 @overload
 def jit(fn: Callable[..., Any], **keywords: Any) -> Kernel: ...
 @overload
@@ -114,13 +134,43 @@ def as_kernel(function: Callable[..., Any]) -> Kernel:
     return function if isinstance(function, Kernel) else Kernel(function)
 
 
+def in_its_api(function: Callable[..., Any]) -> Kernel:
+    """As `as_kernel`, where no decorator says which API a function uses. The modules and functions that it names do."""
+    modules: list[str] = []
+    if KERNELS_BY_PACKAGE and (inspect.isfunction(function) or inspect.ismethod(function)):
+        with contextlib.suppress(ValueError):  # an enclosing function has yet to set a variable
+            named = inspect.getclosurevars(function)
+            values = (*named.nonlocals.values(), *named.globals.values())
+            modules = [each.__name__ for each in values if inspect.ismodule(each)]
+            modules += [each.__module__ or "" for each in values if inspect.isfunction(each)]
+    if not any(name.startswith(_OWN_PACKAGES) for name in modules):
+        for package, make in KERNELS_BY_PACKAGE.items():
+            if any(name.startswith(package) for name in modules):
+                return make(function)
+    return as_kernel(function)
+
+
+def target_for(function: Any, given: TargetLike | None) -> TargetLike | None:
+    """A tool's `target=`. If the user has chosen no target in any way, it is the one that the kernel would run on."""
+    kernel = unbound(function)[0]
+    if given is None and isinstance(kernel, Kernel) and kernel.written_for is not None:
+        return chosen_target() or kernel.written_for
+    return given
+
+
+def with_defaults(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[..., Any]:
+    filled: Any = functools.partial(function, **keywords)
+    filled.__signature__ = inspect.signature(filled)
+    return functools.update_wrapper(filled, function, updated=())
+
+
 def as_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> KernelCall:
     """The call that a tool is asked about. A `functools.partial` gives up its arguments."""
     keywords = dict(kwargs or {})
     while isinstance(function, functools.partial):
         args, keywords = (*function.args, *args), {**function.keywords, **keywords}
         function = function.func
-    kernel = as_kernel(function)
+    kernel = in_its_api(function)
     return KernelCall(kernel.func, kernel.cores, args, keywords, takes_shapes=True)
 
 

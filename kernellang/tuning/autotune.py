@@ -20,7 +20,7 @@ from kernellang.errors import KernelError, KernelWarning
 from kernellang.profiling.units import aligned, microseconds
 from kernellang.progress import progress_bar
 from kernellang.recording.scope import own_launches
-from kernellang.runtime.kernel import Kernel, as_call
+from kernellang.runtime.kernel import Kernel, as_call, in_its_api, target_for, unbound
 from kernellang.targets import arrays, selection
 from kernellang.targets.options import current_options
 from kernellang.tracing.trees import named_arrays, replace_leaves
@@ -42,10 +42,27 @@ class TunedKernel(Kernel):
     """The kernel with `best` as its defaults. `trials` has every candidate, the fastest first; `str()` lists them."""
 
     def __init__(self, kernel: Kernel, given: Mapping[str, Any], best: Trial, trials: list[Trial], check: str) -> None:
-        filled: Any = functools.partial(kernel.func, **{**given, **best.values})
-        filled.__signature__ = inspect.signature(filled)
-        super().__init__(functools.update_wrapper(filled, kernel.func, updated=()), kernel.grid)
+        self._kernel = kernel.with_defaults({**given, **best.values})
+        super().__init__(self._kernel.func, kernel.grid)
         self.best, self.seconds, self.trials, self._check = best.values, best.seconds, trials, check
+
+    @property
+    def written_for(self) -> selection.Target | None:
+        return self._kernel.written_for
+
+    def plain(self) -> Kernel:
+        return self._kernel
+
+    def on_cores(self, cores: int) -> Kernel:
+        return self._kernel.on_cores(cores)
+
+    @user_facing
+    def __getitem__(self, grid: Any) -> Kernel:
+        return self._kernel[grid]
+
+    @user_facing
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._kernel(*args, **kwargs)
 
     def __str__(self) -> str:
         rows = [[*self.best, "modelled time", ""]]
@@ -76,13 +93,13 @@ def autotune(
     """
     call = as_call(kernel, args, kwargs)
     trials = [Trial(values) for values in points_of(space, "space")]
-    plain = Kernel(call.function, call.grid)
+    plain = in_its_api(unbound(kernel)[0]).plain()
     try:
         inspect.signature(call.function).bind(*call.args, **{**call.kwargs, **trials[0].values})
     except TypeError as problem:
         mismatch = str(problem)
     else:
-        with selection.target(target):
+        with selection.target(target_for(plain, target)):
             return _search(plain, call.args, call.kwargs, trials, reference, {"rtol": rtol, "atol": atol})
     refuse("bad-option", f"the space and the arguments do not fit the kernel: {mismatch}", "name its keywords in space")
 

@@ -203,3 +203,40 @@ def test_a_harness_gets_through_its_calls_of_the_profiler(tmp_path):
     assert "a.ntff is a text file" in done.stderr
     assert done.stdout.startswith("; neuron-profile stays\nkernellang: modelled time on trn3, not a measurement")
     assert done.stdout.endswith("the installed tool\n")
+
+
+def test_tools_use_the_platform_of_the_kernel_unless_a_target_is_chosen():
+    kernel = nki.jit(generation, platform_target="trn1")
+    assert kl.profile(kernel, X).target == kl.compile(kernel, X).target.name == "trn1"
+    kl.compare(kernel, X, reference=kernel(X)).assert_ok()
+    assert (
+        str(kl.trace(kernel, X)) == str(kl.trace(kernel, X, target="trn1")) != str(kl.trace(kernel, X, target="trn2"))
+    )
+    two_cores = nki.jit(doubled_by_halves, platform_target="trn1")[nl.nc(2)]
+    assert [finding.code for finding in kl.check(two_cores, X)] == ["too-many-cores"]
+    with kl.target("trn2"):
+        assert kl.profile(kernel, X).target == "trn2" and not kl.check(two_cores, X)
+
+
+def test_tools_tell_the_api_of_an_undecorated_function_by_its_imports():
+    assert not kl.check(doubled, X)
+    kl.compare(doubled, X, reference=2 * X).assert_ok()
+
+
+def test_a_tuned_kernel_is_launched_as_the_one_that_was_tuned():
+    @nki.jit(platform_target="trn2")
+    def kernel(x, width=1):
+        out, rows = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm), x.shape[0] // nl.num_programs()
+        for start in nl.affine_range(0, x.shape[1], width):
+            part = nl.ds(rows * nl.program_id(0), rows), nl.ds(start, width)
+            nl.store(out[part], nl.load(x[part]) + nl.program_id(0))
+        return out
+
+    def expected(instances):
+        return X + np.repeat(np.arange(instances, dtype=np.float32), 128 // instances)[:, None]
+
+    tuned = kl.autotune(kernel[2], {"width": [32, 64]}, X, reference=expected(2))
+    assert tuned.best == {"width": 64} and tuned.seconds == kl.profile(tuned, X, target="trn2").seconds
+    np.testing.assert_array_equal(tuned(X), expected(2))
+    np.testing.assert_array_equal(tuned[4](X), expected(4))
+    np.testing.assert_array_equal(nki.simulate_kernel(tuned, X), expected(2))

@@ -205,3 +205,50 @@ def test_a_check_is_off_for_a_block_that_ends_before_the_instruction_is_emitted(
             nl.exp(tile[3:4])
 
     assert not kl.check(kernel_of(body), X)
+
+
+def test_the_annotation_of_a_local_variable_is_checked():
+    def body(x, tile):
+        rows, columns = tile.shape
+        sums: nt.tensor[rows] = nl.sum(tile, axis=1)
+        right: nt.tensor[rows, columns] = tile - nl.exp(sums)
+        wrong_call: nt.tensor[columns, rows] = nl.exp(right)
+        wrong_operator: nt.tensor[rows, 2 * columns] = wrong_call + 1
+        tile[...] = wrong_operator
+
+    findings = kl.check(kernel_of(body), X)
+    assert [(each.severity, line_of(each).split()[0]) for each in findings] == [
+        ("warning", "wrong_call:"),
+        ("warning", "wrong_operator:"),
+    ]
+
+
+def placed(address, make=nl.ndarray):
+    return make((8, 16), nl.float32, buffer=nki.compiler.sbuf.mod_alloc(base_addr=address))
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (lambda t: nisa.activation(nl.exp, t, bias=t[:, 0]), None),
+        (lambda t: nl.zeros((8, 16), nl.float32), None),
+        (lambda t: t + nl.ones((8, 16), nl.float32), "no address"),
+        (lambda t: placed(64, nl.ones), "initial value"),
+        (lambda t: nl.exp(t), "no bias"),
+        (lambda t: nisa.activation(nl.exp, t), "no bias"),
+        (lambda t: nl.matmul(t[:, :8], t), "transpose"),
+        (lambda t: nl.store(nl.ndarray((8, 16), nl.float32, buffer=nl.hbm), t) or 0, "no result"),
+    ],
+)
+def test_what_direct_allocation_rules_out(value, words):
+    @nki.jit
+    def kernel(x):
+        out, tile = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm), placed(0)
+        tile[...] = nl.load(x)
+        tile[...] = value(tile)
+        nl.store(out, tile)
+        return out
+
+    findings = kl.check(kernel, X)
+    assert [(each.severity, words in each.message) for each in findings] == [("warning", True)] * bool(words)
+    assert not kl.check(nki.compiler.force_auto_alloc(kernel), X)
