@@ -12,7 +12,7 @@ import numpy as np
 
 from kernellang.comparing import dataflow
 from kernellang.comparing.floats import is_float, last_places, narrow_type, of_kind, widened
-from kernellang.comparing.replay import Replay, ReplayMode, kept_with
+from kernellang.comparing.replay import ReplayInterceptor, ReplayMode, kept_with
 from kernellang.comparing.rounding import FINE, Dice, Nearest, Noise, Random, Rounding, unit_roundoff
 from kernellang.comparing.subject import Outcome, Subject, TargetRun
 from kernellang.compilation.compiled import Compiled
@@ -194,7 +194,7 @@ class Evaluations:
     def _evaluate(self, given: Sequence[Any], way: ReplayMode) -> Values:
         subject, run = self._subject, self._run
         copies = self._copies(given)
-        replay = Replay(run, copies, way if self._is_wide else replace(way, widens=False))
+        replay = ReplayInterceptor(run, copies, way if self._is_wide else replace(way, widens=False))
         with run.target, replay.in_place_of_targets(), np.errstate(all="ignore"):
             values = subject.outcome(subject.call(run.function, copies), copies, copies).values
             if not isinstance(run.function, Kernel | Compiled):

@@ -64,7 +64,7 @@ class ReplayMode:
     amplitude: float = 0.0
 
 
-class Replay:
+class ReplayInterceptor:
     """Stands in during one more call of a run's function, which gets the arrays `copies`.
 
     `coarsest` is the largest rounding that was made though none was asked for.

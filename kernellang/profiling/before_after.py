@@ -143,11 +143,6 @@ def _changes(before: Sequence[PlacedLine], after: Sequence[PlacedLine]) -> Itera
             yield from gone_from(pairs[place] + 1)
 
 
-def signed(seconds: float) -> str:
-    """Less than a nanosecond is no change."""
-    return "" if abs(seconds) < 1e-9 else "+-"[seconds < 0] + duration(abs(seconds))
-
-
 class BeforeAfter:
     """What `after.against(before)` gives. `lines` pairs their lines, and `profiles` are those that are at hand."""
 

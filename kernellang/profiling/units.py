@@ -25,6 +25,11 @@ def duration(seconds: float) -> str:
     return quantity(seconds, "s")
 
 
+def signed(seconds: float) -> str:
+    """Less than a nanosecond is no change."""
+    return "" if abs(seconds) < 1e-9 else "+-"[seconds < 0] + duration(abs(seconds))
+
+
 def microseconds(seconds: float) -> str:
     """For figures that are added up or compared in a column, where `duration` would mix units."""
     return f"{seconds * 1e6:,.2f} us"
