@@ -71,7 +71,8 @@ def _ir_2(plain: Table, _: Others) -> Table:
         if row[0] == "matmul":
             is_mx, dtype = plain["instructions"][row[1]][0] == "nisa.nc_matmul_mx", row[3][1]
             row.append(4 if is_mx else 0 if str(dtype).startswith("float8") else 1)
-    sites, instructions = [[*row, [], []] for row in plain["sites"]], [[*row, ""] for row in plain["instructions"]]
+    sites: list[list[Any]] = [[*row, [], []] for row in plain["sites"]]
+    instructions = [[*row, ""] for row in plain["instructions"]]
     return plain | {"compiler": "current", "sites": sites, "instructions": instructions}
 
 

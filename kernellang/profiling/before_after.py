@@ -15,7 +15,7 @@ from kernellang.callsite import refuse, user_facing
 from kernellang.files import PathLike, as_path, checked_suffix, read_text, write_atomically
 from kernellang.profiling.record import Frame
 from kernellang.profiling.report import version
-from kernellang.profiling.units import aligned, duration, printable
+from kernellang.profiling.units import aligned, duration, printable, signed
 
 if TYPE_CHECKING:
     from kernellang.profiling.profile import Profile
@@ -221,7 +221,7 @@ class BeforeAfter:
     def _repr_html_(self) -> str:
         from kernellang.profiling.page import render
 
-        return render("notebook_before_after.html", change=self)
+        return render("notebook_before_after.html", change=self, rows_compared=ROWS_SHOWN)
 
 
 def _cost(change: LineChange) -> float:

@@ -14,7 +14,7 @@ import jinja2
 import numpy as np
 
 from kernellang.errors import short_path
-from kernellang.profiling import before_after, charts, terminal, units
+from kernellang.profiling import charts, terminal, units
 from kernellang.profiling.record import CallStack, Frame, Timeline
 from kernellang.profiling.report import SourceCost, version
 
@@ -154,11 +154,9 @@ def _templates() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(duration=units.duration, quantity=units.quantity, percent="{:.1%}".format)
-    environment.filters.update(grouped="{:,}".format, signed=before_after.signed, without_folders=_without_folders)
+    environment.filters.update(grouped="{:,}".format, signed=units.signed, without_folders=_without_folders)
     environment.globals.update(charts=charts, terminal=terminal, version=version(), most_slices=MOST_SLICES)
-    environment.globals.update(
-        source_files=source_files, timeline_data=timeline_data, rows_compared=before_after.ROWS_SHOWN
-    )
+    environment.globals.update(source_files=source_files, timeline_data=timeline_data)
     environment.globals.update(line_key=line_key)
     return environment
 
