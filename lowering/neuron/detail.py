@@ -187,8 +187,10 @@ class ProfileBuilder:
             replay = self._replay()
             path, on_path = self._critical_path(replay)
             adviser = Adviser(replay, self._timeline, self._kind, self._kinds, on_path)
+            used = [name for name, share in self._profile.busy.items() if share]
             return Causes(
-                without={name: replay.without(name) for name, share in self._profile.busy.items() if share},
+                # List scheduling can lose by a faster engine, which could always have waited as long as before.
+                without={name: min(replay.without(name), self._seconds) for name in used},
                 path=path,
                 on_path=on_path,
                 advice=list(adviser.advice(program, survey)),
