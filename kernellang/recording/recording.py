@@ -20,6 +20,7 @@ MOST_LAUNCHES = 40
 """Up to so many launches each has a row of its own, and no table of text has more rows."""
 MOST_DETAILED = 16
 """The profiles that a page shows in full."""
+UNROLLED = "Eager mode has unrolled the device loops and branches, so their passes overlap here and not on a device."
 _MOST_REMEMBERED = 128
 _ARGUMENTS_WIDTH = 48
 
@@ -205,6 +206,8 @@ class Recording:
             yield f"The table leaves out {left:,} cheaper launch{'es' * (left > 1)}, with {share:.1%} of the time."
         if unmeasured := dict.fromkeys(each for row in rows for each in row.launch.call.profile.outside_evidence):
             yield f"Outside all measurements, so that a range may not hold: {', '.join(unmeasured)}."
+        if names := dict.fromkeys(row.launch.call.name for row in rows if UNROLLED in row.launch.call.profile.notes):
+            yield f"{UNROLLED} The time of {', '.join(names)} may be far too low."
         omitted = self.not_profiled
         yield from (f"Not profiled: {each}." for each in omitted[:most])
         if len(omitted) > most:

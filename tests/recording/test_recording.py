@@ -118,6 +118,7 @@ def test_eager_mode_is_recorded_and_says_that_it_unrolls():
         repeat(X, numbers(3)), repeat(X, numbers(3))
     first, second = recording.profiles
     assert first is second and "Eager mode has unrolled" in first.notes[-1]
+    assert "may be far too low" in str(recording)
 
 
 def test_what_has_no_profile_is_listed_with_the_reason():

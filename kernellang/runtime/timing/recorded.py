@@ -12,13 +12,12 @@ from kernellang.ir.functions import stored_ops
 from kernellang.ir.ops import BRANCH
 from kernellang.ir.program import Program
 from kernellang.recording import scope
-from kernellang.recording.recording import Omission, ProfiledCall, Recording
+from kernellang.recording.recording import UNROLLED, Omission, ProfiledCall, Recording
 from kernellang.runtime.timing.calls import CallTimer, RankCall
 from kernellang.targets import arrays
 from kernellang.targets.selection import Target
 
 _CONTROL = frozenset({BRANCH, "nl.fori_loop", "nl.while_loop", "nl.dynamic_range"})
-_UNROLLED = "Eager mode has unrolled the device loops and branches, so their passes overlap here and not on a device."
 
 
 @contextlib.contextmanager
@@ -78,7 +77,7 @@ def _outcome(
         except KernelError as error:
             return _refusal(error)
         if timer.is_eager and any(op.instruction.name in _CONTROL for op in stored_ops(timer.programs[0].schedule)):
-            profile = dataclasses.replace(profile, notes=[*profile.notes, _UNROLLED])
+            profile = dataclasses.replace(profile, notes=[*profile.notes, UNROLLED])
         return ProfiledCall(_label(name, timer.programs), _arguments(timer.programs[0], calls[0]), profile)
 
     return profiled() if cost is None else memory.remembered((timer, cost), profiled)
