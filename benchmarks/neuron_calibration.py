@@ -135,6 +135,16 @@ def ranges(measured):
     return {name: tuple(np.percentile(ratios(group), (5, 95)).round(2).tolist()) for name, group in groups.items()}
 
 
+def within_range(measured):
+    """How many points lie in the range that the other problems give for their limit."""
+    count = 0
+    for point, ratio in zip(measured, ratios(measured), strict=True):
+        others = ranges([each for each in measured if each["problem"] != point["problem"]])
+        low, high = others.get(point["limit"], others["any limit"])
+        count += low <= ratio <= high
+    return count
+
+
 def report(measured):
     problems = {name: list(group) for name, group in itertools.groupby(measured, lambda point: point["problem"])}
     for name, group in (problems | {"all": measured}).items():
@@ -144,6 +154,7 @@ def report(measured):
             f"| {errors.max():.0%} | {sum(pairs)} of {len(pairs)} |"
         )
     print("measured over predicted:", ranges(measured))
+    print(f"within the range of the other problems: {within_range(measured)} of the {len(measured)}")
 
 
 def plot(measured):

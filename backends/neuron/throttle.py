@@ -2,6 +2,7 @@
 
 AWS describes it in tools/neuron-explorer/overview-summary-page.rst. That use is counted by the rows of the array is
 inferred from measurements, in which an unbroken stream of matmuls that contract 64 rows never leaves the half rate.
+Nothing was measured between 64 and 128 rows.
 """
 
 from __future__ import annotations

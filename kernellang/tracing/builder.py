@@ -304,11 +304,11 @@ def begin(name: str, engine: str) -> Builder:
     builder.allocations = 0
     launch.instructions_left -= 1
     if launch.instructions_left < 0:
-        limit = launch.options.max_instructions
+        limit, smaller = launch.options.max_instructions, "larger tiles" + " or kl.function" * (not launch.older_api)
         builder.fail(
             "too-many-instructions",
             f"the trace has grown past {limit:,} instructions",
-            "each pass of a loop counts: use larger tiles or kl.function, or raise kl.options(max_instructions=...)",
+            f"each pass of a loop counts: use {smaller}, or raise kl.options(max_instructions=...)",
             *site.loops(),
         )
     return builder

@@ -27,13 +27,12 @@ from lowering.neuron.charges import (
     held_nanoseconds,
 )
 from lowering.neuron.detail import ProfileBuilder
-from lowering.neuron.evidence import outside_evidence, seconds_range
+from lowering.neuron.evidence import WORTH_A_NOTE, outside_evidence, seconds_range
 from lowering.neuron.replay import Replay
 from lowering.neuron.timeline import NeuronTimeline
 from lowering.neuron.transfers import TRANSPOSES
 
 _TILES_NAMED = 3
-_WORTH_A_NOTE = 0.05
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -66,6 +65,11 @@ def _notes(timeline: NeuronTimeline, machine: NeuronCore) -> list[str]:
             f"{sampling.simulated:,} of the {count:,} instructions were simulated, and the rest is extrapolated from "
             f"their steady state. To simulate all, set kl.target(..., exact_instructions={count:_})."
         )
+        if sampling.lacks_rewrites:
+            notes.append(
+                "The older compiler's rewrites cannot be sampled, so the kernel is timed as written. "
+                "If it repeats loads that the compiler would hoist, it may be several times as fast."
+            )
     if moved := (timeline.moved_bytes * np.isin(timeline.purpose, (SPILL, RELOAD))) @ timeline.passes:
         examples = {tile.site: tile for tile in timeline.spilled}
         most = collections.Counter(timeline.spills_by_site()).most_common(_TILES_NAMED)
@@ -87,13 +91,12 @@ def _mechanism_notes(timeline: NeuronTimeline, machine: NeuronCore) -> Iterator[
         places = list(dict.fromkeys(map(str, dict.fromkeys(each.site for each in instructions))))
         where = ", ".join(places[:_TILES_NAMED]) + ", ..." * (len(places) > _TILES_NAMED)
         yield f"The older compiler is modelled as {name}: {len(instructions):,} instruction(s) at {where}."
-    lost = timeline.penalties * timeline.passes / (timeline.cores * timeline.nanoseconds or 1)
-    if (share := lost[timeline.engine == TENSOR].sum()) >= _WORTH_A_NOTE:
+    if (share := timeline.penalty_share(TENSOR)) >= WORTH_A_NOTE:
         yield (
             f"Throttling holds the tensor engine for {share:.0%} of the time: it runs at {machine.throttled_share:.0%} "
-            "of its rate after a pause, and while matmuls use few of its rows."
+            "of its rate after a pause, and while matmuls do not use nearly all of its rows."
         )
-    if (share := lost[timeline.engine == SCALAR].sum()) >= _WORTH_A_NOTE:
+    if (share := timeline.penalty_share(SCALAR)) >= WORTH_A_NOTE:
         yield (
             f"Loading activation tables holds the scalar engine for {share:.0%} of the time: "
             "the kernel alternates between functions of different sets."
@@ -150,7 +153,7 @@ def profile(timeline: NeuronTimeline, machine: NeuronCore, replay: Callable[[], 
         lines=[LineCost(file=file, line=line, cycles=n) for (file, line), n in _in_cycles(lines, cycles).items()],
         busy=busy,
         limit=limit,
-        seconds_range=seconds_range(timeline.nanoseconds * 1e-9, limit),
+        seconds_range=seconds_range(timeline, machine, busy),
         outside_evidence=outside_evidence(timeline, machine, limit),
         peak_share=float(timeline.peak_nanoseconds @ timeline.passes) / (timeline.cores * timeline.nanoseconds or 1),
         nodes=dict(nodes) if len(nodes) > 1 else {},

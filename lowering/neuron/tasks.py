@@ -48,6 +48,7 @@ class TaskRows(NamedTuple):
     multiply_adds: Integers
     peak_nanoseconds: Floats
     issue_nanoseconds: Floats
+    rows_share: Floats
 
 
 class Tasks:

@@ -21,6 +21,7 @@ from kernellang.ir.source import Site
 from kernellang.profiling.record import Floats, Integers
 from kernellang.targets.machine import Rules
 from lowering.neuron.collectives import as_timed
+from lowering.neuron.issues import Issue
 from lowering.neuron.residency import TileAllocator
 from lowering.neuron.sampling.extrapolation import Clock, Extrapolation, Moments
 from lowering.neuron.sampling.refinement import extrapolate
@@ -47,7 +48,7 @@ class SampleSummary:
     """Of the program's `instructions`, only `simulated` were. `clocks` give each core's times in the launch.
 
     `intervals` has the barrier interval of each row. The cost of a node in one of them is shared by its `stand_ins`.
-    `nodes` are all the model's, in order.
+    `nodes` are all the model's, in order. With `lacks_rewrites`, the older compiler's passes should have run on it.
     """
 
     instructions: int
@@ -57,6 +58,7 @@ class SampleSummary:
     intervals: Integers
     stand_ins: Mapping[tuple[int, str], Mapping[str, float]]
     nodes: list[str]
+    lacks_rewrites: bool
 
     def by_node(self, instructions: Sequence[Instruction], costs: Floats) -> dict[str, dict[str, float]]:
         """Divides the costs of each simulated node's rows among the nodes that it stands for."""
@@ -82,13 +84,13 @@ class NeuronTimeline:
     engines: `dma_engines` is how many each uses. A device loop shows its first pass and then one task of the purpose
     "later passes"; `passes` says how often each task runs in all, so weight any sum with it.
 
-    `peak_nanoseconds` is what a task's multiply-adds would take at the tensor engine's peak for their type. `sbuf` and
-    `psum` have an entry for each core. `spilled` names the tile of each spill and reload, and `unbounded` the loops,
-    branches and access patterns that only a run decides.
+    `peak_nanoseconds` is what a task's multiply-adds would take at the tensor engine's peak for their type, and
+    `rows_share` how much of its depth they use. `sbuf` and `psum` have an entry for each core. `spilled` names the tile
+    of each spill and reload, and `unbounded` the loops, branches and access patterns that only a run decides.
 
     `issue_nanoseconds` is how long a transfer holds its queue. `penalties` are the part of a task's time that is lost
     to throttling on the tensor engine, or to a table load on the scalar engine. `rewrites` has the instructions that
-    each pass of the older compiler touched.
+    each pass of the older compiler touched, and `examples` an instruction for each distinct work.
 
     With `sampling`, the rows are those of a reduced program, `passes` says for how many tasks each stands, and only
     `nanoseconds` is in the launch's own time.
@@ -108,6 +110,7 @@ class NeuronTimeline:
     multiply_adds: Integers
     peak_nanoseconds: Floats
     issue_nanoseconds: Floats
+    rows_share: Floats
     penalties: Floats
     instructions: list[Instruction]
     sbuf: list[HeldBytes]
@@ -115,7 +118,12 @@ class NeuronTimeline:
     spilled: list[Buffer]
     unbounded: list[Instruction]
     rewrites: dict[str, list[Instruction]]
+    examples: list[Issue]
     sampling: SampleSummary | None = None
+
+    def penalty_share(self, engine: int) -> float:
+        """The share of the time that such an engine loses to its `penalties`, on the average core."""
+        return float((self.penalties * (self.engine == engine)) @ self.passes) / (self.cores * self.nanoseconds or 1)
 
     def spills_by_site(self) -> dict[Site, float]:
         """How often the tiles that each site allocates are spilled or reloaded."""
@@ -147,6 +155,7 @@ def timeline_of(program: Program, machine: NeuronCore, rules: Rules) -> NeuronTi
         intervals=estimate.intervals,
         stand_ins=estimate.stand_ins(),
         nodes=[node for interval in plan.outline.intervals for node in interval.nodes if node],
+        lacks_rewrites=program.compiler == "older",
     )
     passes = timeline.passes * estimate.weights
     return dataclasses.replace(timeline, nanoseconds=estimate.nanoseconds, passes=passes, sampling=sampling)
@@ -182,8 +191,10 @@ def _timeline(tasks: Tasks, machine: NeuronCore) -> NeuronTimeline:
         multiply_adds=rows.multiply_adds,
         peak_nanoseconds=rows.peak_nanoseconds,
         issue_nanoseconds=rows.issue_nanoseconds,
+        rows_share=rows.rows_share,
         penalties=penalties[rows.task],
         rewrites=tasks.rewrites,
+        examples=list(tasks.examples.values()),
         instructions=list(tasks.origins.values()),
         sbuf=[held(tasks.memories[core, SBUF]) for core in cores],
         psum=[held(tasks.memories[core, PSUM]) for core in cores],

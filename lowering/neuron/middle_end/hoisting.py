@@ -8,13 +8,16 @@ Arithmetic is hoisted before loads are, so what is computed from a hoisted load 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from backends.neuron.description import NeuronCore
 from kernellang.ir.memory import SBUF, Buffer, View
 from kernellang.ir.ops import Copy, Instruction, Iota, Map, Op, Reduce
 from kernellang.ir.source import Site
+from kernellang.profiling.record import Floats
 from lowering.neuron.issues import Issue, TimedStep
 from lowering.neuron.loads import is_load
 
@@ -22,7 +25,7 @@ Rewrite = tuple[list[TimedStep], list[Instruction]]
 
 
 def hoist_loads(steps: Sequence[TimedStep], machine: NeuronCore) -> Rewrite:
-    return _hoisted(steps, machine, is_load)
+    return _hoisted(steps, machine, lambda issue: issue.instruction.engine == "dma" and is_load(issue))
 
 
 def hoist_arithmetic(steps: Sequence[TimedStep], machine: NeuronCore) -> Rewrite:
@@ -43,22 +46,61 @@ class _LineResults:
     repeats: dict[Issue, Buffer] = field(default_factory=dict)
 
 
+class _Lifetimes:
+    """The first and the last step that uses each tile of SBUF."""
+
+    def __init__(self, steps: Sequence[TimedStep]) -> None:
+        self.first: dict[Buffer, int] = {}
+        self.last: dict[Buffer, int] = {}
+        self._count = len(steps)
+        for position, step in enumerate(steps):
+            for view in step.views if type(step) is Issue else ():
+                if view.storage.space is SBUF:
+                    self.first.setdefault(view.storage, position)
+                    self.last[view.storage] = position
+
+    def held(self, tiles: Iterable[Buffer], until: Mapping[Buffer, int] | None = None) -> Floats:
+        """The bytes of a partition that those tiles hold at each step."""
+        last = until or self.last
+        spans = np.array([(self.first[tile], last[tile] + 1, tile.partition_bytes) for tile in tiles], np.int64)
+        starts, stops, sizes = spans.reshape(-1, 3).T
+        return (np.bincount(starts, sizes, self._count + 1) - np.bincount(stops, sizes, self._count + 1)).cumsum()
+
+
 def _hoisted(steps: Sequence[TimedStep], machine: NeuronCore, applies: Callable[[Issue], bool]) -> Rewrite:
-    room = machine.hoisting_share * (machine.sbuf_bytes - machine.sbuf_reserved_bytes)
-    originals: dict[Issue, Buffer] = {}
-    kept: dict[int, float] = collections.defaultdict(float)
-    needs = [(_peak_bytes(line.repeats), line) for line in _lines(steps, room, applies) if line.repeats]
-    for need, line in sorted(needs, key=lambda pair: pair[0]):
-        core = next(iter(line.repeats)).instruction.core
-        if kept[core] + need <= room:
-            kept[core] += need
-            originals |= line.repeats
+    size = machine.sbuf_bytes - machine.sbuf_reserved_bytes
+    room = machine.hoisting_share * size
+    lines = {key: line for key, line in _lines(steps, room, applies).items() if line.repeats}
+    if not lines:
+        return list(steps), []
+    lifetimes, originals = _Lifetimes(steps), dict[Issue, Buffer]()
+    for core in dict.fromkeys(core for _, core in lines):
+        own = [line for (_, each), line in lines.items() if each == core]
+        held = lifetimes.held(tile for tile in lifetimes.first if (tile.core or 0) == core)
+        kept = np.zeros_like(held)
+        for line in sorted(own, key=lambda line: _kept_by(line, lifetimes).max()):
+            keeps, written = _kept_by(line, lifetimes), [issue.writes[0].storage for issue in line.repeats]
+            more = keeps - lifetimes.held({*written, *line.repeats.values()})
+            if (kept + keeps).max() <= room and not ((more > 0) & (held + more > size)).any():
+                kept, held = kept + keeps, held + more
+                originals |= line.repeats
     tiles = {issue.writes[0].storage: tile for issue, tile in originals.items()}
-    result = [_reading(step, tiles) for step in steps if step not in originals] if tiles else list(steps)
+    result = [_reading(step, tiles) for step in steps if step not in originals]
     return result, [issue.instruction for issue in originals]
 
 
-def _lines(steps: Sequence[TimedStep], room: float, applies: Callable[[Issue], bool]) -> list[_LineResults]:
+def _kept_by(line: _LineResults, lifetimes: _Lifetimes) -> Floats:
+    """A hoisted tile is held from the pass that makes it to the last use of any of its repeats."""
+    until: dict[Buffer, int] = {}
+    for issue, tile in line.repeats.items():
+        until[tile] = max(until.get(tile, lifetimes.last[tile]), lifetimes.last[issue.writes[0].storage])
+    return lifetimes.held(until, until)
+
+
+def _lines(
+    steps: Sequence[TimedStep], room: float, applies: Callable[[Issue], bool]
+) -> dict[tuple[Site, int], _LineResults]:
+    """By site and core."""
     writers = collections.Counter(view.storage for step in steps if type(step) is Issue for view in step.writes)
     versions: collections.Counter[Buffer] = collections.Counter()
     lines: dict[tuple[Site, int], _LineResults] = collections.defaultdict(_LineResults)
@@ -77,7 +119,7 @@ def _lines(steps: Sequence[TimedStep], room: float, applies: Callable[[Issue], b
                 line.tiles.popitem(last=False)
         for view in step.writes:
             versions[view.storage] += 1
-    return list(lines.values())
+    return lines
 
 
 def _is_plain(view: View) -> bool:
@@ -93,21 +135,6 @@ def _function(op: Op) -> Hashable:
         numbers = ((each.strides, each.offset) if type(each) is Iota else each for each in op.operands)
         return op.expr, *(None if isinstance(each, View) else each for each in numbers)
     return op.function if type(op) is Reduce else Copy
-
-
-def _peak_bytes(repeats: dict[Issue, Buffer]) -> int:
-    """The most bytes of a partition that are kept at once, each tile from its first repeat to its last."""
-    left = collections.Counter(repeats.values())
-    live: set[Buffer] = set()
-    held = peak = 0
-    for tile in repeats.values():
-        if tile not in live:
-            live.add(tile)
-            held += tile.partition_bytes
-        peak = max(peak, held)
-        left[tile] -= 1
-        held -= 0 if left[tile] else tile.partition_bytes
-    return peak
 
 
 def _reading(step: TimedStep, tiles: dict[Buffer, Buffer]) -> TimedStep:
