@@ -18,6 +18,7 @@ import numpy as np
 
 import kernellang as kl
 from benchmarks.workloads import TILE, WIDE, matmul_kernel, tiny_tiles_kernel
+from kernellang import older
 from kernellang.checks import find_faults
 from kernellang.collector import collector_paused
 from kernellang.ir.functions import count_instructions
@@ -28,9 +29,30 @@ def shapes(*sizes):
     return [jax.ShapeDtypeStruct(size, np.float32) for size in sizes]
 
 
+@older.jit
+def older_matmul_kernel(left_t, right):
+    nl = older.language
+    (depth, rows), columns = left_t.shape, right.shape[1]
+    out = nl.ndarray((rows, columns), left_t.dtype, buffer=nl.shared_hbm)
+    down, narrow, wide = nl.arange(TILE)[:, None], nl.arange(TILE)[None, :], nl.arange(WIDE)[None, :]
+    for row in nl.affine_range(0, rows, TILE):
+        for column in nl.affine_range(0, columns, WIDE):
+            total = nl.zeros((TILE, WIDE), nl.float32, buffer=nl.psum)
+            for start in nl.affine_range(0, depth, TILE):
+                stationary = nl.load(left_t[start + down, row + narrow])
+                total += older.isa.nc_matmul(stationary, nl.load(right[start + down, column + wide]))
+            nl.store(out[row + down, column + wide], nl.copy(total))
+    return out
+
+
+def matmul_shapes(count):
+    return shapes((16 * TILE, count // 200 * TILE), (16 * TILE, 4 * WIDE))
+
+
 KERNELS = {
     "tiny tiles": lambda count: (tiny_tiles_kernel, *shapes((count // 10 * TILE, 8))),
-    "matmul": lambda count: (matmul_kernel, *shapes((16 * TILE, count // 200 * TILE), (16 * TILE, 4 * WIDE))),
+    "matmul": lambda count: (matmul_kernel, *matmul_shapes(count)),
+    "matmul in the older API": lambda count: (older_matmul_kernel, *matmul_shapes(count)),
 }
 
 
