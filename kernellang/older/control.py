@@ -6,18 +6,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from kernellang.language import control
 from kernellang.older.instance import LoopPass, current_instance
-from kernellang.tensor.arguments import as_axis, as_int, as_ints
+from kernellang.tensor.arguments import as_int, as_ints
 from kernellang.tracing.builder import fail
 
 
 def static_range(start: int, stop: int | None = None, step: int = 1, **kwargs: Any) -> range:
     """Python's `range`."""
-    if stop is None:
-        start, stop = 0, start
-    if not as_int(step, "step"):
-        fail("illegal-operand", "a loop's step cannot be 0", "give a positive or a negative int")
-    return range(as_int(start, "start"), as_int(stop, "the loop's end"), step)
+    return control.static_range(start, stop, step)
 
 
 class ScopedRange:
@@ -71,7 +68,7 @@ def _axis(name: str, axis: Any) -> int:
     if not 0 <= as_int(axis, "axis") < rank:
         message = f"{name}: the launch grid has {rank} axes, and so no axis {axis}"
         fail("out-of-bounds", message, "launch it as kernel[a, b](...), or test nl.program_ndim()")
-    return as_axis(axis, rank)
+    return as_int(axis, "axis")
 
 
 def program_id(axis: int) -> int:

@@ -15,7 +15,7 @@ from kernellang import language as nl
 from kernellang.ir import dtypes
 from kernellang.ir.dtypes import DType
 from kernellang.ir.memory import PSUM, Shape
-from kernellang.isa.operators import ACTIVATIONS, BITWISE, COMPARISONS, WORDS
+from kernellang.isa.operators import ACTIVATIONS, BITWISE, COMPARISONS, WORDS, name_of
 from kernellang.older import assignment
 from kernellang.older.assignment import kept_of, pair
 from kernellang.older.boxes import aligned, whole_box
@@ -34,31 +34,34 @@ _LOGICAL = {
     "bitwise_xor": "logical_xor",
     "invert": "logical_not",
 }
-_NUMPY_NAMES = {
-    "absolute": "abs",
-    "max": "maximum",
+# NumPy's functions that today's instructions do not take.
+_MORE_NAMES = {
     "amax": "maximum",
-    "min": "minimum",
     "amin": "minimum",
-    "sum": "add",
+    "remainder": "mod",
+    "mean": "average",
+    "all": "logical_and",
+    "any": "logical_or",
 }
-_NUMPY_NAMES |= {"prod": "multiply", "remainder": "mod", "mean": "average", "all": "logical_and", "any": "logical_or"}
 # These have no instruction of their own, or one whose fit covers fewer arguments than the function does.
 _COMPOSED = ("floor", "ceil", "trunc", "sin", "cos", "tan", "logical_not")
 
 
+def _function_of(token: Any) -> str:
+    name = name_of(token)
+    return _MORE_NAMES.get(name, name)
+
+
 def operator_name(token: Any, role: str = "op") -> str:
     """The function that `nl.add` or `np.add` names."""
-    name = getattr(token, "operator", None)
-    if name is None and (isinstance(token, np.ufunc) or getattr(token, "__module__", None) == "numpy"):
-        name = _NUMPY_NAMES.get(token.__name__, token.__name__)
-    if not hasattr(getattr(nl, name or "", None), "operator"):
+    name = _function_of(token)
+    if not hasattr(getattr(nl, name, None), "operator"):
         fail(
             "illegal-operand",
             f"{role} cannot be {token!r}",
             "pass a function of nl or of NumPy, such as nl.add or np.max",
         )
-    return str(name)
+    return name
 
 
 def current_operator(token: Any, role: str = "op") -> Any:
@@ -339,7 +342,7 @@ def _floor_divide_in_place(self: OlderTensor, other: Any) -> OlderTensor:
 
 def _ufunc(self: OlderTensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """An operator arrives here if a NumPy scalar is on its left. Other calls are the user's own."""
-    name = _NUMPY_NAMES.get(ufunc.__name__, ufunc.__name__)
+    name = _function_of(ufunc)
     if method == "__call__" and isinstance(inputs[0], np.generic | np.ndarray):
         if name == "floor_divide":
             return _floor_divide(*inputs)

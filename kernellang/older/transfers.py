@@ -10,6 +10,7 @@ import numpy as np
 from kernellang import isa as nisa
 from kernellang import language as nl
 from kernellang.ir.memory import PSUM, SBUF
+from kernellang.isa.rules.transfers import TRANSPOSE_AXES
 from kernellang.older import assignment
 from kernellang.older.boxes import conditions_of
 from kernellang.older.creation import full
@@ -20,8 +21,6 @@ from kernellang.older.tensor import OlderTensor, as_tensor, as_tile
 from kernellang.tensor.arguments import as_ints
 from kernellang.tensor.tensor import NkiTensor
 from kernellang.tracing.builder import fail
-
-_ORDERS = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 
 
 def _in_hbm(name: str, role: str, value: Any) -> OlderTensor:
@@ -109,7 +108,7 @@ def load_transpose2d(src: Any, *, mask: Any = None, dtype: Any = None, **kwargs:
 def dma_transpose(src: Any, *, axes: Any = None, mask: Any = None, dtype: Any = None, **kwargs: Any) -> OlderTensor:
     """Copies from HBM or SBUF with the axes permuted: (1, 0), (2, 1, 0) or (3, 1, 2, 0), by rank."""
     tile, modes = as_tile(src, "src"), _modes(kwargs)
-    order = _ORDERS.get(tile.ndim, ())
+    order = TRANSPOSE_AXES.get(tile.ndim, ())
     if not order or (axes is not None and as_ints(axes, "an axis") != order):
         message = f"nisa.dma_transpose cannot permute shape {tile.shape} by {axes}"
         fail("illegal-operand", message, "it takes (1, 0), (2, 1, 0) or (3, 1, 2, 0)")

@@ -421,3 +421,17 @@ def test_a_write_that_waits_is_seen_by_the_next_copy():
         return both
 
     np.testing.assert_array_equal(on_tiles(body)(X), np.stack([X + 1, X + 2], 1))
+
+
+def test_the_grids_of_a_matmul_and_an_asserted_shape():
+    @nki.jit
+    def kernel(a, b):
+        left, right = nl.load(a[nl.gemm_stationary_grid()]), nl.load(b[nl.gemm_grid()])
+        total = nl.zeros((128, 512), nl.float32, buffer=ncc.psum.auto_alloc())
+        total += nisa.nc_matmul(left.assert_shape((128, 128)), right)
+        return stored(total)
+
+    a, b = (np.random.default_rng(1).standard_normal((128, size), np.float32) for size in (128, 512))
+    np.testing.assert_allclose(kernel(a, b), a.T @ b, atol=1e-4)
+    with pytest.raises(kl.KernelError, match="was expected to have shape"):
+        on_tiles(lambda x: x.assert_shape((8, 8)))(X)
